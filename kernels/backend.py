@@ -1,0 +1,131 @@
+"""What a model may ask of a device: ten ops, a weight layout, and `compile`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from vlm_server.kernels.graph import Graph
+
+Activation = Literal["gelu", "gelu_tanh", "gated_silu"]
+MAX_TOP_LOGPROBS = 20
+
+
+class Norm(NamedTuple):
+    """LayerNorm with a bias, RMSNorm without. A wider row is normalised piece by piece."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # in the back end's layout
+    bias: Tensor | None
+    inputs: int
+    outputs: int
+
+
+class Mlp(NamedTuple):
+    norm: Norm
+    up: Linear  # when gated, the gate's rows and then the value's
+    down: Linear
+    activation: Activation
+
+
+class Rotary(NamedTuple):
+    frequencies: Tensor  # [head_dim / 2] float32
+    axes: Tensor  # [head_dim / 2] int32: the position axis that each frequency reads
+
+
+class Controls(NamedTuple):
+    """One row of `Sampling.controls`. The defaults choose the likeliest token."""
+
+    temperature: float = 0
+    top_k: float = 0
+    top_p: float = 1
+    min_p: float = 0
+    noise: float = 0  # uniform in [0, 1)
+    repetition_penalty: float = 1
+    has_penalties: float = 0  # 0 promises that the row's `bias` and `seen` are all zero
+    wanted_logprobs: float = 0  # the columns of the result that will be read
+
+
+class Sampling(NamedTuple):
+    controls: Tensor  # [rows, len(Controls)] float32
+    bias: Tensor  # [rows, vocab] float32, added to the logits; -inf masks a token
+    seen: Tensor  # [rows, vocab] uint8: the tokens that the repetition penalty applies to
+
+
+class Backend(ABC):
+    """Activations are [rows, width], with padding rows last. Indices are int32."""
+
+    name: str
+    dtype: torch.dtype  # of weights and the KV cache
+    activation_dtype: torch.dtype
+    pads_context: bool  # whether attention's cost follows the page table's width
+
+    @abstractmethod
+    def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
+        """Fix `function` to the examples' shapes. They may be on the meta device."""
+
+    @abstractmethod
+    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+        """Take a checkpoint's [outputs, inputs] matrix into this back end's layout."""
+
+    @abstractmethod
+    def new_kv_cache(self, pages: int, heads: int, page_size: int, head_dim: int) -> Tensor:
+        """One layer's keys and values: [pages, 2, heads, page_size, head_dim]."""
+
+    @abstractmethod
+    def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
+        """Mix rows of `table`. `ids` and `shares` are [rows, table rows to mix]."""
+
+    @abstractmethod
+    def linear(
+        self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
+        """[rows, axes] positions to [rows, head_dim] float32: the cosines, then the sines."""
+
+    @abstractmethod
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        head_norms: tuple[Norm, Norm] | None,
+        rotations: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> Tensor:
+        """Normalise and rotate queries and keys, store keys and values, return the queries."""
+
+    @abstractmethod
+    def paged_attention(
+        self, queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor
+    ) -> Tensor:
+        """Causal attention. Each sequence has as many rows, its first at index `starts[i]`."""
+
+    @abstractmethod
+    def packed_attention(
+        self, qkv: Tensor, heads: int, rotations: Tensor | None, bounds: Tensor
+    ) -> Tensor:
+        """Attention within runs of rows. `bounds` is [rows, 2]: where each row's run lies."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+        """Ids and raw log-probabilities, [rows, 1 + MAX_TOP_LOGPROBS]: the draw, then the best."""
+
+    @abstractmethod
+    def all_reduce(self, x: Tensor, group: ProcessGroup) -> Tensor:
+        """The sum of `x` over the group's ranks."""

@@ -1,0 +1,1 @@
+"""Our own x86 kernels, recorded once per bucket and replayed natively."""

@@ -1,0 +1,40 @@
+"""The memory that all graphs share for their intermediate values."""
+
+import torch
+
+from vlm_server.kernels.cpu.recording import Recording, Symbol
+from vlm_server.kernels.memory import lazy_zeros
+
+ALIGNMENT = 64
+
+
+class Arena:
+    def __init__(self) -> None:
+        self.memory = lazy_zeros(ALIGNMENT, dtype=torch.uint8)
+
+    def place(self, recording: Recording, elsewhere: set[int]) -> dict[int, int]:
+        """An offset for every other buffer: the lowest that is free for all of its life."""
+        uses = [
+            [field.buffer for field in call.fields if isinstance(field, Symbol)]
+            for call in recording.calls
+        ]
+        last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
+        offsets: dict[int, int] = {}
+        taken: list[tuple[int, int, int]] = []  # start, end, last use
+        needed = 0
+        for time, buffers in enumerate(uses):
+            taken = [stretch for stretch in taken if stretch[2] >= time]
+            for buffer in buffers:
+                if buffer in offsets or buffer in elsewhere:
+                    continue
+                size = recording.sizes[buffer] + -recording.sizes[buffer] % ALIGNMENT
+                offset = 0
+                for start, end, _ in sorted(taken):
+                    if offset + size > start:
+                        offset = end
+                offsets[buffer] = offset
+                taken.append((offset, offset + size, last_use[buffer]))
+                needed = max(needed, offset + size)
+        if needed > len(self.memory):
+            self.memory = lazy_zeros(needed, dtype=torch.uint8, huge_pages=True)
+        return offsets

@@ -1,0 +1,130 @@
+"""The ops as calls of our C++ kernels. Fields are given in the order of the structs in native/."""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from vlm_server.kernels.backend import (
+    MAX_TOP_LOGPROBS,
+    Activation,
+    Backend,
+    Linear,
+    Mlp,
+    Norm,
+    Rotary,
+    Sampling,
+)
+from vlm_server.kernels.cpu.arena import Arena
+from vlm_server.kernels.cpu.library import Library
+from vlm_server.kernels.cpu.packing import Packer
+from vlm_server.kernels.cpu.recording import blank, record
+from vlm_server.kernels.cpu.replay import NativeGraph
+from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.memory import lazy_zeros
+
+MAX_HEAD_DIM = 256
+
+
+class CpuBackend(Backend):
+    dtype = torch.bfloat16
+    activation_dtype = torch.float32
+    pads_context = False
+
+    def __init__(self, variant: str, threads: int) -> None:
+        self.name = f"cpu ({variant}, {threads} threads)"
+        self._library = Library(variant, threads)
+        self._packer = Packer(self._library.lanes)
+        self._arena = Arena()
+
+    def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
+        return NativeGraph(function, examples, self._library, self._arena)
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+        return self._packer.pack(weight, bias, gated)
+
+    def new_kv_cache(self, pages: int, heads: int, page_size: int, head_dim: int) -> Tensor:
+        _require(head_dim <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
+        self._require_whole_vectors(head_dim, "a decoder's head size")
+        self._require_whole_vectors(page_size, "a page size")
+        return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=self.dtype)
+
+    def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
+        out = blank(ids, table.inputs)
+        return record("embed", out, ids, shares, residual, ids.shape[1], *table)
+
+    def linear(
+        self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        return record("linear", blank(x, layer.outputs), x, residual, *self._norm(norm, x), *layer)
+
+    def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
+        norm, up, down, activation = layer
+        out, kind = blank(x, down.outputs), get_args(Activation).index(activation)
+        return record("mlp", out, x, residual, *self._norm(norm, x), *up, *down, kind)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return record("add", blank(x, x.shape[1]), x, y, x.shape[1])
+
+    def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
+        half = rotary.frequencies.shape[0]
+        out = blank(positions, 2 * half)
+        return record("rotations", out, positions, positions.shape[1], *rotary, half)
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        head_norms: tuple[Norm, Norm] | None,
+        rotations: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> Tensor:
+        kv_heads, page_size, head_dim = cache.shape[2:]
+        heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        norms = [field for norm in head_norms or (None, None) for field in self._norm(norm, qkv)]
+        fields = qkv, rotations, slots, heads, *norms, cache, kv_heads, page_size, head_dim
+        return record("rotate_and_cache", blank(qkv, heads * head_dim), *fields)
+
+    def paged_attention(
+        self, queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor
+    ) -> Tensor:
+        (rows, width), (sequences, table_width) = queries.shape, page_table.shape
+        sizes = width // cache.shape[-1], rows // sequences, table_width
+        fields = queries, page_table, starts, *sizes, cache, *cache.shape[2:]
+        return record("paged_attention", blank(queries, width), *fields)
+
+    def packed_attention(
+        self, qkv: Tensor, heads: int, rotations: Tensor | None, bounds: Tensor
+    ) -> Tensor:
+        width = qkv.shape[1] // 3
+        _require(width // heads <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
+        fields = qkv, rotations, bounds, heads, width // heads
+        return record("packed_attention", blank(qkv, width), *fields)
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+        ids = blank(logits, 1 + MAX_TOP_LOGPROBS, torch.int32)
+        logprobs = blank(logits, 1 + MAX_TOP_LOGPROBS)
+        return record("sample", ids, logprobs, logits, *sampling, logits.shape[1]), logprobs
+
+    def all_reduce(self, x: Tensor, group: ProcessGroup) -> Tensor:
+        def on_host(total: Tensor, part: Tensor) -> None:
+            torch.distributed.all_reduce(total.copy_(part), group=group)
+
+        return record(on_host, blank(x, x.shape[1]), x)
+
+    def _norm(self, norm: Norm | None, x: Tensor) -> tuple[Any, ...]:
+        if norm is None:
+            return None, None, 0, 0
+        if (width := norm.weight.shape[0]) < x.shape[1]:
+            self._require_whole_vectors(width, "a norm's width")
+        return norm.weight, norm.bias, width, float(norm.eps)
+
+    def _require_whole_vectors(self, size: int, what: str) -> None:
+        _require(size % self._library.lanes == 0, f"{what} of {size}")
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(f"the CPU kernels do not take {otherwise}; use --cpu-kernels reference")

@@ -1,0 +1,50 @@
+"""Loads the compiled kernels for one instruction set."""
+
+import ctypes
+import importlib.util
+import weakref
+from ctypes import c_bool, c_long, c_void_p
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+AVX2 = ("avx2", "fma3")
+AVX512 = (*AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
+FEATURES_BY_VARIANT = {"avx512_bf16": (*AVX512, "avx512_bf16"), "avx512": AVX512, "avx2": AVX2}
+RECORD_WORDS = 24
+
+
+def runnable_variants() -> list[str]:
+    """Those that were built and that this processor has the instructions for, fastest first."""
+    has = torch.cpu.get_capabilities()
+    return [
+        variant
+        for variant, features in FEATURES_BY_VARIANT.items()
+        if all(map(has.get, features)) and _path(variant)
+    ]
+
+
+class Library:
+    """The kernels, with threads of their own. One replay runs at a time."""
+
+    def __init__(self, variant: str, threads: int) -> None:
+        self._native = native = ctypes.CDLL(_path(variant))
+        native.open_workshop.restype = c_void_p
+        native.replay.argtypes = c_void_p, c_void_p, c_long, c_long, c_long
+        native.replay.restype = c_bool
+        self.lanes: int = native.lanes()
+        self._workshop = c_void_p(native.open_workshop(c_long(threads)))
+        weakref.finalize(self, native.close_workshop, self._workshop)
+
+    def address(self, kernel: str) -> int:
+        return ctypes.cast(self._native[f"kernel_{kernel}"], c_void_p).value or 0
+
+    def replay(self, records: NDArray[np.int64], filled: tuple[int, int]) -> None:
+        if not self._native.replay(self._workshop, records.ctypes.data, len(records), *filled):
+            raise MemoryError("no memory is left for the kernels' scratch space")
+
+
+def _path(variant: str) -> str | None:
+    spec = importlib.util.find_spec(f"{__package__}._{variant}")
+    return spec.origin if spec else None

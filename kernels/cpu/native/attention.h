@@ -1,0 +1,148 @@
+// Attention for some queries that share their keys, with a running softmax.
+//
+// Keys are taken in stretches that are counted from the first key, and a masked key adds an exact
+// zero. So a query's result does not depend on which other queries come with it.
+#pragma once
+
+#include "tile.h"
+
+constexpr int MAX_HEAD_DIM = 256;
+constexpr int QUERIES_PER_TASK = 4 * TILE_ROWS;
+constexpr int STRETCH = 256;
+
+// One head's keys and values for LANES tokens. Both are rows of blocks: the keys' columns are
+// tokens, and the values' terms are. A token that is not there yet must have zeros as its values.
+struct Group {
+  Bf16 *keys, *values;
+
+  void put(long token, const float* key, const float* value, long head_dim) const {
+    for (long first = 0; first < head_dim; first += LANES) {
+      Bf16 narrow_key[LANES], narrow_value[LANES];
+      Floats some_key = load_first(key + first, head_dim - first);
+      Floats some_value = load_first(value + first, head_dim - first);
+      for (int i = 0; i < LANES; i++)
+        narrow_key[i] = narrow(some_key[i]), narrow_value[i] = narrow(some_value[i]);
+      Bf16* key_column = keys + first * LANES + in_block(0, token);
+      Bf16* value_term = values + first * LANES + in_block(token, 0);
+      for (int i = 0; i < LANES; i += 2)
+        std::memcpy(key_column + in_block(i, 0), narrow_key + i, 4);
+      for (int i = 0; i < LANES; i++) value_term[in_block(0, i)] = narrow_value[i];
+    }
+  }
+};
+
+// Value i turns with value i + head_dim / 2. `rotation` is the cosines, then the sines.
+inline void rotate(const float* x, const float* rotation, long head_dim, float* out) {
+  long half = head_dim / 2;
+  for (long i = 0; i < half; i += LANES) {
+    auto some = [&](const float* values) { return load_first(values + i, half - i); };
+    Floats low = some(x), high = some(x + half), cos = some(rotation), sin = some(rotation + half);
+    store_first(out + i, half - i, low * cos - high * sin);
+    store_first(out + half + i, half - i, high * cos + low * sin);
+  }
+}
+
+class Attention {
+ public:
+  explicit Attention(long head_dim)
+      : head_dim_(head_dim), queries_{query_values_, ceil_div(head_dim, LANES)} {}
+
+  // The query sees the first `keys` keys, and no fewer than the query before it.
+  void add_query(const float* query, long keys, float* out) {
+    float scale = LOG2_E / std::sqrt(float(head_dim_));
+    for (long i = 0; i < head_dim_; i += LANES) {
+      store_operands(queries_.at(count_, i / LANES), load_first(query + i, head_dim_ - i));
+      store(rows_[count_].mix + i, Floats{});
+    }
+    Row& row = rows_[count_++];
+    row.total = Floats{}, row.highest = -INFINITY, row.keys = keys, row.out = out;
+    scale_ = scale;
+  }
+
+  // `group_at(index)` gives the Group of tokens index * LANES onwards.
+  void run(auto group_at) {
+    long keys = rows_[count_ - 1].keys, last_group = (keys - 1) / LANES;
+    for (long first_key = 0; first_key < keys; first_key += STRETCH) {
+      // A panel is two groups. Past the end the last one stands in, and is masked.
+      for (long i = 0; i < STRETCH / LANES; i++)
+        groups_[i] = group_at(std::min(first_key / LANES + i, last_group));
+      for (long top = 0; top < count_; top += TILE_ROWS)
+        attend(top, std::min<long>(TILE_ROWS, count_ - top), first_key);
+    }
+    for (Row* row = rows_; row < rows_ + count_; row++) {
+      float scale = 1 / lane_sum(row->total);
+      for (long i = 0; i < head_dim_; i += LANES)
+        store_first(row->out + i, head_dim_ - i, load(row->mix + i) * scale);
+    }
+  }
+
+ private:
+  struct Row {
+    float mix[MAX_HEAD_DIM];  // values, weighted by exp2(score - highest)
+    Floats total;             // of those weights, lane by lane
+    float highest;
+    long keys;
+    float* out;
+  };
+
+  void attend(long top, long height, long first_key) {
+    long keys = std::min<long>(STRETCH, rows_[top + height - 1].keys - first_key);
+    if (keys <= 0) return;
+    long groups = ceil_div(keys, LANES), steps = queries_.steps;
+    bool cold = top == 0;
+    for (long i = 0; i < groups; i += 2) {
+      auto blocks = [=, left = groups_[i], right = groups_[i + 1]](long step) {
+        if (cold)
+          prefetch(left.values + step * BLOCK, BLOCK * sizeof(Bf16)),
+              prefetch(right.values + step * BLOCK, BLOCK * sizeof(Bf16));
+        return BlockPair{left.keys + step * BLOCK, right.keys + step * BLOCK};
+      };
+      multiply_tile(height, queries_.at(top), steps, blocks, scores_[0] + i * LANES, STRETCH);
+    }
+    float fades[TILE_ROWS];
+    for (long row = 0; row < height; row++)
+      fades[row] = weigh(rows_[top + row], row, groups, first_key);
+    for (long step = 0; step < steps; step += 2) {
+      long next = std::min(step + 1, steps - 1);
+      auto blocks = [=, this](long i) {
+        return BlockPair{groups_[i].values + step * BLOCK, groups_[i].values + next * BLOCK};
+      };
+      Floats sums[TILE_ROWS][2];
+      multiply_tile(height, weights_, groups, blocks, reinterpret_cast<float*>(sums), PANEL);
+      for (long row = 0; row < height; row++)
+        for (long half = 0; half <= next - step; half++) {
+          float* mix = rows_[top + row].mix + (step + half) * LANES;
+          store(mix, fma(load(mix), splat(fades[row]), sums[row][half]));
+        }
+    }
+  }
+
+  // Turns a row of scores into weights, and gives the factor by which the earlier ones shrink.
+  float weigh(Row& row, long index, long groups, long first_key) {
+    float* scores = scores_[index];
+    long visible = std::max(0L, row.keys - first_key);
+    for (long i = visible / LANES * LANES; i < groups * LANES; i += LANES)
+      store(scores + i, first_lanes(visible - i) ? load(scores + i) : splat(-INFINITY));
+    Floats highests = splat(-INFINITY), total = {}, scale = splat(scale_);
+    for (long i = 0; i < groups; i++) highests = max(highests, load(scores + i * LANES));
+    float highest = std::max(row.highest, lane_max(highests) * scale_);
+    for (long i = 0; i < groups; i++) {
+      Floats weights = exp2(fma(load(scores + i * LANES), scale, splat(-highest)));
+      store_operands(weights_ + (i * TILE_ROWS + index) * LANES, weights);
+      total += weights;
+    }
+    Floats fade = exp2(splat(row.highest - highest));
+    row.total = fma(row.total, fade, total);
+    row.highest = highest;
+    return fade[0];
+  }
+
+  long head_dim_, count_ = 0;
+  float scale_;
+  Operands queries_;
+  Group groups_[STRETCH / LANES];
+  Row rows_[QUERIES_PER_TASK];
+  alignas(CACHE_LINE) Operand query_values_[Operands::size(QUERIES_PER_TASK, MAX_HEAD_DIM)];
+  alignas(CACHE_LINE) Operand weights_[Operands::size(TILE_ROWS, STRETCH)];
+  alignas(CACHE_LINE) float scores_[TILE_ROWS][STRETCH];
+};

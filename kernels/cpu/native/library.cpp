@@ -1,0 +1,45 @@
+// What Python calls. Compiled once for each instruction set.
+
+#include "packed_attention.h"
+#include "paged_attention.h"
+#include "rows.h"
+#include "sample.h"
+
+// One op of a recording. Every field of an op is eight bytes wide.
+struct Record {
+  void (*kernel)(Workshop&, long rows, const void* fields);
+  long bucket_rows;
+  long fields[22];
+};
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+#define KERNEL(name, Op)                                                     \
+  static_assert(sizeof(Op) <= sizeof(Record::fields));                       \
+  EXPORT void kernel_##name(Workshop& shop, long rows, const void* fields) { \
+    load<Op>(fields).run(shop, rows);                                        \
+  }
+
+KERNEL(embed, EmbedOp)
+KERNEL(linear, LinearOp)
+KERNEL(mlp, MlpOp)
+KERNEL(add, AddOp)
+KERNEL(rotations, RotationsOp)
+KERNEL(rotate_and_cache, RotateAndCacheOp)
+KERNEL(paged_attention, PagedAttentionOp)
+KERNEL(packed_attention, PackedAttentionOp)
+KERNEL(sample, SampleOp)
+
+EXPORT long lanes() { return LANES; }
+EXPORT Workshop* open_workshop(long threads) { return new Workshop(threads); }
+EXPORT void close_workshop(Workshop* shop) { delete shop; }
+
+// Runs each op on the first `real` of every `bucket` rows. False when memory ran out.
+EXPORT bool replay(Workshop* shop, const Record* records, long count, long real, long bucket) try {
+  DenormalsAsZero mode;
+  for (const Record* record = records; record < records + count; record++)
+    record->kernel(*shop, ceil_div(record->bucket_rows * real, bucket), record->fields);
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
+}

@@ -1,0 +1,59 @@
+// The vision tower's attention: each row sees all the rows of its own view.
+#pragma once
+
+#include "attention.h"
+#include "workshop.h"
+
+struct PackedAttentionOp {
+  float* out;
+  const float *qkv, *rotations;
+  const int32_t* bounds;
+  long heads, head_dim;
+
+  void run(Workshop& shop, long rows) const {
+    for (long first = 0; first < rows; first = bounds[2 * first + 1])
+      attend_within(shop, first, bounds[2 * first + 1] - first);
+  }
+
+  void attend_within(Workshop& shop, long first, long count) const {
+    long groups = ceil_div(count, LANES), size = round_up(head_dim, LANES) * LANES;
+    Bf16* memory = shop.scratch.take<Bf16>(heads * 2 * groups * size);
+    auto group_at = [&](long head, long index) {
+      Bf16* keys = memory + (2 * head * groups + index) * size;
+      return Group{keys, keys + groups * size};
+    };
+
+    shop.pool.run(groups, [&](long index) {
+      long tokens = std::min<long>(LANES, count - index * LANES);
+      for (long head = 0; tokens < LANES && head < heads; head++)
+        std::fill_n(group_at(head, index).values, size, 0);
+      for (long token = 0, row = first + index * LANES; token < tokens; token++, row++)
+        for (long head = 0; head < heads; head++) {
+          float key[MAX_HEAD_DIM];
+          group_at(head, index)
+              .put(token, turned(row, heads + head, key), head_of(row, 2 * heads + head), head_dim);
+        }
+    });
+
+    long parts = ceil_div(count, QUERIES_PER_TASK);
+    shop.pool.run(heads * parts, [&](long task) {
+      long head = task / parts, top = first + task % parts * QUERIES_PER_TASK;
+      Attention attention(head_dim);
+      for (long row = top; row < std::min(first + count, top + QUERIES_PER_TASK); row++) {
+        float query[MAX_HEAD_DIM];
+        attention.add_query(turned(row, head, query), count, out + (row * heads + head) * head_dim);
+      }
+      attention.run([&](long index) { return group_at(head, index); });
+    });
+  }
+
+  const float* head_of(long row, long index) const {
+    return qkv + (row * 3 * heads + index) * head_dim;
+  }
+
+  const float* turned(long row, long index, float* room) const {
+    if (!rotations) return head_of(row, index);
+    rotate(head_of(row, index), rotations + row * head_dim, head_dim, room);
+    return room;
+  }
+};

@@ -1,0 +1,81 @@
+// The decoder's attention, over the KV cache.
+#pragma once
+
+#include "attention.h"
+#include "norm.h"
+#include "workshop.h"
+
+struct Cache {
+  Bf16* values;  // [page][keys, values][head][page_size * head_dim]
+  long heads, page_size, head_dim;
+
+  Group group(long slot, long head) const {
+    long page = slot / page_size, first = slot % page_size / LANES * LANES;
+    Bf16* keys = values + ((2 * page * heads + head) * page_size + first) * head_dim;
+    return {keys, keys + heads * page_size * head_dim};
+  }
+};
+
+struct RotateAndCacheOp {
+  float* queries;
+  const float *qkv, *rotations;
+  const int32_t* slots;
+  long query_heads;
+  Norm query_norm, key_norm;
+  Cache cache;
+
+  void run(Workshop& shop, long rows) const {
+    long head_dim = cache.head_dim;
+    for (long row = 0; row < rows; row++)  // a group may hold what its last owner left
+      for (long head = 0; slots[row] % LANES == 0 && head < cache.heads; head++)
+        std::fill_n(cache.group(slots[row], head).values, LANES * head_dim, 0);
+
+    shop.pool.run_rows(rows, 32, [&](long row) {
+      const float* x = qkv + row * (query_heads + 2 * cache.heads) * head_dim;
+      auto turn = [&](const float* head, const Norm& norm, float* out) {
+        if (norm.weight) norm.apply(head, [&](long i, Floats some) { store(out + i, some); });
+        rotate(norm.weight ? out : head, rotations + row * head_dim, head_dim, out);
+      };
+      for (long head = 0; head < query_heads; head++, x += head_dim)
+        turn(x, query_norm, queries + (row * query_heads + head) * head_dim);
+      for (long head = 0; head < cache.heads; head++, x += head_dim) {
+        float key[MAX_HEAD_DIM];
+        turn(x, key_norm, key);
+        cache.group(slots[row], head)
+            .put(slots[row] % LANES, key, x + cache.heads * head_dim, head_dim);
+      }
+    });
+  }
+};
+
+struct PagedAttentionOp {
+  float* out;
+  const float* queries;
+  const int32_t *page_table, *starts;
+  long query_heads, rows_per_sequence, table_width;
+  Cache cache;
+
+  void run(Workshop& shop, long rows) const {
+    // A task's queries are the heads that share a KV head, token after token.
+    long sharers = query_heads / cache.heads;
+    long count = std::min(rows, rows_per_sequence) * sharers,
+         parts = ceil_div(count, QUERIES_PER_TASK);
+    shop.pool.run(ceil_div(rows, rows_per_sequence) * cache.heads * parts, [&](long task) {
+      long part = task % parts, head = task / parts % cache.heads,
+           sequence = task / parts / cache.heads;
+      Attention attention(cache.head_dim);
+      for (long i = part * QUERIES_PER_TASK; i < std::min(count, (part + 1) * QUERIES_PER_TASK);
+           i++) {
+        long token = i / sharers, row = sequence * rows_per_sequence + token;
+        long at = (row * query_heads + head * sharers + i % sharers) * cache.head_dim;
+        attention.add_query(queries + at, starts[sequence] + token + 1, out + at);
+      }
+      const int32_t* pages = page_table + sequence * table_width;
+      attention.run([&](long index) {
+        long token = index * LANES;
+        return cache.group(
+            pages[token / cache.page_size] * cache.page_size + token % cache.page_size, head);
+      });
+    });
+  }
+};

@@ -1,0 +1,60 @@
+// The small ops, which treat each row alone.
+#pragma once
+
+#include "linear.h"
+
+constexpr long ROWS_PER_TASK = 32;
+
+struct EmbedOp {
+  float* out;
+  const int32_t* ids;
+  const float *shares, *residual;
+  long mixed;
+  Linear table;
+
+  void run(Workshop& shop, long rows) const {
+    long width = table.inputs;
+    shop.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
+      float* sums = out + row * width;
+      for (long i = 0; i < width; i++) sums[i] = residual ? residual[row * width + i] : 0;
+      for (long at = row * mixed; at < (row + 1) * mixed; at++) {
+        if (shares[at] == 0) continue;
+        const Bf16* blocks = table.panel(ids[at] / PANEL) + ids[at] / LANES % 2 * BLOCK;
+        for (long i = 0; i < width; i++)
+          sums[i] += shares[at] *
+                     widen(blocks[i / LANES * 2 * BLOCK + in_block(i % LANES, ids[at] % LANES)]);
+      }
+    });
+  }
+};
+
+struct AddOp {
+  float* out;
+  const float *x, *y;
+  long width;
+
+  void run(Workshop& shop, long rows) const {
+    shop.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
+      for (long i = row * width; i < (row + 1) * width; i++) out[i] = x[i] + y[i];
+    });
+  }
+};
+
+struct RotationsOp {
+  float* out;
+  const int32_t* positions;
+  long axis_count;
+  const float* frequencies;
+  const int32_t* axes;
+  long half;
+
+  void run(Workshop& shop, long rows) const {
+    shop.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
+      for (long i = 0; i < half; i++) {
+        float angle = positions[row * axis_count + axes[i]] * frequencies[i];
+        out[2 * row * half + i] = std::cos(angle);
+        out[(2 * row + 1) * half + i] = std::sin(angle);
+      }
+    });
+  }
+};

@@ -1,0 +1,102 @@
+// A vector of floats, and the few operations that differ between instruction sets.
+#pragma once
+
+#include <immintrin.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX512F__
+constexpr int LANES = 16;
+#else
+constexpr int LANES = 8;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bf16 = uint16_t;
+
+constexpr float LOG2_E = 1.44269504f;
+
+constexpr long ceil_div(long count, long step) { return (count + step - 1) / step; }
+constexpr long round_up(long count, long step) { return ceil_div(count, step) * step; }
+
+inline float widen(Bf16 x) { return std::bit_cast<float>(uint32_t(x) << 16); }
+
+inline Bf16 narrow(float x) {  // to the nearest, ties to even
+  uint32_t bits = std::bit_cast<uint32_t>(x);
+  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class Vector = Floats>
+inline Vector load(const void* from) {
+  Vector x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+inline void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+inline Floats splat(float x) { return x - Floats{}; }
+
+// All ones in the first `count` lanes.
+inline Ints first_lanes(long count) {
+  static constexpr int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(indices) < int32_t(count);
+}
+
+#ifdef __AVX512F__
+
+inline __mmask16 mask_of(long count) { return (1u << std::clamp<long>(count, 0, LANES)) - 1; }
+inline Floats load_first(const float* x, long n) { return _mm512_maskz_loadu_ps(mask_of(n), x); }
+inline void store_first(float* to, long n, Floats x) { _mm512_mask_storeu_ps(to, mask_of(n), x); }
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
+inline float lane_max(Floats x) { return _mm512_reduce_max_ps(x); }
+inline Floats above_floor(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR); }
+inline Floats times_two_to_floor(Floats x, Floats power) { return _mm512_scalef_ps(x, power); }
+
+#else
+
+inline __m256i mask_of(long count) { return __m256i(first_lanes(count)); }
+inline Floats load_first(const float* x, long n) { return _mm256_maskload_ps(x, mask_of(n)); }
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
+inline void store_first(float* to, long n, Floats x) {
+  if (n >= LANES) return store(to, x);  // AMD's masked store is slow
+  _mm256_maskstore_ps(to, mask_of(n), x);
+}
+
+inline float fold_lanes(Floats x, auto join) {
+  x = join(x, __builtin_shuffle(x, Ints{4, 5, 6, 7, 0, 1, 2, 3}));
+  x = join(x, __builtin_shuffle(x, Ints{2, 3, 0, 1, 6, 7, 4, 5}));
+  return join(x, __builtin_shuffle(x, Ints{1, 0, 3, 2, 5, 4, 7, 6}))[0];
+}
+
+inline float lane_sum(Floats x) {
+  return fold_lanes(x, [](Floats a, Floats b) { return a + b; });
+}
+inline float lane_max(Floats x) { return fold_lanes(x, max); }
+
+// Within these, the ends give the exponents of zero and infinity.
+inline Floats bounded(Floats power) { return _mm256_min_ps(max(power, splat(-127)), splat(128)); }
+inline Floats above_floor(Floats x) { return bounded(x) - _mm256_floor_ps(bounded(x)); }
+
+inline Floats times_two_to_floor(Floats x, Floats power) {
+  Ints exponent = __builtin_convertvector(Floats(_mm256_floor_ps(bounded(power))), Ints);
+  return x * Floats((exponent + 127) << 23);
+}
+
+#endif
+
+// Within 3e-6 of the truth, and exact at 0 and at both infinities.
+inline Floats exp2(Floats x) {
+  Floats fraction = above_floor(x), series = splat(0.0134266885f);
+  for (float term : {0.0522424653f, 0.241280213f, 0.693044841f, 1.f})
+    series = fma(series, fraction, splat(term));
+  return times_two_to_floor(series, x);
+}

@@ -1,0 +1,38 @@
+// What every kernel works with: threads, and scratch memory.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <new>
+
+#include "pool.h"
+
+class Scratch {
+ public:
+  ~Scratch() { std::free(memory_); }
+
+  // Room for `count` values, until the next call.
+  template <class Value>
+  Value* take(long count) {
+    if (long bytes = round_up(count * sizeof(Value), HUGE_PAGE); bytes > bytes_) {
+      std::free(memory_);
+      memory_ = std::aligned_alloc(HUGE_PAGE, bytes);
+      bytes_ = memory_ ? bytes : 0;
+      if (!memory_) throw std::bad_alloc();
+      madvise(memory_, bytes, MADV_HUGEPAGE);
+    }
+    return static_cast<Value*>(memory_);
+  }
+
+ private:
+  static constexpr long HUGE_PAGE = 2 << 20;
+  void* memory_ = nullptr;
+  long bytes_ = 0;
+};
+
+struct Workshop {
+  explicit Workshop(int threads) : pool(threads) {}
+
+  Pool pool;
+  Scratch scratch, more_scratch;
+};

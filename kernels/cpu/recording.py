@@ -1,0 +1,80 @@
+"""Runs a function once on symbols, and notes the kernels that it calls."""
+
+import math
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, cast
+
+import torch
+from torch import Tensor
+
+from vlm_server.kernels.graph import map_leaves
+
+
+class Call(NamedTuple):
+    kernel: str | Callable[..., None]  # a native kernel's name, or a function of tensors
+    rows: int
+    fields: tuple[Any, ...]  # symbols, constant tensors, numbers and None, in the C++ op's order
+
+
+class Recording:
+    def __init__(self, function: Callable[..., Any], examples: tuple[Any, ...]) -> None:
+        self.calls: list[Call] = []
+        self.sizes: list[int] = []  # each buffer's bytes, the inputs' first
+        inputs = map_leaves(self._symbol_for, examples)
+        self.input_count = len(self.sizes)
+        self.results = function(*inputs)
+
+    def new_symbol(self, shape: tuple[int, ...], dtype: torch.dtype) -> "Symbol":
+        self.sizes.append(math.prod(shape) * dtype.itemsize)
+        return Symbol(self, len(self.sizes) - 1, shape, dtype)
+
+    def _symbol_for(self, leaf: Any) -> Any:
+        return self.new_symbol(tuple(leaf.shape), leaf.dtype) if isinstance(leaf, Tensor) else leaf
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """Stands for a tensor. It can only be viewed, so an op that would not be replayed raises."""
+
+    recording: Recording
+    buffer: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def view(self, *shape: int) -> Self:
+        if math.prod(shape) != math.prod(self.shape):
+            raise ValueError(f"cannot view {self.shape} as {shape}")
+        return replace(self, shape=shape)
+
+
+def blank(like: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A new symbol, with as many rows as `like`."""
+    return cast(Tensor, _recording_of(like).new_symbol((like.shape[0], width), dtype))
+
+
+def record(kernel: str | Callable[..., None], out: Tensor, *fields: Any) -> Tensor:
+    _recording_of(out).calls.append(Call(kernel, out.shape[0], (out, *fields)))
+    return out
+
+
+def word(field: Any) -> int:
+    """A field's eight bytes. A symbol's are filled in at each replay."""
+    if isinstance(field, Tensor):
+        return address_of(field)
+    if isinstance(field, float):
+        return int.from_bytes(struct.pack("d", field), "little", signed=True)
+    return field if isinstance(field, int) else 0
+
+
+def address_of(tensor: Tensor) -> int:
+    if not tensor.is_contiguous():
+        raise ValueError("the CPU kernels take contiguous tensors")
+    return tensor.data_ptr()
+
+
+def _recording_of(tensor: object) -> Recording:
+    if not isinstance(tensor, Symbol):
+        raise TypeError("the CPU back end's ops run only in a compiled function, on its inputs")
+    return tensor.recording

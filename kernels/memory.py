@@ -1,0 +1,21 @@
+"""Host memory that costs nothing until it is written."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+HUGE_PAGE = 2 << 20
+
+
+def lazy_zeros(*shape: int, dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    if huge_pages:
+        with contextlib.suppress(OSError):  # a kernel may be built without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    raw = torch.frombuffer(memory, dtype=torch.uint8)
+    start = -raw.data_ptr() % HUGE_PAGE
+    return raw[start : start + size].view(dtype).view(shape)

@@ -1,0 +1,1 @@
+"""Plain PyTorch. It defines what every op computes."""

@@ -1,0 +1,130 @@
+"""The ops in plain PyTorch. Each traces whole, with static shapes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed import _functional_collectives as collectives
+
+from vlm_server.kernels.backend import Backend, Linear, Mlp, Norm, Rotary, Sampling
+from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.memory import lazy_zeros
+from vlm_server.kernels.reference import attention
+from vlm_server.kernels.reference.sampling import sample
+
+
+class EagerGraph(Graph):
+    def __init__(self, function: Callable[..., Any], examples: tuple[Any, ...]) -> None:
+        super().__init__(examples)
+        self._function = function
+
+    def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any:
+        return self._function(*inputs)
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    pads_context = True
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = self.activation_dtype = dtype
+
+    def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
+        return EagerGraph(function, examples)
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+        outputs, inputs = weight.shape
+        bias = None if bias is None else bias.to(self.dtype)
+        return Linear(weight.to(self.dtype, copy=True), bias, inputs, outputs)
+
+    def new_kv_cache(self, pages: int, heads: int, page_size: int, head_dim: int) -> Tensor:
+        return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=self.dtype)
+
+    def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
+        mixed = (F.embedding(ids, table.weight) * shares[..., None]).sum(1).to(self.dtype)
+        return _plus(mixed, residual)
+
+    def linear(
+        self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if norm is not None:
+            x = _normalise(x, norm)
+        return _plus(F.linear(x, layer.weight, layer.bias), residual)
+
+    def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
+        x = self.linear(x, layer.up, layer.norm)
+        if layer.activation == "gated_silu":
+            gate, value = x.chunk(2, -1)
+            x = F.silu(gate) * value
+        else:
+            x = F.gelu(x, approximate="tanh" if layer.activation == "gelu_tanh" else "none")
+        return self.linear(x, layer.down, residual=residual)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
+        angles = positions.index_select(1, rotary.axes).float() * rotary.frequencies
+        return torch.cat([angles.cos(), angles.sin()], -1)
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        head_norms: tuple[Norm, Norm] | None,
+        rotations: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> Tensor:
+        _, _, kv_heads, page_size, head_dim = cache.shape
+        heads = qkv.unflatten(1, (-1, head_dim))
+        q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        if head_norms is not None:
+            q, k = _normalise(q, head_norms[0]), _normalise(k, head_norms[1])
+        cache[slots // page_size, :, :, slots % page_size] = torch.stack(
+            [_rotate(k, rotations), v], 1
+        )
+        return _rotate(q, rotations).flatten(1)
+
+    def paged_attention(
+        self, queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor
+    ) -> Tensor:
+        return attention.paged(queries, cache, page_table, starts)
+
+    def packed_attention(
+        self, qkv: Tensor, heads: int, rotations: Tensor | None, bounds: Tensor
+    ) -> Tensor:
+        q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
+        if rotations is not None:
+            q, k = _rotate(q, rotations), _rotate(k, rotations)
+        return attention.packed(q, k, v, bounds)
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+        return sample(logits.float(), sampling)
+
+    def all_reduce(self, x: Tensor, group: ProcessGroup) -> Tensor:
+        total: Tensor = collectives.wait_tensor(collectives.all_reduce(x, "sum", group))
+        return total
+
+
+def _plus(x: Tensor, residual: Tensor | None) -> Tensor:
+    return x if residual is None else x + residual
+
+
+def _normalise(x: Tensor, norm: Norm) -> Tensor:
+    width = norm.weight.shape
+    pieces = x.reshape(-1, *width)
+    if norm.bias is None:
+        pieces = F.rms_norm(pieces.float(), width, eps=norm.eps).to(x.dtype) * norm.weight
+    else:
+        pieces = F.layer_norm(pieces, width, norm.weight, norm.bias, norm.eps)
+    return pieces.view(x.shape)
+
+
+def _rotate(x: Tensor, rotations: Tensor) -> Tensor:
+    """`x` is [rows, heads, head_dim]. Value i turns with value i + head_dim / 2."""
+    cos, sin = rotations[:, None].chunk(2, -1)
+    low, high = x.float().chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)

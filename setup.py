@@ -1,0 +1,28 @@
+"""Builds the CPU kernels, once for each instruction set. All else is in pyproject.toml."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+NATIVE = Path("kernels/cpu/native")
+# The compiler may not fuse a multiplication with an addition: it could do so for a lone row and
+# not for a batch, and a token's result would then depend on its company.
+COMMON = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+AVX2 = ["-mavx2", "-mfma"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+FLAGS_BY_VARIANT = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+
+libraries = [
+    Extension(
+        f"vlm_server.kernels.cpu._{variant}",
+        sources=[str(NATIVE / "library.cpp")],
+        depends=sorted(map(str, NATIVE.glob("*.h"))),
+        extra_compile_args=[*COMMON, *flags],
+        extra_link_args=["-pthread"],
+        py_limited_api=True,  # they use no Python at all
+    )
+    for variant, flags in FLAGS_BY_VARIANT.items()
+]
+supported = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+setup(ext_modules=libraries if supported else [])

@@ -1,0 +1,1 @@
+"""A server for vision-language models, behind OpenAI's chat API."""
