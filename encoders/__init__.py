@@ -1,0 +1,1 @@
+"""From an image to features: geometry, pixels and the vision tower."""

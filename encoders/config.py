@@ -1,0 +1,48 @@
+"""A vision tower's sizes, and where a checkpoint keeps its weights."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class BlockNames:
+    """Relative to `prefix`, which takes the block's index."""
+
+    prefix: str
+    attention_norm: str
+    qkv: tuple[str, ...]
+    output: str
+    mlp_norm: str
+    up: str
+    down: str
+
+
+@dataclass(frozen=True)
+class MergerNames:
+    """A merger turns each square of patches into a token: a norm, then one layer or two."""
+
+    after_block: int
+    norm: str
+    layers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    width: int
+    blocks: int
+    heads: int
+    norm_eps: float
+    patch_size: int
+    frames_per_patch: int
+    merge_size: int
+    position_table_side: int
+    rope_theta: float | None
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    patch_embedding: str
+    position_table: str
+    block_names: BlockNames
+    mergers: tuple[MergerNames, ...]  # the embeddings' first, then one for each deepstack layer
+
+    @property
+    def values_per_patch(self) -> int:
+        return 3 * self.frames_per_patch * self.patch_size**2

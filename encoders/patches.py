@@ -1,0 +1,45 @@
+"""A view's patches and their positions, on the host.
+
+Patches are ordered square by square, so that the patches of one token are neighbouring rows and
+merging them is a reshape.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from vlm_server.encoders.config import VisionConfig
+from vlm_server.encoders.geometry import Grid
+
+
+def cut(view: Image, grid: Grid, patch_size: int) -> NDArray[np.uint8]:
+    """[patches, channel, pixel]"""
+    rows, columns = grid.merged
+    merge = grid.merge_size
+    # SmolVLM's tile need not be a whole number of patches; the rest is not seen.
+    pixels = np.asarray(view)[: grid.rows * patch_size, : grid.columns * patch_size]
+    squares = pixels.reshape(rows, merge, patch_size, columns, merge, patch_size, 3)
+    return squares.transpose(0, 3, 1, 4, 6, 2, 5).reshape(grid.patches, 3, -1)
+
+
+def normalise(patches: NDArray[np.uint8], config: VisionConfig) -> NDArray[np.float32]:
+    """[patches, values_per_patch]. A still image fills every frame of a patch."""
+    mean, std = (np.array(values, np.float32)[:, None] for values in (config.mean, config.std))
+    values = (patches / np.float32(255) - mean) / std
+    return np.tile(values, config.frames_per_patch).reshape(len(patches), -1)
+
+
+def coordinates(grid: Grid) -> NDArray[np.int32]:
+    """[patches, 2]: row and column."""
+    merge = grid.merge_size
+    row, column, row_within, column_within = np.indices((*grid.merged, merge, merge), np.int32)
+    return np.stack([row * merge + row_within, column * merge + column_within], -1).reshape(-1, 2)
+
+
+def position_mix(grid: Grid, side: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """Rows of the square position table and their shares, [patches, 4]: bilinear, corners met."""
+    places = coordinates(grid) * (side - 1) / np.maximum([grid.rows - 1, grid.columns - 1], 1)
+    corners = np.floor(places)[:, None] + [[0, 0], [0, 1], [1, 0], [1, 1]]
+    shares = (1 - np.abs(corners - places[:, None])).prod(-1)
+    ids = np.minimum(corners, side - 1) @ [side, 1]
+    return ids.astype(np.int32), shares.astype(np.float32)

@@ -1,0 +1,109 @@
+"""A vision transformer in three stages: embed, block and merge.
+
+Stages take their weights as inputs, so one compiled block serves every layer.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vlm_server.encoders.config import MergerNames, VisionConfig
+from vlm_server.kernels.backend import Backend, Linear, Mlp, Norm, Rotary
+from vlm_server.kernels.weights import WeightReader
+
+
+class Patches(NamedTuple):
+    """Views packed one after another: one row a patch."""
+
+    values: Tensor  # [rows, values_per_patch]
+    table_ids: Tensor  # [rows, 4]
+    table_shares: Tensor  # [rows, 4]
+    coordinates: Tensor  # [rows, 2]
+    bounds: Tensor  # [rows, 2]: the rows of the same view
+
+
+class Stem(NamedTuple):
+    patch_embedding: Linear
+    position_table: Linear
+    rotary: Rotary | None
+
+
+class Block(NamedTuple):
+    norm: Norm
+    qkv: Linear
+    output: Linear
+    mlp: Mlp
+
+
+class Projection(NamedTuple):
+    norm: Norm
+    layer: Linear
+
+
+class Tower:
+    def __init__(self, config: VisionConfig, ops: Backend, weights: WeightReader) -> None:
+        self.config = config
+        self.ops = ops
+        self.stem = Stem(
+            weights.linear(config.patch_embedding),
+            weights.linear(config.position_table),
+            _rotary(config.width // config.heads, config.rope_theta) if config.rope_theta else None,
+        )
+        self.blocks = [_read_block(config, weights, index) for index in range(config.blocks)]
+        self.mergers = [_read_merger(config, weights, names) for names in config.mergers]
+
+    def embed(self, stem: Stem, patches: Patches) -> tuple[Tensor, Tensor | None]:
+        x = self.ops.linear(patches.values, stem.patch_embedding)
+        x = self.ops.embed(stem.position_table, patches.table_ids, patches.table_shares, x)
+        if stem.rotary is None:
+            return x, None
+        return x, self.ops.rotations(patches.coordinates, stem.rotary)
+
+    def block(self, block: Block, x: Tensor, rotations: Tensor | None, bounds: Tensor) -> Tensor:
+        qkv = self.ops.linear(x, block.qkv, block.norm)
+        attended = self.ops.packed_attention(qkv, self.config.heads, rotations, bounds)
+        x = self.ops.linear(attended, block.output, residual=x)
+        return self.ops.mlp(x, block.mlp, residual=x)
+
+    def merge(self, merger: Mlp | Projection, x: Tensor) -> Tensor:
+        """One row a token. The norm's width says whether it sees a patch or a whole square."""
+        square = self.config.merge_size**2
+        x = x.view(x.shape[0] // square, square * x.shape[1])
+        if isinstance(merger, Mlp):
+            return self.ops.mlp(x, merger)
+        return self.ops.linear(x, merger.layer, merger.norm)
+
+
+def _rotary(head_dim: int, theta: float) -> Rotary:
+    """The first half of the frequencies turn with the row, the second with the column."""
+    half = head_dim // 2
+    frequencies = 1 / theta ** (torch.arange(0, half, 2) / half)
+    axes = torch.arange(2, dtype=torch.int32).repeat_interleave(len(frequencies))
+    return Rotary(frequencies.repeat(2), axes)
+
+
+def _read_block(config: VisionConfig, weights: WeightReader, index: int) -> Block:
+    names = config.block_names
+    prefix = names.prefix.format(index) + "."
+    return Block(
+        weights.norm(prefix + names.attention_norm, config.norm_eps),
+        weights.linear(*(prefix + name for name in names.qkv)),
+        weights.linear(prefix + names.output),
+        weights.mlp(
+            weights.norm(prefix + names.mlp_norm, config.norm_eps),
+            [prefix + names.up],
+            prefix + names.down,
+            "gelu_tanh",
+        ),
+    )
+
+
+def _read_merger(
+    config: VisionConfig, weights: WeightReader, names: MergerNames
+) -> Mlp | Projection:
+    norm = weights.norm(names.norm, config.norm_eps)
+    *hidden, last = names.layers
+    if hidden:
+        return weights.mlp(norm, hidden, last, "gelu")
+    return Projection(norm, weights.linear(last))
