@@ -1,0 +1,49 @@
+"""vlm-server serve"""
+
+import asyncio
+import gc
+import logging
+import socket
+
+import uvicorn
+import uvloop
+
+from vlm_server.api.http.app import create_app
+from vlm_server.families.deployment import Deployment
+from vlm_server.llm import AsyncLLM
+from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import StartError
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings) -> None:
+    with _bind(settings.host, settings.port) as listener:
+        deployment = Deployment.resolve(settings)
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            runner.run(_serve(deployment, settings, listener))
+
+
+async def _serve(deployment: Deployment, settings: Settings, listener: socket.socket) -> None:
+    async with AsyncLLM.running(deployment) as llm:
+        app = create_app(llm, settings)
+        config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5)
+        gc.freeze()  # or a collection would walk every module in the middle of a stream
+        listener.listen(config.backlog)
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        log.info("Serving %s on http://%s:%d", settings.model, host, listener.getsockname()[1])
+        await uvicorn.Server(config).serve([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Takes the port before the model loads. Connections are refused until it has."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise StartError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+    return listener

@@ -1,0 +1,40 @@
+"""Failures in OpenAI's shape."""
+
+import json
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from vlm_server.types.errors import EngineError, RequestError
+
+CLIENT_LEFT = 499  # nginx's status; only a log can show it
+
+
+def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
+    param = code = None
+    if isinstance(error, RequestError):
+        message, param, code = str(error), error.param, error.code
+        status = 404 if code == "model_not_found" else 400
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, ClientDisconnect):
+        status, message = CLIENT_LEFT, "the client closed the connection"
+    elif isinstance(error, EngineError):
+        status, message = 503, str(error)
+    else:
+        status, message = 500, "the server failed; its log has the cause"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def respond(_: Request, error: Exception) -> Response:
+        status, body = error_body(error)
+        return Response(
+            json.dumps(body), status, getattr(error, "headers", None), "application/json"
+        )
+
+    for kind in (RequestError, HTTPException, ClientDisconnect, EngineError, Exception):
+        app.add_exception_handler(kind, respond)

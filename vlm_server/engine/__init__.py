@@ -1,0 +1,1 @@
+"""Decides what runs in each step. Deals in ids and counts, never tensors."""

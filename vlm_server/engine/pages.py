@@ -1,0 +1,85 @@
+"""Who holds which KV page, and the prefix cache.
+
+A page is in one of three states: held by running sequences, idle (held by none, but still findable
+by its key), or free. Only full, computed pages have keys, so a shared page is never written.
+"""
+
+import math
+from collections import Counter, OrderedDict
+
+from vlm_server.engine.sequence import Sequence
+from vlm_server.settings.limits import Limits
+from vlm_server.types.step import PADDING_PAGE
+
+
+class PagePool:
+    def __init__(self, limits: Limits) -> None:
+        self._page_size = limits.page_size
+        self._caching = limits.prefix_caching
+        self.holders: Counter[int] = Counter()
+        self.idle: OrderedDict[int, None] = OrderedDict()  # the longest unused first
+        # A stack: memory that was touched is reused before any that was not.
+        self.free = [page for page in reversed(range(limits.pages)) if page != PADDING_PAGE]
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
+
+    def cached_prefix(self, sequence: Sequence) -> list[int]:
+        """The last token is never a hit, since its logits are needed."""
+        hits = []
+        for index in range((sequence.length - 1) // self._page_size if self._caching else 0):
+            if (page := self._page_by_key.get(sequence.page_key(index, self._page_size))) is None:
+                break
+            hits.append(page)
+        return hits
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Gives a sequence pages for all its tokens, cached ones where there are, or none."""
+        hits = self.cached_prefix(sequence)
+        spare = len(self.free) + len(self.idle) - sum(page in self.idle for page in hits)
+        if self._pages_for(sequence) - len(hits) > spare:
+            return False
+        for page in hits:
+            self.idle.pop(page, None)
+            self.holders[page] += 1
+        sequence.pages = hits
+        sequence.computed = len(hits) * self._page_size
+        return self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Whether the sequence could be given a slot for each of its tokens."""
+        while len(sequence.pages) < self._pages_for(sequence):
+            if self.free:
+                page = self.free.pop()
+            elif self.idle:
+                page, _ = self.idle.popitem(last=False)
+                del self._page_by_key[self._key_by_page.pop(page)]
+            else:
+                return False
+            self.holders[page] = 1
+            sequence.pages.append(page)
+        return True
+
+    def publish(self, sequence: Sequence, start: int) -> None:
+        """Makes the pages that were filled since token `start` findable."""
+        if not self._caching:
+            return
+        for index in range(start // self._page_size, sequence.computed // self._page_size):
+            key, page = sequence.page_key(index, self._page_size), sequence.pages[index]
+            if self._page_by_key.setdefault(key, page) == page:
+                self._key_by_page[page] = key
+
+    def release(self, sequence: Sequence) -> None:
+        # Last page first: a prefix is of use without its end, but not the other way round.
+        for page in reversed(sequence.pages):
+            self.holders[page] -= 1
+            if self.holders[page]:
+                continue
+            del self.holders[page]
+            if page in self._key_by_page:
+                self.idle[page] = None
+            else:
+                self.free.append(page)
+        sequence.pages, sequence.computed = [], 0
+
+    def _pages_for(self, sequence: Sequence) -> int:
+        return math.ceil(sequence.length / self._page_size)

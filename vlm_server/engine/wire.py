@@ -1,0 +1,32 @@
+"""Messages between the front end and its own child, over a socket pair that no one else has."""
+
+import asyncio
+import pickle
+import socket
+from typing import Any
+
+HEADER = 8
+
+
+def frame(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(body).to_bytes(HEADER) + body
+
+
+async def read(stream: asyncio.StreamReader) -> Any:
+    size = int.from_bytes(await stream.readexactly(HEADER))
+    return pickle.loads(await stream.readexactly(size))
+
+
+def receive(link: socket.socket) -> Any:
+    return pickle.loads(_exactly(link, int.from_bytes(_exactly(link, HEADER))))
+
+
+def _exactly(link: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    missing = memoryview(data)
+    while missing:
+        if not (count := link.recv_into(missing)):
+            raise EOFError
+        missing = missing[count:]
+    return data

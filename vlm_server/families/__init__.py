@@ -1,0 +1,1 @@
+"""One short file for each architecture. None imports torch: the front end reads them too."""

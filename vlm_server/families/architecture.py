@@ -1,0 +1,14 @@
+"""What a family's file makes of a checkpoint's configs."""
+
+from dataclasses import dataclass
+
+from vlm_server.encoders.config import VisionConfig
+from vlm_server.encoders.geometry import Geometry
+from vlm_server.text_decoder.config import DecoderConfig
+
+
+@dataclass(frozen=True)
+class Architecture:
+    decoder: DecoderConfig
+    vision: VisionConfig
+    geometry: Geometry

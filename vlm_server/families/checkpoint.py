@@ -1,0 +1,67 @@
+"""A model's files."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from vlm_server.types.errors import StartError
+
+WANTED_FILES = ["*.json", "*.jinja", "model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    @classmethod
+    def find(cls, model: str) -> Self:
+        """A folder, or else a model on the hub, which is downloaded."""
+        if (folder := Path(model).expanduser()).is_dir():
+            return cls(folder.absolute())
+        import huggingface_hub  # slow, and a folder does not need it
+
+        try:
+            return cls(Path(huggingface_hub.snapshot_download(model, allow_patterns=WANTED_FILES)))
+        except Exception as error:  # the hub's client has no common base class for its errors
+            cause = str(error).strip().partition("\n")[0]
+            raise StartError(
+                f"{model} is no folder, and the hub did not give it: {cause}"
+            ) from error
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def text(self, name: str) -> str:
+        try:
+            return (self.folder / name).read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise StartError(f"cannot read the model's {name}: {error}") from error
+
+    def json(self, name: str, optional: bool = False) -> dict[str, Any]:
+        if optional and not self.has(name):
+            return {}
+        try:
+            return dict(json.loads(self.text(name)))
+        except (ValueError, TypeError) as error:
+            raise StartError(f"{self.folder / name} is not a JSON object: {error}") from error
+
+    def image_processor(self) -> dict[str, Any]:
+        """transformers 5 saves it inside the processor's file, and 4 in a file of its own."""
+        nested = self.json("processor_config.json", optional=True).get("image_processor")
+        return nested or self.json("preprocessor_config.json")
+
+    def chat_template(self) -> str:
+        if self.has("chat_template.jinja"):
+            return self.text("chat_template.jinja")
+        for name in ("chat_template.json", "tokenizer_config.json"):
+            if isinstance(template := self.json(name, optional=True).get("chat_template"), str):
+                return template
+        raise StartError(f"{self.folder} has no chat template")
+
+    def weight_files(self) -> list[Path]:
+        if self.has("model.safetensors"):
+            return [self.folder / "model.safetensors"]
+        if index := self.json("model.safetensors.index.json", optional=True):
+            return [self.folder / name for name in sorted(set(index["weight_map"].values()))]
+        raise StartError(f"{self.folder} has no model.safetensors; no other format is loaded")

@@ -1,0 +1,24 @@
+"""Finds a checkpoint's family by its `model_type`."""
+
+from vlm_server.families import qwen3_vl, smolvlm
+from vlm_server.families.architecture import Architecture
+from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.types.errors import StartError
+
+FAMILIES = {
+    "qwen3_vl": qwen3_vl.describe,
+    "idefics3": smolvlm.describe,
+    "smolvlm": smolvlm.describe,
+}
+
+
+def describe(checkpoint: Checkpoint) -> Architecture:
+    model_type = checkpoint.json("config.json").get("model_type")
+    if model_type not in FAMILIES:
+        raise StartError(f"model type {model_type!r} is not one of: {', '.join(FAMILIES)}")
+    try:
+        return FAMILIES[model_type](checkpoint)
+    except KeyError as error:
+        raise StartError(f"the configs in {checkpoint.folder} lack the key {error}") from error
+    except ValueError as error:
+        raise StartError(str(error)) from error

@@ -1,0 +1,31 @@
+"""Cuts a stream of text at the first stop string, and never lets part of one through."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._held = ""
+        self.found = False
+
+    def feed(self, piece: str, last: bool) -> str:
+        """The text that is now known to come before any stop."""
+        text = self._held + piece
+        # The stop that is complete first counts, however the text was cut into pieces.
+        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            self.found = True
+            end, start = min(matches)
+            return text[: end if self._keep_stop else start]
+        safe = len(text) if last else self._first_possible_stop(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _first_possible_stop(self, text: str) -> int:
+        for start in range(len(text)):
+            tail = text[start:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return start
+        return len(text)

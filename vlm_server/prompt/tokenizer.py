@@ -1,0 +1,58 @@
+"""A tokenizer for which the user's text stays text.
+
+Special tokens are never recognised by their own spelling. Text that we trust, which is the chat
+template and an image's markup, spells them with aliases that no user can guess.
+"""
+
+import re
+import secrets
+
+from tokenizers import AddedToken, Tokenizer
+
+from vlm_server.types.errors import RequestError
+
+
+class GuardedTokenizer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        """Takes `tokenizer` over, and changes it."""
+        secret = secrets.token_hex(12)
+        added = tokenizer.get_added_tokens_decoder()
+        specials = {token_id: token for token_id, token in added.items() if token.special}
+        self._ids = {token.content: token_id for token_id, token in specials.items()}
+        self._aliases = {text: f"<{secret}:{token_id}>" for text, token_id in self._ids.items()}
+        self._spellings = re.compile("|".join(map(re.escape, sorted(self._ids, key=len)[::-1])))
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    self._aliases[token.content],
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=False,
+                )
+                for token in specials.values()
+            ]
+        )
+        self._real_ids = {
+            tokenizer.token_to_id(alias): self._ids[text] for text, alias in self._aliases.items()
+        }
+        tokenizer.encode_special_tokens = True
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = tokenizer
+
+    def special_id(self, token: str) -> int | None:
+        return self._ids.get(token)
+
+    def trust(self, text: str) -> str:
+        """`text` with its special tokens spelled so that `encode` takes them as such."""
+        return self._spellings.sub(lambda match: self._aliases[match[0]], text)
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            cause = "the text holds half of a surrogate pair, as when an emoji is cut in two"
+            raise RequestError(cause, "messages") from None
+        # Only the batch call lets go of the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return [self._real_ids.get(token_id, token_id) for token_id in encoding.ids]

@@ -1,0 +1,1 @@
+"""Runs step plans on a back end. Owns all device memory."""

@@ -1,0 +1,78 @@
+"""Turns hidden states into tokens with the head's graphs."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlm_server.kernels.backend import Controls, Sampling
+from vlm_server.kernels.memory import lazy_zeros
+from vlm_server.settings.buckets import Buckets, fit
+from vlm_server.text_decoder.decoder import Decoder
+from vlm_server.types.request import Sampled
+from vlm_server.types.step import Draw
+
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+PENALTY_RANGE = (1e-10, 1e10)  # likewise
+
+
+class HeadGraphs:
+    def __init__(self, decoder: Decoder, buckets: Buckets) -> None:
+        self._sizes = buckets.head
+        most, self._vocab = buckets.head[-1], decoder.head.outputs
+        hidden = torch.zeros(most, decoder.head.inputs, dtype=decoder.ops.activation_dtype)
+        # Between steps `bias` and `seen` are all zero, so a row without penalties costs nothing.
+        sampling = Sampling(
+            controls=torch.tensor([Controls()] * most, dtype=torch.float32),
+            bias=lazy_zeros(most, self._vocab, dtype=torch.float32),
+            seen=lazy_zeros(most, self._vocab, dtype=torch.uint8),
+        )
+        self._controls, self._bias, self._seen = (tensor.numpy() for tensor in sampling)
+        self._inputs = {
+            size: (hidden[:size], Sampling(*(tensor[:size] for tensor in sampling)))
+            for size in self._sizes
+        }
+        self._graphs = {
+            size: decoder.ops.compile(decoder.next_tokens, *inputs)
+            for size, inputs in self._inputs.items()
+        }
+
+    def sample(self, draws: list[tuple[Tensor, Draw]]) -> list[Sampled]:
+        size = fit(self._sizes, len(draws))
+        hidden, sampling = self._inputs[size]
+        torch.stack([state for state, _ in draws], out=hidden[: len(draws)])
+        controls = [self._prepare(row, draw) for row, (_, draw) in enumerate(draws)]
+        self._controls[: len(draws)] = controls
+        ids, logprobs = self._graphs[size](hidden, sampling, filled=(len(draws), size))
+
+        results = []
+        for row, (control, row_ids, row_logprobs) in enumerate(
+            zip(controls, ids.tolist(), logprobs.tolist(), strict=False)
+        ):
+            if control.has_penalties:
+                self._bias[row] = self._seen[row] = 0
+            wanted = int(control.wanted_logprobs)
+            pairs = zip(row_ids[:wanted], row_logprobs[:wanted], strict=True)
+            results.append(Sampled(row_ids[0], tuple(pairs)))
+        return results
+
+    def _prepare(self, row: int, draw: Draw) -> Controls:
+        """Writes the row's penalties, and gives its controls."""
+        params = draw.sampling
+        if repeats := params.repetition_penalty != 1:
+            self._seen[row, draw.history] = 1
+        if counts := bool(params.presence_penalty or params.frequency_penalty):
+            ids, times = np.unique(draw.history[draw.prompt_length :], return_counts=True)
+            self._bias[row, ids] = -params.presence_penalty - params.frequency_penalty * times
+        greedy = params.temperature < GREEDY_BELOW or params.top_k == 1
+        return Controls(
+            temperature=0 if greedy else params.temperature,
+            top_k=params.top_k if 0 < params.top_k < self._vocab else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            noise=draw.noise,
+            repetition_penalty=min(
+                max(params.repetition_penalty, PENALTY_RANGE[0]), PENALTY_RANGE[1]
+            ),
+            has_penalties=repeats or counts,
+            wanted_logprobs=0 if params.logprobs is None else 1 + params.logprobs,
+        )

@@ -1,0 +1,65 @@
+"""What the front end and the engine say to each other."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlm_server.encoders.geometry import Grid
+from vlm_server.types.sampling import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Span:
+    """The run of prompt tokens that stands for one view: a whole image, or one of its tiles."""
+
+    offset: int
+    grid: Grid
+    digest: bytes  # equal digests give equal features
+    patches: NDArray[np.uint8]
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.grid.tokens
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: NDArray[np.int32]
+    positions: NDArray[np.int32]  # [tokens, 3]
+    spans: tuple[Span, ...] = ()
+    salt: bytes = b""  # prompts with different salts share nothing in any cache
+
+    @property
+    def image_tokens(self) -> int:
+        return sum(span.grid.tokens for span in self.spans)
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: Prompt
+    sampling: SamplingParams
+    max_tokens: int  # fits the context
+    stop_token_ids: frozenset[int]  # with the model's own, unless they are ignored
+
+
+class Cancel(NamedTuple):
+    request_id: int
+
+
+class Sampled(NamedTuple):
+    token_id: int
+    logprobs: tuple[tuple[int, float], ...] = ()  # the drawn token's, then the likeliest tokens'
+
+
+class Progress(NamedTuple):
+    """A request's next token."""
+
+    request_id: int
+    sampled: Sampled
+    cached_tokens: int
+    finish_reason: FinishReason | None
