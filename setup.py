@@ -25,4 +25,7 @@ libraries = [
     for variant, flags in FLAGS_BY_VARIANT.items()
 ]
 supported = (platform.system(), platform.machine()) == ("Linux", "x86_64")
-setup(ext_modules=libraries if supported else [])
+setup(
+    ext_modules=libraries if supported else [],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

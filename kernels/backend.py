@@ -67,6 +67,7 @@ class Backend(ABC):
     dtype: torch.dtype  # of weights and the KV cache
     activation_dtype: torch.dtype
     pads_context: bool  # whether attention's cost follows the page table's width
+    has_own_threads = False
 
     @abstractmethod
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:

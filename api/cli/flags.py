@@ -34,9 +34,8 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     given = {
         name: value for name, value in vars(arguments).items() if name in Settings.model_fields
     }
-    if model := arguments.positional_model:
-        if given.setdefault("model", model) != model:
-            raise StartError(f"two models are named: {model} and {given['model']}")
+    if (model := arguments.positional_model) and given.setdefault("model", model) != model:
+        raise StartError(f"two models are named: {model} and {given['model']}")
     try:
         return Settings(**given)
     except SettingsError as error:

@@ -32,6 +32,7 @@ class CpuBackend(Backend):
     dtype = torch.bfloat16
     activation_dtype = torch.float32
     pads_context = False
+    has_own_threads = True
 
     def __init__(self, variant: str, threads: int) -> None:
         self.name = f"cpu ({variant}, {threads} threads)"

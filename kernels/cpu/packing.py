@@ -25,16 +25,16 @@ class Packer:
         weight = _padded(weight.bfloat16(), 1, lanes).contiguous()
         pairs = self._panels(weight.view(torch.int32), gated).unflatten(3, (-1, lanes // 2))
         blocks = pairs.permute(0, 3, 1, 4, 2)  # [panel, step, half, pair of terms, column]
-        bias = torch.zeros(outputs) if bias is None else bias.float()
-        packed_bias = self._panels(bias[:, None], gated).flatten().clone()
-        return Linear(self._take(blocks.shape).copy_(blocks), packed_bias, inputs, outputs)
+        if bias is not None:
+            bias = self._panels(bias.float()[:, None], gated).flatten().clone()
+        return Linear(self._take(blocks.shape).copy_(blocks), bias, inputs, outputs)
 
     def _panels(self, rows: Tensor, gated: bool) -> Tensor:
         """[panel, half, column, ...]. A gate shares its panel with the values that it gates."""
         if gated:
             halves = _padded(rows.unflatten(0, (2, -1)), 1, self._lanes)
-            return halves.unflatten(1, (-1, self._lanes)).transpose(0, 1)
-        return _padded(rows, 0, 2 * self._lanes).unflatten(0, (-1, 2, self._lanes))
+            return torch.unflatten(halves, 1, (-1, self._lanes)).transpose(0, 1)
+        return torch.unflatten(_padded(rows, 0, 2 * self._lanes), 0, (-1, 2, self._lanes))
 
     def _take(self, shape: torch.Size) -> Tensor:
         count = math.prod(shape)

@@ -21,10 +21,13 @@ from vlm_server.types.request import Cancel
 def main(link: socket.socket) -> None:
     deployment: Deployment = wire.receive(link)
     try:
-        runner = Runner(deployment, choose_backend(deployment.dtype, deployment.cpu_kernels))
+        backend = choose_backend(deployment.dtype, deployment.cpu_kernels)
+        runner = Runner(deployment, backend)
     except Exception as error:  # whatever it is, the front end reports it
         link.sendall(wire.frame(StartError(f"the model did not load: {error}")))
         return
+    if backend.has_own_threads:
+        torch.set_num_threads(1)  # torch's idle threads would spin on the kernels' cores
     gc.freeze()  # or a collection would walk all of torch in the middle of a step
     link.sendall(wire.frame(None))
     serve(link, Engine(deployment.limits, runner.run))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from vlm_server.types.errors import RequestError
 
@@ -50,7 +50,7 @@ class Picture:
     def _refusing(self) -> Iterator[None]:
         try:
             yield
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             cause = f"the data is not an image in one of these formats: {', '.join(FORMATS)}"
             raise RequestError(cause, self.param) from None
         except Image.DecompressionBombError:

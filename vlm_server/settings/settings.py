@@ -41,7 +41,7 @@ class Settings(BaseSettings):
     device: Literal["auto", "cpu"] = "auto"
     """Where the model runs."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The type of the weights and the KV cache. auto is bfloat16; float32 uses the reference ops."""
+    """The type of the weights and KV cache. auto is bfloat16; float32 uses the reference ops."""
     cpu_kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "reference"] = "auto"
     """The instruction set to use. auto is the best that the processor has."""
     max_model_len: int | None = Field(None, ge=2)

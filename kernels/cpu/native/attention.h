@@ -49,14 +49,12 @@ class Attention {
 
   // The query sees the first `keys` keys, and no fewer than the query before it.
   void add_query(const float* query, long keys, float* out) {
-    float scale = LOG2_E / std::sqrt(float(head_dim_));
     for (long i = 0; i < head_dim_; i += LANES) {
       store_operands(queries_.at(count_, i / LANES), load_first(query + i, head_dim_ - i));
       store(rows_[count_].mix + i, Floats{});
     }
     Row& row = rows_[count_++];
     row.total = Floats{}, row.highest = -INFINITY, row.keys = keys, row.out = out;
-    scale_ = scale;
   }
 
   // `group_at(index)` gives the Group of tokens index * LANES onwards.
@@ -89,13 +87,14 @@ class Attention {
     long keys = std::min<long>(STRETCH, rows_[top + height - 1].keys - first_key);
     if (keys <= 0) return;
     long groups = ceil_div(keys, LANES), steps = queries_.steps;
-    bool cold = top == 0;
     for (long i = 0; i < groups; i += 2) {
-      auto blocks = [=, left = groups_[i], right = groups_[i + 1]](long step) {
-        if (cold)
-          prefetch(left.values + step * BLOCK, BLOCK * sizeof(Bf16)),
-              prefetch(right.values + step * BLOCK, BLOCK * sizeof(Bf16));
-        return BlockPair{left.keys + step * BLOCK, right.keys + step * BLOCK};
+      const Group *now = groups_ + i, *next = groups_ + std::min(i + 2, (groups - 1) & ~1);
+      auto blocks = [=, cold = top == 0](long step) {
+        for (int half = 0; cold && half < 2; half++) {
+          prefetch(next[half].keys + step * BLOCK, BLOCK * sizeof(Bf16));
+          prefetch(now[half].values + step * BLOCK, BLOCK * sizeof(Bf16));
+        }
+        return Blocks<2>{now[0].keys + step * BLOCK, now[1].keys + step * BLOCK};
       };
       multiply_tile(height, queries_.at(top), steps, blocks, scores_[0] + i * LANES, STRETCH);
     }
@@ -105,7 +104,7 @@ class Attention {
     for (long step = 0; step < steps; step += 2) {
       long next = std::min(step + 1, steps - 1);
       auto blocks = [=, this](long i) {
-        return BlockPair{groups_[i].values + step * BLOCK, groups_[i].values + next * BLOCK};
+        return Blocks<2>{groups_[i].values + step * BLOCK, groups_[i].values + next * BLOCK};
       };
       Floats sums[TILE_ROWS][2];
       multiply_tile(height, weights_, groups, blocks, reinterpret_cast<float*>(sums), PANEL);
@@ -138,7 +137,7 @@ class Attention {
   }
 
   long head_dim_, count_ = 0;
-  float scale_;
+  float scale_ = LOG2_E / std::sqrt(float(head_dim_));
   Operands queries_;
   Group groups_[STRETCH / LANES];
   Row rows_[QUERIES_PER_TASK];

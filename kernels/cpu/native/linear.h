@@ -7,7 +7,7 @@
 
 struct Linear {
   const Bf16* weight;  // [panel][step][2][BLOCK]; when gated, a gate's block and then its value's
-  const float* bias;   // [panel][PANEL]
+  const float* bias;   // [panel][PANEL], or null
   long inputs, outputs;
 
   long steps() const { return ceil_div(inputs, LANES); }
@@ -17,12 +17,15 @@ struct Linear {
 enum Activation : long { GELU, GELU_TANH, GATED_SILU };
 
 constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
-constexpr long STREAM_AHEAD_BYTES = 4 << 10;
+constexpr long STREAM_AHEAD_BYTES = 1 << 10;
+constexpr long STEP_BYTES = 2 * BLOCK * sizeof(Bf16);  // of one panel
 
 inline Operands to_operands(Workshop& shop, const float* x, long rows, long width,
                             const Norm& norm) {
-  Operands a{shop.scratch.take<Operand>(Operands::size(rows, width)), ceil_div(width, LANES)};
-  shop.pool.run_rows(rows, TILE_ROWS, [&](long row) {
+  long even_height = ceil_div(rows, ceil_div(rows, TILE_ROWS));  // a low tile runs at half speed
+  Operand* room = shop.scratch.take<Operand>(Operands::size(rows, width));
+  Operands a{room, ceil_div(width, LANES), even_height};
+  shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
     const float* values = x + row * width;
     Operand* first = a.at(row);
     auto put = [&](long i, Floats some) { store_operands(first + i * TILE_ROWS, some); };
@@ -35,33 +38,60 @@ inline Operands to_operands(Workshop& shop, const float* x, long rows, long widt
   return a;
 }
 
-// Calls finish(row, panel, left, right) with each row's two vectors of each panel of the product.
-void multiply(Pool& pool, Operands a, long rows, const Linear& layer, auto finish) {
-  long panels = ceil_div(layer.outputs, PANEL), tiles = ceil_div(rows, TILE_ROWS);
+// Few rows wait on memory and on their own sums, so they take two panels at once.
+void multiply_few(Pool& pool, Operands a, long rows, const Linear& layer, auto finish) {
+  long panels = ceil_div(layer.outputs, PANEL), half = ceil_div(panels, 2);
+  pool.run(half, [&](long panel) {
+    long other = std::min(panel + half, panels - 1);
+    auto blocks = [weights = std::array{layer.panel(panel), layer.panel(other)}](long step) {
+      const Bf16 *first = weights[0] + 2 * step * BLOCK, *second = weights[1] + 2 * step * BLOCK;
+      prefetch((const char*)first + STREAM_AHEAD_BYTES, STEP_BYTES);
+      prefetch((const char*)second + STREAM_AHEAD_BYTES, STEP_BYTES);
+      return Blocks<4>{first, first + BLOCK, second, second + BLOCK};
+    };
+    Floats sums[WIDE_TILE_ROWS][4];
+    multiply_tile(rows, a.values, a.steps, blocks, reinterpret_cast<float*>(sums), 2 * PANEL);
+    for (long row = 0; row < rows; row++) {
+      finish(row, panel, sums[row]);
+      if (other == panel + half) finish(row, other, sums[row] + 2);
+    }
+  });
+}
+
+// A band of operands stays in the cache while the panels go by.
+void multiply_many(Pool& pool, Operands a, long rows, const Linear& layer, auto finish) {
+  long panels = ceil_div(layer.outputs, PANEL), tiles = ceil_div(rows, a.height);
   long operand_bytes = Operands::size(rows, layer.inputs) * sizeof(Operand);
   long bands = std::min(tiles, ceil_div(operand_bytes, OPERAND_BYTES_IN_L2));
-  // A band of operands stays in the cache while the panels go by.
   pool.run(bands * panels, [&](long task) {
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
     const Bf16* weights = layer.panel(panel);
     // The band's tiles fetch the next panel between them. A lone tile looks less far ahead.
-    long fetch_bytes = round_up(ceil_div(2 * BLOCK * sizeof(Bf16), count), CACHE_LINE);
-    auto ahead =
-        count > 1 ? (const char*)layer.panel(panel + 1) : (const char*)weights + STREAM_AHEAD_BYTES;
-    Floats bias[2] = {load(layer.bias + panel * PANEL), load(layer.bias + panel * PANEL + LANES)};
+    long fetch_bytes = round_up(ceil_div(STEP_BYTES, count), CACHE_LINE);
+    auto ahead = (const char*)weights + (count > 1 ? a.steps * STEP_BYTES : 2 * STREAM_AHEAD_BYTES);
     for (long tile = first; tile < first + count; tile++, ahead += a.steps * fetch_bytes) {
-      long top = tile * TILE_ROWS, height = std::min<long>(TILE_ROWS, rows - top);
+      long top = tile * a.height, height = std::min(a.height, rows - top);
       auto blocks = [=](long step) {
         prefetch(ahead + step * fetch_bytes, fetch_bytes);
-        return BlockPair{weights + 2 * step * BLOCK, weights + (2 * step + 1) * BLOCK};
+        return Blocks<2>{weights + 2 * step * BLOCK, weights + (2 * step + 1) * BLOCK};
       };
       Floats sums[TILE_ROWS][2];
       multiply_tile(height, a.at(top), a.steps, blocks, reinterpret_cast<float*>(sums), PANEL);
-      for (long row = 0; row < height; row++)
-        finish(top + row, panel, sums[row][0] + bias[0], sums[row][1] + bias[1]);
+      for (long row = 0; row < height; row++) finish(top + row, panel, sums[row]);
     }
   });
+}
+
+// Calls put(row, panel, left, right) with each row's two vectors of each panel of the result.
+void multiply(Pool& pool, Operands a, long rows, const Linear& layer, auto put) {
+  auto finish = [=, bias = layer.bias](long row, long panel, const Floats* sums) {
+    if (!bias) return put(row, panel, sums[0], sums[1]);
+    const float* own = bias + panel * PANEL;
+    put(row, panel, sums[0] + load(own), sums[1] + load(own + LANES));
+  };
+  if (rows <= WIDE_TILE_ROWS) return multiply_few(pool, a, rows, layer, finish);
+  multiply_many(pool, a, rows, layer, finish);
 }
 
 inline void project(Pool& pool, Operands a, long rows, const Linear& layer, const float* residual,
@@ -109,7 +139,7 @@ struct MlpOp {
   void run(Workshop& shop, long rows) const {
     Operands a = to_operands(shop, x, rows, up.inputs, norm);
     Operands hidden{shop.more_scratch.take<Operand>(Operands::size(rows, down.inputs)),
-                    down.steps()};
+                    down.steps(), a.height};
     multiply(shop.pool, a, rows, up,
              [=, kind = activation](long row, long panel, Floats left, Floats right) {
                if (kind == GATED_SILU)

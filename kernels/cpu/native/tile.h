@@ -19,9 +19,9 @@ constexpr long in_block(long term, long column) {
   return term / 2 * 2 * LANES + column * 2 + term % 2;
 }
 
-struct BlockPair {
-  const Bf16 *left, *right;
-};
+// The blocks that hold the same terms for N vectors of columns.
+template <size_t N>
+using Blocks = std::array<const Bf16*, N>;
 
 #ifdef __AVX512BF16__
 
@@ -32,14 +32,14 @@ inline void store_operands(Operand* to, Floats x) {
   std::memcpy(to, &narrowed, sizeof narrowed);
 }
 
-template <int ROWS>
-inline void add_two_terms(Floats (&sums)[ROWS][2], const Operand* a, BlockPair b) {
-  __m512bh left = load<__m512bh>(b.left), right = load<__m512bh>(b.right);
+template <int ROWS, size_t N>
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b, int first) {
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
-    __m512bh terms = __m512bh(_mm512_set1_epi32(load<int32_t>(a + row * LANES)));
-    sums[row][0] = _mm512_dpbf16_ps(sums[row][0], terms, left);
-    sums[row][1] = _mm512_dpbf16_ps(sums[row][1], terms, right);
+    __m512bh terms = __m512bh(_mm512_set1_epi32(load<int32_t>(a + row * LANES + first)));
+#pragma GCC unroll 4
+    for (size_t i = 0; i < N; i++)
+      sums[row][i] = _mm512_dpbf16_ps(sums[row][i], terms, load<__m512bh>(b[i] + first * LANES));
   }
 }
 
@@ -49,18 +49,22 @@ using Operand = float;
 
 inline void store_operands(Operand* to, Floats x) { store(to, x); }
 
-template <int ROWS>
-inline void add_two_terms(Floats (&sums)[ROWS][2], const Operand* a, BlockPair b) {
+template <int ROWS, size_t N>
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b, int first) {
 #pragma GCC unroll 2
   for (int term = 0; term < 2; term++) {
     asm("" ::: "memory");  // loading again is cheaper than the registers that would hold the pairs
-    auto widened = [&](Ints pairs) { return Floats(term ? pairs & ~0xffff : pairs << 16); };
-    Floats left = widened(load<Ints>(b.left)), right = widened(load<Ints>(b.right));
+    Floats widened[N];
+#pragma GCC unroll 4
+    for (size_t i = 0; i < N; i++) {
+      Ints pairs = load<Ints>(b[i] + first * LANES);
+      widened[i] = Floats(term ? pairs & ~0xffff : pairs << 16);
+    }
 #pragma GCC unroll 12
     for (int row = 0; row < ROWS; row++) {
-      Floats factor = splat(a[row * LANES + term]);
-      sums[row][0] = fma(factor, left, sums[row][0]);
-      sums[row][1] = fma(factor, right, sums[row][1]);
+      Floats factor = splat(a[row * LANES + first + term]);
+#pragma GCC unroll 4
+      for (size_t i = 0; i < N; i++) sums[row][i] = fma(factor, widened[i], sums[row][i]);
     }
   }
 }
@@ -71,45 +75,48 @@ inline void add_two_terms(Floats (&sums)[ROWS][2], const Operand* a, BlockPair b
 struct Operands {
   Operand* values;
   long steps;
+  long height = TILE_ROWS;  // the rows of a tile that are used
 
   static constexpr long size(long rows, long terms) {
     return round_up(rows, TILE_ROWS) * round_up(terms, LANES);
   }
   Operand* at(long row, long step = 0) const {
-    return values + ((row / TILE_ROWS * steps + step) * TILE_ROWS + row % TILE_ROWS) * LANES;
+    return values + ((row / height * steps + step) * TILE_ROWS + row % height) * LANES;
   }
 };
 
-template <int ROWS, class Blocks>
-void multiply_rows(const Operand* a, long steps, const Blocks& blocks_at, float* out, long stride) {
-  Blocks blocks = blocks_at;
-  Floats sums[ROWS][2] = {};
+template <int ROWS, size_t N, class Source>
+void multiply_rows(const Operand* a, long steps, const Source& source, float* out, long stride) {
+  Source blocks_at = source;  // a copy can stay in registers
+  Floats sums[ROWS][N] = {};
   for (long step = 0; step < steps; step++, a += TILE_ROWS * LANES) {
-    BlockPair b = blocks(step);
+    Blocks<N> b = blocks_at(step);
 #pragma GCC unroll 8
-    for (int term = 0; term < LANES; term += 2)
-      add_two_terms(sums, a + term, {b.left + term * LANES, b.right + term * LANES});
+    for (int term = 0; term < LANES; term += 2) add_two_terms(sums, a, b, term);
   }
 #pragma GCC unroll 12
-  for (int row = 0; row < ROWS; row++) {
-    store(out + row * stride, sums[row][0]);
-    store(out + row * stride + LANES, sums[row][1]);
-  }
+  for (int row = 0; row < ROWS; row++)
+#pragma GCC unroll 4
+    for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, sums[row][i]);
 }
 
-// out[rows][PANEL] = one tile of operands, times the blocks that `blocks(step)` points to.
-template <class Blocks>
-void multiply_tile(long rows, const Operand* a, long steps, const Blocks& blocks, float* out,
+// A tile of two panels needs twice the registers for each row, and more for its blocks.
+constexpr int WIDE_TILE_ROWS = TILE_ROWS / 3;
+
+// out[rows][N * LANES] = one tile of operands, times the Blocks<N> that `source(step)` gives.
+template <class Source>
+void multiply_tile(long rows, const Operand* a, long steps, const Source& source, float* out,
                    long stride) {
-  static constexpr auto by_rows = []<int... N>(std::integer_sequence<int, N...>) {
-    return std::array{multiply_rows<N + 1, Blocks>...};
-  }(std::make_integer_sequence<int, TILE_ROWS>());
-  by_rows[rows - 1](a, steps, blocks, out, stride);
+  constexpr size_t N = std::tuple_size_v<decltype(source(0))>;
+  static constexpr auto by_rows = []<int... ROW>(std::integer_sequence<int, ROW...>) {
+    return std::array{multiply_rows<ROW + 1, N, Source>...};
+  }(std::make_integer_sequence<int, N == 2 ? TILE_ROWS : WIDE_TILE_ROWS>());
+  by_rows[rows - 1](a, steps, source, out, stride);
 }
 
 constexpr long CACHE_LINE = 64;
 
 inline void prefetch(const void* first, long bytes) {
   for (long byte = 0; byte < bytes; byte += CACHE_LINE)
-    _mm_prefetch(static_cast<const char*>(first) + byte, _MM_HINT_T1);
+    _mm_prefetch(static_cast<const char*>(first) + byte, _MM_HINT_T0);
 }
