@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vlm_server.kernels.backend import Activation, Backend, Linear, Mlp, Norm
@@ -15,7 +15,7 @@ class WeightReader:
 
     def __init__(self, files: Iterable[Path], backend: Backend) -> None:
         self._backend = backend
-        opened = [safe_open(file, "pt") for file in files]
+        opened = [_open(file) for file in files]
         self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
 
     def norm(self, name: str, eps: float) -> Norm:
@@ -48,3 +48,10 @@ class WeightReader:
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(f"{name} is {tensor.dtype}: quantised checkpoints are not supported")
         return tensor
+
+
+def _open(file: Path) -> safe_open:
+    try:
+        return safe_open(file, "pt")
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged or cut short: {error}") from error

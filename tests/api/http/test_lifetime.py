@@ -1,0 +1,48 @@
+"""Clients that leave, and processes that end."""
+
+import openai
+import psutil
+import pytest
+from chats import TEXT
+from checkpoints import SMOLVLM
+from live import serving, wait_for
+
+ENDLESS = {"max_tokens": None, "extra_body": {"ignore_eos": True}}
+
+
+def test_a_client_that_leaves_frees_its_place():
+    # Either answer would hold the only place for minutes.
+    with serving(SMOLVLM, "--max-num-seqs", 1) as server:
+        with server.chat(TEXT, stream=True, **ENDLESS) as stream:
+            next(stream)
+        assert server.text(TEXT, timeout=30)
+        with pytest.raises(openai.APITimeoutError):
+            server.chat(TEXT, timeout=1, **ENDLESS)
+        assert server.text(TEXT, timeout=30)
+        assert "Traceback" not in server.log
+
+
+def test_a_dead_engine_fails_open_requests(qwen):
+    with serving(qwen) as server:
+        stream = server.chat(TEXT, stream=True, **ENDLESS)
+        next(stream)
+        server.process.children()[0].kill()
+        with pytest.raises(openai.APIError, match="engine has stopped"):
+            list(stream)
+        assert server.raw("/health")[0] == 503
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_no_process_outlives_the_front_end(qwen, ending):
+    with serving(qwen) as server:
+        children = server.process.children(recursive=True)
+        assert children
+        getattr(server.process, ending)()
+    wait_for(lambda: not any(map(running, children)), 30)
+
+
+def running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

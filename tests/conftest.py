@@ -1,0 +1,69 @@
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import checkpoints
+import pytest
+from live import serving
+
+from vlm_server.kernels.cpu import library
+
+ROOT = Path(__file__).parent.parent
+RUNNABLE = library.runnable_variants()
+EMULATED = {"avx512": ["-D__AVX512F__"], "avx512_bf16": ["-D__AVX512F__", "-D__AVX512BF16__"]}
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    return checkpoints.write_qwen(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def qwen_thinking(tmp_path_factory):
+    return checkpoints.write_qwen(tmp_path_factory.mktemp("thinking"), thinking=True, tied=True)
+
+
+@pytest.fixture(scope="session")
+def smolvlm(tmp_path_factory):
+    return checkpoints.write_smolvlm(tmp_path_factory.mktemp("smolvlm"))
+
+
+@pytest.fixture(params=["qwen", "qwen_thinking", "smolvlm"])
+def model(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def server(qwen):
+    with serving(qwen, "--served-model-name", "tiny", "also-tiny", "--max-model-len", 1024) as one:
+        yield one
+
+
+@pytest.fixture(scope="session")
+def emulate(tmp_path_factory):
+    @cache
+    def build(variant):
+        path = tmp_path_factory.mktemp(variant) / "kernels.so"
+        flags = ["-std=c++20", "-O1", "-w", "-ffp-contract=off", "-shared", "-fPIC", "-pthread"]
+        stand_ins = f"-I{ROOT}/tests/kernels/emulation"
+        source = ROOT / "kernels/cpu/native/library.cpp"
+        subprocess.run(
+            ["c++", *flags, stand_ins, *EMULATED[variant], source, "-o", path], check=True
+        )
+        return str(path)
+
+    return build
+
+
+@pytest.fixture(
+    params=[
+        *RUNNABLE,
+        *(pytest.param(name, marks=pytest.mark.slow) for name in EMULATED if name not in RUNNABLE),
+    ]
+)
+def variant(request, emulate, monkeypatch):
+    """Each set of kernels that this processor runs. The slow tests emulate the others."""
+    if request.param not in RUNNABLE:
+        monkeypatch.setattr(library, "_path", lambda _: emulate(request.param))
+        monkeypatch.setattr(library, "FEATURES_BY_VARIANT", {request.param: ()})
+    return request.param

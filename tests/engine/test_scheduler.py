@@ -1,0 +1,174 @@
+"""The scheduler against a model whose every token depends on all that its pages hold."""
+
+import random
+import zlib
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from vlm_server.encoders.geometry import Grid
+from vlm_server.engine.core import Engine
+from vlm_server.settings.limits import Limits
+from vlm_server.text_decoder.positions import text_positions
+from vlm_server.types.request import Prompt, Request, Sampled, Span
+from vlm_server.types.sampling import SamplingParams
+from vlm_server.types.step import PADDING_PAGE
+
+PLACEHOLDER, STOP, VOCAB = 99, 0, 23
+
+
+def meaning(token_id, index, spans):
+    """What a real model would embed: an image's row, or else the token."""
+    for span in spans:
+        if span.offset <= index < span.end:
+            return span.digest, index - span.offset
+    return int(token_id)
+
+
+def next_token(meanings):
+    return zlib.crc32(repr(meanings).encode()) % VOCAB
+
+
+def right_answer(request):
+    prompt, answer = request.prompt, []
+    meanings = [meaning(token, n, prompt.spans) for n, token in enumerate(prompt.token_ids)]
+    while len(answer) < request.max_tokens and STOP not in answer:
+        answer.append(next_token(meanings + answer))
+    return answer
+
+
+class Model:
+    def __init__(self, limits):
+        self.limits, self.slots, self.features, self.plans = limits, {}, set(), []
+
+    def run(self, plan):
+        limits = self.limits
+        self.plans.append(plan)
+        assert plan.chunks, "a step made no progress"
+        assert len(plan.chunks) <= limits.sequences
+        assert sum(len(chunk.token_ids) for chunk in plan.chunks) <= limits.step_tokens
+        if limits.chunked_prefill and len(plan.encode) > 1:
+            assert sum(span.grid.patches for span in plan.encode) <= limits.step_patches
+        for digest in plan.evict:
+            self.features.remove(digest)
+        for span in plan.encode:
+            assert span.digest not in self.features
+            self.features.add(span.digest)
+        for chunk in plan.chunks:
+            assert chunk.draw or limits.chunked_prefill
+            assert {span.digest for span in chunk.spans} <= self.features
+            for index, token in enumerate(chunk.token_ids, chunk.start):
+                self.slots[self._slot(chunk, index)] = meaning(token, index, chunk.spans)
+        return [
+            Sampled(next_token([self.slots[self._slot(chunk, n)] for n in range(chunk.end)]))
+            for chunk in plan.chunks
+            if chunk.draw
+        ]
+
+    def _slot(self, chunk, index):
+        return chunk.pages[index // self.limits.page_size], index % self.limits.page_size
+
+
+def make_request(request_id, pieces, max_tokens=3, salt=b""):
+    """A piece is a token id, or an image's digest, whose length is its count of tokens."""
+    ids, spans = [], []
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            spans.append(Span(len(ids), Grid(2, 2 * len(piece), 2), piece, np.empty(0)))
+        ids += [PLACEHOLDER] * len(piece) if isinstance(piece, bytes) else [piece]
+    prompt = Prompt(np.array(ids, np.int32), text_positions(0, len(ids)), tuple(spans), salt)
+    return Request(request_id, prompt, SamplingParams(), max_tokens, frozenset([STOP]))
+
+
+def random_limits(dice):
+    page_size, chunked = dice.choice([1, 2, 4, 8]), dice.random() < 0.8
+    return Limits(
+        context=64,
+        sequences=dice.randint(1, 8),
+        step_tokens=dice.randint(1, 30) if chunked else 64,
+        page_size=page_size,
+        pages=1 + 64 // page_size + dice.choice([0, 3, 40]),
+        prefix_caching=dice.random() < 0.8,
+        chunked_prefill=chunked,
+        step_patches=dice.choice([8, 40]),
+        encoder_cache_tokens=dice.choice([0, 10, 100]),
+    )
+
+
+def check_pages(scheduler):
+    pool, size, running = scheduler.pool, scheduler.limits.page_size, scheduler.running.values()
+    held = Counter(page for sequence in running for page in sequence.pages)
+    assert held == pool.holders
+    assert sorted([PADDING_PAGE, *held, *pool.idle, *pool.free]) == [*range(scheduler.limits.pages)]
+    for sequence in running:
+        assert all(held[page] == 1 for page in sequence.pages[sequence.computed // size :])
+    assert not any(sequence.pages for sequence in scheduler.waiting.values())
+
+
+def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
+    happened = Counter()
+    for seed in range(300):
+        dice = random.Random(seed)
+        limits = random_limits(dice)
+        model = Model(limits)
+        engine = Engine(limits, model.run)
+        pieces = [1, 1, 1, 2, b"aaa", b"bbb", b"ccccccc"]
+        opening = dice.choices(pieces, k=3)
+        requests = [
+            make_request(n, opening[: dice.randint(1, 3)] + dice.choices(pieces, k=2), n + 1)
+            for n in dice.sample(range(28), 14)
+        ]
+        answers, ended, cancelled, arriving = {}, set(), set(), list(requests)
+        while arriving or engine.scheduler.has_work:
+            while arriving and dice.random() < 0.5:
+                engine.scheduler.add(request := arriving.pop())
+                answers[request.id] = []
+            if answers and dice.random() < 0.03:
+                cancelled.add(victim := dice.choice(list(answers)))
+                engine.scheduler.remove(victim)
+            for progress in engine.step() if engine.scheduler.has_work else ():
+                assert progress.request_id not in ended | cancelled
+                answers[progress.request_id].append(progress.sampled.token_id)
+                ended |= {progress.request_id} if progress.finish_reason else set()
+                happened["cache hits"] += bool(progress.cached_tokens)
+            check_pages(engine.scheduler)
+            assert len(model.plans) < 5000, f"seed {seed} does not end"
+
+        assert ended | cancelled == answers.keys()
+        for request in requests:
+            ours, right = answers[request.id], right_answer(request)
+            assert ours == (right if request.id in ended else right[: len(ours)]), f"seed {seed}"
+        happened["preemptions"] += engine.scheduler.preemptions
+        happened["evictions"] += sum(len(plan.evict) for plan in model.plans)
+        happened["cancellations"] += len(cancelled - ended)
+    assert min(happened.values()) > 50, happened
+
+
+@pytest.mark.parametrize(
+    ("second", "salt", "cached", "encoded"),
+    [
+        ([1, 2, b"aaaa", 3, 4, 5], b"", 8, []),
+        ([1, 2, b"aaaa", 3, 4], b"", 6, []),
+        ([1, 2, b"bbbb", 3, 4, 5], b"", 2, [b"bbbb"]),
+        ([7, 2, b"aaaa", 3, 4, 5], b"", 0, []),
+        ([1, 2, 3], b"other", 0, []),
+    ],
+)
+def test_what_a_second_request_reuses(second, salt, cached, encoded):
+    limits = Limits(context=64, sequences=2, step_tokens=64, page_size=2, pages=40)
+    model = Model(limits)
+    engine = Engine(limits, model.run)
+    for request in make_request(0, [1, 2, b"aaaa", 3, 4, 5], 1), make_request(1, second, 1, salt):
+        engine.scheduler.add(request)
+        (progress,) = engine.step()
+    assert progress.cached_tokens == cached
+    assert [span.digest for span in model.plans[-1].encode] == encoded
+
+
+def test_an_answer_keeps_flowing_beside_a_long_prompt():
+    limits = Limits(context=64, sequences=2, step_tokens=4, page_size=2, pages=80)
+    engine = Engine(limits, lambda plan: [Sampled(1) for chunk in plan.chunks if chunk.draw])
+    engine.scheduler.add(make_request(0, [1], max_tokens=30))
+    engine.scheduler.add(make_request(1, [1] * 50))
+    assert all([progress.request_id for progress in engine.step()] == [0] for _ in range(16))

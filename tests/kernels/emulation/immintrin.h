@@ -1,0 +1,68 @@
+// The AVX-512 instructions that the kernels use, lane by lane, for processors without them.
+// This tests the kernels' layouts and rounding at 16 lanes, not the compiler's code for them.
+#pragma once
+
+#include <xmmintrin.h>
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+using __m512 = float __attribute__((vector_size(64)));
+using __m512i = int32_t __attribute__((vector_size(64)));
+using __m512bh = uint16_t __attribute__((vector_size(64)));
+using __m256bh = uint16_t __attribute__((vector_size(32)));
+using __mmask16 = uint16_t;
+
+#define _MM_FROUND_FLOOR 1
+#define BY_LANE(Vector, value)                    \
+  Vector out;                                     \
+  for (int i = 0; i < 16; i++) out[i] = (value);  \
+  return out
+
+inline __m512 _mm512_maskz_loadu_ps(__mmask16 mask, const float* x) {
+  BY_LANE(__m512, mask >> i & 1 ? x[i] : 0);
+}
+
+inline void _mm512_mask_storeu_ps(float* to, __mmask16 mask, __m512 x) {
+  for (int i = 0; i < 16; i++)
+    if (mask >> i & 1) to[i] = x[i];
+}
+
+inline __m512i _mm512_set1_epi32(int32_t x) { BY_LANE(__m512i, x); }
+
+inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  BY_LANE(__m512, std::fma(a[i], b[i], c[i]));
+}
+
+inline __m512 _mm512_max_ps(__m512 a, __m512 b) { BY_LANE(__m512, a[i] > b[i] ? a[i] : b[i]); }
+
+inline float _mm512_reduce_add_ps(__m512 x) {
+  for (int half = 8; half; half /= 2)
+    for (int i = 0; i < half; i++) x[i] += x[i + half];
+  return x[0];
+}
+
+inline float _mm512_reduce_max_ps(__m512 x) {
+  for (int i = 1; i < 16; i++) x[0] = x[0] > x[i] ? x[0] : x[i];
+  return x[0];
+}
+
+inline __m512 _mm512_reduce_ps(__m512 x, int) {
+  BY_LANE(__m512, std::isinf(x[i]) ? 0 : x[i] - std::floor(x[i]));
+}
+
+inline __m512 _mm512_scalef_ps(__m512 x, __m512 power) {
+  BY_LANE(__m512, x[i] * std::exp2(double(std::floor(power[i]))));
+}
+
+inline __m256bh _mm512_cvtneps_pbh(__m512 x) {
+  __m512i bits = __m512i(x);
+  BY_LANE(__m256bh, (uint32_t(bits[i]) + 0x7fff + (bits[i] >> 16 & 1)) >> 16);
+}
+
+inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
+  auto wide = [](uint16_t x) { return std::bit_cast<float>(uint32_t(x) << 16); };
+  auto add = [&](int term, float sum) { return std::fma(wide(a[term]), wide(b[term]), sum); };
+  BY_LANE(__m512, add(2 * i, add(2 * i + 1, sums[i])));
+}

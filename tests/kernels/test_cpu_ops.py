@@ -1,0 +1,167 @@
+"""Every native kernel against the reference op, on the same bfloat16 weights."""
+
+import pytest
+import torch
+
+from vlm_server.kernels.backend import Mlp, Norm, Rotary
+from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.reference.backend import ReferenceBackend
+
+ROWS = [1, 2, 3, 5, 8, 13, 50]
+ROUNDED = 2**-6  # a few roundings to bfloat16, relative to the largest value
+EXACT = 2e-5
+
+
+@pytest.fixture
+def backends(variant):
+    torch.manual_seed(0)
+    return CpuBackend(variant, 3), ReferenceBackend(torch.float32)
+
+
+@pytest.fixture
+def product_error(variant):
+    """Only the BF16 instruction rounds a product's activations."""
+    return ROUNDED if variant == "avx512_bf16" else EXACT
+
+
+def weights(outputs, inputs, bias=True):
+    matrix = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    return matrix, torch.randn(outputs).bfloat16() if bias else None
+
+
+def norm(width, bias):
+    return Norm(1 + torch.randn(width) / 4, torch.randn(width) if bias else None, 1e-5)
+
+
+def ints(values):
+    return torch.as_tensor(values, dtype=torch.int32)
+
+
+def rotations(rows, head_dim):
+    angles = 7 * torch.rand(rows, head_dim // 2)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+def check(backends, make_function, *inputs, error=EXACT):
+    ours, right = (ops.compile(make_function(ops), *inputs)(*inputs) for ops in backends)
+    torch.testing.assert_close(ours, right, rtol=0, atol=error * right.abs().max().item())
+
+
+@pytest.mark.parametrize("rows", [*ROWS, 700])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (96, 64), (150, 590)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_linear(backends, product_error, rows, outputs, inputs, bias):
+    given = weights(outputs, inputs, bias)
+
+    def make(ops):
+        layer = ops.pack_linear(*given)
+        return lambda x, residual: ops.linear(x, layer, residual=residual)
+
+    x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+    check(backends, make, x, residual, error=product_error)
+
+
+@pytest.mark.parametrize(("width", "pieces"), [(75, 1), (48, 4)])
+@pytest.mark.parametrize("bias", [False, True], ids=["rms", "layer"])
+def test_norm_before_linear(backends, product_error, width, pieces, bias):
+    given, before = weights(40, width * pieces), norm(width, bias)
+
+    def make(ops):
+        layer = ops.pack_linear(*given)
+        return lambda x: ops.linear(x, layer, before)
+
+    check(backends, make, 3 + 5 * torch.randn(9, width * pieces), error=product_error)
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize("hidden", [7, 48, 172])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
+def test_mlp(backends, product_error, rows, hidden, activation):
+    gated = activation == "gated_silu"
+    up, down, before = weights((1 + gated) * hidden, 52), weights(52, hidden), norm(52, not gated)
+
+    def make(ops):
+        layer = Mlp(before, ops.pack_linear(*up, gated), ops.pack_linear(*down), activation)
+        return lambda x: ops.mlp(x, layer, x)
+
+    check(backends, make, torch.randn(rows, 52), error=product_error)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
+def test_activations_hold_at_huge_values(backends, product_error, activation):
+    gated, scale = activation == "gated_silu", Norm(torch.full((32,), 1e4), None, 1e-6)
+    up, down = weights((1 + gated) * 32, 32), weights(32, 32)
+
+    def make(ops):
+        layer = Mlp(scale, ops.pack_linear(*up, gated), ops.pack_linear(*down), activation)
+        return lambda x: ops.mlp(x, layer)
+
+    check(backends, make, torch.randn(5, 32), error=product_error)
+
+
+@pytest.mark.parametrize("mixed", [1, 4])
+def test_embed(backends, mixed):
+    given = weights(101, 43, bias=False)
+
+    def make(ops):
+        table = ops.pack_linear(*given)
+        return lambda ids, shares, residual: ops.embed(table, ids, shares, residual)
+
+    ids, shares = ints(torch.randint(101, (70, mixed))), torch.rand(70, mixed).round(decimals=1)
+    check(backends, make, ids, shares, torch.randn(70, 43))
+
+
+def test_add(backends):
+    check(backends, lambda ops: ops.add, torch.randn(70, 19), torch.randn(70, 19))
+
+
+def test_rotations_far_into_a_context(backends):
+    rotary = Rotary(1 / 5e6 ** torch.linspace(0, 1, 18), ints(torch.randint(3, (18,))))
+    check(backends, lambda ops: ops.rotations, ints(torch.randint(262_144, (40, 3))), rotary)
+
+
+@pytest.mark.parametrize(("head_dim", "rotated"), [(16, False), (64, False), (72, True)])
+@pytest.mark.parametrize("lengths", [[1], [17, 4, 64], [300, 531]])
+def test_packed_attention(backends, head_dim, rotated, lengths):
+    rows, ends = sum(lengths), torch.tensor(lengths).cumsum(0)
+    bounds = torch.stack([ends - torch.tensor(lengths), ends], 1)
+    bounds = ints(bounds.repeat_interleave(torch.tensor(lengths), 0))
+    qkv, turns = torch.randn(rows, 9 * head_dim), rotations(rows, head_dim) if rotated else None
+    check(backends, lambda ops: ops.packed_attention, qkv, 3, turns, bounds, error=ROUNDED)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 128), (5, 1, 48)])
+@pytest.mark.parametrize("page_size", [16, 48])
+@pytest.mark.parametrize("normalised", [False, True])
+def test_cached_attention_in_chunks(backends, heads, kv_heads, head_dim, page_size, normalised):
+    norms = (norm(head_dim, False), norm(head_dim, False)) if normalised else None
+    table = ints(torch.randperm(60)).view(2, 30)
+    caches = {ops: ops.new_kv_cache(60, kv_heads, page_size, head_dim) for ops in backends}
+    caches[backends[0]].fill_(torch.nan)  # what a page's last owner left must not matter
+
+    def make(ops):
+        def attend(qkv, turns, slots, table, starts):
+            queries = ops.rotate_and_cache(qkv, norms, turns, caches[ops], slots)
+            return ops.paged_attention(queries, caches[ops], table, starts)
+
+        return attend
+
+    start = 0
+    for tokens in (1, 20, 1, 260, 1, 1):
+        places = torch.arange(start, start + tokens)
+        slots = ints(table[:, places // page_size] * page_size + places % page_size).flatten()
+        qkv = torch.randn(2 * tokens, (heads + 2 * kv_heads) * head_dim)
+        turns = rotations(2 * tokens, head_dim)
+        check(backends, make, qkv, turns, slots, table, ints([start] * 2), error=ROUNDED)
+        start += tokens
+
+
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant):
+    torch.manual_seed(0)
+    up, down, x = weights(200, 300), weights(300, 100), torch.randn(400, 300)
+    before, results = norm(300, False), []
+    for threads, rows in [(1, 400), *((3, rows) for rows in ROWS)]:
+        ops = CpuBackend(variant, threads)
+        layer = Mlp(before, ops.pack_linear(*up, True), ops.pack_linear(*down), "gated_silu")
+        results.append(ops.compile(ops.mlp, x, layer)(x, layer, filled=(rows, 400))[:rows])
+    assert all(torch.equal(some, results[0][: len(some)]) for some in results[1:])

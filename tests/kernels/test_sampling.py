@@ -1,0 +1,91 @@
+"""Both samplers against transformers' logits processors."""
+
+import pytest
+import torch
+from transformers import generation as hf
+
+from vlm_server.kernels.backend import Controls, Sampling
+from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.reference.backend import ReferenceBackend
+
+VOCAB, DRAWS = 77, 1000
+
+
+@pytest.fixture
+def samplers(variant):
+    torch.manual_seed(0)
+    return CpuBackend(variant, 2), ReferenceBackend(torch.float32)
+
+
+def sample(ops, logits, controls, bias=0.0, seen=0):
+    shape = len(controls), VOCAB
+    inputs = Sampling(
+        torch.tensor(controls, dtype=torch.float32),
+        torch.zeros(shape) + bias,
+        torch.zeros(shape, dtype=torch.uint8) + seen,
+    )
+    logits = logits.expand(shape).contiguous()
+    return ops.compile(ops.sample, logits, inputs)(logits, inputs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.3},
+        {"top_k": 5},
+        {"top_p": 0.7},
+        {"top_p": 0},
+        {"min_p": 0.2},
+        {"temperature": 2, "top_k": 30, "top_p": 0.8},
+        {"temperature": 1.5, "top_k": 12, "min_p": 0.1},
+        {"temperature": 2, "top_p": 0.9, "min_p": 0.3},
+        {"repetition_penalty": 1.7, "has_penalties": 1},
+    ],
+    ids=str,
+)
+def test_evenly_spread_noise_gives_the_right_distribution(samplers, options):
+    logits, history = 2 * torch.randn(1, VOCAB), torch.arange(0, VOCAB, 2)[None]
+    control = Controls(**{"temperature": 1} | options)
+    processors = hf.LogitsProcessorList(
+        [
+            hf.RepetitionPenaltyLogitsProcessor(float(control.repetition_penalty)),
+            hf.TemperatureLogitsWarper(float(control.temperature)),
+            hf.TopKLogitsWarper(control.top_k or VOCAB),
+            hf.TopPLogitsWarper(control.top_p),
+            hf.MinPLogitsWarper(control.min_p),
+        ]
+    )
+    right = processors(history, logits.clone()).softmax(-1)[0]
+    controls = [control._replace(noise=(n + 0.5) / DRAWS) for n in range(DRAWS)]
+    seen = torch.isin(torch.arange(VOCAB), history) * control.has_penalties
+    for ops in samplers:
+        ids, _ = sample(ops, logits, controls, seen=seen.to(torch.uint8))
+        counts = ids[:, 0].bincount(minlength=VOCAB)
+        assert (counts - right * DRAWS).abs().max() <= 1.01
+        assert not counts[right == 0].any()
+
+
+def test_logprobs_are_taken_before_temperature_and_bias(samplers):
+    logits = 3 * torch.randn(VOCAB)
+    right = logits.log_softmax(0).topk(20)
+    bias = torch.zeros(VOCAB).index_fill(0, right.indices[:2], -torch.inf)
+    for ops in samplers:
+        ids, logprobs = sample(ops, logits, [Controls(has_penalties=1, wanted_logprobs=21)], bias)
+        assert ids[0].tolist() == [right.indices[2], *right.indices]
+        torch.testing.assert_close(logprobs[0], right.values[[2, *range(20)]])
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_the_ends_of_the_noise_never_draw_a_dropped_token(samplers, noise):
+    logits = -(torch.arange(VOCAB) - 40.0).abs()
+    for ops in samplers:
+        ids, _ = sample(ops, logits, [Controls(temperature=1, top_k=3, noise=noise)])
+        assert ids[0, 0] == (41 if noise else 39)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_numbers_give_a_token_of_the_vocabulary(samplers, temperature):
+    for ops in samplers:
+        ids, _ = sample(ops, torch.tensor(torch.nan), [Controls(temperature, wanted_logprobs=21)])
+        assert ((ids >= 0) & (ids < VOCAB)).all()

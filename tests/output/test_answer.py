@@ -1,0 +1,46 @@
+import random
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from vlm_server.output.answer import Answer
+from vlm_server.output.stop_strings import StopStrings
+from vlm_server.output.vocabulary import Vocabulary
+from vlm_server.types.request import Progress, Prompt, Request, Sampled
+from vlm_server.types.sampling import SamplingParams
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_pieces_join_to_what_the_tokenizer_decodes(qwen, skip):
+    tokenizer, dice = Tokenizer.from_file(str(qwen / "tokenizer.json")), random.Random(0)
+    sampling = SamplingParams(skip_special_tokens=skip)
+    request = Request(0, Prompt(np.zeros(1), np.zeros((1, 3))), sampling, 99, frozenset())
+    for _ in range(200):
+        noise = dice.choices(range(tokenizer.get_vocab_size() + 5), k=8)
+        ids = tokenizer.encode("é橋🙂").ids + noise
+        answer = Answer(request, Vocabulary(tokenizer))
+        reasons = [None] * (len(ids) - 1) + ["length"]
+        pieces = [
+            answer.add(Progress(0, Sampled(n), 0, r)) for n, r in zip(ids, reasons, strict=True)
+        ]
+        assert "".join(piece.text for piece in pieces) == tokenizer.decode(ids, skip)
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_stop_cuts_at_the_same_place_however_the_text_arrives(keep):
+    dice = random.Random(0)
+
+    def word(longest):
+        return "".join(dice.choices("abc", k=dice.randint(1, longest)))
+
+    for _ in range(2000):
+        stops, pieces = [word(5), word(5)], [word(4) for _ in range(4)]
+        right = text = "".join(pieces)
+        for end in reversed(range(len(text) + 1)):
+            if found := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+                right = text[: end if keep else end - max(found)]
+        cutter, ours = StopStrings(stops, keep), ""
+        while pieces and not cutter.found:
+            ours += cutter.feed(pieces.pop(0), last=not pieces)
+        assert ours == right

@@ -1,0 +1,53 @@
+"""Pictures, and chats in OpenAI's shape."""
+
+import base64
+import io
+
+import numpy as np
+from PIL import Image
+
+
+def picture(width, height, seed=0):
+    """Smooth blots with grain, so that both place and resampling matter."""
+    dice = np.random.default_rng([seed, width, height])
+    blots = Image.fromarray(dice.integers(0, 256, (5, 7, 3), np.uint8)).resize((width, height))
+    grain = dice.integers(-30, 30, (height, width, 3))
+    return Image.fromarray((np.asarray(blots) + grain).clip(0, 255).astype(np.uint8))
+
+
+def saved(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def part(thing):
+    """From text, a picture, a file's bytes, or a part."""
+    if isinstance(thing, Image.Image):
+        thing = saved(thing)
+    if isinstance(thing, bytes):
+        return {"type": "image_url", "image_url": {"url": data_url(thing)}}
+    return {"type": "text", "text": thing} if isinstance(thing, str) else thing
+
+
+def turn(role, *things):
+    return {"role": role, "content": [part(thing) for thing in things]}
+
+
+def user(*things):
+    return turn("user", *things)
+
+
+TEXT = [user("The river runs past the market. Où est le pont? 橋 12345")]
+ONE_IMAGE = [user(picture(301, 173), "What is in this picture?")]
+MANY_IMAGES = [
+    {"role": "system", "content": "Be brief."},
+    user("Compare", picture(47, 333), "with", picture(260, 90), picture(31, 29)),
+    {"role": "assistant", "content": "The left one is taller."},
+    user(picture(47, 333), "And this?"),
+]
+CHATS = {"text": TEXT, "one image": ONE_IMAGE, "many images": MANY_IMAGES}

@@ -1,0 +1,134 @@
+"""Small checkpoints with random weights, saved by transformers. They show agreement, not sense."""
+
+import json
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SPARE_IDS = 11  # real heads have more rows than their tokenizers have tokens
+CORPUS = [
+    "What is in this picture? Compare the left one with the right one, please.",
+    "system user assistant\n\nThe river runs past the market, and the bridge crosses it.\n\n",
+]
+
+QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
+QWEN_TEMPLATE = """\
+{% for turn in messages %}
+<|im_start|>{{ turn.role }}
+{% if turn.content is string %}{{ turn.content.split('</think>')[-1] }}{% else %}
+{% for part in turn.content %}
+{% if part.type == 'text' %}{{ part.text }}{% endif %}
+{% if part.type == 'image' and turn.role in ('user', 'tool') %}
+<|vision_start|><|image_pad|><|vision_end|>{% endif %}
+{% endfor %}
+{% endif %}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+OPENING{% endif %}"""
+
+SMOL_TOKENS = ["<s>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"]
+SMOL_TEMPLATE = """\
+{{ bos_token }}{% for turn in messages %}{{ turn.role }}: {% if turn.content is string %}\
+{{ turn.content }}{% else %}{% for part in turn.content %}{{ part.get('text', '<image>') }}\
+{% endfor %}{% endif %}<end_of_utterance>
+{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
+
+HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+DECODER = {
+    "hidden_size": 96,
+    "intermediate_size": 200,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 4096,
+}
+
+
+def write_qwen(folder, thinking=False, tied=False):
+    template = QWEN_TEMPLATE.replace("OPENING", "<think>\n" if thinking else "")
+    tokenizer = _tokenizer(QWEN_TOKENS, chat_template=template, eos_token="<|im_end|>")
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(folder)
+    ids = tokenizer.convert_tokens_to_ids
+    rope = {"rope_type": "default", "rope_theta": 500, "mrope_section": [6, 5, 5]}
+    config = hf.Qwen3VLConfig(
+        text_config=DECODER | {"vocab_size": len(tokenizer) + SPARE_IDS, "rope_parameters": rope},
+        vision_config={
+            # Heads of 72, and an MLP that is no whole number of vectors, as in the 8B.
+            "hidden_size": 144,
+            "num_heads": 2,
+            "intermediate_size": 172,
+            "depth": 3,
+            "deepstack_visual_indexes": [0, 1],
+            "out_hidden_size": DECODER["hidden_size"],
+            "num_position_embeddings": 7 * 7,
+            "patch_size": 16,
+        },
+        image_token_id=ids("<|image_pad|>"),
+        vision_start_token_id=ids("<|vision_start|>"),
+        vision_end_token_id=ids("<|vision_end|>"),
+        tie_word_embeddings=tied,
+    )
+    _save(hf.Qwen3VLForConditionalGeneration, config, tokenizer, folder)
+    size = {"shortest_edge": 64 * 64, "longest_edge": 384 * 384}
+    images = HALVES | {"size": size, "patch_size": 16, "merge_size": 2, "temporal_patch_size": 2}
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    return folder
+
+
+def write_smolvlm(folder):
+    tokenizer = _tokenizer(SMOL_TOKENS, bos_token="<s>", eos_token="<end_of_utterance>")
+    images = hf.Idefics3ImageProcessorPil(
+        size={"longest_edge": 192}, max_image_size={"longest_edge": 64}, **HALVES
+    )
+    processor = hf.Idefics3Processor(images, tokenizer, 16, chat_template=SMOL_TEMPLATE)
+    processor.save_pretrained(folder)
+    config = hf.Idefics3Config(
+        text_config=DECODER | {"model_type": "llama", "vocab_size": len(tokenizer) + SPARE_IDS},
+        vision_config={
+            "hidden_size": 64,
+            "num_attention_heads": 4,
+            "intermediate_size": 100,
+            "num_hidden_layers": 2,
+            "image_size": 64,
+            "patch_size": 8,
+        },
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=None,
+        scale_factor=2,
+    )
+    _save(hf.Idefics3ForConditionalGeneration, config, tokenizer, folder, max_shard_size="300KB")
+    return folder
+
+
+def _tokenizer(special_tokens, **options):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.add_special_tokens(special_tokens)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options)
+
+
+@torch.no_grad()
+def _save(model_class, config, tokenizer, folder, **options):
+    """Weights are large enough for every part to move the logits."""
+    torch.manual_seed(0)
+    model = model_class(config)
+    for name, weight in model.named_parameters():
+        if weight.dim() == 1:
+            weight.normal_(1 if name.endswith("weight") else 0, 0.25)
+        elif any(table in name for table in ("embed_tokens", "pos_embed", "position_embedding")):
+            weight.normal_(0, 0.25)
+        else:
+            weight.normal_(0, (2 if "lm_head" in name else 1) / weight[0].numel() ** 0.5)
+    model.generation_config = hf.GenerationConfig(eos_token_id=tokenizer.eos_token_id)
+    model.bfloat16().save_pretrained(folder, **options)

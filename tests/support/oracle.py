@@ -1,0 +1,75 @@
+"""What transformers computes in float32."""
+
+import base64
+import io
+from functools import cache
+
+import torch
+import transformers as hf
+from PIL import Image
+
+
+@cache
+def model(path):
+    return hf.AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32).eval()
+
+
+def inputs(path, messages, **image_options):
+    messages, images = _split(messages)
+    if model(path).config.model_type == "qwen3_vl":
+        return _qwen_inputs(path, messages, images, image_options)
+    processor = hf.AutoProcessor.from_pretrained(path, backend="pil")
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    given = processor(text=text, images=images or None, return_tensors="pt", **image_options)
+    return {name: value for name, value in given.items() if name != "attention_mask"}
+
+
+@torch.no_grad()
+def logprobs(path, messages, answer_ids, **image_options):
+    """[answer tokens, vocabulary], each row given the answer's earlier tokens."""
+    model(path).base_model.rope_deltas = None  # Qwen3-VL keeps the last prompt's
+    # In two passes, because a random model may answer with an image's placeholder.
+    first = model(path)(**inputs(path, messages, **image_options), logits_to_keep=1, use_cache=True)
+    rest = model(path)(torch.tensor([answer_ids]), past_key_values=first.past_key_values)
+    return torch.cat([first.logits[0], rest.logits[0, :-1]]).log_softmax(-1)
+
+
+def gap(path, messages, answer, **image_options):
+    """The worst error in an answer's log-probabilities, or in which tokens it calls likeliest."""
+    right = logprobs(path, messages, [token.token_id for token in answer], **image_options)
+    ids = torch.tensor([[token_id for token_id, _ in token.logprobs] for token in answer])
+    ours = torch.tensor([[value for _, value in token.logprobs] for token in answer])
+    errors = ours - right.gather(1, ids), ours[:, 1:] - right.topk(ids.shape[1] - 1).values
+    return torch.cat(errors, 1).abs().max().item()
+
+
+def _qwen_inputs(path, messages, images, image_options):
+    """Qwen3VLProcessor would need torchvision."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(path)
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    given, pad = {}, "<|image_pad|>"
+    if images:
+        processor = hf.Qwen2VLImageProcessorPil.from_pretrained(path)
+        given = dict(processor(images, return_tensors="pt", **image_options))
+        text, *rests = text.split(pad)
+        for grid, rest in zip(given["image_grid_thw"], rests, strict=True):
+            text += pad * (int(grid.prod()) // processor.merge_size**2) + rest
+    ids = torch.tensor([tokenizer.encode(text)])
+    is_image = ids == tokenizer.convert_tokens_to_ids(pad)
+    return given | {"input_ids": ids, "mm_token_type_ids": is_image.long()}
+
+
+def _split(messages):
+    images = []
+
+    def lift(part):
+        if part["type"] != "image_url":
+            return part
+        data = base64.b64decode(part["image_url"]["url"].partition(",")[2])
+        images.append(Image.open(io.BytesIO(data)))
+        return {"type": "image"}
+
+    def lifted(content):
+        return content if isinstance(content, str) else [lift(part) for part in content]
+
+    return [message | {"content": lifted(message["content"])} for message in messages], images
