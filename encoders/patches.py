@@ -25,7 +25,7 @@ def cut(view: Image, grid: Grid, patch_size: int) -> NDArray[np.uint8]:
 def normalise(patches: NDArray[np.uint8], config: VisionConfig) -> NDArray[np.float32]:
     """[patches, values_per_patch]. A still image fills every frame of a patch."""
     mean, std = (np.array(values, np.float32)[:, None] for values in (config.mean, config.std))
-    values: NDArray[np.float32] = (patches.astype(np.float32) / 255 - mean) / std
+    values = np.divide(patches / np.float32(255) - mean, std, dtype=np.float32)
     return np.tile(values, config.frames_per_patch).reshape(len(patches), -1)
 
 

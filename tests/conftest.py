@@ -2,10 +2,10 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-import checkpoints
 import pytest
-from live import serving
 
+import checkpoints
+from live import serving
 from vlm_server.kernels.cpu import library
 
 ROOT = Path(__file__).parent.parent

@@ -7,9 +7,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
 from chats import ONE_IMAGE
 from live import serving
-
 from vlm_server.kernels.cpu.library import runnable_variants
 
 pytestmark = pytest.mark.slow

@@ -3,12 +3,12 @@
 import random
 
 import numpy as np
-import oracle
 import pytest
-from chats import picture, user
-from rig import deploy, prompt_builder
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
+import oracle
+from chats import picture, user
+from rig import deploy, prompt_builder
 from vlm_server.encoders import patches
 from vlm_server.encoders.qwen3_vl import WholeImage
 

@@ -1,12 +1,12 @@
 """Both families against transformers, from pixels to logits, however the work is cut up."""
 
 import numpy as np
-import oracle
 import pytest
 import torch
+
+import oracle
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, TEXT, picture, user
 from rig import GREEDY, Rig, deploy, kv_bytes, prompt_builder
-
 from vlm_server.text_decoder import decoder, positions
 from vlm_server.types.sampling import SamplingParams
 

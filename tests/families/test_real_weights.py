@@ -1,13 +1,14 @@
 """SmolVLM-256M, from the hub."""
 
-import oracle
 import pytest
+from PIL import Image, ImageDraw
+from transformers import PreTrainedTokenizerFast
+
+import oracle
 from chats import picture, user
 from checkpoints import SMOLVLM
 from live import serving
-from PIL import Image, ImageDraw
 from rig import Rig, deploy, prompt_builder
-from transformers import PreTrainedTokenizerFast
 
 ONE_TILE = {"do_image_splitting": False}
 

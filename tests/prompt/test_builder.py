@@ -1,7 +1,8 @@
 import pytest
+from tokenizers import Tokenizer
+
 from chats import picture, user
 from rig import deploy, prompt_builder
-from tokenizers import Tokenizer
 
 
 def test_special_tokens_typed_by_a_user_stay_text(model):

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+
 from chats import CHATS
 from rig import Rig
-
 from vlm_server.kernels.graph import map_leaves
 from vlm_server.kernels.reference.backend import ReferenceBackend
 

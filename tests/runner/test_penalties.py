@@ -1,9 +1,9 @@
-import oracle
 import pytest
 import torch
+
+import oracle
 from chats import TEXT
 from rig import Rig
-
 from vlm_server.types.sampling import SamplingParams
 
 

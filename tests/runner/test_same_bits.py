@@ -1,9 +1,9 @@
 """On the native kernels a request's logprobs do not depend on how it was scheduled."""
 
 import pytest
+
 from chats import CHATS, picture, user
 from rig import Rig, kv_bytes
-
 from vlm_server.types.sampling import SamplingParams
 
 SEEDED = SamplingParams(temperature=0.9, top_p=0.9, seed=7, logprobs=20, max_tokens=40)

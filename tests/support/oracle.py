@@ -30,7 +30,7 @@ def logprobs(path, messages, answer_ids, **image_options):
     model(path).base_model.rope_deltas = None  # Qwen3-VL keeps the last prompt's
     # In two passes, because a random model may answer with an image's placeholder.
     first = model(path)(**inputs(path, messages, **image_options), logits_to_keep=1, use_cache=True)
-    rest = model(path)(torch.tensor([answer_ids]), past_key_values=first.past_key_values)
+    rest = model(path)(torch.tensor([answer_ids]), cache=first.cache)
     return torch.cat([first.logits[0], rest.logits[0, :-1]]).log_softmax(-1)
 
 

@@ -5,8 +5,8 @@ import socket
 from pathlib import Path
 
 import pytest
-from live import run
 
+from live import run
 from vlm_server.api.cli import flags
 from vlm_server.settings.settings import Settings
 

@@ -4,8 +4,9 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import oracle
 import pytest
+
+import oracle
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, TEXT, picture, user
 from live import serving
 

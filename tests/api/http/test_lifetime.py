@@ -3,6 +3,7 @@
 import openai
 import psutil
 import pytest
+
 from chats import TEXT
 from checkpoints import SMOLVLM
 from live import serving, wait_for

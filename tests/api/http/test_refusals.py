@@ -4,6 +4,7 @@ import json
 
 import openai
 import pytest
+
 from chats import TEXT, picture, saved, turn, user
 
 JPEG = saved(picture(200, 200), "JPEG")

@@ -2,7 +2,7 @@
 // This tests the kernels' layouts and rounding at 16 lanes, not the compiler's code for them.
 #pragma once
 
-#include <xmmintrin.h>
+#include <pmmintrin.h>
 
 #include <bit>
 #include <cmath>
