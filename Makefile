@@ -4,7 +4,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
 .PHONY: serve test test-slow lint
 
-serve: .venv/has-client
+serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
 
 test: .venv/has-dev

@@ -28,6 +28,8 @@ class MergerNames:
 @dataclass(frozen=True)
 class VisionConfig:
     width: int
+    mlp_width: int
+    output_width: int
     blocks: int
     heads: int
     norm_eps: float
@@ -46,3 +48,11 @@ class VisionConfig:
     @property
     def values_per_patch(self) -> int:
         return 3 * self.frames_per_patch * self.patch_size**2
+
+    @property
+    def square_width(self) -> int:
+        return self.width * self.merge_size**2
+
+    @property
+    def degrees(self) -> list[int]:
+        return [n for n in range(1, self.heads + 1) if self.heads % n == 0]

@@ -1,5 +1,6 @@
 """How an image becomes views: rectangles that the tower encodes, each on its own."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -34,7 +35,8 @@ class Layout:
 
 
 class Geometry(Protocol):
-    placeholder: ClassVar[str]
+    placeholders: ClassVar[tuple[str, ...]]  # the tokens whose place a view's features take
+    markers: ClassVar[dict[str, str]]  # what the chat template writes, by kind of part
     options: ClassVar[tuple[str, ...]]  # the fields that mm_processor_kwargs may set
 
     @property
@@ -44,6 +46,20 @@ class Geometry(Protocol):
     def configured(self, options: dict[str, Any], max_patches: int) -> Self:
         """With the user's options, scaling views down to `max_patches` where the model allows."""
 
+    def narrowed(self, options: dict[str, Any]) -> Self:
+        """With a request's options, which may not make an image cost more than the server's."""
+
+    def low_detail(self) -> Self: ...
+
     def layout(self, width: int, height: int) -> Layout: ...
 
     def views(self, image: Image, layout: Layout) -> list[Image]: ...
+
+    def frames_wanted(self, seconds: float, tokens: int) -> int:
+        """How many frames to sample from a clip that may take about so many tokens."""
+
+    def clip_layout(self, width: int, height: int, times: Sequence[float], tokens: int) -> Layout:
+        """`times` are the sampled frames', in seconds."""
+
+    def clip_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
+        """Each view's frames."""

@@ -12,21 +12,24 @@ from vlm_server.encoders.config import VisionConfig
 from vlm_server.encoders.geometry import Grid
 
 
-def cut(view: Image, grid: Grid, patch_size: int) -> NDArray[np.uint8]:
-    """[patches, channel, pixel]"""
+def cut(frames: list[Image], grid: Grid, patch_size: int) -> NDArray[np.uint8]:
+    """[patches, channel, frame and pixel]"""
     rows, columns = grid.merged
     merge = grid.merge_size
     # SmolVLM's tile need not be a whole number of patches; the rest is not seen.
-    pixels = np.asarray(view)[: grid.rows * patch_size, : grid.columns * patch_size]
-    squares = pixels.reshape(rows, merge, patch_size, columns, merge, patch_size, 3)
-    return squares.transpose(0, 3, 1, 4, 6, 2, 5).reshape(grid.patches, 3, -1)
+    pixels = np.stack([np.asarray(frame) for frame in frames])[
+        :, : grid.rows * patch_size, : grid.columns * patch_size
+    ]
+    squares = pixels.reshape(-1, rows, merge, patch_size, columns, merge, patch_size, 3)
+    ordered = np.ascontiguousarray(squares.transpose(1, 4, 2, 5, 7, 0, 3, 6))
+    return ordered.reshape(grid.patches, 3, -1)
 
 
 def normalise(patches: NDArray[np.uint8], config: VisionConfig) -> NDArray[np.float32]:
     """[patches, values_per_patch]. A still image fills every frame of a patch."""
     mean, std = (np.array(values, np.float32)[:, None] for values in (config.mean, config.std))
     values = np.divide(patches / np.float32(255) - mean, std, dtype=np.float32)
-    return np.tile(values, config.frames_per_patch).reshape(len(patches), -1)
+    return np.tile(values, config.values_per_patch // patches[0].size).reshape(len(patches), -1)
 
 
 def coordinates(grid: Grid) -> NDArray[np.int32]:

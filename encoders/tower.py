@@ -3,13 +3,15 @@
 Stages take their weights as inputs, so one compiled block serves every layer.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from vlm_server.encoders.config import MergerNames, VisionConfig
-from vlm_server.kernels.backend import Backend, Linear, Mlp, Norm, Rotary
+from vlm_server.kernels.backend import Linear, Mlp, Norm, Rotary
+from vlm_server.kernels.shard import Cut
 from vlm_server.kernels.weights import WeightReader
 
 
@@ -42,12 +44,11 @@ class Projection(NamedTuple):
 
 
 class Tower:
-    def __init__(self, config: VisionConfig, ops: Backend, weights: WeightReader) -> None:
-        self.config = config
-        self.ops = ops
+    def __init__(self, config: VisionConfig, weights: WeightReader) -> None:
+        self.config, self.ops, self.shard = config, weights.backend, weights.shard
         self.stem = Stem(
-            weights.linear(config.patch_embedding),
-            weights.linear(config.position_table),
+            weights.whole(config.patch_embedding, config.width),
+            weights.whole(config.position_table, config.position_table_side**2),
             _rotary(config.width // config.heads, config.rope_theta) if config.rope_theta else None,
         )
         self.blocks = [_read_block(config, weights, index) for index in range(config.blocks)]
@@ -61,18 +62,19 @@ class Tower:
         return x, self.ops.rotations(patches.coordinates, stem.rotary)
 
     def block(self, block: Block, x: Tensor, rotations: Tensor | None, bounds: Tensor) -> Tensor:
-        qkv = self.ops.linear(x, block.qkv, block.norm)
-        attended = self.ops.packed_attention(qkv, self.config.heads, rotations, bounds)
-        x = self.ops.linear(attended, block.output, residual=x)
-        return self.ops.mlp(x, block.mlp, residual=x)
+        ops, shard = self.ops, self.shard
+        qkv = ops.linear(x, block.qkv, block.norm)
+        attended = ops.packed_attention(qkv, self.config.heads // shard.count, rotations, bounds)
+        x = ops.summed(partial(ops.linear, attended, block.output), shard, residual=x)
+        return ops.summed(partial(ops.mlp, x, block.mlp), shard, residual=x)
 
     def merge(self, merger: Mlp | Projection, x: Tensor) -> Tensor:
         """One row a token. The norm's width says whether it sees a patch or a whole square."""
-        square = self.config.merge_size**2
-        x = x.view(x.shape[0] // square, square * x.shape[1])
+        ops, config = self.ops, self.config
+        x = x.view(x.shape[0] // config.merge_size**2, config.square_width)
         if isinstance(merger, Mlp):
-            return self.ops.mlp(x, merger)
-        return self.ops.linear(x, merger.layer, merger.norm)
+            return ops.summed(partial(ops.mlp, x, merger), self.shard, residual=None)
+        return ops.joined(ops.linear(x, merger.layer, merger.norm), self.shard, config.output_width)
 
 
 def _rotary(head_dim: int, theta: float) -> Rotary:
@@ -86,14 +88,18 @@ def _rotary(head_dim: int, theta: float) -> Rotary:
 def _read_block(config: VisionConfig, weights: WeightReader, index: int) -> Block:
     names = config.block_names
     prefix = names.prefix.format(index) + "."
+    own = weights.shard.of_width(config.width)
+    fused = 3 // len(names.qkv)
+    thirds = [Cut(own.start + n * own.whole, own.length, fused * own.whole) for n in range(fused)]
     return Block(
         weights.norm(prefix + names.attention_norm, config.norm_eps),
-        weights.linear(*(prefix + name for name in names.qkv)),
-        weights.linear(prefix + names.output),
+        weights.by_outputs(*((prefix + name, cut) for name in names.qkv for cut in thirds)),
+        weights.by_inputs(prefix + names.output, own),
         weights.mlp(
             weights.norm(prefix + names.mlp_norm, config.norm_eps),
             [prefix + names.up],
             prefix + names.down,
+            config.mlp_width,
             "gelu_tanh",
         ),
     )
@@ -105,5 +111,5 @@ def _read_merger(
     norm = weights.norm(names.norm, config.norm_eps)
     *hidden, last = names.layers
     if hidden:
-        return weights.mlp(norm, hidden, last, "gelu")
-    return Projection(norm, weights.linear(last))
+        return weights.mlp(norm, hidden, last, config.square_width, "gelu")
+    return Projection(norm, weights.by_outputs((last, weights.shard.of_width(config.output_width))))

@@ -1,4 +1,4 @@
-"""What a model may ask of a device: ten ops, a weight layout, and `compile`."""
+"""What a model may ask of a device: a few fused ops, a weight layout, and `compile`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.shard import Shard
 
 Activation = Literal["gelu", "gelu_tanh", "gated_silu"]
 MAX_TOP_LOGPROBS = 20
@@ -52,6 +52,7 @@ class Controls(NamedTuple):
     repetition_penalty: float = 1
     has_penalties: float = 0  # 0 promises that the row's `bias` and `seen` are all zero
     wanted_logprobs: float = 0  # the columns of the result that will be read
+    forced_token: float = -1  # takes the place of the draw, to score a known text
 
 
 class Sampling(NamedTuple):
@@ -128,5 +129,20 @@ class Backend(ABC):
         """Ids and raw log-probabilities, [rows, 1 + MAX_TOP_LOGPROBS]: the draw, then the best."""
 
     @abstractmethod
-    def all_reduce(self, x: Tensor, group: ProcessGroup) -> Tensor:
-        """The sum of `x` over the group's ranks."""
+    def all_reduce(self, x: Tensor, shard: Shard) -> Tensor:
+        """The sum of `x` over the ranks."""
+
+    @abstractmethod
+    def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
+        """The ranks' columns side by side, cut to `width`."""
+
+    def summed(self, op: Callable[..., Tensor], shard: Shard, residual: Tensor | None) -> Tensor:
+        """The whole result of an op whose inputs are split between the ranks."""
+        if shard.count == 1:
+            return op(residual=residual)
+        total = self.all_reduce(op(residual=None), shard)
+        return total if residual is None else self.add(total, residual)
+
+    def joined(self, x: Tensor, shard: Shard, width: int) -> Tensor:
+        """The whole result of an op whose outputs are split between the ranks."""
+        return x if shard.count == 1 else self.all_gather(x, shard, width)

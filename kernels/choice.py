@@ -12,8 +12,8 @@ from vlm_server.kernels.reference.backend import ReferenceBackend
 log = logging.getLogger(__name__)
 
 
-def choose_backend(dtype: str, cpu_kernels: str) -> Backend:
-    if cpu_kernels == "reference" or (cpu_kernels == "auto" and dtype == "float32"):
+def choose_backend(dtype: str, cpu_kernels: str, threads: int = 0) -> Backend:
+    if cpu_kernels == "reference" or dtype == "float32":
         return ReferenceBackend(getattr(torch, dtype))
     variants = runnable_variants()
     if cpu_kernels == "auto" and not variants:
@@ -23,4 +23,4 @@ def choose_backend(dtype: str, cpu_kernels: str) -> Backend:
         usable = ", ".join([*variants, "reference"])
         raise ValueError(f"this processor cannot run the {cpu_kernels} kernels, only: {usable}")
     variant = variants[0] if cpu_kernels == "auto" else cpu_kernels
-    return CpuBackend(variant, torch.get_num_threads())
+    return CpuBackend(variant, threads or torch.get_num_threads())

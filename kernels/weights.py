@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors into a back end's layers."""
+"""Reads one rank's slices of a checkpoint's tensors into a back end's layers."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,40 +8,63 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vlm_server.kernels.backend import Activation, Backend, Linear, Mlp, Norm
+from vlm_server.kernels.shard import Cut, Shard
 
 
 class WeightReader:
     """Names are those of modules: `.weight` and `.bias` are added here."""
 
-    def __init__(self, files: Iterable[Path], backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, files: Iterable[Path], backend: Backend, shard: Shard) -> None:
+        self.backend, self.shard = backend, shard
         opened = [_open(file) for file in files]
         self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
 
     def norm(self, name: str, eps: float) -> Norm:
         def own(tensor: Tensor) -> Tensor:
-            return tensor.to(self._backend.activation_dtype, copy=True)
+            return tensor.to(self.backend.activation_dtype, copy=True)
 
-        bias = self._bias([name])
-        return Norm(own(self._read(f"{name}.weight")), None if bias is None else own(bias), eps)
+        bias = own(self._read(f"{name}.bias")) if self._has_bias(name) else None
+        return Norm(own(self._read(f"{name}.weight")), bias, eps)
 
-    def linear(self, *names: str, gated: bool = False) -> Linear:
-        """Several names are stacked into one layer. A convolution's kernel is flattened."""
-        parts = [self._read(f"{name}.weight").flatten(1) for name in names]
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return self._backend.pack_linear(weight, self._bias(names), gated)
+    def whole(self, name: str, outputs: int) -> Linear:
+        return self.by_outputs((name, Cut(0, outputs, outputs)))
 
-    def mlp(self, norm: Norm, up: Iterable[str], down: str, activation: Activation) -> Mlp:
-        gated = activation == "gated_silu"
-        return Mlp(norm, self.linear(*up, gated=gated), self.linear(down), activation)
+    def by_outputs(self, *parts: tuple[str, Cut], gated: bool = False) -> Linear:
+        """Some outputs of each part, stacked into one layer. A convolution is flattened."""
 
-    def _bias(self, names: Iterable[str]) -> Tensor | None:
-        biases = [f"{name}.bias" for name in names]
-        return (
-            torch.cat([self._read(bias) for bias in biases]) if biases[0] in self._files else None
-        )
+        def stacked(kind: str) -> Tensor:
+            pieces = [self._cut(f"{name}.{kind}", 0, cut) for name, cut in parts]
+            return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+        bias = stacked("bias") if self._has_bias(parts[0][0]) else None
+        return self.backend.pack_linear(stacked("weight").flatten(1), bias, gated)
+
+    def by_inputs(self, name: str, cut: Cut) -> Linear:
+        """A layer whose results are summed over the ranks, so only the first adds the bias."""
+        bias = self._read(f"{name}.bias") if self._has_bias(name) else None
+        if bias is not None and self.shard.index:
+            bias = torch.zeros_like(bias)
+        return self.backend.pack_linear(self._cut(f"{name}.weight", 1, cut), bias)
+
+    def mlp(self, norm: Norm, up: Iterable[str], down: str, width: int, kind: Activation) -> Mlp:
+        cut = self.shard.of_width(width)
+        first = self.by_outputs(*((name, cut) for name in up), gated=kind == "gated_silu")
+        return Mlp(norm, first, self.by_inputs(down, cut), kind)
+
+    def _has_bias(self, name: str) -> bool:
+        return f"{name}.bias" in self._files
+
+    def _cut(self, name: str, dim: int, cut: Cut) -> Tensor:
+        tensor = self._read(name)
+        if tensor.shape[dim] != cut.whole:
+            raise ValueError(f"{name} is {list(tensor.shape)}, but the config implies {cut.whole}")
+        piece = tensor.movedim(dim, 0)[cut.start : cut.start + cut.length]
+        if missing := cut.length - len(piece):
+            piece = torch.cat([piece, piece.new_zeros(missing, *piece.shape[1:])])
+        return piece.movedim(0, dim)
 
     def _read(self, name: str) -> Tensor:
+        """A view of the mapped file: only the parts that are used get read."""
         if name not in self._files:
             raise ValueError(f"the checkpoint has no tensor named {name}")
         tensor: Tensor = self._files[name].get_tensor(name)

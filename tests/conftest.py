@@ -6,6 +6,7 @@ import pytest
 
 import checkpoints
 from live import serving
+from tools import SCRIPT
 from vlm_server.kernels.cpu import library
 
 ROOT = Path(__file__).parent.parent
@@ -26,6 +27,16 @@ def qwen_thinking(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smolvlm(tmp_path_factory):
     return checkpoints.write_smolvlm(tmp_path_factory.mktemp("smolvlm"))
+
+
+@pytest.fixture(scope="session")
+def qwen3(tmp_path_factory):
+    return checkpoints.write_qwen3(tmp_path_factory.mktemp("qwen3"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return checkpoints.write_llama(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(params=["qwen", "qwen_thinking", "smolvlm"])
@@ -67,3 +78,19 @@ def variant(request, emulate, monkeypatch):
         monkeypatch.setattr(library, "_path", lambda _: emulate(request.param))
         monkeypatch.setattr(library, "FEATURES_BY_VARIANT", {request.param: ()})
     return request.param
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """A server whose every answer is tools.SCRIPT."""
+    folder = checkpoints.write_qwen(
+        tmp_path_factory.mktemp("scripted"), thinking=True, script=SCRIPT
+    )
+    with serving(folder, "--served-model-name", "tiny", "--tool-call-parser", "hermes") as one:
+        yield one
+
+
+@pytest.fixture(scope="session")
+def thinker(qwen_thinking):
+    with serving(qwen_thinking) as one:
+        yield one

@@ -5,7 +5,19 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from vlm_server.text_decoder.config import DecoderConfig
+
 AXES = 3
+
+
+def frequencies(config: DecoderConfig) -> NDArray[np.float32]:
+    """[head_dim / 2], in radians a position."""
+    rates = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    if config.rope_stretch:
+        # Those that turned seldom within the original context are slowed; the fast ones stay.
+        factor, few, many, context = config.rope_stretch
+        rates *= np.interp(context * rates / (2 * np.pi), [few, many], [1 / factor, 1])
+    return np.array(rates, np.float32)
 
 
 def frequency_axes(head_dim: int, sections: tuple[int, ...] | None) -> NDArray[np.int32]:

@@ -1,1 +1,18 @@
-"""A server for vision-language models, behind OpenAI's chat API."""
+"""A server for vision-language models, behind OpenAI's chat API. Only these names are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vlm_server.llm.offline import LLM, AsyncLLM
+    from vlm_server.types.sampling import SamplingParams
+
+__all__ = ["LLM", "AsyncLLM", "SamplingParams"]
+_HOMES = {"LLM": "llm.offline", "AsyncLLM": "llm.offline", "SamplingParams": "types.sampling"}
+
+
+def __getattr__(name: str) -> Any:
+    """Each is imported on first use, so that importing the package costs nothing."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

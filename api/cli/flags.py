@@ -2,26 +2,33 @@
 
 import argparse
 import json
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
+import yaml
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
-from pydantic_settings import SettingsError
 
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
+SHORT = {"tensor_parallel_size": ["-tp"]}
+
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="The same as --model.")
+    parser.add_argument("--config", metavar="FILE", help="Settings in YAML. Flags win over it.")
     for name, field in Settings.model_fields.items():
         shown = f" Default: {field.default}." if isinstance(field.default, str | int) else ""
-        parser.add_argument(
-            _flag(name),
-            default=argparse.SUPPRESS,
-            help=f"{field.description}{shown}",
-            **_form(field),
-        )
+        options: dict[str, Any] = {
+            "default": argparse.SUPPRESS,
+            "help": f"{field.description}{shown}",
+        }
+        parser.add_argument(flag(name), *SHORT.get(name, ()), **options | _form(name, field))
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def underscores_as_dashes(word: str) -> str:
@@ -31,39 +38,54 @@ def underscores_as_dashes(word: str) -> str:
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
-    given = {
-        name: value for name, value in vars(arguments).items() if name in Settings.model_fields
-    }
+    given = {key: value for key, value in vars(arguments).items() if key in Settings.model_fields}
     if (model := arguments.positional_model) and given.setdefault("model", model) != model:
         raise StartError(f"two models are named: {model} and {given['model']}")
+    return Settings.read((_read_config(arguments.config) if arguments.config else {}) | given)
+
+
+def _read_config(path: str) -> dict[str, Any]:
     try:
-        return Settings(**given)
-    except SettingsError as error:
-        raise StartError(f"a VLM_SERVER_ variable is not valid JSON: {error}") from None
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = [_flag(str(step)) if not n else str(step) for n, step in enumerate(fault["loc"])]
-        raise StartError(": ".join([*place, fault["msg"].removeprefix("Value error, ")])) from None
+        entries = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise StartError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(entries, dict):
+        raise StartError(f"{path} must hold lines such as 'max-model-len: 4096'")
+    given = {}
+    for key, value in entries.items():
+        name = str(key).lstrip("-").replace("-", "_")
+        if name.startswith("no_") and isinstance(value, bool):
+            name, value = name.removeprefix("no_"), not value
+        if name in Settings.model_fields and _takes_json(name) and isinstance(value, str):
+            try:
+                value = _json(value)
+            except argparse.ArgumentTypeError as error:
+                raise StartError(f"{path}: {key} is {error}") from None
+        if value is not None:
+            given[name] = value
+    return given
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _takes_json(name: str) -> bool:
+    return isinstance(Settings.model_fields[name].default, BaseModel) or name.endswith("_config")
 
 
-def _form(field: FieldInfo) -> dict[str, Any]:
-    if field.annotation is bool:
+def _form(name: str, field: FieldInfo) -> dict[str, Any]:
+    kinds = field.annotation, *get_args(field.annotation)
+    if bool in kinds:
         return {"action": argparse.BooleanOptionalAction}
-    if get_origin(field.annotation) is Literal:
-        return {"choices": get_args(field.annotation)}
-    if get_origin(field.annotation) is list:
-        return {"nargs": "+", "metavar": "NAME"}
-    if isinstance(field.default, BaseModel):
+    if _takes_json(name):
         return {"type": _json, "metavar": "JSON"}
-    return {} if field.annotation is str else {"metavar": "N"}
+    if get_origin(field.annotation) is Literal:
+        return {"metavar": "{" + ",".join(get_args(field.annotation)) + "}"}
+    if get_origin(field.annotation) is list or name.endswith("_buckets"):
+        return {"nargs": "+", "metavar": "NAME" if str in kinds else "N"}
+    is_text = str in kinds or name.endswith(("dtype", "path"))
+    return {"metavar": name.rpartition("_")[2].upper() if is_text else "N"}
 
 
 def _json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text.removeprefix("\N{BYTE ORDER MARK}"))  # as "$(cat FILE)" may give it
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None

@@ -1,32 +1,48 @@
 """The command line's entry point."""
 
 import argparse
+import importlib
 import sys
 from importlib.metadata import version
 
-from vlm_server.api.cli import flags
+from vlm_server.api.cli import flags, plan
+from vlm_server.settings.keys import unknown
 from vlm_server.settings.logs import log_to_stderr
+from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
 INTERRUPTED = 130
+COMMANDS = {
+    "serve": "Serve a model behind OpenAI's chat API.",
+    "plan": "Show the ranks, memory and graphs that serving would use, from config files alone.",
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="vlm-server", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=version("vlm-server"))
-    commands = parser.add_subparsers(dest="command", required=True)
-    about = "Serve a model behind OpenAI's chat API."
-    flags.add_settings(
-        commands.add_parser("serve", help=about, description=about, allow_abbrev=False)
-    )
-    arguments = parser.parse_args([flags.underscores_as_dashes(word) for word in sys.argv[1:]])
-
-    log_to_stderr()
     try:
-        from vlm_server.api.cli.serve import serve  # slow, and --help does not need it
-
-        serve(flags.read_settings(arguments))
+        arguments = parse(sys.argv[1:])
+        log_to_stderr()
+        # A command's imports are slow, and --help does not need them.
+        command = importlib.import_module(f"{__package__}.{arguments.command}")
+        command.run(flags.read_settings(arguments), arguments)
     except StartError as error:
         sys.exit(f"vlm-server: {error}")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="vlm-server", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=version("vlm-server"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, about in COMMANDS.items():
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        if name == "plan":
+            plan.add_flags(command)
+        flags.add_settings(command)
+    arguments, extra = parser.parse_known_args([flags.underscores_as_dashes(w) for w in words])
+    if extra:
+        raise StartError(
+            unknown(extra[0].partition("=")[0], map(flags.flag, Settings.model_fields))
+        )
+    return arguments

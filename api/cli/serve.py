@@ -1,6 +1,8 @@
 """vlm-server serve"""
 
+import argparse
 import asyncio
+import contextlib
 import gc
 import logging
 import socket
@@ -9,30 +11,26 @@ import uvicorn
 import uvloop
 
 from vlm_server.api.http.app import create_app
-from vlm_server.families.deployment import Deployment
-from vlm_server.llm import AsyncLLM
+from vlm_server.llm.pipeline import Pipeline
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
 log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings) -> None:
-    with _bind(settings.host, settings.port) as listener:
-        deployment = Deployment.resolve(settings)
-        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-            runner.run(_serve(deployment, settings, listener))
-
-
-async def _serve(deployment: Deployment, settings: Settings, listener: socket.socket) -> None:
-    async with AsyncLLM.running(deployment) as llm:
-        app = create_app(llm, settings)
+def run(settings: Settings, _: argparse.Namespace) -> None:
+    with (
+        _bind(settings.host, settings.port) as listener,
+        contextlib.closing(Pipeline(settings)) as pipeline,
+        asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop,
+    ):
+        app = create_app(pipeline, settings)
         config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5)
         gc.freeze()  # or a collection would walk every module in the middle of a stream
         listener.listen(config.backlog)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("Serving %s on http://%s:%d", settings.model, host, listener.getsockname()[1])
-        await uvicorn.Server(config).serve([listener])
+        loop.run(uvicorn.Server(config).serve([listener]))
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -3,23 +3,30 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from vlm_server.api.http import chat, models
+from vlm_server.api.http import chat, completions, models, responses, tokens
 from vlm_server.api.http.errors import handle_errors
-from vlm_server.llm import AsyncLLM
+from vlm_server.api.http.service import Service
+from vlm_server.llm.pipeline import Pipeline
 from vlm_server.settings.settings import Settings
 
 
-def create_app(llm: AsyncLLM, settings: Settings) -> FastAPI:
+def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="vlm-server", version=version("vlm-server"), docs_url=None, redoc_url=None)
-    names = settings.served_model_name or [settings.model]
+    service = Service(pipeline, settings.served_model_name or [settings.model])
     handle_errors(app)
-    app.include_router(chat.routes(llm, names))
-    app.include_router(models.routes(names, settings.model, llm.max_model_len))
+    for routes in chat, completions, responses, tokens:
+        routes.add_routes(app, service)
+    models.add_routes(app, service, settings.model)
 
     @app.get("/health")
     async def health() -> Response:
-        return Response(status_code=200 if llm.healthy else 503)
+        return Response(status_code=200 if pipeline.engine.alive else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app

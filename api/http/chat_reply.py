@@ -1,72 +1,71 @@
-"""An answer in OpenAI's shape, whole or as chunks."""
+"""A chat's answer in OpenAI's shape, whole or as chunks."""
 
-import time
-import uuid
-from typing import Any
+from collections.abc import Iterable
 
-from vlm_server.output.answer import Logprob, Piece, Usage
-
-Json = dict[str, Any]
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
-
-class ChatReply:
-    def __init__(self, model: str) -> None:
-        self._head = {
-            "id": f"chatcmpl-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    def whole(self, pieces: list[Piece]) -> Json:
-        message = {"role": "assistant", "content": "".join(piece.text for piece in pieces)}
-        choices = [_choice(pieces) | {"message": message}]
-        usage = usage_json(pieces[-1].usage)
-        return self._head | {"object": "chat.completion", "choices": choices, "usage": usage}
-
-    def opening(self) -> Json:
-        return self._chunk([_choice([]) | {"delta": {"role": "assistant", "content": ""}}])
-
-    def delta(self, piece: Piece) -> Json:
-        return self._chunk([_choice([piece]) | {"delta": {"content": piece.text}}])
-
-    def closing(self, usage: Usage) -> Json:
-        return self._chunk([]) | {"usage": usage_json(usage)}
-
-    def _chunk(self, choices: list[Json]) -> Json:
-        return self._head | {"object": "chat.completion.chunk", "choices": choices}
+from vlm_server.api.http.chat_request import ChatRequest
+from vlm_server.api.http.replies import ChoicesReply, new_id, shown
+from vlm_server.api.http.wire import Json
+from vlm_server.output.answer import Logprob, Piece
+from vlm_server.output.tool_call import Delta, joined
 
 
-def usage_json(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {
-            "cached_tokens": usage.cached_tokens,
-            "image_tokens": usage.image_tokens,
-            "text_tokens": usage.prompt_tokens - usage.image_tokens,
-        },
-    }
+class ChatReply(ChoicesReply):
+    id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: str, body: ChatRequest) -> None:
+        super().__init__(model, body)
+        self._hidden_kind = None if body.include_reasoning else "reasoning"
+
+    def _whole_choice(self, pieces: list[Piece]) -> Json:
+        message: Json = {}
+        for delta in joined(self._deltas(pieces)):
+            if delta.kind == "name":
+                message.setdefault("tool_calls", []).append(_call(delta))
+            elif delta.kind == "arguments":
+                message["tool_calls"][delta.call]["function"]["arguments"] += delta.text
+            else:
+                message |= _delta(delta._replace(text=message.get(delta.kind, "") + delta.text))
+        message = {"role": "assistant", "content": None if message else ""} | message
+        return _choice(pieces[0], pieces, pieces[-1].finish_reason) | {"message": message}
+
+    def _streamed_choices(self, piece: Piece) -> list[Json]:
+        # The role waits for the first token, since benchmarks time the first chunk.
+        deltas = [{"role": "assistant", "content": ""}] * piece.is_first
+        deltas += map(_delta, self._deltas([piece])) if piece.deltas else []
+        if (piece.logprobs or piece.finish_reason) and len(deltas) == piece.is_first:
+            deltas.append({"content": ""})
+        choices = [_choice(piece, [], None) | {"delta": delta} for delta in deltas]
+        if choices:
+            choices[-1] |= _choice(piece, [piece], piece.finish_reason)
+        return choices
+
+    def _deltas(self, pieces: list[Piece]) -> Iterable[Delta]:
+        return (d for piece in pieces for d in piece.deltas if d.kind != self._hidden_kind)
 
 
-def _choice(pieces: list[Piece]) -> Json:
+def _delta(delta: Delta) -> Json:
+    if delta.kind == "content":
+        return {"content": delta.text}
+    if delta.kind == "reasoning":  # clients read one name or the other
+        return {"reasoning": delta.text, "reasoning_content": delta.text}
+    call = _call(delta) if delta.kind == "name" else {"function": {"arguments": delta.text}}
+    return {"tool_calls": [{"index": delta.call} | call]}
+
+
+def _call(name: Delta) -> Json:
+    function = {"name": name.text, "arguments": ""}
+    return {"id": new_id("call_"), "type": "function", "function": function}
+
+
+def _choice(own: Piece, scored: list[Piece], finish_reason: str | None) -> Json:
     rows = [
-        _logprob(piece.logprobs[0])
-        | {"top_logprobs": [_logprob(top) for top in piece.logprobs[1:]]}
-        for piece in pieces
-        if piece.logprobs
+        _logprob(drawn) | {"top_logprobs": list(map(_logprob, likeliest))}
+        for drawn, *likeliest in (piece.logprobs for piece in scored if piece.logprobs)
     ]
-    return {
-        "index": 0,
-        "logprobs": {"content": rows} if rows else None,
-        "finish_reason": pieces[-1].finish_reason if pieces else None,
-    }
+    logprobs = {"content": rows} if rows else None
+    return {"index": own.choice, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
 def _logprob(logprob: Logprob) -> Json:
-    return {
-        "token": logprob.token.decode(errors="replace"),
-        "logprob": max(LOWEST_LOGPROB, logprob.value),
-        "bytes": list(logprob.token),
-    }
+    token, value = shown(logprob)
+    return {"token": token, "logprob": value, "bytes": list(logprob.token)}

@@ -1,143 +1,122 @@
 """The body of POST /v1/chat/completions."""
 
-from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import Field, field_validator
 
+from vlm_server.api.http.wire import Body, Generation, Json, Wire
+from vlm_server.llm.prompts import media_options
+from vlm_server.prompt.messages import Chat
+from vlm_server.prompt.rules import ToolUse
 from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import SamplingParams
 
-# Ignoring these would give another answer than was asked for. Each has its harmless values.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
-    "logit_bias": ({},),
-    "min_tokens": (0,),
-    "mm_processor_kwargs": ({},),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "truncate_prompt_tokens": (),
-}
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+THOUGHT_TOKENS_BY_EFFORT = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+MAX_MESSAGES = 10_000
+EXAMPLE = [{"role": "user", "content": "Hello"}]
 
 
-class Wire(BaseModel):
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_omitted(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            raise ValueError("must be an object")
-        return {name: value for name, value in data.items() if value is not None}
+class Function(Wire):
+    name: str = Field(pattern=r"^[\w.:/ -]{1,128}$")
+    description: str | None = None
+    parameters: Json | None = None
 
 
-class TextPart(Wire):
-    type: Literal["text"]
-    text: str
+class Tool(Wire):
+    type: Literal["function"] = "function"
+    function: Function
 
 
-class ImageUrl(Wire):
-    url: str
+class MediaIo(Wire):
+    video: Json = Field({})
 
 
-class ImagePart(Wire):
-    type: Literal["image_url"]
-    image_url: ImageUrl
+class Conversation(Body):
+    """What decides the prompt. Messages are checked where they are read: prompt/messages.py."""
 
-    @field_validator("image_url", mode="before")
-    @classmethod
-    def _bare_url(cls, value: Any) -> Any:
-        return {"url": value} if isinstance(value, str) else value
+    messages: list[Any] = Field(max_length=MAX_MESSAGES, examples=[EXAMPLE])
+    tools: list[Tool] = Field([], max_length=1024, fail_fast=True)
+    chat_template_kwargs: Json = Field({})
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    mm_processor_kwargs: Json = Field({})
+    media_io_kwargs: MediaIo = MediaIo()
 
+    @property
+    def template_variables(self) -> Json:
+        effort = self.reasoning_effort
+        implied = (
+            {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        )
+        return implied | self.chat_template_kwargs
 
-class OtherPart(Wire):
-    type: str
-
-    @field_validator("type")
-    @classmethod
-    def _refuse(cls, kind: str) -> str:
-        raise ValueError(f"{kind[:40]!a} is not supported; a part is 'text' or 'image_url'")
-
-
-def _kind_of_part(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
-    return f"<{kind}>" if kind in ("text", "image_url") else "<other>"
-
-
-Part = Annotated[
-    Annotated[TextPart, Tag("<text>")]
-    | Annotated[ImagePart, Tag("<image_url>")]
-    | Annotated[OtherPart, Tag("<other>")],
-    Discriminator(_kind_of_part),
-]
-Content = Annotated[
-    Annotated[str, Tag("<string>")] | Annotated[list[Part], Tag("<parts>"), Field(fail_fast=True)],
-    Discriminator(lambda content: "<parts>" if isinstance(content, list) else "<string>"),
-]
-
-
-class ChatMessage(Wire, extra="allow"):
-    """Other fields, such as `tool_calls`, go to the template as they are."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = ""
-
-    @model_validator(mode="after")
-    def _has_content(self) -> "ChatMessage":
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ValueError(f"a {self.role} message needs content")
-        return self
+    def chat(self, **more: Any) -> Chat:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError("conflicts with add_generation_prompt", "continue_final_message")
+        # vLLM says "no limit" with -1.
+        video = {key: value for key, value in self.media_io_kwargs.video.items() if value != -1}
+        return Chat(
+            self.messages,
+            [tool.model_dump(exclude_none=True) for tool in self.tools] or None,
+            self.template_variables,
+            self.add_generation_prompt is not False and not self.continue_final_message,
+            self.continue_final_message,
+            media_options(video | self.mm_processor_kwargs),
+            **more,
+        )
 
 
-class StreamOptions(Wire):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-
-
-class ChatRequest(Wire, extra="allow"):
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
-    model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+class ChatRequest(Conversation, Generation):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = Generation.unsupported | {
+        "chat_template": (),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "echo": (False,),
+        "prompt_logprobs": (),
+    }
 
     max_completion_tokens: int | None = Field(None, ge=1)
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    stop: list[str] | None = None
-    stop_token_ids: list[int] | None = Field(None, max_length=1024)
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    thinking_token_budget: int | None = None
+    include_reasoning: bool = True
 
-    @field_validator("stop", mode="before")
+    @field_validator("tool_choice", mode="before")
     @classmethod
-    def _one_stop(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+    def _known_choice(cls, choice: Any) -> Any:
+        if not isinstance(choice, dict) and choice not in ("none", "auto", "required"):
+            raise ValueError("must be none, auto, required, or an object that names a function")
+        return choice
 
-    def refuse_unsupported(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in UNSUPPORTED and value not in UNSUPPORTED[name]:
-                raise RequestError("is not supported by this server", name)
-
-    def sampling(self, defaults: dict[str, Any]) -> SamplingParams:
+    def sampling(self, defaults: Json) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("needs logprobs to be true", "top_logprobs")
-        names = {field.name for field in fields(SamplingParams)}
-        given = self.model_dump(include=names, exclude_none=True)
-        given["max_tokens"] = self.max_completion_tokens or self.max_tokens
-        given["logprobs"] = self.top_logprobs if self.logprobs else None
-        return SamplingParams(**defaults | given)
+        budget = THOUGHT_TOKENS_BY_EFFORT.get(self.reasoning_effort or "")
+        # A template that always opens a thought does not read this variable.
+        budget = 0 if self.template_variables.get("enable_thinking") is False else budget
+        given = self.thinking_token_budget
+        return self.sampling_with(
+            defaults,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            thinking_token_budget=budget if given in (None, -1) else given,
+        )
+
+    def tool_use(self) -> ToolUse | None:
+        schemas = {tool.function.name: tool.function.parameters for tool in self.tools}
+        choice = self.tool_choice
+        if not schemas and choice in ("none", "auto"):
+            return None
+        if not schemas:
+            raise RequestError("needs tools", "tool_choice")
+        if isinstance(choice, str):
+            return ToolUse(schemas, choice, self.parallel_tool_calls)
+        function = choice.get("function", choice)
+        name = function.get("name") if isinstance(function, dict) else None
+        if not isinstance(name, str) or name not in schemas:
+            raise RequestError("must name one of the tools", "tool_choice")
+        return ToolUse({name: schemas[name]}, "required", several=False)

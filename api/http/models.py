@@ -1,36 +1,26 @@
-"""GET /v1/models, and the check of a request's model name."""
+"""GET /v1/models"""
 
 import time
-from typing import Any
 
-from fastapi import APIRouter
+from fastapi import FastAPI
 
-from vlm_server.types.errors import RequestError
+from vlm_server.api.http.service import Service
+from vlm_server.api.http.wire import Json
 
 
-def routes(names: list[str], root: str, max_model_len: int) -> APIRouter:
-    router = APIRouter()
+def add_routes(app: FastAPI, service: Service, root: str) -> None:
     card = {
         "object": "model",
         "created": int(time.time()),
         "owned_by": "vlm-server",
         "root": root,
-        "max_model_len": max_model_len,
+        "max_model_len": service.pipeline.deployment.limits.context,
     }
 
-    @router.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [{"id": name} | card for name in names]}
+    @app.get("/v1/models")
+    async def list_models() -> Json:
+        return {"object": "list", "data": [{"id": name} | card for name in service.names]}
 
-    @router.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> dict[str, Any]:
-        return {"id": served_name(name, names)} | card
-
-    return router
-
-
-def served_name(asked: str | None, names: list[str]) -> str:
-    if asked and asked not in names:
-        message = f"The model {asked[:200]!r} does not exist. This server has {names[0]!r}."
-        raise RequestError(message, "model", "model_not_found")
-    return asked or names[0]
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Json:
+        return {"id": service.served_name(name)} | card

@@ -5,7 +5,6 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from vlm_server.kernels.backend import (
     MAX_TOP_LOGPROBS,
@@ -24,6 +23,7 @@ from vlm_server.kernels.cpu.recording import blank, record
 from vlm_server.kernels.cpu.replay import NativeGraph
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import lazy_zeros
+from vlm_server.kernels.shard import Shard
 
 MAX_HEAD_DIM = 256
 
@@ -35,7 +35,7 @@ class CpuBackend(Backend):
     has_own_threads = True
 
     def __init__(self, variant: str, threads: int) -> None:
-        self.name = f"cpu ({variant}, {threads} threads)"
+        self.name = f"the {variant} kernels"
         self._library = Library(variant, threads)
         self._packer = Packer(self._library.lanes)
         self._arena = Arena()
@@ -54,19 +54,23 @@ class CpuBackend(Backend):
 
     def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
         out = blank(ids, table.inputs)
+        _check_fit(out, table, None, residual, table.inputs)
         return record("embed", out, ids, shares, residual, ids.shape[1], *table)
 
     def linear(
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
+        _check_fit(x, layer, norm, residual, layer.outputs)
         return record("linear", blank(x, layer.outputs), x, residual, *self._norm(norm, x), *layer)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         norm, up, down, activation = layer
+        _check_fit(x, up, norm, residual, down.outputs)
         out, kind = blank(x, down.outputs), get_args(Activation).index(activation)
         return record("mlp", out, x, residual, *self._norm(norm, x), *up, *down, kind)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
+        _check_shape(y, x.shape)
         return record("add", blank(x, x.shape[1]), x, y, x.shape[1])
 
     def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
@@ -109,11 +113,21 @@ class CpuBackend(Backend):
         logprobs = blank(logits, 1 + MAX_TOP_LOGPROBS)
         return record("sample", ids, logprobs, logits, *sampling, logits.shape[1]), logprobs
 
-    def all_reduce(self, x: Tensor, group: ProcessGroup) -> Tensor:
-        def on_host(total: Tensor, part: Tensor) -> None:
-            torch.distributed.all_reduce(total.copy_(part), group=group)
+    def all_reduce(self, x: Tensor, shard: Shard) -> Tensor:
+        def on_host(out: Tensor, part: Tensor) -> None:
+            total = part.to(shard.reduce_dtype or part.dtype, copy=True)
+            torch.distributed.all_reduce(total, group=shard.group)
+            out.copy_(total)
 
         return record(on_host, blank(x, x.shape[1]), x)
+
+    def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
+        def on_host(out: Tensor, part: Tensor) -> None:
+            parts = [torch.empty_like(part) for _ in range(shard.count)]
+            torch.distributed.all_gather(parts, part, group=shard.group)
+            out.copy_(torch.cat(parts, 1)[:, :width])
+
+        return record(on_host, blank(x, width), x)
 
     def _norm(self, norm: Norm | None, x: Tensor) -> tuple[Any, ...]:
         if norm is None:
@@ -129,3 +143,20 @@ class CpuBackend(Backend):
 def _require(condition: bool, otherwise: str) -> None:
     if not condition:
         raise ValueError(f"the CPU kernels do not take {otherwise}; use --cpu-kernels reference")
+
+
+def _check_fit(
+    x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, outputs: int
+) -> None:
+    """The kernels trust their sizes, and a checkpoint may disagree with its own config."""
+    rows, width = x.shape
+    _check_shape(x, (rows, layer.inputs))
+    if norm is not None and width % norm.weight.shape[0]:
+        raise ValueError(f"a norm of width {norm.weight.shape[0]} meets rows of width {width}")
+    if residual is not None:
+        _check_shape(residual, (rows, outputs))
+
+
+def _check_shape(x: Tensor, shape: tuple[int, ...]) -> None:
+    if x.shape != shape:
+        raise ValueError(f"the layers do not fit together: {x.shape} meets {shape}")

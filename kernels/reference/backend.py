@@ -1,12 +1,11 @@
 """The ops in plain PyTorch. Each traces whole, with static shapes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.distributed import _functional_collectives as collectives
 
 from vlm_server.kernels.backend import Backend, Linear, Mlp, Norm, Rotary, Sampling
@@ -14,6 +13,7 @@ from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.reference import attention
 from vlm_server.kernels.reference.sampling import sample
+from vlm_server.kernels.shard import Shard
 
 
 class EagerGraph(Graph):
@@ -26,7 +26,7 @@ class EagerGraph(Graph):
 
 
 class ReferenceBackend(Backend):
-    name = "reference"
+    name = "the reference ops"
     pads_context = True
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -104,9 +104,16 @@ class ReferenceBackend(Backend):
     def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         return sample(logits.float(), sampling)
 
-    def all_reduce(self, x: Tensor, group: ProcessGroup) -> Tensor:
-        total: Tensor = collectives.wait_tensor(collectives.all_reduce(x, "sum", group))
-        return total
+    def all_reduce(self, x: Tensor, shard: Shard) -> Tensor:
+        assert shard.group is not None
+        total = collectives.all_reduce(x.to(shard.reduce_dtype or x.dtype), "sum", shard.group)
+        return cast(Tensor, collectives.wait_tensor(total)).to(x.dtype)
+
+    def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
+        assert shard.group is not None
+        gather = torch.ops._c10d_functional.all_gather_into_tensor  # its wrapper changes names
+        parts = collectives.wait_tensor(gather(x, shard.count, shard.group.group_name))
+        return torch.cat(parts.chunk(shard.count), 1)[:, :width].contiguous()
 
 
 def _plus(x: Tensor, residual: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, Sampling
 
 
 def sample(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    temperature, top_k, top_p, min_p, noise, penalty, _, _ = sampling.controls.T[..., None]
+    temperature, top_k, top_p, min_p, noise, penalty, _, _, forced = sampling.controls.T[..., None]
     discouraged = torch.where(logits > 0, logits / penalty, logits * penalty)
     scores = torch.where(sampling.seen != 0, discouraged, logits) + sampling.bias
     scores = scores - scores.amax(-1, keepdim=True)
@@ -21,6 +21,7 @@ def sample(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     running = odds.cumsum(-1)
     drawn = (running >= noise * running[:, -1:]) & (odds > 0)
     chosen = _first(torch.where(temperature > 0, drawn, scores == 0))
+    chosen = torch.where(forced >= 0, forced.int(), chosen)
 
     logprobs = logits.log_softmax(-1)
     ids = torch.cat([chosen, logprobs.topk(MAX_TOP_LOGPROBS).indices.int()], -1)

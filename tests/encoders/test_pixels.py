@@ -8,7 +8,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 import oracle
 from chats import picture, user
-from rig import deploy, prompt_builder
+from rig import Prompts, views
 from vlm_server.encoders import patches
 from vlm_server.encoders.qwen3_vl import WholeImage
 
@@ -16,10 +16,11 @@ SIZES = [(1, 1), (64, 64), (65, 63), (48, 80), (720, 208), (130, 500), (997, 13)
 
 
 def pixels(model, chat, **options):
-    deployment = deploy(model, mm_processor_kwargs=options)
-    spans = prompt_builder(deployment).build(chat).spans
-    vision = deployment.architecture.vision
-    return np.concatenate([patches.normalise(span.patches, vision) for span in spans]), spans
+    prompts = Prompts(model, mm_processor_kwargs=options)
+    prompt, vision = prompts.build(chat), prompts.deployment.architecture.vision
+    return np.concatenate(
+        [patches.normalise(v.patches, vision) for v in views(prompt)]
+    ), prompt.spans
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)

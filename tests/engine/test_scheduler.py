@@ -48,22 +48,22 @@ class Model:
         assert plan.chunks, "a step made no progress"
         assert len(plan.chunks) <= limits.sequences
         assert sum(len(chunk.token_ids) for chunk in plan.chunks) <= limits.step_tokens
-        if limits.chunked_prefill and len(plan.encode) > 1:
-            assert sum(span.grid.patches for span in plan.encode) <= limits.step_patches
+        if limits.chunked_prefill and len(plan.encode) > limits.encoders:
+            assert sum(v.grid.patches for v in plan.encode) <= limits.encoders * limits.step_patches
         for digest in plan.evict:
             self.features.remove(digest)
         for span in plan.encode:
             assert span.digest not in self.features
             self.features.add(span.digest)
         for chunk in plan.chunks:
-            assert chunk.draw or limits.chunked_prefill
+            assert chunk.draws or limits.chunked_prefill
             assert {span.digest for span in chunk.spans} <= self.features
             for index, token in enumerate(chunk.token_ids, chunk.start):
                 self.slots[self._slot(chunk, index)] = meaning(token, index, chunk.spans)
         return [
-            Sampled(next_token([self.slots[self._slot(chunk, n)] for n in range(chunk.end)]))
+            [Sampled(next_token([self.slots[self._slot(chunk, n)] for n in range(chunk.end)]))]
+            * len(chunk.draws)
             for chunk in plan.chunks
-            if chunk.draw
         ]
 
     def _slot(self, chunk, index):
@@ -75,9 +75,12 @@ def make_request(request_id, pieces, max_tokens=3, salt=b""):
     ids, spans = [], []
     for piece in pieces:
         if isinstance(piece, bytes):
-            spans.append(Span(len(ids), Grid(2, 2 * len(piece), 2), piece, np.empty(0)))
+            spans.append(Span(len(ids), Grid(2, 2 * len(piece), 2), piece))
         ids += [PLACEHOLDER] * len(piece) if isinstance(piece, bytes) else [piece]
-    prompt = Prompt(np.array(ids, np.int32), text_positions(0, len(ids)), tuple(spans), salt)
+    pixels = {span.digest: np.empty(0) for span in spans}
+    prompt = Prompt(
+        np.array(ids, np.int32), text_positions(0, len(ids)), tuple(spans), salt, pixels
+    )
     return Request(request_id, prompt, SamplingParams(), max_tokens, frozenset([STOP]))
 
 
@@ -91,6 +94,7 @@ def random_limits(dice):
         pages=1 + 64 // page_size + dice.choice([0, 3, 40]),
         prefix_caching=dice.random() < 0.8,
         chunked_prefill=chunked,
+        encoders=dice.choice([1, 1, 3]),
         step_patches=dice.choice([8, 40]),
         encoder_cache_tokens=dice.choice([0, 10, 100]),
     )
@@ -139,7 +143,7 @@ def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
         for request in requests:
             ours, right = answers[request.id], right_answer(request)
             assert ours == (right if request.id in ended else right[: len(ours)]), f"seed {seed}"
-        happened["preemptions"] += engine.scheduler.preemptions
+        happened["preemptions"] += engine.scheduler.totals["preemptions"]
         happened["evictions"] += sum(len(plan.evict) for plan in model.plans)
         happened["cancellations"] += len(cancelled - ended)
     assert min(happened.values()) > 50, happened
@@ -168,7 +172,17 @@ def test_what_a_second_request_reuses(second, salt, cached, encoded):
 
 def test_an_answer_keeps_flowing_beside_a_long_prompt():
     limits = Limits(context=64, sequences=2, step_tokens=4, page_size=2, pages=80)
-    engine = Engine(limits, lambda plan: [Sampled(1) for chunk in plan.chunks if chunk.draw])
+    engine = Engine(limits, lambda plan: [[Sampled(1)] * len(chunk.draws) for chunk in plan.chunks])
     engine.scheduler.add(make_request(0, [1], max_tokens=30))
     engine.scheduler.add(make_request(1, [1] * 50))
     assert all([progress.request_id for progress in engine.step()] == [0] for _ in range(16))
+
+
+def test_spare_encoders_work_on_the_images_that_come_next():
+    limits = Limits(context=64, sequences=4, step_tokens=2, page_size=2, pages=80, encoders=3)
+    model = Model(limits)
+    engine = Engine(limits, model.run)
+    for number, pieces in enumerate([[b"aaaa", b"bbbb", 1], [b"cccc", 1], [b"dddd", 1]]):
+        engine.scheduler.add(make_request(number, pieces))
+    engine.step()
+    assert [view.digest for view in model.plans[0].encode] == [b"aaaa", b"bbbb", b"cccc"]

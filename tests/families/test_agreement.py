@@ -6,7 +6,7 @@ import torch
 
 import oracle
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, TEXT, picture, user
-from rig import GREEDY, Rig, deploy, kv_bytes, prompt_builder
+from rig import GREEDY, Prompts, Rig, kv_bytes, views
 from vlm_server.text_decoder import decoder, positions
 from vlm_server.types.sampling import SamplingParams
 
@@ -21,7 +21,7 @@ def worst_gap(rig, *chats, sampling=GREEDY):
 
 @each_chat
 def test_token_ids(model, chat):
-    prompt = prompt_builder(deploy(model)).build(chat)
+    prompt = Prompts(model).build(chat)
     ids = oracle.inputs(model, chat)["input_ids"][0]
     assert prompt.token_ids.tolist() == ids.tolist()
     in_spans = [index for span in prompt.spans for index in range(span.offset, span.end)]
@@ -33,16 +33,16 @@ def test_qwen_positions(qwen):
     right, _ = oracle.model(qwen).model.get_rope_index(
         given["input_ids"], given["mm_token_type_ids"], given["image_grid_thw"]
     )
-    ours = prompt_builder(deploy(qwen)).build(MANY_IMAGES).positions
+    ours = Prompts(qwen).build(MANY_IMAGES).positions
     assert ours.tolist() == right[:, 0].T.tolist()
 
 
 @torch.no_grad()
 def test_vision_features(model):
     rig, given = Rig(model, dtype="float32"), oracle.inputs(model, MANY_IMAGES)
-    spans = rig.prompts.build(MANY_IMAGES).spans
-    features = dict(rig.runner.vision.encode(list(spans)))
-    ours = [torch.cat(views) for views in zip(*(features[s.digest] for s in spans), strict=True)]
+    all_views = views(rig.prompts.build(MANY_IMAGES))
+    features = rig.runner.vision.encode(all_views)
+    ours = list(torch.cat([features[view.digest] for view in all_views], 1))
     if "image_grid_thw" in given:
         out = oracle.model(model).model.visual(given["pixel_values"], given["image_grid_thw"])
         right = [out.pooler_output, *out.deepstack_features]
@@ -73,7 +73,7 @@ def test_logits_after_preemption(model):
     chats = [[user(picture(90, 20, seed), "What is this?")] for seed in range(4)]
     long = SamplingParams(temperature=0, logprobs=5, max_tokens=150)
     assert worst_gap(rig, *chats, sampling=long) < FLOAT32
-    assert rig.engine.scheduler.preemptions
+    assert rig.engine.scheduler.totals["preemptions"]
 
 
 def test_logits_without_chunking_or_caching(model):
@@ -82,7 +82,7 @@ def test_logits_without_chunking_or_caching(model):
     rig.answer(MANY_IMAGES)
     assert worst_gap(rig, MANY_IMAGES) < FLOAT32
     assert rig.chunks[0].start == 0
-    assert rig.chunks[0].draw
+    assert rig.chunks[0].draws
 
 
 def test_logits_on_the_native_kernels(model, variant):

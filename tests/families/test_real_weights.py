@@ -5,10 +5,11 @@ from PIL import Image, ImageDraw
 from transformers import PreTrainedTokenizerFast
 
 import oracle
-from chats import picture, user
+from chats import document, picture, user
 from checkpoints import SMOLVLM
+from files import pdf
 from live import serving
-from rig import Rig, deploy, prompt_builder
+from rig import Prompts, Rig
 
 ONE_TILE = {"do_image_splitting": False}
 
@@ -19,7 +20,7 @@ def sign(word, colour):
     return image
 
 
-def test_the_default_model_reads_a_sign():
+def test_the_default_model_reads_a_sign_and_a_pdfs_heading():
     with serving("--mm-processor-kwargs", '{"do_image_splitting": false}') as server:
         for word in ("HARBOUR", "GARDEN"):
             reply = server.chat(
@@ -27,6 +28,8 @@ def test_the_default_model_reads_a_sign():
             )
             assert word.lower() in reply.choices[0].message.content.lower()
             assert reply.choices[0].finish_reason == "stop"
+        question = user(document(pdf("Annual Report")), "What is the title of this page?")
+        assert "annual report" in server.text([question], max_tokens=30).lower()
 
 
 @pytest.mark.parametrize(
@@ -34,18 +37,18 @@ def test_the_default_model_reads_a_sign():
 )
 def test_token_ids(text):
     chat = [user(picture(1024, 768), text)]
-    prompt = prompt_builder(deploy(SMOLVLM)).build(chat)
+    prompt = Prompts(SMOLVLM).build(chat)
     assert prompt.token_ids.tolist() == oracle.inputs(SMOLVLM, chat)["input_ids"][0].tolist()
 
 
 def test_the_checkpoints_own_tokenizer_decides():
     # transformers 5 leaves out its step that splits off digits, and gives two single spaces.
-    ids = prompt_builder(deploy(SMOLVLM)).build([user("a  42")]).token_ids.tolist()
+    ids = Prompts(SMOLVLM).build([user("a  42")]).token_ids.tolist()
     assert ids[3:7] == PreTrainedTokenizerFast.from_pretrained(SMOLVLM).encode(" a  42")[-4:]
 
 
 def test_plain_string_content_reaches_the_model():
-    prompts = prompt_builder(deploy(SMOLVLM))
+    prompts = Prompts(SMOLVLM)
     plain = prompts.build([{"role": "user", "content": "Where is the bridge?"}])
     assert (
         plain.token_ids.tolist() == prompts.build([user("Where is the bridge?")]).token_ids.tolist()

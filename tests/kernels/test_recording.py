@@ -41,7 +41,7 @@ def test_values_live_until_their_last_use_and_results_outlive_the_replay(ops):
 
 def test_another_processor_gets_the_reference_ops(monkeypatch, caplog):
     monkeypatch.setattr(library, "FEATURES_BY_VARIANT", {"avx2": ("an_unknown_instruction",)})
-    assert choose_backend("bfloat16", "auto").name == "reference"
+    assert choose_backend("bfloat16", "auto").name == "the reference ops"
     assert "slower reference ops" in caplog.text
     with pytest.raises(ValueError, match="cannot run the avx2 kernels, only: reference"):
         choose_backend("bfloat16", "avx2")

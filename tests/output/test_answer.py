@@ -5,7 +5,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from vlm_server.output.answer import Answer
+from vlm_server.output.reply import ReplyFormat, ReplyParser
 from vlm_server.output.stop_strings import StopStrings
+from vlm_server.output.tool_call import joined
 from vlm_server.output.vocabulary import Vocabulary
 from vlm_server.types.request import Progress, Prompt, Request, Sampled
 from vlm_server.types.sampling import SamplingParams
@@ -19,7 +21,7 @@ def test_pieces_join_to_what_the_tokenizer_decodes(qwen, skip):
     for _ in range(200):
         noise = dice.choices(range(tokenizer.get_vocab_size() + 5), k=8)
         ids = tokenizer.encode("é橋🙂").ids + noise
-        answer = Answer(request, Vocabulary(tokenizer))
+        answer = Answer(request, Vocabulary(tokenizer), None)
         reasons = [None] * (len(ids) - 1) + ["length"]
         pieces = [
             answer.add(Progress(0, Sampled(n), 0, r)) for n, r in zip(ids, reasons, strict=True)
@@ -44,3 +46,19 @@ def test_a_stop_cuts_at_the_same_place_however_the_text_arrives(keep):
         while pieces and not cutter.found:
             ours += cutter.feed(pieces.pop(0), last=not pieces)
         assert ours == right
+
+
+def test_characters_that_span_tokens_reach_thought_content_and_arguments_whole(qwen):
+    tokenizer = Tokenizer.from_file(str(qwen / "tokenizer.json"))
+    text = '橋🙂</think>é<tool_call>{"name": "a", "arguments": {"橋": "🙂"}}</tool_call>'
+    ids, vocabulary = tokenizer.encode(text).ids, Vocabulary(tokenizer)
+    form = ReplyFormat("open", "possible")
+    request = Request(0, Prompt(np.zeros(1), np.zeros((1, 3))), SamplingParams(), 99, frozenset())
+    for end in range(1, len(ids) + 1):
+        answer, deltas = Answer(request, vocabulary, form), []
+        for count, token_id in enumerate(ids[:end], 1):
+            ending = "length" if count == end else None
+            deltas += answer.add(Progress(0, Sampled(token_id), 0, ending)).deltas
+        whole = ReplyParser(form).feed(tokenizer.decode(ids[:end]), last=True)
+        assert joined(deltas) == joined(whole)
+    assert [delta.text for delta in joined(deltas)] == ["橋🙂", "é", "a", '{"橋": "🙂"}']

@@ -31,4 +31,4 @@ def test_alone_in_a_crowd_chunked_cached_or_preempted(request, family, variant):
 
     cramped = rig(kv_cache_memory_bytes=kv_bytes(model, 1024), block_size=32)
     assert cramped.answers(*CROWD, sampling=SEEDED) == alone
-    assert cramped.engine.scheduler.preemptions
+    assert cramped.engine.scheduler.totals["preemptions"]

@@ -51,3 +51,11 @@ MANY_IMAGES = [
     user(picture(47, 333), "And this?"),
 ]
 CHATS = {"text": TEXT, "one image": ONE_IMAGE, "many images": MANY_IMAGES}
+
+
+def video(data):
+    return {"type": "video_url", "video_url": {"url": data_url(data)}}
+
+
+def document(data):
+    return {"type": "file", "file": {"filename": "a.pdf", "file_data": data_url(data)}}

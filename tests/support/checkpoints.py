@@ -1,33 +1,49 @@
 """Small checkpoints with random weights, saved by transformers. They show agreement, not sense."""
 
+import itertools
 import json
 
+import sentencepiece
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPARE_IDS = 11  # real heads have more rows than their tokenizers have tokens
 CORPUS = [
     "What is in this picture? Compare the left one with the right one, please.",
     "system user assistant\n\nThe river runs past the market, and the bridge crosses it.\n\n",
 ]
 
-QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
+QWEN_TOKENS = [f"<|{name}|>" for name in ("im_start", "im_end", "vision_start", "vision_end")]
+QWEN_TOKENS += ["<|image_pad|>", "<|video_pad|>"]
 QWEN_TEMPLATE = """\
+{% if tools %}
+<|im_start|>system
+Call these within <tool_call></tool_call>: {{ tools | tojson }}<|im_end|>
+{% endif %}
 {% for turn in messages %}
 <|im_start|>{{ turn.role }}
-{% if turn.content is string %}{{ turn.content.split('</think>')[-1] }}{% else %}
+{% if turn.reasoning_content %}({{ turn.reasoning_content }}){% endif %}
+{% if turn.content is string %}{{ turn.content }}{% else %}
 {% for part in turn.content %}
-{% if part.type == 'text' %}{{ part.text }}{% endif %}
-{% if part.type == 'image' and turn.role in ('user', 'tool') %}
-<|vision_start|><|image_pad|><|vision_end|>{% endif %}
+{% if part.type == 'text' %}{{ part.text }}{% elif turn.role in ('user', 'tool') %}
+<|vision_start|>{{ '<|image_pad|>' if part.type == 'image' else '<|video_pad|>' }}<|vision_end|>\
+{% endif %}
 {% endfor %}
-{% endif %}<|im_end|>
+{% endif %}
+{% for call in turn.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
+<|im_end|>
 {% endfor %}
 {% if add_generation_prompt %}
 <|im_start|>assistant
 OPENING{% endif %}"""
+# As Qwen3's: it takes only strings, and leaves it to the model to open a thought.
+TEXT_TEMPLATE = """\
+{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\\n' + turn.content }}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
 
 SMOL_TOKENS = ["<s>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"]
 SMOL_TEMPLATE = """\
@@ -48,15 +64,19 @@ DECODER = {
 }
 
 
-def write_qwen(folder, thinking=False, tied=False):
+def write_qwen(folder, thinking=False, tied=False, text=None, vision=None, script=None):
+    """`text` and `vision` change the sizes. With a `script`, it answers every chat with that."""
     template = QWEN_TEMPLATE.replace("OPENING", "<think>\n" if thinking else "")
     tokenizer = _tokenizer(QWEN_TOKENS, chat_template=template, eos_token="<|im_end|>")
-    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.add_tokens([piece for piece in script or () if len(tokenizer.encode(piece)) > 1])
     tokenizer.save_pretrained(folder)
     ids = tokenizer.convert_tokens_to_ids
     rope = {"rope_type": "default", "rope_theta": 500, "mrope_section": [6, 5, 5]}
     config = hf.Qwen3VLConfig(
-        text_config=DECODER | {"vocab_size": len(tokenizer) + SPARE_IDS, "rope_parameters": rope},
+        text_config=DECODER
+        | {"vocab_size": len(tokenizer) + SPARE_IDS, "rope_parameters": rope}
+        | (text or {}),
         vision_config={
             # Heads of 72, and an MLP that is no whole number of vectors, as in the 8B.
             "hidden_size": 144,
@@ -64,16 +84,18 @@ def write_qwen(folder, thinking=False, tied=False):
             "intermediate_size": 172,
             "depth": 3,
             "deepstack_visual_indexes": [0, 1],
-            "out_hidden_size": DECODER["hidden_size"],
+            "out_hidden_size": (DECODER | (text or {}))["hidden_size"],
             "num_position_embeddings": 7 * 7,
             "patch_size": 16,
-        },
+        }
+        | (vision or {}),
         image_token_id=ids("<|image_pad|>"),
+        video_token_id=ids("<|video_pad|>"),
         vision_start_token_id=ids("<|vision_start|>"),
         vision_end_token_id=ids("<|vision_end|>"),
         tie_word_embeddings=tied,
     )
-    _save(hf.Qwen3VLForConditionalGeneration, config, tokenizer, folder)
+    _save(hf.Qwen3VLForConditionalGeneration, config, tokenizer, folder, script)
     size = {"shortest_edge": 64 * 64, "longest_edge": 384 * 384}
     images = HALVES | {"size": size, "patch_size": 16, "merge_size": 2, "temporal_patch_size": 2}
     (folder / "preprocessor_config.json").write_text(json.dumps(images))
@@ -105,6 +127,54 @@ def write_smolvlm(folder):
     return folder
 
 
+def write_qwen3(folder):
+    tokenizer = _tokenizer(QWEN_TOKENS, chat_template=TEXT_TEMPLATE, eos_token="<|im_end|>")
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(folder)
+    config = hf.Qwen3Config(
+        **DECODER, vocab_size=len(tokenizer) + SPARE_IDS, tie_word_embeddings=True
+    )
+    _save(hf.Qwen3ForCausalLM, config, tokenizer, folder)
+    return folder
+
+
+def write_llama(folder):
+    """With Llama 3's rope scaling and, as Yi, a SentencePiece model as its only tokenizer."""
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(CORPUS),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=330,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            minloglevel=2,
+        )
+    template = "{% for turn in messages %}{{ bos_token + turn.content + eos_token }}{% endfor %}"
+    names = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    options = {"chat_template": template, "add_bos_token": True}
+    (folder / "tokenizer_config.json").write_text(json.dumps(names | options))
+    rope = {"rope_type": "llama3", "rope_theta": 500, "original_max_position_embeddings": 64}
+    rope |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    config = hf.LlamaConfig(
+        **DECODER | {"num_key_value_heads": 1}, vocab_size=330, rope_parameters=rope
+    )
+    _save(hf.LlamaForCausalLM, config, hf.AutoTokenizer.from_pretrained(folder), folder)
+    return folder
+
+
+def _teach(model, token_ids):
+    """Each of these distinct tokens is followed by the next, whatever came before."""
+    assert len(set(token_ids)) == len(token_ids)
+    decoder = model.model.language_model
+    for name, weight in decoder.named_parameters():
+        weight.fill_(name == "norm.weight")
+    model.lm_head.weight.zero_()
+    for step, (token_id, following) in enumerate(itertools.pairwise(token_ids)):
+        decoder.embed_tokens.weight[token_id, step] = 1
+        model.lm_head.weight[following, step] = 5
+
+
 def _tokenizer(special_tokens, **options):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = normalizers.NFC()
@@ -119,7 +189,7 @@ def _tokenizer(special_tokens, **options):
 
 
 @torch.no_grad()
-def _save(model_class, config, tokenizer, folder, **options):
+def _save(model_class, config, tokenizer, folder, script=None, **options):
     """Weights are large enough for every part to move the logits."""
     torch.manual_seed(0)
     model = model_class(config)
@@ -130,5 +200,9 @@ def _save(model_class, config, tokenizer, folder, **options):
             weight.normal_(0, 0.25)
         else:
             weight.normal_(0, (2 if "lm_head" in name else 1) / weight[0].numel() ** 0.5)
+    if script:
+        _teach(
+            model, [tokenizer.encode(piece)[0] for piece in ("\n", *script, tokenizer.eos_token)]
+        )
     model.generation_config = hf.GenerationConfig(eos_token_id=tokenizer.eos_token_id)
     model.bfloat16().save_pretrained(folder, **options)

@@ -1,6 +1,7 @@
 """A real server on loopback."""
 
 import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = Path(sys.executable).with_name("vlm-server")
 PATIENCE = 300
@@ -40,6 +42,19 @@ class Server:
 
     def text(self, messages, **options):
         return self.chat(messages, **options).choices[0].message.content
+
+    def post(self, path, **fields):
+        status, reply = self.raw(path, json.dumps(fields).encode())
+        assert status == 200, reply
+        return json.loads(reply)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.raw("/metrics")[1].decode())
+        samples = [sample for family in families for sample in family.samples]
+        (value,) = (
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+        return value
 
     def raw(self, path, body=None):
         """The status and the body."""
@@ -81,3 +96,10 @@ def serving(*arguments, command=COMMAND, **options):
 def run(*arguments, **options):
     words = [str(word) for word in (COMMAND, *arguments)]
     return subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+def running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -8,16 +8,24 @@ import torch
 import transformers as hf
 from PIL import Image
 
+from vlm_server.types.request import Sampled
+
 
 @cache
 def model(path):
-    return hf.AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32).eval()
+    sees = hasattr(hf.AutoConfig.from_pretrained(path), "vision_config")
+    kind = hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM
+    return kind.from_pretrained(path, dtype=torch.float32).eval()
 
 
 def inputs(path, messages, **image_options):
     messages, images = _split(messages)
     if model(path).config.model_type == "qwen3_vl":
         return _qwen_inputs(path, messages, images, image_options)
+    if not hasattr(model(path).config, "vision_config"):
+        tokenizer = hf.AutoTokenizer.from_pretrained(path)
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        return {"input_ids": torch.tensor([ids])}
     processor = hf.AutoProcessor.from_pretrained(path, backend="pil")
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     given = processor(text=text, images=images or None, return_tensors="pt", **image_options)
@@ -41,6 +49,19 @@ def gap(path, messages, answer, **image_options):
     ours = torch.tensor([[value for _, value in token.logprobs] for token in answer])
     errors = ours - right.gather(1, ids), ours[:, 1:] - right.topk(ids.shape[1] - 1).values
     return torch.cat(errors, 1).abs().max().item()
+
+
+def tokens_of(output):
+    """An offline result in the shape that `gap` takes."""
+    (choice,) = output.outputs
+    return [
+        Sampled(drawn, [(drawn, row[drawn].logprob), *((n, row[n].logprob) for n in ranked(row))])
+        for drawn, row in zip(choice.token_ids, choice.logprobs, strict=True)
+    ]
+
+
+def ranked(row):
+    return sorted((token_id for token_id in row if row[token_id].rank), key=lambda n: row[n].rank)
 
 
 def _qwen_inputs(path, messages, images, image_options):

@@ -1,37 +1,59 @@
 """The real prompt builder, engine and runner in this process, where a test can step them."""
 
+import asyncio
 import itertools
-
-from tokenizers import Tokenizer
+from functools import partial
 
 from vlm_server.engine.core import Engine
 from vlm_server.families.deployment import Deployment
+from vlm_server.families.tokenizer import load_tokenizer
 from vlm_server.kernels.choice import choose_backend
 from vlm_server.prompt.builder import PromptBuilder
+from vlm_server.prompt.messages import Chat
 from vlm_server.prompt.tokenizer import GuardedTokenizer
+from vlm_server.runner.rank import Rank
 from vlm_server.runner.runner import Runner
 from vlm_server.settings.settings import Settings
 from vlm_server.types.request import Request
 from vlm_server.types.sampling import SamplingParams
+from vlm_server.types.step import View
 
 GREEDY = SamplingParams(temperature=0, logprobs=20, max_tokens=6)
 
 
+def settings_for(model, **settings):
+    return Settings.read({"model": model, "max_model_len": 1024} | settings)
+
+
 def deploy(model, **settings):
-    return Deployment.resolve(Settings(model=str(model), **{"max_model_len": 1024} | settings))
+    return Deployment.resolve(settings_for(model, **settings))
 
 
-def prompt_builder(deployment):
-    tokenizer = Tokenizer.from_str(deployment.checkpoint.text("tokenizer.json"))
-    return PromptBuilder(deployment, GuardedTokenizer(tokenizer))
+class Prompts:
+    def __init__(self, model, **settings):
+        self.deployment = deployment = deploy(model, **settings)
+        files, given = deployment.checkpoint, settings_for(model, **settings)
+        tokenizer = GuardedTokenizer(load_tokenizer(files))
+        self.builder = PromptBuilder(deployment, given, tokenizer, files)
+
+    def draft(self, messages, salt=None, **options):
+        return asyncio.run(self.builder.from_chat(Chat(messages, cache_salt=salt, **options)))
+
+    def build(self, messages, salt=None, **options):
+        return asyncio.run(self.builder.finish(self.draft(messages, salt, **options), "messages"))
+
+
+def views(prompt):
+    return [View(span.digest, span.grid, prompt.patches[span.digest]) for span in prompt.spans]
 
 
 class Rig:
     def __init__(self, model, backend=None, **settings):
-        self.deployment = deployment = deploy(model, **settings)
-        backend = backend or choose_backend(deployment.dtype, deployment.cpu_kernels)
-        self.prompts = prompt_builder(deployment)
-        self.runner = Runner(deployment, backend)
+        self.prompts = Prompts(model, **settings)
+        self.deployment = deployment = self.prompts.deployment
+        chosen = partial(choose_backend, cpu_kernels=deployment.cpu_kernels)
+        make_backend = (lambda _: backend) if backend else chosen
+        self.runner = Runner(deployment, Rank(deployment.mesh), make_backend)
         self.engine = Engine(deployment.limits, self._run)
         self.plans = []
         self._ids = itertools.count()
@@ -62,5 +84,5 @@ class Rig:
 
 
 def kv_bytes(model, tokens, dtype="bfloat16"):
-    values = deploy(model).architecture.decoder.kv_values_per_token
+    values = deploy(model).architecture.decoder.kv_values_per_token(1)
     return tokens * values * {"bfloat16": 2, "float32": 4}[dtype]

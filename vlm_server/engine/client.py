@@ -1,91 +1,103 @@
-"""The front end's handle on the engine process."""
+"""The front end's handle on the engine. Any thread and any event loop may use it."""
 
 import asyncio
 import contextlib
 import logging
-import socket
-import subprocess
-import sys
-from collections.abc import AsyncGenerator
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from vlm_server.engine import wire
+from vlm_server.engine.world import World
 from vlm_server.families.deployment import Deployment
-from vlm_server.types.errors import EngineError, StartError
+from vlm_server.types.errors import EngineError
 from vlm_server.types.request import Cancel, Progress, Request
+from vlm_server.types.stats import Stats
 
 log = logging.getLogger(__name__)
 
 
+class Inbox:
+    """Where the progress of some requests arrives."""
+
+    def __init__(self) -> None:
+        self.request_ids: set[int] = set()
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[Progress | EngineError | None] = asyncio.Queue()
+
+    def put(self, progress: Progress | EngineError | None) -> None:
+        """None tells the reader to leave."""
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, progress)
+
+    async def get(self) -> Progress | None:
+        if isinstance(progress := await self._queue.get(), EngineError):
+            raise progress
+        return progress
+
+
 class EngineClient:
     def __init__(self, deployment: Deployment) -> None:
-        """Starts the process, which loads the model while the caller goes on."""
-        self._link, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                # -P: nothing in the current folder may shadow a module.
-                [sys.executable, "-P", "-m", "vlm_server.engine.process", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the front end, which then ends the engine
-            )
-        self._link.sendall(wire.frame(deployment))
-        self._inboxes: dict[int, asyncio.Queue[Progress | None]] = {}
-        self._listener: asyncio.Task[None] | None = None
+        self.alive = False
+        self.stats = Stats(0, 0, 0, {}, {})
+        self._world = World(deployment)
+        self._inboxes: dict[int, Inbox] = {}
+        self._sender = ThreadPoolExecutor(1, "to-engine")  # pixels take a while to copy
+        self._listener = threading.Thread(target=self._listen, name="from-engine", daemon=True)
 
-    @property
-    def alive(self) -> bool:
-        return self._listener is not None and not self._listener.done()
+    def wait_until_ready(self, tokenizer_json: str, end_ids: frozenset[int]) -> None:
+        """Rank 0 needs these two to follow grammars."""
+        self._sender.submit(self._send, (tokenizer_json, end_ids))
+        self._world.wait_until_loaded()
+        self.alive = True
+        self._listener.start()
 
-    async def ready(self) -> None:
-        reader, self._writer = await asyncio.open_connection(sock=self._link)
+    @contextlib.contextmanager
+    def serving(self, inbox: Inbox) -> Iterator[None]:
+        """On leaving, the inbox's unfinished requests are cancelled."""
         try:
-            failure = await wire.read(reader)
-        except (EOFError, ConnectionError):
-            failure = StartError(f"the engine ended while starting ({await self._exit_status()})")
-        if failure:
-            raise failure
-        self._listener = asyncio.create_task(self._listen(reader))
+            yield
+        finally:
+            for request_id in inbox.request_ids:
+                self.cancel(request_id)
 
-    async def generate(self, request: Request) -> AsyncGenerator[Progress]:
-        """The request's tokens. Closing the generator early cancels the request."""
-        # Pixels take a while to copy; text does not repay the trip to a thread.
-        spans = request.prompt.spans
-        message = await asyncio.to_thread(wire.frame, request) if spans else wire.frame(request)
+    def submit(self, request: Request, inbox: Inbox) -> None:
+        inbox.request_ids.add(request.id)
+        self._inboxes[request.id] = inbox
         if not self.alive:
             raise EngineError("the engine has stopped")
-        inbox = self._inboxes[request.id] = asyncio.Queue()
-        self._writer.write(message)
-        finished = False
-        try:
-            while not finished:
-                if (progress := await inbox.get()) is None:
-                    raise EngineError("the engine has stopped")
-                finished = progress.finish_reason is not None
-                yield progress
-        finally:
-            del self._inboxes[request.id]
-            if not finished and self.alive:
-                self._writer.write(wire.frame(Cancel(request.id)))
+        self._sender.submit(self._send, request)
+
+    def cancel(self, request_id: int) -> None:
+        """A request that has ended is passed over."""
+        if self._inboxes.pop(request_id, None) and self.alive:
+            self._sender.submit(self._send, Cancel(request_id))
 
     def close(self) -> None:
-        if self._listener:
-            self._listener.cancel()
-            self._writer.close()
-        self._process.kill()  # it holds nothing that needs saving
-        self._process.wait()
+        self.alive = False
+        self._world.kill()
+        self._sender.shutdown(cancel_futures=True)
+        if self._listener.is_alive():
+            self._listener.join()
+        for link in self._world.links:
+            link.close()
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
+    def _send(self, message: object) -> None:
+        self._world.links[0].sendall(wire.frame(message))
+
+    def _listen(self) -> None:
         try:
-            with contextlib.suppress(EOFError, ConnectionError):
-                while True:
-                    for progress in await wire.read(reader):
-                        if inbox := self._inboxes.get(progress.request_id):
-                            inbox.put_nowait(progress)
-            log.error("The engine has stopped (%s)", await self._exit_status())
+            for report in self._world.messages():
+                self.stats = report.stats
+                for progress in report.progress:
+                    find = self._inboxes.pop if progress.finish_reason else self._inboxes.get
+                    if inbox := find(progress.request_id, None):
+                        inbox.put(progress)
+        except EngineError as error:
+            if self.alive:
+                log.error("The engine has stopped: %s", error)
         finally:
-            for inbox in self._inboxes.values():
-                inbox.put_nowait(None)
-
-    async def _exit_status(self) -> str:
-        code = await asyncio.to_thread(self._process.wait)
-        return f"killed by signal {-code}" if code < 0 else f"exit status {code}"
+            self.alive = False
+            self._world.kill()
+            for inbox in list(self._inboxes.values()):
+                inbox.put(EngineError("the engine has stopped"))

@@ -9,7 +9,7 @@ from vlm_server.types.step import StepPlan
 
 
 class Engine:
-    def __init__(self, limits: Limits, run: Callable[[StepPlan], list[Sampled]]) -> None:
+    def __init__(self, limits: Limits, run: Callable[[StepPlan], list[list[Sampled]]]) -> None:
         self.scheduler = Scheduler(limits)
         self.run = run
 

@@ -24,9 +24,9 @@ class PagePool:
         self._key_by_page: dict[int, bytes] = {}
 
     def cached_prefix(self, sequence: Sequence) -> list[int]:
-        """The last token is never a hit, since its logits are needed."""
+        """A token whose logits are needed is never a hit."""
         hits = []
-        for index in range((sequence.length - 1) // self._page_size if self._caching else 0):
+        for index in range(sequence.first_unread // self._page_size if self._caching else 0):
             if (page := self._page_by_key.get(sequence.page_key(index, self._page_size))) is None:
                 break
             hits.append(page)

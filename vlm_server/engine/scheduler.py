@@ -1,6 +1,11 @@
 """Each step narrows the gap between a sequence's tokens and its computed tokens, within budgets."""
 
-from collections import OrderedDict
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from itertools import islice
+
+from llguidance import LLMatcher
 
 from vlm_server.engine.encoder_cache import EncoderCache
 from vlm_server.engine.pages import PagePool
@@ -19,14 +24,14 @@ class Scheduler:
         self.encoder_cache = EncoderCache(limits.encoder_cache_tokens)
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}
-        self.preemptions = 0
+        self.totals: Counter[str] = Counter()
 
     @property
     def has_work(self) -> bool:
         return bool(self.running or self.waiting)
 
-    def add(self, request: Request) -> None:
-        self.waiting[request.id] = Sequence(request)
+    def add(self, request: Request, matcher: LLMatcher | None = None) -> None:
+        self.waiting[request.id] = Sequence(request, matcher)
 
     def remove(self, request_id: int) -> None:
         """Ends a request at any stage. One that has ended already is passed over."""
@@ -42,24 +47,22 @@ class Scheduler:
             budget -= self._advance(sequence, plan, budget)
         while newcomer := self._admit(budget):
             budget -= self._advance(newcomer, plan, budget)
-        plan.evict = self.encoder_cache.trim(
-            in_use={span.digest for chunk in plan.chunks for span in chunk.spans}
-        )
+        upcoming = list(self._upcoming_spans())
+        self._encode_ahead(upcoming, plan)
+        plan.evict = self.encoder_cache.trim(in_use={span.digest for _, span in upcoming})
         return plan
 
-    def record(self, plan: StepPlan, results: list[Sampled]) -> list[Progress]:
-        for chunk in plan.chunks:
+    def record(self, plan: StepPlan, results: list[list[Sampled]]) -> list[Progress]:
+        news = []
+        for chunk, sampled in zip(plan.chunks, results, strict=True):
             sequence = self.running[chunk.request_id]
             sequence.computed = chunk.end
             self.pool.publish(sequence, chunk.start)
-        progress = []
-        drawn = (chunk.request_id for chunk in plan.chunks if chunk.draw)
-        for request_id, sampled in zip(drawn, results, strict=True):
-            sequence = self.running[request_id]
-            if finish_reason := sequence.append(sampled.token_id):
-                self.remove(request_id)
-            progress.append(Progress(request_id, sampled, sequence.cached_tokens, finish_reason))
-        return progress
+            if progress := sequence.take(sampled):
+                news.append(progress)
+                if progress.finish_reason:
+                    self.remove(chunk.request_id)
+        return news
 
     def _make_room(self) -> None:
         """The youngest give way. The oldest always fits, since the pool holds a full context."""
@@ -69,7 +72,7 @@ class Scheduler:
                 self.pool.release(youngest)
                 self.waiting[youngest_id] = youngest
                 self.waiting.move_to_end(youngest_id, last=False)
-                self.preemptions += 1
+                self.totals["preemptions"] += 1
 
     def _admit(self, budget: int) -> Sequence | None:
         if not self.waiting or not budget or len(self.running) == self.limits.sequences:
@@ -79,10 +82,20 @@ class Scheduler:
             return None
         if not self.pool.admit(sequence):
             return None
-        if sequence.length == sequence.prompt_length and not sequence.cached_tokens:
-            sequence.cached_tokens = sequence.computed
+        if not sequence.admitted_at:
+            sequence.admitted_at, sequence.cached_tokens = time.monotonic(), sequence.computed
+            self._count_hits(sequence)
         self.running[request_id] = self.waiting.pop(request_id)
         return sequence
+
+    def _count_hits(self, sequence: Sequence) -> None:
+        spans = sequence.spans_within(0, sequence.length)
+        self.totals.update(
+            prefix_cache_queries=sequence.length * self.limits.prefix_caching,
+            prefix_cache_hits=sequence.computed,
+            mm_cache_queries=len(spans),
+            mm_cache_hits=sum(s.end <= sequence.computed or s in self.encoder_cache for s in spans),
+        )
 
     def _advance(self, sequence: Sequence, plan: StepPlan, budget: int) -> int:
         """Plans as many of the sequence's tokens as the step has room for, and counts them."""
@@ -93,13 +106,32 @@ class Scheduler:
                 if not self._can_encode(span, plan):
                     end = max(start, span.offset)
                     break
-                plan.encode.append(span)
+                plan.encode.append(sequence.view(span))
             self.encoder_cache.use(span)
         if end > start:
             plan.chunks.append(sequence.next_chunk(end))
         return end - start
 
     def _can_encode(self, span: Span, plan: StepPlan) -> bool:
-        if not plan.encode or not self.limits.chunked_prefill:
+        limits = self.limits
+        if len(plan.encode) < limits.encoders or not limits.chunked_prefill:
             return True
-        return sum(view.grid.patches for view in (*plan.encode, span)) <= self.limits.step_patches
+        patches = span.grid.patches + sum(view.grid.patches for view in plan.encode)
+        return patches <= limits.encoders * limits.step_patches
+
+    def _upcoming_spans(self) -> Iterator[tuple[Sequence, Span]]:
+        """Those that are still to be computed, as far ahead as spare encoders could work."""
+        for sequence in self.running.values():
+            for span in sequence.spans_within(sequence.computed, sequence.length):
+                yield sequence, span
+        for sequence in islice(self.waiting.values(), self.limits.encoders - 1):
+            cached = len(self.pool.cached_prefix(sequence)) * self.limits.page_size
+            for span in sequence.spans_within(cached, sequence.length):
+                yield sequence, span
+
+    def _encode_ahead(self, upcoming: list[tuple[Sequence, Span]], plan: StepPlan) -> None:
+        """While one encoder is at work, the others can be too, at no cost in time."""
+        for sequence, span in upcoming:
+            if 0 < len(plan.encode) < self.limits.encoders and span not in self.encoder_cache:
+                plan.encode.append(sequence.view(span))
+                self.encoder_cache.use(span)

@@ -4,24 +4,32 @@ import hashlib
 import random
 
 import numpy as np
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
+from vlm_server.engine.guide import Guide
 from vlm_server.text_decoder.positions import text_positions
-from vlm_server.types.request import FinishReason, Request, Span
-from vlm_server.types.step import Chunk, Draw
+from vlm_server.types.request import FinishReason, Progress, Request, Sampled, Span
+from vlm_server.types.step import Chunk, Draw, View
 
 
 class Sequence:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, matcher: LLMatcher | None) -> None:
         prompt, seed = request.prompt, request.sampling.seed
         self.request = request
         self.prompt_length = self.length = len(prompt.token_ids)
         self.computed = 0
         self.cached_tokens = 0  # of the prompt, found in the prefix cache
         self.pages: list[int] = []
+        # The first token whose logits have yet to be read.
+        self.first_unread = self.length - 1 if request.sampling.prompt_logprobs is None else 0
+        self._scored_prompt: list[Sampled] = []
         self._tokens = np.pad(prompt.token_ids, (0, request.max_tokens))
         answer = text_positions(int(prompt.positions.max()) + 1, request.max_tokens)
         self._positions: NDArray[np.int32] = np.concatenate([prompt.positions, answer])
+        self.admitted_at = 0.0
+        self._guide = Guide(request.thought, matcher)
+        self._lacks_grammar = request.grammar is not None and matcher is None
         self._page_keys: list[bytes] = []
         self._dice = random.Random(None if seed is None else seed % 2**64)
 
@@ -32,24 +40,55 @@ class Sequence:
     def spans_within(self, start: int, end: int) -> list[Span]:
         if start >= self.prompt_length:
             return []
-        return [
-            span for span in self.request.prompt.spans if span.offset < end and span.end > start
-        ]
+        return [span for span in self.request.prompt.spans if span.overlaps(start, end)]
+
+    def view(self, span: Span) -> View:
+        return View(span.digest, span.grid, self.request.prompt.patches[span.digest])
 
     def next_chunk(self, end: int) -> Chunk:
-        start, draw = self.computed, None
-        if end == self.length:
-            noise = self._dice.random()
-            draw = Draw(self.request.sampling, noise, self._tokens[:end], self.prompt_length)
+        start = self.computed
         tokens, positions = self._tokens[start:end], self._positions[start:end]
+        draws = [self._draw(index + 1) for index in range(self.first_unread, end)]
         spans = self.spans_within(start, end)
-        return Chunk(self.request.id, start, tokens, positions, self.pages, spans, draw)
+        return Chunk(self.request.id, start, tokens, positions, self.pages, spans, draws)
 
-    def append(self, token_id: int) -> FinishReason | None:
-        self._tokens[self.length] = token_id
+    def take(self, results: list[Sampled]) -> Progress | None:
+        """Takes in what a chunk's draws gave. There is progress if that holds a new token."""
+        self.first_unread += len(results)
+        self._scored_prompt += results
+        if self.first_unread < self.length:
+            return None
+        *scored, sampled = self._scored_prompt
+        self._scored_prompt.clear()
+        self._tokens[self.length] = sampled.token_id
         self.length += 1
+        ending = self._ending(sampled.token_id)
+        return Progress(
+            self.request.id, sampled, self.cached_tokens, ending, self.admitted_at, tuple(scored)
+        )
+
+    def _draw(self, index: int) -> Draw:
+        request, sampling = self.request, self.request.sampling
+        if index < self.length:
+            return Draw(sampling, sampling.prompt_logprobs, int(self._tokens[index]))
+        too_soon = index - self.prompt_length < sampling.min_tokens
+        return Draw(
+            sampling,
+            sampling.logprobs,
+            self._guide.forced_token(),
+            self._dice.random(),
+            self._tokens[:index] if sampling.has_penalties else None,
+            self.prompt_length,
+            (*request.barred_ids, *request.stop_token_ids) if too_soon else request.barred_ids,
+            self._guide.allowed(),
+        )
+
+    def _ending(self, token_id: int) -> FinishReason | None:
+        if self._guide.failed or self._lacks_grammar:
+            return "grammar_failed"
         if token_id in self.request.stop_token_ids:
             return "stop"
+        self._guide.accept(token_id)
         return "length" if self.length == len(self._tokens) else None
 
     def page_key(self, index: int, page_size: int) -> bytes:

@@ -1,6 +1,5 @@
-"""Messages between the front end and its own child, over a socket pair that no one else has."""
+"""Messages between our own processes, over socket pairs that no one else has."""
 
-import asyncio
 import pickle
 import socket
 from typing import Any
@@ -11,11 +10,6 @@ HEADER = 8
 def frame(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return len(body).to_bytes(HEADER) + body
-
-
-async def read(stream: asyncio.StreamReader) -> Any:
-    size = int.from_bytes(await stream.readexactly(HEADER))
-    return pickle.loads(await stream.readexactly(size))
 
 
 def receive(link: socket.socket) -> Any:

@@ -10,5 +10,9 @@ from vlm_server.text_decoder.config import DecoderConfig
 @dataclass(frozen=True)
 class Architecture:
     decoder: DecoderConfig
-    vision: VisionConfig
-    geometry: Geometry
+    vision: VisionConfig | None = None  # a text model has neither
+    geometry: Geometry | None = None
+
+    @property
+    def vision_degrees(self) -> list[int]:
+        return self.vision.degrees if self.vision else [1]

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from vlm_server.types.errors import StartError
 
-WANTED_FILES = ["*.json", "*.jinja", "model*.safetensors"]
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
 @dataclass(frozen=True)
@@ -15,14 +15,15 @@ class Checkpoint:
     folder: Path
 
     @classmethod
-    def find(cls, model: str) -> Self:
+    def find(cls, model: str, weights: bool = True) -> Self:
         """A folder, or else a model on the hub, which is downloaded."""
         if (folder := Path(model).expanduser()).is_dir():
             return cls(folder.absolute())
         import huggingface_hub  # slow, and a folder does not need it
 
+        wanted = [*SMALL_FILES, "model*.safetensors"] if weights else SMALL_FILES
         try:
-            return cls(Path(huggingface_hub.snapshot_download(model, allow_patterns=WANTED_FILES)))
+            return cls(Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted)))
         except Exception as error:  # the hub's client has no common base class for its errors
             cause = str(error).strip().partition("\n")[0]
             raise StartError(
@@ -46,18 +47,30 @@ class Checkpoint:
         except (ValueError, TypeError) as error:
             raise StartError(f"{self.folder / name} is not a JSON object: {error}") from error
 
-    def image_processor(self) -> dict[str, Any]:
+    def processor(self, kind: str, optional: bool = False) -> dict[str, Any]:
         """transformers 5 saves it inside the processor's file, and 4 in a file of its own."""
-        nested = self.json("processor_config.json", optional=True).get("image_processor")
-        return nested or self.json("preprocessor_config.json")
+        nested = self.json("processor_config.json", optional=True).get(f"{kind}_processor")
+        own_file = (
+            "preprocessor_config.json" if kind == "image" else f"{kind}_preprocessor_config.json"
+        )
+        return nested or self.json(own_file, optional)
 
-    def chat_template(self) -> str:
+    def named_tokens(self) -> dict[str, str]:
+        """Such as `eos_token`, with their spellings."""
+        config = self.json("tokenizer_config.json", optional=True)
+        return {
+            name: token if isinstance(token, str) else token["content"]
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+
+    def chat_template(self) -> str | None:
         if self.has("chat_template.jinja"):
             return self.text("chat_template.jinja")
         for name in ("chat_template.json", "tokenizer_config.json"):
             if isinstance(template := self.json(name, optional=True).get("chat_template"), str):
                 return template
-        raise StartError(f"{self.folder} has no chat template")
+        return None
 
     def weight_files(self) -> list[Path]:
         if self.has("model.safetensors"):

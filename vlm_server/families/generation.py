@@ -13,10 +13,13 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     return defaults | ({"temperature": 0} if config.get("do_sample") is False else {})
 
 
-def end_token_ids(checkpoint: Checkpoint) -> frozenset[int]:
+def end_token_ids(checkpoint: Checkpoint, tokenizers_own: int | None) -> frozenset[int]:
     model = checkpoint.json("config.json")
-    generation = checkpoint.json("generation_config.json", optional=True)
-    for config in (generation, model, model.get("text_config", {})):
-        if (ids := config.get("eos_token_id")) is not None:
-            return frozenset(ids if isinstance(ids, list) else [ids])
-    return frozenset()
+    configs = (
+        checkpoint.json("generation_config.json", optional=True),
+        model,
+        model.get("text_config", {}),
+    )
+    given: Any = next((c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None), [])
+    ids = [*(given if isinstance(given, list) else [given]), tokenizers_own]
+    return frozenset(token_id for token_id in ids if token_id is not None)

@@ -3,7 +3,7 @@
 import math
 
 from vlm_server.encoders.config import BlockNames, MergerNames, VisionConfig
-from vlm_server.encoders.qwen3_vl import WholeImage
+from vlm_server.encoders.qwen3_vl import CLIP_PIXELS, WholeImage
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.text_decoder.config import DecoderConfig
@@ -20,8 +20,9 @@ BLOCK = BlockNames(
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:
-    config, images = checkpoint.json("config.json"), checkpoint.image_processor()
+    config, images = checkpoint.json("config.json"), checkpoint.processor("image")
     tower = config["vision_config"]
+    clips = checkpoint.processor("video", optional=True).get("size")
     deepstack = enumerate(tower["deepstack_visual_indexes"])
     return Architecture(
         DecoderConfig.parse(
@@ -32,6 +33,8 @@ def describe(checkpoint: Checkpoint) -> Architecture:
         ),
         VisionConfig(
             width=tower["hidden_size"],
+            mlp_width=tower["intermediate_size"],
+            output_width=tower["out_hidden_size"],
             blocks=tower["depth"],
             heads=tower["num_heads"],
             norm_eps=1e-6,
@@ -56,6 +59,7 @@ def describe(checkpoint: Checkpoint) -> Architecture:
             # Despite their names, both edges are areas.
             min_pixels=images.get("min_pixels") or images["size"]["shortest_edge"],
             max_pixels=images.get("max_pixels") or images["size"]["longest_edge"],
+            clip_pixels=(clips["shortest_edge"], clips["longest_edge"]) if clips else CLIP_PIXELS,
         ),
     )
 

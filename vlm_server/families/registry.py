@@ -1,6 +1,6 @@
 """Finds a checkpoint's family by its `model_type`."""
 
-from vlm_server.families import qwen3_vl, smolvlm
+from vlm_server.families import qwen3_vl, smolvlm, text
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.types.errors import StartError
@@ -9,6 +9,8 @@ FAMILIES = {
     "qwen3_vl": qwen3_vl.describe,
     "idefics3": smolvlm.describe,
     "smolvlm": smolvlm.describe,
+    "qwen3": text.describe,
+    "llama": text.describe,
 }
 
 

@@ -10,7 +10,12 @@ from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.text_decoder.config import DecoderConfig
 
 # Published configs leave out the values that are transformers' defaults.
-TOWER_DEFAULTS = {"hidden_size": 1152, "num_hidden_layers": 12, "num_attention_heads": 16}
+TOWER_DEFAULTS = {
+    "hidden_size": 1152,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+}
 BLOCK = BlockNames(
     prefix="model.vision_model.encoder.layers.{}",
     attention_norm="layer_norm1",
@@ -23,7 +28,7 @@ BLOCK = BlockNames(
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:
-    config, images = checkpoint.json("config.json"), checkpoint.image_processor()
+    config, images = checkpoint.json("config.json"), checkpoint.processor("image")
     tower = TOWER_DEFAULTS | config["vision_config"]
     side, merge_size = tower["image_size"] // tower["patch_size"], config.get("scale_factor", 2)
     connector = MergerNames(
@@ -40,6 +45,8 @@ def describe(checkpoint: Checkpoint) -> Architecture:
         ),
         VisionConfig(
             width=tower["hidden_size"],
+            mlp_width=tower["intermediate_size"],
+            output_width=config["text_config"]["hidden_size"],
             blocks=tower["num_hidden_layers"],
             heads=tower["num_attention_heads"],
             norm_eps=tower.get("layer_norm_eps", 1e-6),

@@ -1,57 +1,103 @@
 """Turns a request's tokens into the pieces of its answer."""
 
 import codecs
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from vlm_server.output.reply import ReplyFormat, ReplyParser
 from vlm_server.output.stop_strings import StopStrings
+from vlm_server.output.tool_call import Delta
 from vlm_server.output.vocabulary import Vocabulary
-from vlm_server.types.request import FinishReason, Progress, Request
+from vlm_server.types.errors import RequestError
+from vlm_server.types.request import Progress, Request, Sampled
+
+Ending = Literal["stop", "length", "tool_calls"]
 
 
 class Logprob(NamedTuple):
+    token_id: int
     token: bytes
     value: float
 
 
 class Usage(NamedTuple):
-    prompt_tokens: int
-    image_tokens: int
-    cached_tokens: int
-    completion_tokens: int
+    prompt_tokens: int = 0
+    image_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 class Piece(NamedTuple):
     """What one token adds. Its text may be empty, or include text that was held back."""
 
+    choice: int
     token_id: int
     text: str
+    deltas: list[Delta]  # the same text, sorted into thought, content and calls
     logprobs: list[Logprob]  # the token's own, then the likeliest tokens'; empty unless asked for
-    finish_reason: FinishReason | None
-    usage: Usage  # so far
+    prompt_logprobs: list[list[Logprob]]  # in the first piece, for each token but the first
+    finish_reason: Ending | None
+    stop_reason: str | None  # the stop string that ended it
+    usage: Usage  # of this choice, so far
+    admitted_at: float
+
+    @property
+    def is_first(self) -> bool:
+        return self.usage.completion_tokens == 1
 
 
 class Answer:
-    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
-        sampling = request.sampling
-        self._vocabulary = vocabulary
+    def __init__(
+        self, request: Request, vocabulary: Vocabulary, form: ReplyFormat | None, choice: int = 0
+    ) -> None:
+        self._sampling = sampling = request.sampling
+        self._vocabulary, self._choice = vocabulary, choice
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
         self._skipped = vocabulary.special_ids if sampling.skip_special_tokens else frozenset()
-        self._shows_stop = sampling.include_stop_str_in_output
+        self._parser = ReplyParser(form or ReplyFormat())
         self._prompt_counts = len(request.prompt.token_ids), request.prompt.image_tokens
-        self._tokens = 0
+        self._tokens = self._reasoning_tokens = 0
 
     def add(self, progress: Progress) -> Piece:
-        token_id, logprobs = progress.sampled
-        bytes_of, last = self._vocabulary.bytes_of, progress.finish_reason is not None
-        ends_silently = progress.finish_reason == "stop" and not self._shows_stop
-        data = b"" if ends_silently or token_id in self._skipped else bytes_of(token_id)
-        text = self._stops.feed(self._utf8.decode(data, last), last)
+        if (ending := progress.finish_reason) == "grammar_failed":
+            raise RequestError(
+                "the grammar is too complex to follow, or does not suit the tokenizer"
+            )
+        token_id, parser, stops = progress.sampled.token_id, self._parser, self._stops
+        ends_silently = ending == "stop" and not self._sampling.include_stop_str_in_output
+        shown = not ends_silently and token_id not in self._skipped
+        text = self._utf8.decode(self._vocabulary.bytes_of(token_id) * shown, bool(ending))
         self._tokens += 1
+        if self._tokens > self._sampling.min_tokens:
+            text = stops.feed(text, bool(ending))
+        was_thinking = parser.thinking
+        deltas = parser.feed(text, last=bool(ending or stops.found))
+        self._reasoning_tokens += was_thinking or parser.thinking
+
+        finish: Ending | None = "stop" if stops.found or parser.done else ending
+        counts = progress.cached_tokens, self._tokens, self._reasoning_tokens
         return Piece(
+            self._choice,
             token_id,
             text,
-            [Logprob(bytes_of(candidate), value) for candidate, value in logprobs],
-            "stop" if self._stops.found else progress.finish_reason,
-            Usage(*self._prompt_counts, progress.cached_tokens, self._tokens),
+            deltas,
+            self._logprobs(progress.sampled),
+            list(map(self._logprobs, progress.scored_prompt)),
+            "tool_calls" if finish == "stop" and parser.calls else finish,
+            stops.found,
+            Usage(*self._prompt_counts, *counts),
+            progress.admitted_at,
         )
+
+    def _logprobs(self, sampled: Sampled) -> list[Logprob]:
+        return [Logprob(n, self._vocabulary.bytes_of(n), value) for n, value in sampled.logprobs]
+
+
+def total_usage(latest: dict[int, Piece], choices_per_prompt: int) -> Usage:
+    """From each choice's latest piece. A prompt counts once, however many choices it has."""
+    usages = (
+        piece.usage if choice % choices_per_prompt == 0 else Usage(0, 0, 0, *piece.usage[3:])
+        for choice, piece in latest.items()
+    )
+    return Usage(*map(sum, zip(*usages, strict=True)))

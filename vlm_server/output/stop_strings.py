@@ -8,7 +8,7 @@ class StopStrings:
         self._stops = stops
         self._keep_stop = keep_stop
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def feed(self, piece: str, last: bool) -> str:
         """The text that is now known to come before any stop."""
@@ -16,8 +16,8 @@ class StopStrings:
         # The stop that is complete first counts, however the text was cut into pieces.
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
-            self.found = True
             end, start = min(matches)
+            self.found = text[start:end]
             return text[: end if self._keep_stop else start]
         safe = len(text) if last else self._first_possible_stop(text)
         self._held = text[safe:]

@@ -1,124 +1,183 @@
-"""Builds a prompt from a chat. Tokens are counted, and the chat refused, before any resizing."""
+"""Builds prompts from chats, raw text or token ids. Nothing slow runs on the event loop."""
 
-import hashlib
-from collections.abc import Iterator
+import asyncio
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
-from vlm_server.encoders import patches
-from vlm_server.encoders.geometry import Layout
+from vlm_server.encoders.geometry import Geometry
+from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.deployment import Deployment
-from vlm_server.prompt.images import Picture
-from vlm_server.prompt.template import ChatTemplate, Message
+from vlm_server.prompt.draft import Draft
+from vlm_server.prompt.figures import Figure, check_counts, lay_out
+from vlm_server.prompt.media import sources
+from vlm_server.prompt.messages import Attachment, Chat, Message, attachments, normalised
+from vlm_server.prompt.template import ChatTemplate
 from vlm_server.prompt.tokenizer import GuardedTokenizer
-from vlm_server.text_decoder.positions import prompt_positions
+from vlm_server.settings.settings import ProcessorOptions, Settings
 from vlm_server.types.errors import RequestError, StartError
-from vlm_server.types.request import Prompt, Span
+from vlm_server.types.request import Prompt
 
 # Longer text is refused without tokenising it. Prose has about four.
 MAX_CHARACTERS_PER_TOKEN = 64
+DECODERS = 2  # threads, each of which may hold a whole picture. Text never waits for them.
 
 
 class PromptBuilder:
-    def __init__(self, deployment: Deployment, tokenizer: GuardedTokenizer) -> None:
-        self._model = deployment.architecture
-        self._context = deployment.limits.context
-        self._max_images = deployment.max_images
-        self._tokenizer = tokenizer
-        self._template = ChatTemplate(deployment.checkpoint, tokenizer.trust)
-        placeholder = self._model.geometry.placeholder
-        if (placeholder_id := tokenizer.special_id(placeholder)) is None:
-            raise StartError(f"the tokenizer has no special token {placeholder}")
-        self._placeholder, self._placeholder_id = tokenizer.trust(placeholder), placeholder_id
+    def __init__(
+        self,
+        deployment: Deployment,
+        settings: Settings,
+        tokenizer: GuardedTokenizer,
+        tokenizer_files: Checkpoint,
+    ) -> None:
+        self.template = ChatTemplate(tokenizer_files, tokenizer)
+        self._model, self._context = deployment.architecture, deployment.limits.context
+        self._settings, self._tokenizer = settings, tokenizer
+        self._decoders = ThreadPoolExecutor(DECODERS, "pixels")
+        geometry = self._model.geometry
+        placeholders = geometry.placeholders if geometry else ()
+        self._placeholder_ids = set(map(tokenizer.special_id, placeholders))
+        if None in self._placeholder_ids:
+            raise StartError(f"the tokenizer lacks one of {', '.join(placeholders)}")
+        markers = geometry.markers if geometry else {}
+        self._markers = {kind: tokenizer.trust(marker) for kind, marker in markers.items()}
+        self._any_marker = re.compile("|".join(map(re.escape, self._markers.values())) or "(?!)")
 
-    def build(self, messages: list[Message], cache_salt: str | None = None) -> Prompt:
-        """`messages` are in OpenAI's shape."""
-        messages, urls = _lift_images(messages)
-        if len(urls) > self._max_images:
-            cause = (
-                f"{len(urls)} images, and this server takes at most {self._max_images} a request"
-            )
-            raise RequestError(cause, "messages")
-        texts = self._texts_around_images(messages, len(urls))
-        if sum(map(len, texts)) > self._context * MAX_CHARACTERS_PER_TOKEN:
-            raise self._overflow(f"{sum(map(len, texts))} characters")
-        pictures = [Picture(url, param) for param, url in urls.items()]
-        layouts = [self._layout(picture) for picture in pictures]
-        token_ids, offsets = self._tokenise(texts, layouts)
-        if len(token_ids) >= self._context:
-            raise self._overflow(f"{len(token_ids)} tokens")
+    async def from_chat(self, chat: Chat) -> Draft:
+        messages = await asyncio.to_thread(normalised, chat)
+        figures = await self._figures(attachments(messages), chat.media_options)
 
-        salt = hashlib.sha256((cache_salt or "").encode(errors="surrogatepass")).digest()
-        spans = tuple(self._spans(pictures, layouts, iter(offsets), salt))
-        planar = spans if self._model.decoder.mrope_sections else ()
-        positions = prompt_positions(len(token_ids), ((s.offset, *s.grid.merged) for s in planar))
-        return Prompt(np.array(token_ids, np.int32), positions, spans, salt)
+        def draft() -> Draft:
+            text = self._render(messages, figures, chat)
+            return self._draft(text, figures, chat.cache_salt, chat.param, add_special_tokens=False)
 
-    def _texts_around_images(self, messages: list[Message], images: int) -> list[str]:
-        texts = self._template.render(messages).split(self._placeholder)
-        if len(texts) != images + 1:
-            raise RequestError(
-                f"the model's chat template shows {len(texts) - 1} of the {images} images; "
-                "send images in user messages",
-                "messages",
-            )
-        return texts
+        return await asyncio.to_thread(draft)
 
-    def _layout(self, picture: Picture) -> Layout:
-        try:
-            return self._model.geometry.layout(*picture.size)
-        except ValueError as error:
-            raise RequestError(str(error), picture.param) from error
+    async def from_text(
+        self,
+        text: str,
+        media: Sequence[Attachment] = (),
+        options: ProcessorOptions | None = None,
+        cache_salt: str | None = None,
+        add_special_tokens: bool = True,
+    ) -> Draft:
+        """Special tokens in raw text are control tokens, and each marker stands for one medium."""
+        self._check_characters(text, "prompt")
+        figures = await self._figures(list(media), options or ProcessorOptions())
 
-    def _tokenise(self, texts: list[str], layouts: list[Layout]) -> tuple[list[int], list[int]]:
-        """The prompt's token ids, and the offset of each view among them."""
-        markups = [self._tokenizer.trust(layout.markup) for layout in layouts]
-        text = "".join(text + markup for text, markup in zip(texts, [*markups, ""], strict=True))
-        grids = (grid for layout in layouts for grid in layout.grids)
+        def draft() -> Draft:
+            trusted = self._tokenizer.trust(text)
+            if figures and (markers := len(self._any_marker.findall(trusted))) != len(figures):
+                raise RequestError(
+                    f"has {markers} image markers for {len(figures)} images", "prompt"
+                )
+            return self._draft(trusted, figures, cache_salt, "prompt", add_special_tokens)
+
+        return await asyncio.to_thread(draft)
+
+    def from_ids(self, token_ids: Sequence[int], cache_salt: str | None = None) -> Draft:
+        self.check_ids(token_ids, "prompt")
+        return Draft(list(token_ids), cache_salt)
+
+    def check_ids(self, token_ids: Sequence[int], param: str) -> None:
+        vocab_size = self._model.decoder.vocab_size
+        if len(token_ids) and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+            raise RequestError(f"token ids must be from 0 to {vocab_size - 1}", param)
+
+    def check_fits(self, draft: Draft, param: str) -> None:
+        if len(draft.token_ids) >= self._context:
+            raise self._overflow(f"{len(draft.token_ids)} tokens", param)
+        if not draft.token_ids:
+            raise RequestError("must not be empty", param)
+        self.check_ids(draft.token_ids, param)  # a tokenizer may have more tokens than its model
+
+    async def finish(self, draft: Draft, param: str) -> Prompt:
+        self.check_fits(draft, param)
+        if not draft.figures:
+            return draft.finish(self._model)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._decoders, draft.finish, self._model)
+
+    async def _figures(self, media: list[Attachment], options: ProcessorOptions) -> list[Figure]:
+        if not media:
+            return []
+        if self._model.geometry is None:
+            raise RequestError("this is a text model, and takes no images or video", media[0].param)
+        limits = self._settings.limit_mm_per_prompt
+        check_counts(media, limits)
+        geometry = _narrowed(self._model.geometry, options)
+        loaded = await sources.load(media, self._settings)
+        return await asyncio.to_thread(lay_out, loaded, geometry, limits, self._context)
+
+    def _render(self, messages: list[Message], figures: list[Figure], chat: Chat) -> str:
+        def render(shown: list[Figure]) -> tuple[str, bool]:
+            text = self.template.render([_showing(message, shown) for message in messages], chat)
+            return text, self._any_marker.findall(text) == [self._markers[f.kind] for f in shown]
+
+        text, complete = render(figures)
+        if not complete:
+            lost = next((f.param for f in figures if not render([f])[1]), chat.param)
+            cause = "the model's chat template would drop this; send it in a user message"
+            raise RequestError(cause, lost)
+        return text
+
+    def _draft(
+        self,
+        text: str,
+        figures: list[Figure],
+        salt: str | None,
+        param: str,
+        add_special_tokens: bool,
+    ) -> Draft:
+        self._check_characters(self._tokenizer.plain(text), param)
+        if not figures:
+            return Draft(self._tokenizer.encode(text, param, add_special_tokens), salt)
+        # The markup is tokenised with the text around it, since their newlines can merge.
+        markups = (self._tokenizer.trust(figure.layout.markup) for figure in figures)
+        text = self._any_marker.sub(lambda _: next(markups), text)
+        grids = (grid for figure in figures for grid in figure.layout.grids)
         token_ids: list[int] = []
         offsets = []
-        for token_id in self._tokenizer.encode(text):
-            if token_id == self._placeholder_id:
-                offsets.append(len(token_ids))
-                token_ids += [token_id] * next(grids).tokens
-            else:
+        for token_id in self._tokenizer.encode(text, param, add_special_tokens):
+            if token_id not in self._placeholder_ids:
                 token_ids.append(token_id)
-        return token_ids, offsets
+            elif grid := next(grids, None):
+                offsets.append(len(token_ids))
+                token_ids += [token_id] * grid.tokens
+            else:
+                raise RequestError("has a placeholder token outside any marker", param)
+        return Draft(token_ids, salt, tuple(figures), tuple(offsets))
 
-    def _spans(
-        self, pictures: list[Picture], layouts: list[Layout], offsets: Iterator[int], salt: bytes
-    ) -> Iterator[Span]:
-        for picture, layout in zip(pictures, layouts, strict=True):
-            views = self._model.geometry.views(picture.pixels(), layout)
-            for view, grid in zip(views, layout.grids, strict=True):
-                pixels = np.ascontiguousarray(
-                    patches.cut(view, grid, self._model.vision.patch_size)
-                )
-                digest = hashlib.sha256(salt + repr(grid).encode())
-                digest.update(pixels.data)
-                yield Span(next(offsets), grid, digest.digest(), pixels)
+    def _check_characters(self, text: str, param: str) -> None:
+        if len(text) > self._context * MAX_CHARACTERS_PER_TOKEN:
+            raise self._overflow(f"{len(text)} characters", param)
 
-    def _overflow(self, size: str) -> RequestError:
+    def _overflow(self, size: str, param: str) -> RequestError:
         # Client frameworks match this opening and this code.
         return RequestError(
             f"This model's maximum context length is {self._context} tokens, with at least one "
-            f"for the answer. The messages hold {size}.",
-            "messages",
+            f"for the answer. The prompt holds {size}.",
+            param,
             "context_length_exceeded",
         )
 
 
-def _lift_images(messages: list[Message]) -> tuple[list[Message], dict[str, str]]:
-    """The messages as templates expect them, and each image's URL by its place in the request."""
-    lifted, urls = [], {}
-    for number, message in enumerate(messages):
-        content = message.get("content") or ""
-        if not isinstance(content, str):
-            content = list(content)
-            for index, part in enumerate(content):
-                if part["type"] == "image_url":
-                    urls[f"messages[{number}].content[{index}]"] = part["image_url"]["url"]
-                    content[index] = {"type": "image"}
-        role = "system" if message["role"] == "developer" else message["role"]
-        lifted.append(message | {"role": role, "content": content})
-    return lifted, urls
+def _narrowed(geometry: Geometry, options: ProcessorOptions) -> Geometry:
+    try:
+        return geometry.narrowed(options.model_dump(include={*geometry.options}, exclude_none=True))
+    except ValueError as error:
+        raise RequestError(str(error), "mm_processor_kwargs") from None
+
+
+def _showing(message: Message, figures: list[Figure]) -> Message:
+    """With a template's part for each of the figures that stem from its attachments."""
+    if isinstance(message["content"], str):
+        return message
+    parts = []
+    for part in message["content"]:
+        if isinstance(part, Attachment):
+            parts += [{"type": figure.kind} for figure in figures if figure.param == part.param]
+        else:
+            parts.append(part)
+    return message | {"content": parts}

@@ -19,6 +19,7 @@ class GuardedTokenizer:
         added = tokenizer.get_added_tokens_decoder()
         specials = {token_id: token for token_id, token in added.items() if token.special}
         self._ids = {token.content: token_id for token_id, token in specials.items()}
+        self._specials = {token_id: text for text, token_id in self._ids.items()}
         self._aliases = {text: f"<{secret}:{token_id}>" for text, token_id in self._ids.items()}
         self._spellings = re.compile("|".join(map(re.escape, sorted(self._ids, key=len)[::-1])))
         tokenizer.add_tokens(
@@ -27,7 +28,7 @@ class GuardedTokenizer:
                     self._aliases[token.content],
                     lstrip=token.lstrip,
                     rstrip=token.rstrip,
-                    normalized=False,
+                    normalized=token.normalized,
                 )
                 for token in specials.values()
             ]
@@ -39,20 +40,27 @@ class GuardedTokenizer:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
+        self._alias = re.compile(rf"<{secret}:(\d+)>")
 
     def special_id(self, token: str) -> int | None:
         return self._ids.get(token)
 
     def trust(self, text: str) -> str:
         """`text` with its special tokens spelled so that `encode` takes them as such."""
-        return self._spellings.sub(lambda match: self._aliases[match[0]], text)
+        return self._spellings.sub(lambda match: self._aliases.get(match[0], ""), text)
 
-    def encode(self, text: str) -> list[int]:
+    def plain(self, text: str) -> str:
+        """Undoes `trust`. No alias may reach a user."""
+        return self._alias.sub(lambda match: self._specials[int(match[1])], text)
+
+    def encode(self, text: str, param: str, add_special_tokens: bool = False) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             cause = "the text holds half of a surrogate pair, as when an emoji is cut in two"
-            raise RequestError(cause, "messages") from None
+            raise RequestError(cause, param) from None
         # Only the batch call lets go of the GIL.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        (encoding,) = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
         return [self._real_ids.get(token_id, token_id) for token_id in encoding.ids]

@@ -1,11 +1,14 @@
 """Turns hidden states into tokens with the head's graphs."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from vlm_server.kernels.backend import Controls, Sampling
 from vlm_server.kernels.memory import lazy_zeros
+from vlm_server.runner.tally import Tally
 from vlm_server.settings.buckets import Buckets, fit
 from vlm_server.text_decoder.decoder import Decoder
 from vlm_server.types.request import Sampled
@@ -13,12 +16,14 @@ from vlm_server.types.step import Draw
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 PENALTY_RANGE = (1e-10, 1e10)  # likewise
+MASKS_BY_BYTE = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
 class HeadGraphs:
-    def __init__(self, decoder: Decoder, buckets: Buckets) -> None:
-        self._sizes = buckets.head
-        most, self._vocab = buckets.head[-1], decoder.head.outputs
+    def __init__(self, decoder: Decoder, buckets: Buckets, tally: Tally) -> None:
+        self._tally = tally
+        self._sizes = buckets.decode
+        most, self._vocab = buckets.decode[-1], decoder.config.vocab_size
         hidden = torch.zeros(most, decoder.head.inputs, dtype=decoder.ops.activation_dtype)
         # Between steps `bias` and `seen` are all zero, so a row without penalties costs nothing.
         sampling = Sampling(
@@ -36,8 +41,14 @@ class HeadGraphs:
             for size, inputs in self._inputs.items()
         }
 
-    def sample(self, draws: list[tuple[Tensor, Draw]]) -> list[Sampled]:
+    def sample(self, draws: list[tuple[Tensor, Draw]]) -> Iterator[Sampled]:
+        most = self._sizes[-1]
+        for first in range(0, len(draws), most):
+            yield from self._run(draws[first : first + most])
+
+    def _run(self, draws: list[tuple[Tensor, Draw]]) -> list[Sampled]:
         size = fit(self._sizes, len(draws))
+        self._tally.count("head", size, len(draws))
         hidden, sampling = self._inputs[size]
         torch.stack([state for state, _ in draws], out=hidden[: len(draws)])
         controls = [self._prepare(row, draw) for row, (_, draw) in enumerate(draws)]
@@ -58,11 +69,21 @@ class HeadGraphs:
     def _prepare(self, row: int, draw: Draw) -> Controls:
         """Writes the row's penalties, and gives its controls."""
         params = draw.sampling
-        if repeats := params.repetition_penalty != 1:
+        wanted = 0 if draw.logprobs is None else 1 + draw.logprobs
+        if draw.forced_token is not None:
+            return Controls(wanted_logprobs=wanted, forced_token=draw.forced_token)
+        bias, barred = self._bias[row], [n for n in draw.barred_ids if 0 <= n < self._vocab]
+        if draw.allowed is not None:
+            bits = np.frombuffer(draw.allowed, np.uint8)
+            bias[:] = MASKS_BY_BYTE.take(bits, 0).ravel()[: self._vocab]
+        if draw.history is not None:
             self._seen[row, draw.history] = 1
-        if counts := bool(params.presence_penalty or params.frequency_penalty):
             ids, times = np.unique(draw.history[draw.prompt_length :], return_counts=True)
-            self._bias[row, ids] = -params.presence_penalty - params.frequency_penalty * times
+            bias[ids] -= params.presence_penalty + params.frequency_penalty * times
+        if params.logit_bias:
+            bias[list(params.logit_bias)] += list(params.logit_bias.values())
+        if barred:
+            bias[barred] = -np.inf
         greedy = params.temperature < GREEDY_BELOW or params.top_k == 1
         return Controls(
             temperature=0 if greedy else params.temperature,
@@ -73,6 +94,6 @@ class HeadGraphs:
             repetition_penalty=min(
                 max(params.repetition_penalty, PENALTY_RANGE[0]), PENALTY_RANGE[1]
             ),
-            has_penalties=repeats or counts,
-            wanted_logprobs=0 if params.logprobs is None else 1 + params.logprobs,
+            has_penalties=bool(params.has_penalties or params.logit_bias or barred or draw.allowed),
+            wanted_logprobs=wanted,
         )

@@ -1,51 +1,92 @@
-"""Carries out a step plan."""
+"""Carries out one rank's part of a step plan."""
 
-import logging
+from collections.abc import Callable
+from functools import cache
+from itertools import islice
 
+import torch
 from torch import Tensor
 
 from vlm_server.encoders.tower import Tower
-from vlm_server.families.deployment import Deployment
+from vlm_server.families.deployment import Deployment, Precision
 from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.weights import WeightReader
 from vlm_server.runner.head import HeadGraphs
+from vlm_server.runner.rank import Rank
+from vlm_server.runner.tally import Tally
 from vlm_server.runner.text import TextGraphs
 from vlm_server.runner.vision import VisionGraphs
 from vlm_server.text_decoder.decoder import Decoder
 from vlm_server.types.request import Sampled
-from vlm_server.types.step import StepPlan
-
-log = logging.getLogger(__name__)
+from vlm_server.types.step import StepPlan, View
 
 
 class Runner:
-    def __init__(self, deployment: Deployment, backend: Backend) -> None:
+    def __init__(
+        self, deployment: Deployment, rank: Rank, make_backend: Callable[[str], Backend]
+    ) -> None:
         """Reads the weights and compiles every graph. Nothing is compiled later."""
         model, limits, buckets = deployment.architecture, deployment.limits, deployment.buckets
-        weights = WeightReader(deployment.checkpoint.weight_files(), backend)
-        decoder = Decoder(model.decoder, backend, weights)
-        self.vision = VisionGraphs(Tower(model.vision, backend, weights), limits, buckets)
-        self.text = TextGraphs(decoder, model.decoder, limits, buckets, len(model.vision.mergers))
-        self.head = HeadGraphs(decoder, buckets)
-        self.features: dict[bytes, list[Tensor]] = {}  # by digest; the scheduler says what stays
+        mesh, backend_for = deployment.mesh, cache(make_backend)
 
-        log.info("Back end: %s, %s", backend.name, deployment.dtype)
-        log.info("Vision graphs, by patches: %s", _listed(buckets.vision))
-        log.info("Prefill graphs, by tokens: %s", _listed(buckets.prefill))
-        log.info("Decode graphs, by sequences: %s", _listed(buckets.decode))
-        log.info("Prefill and decode, each by context: %s", _listed(self.text.contexts))
-        log.info("Head graphs, by rows: %s", _listed(buckets.head))
-        log.info("KV cache: %d pages of %d tokens", limits.pages - 1, limits.page_size)
+        def weights(degree: int, precision: Precision) -> WeightReader:
+            shard = rank.shard(degree, precision.reduce_dtype)
+            files = deployment.checkpoint.weight_files()
+            return WeightReader(files, backend_for(precision.dtype), shard)
 
-    def run(self, plan: StepPlan) -> list[Sampled]:
-        """One result for each chunk that has a draw, in the plan's order."""
+        self.tally = Tally()
+        self._rank, self._buckets, self._step_patches = rank, buckets, limits.step_patches
+        self._mergers = len(model.vision.mergers) if model.vision else 0
+        self._width = model.decoder.width
+        self.backends = [backend_for(deployment.text.dtype), backend_for(deployment.vision.dtype)]
+        self.features: dict[bytes, Tensor] = {}  # [mergers, tokens, width], by digest
+        if model.vision and mesh.encoder_of(rank.index) is not None:
+            tower = Tower(model.vision, weights(mesh.vision, deployment.vision))
+            self.vision = VisionGraphs(tower, limits, buckets)
+        if mesh.has_decoder(rank.index):
+            decoder = Decoder(model.decoder, weights(mesh.text, deployment.text))
+            self.text = TextGraphs(decoder, limits, buckets, self._mergers, self.tally)
+            self.head = HeadGraphs(decoder, buckets, self.tally)
+
+    def run(self, plan: StepPlan) -> list[list[Sampled]]:
+        """For each chunk, what its draws gave."""
+        encoded = {}
+        if plan.encode:
+            with self.tally.timing("encoder_seconds"):
+                encoded = self._encode(plan.encode)
+        if not self._rank.mesh.has_decoder(self._rank.index):
+            return []
         for digest in plan.evict:
             del self.features[digest]
-        self.features.update(self.vision.encode(plan.encode))
-        last_rows = self.text.forward(plan.chunks, self.features)
-        draws = [(last_rows[chunk.request_id], chunk.draw) for chunk in plan.chunks if chunk.draw]
-        return self.head.sample(draws) if draws else []
+        self.features |= encoded
+        states = self.text.forward(plan.chunks, self.features)
+        draws = [
+            pair
+            for chunk in plan.chunks
+            for pair in zip(states[chunk.request_id], chunk.draws, strict=True)
+        ]
+        sampled = self.head.sample(draws)
+        return [list(islice(sampled, len(chunk.draws))) for chunk in plan.chunks]
+
+    def _encode(self, views: list[View]) -> dict[bytes, Tensor]:
+        mesh = self._rank.mesh
+        shares, own = _deal(views, mesh.encoders), mesh.encoder_of(self._rank.index)
+        encoded = {} if own is None else self.vision.encode(shares[own])
+        for encoder, share in enumerate(shares):
+            patches = [view.grid.patches for view in share]
+            for size, rows in self._buckets.vision_runs(patches, self._step_patches):
+                self.tally.count("vision", size, rows)
+            for digest, grid, _ in share:
+                if encoder != own:
+                    shape = self._mergers, grid.tokens, self._width
+                    encoded[digest] = torch.empty(shape, dtype=self.backends[1].activation_dtype)
+                self._rank.spread(encoded[digest], encoder)
+        return encoded
 
 
-def _listed(sizes: tuple[int, ...]) -> str:
-    return " ".join(map(str, sizes))
+def _deal(views: list[View], encoders: int) -> list[list[View]]:
+    """The largest first, each to the encoder with the least to do."""
+    shares: list[list[View]] = [[] for _ in range(encoders)]
+    for view in sorted(views, key=lambda view: -view.grid.patches):
+        min(shares, key=lambda share: sum(other.grid.patches for other in share)).append(view)
+    return shares

@@ -9,84 +9,91 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.memory import lazy_zeros
+from vlm_server.runner.tally import Tally
 from vlm_server.settings.buckets import Buckets, fit
 from vlm_server.settings.limits import Limits
-from vlm_server.text_decoder.config import DecoderConfig
 from vlm_server.text_decoder.decoder import Batch, Decoder
 from vlm_server.text_decoder.positions import AXES
 from vlm_server.types.step import PADDING_PAGE, Chunk
 
-Features = Mapping[bytes, list[Tensor]]
+Features = Mapping[bytes, Tensor]
 
 
 class TextGraphs:
     """Prefill takes many tokens of one sequence; decode takes one token of many."""
 
     def __init__(
-        self,
-        decoder: Decoder,
-        config: DecoderConfig,
-        limits: Limits,
-        buckets: Buckets,
-        additions: int,
+        self, decoder: Decoder, limits: Limits, buckets: Buckets, additions: int, tally: Tally
     ) -> None:
-        ops = decoder.ops
+        self._tally = tally
+        ops, config = decoder.ops, decoder.config
         self._buckets = buckets
+        self._contexts = buckets.contexts(ops.pads_context)
         self._page_size = limits.page_size
-        self._additions = additions
-        self._zeros = partial(torch.zeros, dtype=ops.activation_dtype)
-        self._width = config.width
-        self.contexts = buckets.context if ops.pads_context else buckets.context[-1:]
+        self._own_vocab = decoder.own_vocab
+        # All zero between runs, so rows of text cost nothing.
+        shape = additions, buckets.prefill[-1], config.width
+        self._additions = lazy_zeros(*shape, dtype=ops.activation_dtype)
+        kv_heads = config.kv_heads_per_rank(decoder.shard.count)
         caches = [
-            ops.new_kv_cache(limits.pages, config.kv_heads, limits.page_size, config.head_dim)
+            ops.new_kv_cache(limits.pages, kv_heads, limits.page_size, config.head_dim)
             for _ in range(config.layers)
         ]
-        forward = partial(decoder.forward, caches)
-        self._prefill: dict[tuple[int, int], Graph] = {}
-        self._decode: dict[tuple[int, int], Graph] = {}
-        for context in self.contexts:
-            for size in buckets.prefill:
-                given = [self._zeros(size, self._width, device="meta") for _ in range(additions)]
-                batch = self._batch([], 1, size, context)
-                self._prefill[size, context] = ops.compile(forward, batch, *given)
-            for size in buckets.decode:
-                self._decode[size, context] = ops.compile(
-                    forward, self._batch([], size, 1, context)
-                )
 
-    def forward(self, chunks: list[Chunk], features: Features) -> dict[int, Tensor]:
-        """The hidden state of each chunk's last token, by request."""
-        last_rows, singles = {}, []
+        def compiled(sequences: int, tokens: int, context: int, *additions: Tensor) -> Graph:
+            batch = self._batch([], sequences, tokens, context)
+            return ops.compile(partial(decoder.forward, caches), batch, *additions)
+
+        self._prefill = {
+            (size, context): compiled(1, size, context, *self._additions[:, :size])
+            for size, context in buckets.prefill_shapes(ops.pads_context)
+        }
+        self._decode = {
+            (size, context): compiled(size, 1, context)
+            for size, context in buckets.decode_shapes(ops.pads_context)
+        }
+
+    def forward(self, chunks: list[Chunk], features: Features) -> dict[int, list[Tensor]]:
+        """By request, the hidden state for each of the chunk's draws."""
+        states: dict[int, list[Tensor]] = {}
+        singles = []
         for chunk in chunks:
             if len(chunk.token_ids) == 1 and not chunk.spans:
                 singles.append(chunk)
-            else:
-                last_rows[chunk.request_id] = self._run_prefill(chunk, features)
+                continue
+            rows = states[chunk.request_id] = []
+            for start, end in self._buckets.prefill_pieces(chunk.start, chunk.end):
+                hidden = self._run_prefill(chunk.piece(start, end), features)
+                rows += hidden[max(0, chunk.end - len(chunk.draws) - start) : end - start].clone()
         if singles:
             hidden = self._run_decode(singles)
-            last_rows.update((chunk.request_id, hidden[row]) for row, chunk in enumerate(singles))
-        return last_rows
+            for row, chunk in enumerate(singles):
+                states[chunk.request_id] = [hidden[row]] * len(chunk.draws)
+        return states
 
     def _run_decode(self, chunks: list[Chunk]) -> Tensor:
         size = fit(self._buckets.decode, len(chunks))
-        context = fit(self.contexts, max(chunk.end for chunk in chunks))
+        context = fit(self._contexts, max(chunk.end for chunk in chunks))
+        self._tally.count("decode", size, len(chunks))
         batch = self._batch(chunks, size, 1, context)
         hidden: Tensor = self._decode[size, context](batch, filled=(len(chunks), size))
         return hidden
 
     def _run_prefill(self, chunk: Chunk, features: Features) -> Tensor:
         count = len(chunk.token_ids)
-        size, context = fit(self._buckets.prefill, count), fit(self.contexts, chunk.end)
-        batch = self._batch([chunk], 1, size, context)
-        additions = [self._zeros(size, self._width) for _ in range(self._additions)]
+        size, context = fit(self._buckets.prefill, count), fit(self._contexts, chunk.end)
+        self._tally.count("prefill", size, count)
+        batch, additions = self._batch([chunk], 1, size, context), self._additions[:, :size]
         for span in chunk.spans:
             first, last = max(span.offset, chunk.start), min(span.end, chunk.end)
             rows = slice(first - chunk.start, last - chunk.start)
             batch.token_shares[rows] = 0
-            for addition, source in zip(additions, features[span.digest], strict=True):
-                addition[rows] = source[first - span.offset : last - span.offset]
+            additions[:, rows] = features[span.digest][:, first - span.offset : last - span.offset]
         hidden: Tensor = self._prefill[size, context](batch, *additions, filled=(count, size))
-        return hidden[count - 1]
+        if chunk.spans:
+            additions[:, :count] = 0
+        return hidden
 
     def _batch(self, chunks: list[Chunk], sequences: int, tokens: int, context: int) -> Batch:
         page_size, rows = self._page_size, sequences * tokens
@@ -105,5 +112,7 @@ class TextGraphs:
             token_ids[own, 0] = chunk.token_ids
             positions[own] = chunk.positions
             starts[index] = chunk.start
-        arrays = token_ids, np.ones((rows, 1), np.float32), positions, slots, page_table, starts
+        token_ids -= self._own_vocab.start
+        held = (token_ids >= 0) & (token_ids < self._own_vocab.length)
+        arrays = token_ids * held, held.astype(np.float32), positions, slots, page_table, starts
         return Batch(*map(torch.from_numpy, arrays))

@@ -1,6 +1,5 @@
 """Packs views into buckets and runs the tower's graphs over them."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +9,10 @@ from torch import Tensor
 from vlm_server.encoders import patches
 from vlm_server.encoders.tower import Patches, Tower
 from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.settings.buckets import Buckets, fit
 from vlm_server.settings.limits import Limits
-from vlm_server.types.request import Span
+from vlm_server.types.step import View
 
 
 class Stages(NamedTuple):
@@ -24,23 +24,23 @@ class Stages(NamedTuple):
 class VisionGraphs:
     def __init__(self, tower: Tower, limits: Limits, buckets: Buckets) -> None:
         self._tower = tower
-        self._sizes = buckets.vision
-        self._pack_size = min(limits.step_patches, buckets.vision[-1])
+        self._buckets, self._sizes = buckets, buckets.vision
+        self._step_patches = limits.step_patches
         self._stages = {size: self._compile(size) for size in self._sizes}
 
-    def encode(self, spans: list[Span]) -> Iterator[tuple[bytes, list[Tensor]]]:
-        """Each view's digest and features: [tokens, width] from each merger."""
-        for pack in _packs(spans, self._pack_size):
-            merged = self._run(pack)
-            first = 0
-            for span in pack:
-                last = first + span.grid.tokens
-                yield span.digest, [features[first:last].clone() for features in merged]
-                first = last
+    def encode(self, views: list[View]) -> dict[bytes, Tensor]:
+        """Each view's features by its digest: [mergers, tokens, width]."""
+        features = {}
+        for pack in self._buckets.packs([view.grid.patches for view in views], self._step_patches):
+            merged, first = self._run([views[index] for index in pack]), 0
+            for digest, grid, _ in (views[index] for index in pack):
+                features[digest] = torch.stack([x[first : first + grid.tokens] for x in merged])
+                first += grid.tokens
+        return features
 
-    def _run(self, pack: list[Span]) -> list[Tensor]:
+    def _run(self, pack: list[View]) -> list[Tensor]:
         tower = self._tower
-        rows = sum(span.grid.patches for span in pack)
+        rows = sum(view.grid.patches for view in pack)
         size = fit(self._sizes, rows)
         stages, filled, inputs = self._stages[size], (rows, size), self._inputs(pack, size)
         x, rotations = stages.embed(tower.stem, inputs, filled=filled)
@@ -52,16 +52,16 @@ class VisionGraphs:
                     merged[index] = stages.merges[index](tower.mergers[index], x, filled=filled)
         return [merged[index] for index in sorted(merged)]
 
-    def _inputs(self, pack: list[Span], size: int) -> Patches:
+    def _inputs(self, pack: list[View], size: int) -> Patches:
         config = self._tower.config
-        inputs = self._blank(size, "cpu")
+        inputs = self._blank(size)
         first = 0
-        for span in pack:
-            last = first + span.grid.patches
+        for view in pack:
+            last = first + view.grid.patches
             arrays = (
-                patches.normalise(span.patches, config),
-                *patches.position_mix(span.grid, config.position_table_side),
-                patches.coordinates(span.grid),
+                patches.normalise(view.patches, config),
+                *patches.position_mix(view.grid, config.position_table_side),
+                patches.coordinates(view.grid),
                 np.array([first, last]),
             )
             for tensor, array in zip(inputs, arrays, strict=True):
@@ -70,9 +70,9 @@ class VisionGraphs:
         inputs.bounds[first:] = torch.tensor([first, size])  # the padding is a view of its own
         return inputs
 
-    def _blank(self, size: int, device: str) -> Patches:
+    def _blank(self, size: int) -> Patches:
         def zeros(width: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(size, width, dtype=dtype, device=device)
+            return lazy_zeros(size, width, dtype=dtype)
 
         return Patches(
             values=zeros(self._tower.config.values_per_patch, self._tower.ops.activation_dtype),
@@ -84,7 +84,7 @@ class VisionGraphs:
 
     def _compile(self, size: int) -> Stages:
         tower, ops, config = self._tower, self._tower.ops, self._tower.config
-        inputs = self._blank(size, "meta")
+        inputs = self._blank(size)
         x = torch.empty(size, config.width, dtype=ops.activation_dtype, device="meta")
         rotations = torch.empty(size, config.width // config.heads, device="meta")
         return Stages(
@@ -98,16 +98,3 @@ class VisionGraphs:
             ),
             [ops.compile(tower.merge, merger, x) for merger in tower.mergers],
         )
-
-
-def _packs(spans: list[Span], pack_size: int) -> list[list[Span]]:
-    """First fit, largest first. A view above `pack_size` goes alone."""
-    packs: list[list[Span]] = []
-    for span in sorted(spans, key=lambda span: -span.grid.patches):
-        for pack in packs:
-            if sum(other.grid.patches for other in pack) + span.grid.patches <= pack_size:
-                pack.append(span)
-                break
-        else:
-            packs.append([span])
-    return packs

@@ -12,5 +12,6 @@ class Limits:
     pages: int  # with the padding page
     prefix_caching: bool = True
     chunked_prefill: bool = True
-    step_patches: int = 2048  # a step encodes no more, unless one view alone is larger
+    encoders: int = 1  # copies of the vision tower, which work side by side
+    step_patches: int = 2048  # for each encoder; a view alone may be larger
     encoder_cache_tokens: int = 8192

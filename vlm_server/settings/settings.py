@@ -1,22 +1,52 @@
-"""Every setting, declared once. Each is also a flag and a VLM_SERVER_* variable."""
+"""Every setting, declared once. Each is also a flag, an LLM keyword and a VLM_SERVER_* variable."""
 
-from typing import Literal, Self
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import (
+    DirectoryPath,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+
+from vlm_server.settings.keys import Keys, first_fault
+from vlm_server.settings.neuron_keys import AdditionalConfig, Dtype, DtypeOrAuto, Sizes
+from vlm_server.types.errors import StartError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+WITHOUT_EFFECT = (
+    "trust_remote_code",
+    "compiled_artifacts",
+    "optimization_level",
+    "async_scheduling",
+    "profiler_config",
+    "enable_auto_tool_choice",
+    "tool_call_parser",
+    "reasoning_parser",
+    "enable_prompt_tokens_details",
+)
 
 
-class MediaLimits(BaseModel, extra="forbid"):
+class MediaLimits(Keys):
     image: NonNegativeInt = 100
-    video: NonNegativeInt = 0  # vLLM's launch lines often set it
+    video: NonNegativeInt = 4
 
 
-class ProcessorOptions(BaseModel, extra="forbid"):
-    min_pixels: PositiveInt | None = None
-    max_pixels: PositiveInt | None = None
+Count = Annotated[int, Field(gt=0, lt=2**40)]
+
+
+class ProcessorOptions(Keys):
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
     do_image_splitting: bool | None = None
+    fps: float | None = Field(None, gt=0, le=1000)
+    num_frames: Count | None = None
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -25,46 +55,138 @@ class ProcessorOptions(BaseModel, extra="forbid"):
         return self
 
 
-class Settings(BaseSettings):
+class Settings(BaseSettings, Keys):
     model_config = SettingsConfigDict(
         env_prefix="VLM_SERVER_", frozen=True, use_attribute_docstrings=True
     )
 
     model: str = DEFAULT_MODEL
     """A name on the Hugging Face hub, or a folder of safetensors."""
+    tokenizer: str | None = None
+    """Where the tokenizer and the chat template are, if not with the model."""
     served_model_name: list[str] = []
     """The names that the API knows the model by. By default, the model as given."""
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on. 0 takes a free one."""
+
     device: Literal["auto", "cpu"] = "auto"
     """Where the model runs."""
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    dtype: DtypeOrAuto = "auto"
     """The type of the weights and KV cache. auto is bfloat16; float32 uses the reference ops."""
+    vision_dtype: DtypeOrAuto = "auto"
+    """The vision encoder's type. auto is the decoder's."""
+    reduce_dtype: Dtype | None = None
+    """The type in which the decoder's ranks sum their parts. By default the activations' own."""
+    vision_reduce_dtype: Dtype | None = None
+    """The same for the vision encoder."""
+    kv_cache_dtype: Literal["auto"] = "auto"
+    """The KV cache's type. auto is the decoder's."""
     cpu_kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "reference"] = "auto"
     """The instruction set to use. auto is the best that the processor has."""
+
+    tensor_parallel_size: PositiveInt = 1
+    """The ranks that split the decoder."""
+    vision_tensor_parallel_size: PositiveInt = 1
+    """The ranks that split each copy of the vision encoder."""
+    world_size: PositiveInt | None = None
+    """All ranks. By default the larger of the two degrees."""
+    data_parallel_size: PositiveInt = 1
+    """Must be 1."""
+
     max_model_len: int | None = Field(None, ge=2)
     """The most tokens in a prompt and its answer. By default the model's limit, up to 32,768."""
     max_num_seqs: PositiveInt = 32
     """The most requests that run at once. Others wait."""
-    max_num_batched_tokens: PositiveInt = 512
-    """The most tokens computed in one step. Without chunked prefill, at least the context."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """The most tokens computed in one step. By default the largest prefill bucket given, or 512."""
+    max_image_patches: PositiveInt | None = None
+    """The most patches in one view. By default the largest vision bucket given, or 16,384."""
     block_size: int = Field(16, gt=0, multiple_of=16)
     """Tokens in a KV page: a multiple of 16."""
     kv_cache_memory_bytes: PositiveInt | None = None
-    """The KV cache's size. By default up to 4 GiB, or one full context if that is more."""
+    """Each rank's KV cache. By default up to 4 GiB over all ranks, and at least one context."""
     enable_prefix_caching: bool = True
     """Reuse the KV pages of a prompt's beginning that was seen before."""
     enable_chunked_prefill: bool = True
     """Spread a long prompt over several steps, so that other answers keep flowing."""
+
+    vision_buckets: Sizes | None = None
+    """The vision graphs' sizes, in patches."""
+    prefill_buckets: Sizes | None = None
+    """The prefill graphs' sizes, in tokens."""
+    decode_buckets: Sizes | None = None
+    """The decode and head graphs' sizes, in sequences. The last is max_num_seqs by default."""
+    context_buckets: Sizes | None = None
+    """The context lengths that prefill and decode are compiled for."""
+
     limit_mm_per_prompt: MediaLimits = MediaLimits()
-    """The most images in a request, as JSON: {"image": 100}."""
+    """The most in a request, as JSON: {"image": 100, "video": 4}. A PDF's page is an image."""
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
-    """Image options as JSON: min_pixels and max_pixels (Qwen3-VL), do_image_splitting (SmolVLM)."""
+    """As JSON: min_pixels, max_pixels (Qwen3-VL), do_image_splitting (SmolVLM), fps, num_frames."""
+    allowed_media_domains: list[str] = []
+    """The only hosts that links may lead to, private ones too. By default any public host."""
+    allowed_local_media_path: DirectoryPath | None = None
+    """The folder that file: links may lead into. By default none."""
+
+    additional_config: AdditionalConfig = AdditionalConfig()
+    """AWS's Neuron keys as JSON, in either dialect."""
+    compiled_artifacts: str | None = Field(
+        default_factory=lambda: os.environ.get("NEURON_COMPILED_ARTIFACTS")
+    )
+    """The cache of compiled graphs, by default NEURON_COMPILED_ARTIFACTS. No effect on a CPU."""
+    trust_remote_code: bool = False
+    """No effect: a model's own code is never run."""
+    optimization_level: NonNegativeInt | None = None
+    """No effect on a CPU."""
+    async_scheduling: bool | None = None
+    """No effect on a CPU."""
+    profiler_config: dict[str, Any] | None = None
+    """No effect."""
+    enable_auto_tool_choice: bool = False
+    """No effect: tool calls are always read."""
+    tool_call_parser: str | None = None
+    """No effect: the chat template decides."""
+    reasoning_parser: str | None = None
+    """No effect: the chat template decides."""
+    enable_prompt_tokens_details: bool = False
+    """No effect: they are always sent."""
+
+    @classmethod
+    def read(cls, given: dict[str, Any]) -> Self:
+        """From the given values, then the variables, then the defaults."""
+        try:
+            return cls(**given)
+        except SettingsError as error:
+            raise StartError(f"a VLM_SERVER_ variable is not valid JSON: {error}") from None
+        except ValidationError as error:
+            raise StartError(": ".join(filter(None, first_fault(error)))) from None
+
+    def without_effect(self) -> list[str]:
+        return [name for name in WITHOUT_EFFECT if getattr(self, name)]
+
+    @field_validator("model", "tokenizer", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
+
+    @field_validator("allowed_local_media_path", mode="before")
+    @classmethod
+    def _at_home(cls, value: Any) -> Any:
+        return (
+            Path(value).expanduser() if isinstance(value, str | Path) and value else value or None
+        )
+
+    @field_validator("served_model_name", "allowed_media_domains", mode="before")
+    @classmethod
+    def _one_name(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _kernels_suit_dtype(self) -> Self:
+    def _possible(self) -> Self:
         if self.dtype == "float32" and self.cpu_kernels not in ("auto", "reference"):
             raise ValueError(f"the {self.cpu_kernels} kernels take bfloat16 weights, not float32")
+        if self.data_parallel_size > 1:
+            raise ValueError("data_parallel_size must be 1: start one server for each replica")
         return self

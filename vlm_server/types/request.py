@@ -1,6 +1,7 @@
 """What the front end and the engine say to each other."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from vlm_server.encoders.geometry import Grid
 from vlm_server.types.sampling import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "grammar_failed"]
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,13 @@ class Span:
     offset: int
     grid: Grid
     digest: bytes  # equal digests give equal features
-    patches: NDArray[np.uint8]
 
     @property
     def end(self) -> int:
         return self.offset + self.grid.tokens
+
+    def overlaps(self, start: int, end: int) -> bool:
+        return self.offset < end and self.end > start
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,19 @@ class Prompt:
     positions: NDArray[np.int32]  # [tokens, 3]
     spans: tuple[Span, ...] = ()
     salt: bytes = b""  # prompts with different salts share nothing in any cache
+    patches: Mapping[bytes, NDArray[np.uint8]] = field(default_factory=dict)  # by digest
 
     @property
     def image_tokens(self) -> int:
         return sum(span.grid.tokens for span in self.spans)
+
+
+class Thought(NamedTuple):
+    is_open: bool  # else the model may open it with its first token
+    open_id: int
+    close_id: int
+    gap_id: int | None  # the blank line after it
+    budget: int | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,9 @@ class Request:
     sampling: SamplingParams
     max_tokens: int  # fits the context
     stop_token_ids: frozenset[int]  # with the model's own, unless they are ignored
+    barred_ids: tuple[int, ...] = ()
+    thought: Thought | None = None
+    grammar: str | None = None  # for llguidance; it begins after the thought
 
 
 class Cancel(NamedTuple):
@@ -63,3 +78,5 @@ class Progress(NamedTuple):
     sampled: Sampled
     cached_tokens: int
     finish_reason: FinishReason | None
+    admitted_at: float = 0  # on the monotonic clock, which processes share
+    scored_prompt: tuple[Sampled, ...] = ()  # with the first token, if asked for: all but token 0

@@ -1,14 +1,16 @@
 """How a request's tokens are chosen, and when it ends."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from vlm_server.types.errors import RequestError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 RANGES = {
+    "n": (1, 128),
     "temperature": (0, 2),
     "top_k": (-1, math.inf),
     "top_p": (0, 1),
@@ -17,12 +19,16 @@ RANGES = {
     "frequency_penalty": (-2, 2),
     "seed": (-(2**63), 2**64 - 1),
     "max_tokens": (1, math.inf),
+    "min_tokens": (0, math.inf),
+    "thinking_token_budget": (0, math.inf),
     "logprobs": (0, 20),
+    "prompt_logprobs": (0, 20),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
+    n: int = 1
     temperature: float = 1
     top_k: int = 0  # 0 or -1: no limit
     top_p: float = 1
@@ -31,13 +37,18 @@ class SamplingParams:
     frequency_penalty: float = 0
     repetition_penalty: float = 1
     seed: int | None = None
-    max_tokens: int | None = None  # None: as many as the context holds
+    max_tokens: int | None = 16  # None: as many as the context holds
+    min_tokens: int = 0
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # how many of the likeliest tokens to report besides the drawn one
+    prompt_logprobs: int | None = None  # likewise, for each token of the prompt
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    logit_bias: Mapping[int, float] | None = None
+    thinking_token_budget: int | None = None
+    structured_outputs: Mapping[str, Any] | None = None  # json, json_object, regex, choice, grammar
 
     def __post_init__(self) -> None:
         for name, (low, high) in RANGES.items():
@@ -46,8 +57,17 @@ class SamplingParams:
                 raise RequestError(f"must be {allowed}", name)
         if not 0 < self.repetition_penalty < math.inf:
             raise RequestError("must be finite and above 0", "repetition_penalty")
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        if self.max_tokens and self.min_tokens > self.max_tokens:
+            raise RequestError(f"is above max_tokens, which is {self.max_tokens}", "min_tokens")
+        if not all(-100 <= bias <= 100 for bias in (self.logit_bias or {}).values()):
+            raise RequestError("values must be from -100 to 100", "logit_bias")
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
         if len(stop) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in stop):
             limit = f"at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
             raise RequestError(f"takes {limit}", "stop")
         object.__setattr__(self, "stop", tuple(text for text in stop if text))
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from vlm_server.encoders.geometry import Grid
 from vlm_server.types.request import Span
 from vlm_server.types.sampling import SamplingParams
 
@@ -16,9 +17,19 @@ class Draw(NamedTuple):
     """All that choosing a sequence's next token depends on, besides its logits."""
 
     sampling: SamplingParams
-    noise: float
-    history: NDArray[np.int32]
-    prompt_length: int
+    logprobs: int | None = None
+    forced_token: int | None = None  # it is scored, and nothing is chosen
+    noise: float = 0
+    history: NDArray[np.int32] | None = None  # given when there are penalties
+    prompt_length: int = 0
+    barred_ids: tuple[int, ...] = ()
+    allowed: bytes | None = None  # a bit for each token, lowest first
+
+
+class View(NamedTuple):
+    digest: bytes
+    grid: Grid
+    patches: NDArray[np.uint8]
 
 
 class Chunk(NamedTuple):
@@ -30,15 +41,21 @@ class Chunk(NamedTuple):
     positions: NDArray[np.int32]
     pages: list[int]
     spans: list[Span]  # those that overlap it
-    draw: Draw | None  # None while more of the prompt follows
+    draws: list[Draw]  # for its last rows; usually none while more of the prompt follows
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
+    def piece(self, start: int, end: int) -> "Chunk":
+        rows = slice(start - self.start, end - self.start)
+        spans = [span for span in self.spans if span.overlaps(start, end)]
+        tokens, positions = self.token_ids[rows], self.positions[rows]
+        return Chunk(self.request_id, start, tokens, positions, self.pages, spans, [])
+
 
 @dataclass
 class StepPlan:
     evict: list[bytes] = field(default_factory=list)  # features to drop, by digest
-    encode: list[Span] = field(default_factory=list)
+    encode: list[View] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)

@@ -6,7 +6,8 @@
 constexpr int SAMPLE_COLUMNS = 21;
 
 struct Controls {
-  float temperature, top_k, top_p, min_p, noise, repetition_penalty, has_penalties, wanted_logprobs;
+  float temperature, top_k, top_p, min_p, noise, repetition_penalty, has_penalties, wanted_logprobs,
+      forced_token;
 };
 
 // A number for each token, and after them a filler that completes the last vector.
@@ -112,7 +113,8 @@ struct SampleOp {
       scores.values[id] += bias[row * vocab + id];
     }
     int32_t* chosen = ids + row * SAMPLE_COLUMNS;
-    chosen[0] = draw(scores, controls[row]);
+    long forced = controls[row].forced_token;
+    chosen[0] = forced >= 0 ? forced : draw(scores, controls[row]);
 
     long wanted = controls[row].wanted_logprobs;
     if (!wanted) return;

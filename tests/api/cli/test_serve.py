@@ -1,4 +1,3 @@
-import argparse
 import os
 import shutil
 import socket
@@ -7,14 +6,12 @@ from pathlib import Path
 import pytest
 
 from live import run
-from vlm_server.api.cli import flags
+from vlm_server.api.cli import flags, main
 from vlm_server.settings.settings import Settings
 
 
 def parse(*words):
-    parser = argparse.ArgumentParser()
-    flags.add_settings(parser)
-    return flags.read_settings(parser.parse_args(map(flags.underscores_as_dashes, words)))
+    return flags.read_settings(main.parse(["serve", *map(str, words)]))
 
 
 def test_flags_take_vllms_spellings_and_beat_variables(monkeypatch):
@@ -25,6 +22,27 @@ def test_flags_take_vllms_spellings_and_beat_variables(monkeypatch):
     )
     assert (settings.model, settings.port, settings.max_num_seqs) == ("a_b", 2, 3)
     assert (settings.limit_mm_per_prompt.image, settings.enable_prefix_caching) == (7, False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_holds_the_same_settings_and_flags_win(tmp_path, encoding):
+    lines = [
+        "model: café",
+        "port: 1",
+        "max_num_seqs: 3",
+        "no-enable-prefix-caching: true",
+        "served-model-name: one",
+        "prefill-buckets: [64, 128]",
+        "limit-mm-per-prompt: '{\"image\": 7}'",
+        "mm-processor-kwargs:",
+        "  max_pixels: 5000",
+    ]
+    (path := tmp_path / "config.yaml").write_text("\r\n".join(lines), encoding)
+    assert parse("--config", path, "--port", 2) == parse(
+        *("café", "--port", 2, "--max-num-seqs", 3, "--no-enable-prefix-caching"),
+        *("--served-model-name", "one", "--prefill-buckets", 64, 128),
+        *('--limit-mm-per-prompt={"image": 7}', '--mm-processor-kwargs={"max_pixels": 5000}'),
+    )
 
 
 def test_every_setting_is_in_the_docs():
@@ -45,8 +63,11 @@ def failure(*arguments, **options):
     ("words", "cause"),
     [
         (["--max-model-len", 5000], "5000 is beyond the model's 4096"),
-        (["--block-size", 10], "--block-size: Input should be a multiple of 16"),
+        (["--block-size", 10], "block_size: Input should be a multiple of 16"),
         (["--mm-processor-kwargs", '{"max_pixel": 9}'], "max_pixel"),
+        (["--max-model-length", 9], "did you mean '--max-model-len'?"),
+        (["--tensor-parallel-size", 3], "these do: 1, 2, 4"),
+        (["--data-parallel-size", 2], "one server for each replica"),
         (["--kv-cache-memory-bytes", 100], "a max_model_len of 4096 needs"),
     ],
 )

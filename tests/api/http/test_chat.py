@@ -26,8 +26,8 @@ def test_health_and_models(server, qwen):
 def test_the_log_lists_every_kind_of_graph(server):
     for line in (
         "Vision graphs, by patches: 256 512 1024 2048",
-        "Prefill graphs, by tokens: 32 64 128 256 512",
-        "Decode graphs, by sequences: 1 2 4 8 16 32",
+        "Prefill graphs, by tokens x context: 32x1024 64x1024 128x1024 256x1024 512x1024",
+        "Decode graphs, by sequences x context: 1x1024 2x1024 4x1024 8x1024 16x1024 32x1024",
         "Head graphs, by rows: 1 2 4 8 16 32",
     ):
         assert line in server.log
@@ -105,6 +105,16 @@ def test_a_stop_token_ends_the_answer(server, qwen):
     first = int(oracle.logprobs(qwen, TEXT, [0]).argmax())
     reply = server.chat(TEXT, extra_body={"stop_token_ids": [first]})
     assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 1)
+
+
+def test_logit_bias_and_min_tokens(server):
+    end, letter = server.post("/tokenize", prompt="<|im_end|>z")["tokens"]
+    options = {"logit_bias": {end: 100, letter: 50}}
+    assert server.text(TEXT, **options) == ""
+    assert server.text(TEXT, extra_body={"min_tokens": 3}, **options) == "zzz"
+    assert (
+        server.text(TEXT, stop="z", logit_bias={letter: 100}, extra_body={"min_tokens": 2}) == "zz"
+    )
 
 
 def test_an_answer_ends_with_the_context(server):

@@ -1,12 +1,11 @@
 """Clients that leave, and processes that end."""
 
 import openai
-import psutil
 import pytest
 
 from chats import TEXT
 from checkpoints import SMOLVLM
-from live import serving, wait_for
+from live import running, serving, wait_for
 
 ENDLESS = {"max_tokens": None, "extra_body": {"ignore_eos": True}}
 
@@ -23,11 +22,12 @@ def test_a_client_that_leaves_frees_its_place():
         assert "Traceback" not in server.log
 
 
-def test_a_dead_engine_fails_open_requests(qwen):
-    with serving(qwen) as server:
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_dead_rank_fails_open_requests(qwen, ranks):
+    with serving(qwen, "--tensor-parallel-size", ranks) as server:
         stream = server.chat(TEXT, stream=True, **ENDLESS)
         next(stream)
-        server.process.children()[0].kill()
+        server.process.children()[-1].kill()
         with pytest.raises(openai.APIError, match="engine has stopped"):
             list(stream)
         assert server.raw("/health")[0] == 503
@@ -35,15 +35,8 @@ def test_a_dead_engine_fails_open_requests(qwen):
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 def test_no_process_outlives_the_front_end(qwen, ending):
-    with serving(qwen) as server:
+    with serving(qwen, "--tensor-parallel-size", 2) as server:
         children = server.process.children(recursive=True)
         assert children
         getattr(server.process, ending)()
     wait_for(lambda: not any(map(running, children)), 30)
-
-
-def running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

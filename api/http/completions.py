@@ -1,0 +1,140 @@
+"""POST /v1/completions"""
+
+from itertools import accumulate
+from typing import Any, ClassVar
+
+from fastapi import FastAPI, Response
+from pydantic import field_validator
+
+from vlm_server.api.http.replies import ChoicesReply, shown
+from vlm_server.api.http.service import Service
+from vlm_server.api.http.transport import post
+from vlm_server.api.http.wire import Generation, Json
+from vlm_server.llm.pipeline import Job, Pipeline
+from vlm_server.output.answer import Logprob, Piece
+from vlm_server.types.errors import RequestError
+
+MAX_CHOICES = 2048
+Prompts = str | list[int] | list[str] | list[list[int]]
+
+
+class CompletionRequest(Generation):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = Generation.unsupported | {
+        "suffix": ("",),
+        "best_of": (1,),
+        "prompt_logprobs": (),
+    }
+
+    prompt: list[Any]  # of strings, or of lists of token ids
+    max_tokens: int = 16
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+    @field_validator("prompt", mode="before", json_schema_input_type=Prompts)
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        prompts = [given] if isinstance(given, str) or _is_ids(given) else given
+        if not isinstance(prompts, list) or not all(
+            isinstance(p, str) or _is_ids(p) for p in prompts
+        ):
+            raise ValueError("must be a string, token ids, or a list of either")
+        return prompts
+
+    @property
+    def only_echoes(self) -> bool:
+        """The way to score a text."""
+        return self.echo and self.max_tokens == 0
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, model: str, body: CompletionRequest, pipeline: Pipeline) -> None:
+        super().__init__(model, body)
+        self._body, self._vocabulary = body, pipeline.vocabulary
+        self.prompt_ids: list[list[int]] = []
+        self._prompt_rows: dict[int, list[list[Logprob]]] = {}
+        self._offsets: dict[int, int] = {}
+
+    def _whole_choice(self, pieces: list[Piece]) -> Json:
+        first, body = pieces[0], self._body
+        generated = [] if body.only_echoes else pieces
+        text, rows = "".join(piece.text for piece in generated), [p.logprobs for p in generated]
+        tokens: list[tuple[str, float | None]] = []
+        if body.echo and first.is_first:
+            number = first.choice // body.n
+            given, ids = body.prompt[number], self.prompt_ids[number]
+            text = (given if isinstance(given, str) else self._vocabulary.text_of(ids)) + text
+            rows = self._prompt_rows.setdefault(number, first.prompt_logprobs) + rows
+            tokens = [(self._vocabulary.text_of(ids[:1]), None)]  # nothing predicts the first
+        return {
+            "index": first.choice,
+            "text": text,
+            "logprobs": None if body.logprobs is None else self._logprobs(first, tokens, rows),
+            "finish_reason": "length" if body.only_echoes else pieces[-1].finish_reason,
+        }
+
+    def _streamed_choices(self, piece: Piece) -> list[Json]:
+        choice = self._whole_choice([piece])
+        return [choice] if choice["text"] or choice["logprobs"] or choice["finish_reason"] else []
+
+    def _logprobs(
+        self, first: Piece, unscored: list[tuple[str, float | None]], rows: list[list[Logprob]]
+    ) -> Json:
+        tokens = [*unscored, *(shown(row[0]) for row in rows)]
+        start = self._offsets.get(first.choice, 0)
+        *offsets, self._offsets[first.choice] = accumulate(
+            (len(t) for t, _ in tokens), initial=start
+        )
+        # Tokens that are shown alike share a key, which goes to the likeliest.
+        tops = [dict(sorted(map(shown, row), key=lambda pair: pair[1])) for row in rows]
+        return {
+            "tokens": [token for token, _ in tokens],
+            "token_logprobs": [value for _, value in tokens],
+            "top_logprobs": [*(None for _ in unscored), *(dict(reversed(t.items())) for t in tops)],
+            "text_offset": offsets,
+        }
+
+    def _usage(self) -> Json:
+        if self._body.only_echoes:  # the engine drew one token, which is not shown
+            for choice, piece in self._latest.items():
+                self._latest[choice] = piece._replace(
+                    usage=piece.usage._replace(completion_tokens=0)
+                )
+        return super()._usage()
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    pipeline = service.pipeline
+
+    @post(app, "/v1/completions", CompletionRequest)
+    async def completions(body: CompletionRequest) -> Response:
+        reply = CompletionReply(service.accept(body), body, pipeline)
+        return await service.respond(job(body, reply), reply, body.stream)
+
+    async def job(body: CompletionRequest, reply: CompletionReply) -> Job:
+        sampling = body.sampling_with(
+            pipeline.sampling_defaults,
+            max_tokens=1 if body.only_echoes else body.max_tokens,
+            logprobs=body.logprobs,
+            prompt_logprobs=body.logprobs if body.echo else None,
+        )
+        if len(body.prompt) * body.n > MAX_CHOICES:
+            raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
+        options: Json = {
+            "cache_salt": body.cache_salt,
+            "add_special_tokens": body.add_special_tokens,
+        }
+        drafts = [
+            await pipeline.prompts.from_text(prompt, **options)
+            if isinstance(prompt, str)
+            else pipeline.prompts.from_ids(prompt, body.cache_salt)
+            for prompt in body.prompt
+        ]
+        reply.prompt_ids = [draft.token_ids for draft in drafts]
+        return await pipeline.text_job(drafts, sampling, body.format_param)
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)

@@ -1,0 +1,70 @@
+"""What the replies of chat and completions have in common."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from vlm_server.api.http.wire import Generation, Json
+from vlm_server.output.answer import Logprob, Piece, total_usage
+
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class ChoicesReply(ABC):
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, model: str, body: Generation) -> None:
+        self.id = new_id(self.id_prefix)
+        self._head = {"id": self.id, "created": int(time.time()), "model": model}
+        self._choices, self._options = body.n, body.stream_options
+        self._latest: dict[int, Piece] = {}
+
+    @abstractmethod
+    def _whole_choice(self, pieces: list[Piece]) -> Json: ...
+
+    @abstractmethod
+    def _streamed_choices(self, piece: Piece) -> list[Json]:
+        """One for each chunk to send."""
+
+    async def whole(self, pieces: AsyncIterator[Piece]) -> Json:
+        by_choice: dict[int, list[Piece]] = {}
+        async for piece in pieces:
+            by_choice.setdefault(piece.choice, []).append(piece)
+            self._latest[piece.choice] = piece
+        choices = [self._whole_choice(by_choice[index]) for index in sorted(by_choice)]
+        return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
+
+    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json]:
+        head = self._head | {"object": self.chunk_kind}
+        async for piece in pieces:
+            self._latest[piece.choice] = piece
+            usage = {"usage": self._usage()} if self._options.continuous_usage_stats else {}
+            for choice in self._streamed_choices(piece):
+                yield head | {"choices": [choice]} | usage
+        if self._options.include_usage:
+            yield head | {"choices": [], "usage": self._usage()}
+
+    def _usage(self) -> Json:
+        usage = total_usage(self._latest, self._choices)
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": usage.cached_tokens,
+                "image_tokens": usage.image_tokens,
+                "text_tokens": usage.prompt_tokens - usage.image_tokens,
+            },
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def shown(logprob: Logprob) -> tuple[str, float]:
+    return logprob.token.decode(errors="replace"), max(LOWEST_LOGPROB, logprob.value)

@@ -1,0 +1,150 @@
+"""POST /v1/responses, without stored state."""
+
+import itertools
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import Any
+
+from fastapi import FastAPI, Response
+
+from vlm_server.api.http.chat_request import ChatRequest
+from vlm_server.api.http.replies import new_id
+from vlm_server.api.http.responses_request import ResponsesRequest
+from vlm_server.api.http.service import Service
+from vlm_server.api.http.transport import post
+from vlm_server.api.http.wire import Json
+from vlm_server.output.answer import Piece, Usage
+from vlm_server.output.tool_call import Delta
+
+HEADS: dict[str, Json] = {
+    "reasoning": {"id": "rs_", "type": "reasoning", "summary": []},
+    "content": {"id": "msg_", "type": "message", "role": "assistant"},
+    "arguments": {"id": "fc_", "type": "function_call"},
+}
+TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text"}
+
+
+class Item:
+    """One entry of `output` while it is written: a thought, a message or a call."""
+
+    def __init__(self, index: int, first: Delta) -> None:
+        self.kind = "arguments" if first.kind == "name" else first.kind
+        self._texts: list[str] = []
+        head = HEADS[self.kind]
+        self._head: Json = head | {"id": new_id(head["id"])}
+        self._index = {"output_index": index}
+        self._place = self._index | {"item_id": self._head["id"]}
+        if self.kind == "arguments":
+            self._head |= {"call_id": new_id("call_"), "name": first.text}
+        else:
+            self._place |= {"content_index": 0}
+        self._event = TEXT_EVENTS.get(self.kind, "function_call_arguments")
+        self._extra: Json = {"logprobs": []} if self.kind == "content" else {}
+
+    def opening(self) -> Iterator[tuple[str, Json]]:
+        empty: Json = {"arguments": ""} if self.kind == "arguments" else {"content": []}
+        yield (
+            "output_item.added",
+            self._index | {"item": self._head | empty | {"status": "in_progress"}},
+        )
+        if self.kind != "arguments":
+            yield "content_part.added", self._place | {"part": self._part()}
+
+    def add(self, text: str) -> tuple[str, Json]:
+        self._texts.append(text)
+        return f"{self._event}.delta", self._place | self._extra | {"delta": text}
+
+    def closing(self, status: str) -> Iterator[tuple[str, Json]]:
+        text = "".join(self._texts)
+        body: Json = {"arguments": text, "name": self._head.get("name")}
+        if self.kind == "arguments":
+            yield f"{self._event}.done", self._place | body
+        else:
+            body = {"content": [self._part()]}
+            yield f"{self._event}.done", self._place | self._extra | {"text": text}
+            yield "content_part.done", self._place | {"part": self._part()}
+        yield "output_item.done", self._index | {"item": self._head | body | {"status": status}}
+
+    def _part(self) -> Json:
+        notes: Json = {"annotations": []} if self.kind == "content" else {}
+        return {"type": self._event, "text": "".join(self._texts)} | notes
+
+
+class ResponsesReply:
+    def __init__(self, model: str, body: ResponsesRequest, chat: ChatRequest) -> None:
+        self.id = new_id("resp_")
+        self._hidden_kind = None if chat.include_reasoning else "reasoning"
+        self._response: Json = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": [],
+            "store": False,
+            **body.model_dump(include={"instructions", "max_output_tokens", "metadata", "tools"}),
+            **chat.model_dump(
+                include={"tool_choice", "parallel_tool_calls", "temperature", "top_p"}
+            ),
+        }
+
+    async def whole(self, pieces: AsyncIterator[Piece]) -> Json:
+        async for _, fields in self._happenings(pieces):
+            response: Json = fields.get("response", {})
+        return response
+
+    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json]:
+        numbers = itertools.count()
+        async for name, fields in self._happenings(pieces):
+            yield {"type": f"response.{name}", "sequence_number": next(numbers)} | fields
+
+    async def _happenings(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[tuple[str, Any]]:
+        yield "created", {"response": self._response}
+        yield "in_progress", {"response": self._response}
+        output: list[Json] = []
+        item: Item | None = None
+
+        def closed(status: str) -> list[tuple[str, Json]]:
+            events = list(item.closing(status)) if item else []
+            output.extend(fields["item"] for _, fields in events[-1:])
+            return events
+
+        async for piece in pieces:
+            for delta in (delta for delta in piece.deltas if delta.kind != self._hidden_kind):
+                if item is None or delta.kind != item.kind:
+                    events = closed("completed")
+                    item = Item(len(output), delta)
+                    for event in (*events, *item.opening()):
+                        yield event
+                if delta.kind != "name":
+                    yield item.add(delta.text)
+        cut_off = piece.finish_reason == "length"
+        status = "incomplete" if cut_off else "completed"
+        for event in closed(status):
+            yield event
+        details = {"reason": "max_output_tokens"} if cut_off else None
+        ending = {"status": status, "incomplete_details": details, "usage": _usage(piece.usage)}
+        yield status, {"response": self._response | ending | {"output": output}}
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    pipeline = service.pipeline
+
+    @post(app, "/v1/responses", ResponsesRequest)
+    async def responses(body: ResponsesRequest) -> Response:
+        model, (request, places) = service.accept(body), body.as_chat()
+        request.refuse_unsupported()
+        chat = request.chat(cache_salt=request.cache_salt, param="input", places=places)
+        sampling = request.sampling(pipeline.sampling_defaults)
+        job = pipeline.chat_job(chat, sampling, request.tool_use(), "text.format")
+        return await service.respond(job, ResponsesReply(model, body, request), request.stream)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }

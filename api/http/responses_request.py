@@ -1,0 +1,109 @@
+"""The body of POST /v1/responses, as a chat request."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from vlm_server.api.http.chat_request import MAX_MESSAGES, ChatRequest, Effort, Function
+from vlm_server.api.http.transport import validated
+from vlm_server.api.http.wire import Body, Json, ResponseFormat, Wire
+from vlm_server.prompt.messages import Message
+from vlm_server.types.errors import RequestError
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+    strict: bool | None = None
+
+
+class Text(Wire):
+    format: ResponseFormat = ResponseFormat(type="text")
+
+
+class Reasoning(Wire):
+    effort: Effort | None = None
+
+
+class ResponsesRequest(Body):
+    """Other fields mean what they do in a chat request."""
+
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "background": (False,),
+        "prompt": (),
+        "truncation": ("disabled",),
+        "n": (1,),
+        "top_logprobs": (0,),
+    }
+
+    input: str | list[Any]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: list[FunctionTool] = Field([], fail_fast=True)
+    text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    metadata: dict[str, str] = Field({})
+
+    def as_chat(self) -> tuple[ChatRequest, list[str]]:
+        """Also each message's place in this request."""
+        extra = self.model_extra or {}
+        for name in {"previous_response_id", "conversation"} & extra.keys():
+            raise RequestError("this server stores nothing; send the whole conversation", name)
+        items = (
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        )
+        if len(items) > MAX_MESSAGES:
+            raise RequestError(f"takes at most {MAX_MESSAGES} items", "input")
+        messages, places = [], []
+        if self.instructions:
+            messages, places = [{"role": "system", "content": self.instructions}], ["instructions"]
+        for number, item in enumerate(items):
+            message = _message(item, f"input[{number}]")
+            if messages and _joins(messages[-1], message):
+                calls = messages[-1].get("tool_calls", []) + message.get("tool_calls", [])
+                messages[-1] |= message | ({"tool_calls": calls} if calls else {})
+            else:
+                messages.append(message)
+                places.append(f"input[{number}]")
+        own = {
+            "messages": messages,
+            "max_completion_tokens": self.max_output_tokens,
+            "tools": [{"function": tool.model_dump()} for tool in self.tools],
+            "structured_outputs": self.text.format.structured_outputs("text.format"),
+            "reasoning_effort": self.reasoning.effort,
+        }
+        return validated(
+            ChatRequest, extra | {k: v for k, v in own.items() if v is not None}
+        ), places
+
+
+def _message(item: Any, param: str) -> Message:
+    if not isinstance(item, dict):
+        raise RequestError("must be an object", param)
+    kind = item.get("type") or "message"
+    if kind == "message":
+        return {"role": item.get("role"), "content": item.get("content")}
+    if kind == "function_call":
+        function = {"name": item.get("name"), "arguments": item.get("arguments")}
+        call = {"id": item.get("call_id"), "type": "function", "function": function}
+        return {"role": "assistant", "tool_calls": [call]}
+    if kind == "function_call_output":
+        return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
+    if kind == "reasoning":
+        return {"role": "assistant", "reasoning_content": _thought(item, param)}
+    raise RequestError(
+        "must be message, function_call, function_call_output or reasoning", f"{param}.type"
+    )
+
+
+def _thought(item: Json, param: str) -> str:
+    try:
+        return "".join(part["text"] for part in item.get("content") or item.get("summary") or ())
+    except (TypeError, KeyError):
+        raise RequestError("must be a list of parts with text", f"{param}.content") from None
+
+
+def _joins(earlier: Message, later: Message) -> bool:
+    """An assistant's turn is several items: its thought, then its text, then its calls."""
+    if not earlier["role"] == later["role"] == "assistant" or "reasoning_content" in later:
+        return False
+    return "tool_calls" in later or not earlier.keys() & {"content", "tool_calls"}

@@ -1,0 +1,82 @@
+"""What every route works with."""
+
+import contextlib
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from typing import Protocol
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from sse_starlette import EventSourceResponse
+
+from vlm_server.api.http.errors import error_body
+from vlm_server.api.http.metrics import Metrics
+from vlm_server.api.http.wire import Body, Json
+from vlm_server.llm.pipeline import Job, Pipeline
+from vlm_server.output.answer import Piece
+from vlm_server.types.errors import EngineError, RequestError
+
+
+class Reply(Protocol):
+    id: str
+
+    async def whole(self, pieces: AsyncIterator[Piece]) -> Json: ...
+
+    def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json]: ...
+
+
+class Service:
+    def __init__(self, pipeline: Pipeline, names: list[str]) -> None:
+        self.pipeline, self.names = pipeline, names
+        self.metrics = Metrics(pipeline, names[0])
+
+    def served_name(self, asked: str | None) -> str:
+        if asked and asked not in self.names:
+            message = (
+                f"The model {asked[:200]!r} does not exist. This server has {self.names[0]!r}."
+            )
+            raise RequestError(message, "model", "model_not_found")
+        return asked or self.names[0]
+
+    def accept(self, body: Body) -> str:
+        """The model's name to answer under."""
+        name = self.served_name(body.model)
+        body.refuse_unsupported()
+        return name
+
+    async def respond(self, job: Awaitable[Job], reply: Reply, stream: bool) -> Response:
+        arrived, accepted = time.monotonic(), await job
+        pieces = self._pieces(accepted, reply.id, arrived)
+        headers = {"X-Request-Id": reply.id}
+        if stream:
+            # Load testers split on bare newlines, and take a ping for a broken chunk.
+            return EventSourceResponse(_stream(reply, pieces), headers=headers, sep="\n", ping=0)
+        async with contextlib.aclosing(pieces):
+            return JSONResponse(await reply.whole(pieces), headers=headers)
+
+    async def _pieces(self, job: Job, request_id: str, arrived: float) -> AsyncGenerator[Piece]:
+        with self.metrics.watching(request_id, job.sampling.n, arrived) as watch:
+            async with contextlib.aclosing(self.pipeline.generate(job)) as pieces:
+                async for piece in pieces:
+                    watch(piece)
+                    yield piece
+
+
+async def _stream(reply: Reply, pieces: AsyncGenerator[Piece]) -> AsyncGenerator[Json]:
+    """An event with a type is named by it, as in /v1/responses. Other streams end in [DONE]."""
+    event: Json = {}
+    try:
+        async with contextlib.aclosing(pieces):
+            async for event in reply.events(pieces):
+                yield {"event": event.get("type"), "data": json.dumps(event)}
+    except (EngineError, RequestError) as error:
+        failure = error_body(error)[1]
+        if "type" in event:
+            failure |= failure["error"] | {
+                "type": "error",
+                "sequence_number": event["sequence_number"] + 1,
+            }
+        yield {"event": failure.get("type"), "data": json.dumps(failure)}
+    if "type" not in event:
+        yield {"data": "[DONE]"}

@@ -1,0 +1,59 @@
+"""POST /tokenize and /detokenize. Neither runs the model, nor decodes an image."""
+
+import asyncio
+from typing import Any, ClassVar
+
+from fastapi import FastAPI, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from vlm_server.api.http.chat_request import MAX_MESSAGES, Conversation
+from vlm_server.api.http.service import Service
+from vlm_server.api.http.transport import post
+from vlm_server.api.http.wire import Body
+from vlm_server.types.errors import RequestError
+
+MAX_TOKENS = 1_000_000
+
+
+class TokenizeRequest(Conversation):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"chat_template": ()}
+
+    messages: list[Any] = Field([], max_length=MAX_MESSAGES)
+    prompt: str | None = None
+    add_special_tokens: bool = True  # for a prompt; a chat template writes its own
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    prompts, vocabulary = service.pipeline.prompts, service.pipeline.vocabulary
+
+    @post(app, "/tokenize", TokenizeRequest)
+    async def tokenize(body: TokenizeRequest) -> Response:
+        service.accept(body)
+        if (body.prompt is None) != bool(body.messages):
+            raise RequestError("give either prompt or messages")
+        if body.prompt is None:
+            draft = await prompts.from_chat(body.chat())
+        else:
+            draft = await prompts.from_text(body.prompt, add_special_tokens=body.add_special_tokens)
+        ids = draft.token_ids
+        spellings = (
+            await asyncio.to_thread(list, map(vocabulary.spelling, ids))
+            if body.return_token_strs
+            else None
+        )
+        context = service.pipeline.deployment.limits.context
+        return JSONResponse(
+            {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": spellings}
+        )
+
+    @post(app, "/detokenize", DetokenizeRequest)
+    async def detokenize(body: DetokenizeRequest) -> Response:
+        service.accept(body)
+        prompts.check_ids(body.tokens, "tokens")
+        return JSONResponse({"prompt": await asyncio.to_thread(vocabulary.decoded, body.tokens)})

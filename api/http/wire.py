@@ -1,0 +1,111 @@
+"""The fields that several routes share."""
+
+from dataclasses import fields
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from vlm_server.types.errors import RequestError
+from vlm_server.types.sampling import SamplingParams
+
+Json = dict[str, Any]
+
+
+class Wire(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_omitted(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError("must be an object")
+        return {name: value for name, value in data.items() if value is not None}
+
+
+class Body(Wire, extra="allow"):
+    # Ignoring these would give another answer than was asked for. Each has its harmless values.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    model: str | None = None
+
+    def refuse_unsupported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported and value not in self.unsupported[name]:
+                raise RequestError("is not supported by this server", name)
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(Wire):
+    shape: Json = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Wire):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    shape: Json | None = Field(None, alias="schema")  # where /v1/responses has it
+
+    def structured_outputs(self, param: str) -> Json | None:
+        if self.type == "text":
+            return None
+        shape = self.json_schema.shape if self.json_schema else self.shape
+        if shape is None and self.type == "json_schema":
+            raise RequestError("needs a schema", param)
+        return {"json_object": True} if shape is None else {"json": shape}
+
+
+class Generation(Body):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        "bad_words": ([],),
+        "allowed_token_ids": (),
+        **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    response_format: ResponseFormat | None = None
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = Field(None, max_length=1024)
+    seed: int | None = None
+    stop: list[str] = Field([], fail_fast=True)
+    stop_token_ids: list[int] | None = Field(None, max_length=1024)
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    structured_outputs: Json | None = None
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str] | None)
+    @classmethod
+    def _one_stop(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @property
+    def format_param(self) -> str:
+        return "structured_outputs" if self.structured_outputs else "response_format"
+
+    def sampling_with(self, defaults: Json, **own: Any) -> SamplingParams:
+        """`own` are the values that the route spells in its own way."""
+        names = {field.name for field in fields(SamplingParams)} & Generation.model_fields.keys()
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        form = self.response_format
+        if form and (wanted := form.structured_outputs(self.format_param)):
+            if self.structured_outputs:
+                raise RequestError(
+                    "cannot be combined with a response format", "structured_outputs"
+                )
+            given["structured_outputs"] = wanted
+        return SamplingParams(**defaults | given | own)

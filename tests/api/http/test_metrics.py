@@ -1,0 +1,41 @@
+from chats import TEXT, picture, user
+from live import serving, wait_for
+
+
+def test_counts_follow_the_requests(qwen):
+    with serving(qwen) as server:
+        chat, options = (
+            [user(picture(320, 96), "Private words")],
+            {"extra_body": {"ignore_eos": True}},
+        )
+        reply = server.chat(chat, n=3, temperature=1, **options)
+        length = reply.usage.prompt_tokens
+        assert len({choice.message.content for choice in reply.choices}) == 3
+        right = {
+            "vllm:prompt_tokens_total": length,
+            "vllm:generation_tokens_total": 24,
+            "vllm:time_to_first_token_seconds_count": 3,
+            "vllm:inter_token_latency_seconds_count": 21,
+            "vllm:request_generation_tokens_sum": 24,
+            "vllm:prefix_cache_hits_total": 2 * ((length - 1) // 16 * 16),
+            "vllm:mm_cache_queries_total": 3,
+            "vllm:mm_cache_hits_total": 2,
+            "vllm:num_requests_running": 0,
+            "vllm:kv_cache_usage_perc": 0,
+        }
+        assert {name: server.metric(name) for name in right} == right
+        assert server.metric("vllm:request_success_total", finished_reason="length") == 3
+        vision = [
+            server.metric(f"vlm_server:bucket_{name}_total", graph="vision")
+            for name in ("runs", "rows", "padding_rows")
+        ]
+        assert vision == [1, 120, 136]
+        assert server.metric("vlm_server:encoder_seconds_total") > 0
+        assert f"{reply.id} length prompt_tokens={length} image_tokens=30" in server.log
+        assert "Private" not in server.log
+
+        with server.chat(TEXT, stream=True, max_tokens=4000, **options) as stream:
+            next(stream)
+            assert server.metric("vllm:num_requests_running") == 1
+        wait_for(lambda: server.metric("vllm:request_success_total", finished_reason="abort"), 30)
+        wait_for(lambda: not server.metric("vllm:kv_cache_usage_perc"), 30)

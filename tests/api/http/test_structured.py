@@ -1,0 +1,69 @@
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import openai
+import pytest
+from pydantic import BaseModel, Field
+
+from chats import ONE_IMAGE, TEXT
+
+
+class Leg(BaseModel):
+    side: Literal["left", "right"]
+
+
+class Animal(BaseModel):
+    name: str = Field(max_length=6)
+    legs: list[Leg] = Field(max_length=2)
+    age: int | None = Field(ge=0, le=30)
+
+
+def test_the_client_parses_a_pydantic_model(server):
+    reply = server.client.chat.completions.parse(
+        model="tiny", messages=ONE_IMAGE, response_format=Animal, n=8, seed=0
+    )
+    assert all(isinstance(choice.message.parsed, Animal) for choice in reply.choices)
+    assert len({choice.message.content for choice in reply.choices}) > 1
+
+
+@pytest.mark.parametrize(
+    ("wanted", "pattern"),
+    [
+        ({"regex": r"[0-9]{3}-橋"}, "[0-9]{3}-橋"),
+        ({"choice": ['a "b"', "é|🙂"]}, r'a "b"|é\|🙂'),
+        ({"grammar": 'start: "x" ("y" | "z")'}, "x[yz]"),
+        ({"grammar": 'root ::= "x" [yz]'}, "x[yz]"),
+        ({"json": '{"enum": [1, "a"]}'}, '1|"a"'),
+    ],
+)
+def test_each_kind_of_constraint(server, wanted, pattern):
+    extra = {"structured_outputs": wanted, "ignore_eos": True}
+    for choice in server.chat(TEXT, temperature=1, n=4, max_tokens=40, extra_body=extra).choices:
+        assert re.fullmatch(pattern, choice.message.content)
+        assert choice.finish_reason == "stop"
+
+
+def test_a_json_object(server):
+    bias = {server.post("/tokenize", prompt=mark)["tokens"][0]: 6 for mark in '"}'}
+    text = server.text(
+        TEXT, response_format={"type": "json_object"}, logit_bias=bias, max_tokens=500
+    )
+    assert isinstance(json.loads(text), dict)
+
+
+def test_free_requests_in_the_same_batch_are_untouched(server):
+    def ask(guided):
+        extra = {"structured_outputs": {"regex": "[a-c]{200}"}} if guided else {"ignore_eos": True}
+        return server.text(TEXT, max_tokens=200, extra_body=extra)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(ask, [True, False] * 3)) == [ask(True), ask(False)] * 3
+
+
+def test_an_unsupported_keyword_is_named(server):
+    schema = {"name": "a", "schema": {"type": "array", "uniqueItems": True}}
+    with pytest.raises(openai.BadRequestError, match="uniqueItems") as refusal:
+        server.chat(TEXT, response_format={"type": "json_schema", "json_schema": schema})
+    assert refusal.value.param == "response_format"

@@ -1,0 +1,132 @@
+import json
+
+import openai
+import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from chats import ONE_IMAGE, TEXT
+from live import serving
+from tools import RESET, SCRIPT, SHAPE, ZOOM
+
+BOTH = {"tools": [ZOOM, RESET], "max_tokens": 400}
+
+
+def calls(choice):
+    return [
+        (c.function.name, json.loads(c.function.arguments)) for c in choice.message.tool_calls or ()
+    ]
+
+
+def test_a_thought_content_and_two_calls(scripted):
+    reply = scripted.chat(ONE_IMAGE, logprobs=True, **BOTH)
+    (choice,) = ChatCompletion.model_validate(reply.to_dict()).choices
+    assert choice.message.reasoning == choice.message.reasoning_content == "Let me look."
+    assert (choice.message.content, choice.finish_reason) == ("One moment.", "tool_calls")
+    assert calls(choice) == [("zoom", {"factor": 2}), ("reset", {})]
+    assert len({call.id for call in choice.message.tool_calls}) == 2
+    assert reply.usage.completion_tokens_details.reasoning_tokens == 4
+    assert [bytes(row.bytes).decode() for row in choice.logprobs.content] == [*SCRIPT, "<|im_end|>"]
+
+
+@pytest.mark.parametrize("max_tokens", range(1, len(SCRIPT) + 2))
+def test_the_stream_equals_the_whole_wherever_it_ends(scripted, max_tokens):
+    options = BOTH | {"max_tokens": max_tokens}
+    whole = scripted.chat(TEXT, **options).choices[0]
+    chunks = [
+        ChatCompletionChunk.model_validate(c.to_dict())
+        for c in scripted.chat(TEXT, stream=True, **options)
+    ]
+    deltas = [chunk.choices[0].delta.to_dict() for chunk in chunks]
+    for name in "content", "reasoning", "reasoning_content":
+        assert "".join(d.get(name, "") for d in deltas) == (whole.message.to_dict().get(name) or "")
+    parts = [part for delta in deltas for part in delta.get("tool_calls", ())]
+    streamed = [
+        tuple(
+            "".join(p["function"].get(key, "") for p in parts if p["index"] == index)
+            for key in ("name", "arguments")
+        )
+        for index in sorted({part["index"] for part in parts})
+    ]
+    assert streamed == [
+        (c.function.name, c.function.arguments) for c in whole.message.tool_calls or ()
+    ]
+    assert whole.finish_reason == ("length" if max_tokens <= len(SCRIPT) else "tool_calls")
+    assert [c.choices[0].finish_reason for c in chunks] == [None] * (len(chunks) - 1) + [
+        whole.finish_reason
+    ]
+
+
+def test_an_answer_cut_off_in_its_thought_has_no_content(scripted):
+    message = scripted.chat(TEXT, max_tokens=2).choices[0].message
+    assert (message.reasoning, message.content) == ("Let me look.", None)
+
+
+def test_without_tools_a_call_is_text_and_the_thought_can_be_hidden(scripted):
+    message = (
+        scripted.chat(TEXT, max_tokens=99, extra_body={"include_reasoning": False})
+        .choices[0]
+        .message
+    )
+    assert message.to_dict() == {
+        "role": "assistant",
+        "content": "".join(SCRIPT).partition("\n\n")[2],
+    }
+
+
+def test_one_call_or_none(scripted):
+    one = scripted.chat(TEXT, parallel_tool_calls=False, **BOTH).choices[0]
+    assert (calls(one), one.finish_reason) == ([("zoom", {"factor": 2})], "tool_calls")
+    none = scripted.chat(TEXT, tool_choice="none", tools=[ZOOM], max_tokens=5).choices[0]
+    assert (calls(none), "<tool_call>" in none.message.content) == ([], False)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_weights_are_made_to_call(server, seed):
+    options = BOTH | {"temperature": 1, "seed": seed}
+    required = server.chat(TEXT, tool_choice="required", **options).choices[0]
+    assert required.message.tool_calls
+    assert required.message.content is None
+    named = {"type": "function", "function": {"name": "zoom"}}
+    ((name, arguments),) = calls(server.chat(TEXT, tool_choice=named, **options).choices[0])
+    assert (name, arguments["factor"] in range(1, 10)) == ("zoom", True)
+
+
+def test_tools_beside_a_schema_give_a_call_or_the_schema(server):
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": SHAPE}}
+    options = BOTH | {"temperature": 2, "seed": 0, "n": 24, "parallel_tool_calls": False}
+    choices = server.chat(TEXT, response_format=form, **options).choices
+    assert {choice.finish_reason for choice in choices} == {"stop", "tool_calls"}
+    assert all(calls(choice) or json.loads(choice.message.content)["factor"] for choice in choices)
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({"thinking_token_budget": 7}, 7),
+        ({"reasoning_effort": "none"}, 0),
+        ({"reasoning_effort": "minimal"}, 256),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, 0),
+    ],
+)
+def test_the_thought_keeps_to_its_budget_and_the_grammar_follows(thinker, options, tokens):
+    shape = {"structured_outputs": {"choice": ["left", "right"]}}
+    reply = thinker.chat(TEXT, max_tokens=400, extra_body=options | shape)
+    assert reply.usage.completion_tokens_details.reasoning_tokens == tokens + 1
+    assert reply.choices[0].message.content in ("left", "right")
+
+
+def test_a_model_that_opens_its_own_thought(qwen3):
+    with serving(qwen3) as server:
+        (opening,) = server.post("/tokenize", prompt="<think>")["tokens"]
+        options = {"thinking_token_budget": 3, "structured_outputs": {"regex": "[ab]{5}"}}
+        message = (
+            server.chat(TEXT, logit_bias={opening: 100}, max_tokens=40, extra_body=options)
+            .choices[0]
+            .message
+        )
+        assert message.reasoning == "<think>" * 3
+        assert len(message.content.strip("ab")) == 0 < len(message.content)
+        off = {"chat_template_kwargs": {"enable_thinking": False}}
+        assert server.text(TEXT, logit_bias={opening: 100}, extra_body=off) == "<think>" * 8
+        with pytest.raises(openai.BadRequestError, match="no tool calls in Qwen's format"):
+            server.chat(TEXT, **BOTH)

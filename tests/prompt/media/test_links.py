@@ -1,0 +1,132 @@
+"""The address rule as a pure function, and fetching from a mock on loopback."""
+
+import asyncio
+import contextlib
+import gzip
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from chats import picture, saved, user
+from rig import Prompts
+from vlm_server.prompt.media.addresses import is_named, is_public
+from vlm_server.prompt.media.links import Download
+from vlm_server.types.errors import RequestError
+
+PNG = saved(picture(64, 64))
+INSIDE = """127.0.0.1 127.9.9.9 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1
+    224.0.0.1 255.255.255.255 :: ::1 fe80::1%eth0 fc00::1 fec0::1 ff02::1 ::ffff:10.0.0.1
+    ::127.0.0.1 64:ff9b::a00:1 2002:7f00:1::"""
+
+
+@pytest.mark.parametrize("address", INSIDE.split())
+def test_addresses_that_are_not_public(address):
+    assert not is_public(address)
+
+
+@pytest.mark.parametrize(
+    "address", ["93.184.215.14", "172.32.0.1", "2606:2800::1", "::ffff:9.9.9.9"]
+)
+def test_public_addresses(address):
+    assert is_public(address)
+
+
+def test_a_host_is_named_exactly():
+    assert is_named("Pictures.Example.", ["pictures.example"])
+    assert is_named("::1", ["[::1]"])
+    assert not any(
+        is_named(host, ["a.example"]) for host in ("b.a.example", "a.example.b", "aa.example")
+    )
+
+
+class Mock(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.agents.append(self.headers["User-Agent"])
+        name, _, rest = self.path[1:].partition("/")
+        if name == "together":
+            self.server.barrier.wait(20)
+        status, headers, body = {
+            "missing": (404, {}, b""),
+            "hop": (302, {"Location": "/" + rest}, b""),
+            "loop": (307, {"Location": "/loop"}, b""),
+            "away": (301, {"Location": f"http://localhost:{self.server.server_port}/a"}, b""),
+            "to-file": (302, {"Location": "file:///picture.png"}, b""),
+            "zipped": (200, {"Content-Encoding": "gzip"}, gzip.compress(bytes(10**6))),
+            "short": (200, {"Content-Length": "5000"}, b"abc"),
+        }.get(name, (200, {"Content-Type": "text/html"}, PNG))
+        self.send_response(status)
+        for header in headers.items():
+            self.send_header(*header)
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(body)
+            while name == "drip" and not self.server.closing.wait(0.02):
+                self.wfile.write(b".")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def mock():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as server:
+        server.agents, server.barrier, server.closing = [], threading.Barrier(3), threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+def link(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def test_links_are_fetched_side_by_side_through_redirects(qwen, mock):
+    prompts = Prompts(qwen, allowed_media_domains=["127.0.0.1"])
+    paths = ["/together/a", "/together/b c", "/hop/hop/together", "/together/a"]
+    prompt = prompts.build([user(*(link(mock.url + path) for path in paths))])
+    assert prompt.spans == prompts.build([user(*[PNG] * 4)]).spans
+    assert mock.agents == ["vlm-server/0.1.0"] * 5
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]"])
+def test_loopback_is_refused_before_any_connection(qwen, mock, host):
+    with pytest.raises(RequestError, match=r"content\[0\]: .*private address"):
+        Prompts(qwen).draft([user(link(f"http://{host}:{mock.server_port}/a"))])
+    assert not mock.agents
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("missing", "status 404"),
+        ("loop", "redirects more than 10"),
+        ("away", "does not name"),
+        ("to-file", "no http or https URL"),
+        ("zipped", "more than 100,000 bytes"),
+        ("short", "broke off"),
+        ("drip", "took more than 2 s"),
+    ],
+)
+def test_a_bad_link_is_named_without_its_url(mock, path, cause):
+    download = Download(["127.0.0.1"], max_bytes=100_000, seconds=2)
+    with pytest.raises(RequestError, match=f"^there: .*{cause}") as refusal:
+        asyncio.run(download.fetch_all({f"{mock.url}/{path}/secret": "there"}))
+    assert "secret" not in str(refusal.value)
+
+
+def test_files_come_only_from_the_allowed_folder(qwen, tmp_path):
+    (folder := tmp_path / "open").mkdir()
+    for path in folder / "a b#é.png", tmp_path / "closed.png":
+        path.write_bytes(PNG)
+    (folder / "link.png").symlink_to(tmp_path / "closed.png")
+    prompts, good = Prompts(qwen, allowed_local_media_path=folder), (folder / "a b#é.png").as_uri()
+    for url in good, f"file://{folder}/a b#é.png":
+        assert prompts.build([user(link(url))]).spans == prompts.build([user(PNG)]).spans
+    for name in "../closed.png", "link.png", "../absent.png":
+        with pytest.raises(RequestError, match="outside --allowed-local-media-path"):
+            prompts.draft([user(link(f"file://{folder}/{name}"))])
+    with pytest.raises(RequestError, match="need the server's --allowed-local-media-path"):
+        Prompts(qwen).draft([user(link(good))])

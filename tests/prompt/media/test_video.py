@@ -1,0 +1,106 @@
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+import oracle
+from chats import picture, user, video
+from files import clip, numbered_frame
+from rig import Prompts, Rig
+from vlm_server.prompt.media.video import Clip
+from vlm_server.settings.settings import ProcessorOptions
+from vlm_server.types.errors import RequestError
+
+KINDS = [
+    ("mp4", "libx264"),
+    ("mov", "libx265"),
+    ("webm", "libvpx-vp9"),
+    ("avi", "mpeg4"),
+    ("gif", "gif"),
+]
+
+
+@pytest.mark.parametrize(("container", "codec"), KINDS)
+def test_the_sampled_frames_are_the_right_ones(container, codec):
+    ours = Clip(clip(map(numbered_frame, range(120)), 10, container, codec, g="12"))
+    indices = ours.sample(7)
+    assert indices.tolist() == [0, 20, 40, 60, 79, 99, 119]
+    assert (ours.size, round(ours.seconds, 1)) == ((96, 64), 12)
+    assert ours.times(indices) == pytest.approx(indices / 10, abs=0.002)
+    greys = [np.asarray(frame)[32:, 48:].mean() for frame in ours.frames(indices)]
+    assert [round(grey / 4) for grey in greys] == (indices % 50).tolist()
+
+
+@pytest.mark.parametrize(("rotation", "corner"), [(90, (-1, 0)), (-90, (0, -1)), (180, (-1, -1))])
+def test_rotation(rotation, corner):
+    ours = Clip(clip([numbered_frame(0)] * 2, rotation=rotation))
+    frame = next(ours.frames(ours.sample(1)))
+    assert ours.size == frame.size == ((96, 64) if rotation == 180 else (64, 96))
+    assert np.asarray(frame)[corner].min() > 200
+
+
+@pytest.mark.parametrize(("count", "picked"), [(25, [0, 6, 12, 18, 24]), (3, [0, 1, 2]), (1, [0])])
+@torch.no_grad()
+def test_qwen_agrees_with_transformers_on_the_same_frames(qwen, count, picked):
+    frames = [picture(96, 64, seed) for seed in range(count)]
+    chat = [user(picture(64, 64), video(clip(frames, 10, "matroska", "ffv1")), "What happens?")]
+    (token, *_) = Rig(qwen, dtype="float32").answer(chat)
+
+    picked = picked + picked[-1:] * (len(picked) % 2)
+    pixels = torch.tensor(np.array([frames[index] for index in picked])) / 127.5 - 1
+    # pair, frame, (square, patch, pixel) down, (square, patch, pixel) across, channel
+    patches = pixels.view(-1, 2, 2, 2, 16, 3, 2, 16, 3).permute(0, 2, 5, 3, 6, 8, 1, 4, 7)
+    times = [
+        (first / 10 + second / 10) / 2
+        for first, second in zip(picked[::2], picked[1::2], strict=True)
+    ]
+    markup = "".join(
+        f"<{t:.1f} seconds><|vision_start|>{'<|video_pad|>' * 6}<|vision_end|>" for t in times
+    )
+    given = oracle.inputs(qwen, [user(picture(64, 64), markup, "What happens?")])
+    is_video = given["input_ids"] == hf.AutoConfig.from_pretrained(qwen).video_token_id
+    given["mm_token_type_ids"] += 2 * is_video
+    given |= {
+        "pixel_values_videos": patches.reshape(-1, 1536),
+        "video_grid_thw": torch.tensor([[len(times), 4, 6]]),
+    }
+    right = oracle.model(qwen)(**given).logits[0, -1].log_softmax(-1)
+    assert max(abs(right[token_id] - value) for token_id, value in token.logprobs) < 2e-4
+
+
+def test_smolvlm_gets_the_frames_as_images(smolvlm):
+    frames = [picture(96, 64, seed) for seed in range(9)]
+    prompts = Prompts(smolvlm)
+    ours = prompts.build([user(video(clip(frames, 3, "matroska", "ffv1")))])
+    whole = ProcessorOptions(do_image_splitting=False)
+    right = prompts.build([user(*frames[::4])], media_options=whole)
+    assert (ours.token_ids.tolist(), ours.spans) == (right.token_ids.tolist(), right.spans)
+
+
+def test_a_long_clip_takes_about_half_of_the_context(model):
+    data = clip((numbered_frame(n, (320, 240)) for n in range(600)), 1, preset="ultrafast")
+    assert 256 < Prompts(model).build([user(video(data))]).image_tokens <= 512
+
+
+def test_a_request_chooses_its_frames(qwen):
+    chat, prompts = [user(video(clip(map(numbered_frame, range(40)))))], Prompts(qwen)
+    for options, pairs in ({}, 4), ({"fps": 5}, 10), ({"num_frames": 2}, 1):
+        assert len(prompts.build(chat, media_options=ProcessorOptions(**options)).spans) == pairs
+
+
+@pytest.mark.parametrize(
+    "data", [b"nothing", b"ffconcat version 1.0\nfile a.mp4\n", clip([numbered_frame(0)] * 9)[:900]]
+)
+def test_what_is_no_clip_is_refused(qwen, data):
+    with pytest.raises(RequestError, match=r"content\[0\]: the data is not a whole MP4"):
+        Prompts(qwen).draft([user(video(data))])
+
+
+def test_a_missing_extra_is_named(qwen, monkeypatch):
+    prompts = Prompts(qwen)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    for part, extra in (video(b"any"), "video"), (b"%PDF-1.4", "pdf"):
+        with pytest.raises(RequestError, match=f"needs vlm-server's '{extra}' extra"):
+            prompts.draft([user(part)])

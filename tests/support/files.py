@@ -1,0 +1,45 @@
+"""Clips and PDFs."""
+
+import io
+
+import av
+from PIL import Image, ImageDraw
+
+
+def numbered_frame(number, size=(96, 64)):
+    """Its grey level tells its number, and a white corner which way up it is."""
+    frame = Image.new("RGB", size, (number % 50 * 4,) * 3)
+    ImageDraw.Draw(frame).rectangle((0, 0, 15, 15), "white")
+    return frame
+
+
+def clip(frames, fps=10, container="mp4", codec="libx264", rotation=0, **options):
+    file = io.BytesIO()
+    with av.open(file, "w", container) as output:
+        stream = output.add_stream(codec, fps, options=options)
+        stream.pix_fmt = {"ffv1": "bgr0", "gif": "gray"}.get(codec, "yuv420p")
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number, frame in enumerate(frames):
+            if not number:
+                stream.width, stream.height = frame.size
+            output.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+def pdf(*headings, size=(612, 792), rotate=0):
+    """A page for each heading, as real text. Readers rebuild the missing table of offsets."""
+    pages = " ".join(f"{3 + 2 * n} 0 R" for n in range(len(headings)))
+    objects = [
+        "<</Type/Catalog/Pages 2 0 R>>",
+        f"<</Type/Pages/Kids[{pages}]/Count {len(headings)}>>",
+    ]
+    font = "/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica-Bold>>>>>>"
+    for number, heading in enumerate(headings):
+        box = f"/MediaBox[0 0 {size[0]} {size[1]}]/Rotate {rotate}"
+        objects.append(f"<</Type/Page/Parent 2 0 R{box}{font}/Contents {4 + 2 * number} 0 R>>")
+        text = f"BT /F 64 Tf 60 {size[1] - 130} Td ({heading}) Tj ET"
+        objects.append(f"<</Length {len(text)}>>stream\n{text}\nendstream")
+    body = "".join(f"{number} 0 obj\n{text}\nendobj\n" for number, text in enumerate(objects, 1))
+    return f"%PDF-1.4\n{body}trailer<</Root 1 0 R>>\n%%EOF".encode()

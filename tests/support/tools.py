@@ -1,0 +1,17 @@
+"""Tools, and a script for a model that thinks and then calls two of them."""
+
+FACTOR = {"factor": {"type": "integer", "minimum": 1, "maximum": 9}}
+SHAPE = {
+    "type": "object",
+    "properties": FACTOR,
+    "required": ["factor"],
+    "additionalProperties": False,
+}
+ZOOM = {"type": "function", "function": {"name": "zoom", "parameters": SHAPE, "strict": True}}
+RESET = {"type": "function", "function": {"name": "reset"}}
+# Each piece is one token, and none may come twice.
+SCRIPT = [
+    *("Let me", " look.", "\n</thi", "nk>\n\nOne moment.\n", "<tool_call>"),
+    *('\n{"name": "zoom", "arguments": {"fac', 'tor": 2}}\n', "</tool_call>"),
+    '\n<tool_call>{"name": "reset", "arguments": {}}</tool_call>',
+]

@@ -1,0 +1,74 @@
+import json
+import shutil
+
+import psutil
+import pytest
+
+from chats import picture, user
+from checkpoints import write_qwen
+from live import run
+from rig import Rig, settings_for
+from vlm_server import LLM, SamplingParams
+from vlm_server.tools.plan import make_plan
+
+
+def test_the_command_needs_only_config_files(qwen, tmp_path):
+    for name in "config.json", "preprocessor_config.json":
+        shutil.copy(qwen / name, tmp_path)
+    words = "plan", tmp_path, "-tp", 2, "--world-size", 4, "--vision-tensor-parallel-size", 2
+    plan = json.loads(run(*words, "--image", "320x96", "--json").stdout)
+    places = [(r["text_shard"], r["encoder"], r["vision_shard"]) for r in plan["ranks"]]
+    assert places == [(0, 0, 0), (1, 0, 1), (None, 1, 0), (None, 1, 1)]
+    assert [rank["bytes"]["kv_cache"] > 0 for rank in plan["ranks"]] == [True, True, False, False]
+    assert [tower["valid_degrees"] for tower in plan["towers"].values()] == [[1, 2, 4], [1, 2]]
+    (image,) = plan["images"]
+    assert (image["patches"], image["tokens"], image["vision_padding"]) == (120, 30, 136 / 256)
+    text = run(*words, "--image", "320x96").stdout
+    assert "Valid degrees: 1 2 4" in text
+    assert "256 (53% padding)" in text
+
+
+@pytest.mark.parametrize("size", [(500, 300), (33, 900)])
+def test_an_image_uses_the_buckets_that_were_planned(model, size):
+    (image,) = make_plan(settings_for(model), [size])["images"]
+    rig = Rig(model)
+    rig.answer([user(picture(*size))])
+    used = {
+        size: counts
+        for (graph, size), counts in rig.runner.tally.buckets.items()
+        if graph == "vision"
+    }
+    assert used == {image["vision_buckets"][0]: (1, image["patches"])}
+    assert rig.prompts.build([user(picture(*size))]).image_tokens == image["tokens"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("degree", [1, 2])
+def test_the_memory_figure_is_what_a_busy_rank_holds(qwen, tmp_path, degree):
+    text = {
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "head_dim": 128,
+        "num_hidden_layers": 12,
+    }
+    text |= {"num_attention_heads": 8, "num_key_value_heads": 8, "vocab_size": 60_000}
+    vision = {"hidden_size": 512, "num_heads": 8, "intermediate_size": 2048, "depth": 4}
+    model = write_qwen(tmp_path, text=text, vision=vision)
+    settings = {
+        "max_model_len": 1024,
+        "max_num_seqs": 8,
+        "mm_processor_kwargs": {"max_pixels": 2**19},
+    }
+    settings |= dict.fromkeys(["tensor_parallel_size", "vision_tensor_parallel_size"], degree)
+    planned = make_plan(settings_for(model, **settings), [])["ranks"][0]["bytes"]["total"]
+
+    def held(path, chats):
+        before = set(psutil.Process().children())
+        with LLM(path, **settings) as llm:
+            llm.chat(chats, SamplingParams(max_tokens=24, ignore_eos=True), use_tqdm=False)
+            rank = min(set(psutil.Process().children()) - before, key=lambda child: child.pid)
+            return rank.memory_info().rss - rank.memory_info().shared
+
+    runtime = held(qwen, [user("Hi")])  # Python and torch
+    busy = held(model, [[user(picture(1024, 512, n), "Go.")] for n in range(17)])
+    assert planned == pytest.approx(busy - runtime, rel=0.1)

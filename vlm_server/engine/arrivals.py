@@ -1,0 +1,54 @@
+"""Takes requests in beside the steps, so that neither reading nor a grammar holds a step up."""
+
+import contextlib
+import queue
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from vlm_server.engine import wire
+from vlm_server.engine.guide import Grammars
+from vlm_server.engine.scheduler import Scheduler
+from vlm_server.types.request import Cancel, Request
+
+COMPILERS = 2
+
+
+class Arrivals:
+    def __init__(self, link: socket.socket, scheduler: Scheduler, grammars: Grammars) -> None:
+        self._link, self._scheduler, self._grammars = link, scheduler, grammars
+        self._changes: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._compiling: set[int] = set()
+        self._compilers = ThreadPoolExecutor(COMPILERS, "grammar")
+        threading.Thread(target=self._read, name="arrivals", daemon=True).start()
+
+    def apply(self, wait: bool) -> None:
+        """Only here is the scheduler touched."""
+        while wait or not self._changes.empty():
+            self._changes.get()()
+            wait = False
+
+    def _read(self) -> None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                message = wire.receive(self._link)
+                if isinstance(message, Cancel):
+                    self._compiling.discard(message.request_id)
+                    self._changes.put(partial(self._scheduler.remove, message.request_id))
+                elif message.grammar is None:
+                    self._changes.put(partial(self._scheduler.add, message))
+                else:
+                    self._compiling.add(message.id)
+                    self._compilers.submit(self._compile, message, message.grammar)
+
+    def _compile(self, request: Request, grammar: str) -> None:
+        def add_unless_cancelled() -> None:
+            if request.id in self._compiling:
+                self._compiling.discard(request.id)
+                self._scheduler.add(request, matcher)
+
+        if request.id in self._compiling:
+            matcher = self._grammars.compile(grammar)
+            self._changes.put(add_unless_cancelled)

@@ -1,0 +1,118 @@
+"""Fits the settings to a model: its mesh, its limits and its buckets."""
+
+import math
+from typing import TYPE_CHECKING
+
+from vlm_server.families.architecture import Architecture
+from vlm_server.settings.buckets import Buckets, doublings
+from vlm_server.settings.limits import Limits
+from vlm_server.settings.mesh import Mesh
+from vlm_server.text_decoder.config import DecoderConfig
+from vlm_server.types.errors import StartError
+
+if TYPE_CHECKING:  # a rank starts sooner without pydantic
+    from vlm_server.settings.settings import Settings
+
+DEFAULT_CONTEXT = 32_768
+DEFAULT_STEP_TOKENS = 512
+DEFAULT_IMAGE_PATCHES = 16_384
+DEFAULT_KV_BYTES = 4 << 30
+BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4}
+
+
+def mesh(settings: "Settings", model: Architecture) -> Mesh:
+    text = _degree("tensor_parallel_size", settings, model.decoder.degrees)
+    vision = _degree("vision_tensor_parallel_size", settings, model.vision_degrees)
+    world = settings.world_size or max(text, vision)
+    if world < max(text, vision):
+        raise StartError(f"world_size is {world}, but a tower's degree is {max(text, vision)}")
+    if world > text and (world % vision or not model.vision):
+        degrees = f"{text} and {vision}" if model.vision else f"{text} and no vision encoder"
+        raise StartError(f"world_size {world} leaves a rank with no work at degrees {degrees}")
+    return Mesh(world, text, vision)
+
+
+def limits(settings: "Settings", decoder: DecoderConfig, mesh: Mesh, dtype: str) -> Limits:
+    context = settings.max_model_len or min(decoder.max_positions, DEFAULT_CONTEXT)
+    if context > decoder.max_positions:
+        raise StartError(f"max_model_len {context} is beyond the model's {decoder.max_positions}")
+    sequences = settings.max_num_seqs
+    if settings.decode_buckets and "max_num_seqs" not in settings.model_fields_set:
+        sequences = max(settings.decode_buckets)
+    token_bytes = decoder.kv_values_per_token(mesh.text) * BYTES_PER_VALUE[dtype]
+    page_bytes = settings.block_size * token_bytes
+    context_pages = math.ceil(context / settings.block_size)
+    if settings.kv_cache_memory_bytes is None:
+        pages = min(DEFAULT_KV_BYTES // mesh.text // page_bytes, sequences * context_pages)
+    elif (pages := settings.kv_cache_memory_bytes // page_bytes) < context_pages:
+        raise StartError(
+            f"kv_cache_memory_bytes is {settings.kv_cache_memory_bytes}, but a max_model_len "
+            f"of {context} needs {context_pages * page_bytes}"
+        )
+    usual_tokens = max(settings.prefill_buckets or [DEFAULT_STEP_TOKENS])
+    whole_prompt = 0 if settings.enable_chunked_prefill else context
+    return Limits(
+        context=context,
+        sequences=sequences,
+        step_tokens=max(settings.max_num_batched_tokens or usual_tokens, whole_prompt),
+        page_size=settings.block_size,
+        pages=1 + max(pages, context_pages),
+        prefix_caching=settings.enable_prefix_caching,
+        chunked_prefill=settings.enable_chunked_prefill,
+        encoders=mesh.encoders,
+    )
+
+
+def image_patches(settings: "Settings", limits: Limits, merge_size: int) -> int:
+    """The most in one view: the largest vision bucket, and half of the context."""
+    most = settings.max_image_patches or max(settings.vision_buckets or [DEFAULT_IMAGE_PATCHES])
+    if most < merge_size**2:
+        raise StartError(f"an image of {most} patches has no token, which takes {merge_size**2}")
+    return min(most // merge_size**2, limits.context // 2) * merge_size**2
+
+
+def buckets(settings: "Settings", model: Architecture, limits: Limits) -> Buckets:
+    context = "max_model_len", limits.context
+    usual_prefill = doublings(32, min(limits.step_tokens, limits.context))
+    return Buckets(
+        vision=_vision_buckets(settings, model, limits),
+        prefill=_given("prefill_buckets", settings, *context) or usual_prefill,
+        decode=_up_to("decode_buckets", settings, 1, "max_num_seqs", limits.sequences),
+        context=_up_to("context_buckets", settings, 256, *context),
+    )
+
+
+def _vision_buckets(settings: "Settings", model: Architecture, limits: Limits) -> tuple[int, ...]:
+    if not (model.vision and model.geometry):
+        return ()
+    smallest, largest = model.geometry.view_patches
+    limit = settings.max_image_patches or max(settings.vision_buckets or [largest])
+    if limit < largest:
+        raise StartError(f"the largest vision bucket is {limit}, but a tile has {largest} patches")
+    if not (given := _given("vision_buckets", settings, "max_image_patches", limit)):
+        return doublings(smallest, max(largest, limits.step_patches // smallest * smallest))
+    square = model.vision.merge_size**2
+    if uneven := [size for size in given if size % square]:
+        raise StartError(f"vision bucket {uneven[0]} is no multiple of a token's {square} patches")
+    return given if given[-1] >= largest else (*given, largest)
+
+
+def _degree(name: str, settings: "Settings", valid: list[int]) -> int:
+    if (degree := int(getattr(settings, name))) not in valid:
+        listed = ", ".join(map(str, valid))
+        raise StartError(f"{name} {degree} does not suit the model's heads; these do: {listed}")
+    return degree
+
+
+def _given(name: str, settings: "Settings", limit_name: str, limit: int) -> tuple[int, ...]:
+    sizes = tuple(sorted(set(getattr(settings, name) or ())))
+    if sizes and sizes[-1] > limit:
+        raise StartError(f"{name} has {sizes[-1]}, beyond a {limit_name} of {limit}")
+    return sizes
+
+
+def _up_to(
+    name: str, settings: "Settings", first: int, limit_name: str, limit: int
+) -> tuple[int, ...]:
+    given = _given(name, settings, limit_name, limit)
+    return tuple(sorted({*given, limit})) if given else doublings(first, limit)

@@ -1,0 +1,31 @@
+"""Loads a checkpoint's tokenizer."""
+
+from tokenizers import Tokenizer
+
+from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.types.errors import StartError
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    if not checkpoint.has("tokenizer.json"):
+        return _converted(checkpoint)
+    definition = checkpoint.text("tokenizer.json")
+    try:
+        return Tokenizer.from_str(definition)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartError(f"the model's tokenizer.json does not load: {error}") from error
+
+
+def _converted(checkpoint: Checkpoint) -> Tokenizer:
+    """From the older files, such as a SentencePiece model."""
+    if not any(map(checkpoint.has, ("tokenizer.model", "vocab.json"))):
+        raise StartError(f"{checkpoint.folder} has no tokenizer.json, nor an older tokenizer")
+    from transformers import AutoTokenizer  # slow, and few checkpoints need it
+
+    try:
+        older = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        tokenizer: Tokenizer = older.backend_tokenizer
+    except Exception as error:  # likewise
+        cause = str(error).strip().partition("\n")[0]
+        raise StartError(f"the model's tokenizer does not load: {cause}") from error
+    return tokenizer

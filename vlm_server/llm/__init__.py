@@ -1,0 +1,1 @@
+"""Prompt, engine, output: all that the ways in generate with."""

@@ -1,0 +1,67 @@
+"""What LLM and AsyncLLM give, under vLLM's names."""
+
+from dataclasses import dataclass, field, replace
+
+from vlm_server.output import answer
+from vlm_server.output.answer import Piece
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int | None  # None for a token that is not among the likeliest that were asked for
+    decoded_token: str
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, Logprob]] | None = None
+    cumulative_logprob: float | None = None
+    finish_reason: str | None = None
+    stop_reason: str | None = None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    num_cached_tokens: int = 0
+    finished: bool = False
+
+
+def extend(result: RequestOutput, piece: Piece, scores_prompt: bool) -> None:
+    output = result.outputs[piece.choice]
+    output.text += piece.text
+    output.token_ids.append(piece.token_id)
+    output.finish_reason, output.stop_reason = piece.finish_reason, piece.stop_reason
+    if piece.logprobs:
+        output.logprobs = output.logprobs or []
+        output.logprobs.append(_by_id(piece.logprobs))
+        output.cumulative_logprob = (output.cumulative_logprob or 0) + piece.logprobs[0].value
+    if piece.is_first and not piece.choice:
+        result.num_cached_tokens = piece.usage.cached_tokens
+        if scores_prompt:
+            result.prompt_logprobs = [None, *map(_by_id, piece.prompt_logprobs)]
+    result.finished = all(output.finish_reason for output in result.outputs)
+
+
+def snapshot(result: RequestOutput) -> RequestOutput:
+    """A copy that later pieces leave alone."""
+    outputs = [
+        replace(one, token_ids=one.token_ids[:], logprobs=one.logprobs and one.logprobs[:])
+        for one in result.outputs
+    ]
+    return replace(result, outputs=outputs)
+
+
+def _by_id(row: list[answer.Logprob]) -> dict[int, Logprob]:
+    return {
+        entry.token_id: Logprob(entry.value, rank or None, entry.token.decode(errors="replace"))
+        for rank, entry in enumerate(row)
+    }

@@ -1,0 +1,131 @@
+"""Prompt, engine, output. Every way in first has a job accepted, and then streams it."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from typing import NamedTuple
+
+from vlm_server.engine.client import EngineClient, Inbox
+from vlm_server.families import generation
+from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.families.deployment import Deployment
+from vlm_server.families.tokenizer import load_tokenizer
+from vlm_server.output.answer import Answer, Piece
+from vlm_server.output.vocabulary import Vocabulary
+from vlm_server.prompt.builder import PromptBuilder
+from vlm_server.prompt.draft import Draft
+from vlm_server.prompt.messages import Chat
+from vlm_server.prompt.rules import RuleBook, Rules, ToolUse
+from vlm_server.prompt.tokenizer import GuardedTokenizer
+from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import RequestError
+from vlm_server.types.request import Prompt, Request
+from vlm_server.types.sampling import SamplingParams
+
+
+class Job(NamedTuple):
+    """Nothing can refuse it any more. Choice `i` of prompt `p` has the index `p * n + i`."""
+
+    prompts: list[Prompt]
+    sampling: SamplingParams
+    rules: Rules
+
+
+class Pipeline:
+    def __init__(self, settings: Settings) -> None:
+        """Returns when the model has loaded."""
+        self.deployment = deployment = Deployment.resolve(settings)
+        checkpoint = deployment.checkpoint
+        files = Checkpoint.find(settings.tokenizer, False) if settings.tokenizer else checkpoint
+        self._request_ids = itertools.count()
+        self.engine = EngineClient(deployment)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            tokenizer = load_tokenizer(files)
+            self.vocabulary = Vocabulary(tokenizer)
+            self.sampling_defaults = generation.sampling_defaults(checkpoint)
+            end_of_turn = self.vocabulary.added_id(files.named_tokens().get("eos_token", ""))
+            self._end_ids = generation.end_token_ids(checkpoint, end_of_turn)
+            definition, guarded = tokenizer.to_str(), GuardedTokenizer(tokenizer)
+            self.prompts = PromptBuilder(deployment, settings, guarded, files)
+            gap = guarded.encode("\n\n", "")
+            self._rules = RuleBook(self.prompts.template.source, self.vocabulary, gap)
+            self.engine.wait_until_ready(definition, self._end_ids)
+            on_failure.pop_all()
+
+    def close(self) -> None:
+        self.engine.close()
+
+    async def chat_job(
+        self,
+        chat: Chat,
+        sampling: SamplingParams,
+        tools: ToolUse | None = None,
+        format_param: str = "structured_outputs",
+    ) -> Job:
+        draft = await self.prompts.from_chat(chat)
+        self.prompts.check_fits(draft, chat.param)
+        for_chat = self._rules.for_chat
+        rules = await asyncio.to_thread(for_chat, draft.token_ids, sampling, tools, format_param)
+        return await self._job([draft], sampling, rules, chat.param)
+
+    async def text_job(
+        self,
+        drafts: list[Draft],
+        sampling: SamplingParams,
+        format_param: str = "structured_outputs",
+    ) -> Job:
+        rules = await asyncio.to_thread(self._rules.for_text, sampling, format_param)
+        return await self._job(drafts, sampling, rules, "prompt")
+
+    async def generate(self, job: Job, inbox: Inbox | None = None) -> AsyncGenerator[Piece]:
+        """One piece for each token. Closing the generator, or a None in `inbox`, cancels it."""
+        choices, inbox = job.sampling.n, inbox or Inbox()
+        with self.engine.serving(inbox):
+            firsts = range(0, len(job.prompts) * choices, choices)
+            answers = dict(self._start(job, choice, inbox) for choice in firsts)
+            while answers and (progress := await inbox.get()):
+                if progress.request_id not in answers:
+                    continue
+                piece = answers[progress.request_id].add(progress)
+                if piece.is_first and piece.choice in firsts:
+                    # Only now, so that they find the prompt's pages and images in the caches.
+                    others = range(piece.choice + 1, piece.choice + choices)
+                    answers.update(self._start(job, choice, inbox) for choice in others)
+                if piece.finish_reason:
+                    del answers[progress.request_id]
+                    self.engine.cancel(progress.request_id)
+                yield piece
+
+    async def _job(
+        self, drafts: list[Draft], sampling: SamplingParams, rules: Rules, param: str
+    ) -> Job:
+        self.prompts.check_ids(list(sampling.logit_bias or ()), "logit_bias")
+        if rules.grammar and sampling.min_tokens:
+            raise RequestError(
+                "cannot be combined with a grammar, which decides the end", "min_tokens"
+            )
+        return Job([await self.prompts.finish(draft, param) for draft in drafts], sampling, rules)
+
+    def _start(self, job: Job, choice: int, inbox: Inbox) -> tuple[int, Answer]:
+        sampling, rules = job.sampling, job.rules
+        prompt, nth = job.prompts[choice // sampling.n], choice % sampling.n
+        if nth:
+            seed = None if sampling.seed is None else (sampling.seed + nth) % 2**64
+            sampling = replace(sampling, seed=seed, prompt_logprobs=None)
+        room = self.deployment.limits.context - len(prompt.token_ids)
+        ends = frozenset() if sampling.ignore_eos and not rules.grammar else self._end_ids
+        request = Request(
+            next(self._request_ids),
+            prompt,
+            sampling,
+            max_tokens=min(sampling.max_tokens or room, room),
+            stop_token_ids=ends.union(sampling.stop_token_ids),
+            barred_ids=rules.barred_ids,
+            thought=rules.thought,
+            grammar=rules.grammar,
+        )
+        self.engine.submit(request, inbox)
+        return request.id, Answer(request, self.vocabulary, rules.form, choice)

@@ -1,0 +1,92 @@
+"""Lays attachments out for a model, from their headers alone, and within the limits."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from PIL.Image import Image
+
+from vlm_server.encoders.geometry import Geometry, Layout
+from vlm_server.prompt.media import pdf
+from vlm_server.prompt.media.failures import MediaError, refusing
+from vlm_server.prompt.media.images import Picture
+from vlm_server.prompt.media.video import Clip
+from vlm_server.prompt.messages import Attachment
+from vlm_server.settings.settings import MediaLimits
+from vlm_server.types.errors import RequestError
+
+MAX_PIXELS = 6_000_000_000  # over all of a request's pictures
+
+
+class Figure(NamedTuple):
+    """A picture, a page or a clip: what takes one marker's place in the prompt."""
+
+    param: str
+    kind: str  # of the part that the chat template is given
+    layout: Layout
+    views: Callable[[], Iterable[list[Image]]]  # each view's frames; this does the decoding
+    source_pixels: int = 0
+
+
+def check_counts(attachments: list[Attachment], limits: MediaLimits) -> None:
+    for kind, most in limits:
+        same = [each for each in attachments if (each.kind == "video") == (kind == "video")]
+        if len(same) > most:
+            cause = f"the request has {len(same)} {kind}s, and this server takes at most {most}"
+            raise RequestError(cause, same[most].param)
+
+
+def lay_out(
+    attachments: list[Attachment], geometry: Geometry, limits: MediaLimits, context: int
+) -> list[Figure]:
+    """The attachments' sources must have been loaded."""
+    clips = sum(attachment.kind == "video" for attachment in attachments)
+    spare_images = limits.image - (len(attachments) - clips)
+    figures: list[Figure] = []
+    for param, kind, source, low_detail in attachments:
+        assert not isinstance(source, str)
+        own = geometry.low_detail() if low_detail else geometry
+        with refusing(param, f"the {kind}"):
+            if kind == "video":
+                figures.append(_clip(param, source, own, context // 2 // clips))
+                continue
+            stills = _stills(source, kind, 1 + spare_images)
+            spare_images -= len(stills) - 1
+            figures += (_still(param, still, own) for still in stills)
+        if sum(figure.source_pixels for figure in figures) > MAX_PIXELS:
+            raise RequestError(f"the images have more than {MAX_PIXELS:,} pixels together", param)
+    return figures
+
+
+def _stills(source: bytes | Image, kind: str, most: int) -> Sequence[Picture | pdf.Page]:
+    if isinstance(source, bytes) and pdf.is_pdf(source):
+        return pdf.pages(source, most)
+    try:
+        return [Picture(source)]
+    except MediaError as error:
+        raise MediaError(f"the file is no PDF, and {error}" if kind == "file" else error) from None
+
+
+def _still(param: str, still: Picture | pdf.Page, geometry: Geometry) -> Figure:
+    def views() -> Iterator[list[Image]]:
+        return ([view] for view in geometry.views(still.pixels(), layout))
+
+    layout = _fitted(lambda: geometry.layout(*still.size))
+    return Figure(param, "image", layout, views, still.size[0] * still.size[1])
+
+
+def _clip(param: str, source: bytes | Image, geometry: Geometry, tokens: int) -> Figure:
+    if not isinstance(source, bytes):
+        raise MediaError("a video must be a URL or a file's bytes")
+    clip = Clip(source)
+    indices = clip.sample(geometry.frames_wanted(clip.seconds, tokens))
+    width, height = clip.size
+    layout = _fitted(lambda: geometry.clip_layout(width, height, clip.times(indices), tokens))
+    kind = "video" if "video" in geometry.markers else "image"
+    return Figure(param, kind, layout, lambda: geometry.clip_views(clip.frames(indices), layout))
+
+
+def _fitted(make: Callable[[], Layout]) -> Layout:
+    try:
+        return make()
+    except ValueError as error:
+        raise MediaError(error) from None

@@ -1,0 +1,1 @@
+"""From the URL in a part to pixels."""

@@ -1,0 +1,30 @@
+"""Which hosts a link may lead to."""
+
+import ipaddress
+from collections.abc import Collection
+from ipaddress import IPv4Address, IPv6Network
+
+# The last four bytes of these are an IPv4 address: mapped, compatible, translated, NAT64.
+WRAPPERS = [
+    IPv6Network(net) for net in ("::ffff:0:0/96", "::/96", "::ffff:0:0:0/96", "64:ff9b::/96")
+]
+GLOBAL_UNICAST = IPv6Network("2000::/3")
+
+
+def is_public(address: str) -> bool:
+    ip = ipaddress.ip_address(address)
+    if ip.version == 6:
+        if any(ip in wrapper for wrapper in WRAPPERS):
+            ip = IPv4Address(ip.packed[-4:])
+        elif ip not in GLOBAL_UNICAST:
+            return False
+        else:
+            ip = ip.sixtofour or ip
+    return ip.is_global and not ip.is_multicast
+
+
+def is_named(host: str, domains: Collection[str]) -> bool:
+    def plain(name: str) -> str:
+        return name.strip("[]").rstrip(".").lower()
+
+    return plain(host) in map(plain, domains)

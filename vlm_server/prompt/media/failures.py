@@ -1,0 +1,33 @@
+"""Turns whatever goes wrong with a part into a refusal that names it."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+
+from vlm_server.types.errors import RequestError
+
+
+class MediaError(ValueError):
+    """Its message is complete, and holds none of the payload."""
+
+
+@contextlib.contextmanager
+def refusing(param: str, what: str = "it") -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except MediaError as error:
+        raise RequestError(str(error), param) from None
+    except Exception as error:  # a damaged file can make a decoder raise nearly anything
+        cause = str(getattr(error, "strerror", None) or error).strip().partition("\n")[0]
+        # Decoders quote the bytes, or the object, that they stumbled on.
+        cause = cause.partition("b'")[0].partition('b"')[0].partition("<")[0].rstrip(" (:")
+        raise RequestError(
+            f"{what} cannot be read: {cause[:120] or 'it is damaged'}", param
+        ) from error
+
+
+def require_extra(extra: str, module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise MediaError(f"this needs vlm-server's '{extra}' extra, which is not installed")

@@ -1,0 +1,115 @@
+"""Fetches HTTP and HTTPS links."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from vlm_server.prompt.media.addresses import is_named, is_public
+from vlm_server.prompt.media.failures import MediaError
+from vlm_server.types.errors import RequestError
+
+SECONDS = 30
+MAX_REDIRECTS = 10
+AT_ONCE = 16
+REDIRECTS = (301, 302, 303, 307, 308)
+
+
+@dataclass
+class Download:
+    """All of one request's links, within one deadline and one allowance of bytes."""
+
+    domains: Collection[str]
+    max_bytes: int
+    seconds: float = SECONDS
+    received: int = 0
+
+    async def fetch_all(self, params_by_url: Mapping[str, str]) -> dict[str, bytes]:
+        deadline = asyncio.get_running_loop().time() + self.seconds
+        places = asyncio.Semaphore(AT_ONCE)
+
+        async def fetch(url: str, param: str) -> bytes:
+            try:
+                async with asyncio.timeout_at(deadline), places:
+                    return await self._follow(URL(url))
+            except TimeoutError:
+                raise RequestError(f"the link took more than {self.seconds} s", param) from None
+            except (aiohttp.ClientError, OSError, ValueError) as error:
+                raise RequestError(_cause(error), param) from None
+
+        tasks = [asyncio.create_task(fetch(*link)) for link in params_by_url.items()]
+        try:
+            return dict(zip(params_by_url, await asyncio.gather(*tasks), strict=True))
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _follow(self, url: URL) -> bytes:
+        for _ in range(1 + MAX_REDIRECTS):
+            async with (
+                self._session(url) as session,
+                session.get(url, allow_redirects=False) as reply,
+            ):
+                if reply.status in REDIRECTS and "Location" in reply.headers:
+                    url = url.join(URL(reply.headers["Location"]))
+                elif reply.status != 200:
+                    raise MediaError(f"the link's server answered with status {reply.status}")
+                else:
+                    return await self._read(reply)
+        raise MediaError(f"the link redirects more than {MAX_REDIRECTS} times")
+
+    def _session(self, url: URL) -> aiohttp.ClientSession:
+        if url.scheme not in ("http", "https") or not url.host:
+            raise MediaError("the link, or a redirect, is no http or https URL")
+        if self.domains and not any(
+            is_named(h, self.domains) for h in (url.host, url.raw_host or "")
+        ):
+            raise MediaError("the link leads to a host that --allowed-media-domains does not name")
+
+        def checked_socket(address_info: Any) -> socket.socket:
+            """Sees the very address that is connected to, whatever the name resolved to before."""
+            family, kind, protocol, _, address = address_info
+            if not self.domains and not is_public(address[0]):
+                raise PermissionError(errno.EACCES, "private address")
+            return socket.socket(family, kind, protocol)
+
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(socket_factory=checked_socket),
+            headers={"User-Agent": f"vlm-server/{version('vlm-server')}"},
+        )
+
+    async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
+        self._check_size(self.received + (reply.content_length or 0))
+        blocks = []
+        async for block in reply.content.iter_any():
+            self.received += len(block)
+            self._check_size(self.received)
+            blocks.append(block)
+        return b"".join(blocks)
+
+    def _check_size(self, size: int) -> None:
+        if size > self.max_bytes:
+            raise MediaError(f"the request's links hold more than {self.max_bytes:,} bytes")
+
+
+def _cause(error: Exception) -> str:
+    """aiohttp's own messages hold the URL, which may hold a secret."""
+    if isinstance(error, MediaError):
+        return str(error)
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the link's server has no valid TLS certificate"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "the link's host name is not known"
+    if isinstance(error, aiohttp.ClientConnectorError) and error.errno == errno.EACCES:
+        return "the link leads to a private address; --allowed-media-domains can allow its host"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return "the link's server cannot be reached"
+    if isinstance(error, ValueError):
+        return "the link is no valid URL"
+    return "the link's server broke off, or its answer is not valid HTTP"

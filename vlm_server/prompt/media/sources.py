@@ -1,0 +1,89 @@
+"""Gets the bytes that attachments point to."""
+
+import asyncio
+import base64
+import contextlib
+import re
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+from vlm_server.prompt.media.failures import MediaError, refusing
+from vlm_server.prompt.messages import Attachment
+from vlm_server.settings.settings import Settings
+
+MAX_BYTES = 256 << 20  # for a request's links together, and likewise its local files
+SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
+BASE64 = re.compile(rb"[\w+/=\s-]*")
+
+
+async def load(attachments: list[Attachment], settings: Settings) -> list[Attachment]:
+    """The same attachments, each with bytes or an image as its source."""
+    loaded = await asyncio.to_thread(_load_local, attachments, settings.allowed_local_media_path)
+    links = {each.source: each.param for each in loaded[::-1] if isinstance(each.source, str)}
+    if not links:
+        return loaded
+    from vlm_server.prompt.media.links import Download  # slow, and many servers never need it
+
+    fetched = await Download(settings.allowed_media_domains, MAX_BYTES).fetch_all(links)
+    return [
+        each._replace(source=fetched[each.source]) if isinstance(each.source, str) else each
+        for each in loaded
+    ]
+
+
+def _load_local(attachments: list[Attachment], folder: Path | None) -> list[Attachment]:
+    """Only links stay strings."""
+    loaded, room = [], MAX_BYTES
+    for attachment in attachments:
+        if isinstance(url := attachment.source, str):
+            scheme = match[1].lower() if (match := SCHEME.match(url)) else None
+            with refusing(attachment.param):
+                if scheme == "file":
+                    room -= len(data := _read_file(url.strip(), folder, room))
+                    attachment = attachment._replace(source=data)
+                elif scheme in ("http", "https"):
+                    attachment = attachment._replace(source=url.strip())
+                else:
+                    attachment = attachment._replace(source=inline_bytes(url, scheme))
+        loaded.append(attachment)
+    return loaded
+
+
+def inline_bytes(url: str, scheme: str | None) -> bytes:
+    """From a data URL, or from base64 alone. The label is not read: the bytes decide."""
+    expected = "a data:, http:, https: or file: URL, or base64"
+    if scheme is None:
+        return _from_base64(url.encode(errors="replace"), f"it must be {expected}")
+    if scheme != "data":
+        raise MediaError(f"it must be {expected}")
+    header, comma, data = url.partition(",")
+    if not comma or not data:
+        raise MediaError("the data URL has no data; its form is data:TYPE;base64,DATA")
+    raw = unquote_to_bytes(data)
+    if "base64" not in header.lower():
+        return raw
+    if quoted := re.fullmatch(rb"b'(.*)'", raw):  # a Python program formatted bytes
+        raw = quoted[1]
+    return _from_base64(raw, "the data URL's data is not base64")
+
+
+def _from_base64(text: bytes, otherwise: str) -> bytes:
+    """Either alphabet, padded or not, in lines or not."""
+    if BASE64.fullmatch(text):
+        with contextlib.suppress(ValueError):
+            return base64.urlsafe_b64decode(text + b"==")
+    raise MediaError(otherwise)
+
+
+def _read_file(url: str, folder: Path | None, room: int) -> bytes:
+    if folder is None:
+        raise MediaError("file: links need the server's --allowed-local-media-path")
+    parts = urlsplit(url, allow_fragments=False)
+    path = Path(unquote(parts.path)).resolve()
+    if parts.netloc not in ("", "localhost") or not path.is_relative_to(folder.resolve()):
+        raise MediaError("the file is outside --allowed-local-media-path")
+    if not path.is_file():
+        raise MediaError("there is no such file")
+    if path.stat().st_size > room:
+        raise MediaError(f"the request's files hold more than {MAX_BYTES:,} bytes")
+    return path.read_bytes()

@@ -1,0 +1,74 @@
+"""What a rank holds at most, from the configs alone."""
+
+import math
+from typing import NamedTuple
+
+from vlm_server.encoders.config import VisionConfig
+from vlm_server.families.deployment import Deployment
+from vlm_server.families.sizing import BYTES_PER_VALUE
+from vlm_server.text_decoder.config import DecoderConfig
+
+ACTIVATION_BYTES = 4
+
+
+class RankMemory(NamedTuple):
+    weights: int
+    kv_cache: int
+    activations: int
+
+
+def rank_memory(deployment: Deployment, rank: int) -> RankMemory:
+    """Norms and biases are left out: they are a thousandth of the weights."""
+    mesh, limits, buckets = deployment.mesh, deployment.limits, deployment.buckets
+    decoder, vision = deployment.architecture.decoder, deployment.architecture.vision
+    weights = kv_cache = lasting = passing = 0
+    if vision and mesh.encoder_of(rank) is not None:
+        weights += _tower_weights(vision, mesh.vision) * BYTES_PER_VALUE[deployment.vision.dtype]
+        passing = buckets.vision[-1] * _tower_values_per_patch(vision, mesh.vision)
+    if mesh.has_decoder(rank):
+        value_bytes = BYTES_PER_VALUE[deployment.text.dtype]
+        weights += _decoder_weights(decoder, mesh.text) * value_bytes
+        slots = limits.pages * limits.page_size
+        kv_cache = slots * decoder.kv_values_per_token(mesh.text) * value_bytes
+        # The towers take turns in one arena.
+        passing = max(passing, buckets.prefill[-1] * _decoder_values_per_token(decoder, mesh.text))
+        # The head's logits and its sampler's copy; the images' features, cached and in prefill.
+        lasting = 2 * buckets.decode[-1] * decoder.vocab_size
+        image_tokens = limits.encoder_cache_tokens + buckets.prefill[-1]
+        lasting += image_tokens * decoder.width * len(vision.mergers) if vision else 0
+    return RankMemory(weights, kv_cache, (lasting + passing) * ACTIVATION_BYTES)
+
+
+def _attention_widths(config: DecoderConfig, degree: int) -> tuple[int, int]:
+    """Of the queries, and of the keys and values together."""
+    queries = config.heads // degree * config.head_dim
+    return queries, 2 * config.kv_heads_per_rank(degree) * config.head_dim
+
+
+def _decoder_weights(config: DecoderConfig, degree: int) -> int:
+    queries, keys_and_values = _attention_widths(config, degree)
+    layer = 2 * queries + keys_and_values + 3 * math.ceil(config.mlp_width / degree)
+    tables = (1 if config.tied else 2) * math.ceil(config.vocab_size / degree)
+    return config.width * (config.layers * layer + tables)
+
+
+def _decoder_values_per_token(config: DecoderConfig, degree: int) -> int:
+    queries, keys_and_values = _attention_widths(config, degree)
+    return 4 * config.width + 2 * queries + keys_and_values + math.ceil(config.mlp_width / degree)
+
+
+def _tower_weights(config: VisionConfig, degree: int) -> int:
+    stem = config.width * (config.values_per_patch + config.position_table_side**2)
+    block = config.width * (4 * config.width // degree + 2 * math.ceil(config.mlp_width / degree))
+    square = config.square_width
+    mergers = sum(
+        square * ((len(merger.layers) - 1) * square + config.output_width) // degree
+        for merger in config.mergers
+    )
+    return stem + config.blocks * block + mergers
+
+
+def _tower_values_per_patch(config: VisionConfig, degree: int) -> int:
+    block = 3 * config.width + (4 * config.width + config.mlp_width) // degree
+    features = 2 * len(config.mergers) * config.output_width // config.merge_size**2
+    return config.values_per_patch + block + features

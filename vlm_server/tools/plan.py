@@ -1,0 +1,87 @@
+"""What serving a model would take, by the engine's own calculations."""
+
+import math
+from typing import Any
+
+from vlm_server.families.deployment import Deployment
+from vlm_server.kernels.choice import choose_backend
+from vlm_server.settings.buckets import fit
+from vlm_server.settings.settings import Settings
+from vlm_server.tools.memory import rank_memory
+from vlm_server.types.errors import StartError
+
+Json = dict[str, Any]
+
+
+def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
+    deployment = Deployment.resolve(settings, weights=False)
+    mesh, limits, model = deployment.mesh, deployment.limits, deployment.architecture
+    backend = choose_backend(deployment.text.dtype, deployment.cpu_kernels, threads=1)
+    towers = {"text": _tower(mesh.text, deployment.text.dtype, model.decoder.degrees)}
+    if model.vision:
+        towers["vision"] = _tower(mesh.vision, deployment.vision.dtype, model.vision.degrees)
+    pages = limits.pages - 1
+    return {
+        "model": settings.model,
+        "back_end": backend.name,
+        "world_size": mesh.world,
+        "towers": towers,
+        "ranks": [_rank(deployment, rank) for rank in range(mesh.world)],
+        "capacity": {
+            "kv_tokens": pages * limits.page_size,
+            "max_model_len": limits.context,
+            "full_length_requests": pages // math.ceil(limits.context / limits.page_size),
+            "max_num_seqs": limits.sequences,
+        },
+        "graphs": deployment.buckets.graphs(backend.pads_context),
+        "images": [_image(deployment, size) for size in image_sizes],
+    }
+
+
+def _tower(degree: int, dtype: str, valid_degrees: list[int]) -> Json:
+    return {"degree": degree, "dtype": dtype, "valid_degrees": valid_degrees}
+
+
+def _rank(deployment: Deployment, rank: int) -> Json:
+    mesh, memory = deployment.mesh, rank_memory(deployment, rank)
+    encoder = mesh.encoder_of(rank) if deployment.architecture.vision else None
+    return {
+        "rank": rank,
+        "text_shard": rank if mesh.has_decoder(rank) else None,
+        "encoder": encoder,
+        "vision_shard": None if encoder is None else rank % mesh.vision,
+        "bytes": memory._asdict() | {"total": sum(memory)},
+    }
+
+
+def _image(deployment: Deployment, size: tuple[int, int]) -> Json:
+    """As if it came alone. Text around it, and other images, would share its buckets."""
+    geometry, limits, buckets = (
+        deployment.architecture.geometry,
+        deployment.limits,
+        deployment.buckets,
+    )
+    if geometry is None:
+        raise StartError("this is a text model, and takes no images")
+    try:
+        layout = geometry.layout(*size)
+    except ValueError as error:
+        raise StartError(f"an image is refused: {error}") from None
+    patches, tokens = [grid.patches for grid in layout.grids], sum(g.tokens for g in layout.grids)
+    vision = [size for size, _ in buckets.vision_runs(patches, limits.step_patches)]
+    prefill = [
+        fit(buckets.prefill, end - start)
+        for first in range(0, tokens, limits.step_tokens)
+        for start, end in buckets.prefill_pieces(first, min(tokens, first + limits.step_tokens))
+    ]
+    return {
+        "size": size,
+        "resized": layout.size,
+        "views": len(patches),
+        "patches": sum(patches),
+        "tokens": tokens,
+        "vision_buckets": vision,
+        "vision_padding": 1 - sum(patches) / sum(vision),
+        "prefill_buckets": prefill,
+        "prefill_padding": 1 - tokens / sum(prefill),
+    }

@@ -1,0 +1,21 @@
+"""What the engine reports of itself."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vlm_server.types.request import Progress
+
+
+class Stats(NamedTuple):
+    running: int
+    waiting: int
+    pages_in_use: int
+    totals: Mapping[str, float]  # since the start
+    buckets: Mapping[tuple[str, int], tuple[int, int]]  # by graph and size: runs, and real rows
+
+
+class Report(NamedTuple):
+    """After each step."""
+
+    progress: list[Progress]
+    stats: Stats
