@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
-.PHONY: serve test test-slow lint
+.PHONY: serve test test-slow fuzz lint
 
 serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
@@ -12,6 +12,9 @@ test: .venv/has-dev
 
 test-slow: .venv/has-dev
 	$(BIN)/pytest -m slow $(ARGS)
+
+fuzz: .venv/has-fuzz
+	$(BIN)/python tests/fuzz/requests_fuzzer.py $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

@@ -33,6 +33,7 @@ class Library:
         native.open_workshop.restype = c_void_p
         native.replay.argtypes = c_void_p, c_void_p, c_long, c_long, c_long
         native.replay.restype = c_bool
+        native.measure_reading.restype = native.measure_arithmetic.restype = c_long
         self.lanes: int = native.lanes()
         self._workshop = c_void_p(native.open_workshop(c_long(threads)))
         weakref.finalize(self, native.close_workshop, self._workshop)
@@ -43,6 +44,13 @@ class Library:
     def replay(self, records: NDArray[np.int64], filled: tuple[int, int]) -> None:
         if not self._native.replay(self._workshop, records.ctypes.data, len(records), *filled):
             raise MemoryError("no memory is left for the kernels' scratch space")
+
+    def read_through(self, memory: torch.Tensor) -> int:
+        where = c_void_p(memory.data_ptr()), c_long(memory.nbytes)
+        return int(self._native.measure_reading(self._workshop, *where))
+
+    def multiply_in_registers(self, rounds: int) -> int:
+        return int(self._native.measure_arithmetic(self._workshop, c_long(rounds)))
 
 
 def _path(variant: str) -> str | None:

@@ -1,5 +1,6 @@
 // What Python calls. Compiled once for each instruction set.
 
+#include "ceilings.h"
 #include "packed_attention.h"
 #include "paged_attention.h"
 #include "rows.h"
@@ -33,6 +34,13 @@ KERNEL(sample, SampleOp)
 EXPORT long lanes() { return LANES; }
 EXPORT Workshop* open_workshop(long threads) { return new Workshop(threads); }
 EXPORT void close_workshop(Workshop* shop) { delete shop; }
+
+EXPORT long measure_reading(Workshop* shop, const char* memory, long bytes) {
+  return read_through(*shop, memory, bytes);
+}
+EXPORT long measure_arithmetic(Workshop* shop, long rounds) {
+  return multiply_in_registers(*shop, rounds);
+}
 
 // Runs each op on the first `real` of every `bucket` rows. False when memory ran out.
 EXPORT bool replay(Workshop* shop, const Record* records, long count, long real, long bucket) try {

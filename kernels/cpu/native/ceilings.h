@@ -1,0 +1,41 @@
+// Work that does nothing but read, or nothing but multiply, to find this machine's limits.
+#pragma once
+
+#include "tile.h"
+#include "workshop.h"
+
+constexpr long CEILING_TASKS = 256;
+
+// Several streams at once, as the matrix kernel reads. Gives the bytes that were read.
+inline long read_through(Workshop& shop, const char* memory, long bytes) {
+  constexpr long STREAMS = 4;
+  long stream_bytes = bytes / CEILING_TASKS / STREAMS / sizeof(Ints) * sizeof(Ints);
+  shop.pool.run(CEILING_TASKS, [=](long task) {
+    Ints seen = {};
+    for (long at = 0; at < stream_bytes; at += sizeof(Ints))
+      for (long stream = 0; stream < STREAMS; stream++)
+        seen |= load<Ints>(memory + (stream * CEILING_TASKS + task) * stream_bytes + at);
+    [[maybe_unused]] volatile Ints kept = seen;
+  });
+  return CEILING_TASKS * STREAMS * stream_bytes;
+}
+
+// Independent sums that never leave the registers. Gives the operations that were done.
+inline long multiply_in_registers(Workshop& shop, long rounds) {
+  constexpr int SUMS = 12, TERMS = sizeof(float) / sizeof(Operand);
+  shop.pool.run(CEILING_TASKS, [=](long) {
+    volatile Floats unknown = splat(0.01f);
+    Floats x = unknown, sums[SUMS];
+    for (Floats& sum : sums) sum = unknown;
+    for (long round = 0; round < rounds; round++)
+#pragma GCC unroll 12
+      for (Floats& sum : sums)
+#ifdef __AVX512BF16__
+        sum = _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x));
+#else
+        sum = fma(x, x, sum);
+#endif
+    for (Floats sum : sums) unknown = sum;
+  });
+  return CEILING_TASKS * rounds * SUMS * TERMS * LANES * 2;
+}
