@@ -46,13 +46,14 @@ class Projection(NamedTuple):
 class Tower:
     def __init__(self, config: VisionConfig, weights: WeightReader) -> None:
         self.config, self.ops, self.shard = config, weights.backend, weights.shard
+        exact = weights.unrounded()
         self.stem = Stem(
-            weights.whole(config.patch_embedding, config.width),
-            weights.whole(config.position_table, config.position_table_side**2),
+            exact.whole(config.patch_embedding, config.width),
+            exact.whole(config.position_table, config.position_table_side**2),
             _rotary(config.width // config.heads, config.rope_theta) if config.rope_theta else None,
         )
         self.blocks = [_read_block(config, weights, index) for index in range(config.blocks)]
-        self.mergers = [_read_merger(config, weights, names) for names in config.mergers]
+        self.mergers = [_read_merger(config, exact, names) for names in config.mergers]
 
     def embed(self, stem: Stem, patches: Patches) -> tuple[Tensor, Tensor | None]:
         x = self.ops.linear(patches.values, stem.patch_embedding)

@@ -11,6 +11,8 @@ from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.shard import Shard
 
 Activation = Literal["gelu", "gelu_tanh", "gated_silu"]
+# What may be rounded to bytes in a product. A back end that gains nothing by it may decline.
+Rounding = Literal["nothing", "weights", "both"]
 MAX_TOP_LOGPROBS = 20
 
 
@@ -27,6 +29,8 @@ class Linear(NamedTuple):
     bias: Tensor | None
     inputs: int
     outputs: int
+    scales: Tensor | None = None  # each output's, where the weights are integers
+    layout: int = 0  # which of the back end's
 
 
 class Mlp(NamedTuple):
@@ -75,11 +79,19 @@ class Backend(ABC):
         """Fix `function` to the examples' shapes. They may be on the meta device."""
 
     @abstractmethod
-    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+    def pack_linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        gated: bool = False,
+        rounding: Rounding = "nothing",
+    ) -> Linear:
         """Take a checkpoint's [outputs, inputs] matrix into this back end's layout."""
 
     @abstractmethod
-    def new_kv_cache(self, pages: int, heads: int, page_size: int, head_dim: int) -> Tensor:
+    def new_kv_cache(
+        self, pages: int, heads: int, page_size: int, head_dim: int, dtype: torch.dtype
+    ) -> Tensor:
         """One layer's keys and values: [pages, 2, heads, page_size, head_dim]."""
 
     @abstractmethod

@@ -1,10 +1,13 @@
 """A function fixed to one set of shapes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
+
+Result = TypeVar("Result")
+Sliced = Generator[float, None, Result]  # work that pauses, and gives the share done each time
 
 
 class Graph(ABC):
@@ -13,13 +16,39 @@ class Graph(ABC):
 
     def __call__(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Any:
         """`filled` is (real rows, the bucket's rows). Results are undefined in the padding."""
+        return self._run(inputs, self._checked(inputs), filled)
+
+    def in_slices(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Sliced[Any]:
+        """Other graphs may be called during a pause, but none in slices."""
+        results = self(*inputs, filled=filled)
+        yield 1
+        return results
+
+    def _checked(self, inputs: tuple[Any, ...]) -> list[Any]:
         flat = leaves(inputs)
         if (signature := _signature(flat)) != self._signature:
             raise TypeError(f"compiled for {self._signature}, called with {signature}")
-        return self._run(inputs, flat, filled)
+        return flat
 
     @abstractmethod
     def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any: ...
+
+
+def stretched(work: Sliced[Result], before: float, share: float) -> Sliced[Result]:
+    """As one part of a larger work."""
+    try:
+        while True:
+            yield before + share * next(work)
+    except StopIteration as end:
+        return cast(Result, end.value)
+
+
+def finished(work: Sliced[Result]) -> Result:
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        return cast(Result, end.value)
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -1,21 +1,25 @@
 """Reads one rank's slices of a checkpoint's tensors into a back end's layers."""
 
+import copy
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from vlm_server.kernels.backend import Activation, Backend, Linear, Mlp, Norm
+from vlm_server.kernels.backend import Activation, Backend, Linear, Mlp, Norm, Rounding
 from vlm_server.kernels.shard import Cut, Shard
 
 
 class WeightReader:
     """Names are those of modules: `.weight` and `.bias` are added here."""
 
-    def __init__(self, files: Iterable[Path], backend: Backend, shard: Shard) -> None:
-        self.backend, self.shard = backend, shard
+    def __init__(
+        self, files: Iterable[Path], backend: Backend, shard: Shard, rounding: Rounding = "nothing"
+    ) -> None:
+        self.backend, self.shard, self._rounding = backend, shard, rounding
         opened = [_open(file) for file in files]
         self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
 
@@ -25,6 +29,12 @@ class WeightReader:
 
         bias = own(self._read(f"{name}.bias")) if self._has_bias(name) else None
         return Norm(own(self._read(f"{name}.weight")), bias, eps)
+
+    def unrounded(self) -> Self:
+        """For small layers that all the rest depends on."""
+        exact = copy.copy(self)
+        exact._rounding = "nothing"
+        return exact
 
     def whole(self, name: str, outputs: int) -> Linear:
         return self.by_outputs((name, Cut(0, outputs, outputs)))
@@ -37,14 +47,16 @@ class WeightReader:
             return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
         bias = stacked("bias") if self._has_bias(parts[0][0]) else None
-        return self.backend.pack_linear(stacked("weight").flatten(1), bias, gated)
+        return self.backend.pack_linear(stacked("weight").flatten(1), bias, gated, self._rounding)
 
     def by_inputs(self, name: str, cut: Cut) -> Linear:
         """A layer whose results are summed over the ranks, so only the first adds the bias."""
         bias = self._read(f"{name}.bias") if self._has_bias(name) else None
         if bias is not None and self.shard.index:
             bias = torch.zeros_like(bias)
-        return self.backend.pack_linear(self._cut(f"{name}.weight", 1, cut), bias)
+        return self.backend.pack_linear(
+            self._cut(f"{name}.weight", 1, cut), bias, False, self._rounding
+        )
 
     def mlp(self, norm: Norm, up: Iterable[str], down: str, width: int, kind: Activation) -> Mlp:
         cut = self.shard.of_width(width)

@@ -10,7 +10,11 @@ ALIGNMENT = 64
 
 class Arena:
     def __init__(self) -> None:
-        self.memory = lazy_zeros(ALIGNMENT, dtype=torch.uint8)
+        self._reserve(ALIGNMENT)
+
+    def _reserve(self, size: int) -> None:
+        self.memory = lazy_zeros(size, dtype=torch.uint8, huge_pages=True)
+        self.aside = lazy_zeros(size, dtype=torch.uint8, huge_pages=True)  # for a graph that pauses
 
     def place(self, recording: Recording, elsewhere: set[int]) -> dict[int, int]:
         """An offset for every other buffer: the lowest that is free for all of its life."""
@@ -36,5 +40,5 @@ class Arena:
                 taken.append((offset, offset + size, last_use[buffer]))
                 needed = max(needed, offset + size)
         if needed > len(self.memory):
-            self.memory = lazy_zeros(needed, dtype=torch.uint8, huge_pages=True)
+            self._reserve(needed)
         return offsets

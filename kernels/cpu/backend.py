@@ -14,11 +14,12 @@ from vlm_server.kernels.backend import (
     Mlp,
     Norm,
     Rotary,
+    Rounding,
     Sampling,
 )
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import Library
-from vlm_server.kernels.cpu.packing import Packer
+from vlm_server.kernels.cpu.packing import Layout, Packer
 from vlm_server.kernels.cpu.recording import blank, record
 from vlm_server.kernels.cpu.replay import NativeGraph
 from vlm_server.kernels.graph import Graph
@@ -37,20 +38,28 @@ class CpuBackend(Backend):
     def __init__(self, variant: str, threads: int) -> None:
         self.name = f"the {variant} kernels"
         self._library = Library(variant, threads)
-        self._packer = Packer(self._library.lanes)
+        self._packer = Packer(self._library.lanes, self._library.multiplies_bytes)
         self._arena = Arena()
 
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
         return NativeGraph(function, examples, self._library, self._arena)
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
-        return self._packer.pack(weight, bias, gated)
+    def pack_linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        gated: bool = False,
+        rounding: Rounding = "nothing",
+    ) -> Linear:
+        return self._packer.pack(weight, bias, gated, rounding)
 
-    def new_kv_cache(self, pages: int, heads: int, page_size: int, head_dim: int) -> Tensor:
+    def new_kv_cache(
+        self, pages: int, heads: int, page_size: int, head_dim: int, dtype: torch.dtype
+    ) -> Tensor:
         _require(head_dim <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
         self._require_whole_vectors(head_dim, "a decoder's head size")
         self._require_whole_vectors(page_size, "a page size")
-        return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=self.dtype)
+        return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=dtype)
 
     def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
         out = blank(ids, table.inputs)
@@ -61,13 +70,15 @@ class CpuBackend(Backend):
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         _check_fit(x, layer, norm, residual, layer.outputs)
-        return record("linear", blank(x, layer.outputs), x, residual, *self._norm(norm, x), *layer)
+        fields = x, residual, *self._norm(norm, x), *layer
+        return record("linear", blank(x, layer.outputs), *fields, work=_work(layer))
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         norm, up, down, activation = layer
         _check_fit(x, up, norm, residual, down.outputs)
         out, kind = blank(x, down.outputs), get_args(Activation).index(activation)
-        return record("mlp", out, x, residual, *self._norm(norm, x), *up, *down, kind)
+        fields = x, residual, *self._norm(norm, x), *up, *down, kind
+        return record("mlp", out, *fields, work=_work(up) + _work(down))
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         _check_shape(y, x.shape)
@@ -86,10 +97,10 @@ class CpuBackend(Backend):
         cache: Tensor,
         slots: Tensor,
     ) -> Tensor:
-        kv_heads, page_size, head_dim = cache.shape[2:]
+        kv_heads, _, head_dim = cache.shape[2:]
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         norms = [field for norm in head_norms or (None, None) for field in self._norm(norm, qkv)]
-        fields = qkv, rotations, slots, heads, *norms, cache, kv_heads, page_size, head_dim
+        fields = qkv, rotations, slots, heads, *norms, *_cache(cache)
         return record("rotate_and_cache", blank(qkv, heads * head_dim), *fields)
 
     def paged_attention(
@@ -97,7 +108,7 @@ class CpuBackend(Backend):
     ) -> Tensor:
         (rows, width), (sequences, table_width) = queries.shape, page_table.shape
         sizes = width // cache.shape[-1], rows // sequences, table_width
-        fields = queries, page_table, starts, *sizes, cache, *cache.shape[2:]
+        fields = queries, page_table, starts, *sizes, *_cache(cache)
         return record("paged_attention", blank(queries, width), *fields)
 
     def packed_attention(
@@ -106,7 +117,7 @@ class CpuBackend(Backend):
         width = qkv.shape[1] // 3
         _require(width // heads <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
         fields = qkv, rotations, bounds, heads, width // heads
-        return record("packed_attention", blank(qkv, width), *fields)
+        return record("packed_attention", blank(qkv, width), *fields, work=2 * width * qkv.shape[0])
 
     def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         ids = blank(logits, 1 + MAX_TOP_LOGPROBS, torch.int32)
@@ -138,6 +149,14 @@ class CpuBackend(Backend):
 
     def _require_whole_vectors(self, size: int, what: str) -> None:
         _require(size % self._library.lanes == 0, f"{what} of {size}")
+
+
+def _work(layer: Linear) -> int:
+    return layer.inputs * layer.outputs // (2 if layer.layout == Layout.TWINS else 1)
+
+
+def _cache(cache: Tensor) -> tuple[Any, ...]:
+    return cache, *cache.shape[2:], cache.dtype == torch.float8_e4m3fn
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -25,24 +25,32 @@ def runnable_variants() -> list[str]:
     ]
 
 
+def has_vnni() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+
+
 class Library:
     """The kernels, with threads of their own. One replay runs at a time."""
 
     def __init__(self, variant: str, threads: int) -> None:
         self._native = native = ctypes.CDLL(_path(variant))
         native.open_workshop.restype = c_void_p
-        native.replay.argtypes = c_void_p, c_void_p, c_long, c_long, c_long
+        native.replay.argtypes = c_void_p, c_void_p, *[c_long] * 5
         native.replay.restype = c_bool
         native.measure_reading.restype = native.measure_arithmetic.restype = c_long
         self.lanes: int = native.lanes()
+        self.multiplies_bytes = self.lanes == 16 and has_vnni()
         self._workshop = c_void_p(native.open_workshop(c_long(threads)))
         weakref.finalize(self, native.close_workshop, self._workshop)
 
     def address(self, kernel: str) -> int:
         return ctypes.cast(self._native[f"kernel_{kernel}"], c_void_p).value or 0
 
-    def replay(self, records: NDArray[np.int64], filled: tuple[int, int]) -> None:
-        if not self._native.replay(self._workshop, records.ctypes.data, len(records), *filled):
+    def replay(
+        self, records: NDArray[np.int64], filled: tuple[int, int], part: tuple[int, int] = (0, 1)
+    ) -> None:
+        where = records.ctypes.data, len(records)
+        if not self._native.replay(self._workshop, *where, *filled, *part):
             raise MemoryError("no memory is left for the kernels' scratch space")
 
     def read_through(self, memory: torch.Tensor) -> int:

@@ -16,6 +16,7 @@ class Call(NamedTuple):
     kernel: str | Callable[..., None]  # a native kernel's name, or a function of tensors
     rows: int
     fields: tuple[Any, ...]  # symbols, constant tensors, numbers and None, in the C++ op's order
+    work: int  # for each row, roughly in multiply-adds; 0 for an op that is not worth slicing
 
 
 class Recording:
@@ -54,8 +55,8 @@ def blank(like: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tenso
     return cast(Tensor, _recording_of(like).new_symbol((like.shape[0], width), dtype))
 
 
-def record(kernel: str | Callable[..., None], out: Tensor, *fields: Any) -> Tensor:
-    _recording_of(out).calls.append(Call(kernel, out.shape[0], (out, *fields)))
+def record(kernel: str | Callable[..., None], out: Tensor, *fields: Any, work: int = 0) -> Tensor:
+    _recording_of(out).calls.append(Call(kernel, out.shape[0], (out, *fields), work))
     return out
 
 

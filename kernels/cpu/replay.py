@@ -12,9 +12,10 @@ from torch import Tensor
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import RECORD_WORDS, Library
 from vlm_server.kernels.cpu.recording import Recording, Symbol, address_of, word
-from vlm_server.kernels.graph import Graph, leaves, map_leaves
+from vlm_server.kernels.graph import Graph, Sliced, leaves, map_leaves
 
 FIRST_FIELD = 2  # after the kernel's address and its rows
+ROWS_PER_SLICE = 1024
 
 
 class NativeGraph(Graph):
@@ -37,11 +38,11 @@ class NativeGraph(Graph):
         offsets = arena.place(recording, set(outside))
 
         self._records = np.zeros((len(recording.calls), RECORD_WORDS), np.int64)
-        self._host_calls = []
+        self._host_calls: dict[int, Callable[..., None]] = {}
         pointers = []  # record, column, base (the arena is the last), offset
-        for index, (kernel, rows, fields) in enumerate(recording.calls):
+        for index, (kernel, rows, fields, _) in enumerate(recording.calls):
             if callable(kernel):
-                self._host_calls.append((index, kernel, fields))
+                self._host_calls[index] = kernel
             words = [0 if callable(kernel) else library.address(kernel), rows, *map(word, fields)]
             self._records[index, : len(words)] = words
             for column, field in enumerate(fields, FIRST_FIELD):
@@ -50,20 +51,42 @@ class NativeGraph(Graph):
                     pointers.append((index, column, base, offsets.get(field.buffer, 0)))
         self._pointers = np.array(pointers).T.copy()
 
-    def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any:
-        results = map_leaves(_allocate, self._recording.results)
-        tensors = (*flat, *leaves(results), self._arena.memory)
-        bases = np.array([address_of(tensor) for tensor in tensors if isinstance(tensor, Tensor)])
-        records, columns, base, offset = self._pointers
-        self._records[records, columns] = bases[base] + offset
+    def in_slices(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Sliced[Any]:
+        results = self._bind(self._checked(inputs), self._arena.aside)
+        calls, done = self._recording.calls, 0.0
+        whole = sum(call.rows * call.work for call in calls) or 1
+        for index, call in enumerate(calls):
+            if index in self._host_calls:
+                self._call_host(index, filled)
+                continue
+            parts = math.ceil(call.rows * filled[0] / filled[1] / ROWS_PER_SLICE)
+            for part in range(parts):
+                self._library.replay(self._records[index : index + 1], filled, (part, parts))
+                done += call.rows * call.work / parts
+                yield done / whole
+        return results
 
-        first = 0
-        for index, function, symbols in self._host_calls:
+    def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any:
+        results, first = self._bind(flat, self._arena.memory), 0
+        for index in self._host_calls:
             self._library.replay(self._records[first:index], filled)
-            function(*map(_real_rows(filled), symbols, self._records[index, FIRST_FIELD:].tolist()))
+            self._call_host(index, filled)
             first = index + 1
         self._library.replay(self._records[first:], filled)
         return results
+
+    def _bind(self, flat: list[Any], arena: Tensor) -> Any:
+        """Makes the results, and points the records at them, the inputs and the arena."""
+        results = map_leaves(_allocate, self._recording.results)
+        tensors = (*flat, *leaves(results), arena)
+        bases = np.array([address_of(tensor) for tensor in tensors if isinstance(tensor, Tensor)])
+        records, columns, base, offset = self._pointers
+        self._records[records, columns] = bases[base] + offset
+        return results
+
+    def _call_host(self, index: int, filled: tuple[int, int]) -> None:
+        symbols, addresses = self._recording.calls[index].fields, self._records[index, FIRST_FIELD:]
+        self._host_calls[index](*map(_real_rows(filled), symbols, addresses.tolist()))
 
 
 def _allocate(symbol: Symbol | None) -> Tensor | None:

@@ -10,7 +10,7 @@ QUERY_BLOCK = 1024
 def paged(queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor) -> Tensor:
     sequences, head_dim = page_table.shape[0], cache.shape[-1]
     q = queries.unflatten(0, (sequences, -1)).unflatten(2, (-1, head_dim))
-    pages = cache[page_table]  # [sequences, pages, 2, heads, page_size, head_dim]
+    pages = cache[page_table].to(q.dtype)  # [sequences, pages, 2, heads, page_size, head_dim]
     k, v = pages.permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
     ends = starts[:, None] + 1 + torch.arange(q.shape[1], dtype=torch.int32, device=q.device)
     return _attend(q.transpose(1, 2), k, v, torch.zeros_like(ends), ends)

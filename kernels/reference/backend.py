@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 
-from vlm_server.kernels.backend import Backend, Linear, Mlp, Norm, Rotary, Sampling
+from vlm_server.kernels.backend import Backend, Linear, Mlp, Norm, Rotary, Rounding, Sampling
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import lazy_zeros
+from vlm_server.kernels.quantization import to_int8
 from vlm_server.kernels.reference import attention
 from vlm_server.kernels.reference.sampling import sample
 from vlm_server.kernels.shard import Shard
@@ -35,15 +36,28 @@ class ReferenceBackend(Backend):
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
         return EagerGraph(function, examples)
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+    def pack_linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        gated: bool = False,
+        rounding: Rounding = "nothing",
+    ) -> Linear:
         outputs, inputs = weight.shape
         bias = None if bias is None else bias.to(self.dtype)
+        if rounding == "weights":
+            integers, scales = to_int8(weight)
+            return Linear(integers, bias, inputs, outputs, scales)
         return Linear(weight.to(self.dtype, copy=True), bias, inputs, outputs)
 
-    def new_kv_cache(self, pages: int, heads: int, page_size: int, head_dim: int) -> Tensor:
-        return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=self.dtype)
+    def new_kv_cache(
+        self, pages: int, heads: int, page_size: int, head_dim: int, dtype: torch.dtype
+    ) -> Tensor:
+        return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=dtype)
 
     def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
+        if table.scales is not None:
+            shares = shares * table.scales[ids]
         mixed = (F.embedding(ids, table.weight) * shares[..., None]).sum(1).to(self.dtype)
         return _plus(mixed, residual)
 
@@ -52,7 +66,10 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         if norm is not None:
             x = _normalise(x, norm)
-        return _plus(F.linear(x, layer.weight, layer.bias), residual)
+        if layer.scales is None:
+            return _plus(F.linear(x, layer.weight, layer.bias), residual)
+        x = (F.linear(x, layer.weight.to(x.dtype)) * layer.scales).to(x.dtype)
+        return _plus(_plus(x, layer.bias), residual)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         x = self.linear(x, layer.up, layer.norm)
@@ -83,9 +100,8 @@ class ReferenceBackend(Backend):
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         if head_norms is not None:
             q, k = _normalise(q, head_norms[0]), _normalise(k, head_norms[1])
-        cache[slots // page_size, :, :, slots % page_size] = torch.stack(
-            [_rotate(k, rotations), v], 1
-        )
+        both, most = torch.stack([_rotate(k, rotations), v], 1), torch.finfo(cache.dtype).max
+        cache[slots // page_size, :, :, slots % page_size] = both.clamp(-most, most).to(cache.dtype)
         return _rotate(q, rotations).flatten(1)
 
     def paged_attention(

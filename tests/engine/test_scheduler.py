@@ -3,15 +3,16 @@
 import random
 import zlib
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from vlm_server.encoders.geometry import Grid
 from vlm_server.engine.core import Engine
-from vlm_server.settings.limits import Limits
+from vlm_server.settings.limits import Costs, Limits
 from vlm_server.text_decoder.positions import text_positions
-from vlm_server.types.request import Prompt, Request, Sampled, Span
+from vlm_server.types.request import Pixels, Prompt, Request, Sampled, Span
 from vlm_server.types.sampling import SamplingParams
 from vlm_server.types.step import PADDING_PAGE
 
@@ -27,7 +28,9 @@ def meaning(token_id, index, spans):
 
 
 def next_token(meanings):
-    return zlib.crc32(repr(meanings).encode()) % VOCAB
+    """Often one of a few, so that guesses have a chance."""
+    number = zlib.crc32(repr(meanings).encode())
+    return number % VOCAB if number % 7 < 3 else 1
 
 
 def right_answer(request):
@@ -39,32 +42,52 @@ def right_answer(request):
 
 
 class Model:
+    """Its clock counts a decode step as 1, and the rest as `costs` says."""
+
     def __init__(self, limits):
         self.limits, self.slots, self.features, self.plans = limits, {}, set(), []
+        self.round, self.done, self.now = [], 0, 0
+
+    def engine(self, paced=False):
+        return Engine(self.limits, self.run, (lambda: self.now) if paced else None)
 
     def run(self, plan):
         limits = self.limits
         self.plans.append(plan)
-        assert plan.chunks, "a step made no progress"
         assert len(plan.chunks) <= limits.sequences
-        assert sum(len(chunk.token_ids) for chunk in plan.chunks) <= limits.step_tokens
-        if limits.chunked_prefill and len(plan.encode) > limits.encoders:
-            assert sum(v.grid.patches for v in plan.encode) <= limits.encoders * limits.step_patches
+        assert plan.tokens <= limits.step_tokens
+        assert sum(len(c.token_ids) for c in plan.chunks if c.is_decode) <= limits.decode_rows
+        self._encode(plan)
         for digest in plan.evict:
             self.features.remove(digest)
-        for span in plan.encode:
-            assert span.digest not in self.features
-            self.features.add(span.digest)
+        self.now += any(chunk.is_decode for chunk in plan.chunks)
         for chunk in plan.chunks:
             assert chunk.draws or limits.chunked_prefill
             assert {span.digest for span in chunk.spans} <= self.features
+            self.now += 0 if chunk.is_decode else limits.costs.of_tokens(chunk.start, chunk.end)
             for index, token in enumerate(chunk.token_ids, chunk.start):
                 self.slots[self._slot(chunk, index)] = meaning(token, index, chunk.spans)
         return [
-            [Sampled(next_token([self.slots[self._slot(chunk, n)] for n in range(chunk.end)]))]
-            * len(chunk.draws)
+            [
+                Sampled(next_token([self.slots[self._slot(chunk, n)] for n in range(last + 1)]))
+                for last in range(chunk.end - len(chunk.draws), chunk.end)
+            ]
             for chunk in plan.chunks
         ]
+
+    def _encode(self, plan):
+        limits = self.limits
+        if limits.chunked_prefill and len(plan.encode) > limits.encoders:
+            assert sum(v.grid.patches for v in plan.encode) <= limits.encoders * limits.step_patches
+        if plan.encode:
+            self.round, self.done = plan.encode, 0
+            assert self.features.isdisjoint(view.digest for view in plan.encode)
+        if plan.encode_until:
+            assert self.done < plan.encode_until <= 1
+            work = sum(limits.costs.of_view(view.grid.patches) for view in self.round)
+            self.now += work * (plan.encode_until - self.done)
+            self.done = plan.encode_until
+            self.features |= {view.digest for view in self.round if self.done == 1}
 
     def _slot(self, chunk, index):
         return chunk.pages[index // self.limits.page_size], index % self.limits.page_size
@@ -97,6 +120,9 @@ def random_limits(dice):
         encoders=dice.choice([1, 1, 3]),
         step_patches=dice.choice([8, 40]),
         encoder_cache_tokens=dice.choice([0, 10, 100]),
+        guesses=dice.choice([0, 0, 1, 4]),
+        lookup_lengths=(1, 3),
+        costs=Costs(token=dice.choice([1, 5]), patch=dice.choice([1, 3])),
     )
 
 
@@ -116,7 +142,7 @@ def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
         dice = random.Random(seed)
         limits = random_limits(dice)
         model = Model(limits)
-        engine = Engine(limits, model.run)
+        engine = model.engine(paced=dice.random() < 0.7)
         pieces = [1, 1, 1, 2, b"aaa", b"bbb", b"ccccccc"]
         opening = dice.choices(pieces, k=3)
         requests = [
@@ -124,10 +150,16 @@ def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
             for n in dice.sample(range(28), 14)
         ]
         answers, ended, cancelled, arriving = {}, set(), set(), list(requests)
-        while arriving or engine.scheduler.has_work:
+        while arriving or engine.scheduler.has_work or engine.scheduler.lacking_pixels:
             while arriving and dice.random() < 0.5:
-                engine.scheduler.add(request := arriving.pop())
+                request = arriving.pop()
+                bare = replace(request, prompt=replace(request.prompt, patches={}))
+                engine.scheduler.add(bare if dice.random() < 0.3 else request)
                 answers[request.id] = []
+            for request in requests:
+                if request.id in engine.scheduler.lacking_pixels and dice.random() < 0.5:
+                    engine.scheduler.supply(Pixels(request.id, request.prompt.patches))
+                    happened["pixels sent late"] += 1
             if answers and dice.random() < 0.03:
                 cancelled.add(victim := dice.choice(list(answers)))
                 engine.scheduler.remove(victim)
@@ -144,6 +176,9 @@ def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
             ours, right = answers[request.id], right_answer(request)
             assert ours == (right if request.id in ended else right[: len(ours)]), f"seed {seed}"
         happened["preemptions"] += engine.scheduler.totals["preemptions"]
+        happened["right guesses"] += (right := engine.scheduler.totals["accepted_tokens"])
+        happened["wrong guesses"] += engine.scheduler.totals["draft_tokens"] - right
+        happened["paused rounds"] += sum(0 < plan.encode_until < 1 for plan in model.plans)
         happened["evictions"] += sum(len(plan.evict) for plan in model.plans)
         happened["cancellations"] += len(cancelled - ended)
     assert min(happened.values()) > 50, happened
@@ -179,10 +214,70 @@ def test_an_answer_keeps_flowing_beside_a_long_prompt():
 
 
 def test_spare_encoders_work_on_the_images_that_come_next():
-    limits = Limits(context=64, sequences=4, step_tokens=2, page_size=2, pages=80, encoders=3)
+    limits = Limits(
+        context=64, sequences=4, step_tokens=2, page_size=2, pages=80, encoders=3, step_patches=8
+    )
     model = Model(limits)
-    engine = Engine(limits, model.run)
+    engine = model.engine()
     for number, pieces in enumerate([[b"aaaa", b"bbbb", 1], [b"cccc", 1], [b"dddd", 1]]):
-        engine.scheduler.add(make_request(number, pieces))
+        engine.scheduler.add(make_request(number, pieces, max_tokens=1))
     engine.step()
-    assert [view.digest for view in model.plans[0].encode] == [b"aaaa", b"bbbb", b"cccc"]
+    assert {view.digest for view in model.plans[0].encode} == {b"aaaa", b"bbbb", b"cccc"}
+
+
+def test_requests_that_come_together_share_their_opening():
+    model = Model(Limits(context=64, sequences=4, step_tokens=4, page_size=2, pages=200))
+    engine = model.engine()
+    for number in range(4):
+        engine.scheduler.add(make_request(number, [1] * 40 + [number + 2] * 4, max_tokens=1))
+    while engine.scheduler.has_work:
+        engine.step()
+    assert sum(plan.tokens for plan in model.plans) == 40 + 4 * 4
+
+
+class Stream:
+    """An engine that has been writing an endless answer for a while, and met a photo before."""
+
+    PHOTO_WORK = 20 * (40 * 4 + 40)
+
+    def __init__(self):
+        costs = Costs(token=1, patch=1)
+        limits = Limits(2000, sequences=8, step_tokens=100, page_size=8, pages=999, costs=costs)
+        self.model = Model(limits)
+        self.engine = self.model.engine(paced=True)
+        self.engine.scheduler.add(replace(make_request(0, [1], 1900), stop_token_ids=frozenset()))
+        self.wait_for(1, self.photo(100))
+
+    def photo(self, first):
+        return [bytes([n]) * 40 for n in range(first, first + 20)]
+
+    def wait_for(self, request_id, pieces):
+        """The time to its first token, and the longest step meanwhile."""
+        self.engine.scheduler.add(make_request(request_id, pieces, max_tokens=1))
+        times = [self.model.now]
+        while True:
+            ids = [progress.request_id for progress in self.engine.step()]
+            times.append(self.model.now)
+            assert 0 in ids
+            if request_id in ids:
+                return times[-1] - times[0], max(np.diff(times))
+
+
+def test_an_answer_pauses_only_briefly_for_a_photo_which_is_not_starved():
+    stream = Stream()
+    stream.engine.step()
+    wait, pause = stream.wait_for(2, stream.photo(0))
+    assert pause < 15
+    assert wait < 1.15 * Stream.PHOTO_WORK
+
+
+def test_short_requests_overtake_a_photo_but_cannot_hold_it_up_for_ever():
+    stream = Stream()
+    stream.engine.step()
+    stream.engine.scheduler.add(make_request(2, stream.photo(0), max_tokens=1))
+    began, number = stream.model.now, 2
+    while number == 2 or 2 in stream.engine.scheduler.running:
+        number += 1
+        wait, _ = stream.wait_for(number, [number + 100] * 30)
+        assert wait < 100
+    assert stream.model.now - began < 3 * Stream.PHOTO_WORK

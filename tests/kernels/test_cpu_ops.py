@@ -5,10 +5,14 @@ import torch
 
 from vlm_server.kernels.backend import Mlp, Norm, Rotary
 from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.cpu.packing import Layout
+from vlm_server.kernels.graph import finished
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
+FP8 = torch.float8_e4m3fn
 ROWS = [1, 2, 3, 5, 8, 13, 50]
 ROUNDED = 2**-6  # a few roundings to bfloat16, relative to the largest value
+BYTES = 2**-5  # likewise, to bytes
 EXACT = 2e-5
 
 
@@ -50,11 +54,12 @@ def check(backends, make_function, *inputs, error=EXACT):
 @pytest.mark.parametrize("rows", [*ROWS, 700])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (96, 64), (150, 590)])
 @pytest.mark.parametrize("bias", [False, True])
-def test_linear(backends, product_error, rows, outputs, inputs, bias):
+@pytest.mark.parametrize("rounding", ["nothing", "weights"])
+def test_linear(backends, product_error, rows, outputs, inputs, bias, rounding):
     given = weights(outputs, inputs, bias)
 
     def make(ops):
-        layer = ops.pack_linear(*given)
+        layer = ops.pack_linear(*given, rounding=rounding)
         return lambda x, residual: ops.linear(x, layer, residual=residual)
 
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
@@ -76,15 +81,34 @@ def test_norm_before_linear(backends, product_error, width, pieces, bias):
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize("hidden", [7, 48, 172])
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
-def test_mlp(backends, product_error, rows, hidden, activation):
+@pytest.mark.parametrize("rounding", ["nothing", "weights", "both"])
+def test_mlp(backends, product_error, rows, hidden, activation, rounding):
     gated = activation == "gated_silu"
     up, down, before = weights((1 + gated) * hidden, 52), weights(52, hidden), norm(52, not gated)
 
     def make(ops):
-        layer = Mlp(before, ops.pack_linear(*up, gated), ops.pack_linear(*down), activation)
-        return lambda x: ops.mlp(x, layer, x)
+        layers = ops.pack_linear(*up, gated, rounding), ops.pack_linear(*down, False, rounding)
+        return lambda x: ops.mlp(x, Mlp(before, *layers, activation), x)
 
-    check(backends, make, torch.randn(rows, 52), error=product_error)
+    check(
+        backends, make, torch.randn(rows, 52), error=BYTES if rounding == "both" else product_error
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 13, 700])
+@pytest.mark.parametrize("inputs", [7, 590])
+def test_a_product_of_bytes_withstands_an_outlier(backends, rows, inputs):
+    given, x = weights(150, inputs), torch.randn(rows, inputs)
+    x[:, 3] += 30
+    given[0][:, 3] = 0
+    layers = [ops.pack_linear(*given, rounding="both") for ops in backends]
+    if layers[0].layout != Layout.TWINS:
+        pytest.skip("these kernels do not multiply bytes")
+    ours, right = (
+        ops.compile(ops.linear, x, layer)(x, layer)
+        for ops, layer in zip(backends, layers, strict=True)
+    )
+    assert (ours - right).square().mean().sqrt() < 0.055  # with no spreading it is 0.07
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
@@ -100,11 +124,12 @@ def test_activations_hold_at_huge_values(backends, product_error, activation):
 
 
 @pytest.mark.parametrize("mixed", [1, 4])
-def test_embed(backends, mixed):
+@pytest.mark.parametrize("rounding", ["nothing", "weights"])
+def test_embed(backends, mixed, rounding):
     given = weights(101, 43, bias=False)
 
     def make(ops):
-        table = ops.pack_linear(*given)
+        table = ops.pack_linear(*given, rounding=rounding)
         return lambda ids, shares, residual: ops.embed(table, ids, shares, residual)
 
     ids, shares = ints(torch.randint(101, (70, mixed))), torch.rand(70, mixed).round(decimals=1)
@@ -133,10 +158,16 @@ def test_packed_attention(backends, head_dim, rotated, lengths):
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 128), (5, 1, 48)])
 @pytest.mark.parametrize("page_size", [16, 48])
 @pytest.mark.parametrize("normalised", [False, True])
-def test_cached_attention_in_chunks(backends, heads, kv_heads, head_dim, page_size, normalised):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_cached_attention_in_chunks(
+    backends, heads, kv_heads, head_dim, page_size, normalised, fp8
+):
     norms = (norm(head_dim, False), norm(head_dim, False)) if normalised else None
     table = ints(torch.randperm(60)).view(2, 30)
-    caches = {ops: ops.new_kv_cache(60, kv_heads, page_size, head_dim) for ops in backends}
+    caches = {
+        ops: ops.new_kv_cache(60, kv_heads, page_size, head_dim, FP8 if fp8 else ops.dtype)
+        for ops in backends
+    }
     caches[backends[0]].fill_(torch.nan)  # what a page's last owner left must not matter
 
     def make(ops):
@@ -165,3 +196,49 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant):
         layer = Mlp(before, ops.pack_linear(*up, True), ops.pack_linear(*down), "gated_silu")
         results.append(ops.compile(ops.mlp, x, layer)(x, layer, filled=(rows, 400))[:rows])
     assert all(torch.equal(some, results[0][: len(some)]) for some in results[1:])
+
+
+def test_an_fp8_cache_gives_back_what_torch_would_round_to(variant):
+    ops, exact = CpuBackend(variant, 2), torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties, huge = (exact[1:] + exact[:-1]) / 2, torch.tensor([449, 1e9, torch.inf])
+    values = torch.cat([exact, ties, huge, ties * 1.001, ties * 0.999, torch.zeros(4)])
+    values = torch.cat([values, -values]).view(-1, 64)
+    cache, pages = ops.new_kv_cache(16, 1, 16, 64, FP8), ints(torch.arange(16))
+
+    def attend(qkv, turns, slots, table, starts):  # each row to itself alone
+        queries = ops.rotate_and_cache(qkv, None, turns, cache, slots)
+        return ops.paged_attention(queries, cache, table, starts)
+
+    qkv = torch.cat([torch.zeros(16, 128), values], 1)
+    inputs = qkv, rotations(16, 64), 16 * pages, pages[:, None].clone(), 0 * pages
+    assert torch.equal(
+        ops.compile(attend, *inputs)(*inputs), values.clamp(-448, 448).to(FP8).float()
+    )
+
+
+@pytest.mark.parametrize("rounding", ["nothing", "both"])
+def test_a_graph_in_slices_gives_the_same_bits_whatever_runs_in_its_pauses(variant, rounding):
+    torch.manual_seed(0)
+    ops, rows = CpuBackend(variant, 2), 3300
+    qkv, up, down = (
+        ops.pack_linear(*weights(*shape), False, rounding)
+        for shape in [(144, 48), (70, 48), (48, 70)]
+    )
+    layer = Mlp(norm(48, True), up, down, "gelu_tanh")
+
+    def block(x, bounds):
+        attended = ops.packed_attention(ops.linear(x, qkv), 3, None, bounds)
+        return ops.mlp(ops.add(attended, x), layer, x)
+
+    x, bounds = (
+        torch.randn(rows, 48),
+        ints([[n // 100 * 100, n // 100 * 100 + 100] for n in range(rows)]),
+    )
+    graph, other = ops.compile(block, x, bounds), ops.compile(block, x, bounds)
+    slices, shares = graph.in_slices(x, bounds), []
+    for _ in range(13):
+        shares.append(next(slices))
+        other(-x, bounds)
+    assert shares == sorted(shares)
+    assert shares[-1] < 1
+    assert torch.equal(finished(slices), graph(x, bounds))

@@ -1,5 +1,8 @@
 """On the native kernels a request's logprobs do not depend on how it was scheduled."""
 
+import time
+from dataclasses import replace
+
 import pytest
 
 from chats import CHATS, picture, user
@@ -29,6 +32,37 @@ def test_alone_in_a_crowd_chunked_cached_or_preempted(request, family, variant):
     for tokens in (1, 7):
         assert rig(max_num_batched_tokens=tokens).answers(*CROWD[:3], sampling=SEEDED) == alone[:3]
 
+    paced = rig(clock=time.perf_counter)
+    assert paced.answers(*CROWD, sampling=SEEDED) == alone
+    assert any(0 < plan.encode_until < 1 for plan in paced.plans)
+
     cramped = rig(kv_cache_memory_bytes=kv_bytes(model, 1024), block_size=32)
     assert cramped.answers(*CROWD, sampling=SEEDED) == alone
     assert cramped.engine.scheduler.totals["preemptions"]
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        SamplingParams(temperature=0, logprobs=5, max_tokens=60),
+        SamplingParams(temperature=0.5, top_k=3, seed=1, logprobs=5, max_tokens=60),
+        SamplingParams(temperature=0, frequency_penalty=0.02, logprobs=5, max_tokens=60),
+    ],
+    ids=["greedy", "sampled", "penalised"],
+)
+def test_guesses_change_no_answer(qwen, variant, sampling):
+    lookup = {"num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    sampling = replace(sampling, logit_bias=dict.fromkeys([40, 41, 42], 30))  # so that it repeats
+    plain = Rig(qwen, cpu_kernels=variant)
+    guessing = Rig(qwen, cpu_kernels=variant, speculative_config=lookup, max_num_seqs=6)
+    chats = CROWD[:3]
+    assert guessing.answers(*chats, sampling=sampling) == plain.answers(*chats, sampling=sampling)
+    totals = guessing.engine.scheduler.totals
+    assert 10 < totals["accepted_tokens"] < totals["draft_tokens"]
+
+
+def test_rounded_weights_and_cache_keep_the_same_bits_too(qwen, variant):
+    rounded = {"cpu_kernels": variant, "quantization": "int8", "kv_cache_dtype": "fp8_e4m3"}
+    plain = Rig(qwen, enable_prefix_caching=False, enable_chunked_prefill=False, **rounded)
+    alone = [plain.answer(chat, sampling=SEEDED) for chat in CROWD]
+    assert Rig(qwen, max_num_batched_tokens=50, **rounded).answers(*CROWD, sampling=SEEDED) == alone

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from dataclasses import replace
 from functools import partial
 
 from vlm_server.engine.core import Engine
@@ -40,7 +41,8 @@ class Prompts:
         return asyncio.run(self.builder.from_chat(Chat(messages, cache_salt=salt, **options)))
 
     def build(self, messages, salt=None, **options):
-        return asyncio.run(self.builder.finish(self.draft(messages, salt, **options), "messages"))
+        prompt = asyncio.run(self.builder.finish(self.draft(messages, salt, **options), "messages"))
+        return replace(prompt, patches={**prompt.patches, **prompt.other_patches()})
 
 
 def views(prompt):
@@ -48,13 +50,13 @@ def views(prompt):
 
 
 class Rig:
-    def __init__(self, model, backend=None, **settings):
+    def __init__(self, model, backend=None, clock=None, **settings):
         self.prompts = Prompts(model, **settings)
         self.deployment = deployment = self.prompts.deployment
         chosen = partial(choose_backend, cpu_kernels=deployment.cpu_kernels)
         make_backend = (lambda _: backend) if backend else chosen
         self.runner = Runner(deployment, Rank(deployment.mesh), make_backend)
-        self.engine = Engine(deployment.limits, self._run)
+        self.engine = Engine(deployment.limits, self._run, clock)
         self.plans = []
         self._ids = itertools.count()
 

@@ -11,7 +11,7 @@ from functools import partial
 from vlm_server.engine import wire
 from vlm_server.engine.guide import Grammars
 from vlm_server.engine.scheduler import Scheduler
-from vlm_server.types.request import Cancel, Request
+from vlm_server.types.request import Cancel, Pixels, Request
 
 COMPILERS = 2
 
@@ -37,6 +37,8 @@ class Arrivals:
                 if isinstance(message, Cancel):
                     self._compiling.discard(message.request_id)
                     self._changes.put(partial(self._scheduler.remove, message.request_id))
+                elif isinstance(message, Pixels):
+                    self._changes.put(partial(self._scheduler.supply, message))
                 elif message.grammar is None:
                     self._changes.put(partial(self._scheduler.add, message))
                 else:

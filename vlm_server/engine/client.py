@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from vlm_server.engine import wire
 from vlm_server.engine.world import World
 from vlm_server.families.deployment import Deployment
 from vlm_server.types.errors import EngineError
-from vlm_server.types.request import Cancel, Progress, Request
+from vlm_server.types.request import Cancel, PatchesByDigest, Pixels, Progress, Request
 from vlm_server.types.stats import Stats
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self.request_ids: set[int] = set()
+        self.other_patches: dict[int, Callable[[], PatchesByDigest]] = {}  # until they are sent
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[Progress | EngineError | None] = asyncio.Queue()
 
@@ -43,6 +45,7 @@ class EngineClient:
         self._world = World(deployment)
         self._inboxes: dict[int, Inbox] = {}
         self._sender = ThreadPoolExecutor(1, "to-engine")  # pixels take a while to copy
+        self._decoder = ThreadPoolExecutor(1, "pixels-again")
         self._listener = threading.Thread(target=self._listen, name="from-engine", daemon=True)
 
     def wait_until_ready(self, tokenizer_json: str, end_ids: frozenset[int]) -> None:
@@ -63,10 +66,12 @@ class EngineClient:
 
     def submit(self, request: Request, inbox: Inbox) -> None:
         inbox.request_ids.add(request.id)
+        inbox.other_patches[request.id] = request.prompt.other_patches
         self._inboxes[request.id] = inbox
         if not self.alive:
             raise EngineError("the engine has stopped")
-        self._sender.submit(self._send, request)
+        prompt = replace(request.prompt, other_patches=dict)
+        self._sender.submit(self._send, replace(request, prompt=prompt))
 
     def cancel(self, request_id: int) -> None:
         """A request that has ended is passed over."""
@@ -76,14 +81,21 @@ class EngineClient:
     def close(self) -> None:
         self.alive = False
         self._world.kill()
-        self._sender.shutdown(cancel_futures=True)
         if self._listener.is_alive():
             self._listener.join()
+        self._decoder.shutdown(cancel_futures=True)
+        self._sender.shutdown(cancel_futures=True)
         for link in self._world.links:
             link.close()
 
     def _send(self, message: object) -> None:
         self._world.links[0].sendall(wire.frame(message))
+
+    def _supply(self, request_id: int, inbox: Inbox, decode: Callable[[], PatchesByDigest]) -> None:
+        try:
+            self._sender.submit(self._send, Pixels(request_id, decode()))
+        except Exception as error:  # whatever it is, the request must not wait for ever
+            inbox.put(EngineError(f"a picture could not be decoded again: {error}"))
 
     def _listen(self) -> None:
         try:
@@ -93,6 +105,10 @@ class EngineClient:
                     find = self._inboxes.pop if progress.finish_reason else self._inboxes.get
                     if inbox := find(progress.request_id, None):
                         inbox.put(progress)
+                for request_id in report.lacking_pixels:
+                    inbox = self._inboxes.get(request_id)
+                    if inbox and (decode := inbox.other_patches.pop(request_id, None)):
+                        self._decoder.submit(self._supply, request_id, inbox, decode)
         except EngineError as error:
             if self.alive:
                 log.error("The engine has stopped: %s", error)

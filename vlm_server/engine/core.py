@@ -9,8 +9,13 @@ from vlm_server.types.step import StepPlan
 
 
 class Engine:
-    def __init__(self, limits: Limits, run: Callable[[StepPlan], list[list[Sampled]]]) -> None:
-        self.scheduler = Scheduler(limits)
+    def __init__(
+        self,
+        limits: Limits,
+        run: Callable[[StepPlan], list[list[Sampled]]],
+        clock: Callable[[], float] | None = None,
+    ) -> None:
+        self.scheduler = Scheduler(limits, clock)
         self.run = run
 
     def step(self) -> list[Progress]:

@@ -23,31 +23,30 @@ class PagePool:
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
 
-    def cached_prefix(self, sequence: Sequence) -> list[int]:
-        """A token whose logits are needed is never a hit."""
-        hits = []
-        for index in range(sequence.first_unread // self._page_size if self._caching else 0):
-            if (page := self._page_by_key.get(sequence.page_key(index, self._page_size))) is None:
-                break
-            hits.append(page)
-        return hits
-
     def admit(self, sequence: Sequence) -> bool:
         """Gives a sequence pages for all its tokens, cached ones where there are, or none."""
-        hits = self.cached_prefix(sequence)
+        hits = self._hits(sequence)
         spare = len(self.free) + len(self.idle) - sum(page in self.idle for page in hits)
-        if self._pages_for(sequence) - len(hits) > spare:
+        if math.ceil(sequence.length / self._page_size) - len(hits) > spare:
             return False
+        self.catch_up(sequence)
+        return self.grow(sequence)
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """Swaps pages that a sequence has yet to fill for any that others have filled since."""
+        if not (hits := self._hits(sequence)):
+            return
         for page in hits:
             self.idle.pop(page, None)
             self.holders[page] += 1
-        sequence.pages = hits
-        sequence.computed = len(hits) * self._page_size
-        return self.grow(sequence)
+        first = sequence.computed // self._page_size
+        self._let_go(sequence.pages[first : first + len(hits)])
+        sequence.pages[first : first + len(hits)] = hits
+        sequence.skip_to((first + len(hits)) * self._page_size)
 
-    def grow(self, sequence: Sequence) -> bool:
+    def grow(self, sequence: Sequence, guesses: int = 0) -> bool:
         """Whether the sequence could be given a slot for each of its tokens."""
-        while len(sequence.pages) < self._pages_for(sequence):
+        while len(sequence.pages) * self._page_size < sequence.length + guesses:
             if self.free:
                 page = self.free.pop()
             elif self.idle:
@@ -69,8 +68,22 @@ class PagePool:
                 self._key_by_page[page] = key
 
     def release(self, sequence: Sequence) -> None:
+        self._let_go(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
+
+    def _hits(self, sequence: Sequence) -> list[int]:
+        """Those that follow its computed pages. A token whose logits are needed is never a hit."""
+        size, hits = self._page_size, []
+        for index in range(sequence.computed // size, sequence.first_unread // size):
+            page = self._page_by_key.get(sequence.page_key(index, size)) if self._caching else None
+            if page is None:
+                break
+            hits.append(page)
+        return hits
+
+    def _let_go(self, pages: list[int]) -> None:
         # Last page first: a prefix is of use without its end, but not the other way round.
-        for page in reversed(sequence.pages):
+        for page in reversed(pages):
             self.holders[page] -= 1
             if self.holders[page]:
                 continue
@@ -79,7 +92,3 @@ class PagePool:
                 self.idle[page] = None
             else:
                 self.free.append(page)
-        sequence.pages, sequence.computed = [], 0
-
-    def _pages_for(self, sequence: Sequence) -> int:
-        return math.ceil(sequence.length / self._page_size)

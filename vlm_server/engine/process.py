@@ -8,6 +8,7 @@ import select
 import socket
 import sys
 import threading
+import time
 from functools import partial
 
 import torch
@@ -51,13 +52,15 @@ def main(link: socket.socket, index: int, meeting_file: str, peers: list[socket.
         runner.run(wire.receive(peers[0]))
 
     def run_everywhere(plan: StepPlan) -> list[list[Sampled]]:
-        if involved := peers if plan.encode else peers[: deployment.mesh.text - 1]:
+        if involved := peers if plan.encode_until else peers[: deployment.mesh.text - 1]:
             message = wire.frame(plan)
             for peer in involved:
                 peer.sendall(message)
         return runner.run(plan)
 
-    serve(link, Engine(deployment.limits, run_everywhere), runner.tally, grammars)
+    serve(
+        link, Engine(deployment.limits, run_everywhere, time.perf_counter), runner.tally, grammars
+    )
 
 
 def load(deployment: Deployment, index: int, meeting_file: str) -> Runner:
@@ -90,7 +93,7 @@ def serve(link: socket.socket, engine: Engine, tally: Tally, grammars: Grammars)
         running, waiting = len(scheduler.running), len(scheduler.waiting)
         totals = {**scheduler.totals, **tally.seconds}
         stats = Stats(running, waiting, len(scheduler.pool.holders), totals, tally.buckets)
-        link.sendall(wire.frame(Report(progress, stats)))
+        link.sendall(wire.frame(Report(progress, stats, list(scheduler.lacking_pixels))))
 
 
 def exit_with_front_end(link: socket.socket) -> None:

@@ -2,29 +2,34 @@
 
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
 
 from llguidance import LLMatcher
 
-from vlm_server.engine.encoder_cache import EncoderCache
+from vlm_server.engine.drafts import Drafter, Lookup
+from vlm_server.engine.encoding import Encoding
+from vlm_server.engine.pace import Pace
 from vlm_server.engine.pages import PagePool
 from vlm_server.engine.sequence import Sequence
 from vlm_server.settings.limits import Limits
-from vlm_server.types.request import Progress, Request, Sampled, Span
-from vlm_server.types.step import StepPlan
+from vlm_server.types.request import Pixels, Progress, Request, Sampled, Span
+from vlm_server.types.step import StepPlan, View
 
 
 class Scheduler:
-    """First come, first served. Both queues are by request id, oldest first."""
+    """Requests are let in as they came. The queues are by request id, oldest first."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, clock: Callable[[], float] | None = None) -> None:
         self.limits = limits
         self.pool = PagePool(limits)
-        self.encoder_cache = EncoderCache(limits.encoder_cache_tokens)
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}
+        self.lacking_pixels: dict[int, Sequence] = {}  # set aside until the front end sends them
         self.totals: Counter[str] = Counter()
+        self._pace = Pace(limits, clock)
+        self._encoding = Encoding(limits, self._pace)
+        self._drafter: Drafter = Lookup(*limits.lookup_lengths)
+        self._may_overtake = True
 
     @property
     def has_work(self) -> bool:
@@ -33,105 +38,140 @@ class Scheduler:
     def add(self, request: Request, matcher: LLMatcher | None = None) -> None:
         self.waiting[request.id] = Sequence(request, matcher)
 
+    def supply(self, pixels: Pixels) -> None:
+        if sequence := self.lacking_pixels.pop(pixels.request_id, None):
+            sequence.patches |= pixels.patches
+            self._put_first(sequence)
+
     def remove(self, request_id: int) -> None:
         """Ends a request at any stage. One that has ended already is passed over."""
         self.waiting.pop(request_id, None)
+        self.lacking_pixels.pop(request_id, None)
         if sequence := self.running.pop(request_id, None):
             self.pool.release(sequence)
 
     def schedule(self) -> StepPlan:
+        self._pace.begin_step()
         self._make_room()
-        plan, budget = StepPlan(), self.limits.step_tokens
-        # Answers under way go before prompts, so that a long prompt cannot starve them.
-        for sequence in sorted(self.running.values(), key=lambda sequence: sequence.pending > 1):
-            budget -= self._advance(sequence, plan, budget)
-        while newcomer := self._admit(budget):
-            budget -= self._advance(newcomer, plan, budget)
-        upcoming = list(self._upcoming_spans())
-        self._encode_ahead(upcoming, plan)
-        plan.evict = self.encoder_cache.trim(in_use={span.digest for _, span in upcoming})
+        self._admit()
+        plan = StepPlan()
+        self._plan_answers(plan, [each for each in self.running.values() if each.is_answering])
+        self._plan_prompts(plan, [each for each in self.running.values() if not each.is_answering])
+        plan.evict = self._encoding.trim(in_use={span.digest for _, span in self._spans_ahead()})
         return plan
 
     def record(self, plan: StepPlan, results: list[list[Sampled]]) -> list[Progress]:
+        self._pace.end_step(decoded=any(chunk.is_decode for chunk in plan.chunks))
         news = []
         for chunk, sampled in zip(plan.chunks, results, strict=True):
             sequence = self.running[chunk.request_id]
-            sequence.computed = chunk.end
+            news += (own := sequence.take(chunk, sampled))
             self.pool.publish(sequence, chunk.start)
-            if progress := sequence.take(sampled):
-                news.append(progress)
-                if progress.finish_reason:
-                    self.remove(chunk.request_id)
+            if chunk.guesses:
+                self.totals.update(draft_tokens=chunk.guesses, accepted_tokens=len(own) - 1)
+            if own and sequence.length == sequence.prompt_length + 1:
+                asked = sequence.prompt_length * self.limits.prefix_caching
+                self.totals.update(
+                    prefix_cache_queries=asked, prefix_cache_hits=own[0].cached_tokens
+                )
+            if own and own[-1].finish_reason:
+                self.remove(chunk.request_id)
         return news
 
     def _make_room(self) -> None:
         """The youngest give way. The oldest always fits, since the pool holds a full context."""
         for request_id, sequence in list(self.running.items()):
             while request_id in self.running and not self.pool.grow(sequence):
-                youngest_id, youngest = self.running.popitem()
+                _, youngest = self.running.popitem()
                 self.pool.release(youngest)
-                self.waiting[youngest_id] = youngest
-                self.waiting.move_to_end(youngest_id, last=False)
+                self._put_first(youngest)
                 self.totals["preemptions"] += 1
 
-    def _admit(self, budget: int) -> Sequence | None:
-        if not self.waiting or not budget or len(self.running) == self.limits.sequences:
-            return None
-        request_id, sequence = next(iter(self.waiting.items()))
-        if not self.limits.chunked_prefill and sequence.length > budget:
-            return None
-        if not self.pool.admit(sequence):
-            return None
-        if not sequence.admitted_at:
-            sequence.admitted_at, sequence.cached_tokens = time.monotonic(), sequence.computed
-            self._count_hits(sequence)
-        self.running[request_id] = self.waiting.pop(request_id)
-        return sequence
+    def _put_first(self, sequence: Sequence) -> None:
+        self.waiting[sequence.request.id] = sequence
+        self.waiting.move_to_end(sequence.request.id, last=False)
 
-    def _count_hits(self, sequence: Sequence) -> None:
-        spans = sequence.spans_within(0, sequence.length)
-        self.totals.update(
-            prefix_cache_queries=sequence.length * self.limits.prefix_caching,
-            prefix_cache_hits=sequence.computed,
-            mm_cache_queries=len(spans),
-            mm_cache_hits=sum(s.end <= sequence.computed or s in self.encoder_cache for s in spans),
-        )
+    def _admit(self) -> None:
+        while self.waiting and len(self.running) < self.limits.sequences:
+            request_id, sequence = next(iter(self.waiting.items()))
+            if not self.pool.admit(sequence):
+                return
+            self.running[request_id] = self.waiting.pop(request_id)
 
-    def _advance(self, sequence: Sequence, plan: StepPlan, budget: int) -> int:
-        """Plans as many of the sequence's tokens as the step has room for, and counts them."""
-        start = sequence.computed
-        end = min(sequence.length, start + budget)
-        for span in sequence.spans_within(start, end) if budget else ():
-            if span not in self.encoder_cache:
-                if not self._can_encode(span, plan):
-                    end = max(start, span.offset)
-                    break
-                plan.encode.append(sequence.view(span))
-            self.encoder_cache.use(span)
-        if end > start:
-            plan.chunks.append(sequence.next_chunk(end))
-        return end - start
-
-    def _can_encode(self, span: Span, plan: StepPlan) -> bool:
+    def _plan_answers(self, plan: StepPlan, answers: list[Sequence]) -> None:
         limits = self.limits
-        if len(plan.encode) < limits.encoders or not limits.chunked_prefill:
-            return True
-        patches = span.grid.patches + sum(view.grid.patches for view in plan.encode)
-        return patches <= limits.encoders * limits.step_patches
+        spare_rows = min(limits.decode_rows, limits.step_tokens) - len(self.running)
+        for sequence in answers[: limits.step_tokens]:
+            most = min(limits.guesses, spare_rows, sequence.room_for_guesses)
+            guessed = 0
+            if most > 0 and self.pool.grow(sequence, most):
+                draft = self._drafter.guess(sequence.request.id, sequence.tokens, most)
+                guessed = sequence.suppose(draft)
+            plan.chunks.append(sequence.next_chunk(sequence.length + guessed))
+            spare_rows -= guessed
 
-    def _upcoming_spans(self) -> Iterator[tuple[Sequence, Span]]:
-        """Those that are still to be computed, as far ahead as spare encoders could work."""
+    def _plan_prompts(self, plan: StepPlan, prompts: list[Sequence]) -> None:
+        """Much shorter ones go before the oldest, but never keep it out of two steps in a row."""
+        if not prompts:
+            return
+        oldest, order = prompts[0], prompts
+        if self._may_overtake and self.limits.chunked_prefill and len(prompts) > 1:
+            work = {sequence: self._work_left(sequence) for sequence in prompts}
+            order = sorted(prompts, key=lambda each: min(work[each], work[oldest] / 2))
+        self._may_overtake = False
+        for sequence in order:
+            if plan.tokens == self.limits.step_tokens or self._pace.room("prefill") <= 0:
+                return
+            self._may_overtake |= sequence is oldest
+            if not self._advance(sequence, plan):
+                return
+
+    def _advance(self, sequence: Sequence, plan: StepPlan) -> bool:
+        """Plans as much of a prompt as the step has room for. Says whether another may follow."""
+        limits = self.limits
+        self.pool.catch_up(sequence)
+        if not sequence.admitted_at:
+            sequence.admitted_at, views = time.monotonic(), len(sequence.request.prompt.spans)
+            hits = views - len(self._unencoded(sequence, sequence.length))
+            self.totals.update(mm_cache_queries=views, mm_cache_hits=hits)
+        start = sequence.computed
+        end = min(sequence.length, start + limits.step_tokens - plan.tokens)
+        if end < sequence.length and not limits.chunked_prefill:
+            return False
+        if needed := self._unencoded(sequence, end):
+            if any(span.digest not in sequence.patches for span in needed):
+                self.remove(sequence.request.id)
+                self.lacking_pixels[sequence.request.id] = sequence
+                return True
+            self._encode(plan, list(map(sequence.view, needed)))
+            if self._unencoded(sequence, end) or self._pace.room("prefill") <= 0:
+                return False
+        affordable = self._pace.room("prefill") / limits.costs.of_tokens(start, end) * (end - start)
+        end = int(min(end, start + max(affordable, limits.least_step_tokens)))
+        plan.chunks.append(chunk := sequence.next_chunk(end))
+        self._pace.spend("prefill", 0 if chunk.is_decode else limits.costs.of_tokens(start, end))
+        for span in chunk.spans:
+            self._encoding.use(span)
+        return end == sequence.length
+
+    def _encode(self, plan: StepPlan, needed: list[View]) -> None:
+        later = (
+            sequence.view(span)
+            for sequence, span in self._spans_ahead()
+            if not self._encoding.has(span) and span.digest in sequence.patches
+        )
+        self._encoding.advance(plan, needed, later)
+
+    def _unencoded(self, sequence: Sequence, end: int) -> list[Span]:
+        spans = sequence.spans_within(sequence.computed, end)
+        return [span for span in spans if not self._encoding.has(span)]
+
+    def _spans_ahead(self) -> Iterator[tuple[Sequence, Span]]:
         for sequence in self.running.values():
             for span in sequence.spans_within(sequence.computed, sequence.length):
                 yield sequence, span
-        for sequence in islice(self.waiting.values(), self.limits.encoders - 1):
-            cached = len(self.pool.cached_prefix(sequence)) * self.limits.page_size
-            for span in sequence.spans_within(cached, sequence.length):
-                yield sequence, span
 
-    def _encode_ahead(self, upcoming: list[tuple[Sequence, Span]], plan: StepPlan) -> None:
-        """While one encoder is at work, the others can be too, at no cost in time."""
-        for sequence, span in upcoming:
-            if 0 < len(plan.encode) < self.limits.encoders and span not in self.encoder_cache:
-                plan.encode.append(sequence.view(span))
-                self.encoder_cache.use(span)
+    def _work_left(self, sequence: Sequence) -> float:
+        costs, views = self.limits.costs, self._unencoded(sequence, sequence.length)
+        encoding = sum(costs.of_view(span.grid.patches) for span in views)
+        return encoding + costs.of_tokens(sequence.computed, sequence.length)

@@ -21,6 +21,8 @@ class Sequence:
         self.computed = 0
         self.cached_tokens = 0  # of the prompt, found in the prefix cache
         self.pages: list[int] = []
+        self.patches = dict(prompt.patches)
+        self._furthest = 0  # that it has been computed to, also before a preemption
         # The first token whose logits have yet to be read.
         self.first_unread = self.length - 1 if request.sampling.prompt_logprobs is None else 0
         self._scored_prompt: list[Sampled] = []
@@ -32,10 +34,30 @@ class Sequence:
         self._lacks_grammar = request.grammar is not None and matcher is None
         self._page_keys: list[bytes] = []
         self._dice = random.Random(None if seed is None else seed % 2**64)
+        self._noise: list[float] = []  # for each token of the answer, however often it is drawn
+        steered = request.grammar or (request.thought and request.thought.budget is not None)
+        self._may_guess = not steered  # a guide cannot be wound back
 
     @property
-    def pending(self) -> int:
-        return self.length - self.computed
+    def tokens(self) -> NDArray[np.int32]:
+        return self._tokens[: self.length]
+
+    @property
+    def is_answering(self) -> bool:
+        return self.prompt_length <= self.computed == self.length - 1
+
+    @property
+    def room_for_guesses(self) -> int:
+        return len(self._tokens) - self.length - 1 if self._may_guess else 0
+
+    def suppose(self, guesses: NDArray[np.int32]) -> int:
+        """Lets the next chunk reach past the known tokens, by as many as it gives."""
+        self._tokens[self.length : self.length + len(guesses)] = guesses
+        return len(guesses)
+
+    def skip_to(self, cached: int) -> None:
+        self.cached_tokens += max(0, cached - self._furthest)
+        self.computed, self._furthest = cached, max(cached, self._furthest)
 
     def spans_within(self, start: int, end: int) -> list[Span]:
         if start >= self.prompt_length:
@@ -43,40 +65,57 @@ class Sequence:
         return [span for span in self.request.prompt.spans if span.overlaps(start, end)]
 
     def view(self, span: Span) -> View:
-        return View(span.digest, span.grid, self.request.prompt.patches[span.digest])
+        return View(span.digest, span.grid, self.patches[span.digest])
 
     def next_chunk(self, end: int) -> Chunk:
         start = self.computed
         tokens, positions = self._tokens[start:end], self._positions[start:end]
         draws = [self._draw(index + 1) for index in range(self.first_unread, end)]
-        spans = self.spans_within(start, end)
-        return Chunk(self.request.id, start, tokens, positions, self.pages, spans, draws)
+        spans, guesses = self.spans_within(start, end), max(0, end - self.length)
+        return Chunk(self.request.id, start, tokens, positions, self.pages, spans, draws, guesses)
 
-    def take(self, results: list[Sampled]) -> Progress | None:
-        """Takes in what a chunk's draws gave. There is progress if that holds a new token."""
-        self.first_unread += len(results)
-        self._scored_prompt += results
-        if self.first_unread < self.length:
-            return None
-        *scored, sampled = self._scored_prompt
-        self._scored_prompt.clear()
+    def take(self, chunk: Chunk, results: list[Sampled]) -> list[Progress]:
+        """Takes in what a chunk's draws gave, and gives the new tokens.
+
+        A draw that followed a guess counts only if the draw before it made that same token. So
+        guesses change no answer, sampled or greedy.
+        """
+        self.computed = chunk.end - chunk.guesses
+        scored = min(len(results), self.length - 1 - self.first_unread)
+        self._scored_prompt += results[:scored]
+        self.first_unread += scored
+        news = []
+        for sampled in results[scored:]:
+            self.computed = self.length
+            was_guessed = self._tokens[self.length] == sampled.token_id
+            news.append(self._append(sampled))
+            if news[-1].finish_reason or not was_guessed:
+                break
+        self._furthest = max(self._furthest, self.computed)
+        return news
+
+    def _append(self, sampled: Sampled) -> Progress:
         self._tokens[self.length] = sampled.token_id
-        self.length += 1
+        self.first_unread, self.length = self.length, self.length + 1
+        scored, self._scored_prompt = tuple(self._scored_prompt), []
         ending = self._ending(sampled.token_id)
         return Progress(
-            self.request.id, sampled, self.cached_tokens, ending, self.admitted_at, tuple(scored)
+            self.request.id, sampled, self.cached_tokens, ending, self.admitted_at, scored
         )
 
     def _draw(self, index: int) -> Draw:
         request, sampling = self.request, self.request.sampling
         if index < self.length:
             return Draw(sampling, sampling.prompt_logprobs, int(self._tokens[index]))
-        too_soon = index - self.prompt_length < sampling.min_tokens
+        place = index - self.prompt_length
+        if place == len(self._noise):
+            self._noise.append(self._dice.random())
+        too_soon = place < sampling.min_tokens
         return Draw(
             sampling,
             sampling.logprobs,
             self._guide.forced_token(),
-            self._dice.random(),
+            self._noise[place],
             self._tokens[:index] if sampling.has_penalties else None,
             self.prompt_length,
             (*request.barred_ids, *request.stop_token_ids) if too_soon else request.barred_ids,

@@ -29,6 +29,8 @@ class Deployment:
     mesh: Mesh
     text: Precision
     vision: Precision
+    quantization: str | None
+    kv_dtype: str
     cpu_kernels: str
     limits: Limits
     buckets: Buckets
@@ -44,7 +46,8 @@ class Deployment:
         mesh = sizing.mesh(settings, model)
         dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
         vision_dtype = dtype if settings.vision_dtype == "auto" else settings.vision_dtype
-        limits = sizing.limits(settings, model.decoder, mesh, dtype)
+        kv_dtype = dtype if settings.kv_cache_dtype == "auto" else "float8_e4m3fn"
+        limits = sizing.limits(settings, model, mesh, kv_dtype)
 
         options = settings.mm_processor_kwargs.model_dump(exclude_none=True)
         known = model.geometry.options if model.geometry else ()
@@ -61,6 +64,8 @@ class Deployment:
             mesh,
             Precision(dtype, settings.reduce_dtype),
             Precision(vision_dtype, settings.vision_reduce_dtype),
+            settings.quantization,
+            kv_dtype,
             settings.cpu_kernels,
             limits,
             sizing.buckets(settings, model, limits),

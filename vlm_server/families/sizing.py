@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING
 
 from vlm_server.families.architecture import Architecture
 from vlm_server.settings.buckets import Buckets, doublings
-from vlm_server.settings.limits import Limits
+from vlm_server.settings.limits import Costs, Limits
 from vlm_server.settings.mesh import Mesh
-from vlm_server.text_decoder.config import DecoderConfig
 from vlm_server.types.errors import StartError
 
 if TYPE_CHECKING:  # a rank starts sooner without pydantic
@@ -15,9 +14,10 @@ if TYPE_CHECKING:  # a rank starts sooner without pydantic
 
 DEFAULT_CONTEXT = 32_768
 DEFAULT_STEP_TOKENS = 512
+LEAST_STEP_TOKENS = 32
 DEFAULT_IMAGE_PATCHES = 16_384
 DEFAULT_KV_BYTES = 4 << 30
-BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4}
+BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4, "int8": 1, "float8_e4m3fn": 1}
 
 
 def mesh(settings: "Settings", model: Architecture) -> Mesh:
@@ -32,14 +32,15 @@ def mesh(settings: "Settings", model: Architecture) -> Mesh:
     return Mesh(world, text, vision)
 
 
-def limits(settings: "Settings", decoder: DecoderConfig, mesh: Mesh, dtype: str) -> Limits:
+def limits(settings: "Settings", model: Architecture, mesh: Mesh, kv_dtype: str) -> Limits:
+    decoder, speculation = model.decoder, settings.speculative_config
     context = settings.max_model_len or min(decoder.max_positions, DEFAULT_CONTEXT)
     if context > decoder.max_positions:
         raise StartError(f"max_model_len {context} is beyond the model's {decoder.max_positions}")
     sequences = settings.max_num_seqs
     if settings.decode_buckets and "max_num_seqs" not in settings.model_fields_set:
         sequences = max(settings.decode_buckets)
-    token_bytes = decoder.kv_values_per_token(mesh.text) * BYTES_PER_VALUE[dtype]
+    token_bytes = decoder.kv_values_per_token(mesh.text) * BYTES_PER_VALUE[kv_dtype]
     page_bytes = settings.block_size * token_bytes
     context_pages = math.ceil(context / settings.block_size)
     if settings.kv_cache_memory_bytes is None:
@@ -59,7 +60,11 @@ def limits(settings: "Settings", decoder: DecoderConfig, mesh: Mesh, dtype: str)
         pages=1 + max(pages, context_pages),
         prefix_caching=settings.enable_prefix_caching,
         chunked_prefill=settings.enable_chunked_prefill,
+        least_step_tokens=min(settings.prefill_buckets or [LEAST_STEP_TOKENS]),
         encoders=mesh.encoders,
+        guesses=speculation.num_speculative_tokens if speculation else 0,
+        lookup_lengths=speculation.lookup_lengths if speculation else (1, 1),
+        costs=_costs(model),
     )
 
 
@@ -73,13 +78,24 @@ def image_patches(settings: "Settings", limits: Limits, merge_size: int) -> int:
 
 def buckets(settings: "Settings", model: Architecture, limits: Limits) -> Buckets:
     context = "max_model_len", limits.context
-    usual_prefill = doublings(32, min(limits.step_tokens, limits.context))
+    usual_prefill = doublings(LEAST_STEP_TOKENS, min(limits.step_tokens, limits.context))
     return Buckets(
         vision=_vision_buckets(settings, model, limits),
         prefill=_given("prefill_buckets", settings, *context) or usual_prefill,
-        decode=_up_to("decode_buckets", settings, 1, "max_num_seqs", limits.sequences),
+        decode=_up_to("decode_buckets", settings, 1, "max_num_seqs", limits.decode_rows),
         context=_up_to("context_buckets", settings, 256, *context),
     )
+
+
+def _costs(model: Architecture) -> Costs:
+    text, tower = model.decoder, model.vision
+    attention = 2 * text.head_dim * (text.heads + text.kv_heads)
+    token = text.layers * text.width * (attention + 3 * text.mlp_width)
+    costs = Costs(token, token_pair=text.layers * 2 * text.heads * text.head_dim)
+    if not tower:
+        return costs
+    patch = tower.blocks * tower.width * (4 * tower.width + 2 * tower.mlp_width)
+    return costs._replace(patch=patch, patch_pair=tower.blocks * 2 * tower.width)
 
 
 def _vision_buckets(settings: "Settings", model: Architecture, limits: Limits) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from vlm_server.prompt.draft import Draft
 from vlm_server.prompt.figures import Figure, check_counts, lay_out
 from vlm_server.prompt.media import sources
 from vlm_server.prompt.messages import Attachment, Chat, Message, attachments, normalised
+from vlm_server.prompt.pixels import PixelReader
 from vlm_server.prompt.template import ChatTemplate
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.settings.settings import ProcessorOptions, Settings
@@ -35,6 +36,7 @@ class PromptBuilder:
         self._model, self._context = deployment.architecture, deployment.limits.context
         self._settings, self._tokenizer = settings, tokenizer
         self._decoders = ThreadPoolExecutor(DECODERS, "pixels")
+        self._reader = PixelReader(self._model.vision.patch_size if self._model.vision else 0)
         geometry = self._model.geometry
         placeholders = geometry.placeholders if geometry else ()
         self._placeholder_ids = set(map(tokenizer.special_id, placeholders))
@@ -95,9 +97,9 @@ class PromptBuilder:
     async def finish(self, draft: Draft, param: str) -> Prompt:
         self.check_fits(draft, param)
         if not draft.figures:
-            return draft.finish(self._model)
+            return draft.finish(self._model, self._reader)
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._decoders, draft.finish, self._model)
+        return await loop.run_in_executor(self._decoders, draft.finish, self._model, self._reader)
 
     async def _figures(self, media: list[Attachment], options: ProcessorOptions) -> list[Figure]:
         if not media:

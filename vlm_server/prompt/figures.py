@@ -1,6 +1,7 @@
 """Lays attachments out for a model, from their headers alone, and within the limits."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from PIL.Image import Image
@@ -25,6 +26,7 @@ class Figure(NamedTuple):
     layout: Layout
     views: Callable[[], Iterable[list[Image]]]  # each view's frames; this does the decoding
     source_pixels: int = 0
+    origin: Hashable = None  # with the layout, it decides the views; None for pixels in memory
 
 
 def check_counts(attachments: list[Attachment], limits: MediaLimits) -> None:
@@ -45,13 +47,16 @@ def lay_out(
     for param, kind, source, low_detail in attachments:
         assert not isinstance(source, str)
         own = geometry.low_detail() if low_detail else geometry
+        file = hashlib.sha256(source).digest() if isinstance(source, bytes) else None
         with refusing(param, f"the {kind}"):
             if kind == "video":
-                figures.append(_clip(param, source, own, context // 2 // clips))
+                figures.append(_clip(param, source, file, own, context // 2 // clips))
                 continue
             stills = _stills(source, kind, 1 + spare_images)
             spare_images -= len(stills) - 1
-            figures += (_still(param, still, own) for still in stills)
+            figures += (
+                _still(param, each, file and (file, n), own) for n, each in enumerate(stills)
+            )
         if sum(figure.source_pixels for figure in figures) > MAX_PIXELS:
             raise RequestError(f"the images have more than {MAX_PIXELS:,} pixels together", param)
     return figures
@@ -66,15 +71,17 @@ def _stills(source: bytes | Image, kind: str, most: int) -> Sequence[Picture | p
         raise MediaError(f"the file is no PDF, and {error}" if kind == "file" else error) from None
 
 
-def _still(param: str, still: Picture | pdf.Page, geometry: Geometry) -> Figure:
+def _still(param: str, still: Picture | pdf.Page, origin: Hashable, geometry: Geometry) -> Figure:
     def views() -> Iterator[list[Image]]:
         return ([view] for view in geometry.views(still.pixels(), layout))
 
     layout = _fitted(lambda: geometry.layout(*still.size))
-    return Figure(param, "image", layout, views, still.size[0] * still.size[1])
+    return Figure(param, "image", layout, views, still.size[0] * still.size[1], origin)
 
 
-def _clip(param: str, source: bytes | Image, geometry: Geometry, tokens: int) -> Figure:
+def _clip(
+    param: str, source: bytes | Image, file: Hashable, geometry: Geometry, tokens: int
+) -> Figure:
     if not isinstance(source, bytes):
         raise MediaError("a video must be a URL or a file's bytes")
     clip = Clip(source)
@@ -82,7 +89,11 @@ def _clip(param: str, source: bytes | Image, geometry: Geometry, tokens: int) ->
     width, height = clip.size
     layout = _fitted(lambda: geometry.clip_layout(width, height, clip.times(indices), tokens))
     kind = "video" if "video" in geometry.markers else "image"
-    return Figure(param, kind, layout, lambda: geometry.clip_views(clip.frames(indices), layout))
+
+    def views() -> Iterator[list[Image]]:
+        return geometry.clip_views(clip.frames(indices), layout)
+
+    return Figure(param, kind, layout, views, origin=(file, tuple(indices)))
 
 
 def _fitted(make: Callable[[], Layout]) -> Layout:

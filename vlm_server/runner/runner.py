@@ -9,7 +9,8 @@ from torch import Tensor
 
 from vlm_server.encoders.tower import Tower
 from vlm_server.families.deployment import Deployment, Precision
-from vlm_server.kernels.backend import Backend
+from vlm_server.kernels.backend import Backend, Rounding
+from vlm_server.kernels.graph import Sliced
 from vlm_server.kernels.weights import WeightReader
 from vlm_server.runner.head import HeadGraphs
 from vlm_server.runner.rank import Rank
@@ -29,10 +30,11 @@ class Runner:
         model, limits, buckets = deployment.architecture, deployment.limits, deployment.buckets
         mesh, backend_for = deployment.mesh, cache(make_backend)
 
-        def weights(degree: int, precision: Precision) -> WeightReader:
+        def weights(degree: int, precision: Precision, rounding: Rounding) -> WeightReader:
             shard = rank.shard(degree, precision.reduce_dtype)
             files = deployment.checkpoint.weight_files()
-            return WeightReader(files, backend_for(precision.dtype), shard)
+            rounding = rounding if deployment.quantization else "nothing"
+            return WeightReader(files, backend_for(precision.dtype), shard, rounding)
 
         self.tally = Tally()
         self._rank, self._buckets, self._step_patches = rank, buckets, limits.step_patches
@@ -41,37 +43,49 @@ class Runner:
         self.backends = [backend_for(deployment.text.dtype), backend_for(deployment.vision.dtype)]
         self.features: dict[bytes, Tensor] = {}  # [mergers, tokens, width], by digest
         if model.vision and mesh.encoder_of(rank.index) is not None:
-            tower = Tower(model.vision, weights(mesh.vision, deployment.vision))
+            tower = Tower(model.vision, weights(mesh.vision, deployment.vision, "both"))
             self.vision = VisionGraphs(tower, limits, buckets)
         if mesh.has_decoder(rank.index):
-            decoder = Decoder(model.decoder, weights(mesh.text, deployment.text))
-            self.text = TextGraphs(decoder, limits, buckets, self._mergers, self.tally)
+            decoder = Decoder(model.decoder, weights(mesh.text, deployment.text, "weights"))
+            self.text = TextGraphs(decoder, deployment, self._mergers, self.tally)
             self.head = HeadGraphs(decoder, buckets, self.tally)
 
     def run(self, plan: StepPlan) -> list[list[Sampled]]:
         """For each chunk, what its draws gave."""
         encoded = {}
         if plan.encode:
+            self._round, self._done = self._encode(plan.encode), 0.0
+        if plan.encode_until:
             with self.tally.timing("encoder_seconds"):
-                encoded = self._encode(plan.encode)
+                encoded = self._advance_round(plan.encode_until)
         if not self._rank.mesh.has_decoder(self._rank.index):
             return []
+        self.features |= encoded
         for digest in plan.evict:
             del self.features[digest]
-        self.features |= encoded
         states = self.text.forward(plan.chunks, self.features)
         draws = [
             pair
             for chunk in plan.chunks
-            for pair in zip(states[chunk.request_id], chunk.draws, strict=True)
+            for pair in zip(states[chunk.request_id], chunk.draws, strict=False)
         ]
         sampled = self.head.sample(draws)
         return [list(islice(sampled, len(chunk.draws))) for chunk in plan.chunks]
 
-    def _encode(self, views: list[View]) -> dict[bytes, Tensor]:
+    def _advance_round(self, until: float) -> dict[bytes, Tensor]:
+        """Goes by shares of the work and not by a clock, so that all ranks pause at one place."""
+        try:
+            while self._done < until or until == 1:
+                self._done = next(self._round)
+        except StopIteration as end:
+            return dict(end.value)
+        return {}
+
+    def _encode(self, views: list[View]) -> Sliced[dict[bytes, Tensor]]:
         mesh = self._rank.mesh
         shares, own = _deal(views, mesh.encoders), mesh.encoder_of(self._rank.index)
-        encoded = {} if own is None else self.vision.encode(shares[own])
+        encoded = {} if own is None else (yield from self.vision.encode_in_slices(shares[own]))
+        yield 1  # the rest waits for the round's last step
         for encoder, share in enumerate(shares):
             patches = [view.grid.patches for view in share]
             for size, rows in self._buckets.vision_runs(patches, self._step_patches):

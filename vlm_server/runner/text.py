@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlm_server.families.deployment import Deployment
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.runner.tally import Tally
-from vlm_server.settings.buckets import Buckets, fit
-from vlm_server.settings.limits import Limits
+from vlm_server.settings.buckets import fit
 from vlm_server.text_decoder.decoder import Batch, Decoder
 from vlm_server.text_decoder.positions import AXES
 from vlm_server.types.step import PADDING_PAGE, Chunk
@@ -24,8 +24,9 @@ class TextGraphs:
     """Prefill takes many tokens of one sequence; decode takes one token of many."""
 
     def __init__(
-        self, decoder: Decoder, limits: Limits, buckets: Buckets, additions: int, tally: Tally
+        self, decoder: Decoder, deployment: Deployment, additions: int, tally: Tally
     ) -> None:
+        limits, buckets = deployment.limits, deployment.buckets
         self._tally = tally
         ops, config = decoder.ops, decoder.config
         self._buckets = buckets
@@ -36,8 +37,9 @@ class TextGraphs:
         shape = additions, buckets.prefill[-1], config.width
         self._additions = lazy_zeros(*shape, dtype=ops.activation_dtype)
         kv_heads = config.kv_heads_per_rank(decoder.shard.count)
+        kv_dtype = getattr(torch, deployment.kv_dtype)
         caches = [
-            ops.new_kv_cache(limits.pages, kv_heads, limits.page_size, config.head_dim)
+            ops.new_kv_cache(limits.pages, kv_heads, limits.page_size, config.head_dim, kv_dtype)
             for _ in range(config.layers)
         ]
 
@@ -57,19 +59,19 @@ class TextGraphs:
     def forward(self, chunks: list[Chunk], features: Features) -> dict[int, list[Tensor]]:
         """By request, the hidden state for each of the chunk's draws."""
         states: dict[int, list[Tensor]] = {}
-        singles = []
+        singles: list[Chunk] = []
         for chunk in chunks:
-            if len(chunk.token_ids) == 1 and not chunk.spans:
-                singles.append(chunk)
-                continue
             rows = states[chunk.request_id] = []
+            if chunk.is_decode:  # a guess takes a row, as if it were another sequence's token
+                singles += (chunk.piece(at, at + 1) for at in range(chunk.start, chunk.end))
+                continue
             for start, end in self._buckets.prefill_pieces(chunk.start, chunk.end):
                 hidden = self._run_prefill(chunk.piece(start, end), features)
                 rows += hidden[max(0, chunk.end - len(chunk.draws) - start) : end - start].clone()
         if singles:
             hidden = self._run_decode(singles)
             for row, chunk in enumerate(singles):
-                states[chunk.request_id] = [hidden[row]] * len(chunk.draws)
+                states[chunk.request_id].append(hidden[row])
         return states
 
     def _run_decode(self, chunks: list[Chunk]) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vlm_server.encoders import patches
 from vlm_server.encoders.tower import Patches, Tower
-from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.graph import Graph, Sliced, finished, stretched
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.settings.buckets import Buckets, fit
 from vlm_server.settings.limits import Limits
@@ -25,28 +25,36 @@ class VisionGraphs:
     def __init__(self, tower: Tower, limits: Limits, buckets: Buckets) -> None:
         self._tower = tower
         self._buckets, self._sizes = buckets, buckets.vision
-        self._step_patches = limits.step_patches
+        self._step_patches, self._costs = limits.step_patches, limits.costs
         self._stages = {size: self._compile(size) for size in self._sizes}
 
     def encode(self, views: list[View]) -> dict[bytes, Tensor]:
         """Each view's features by its digest: [mergers, tokens, width]."""
-        features = {}
+        return finished(self.encode_in_slices(views))
+
+    def encode_in_slices(self, views: list[View]) -> Sliced[dict[bytes, Tensor]]:
+        features, done = {}, 0.0
+        work = [self._costs.of_view(view.grid.patches) for view in views]
         for pack in self._buckets.packs([view.grid.patches for view in views], self._step_patches):
-            merged, first = self._run([views[index] for index in pack]), 0
+            share = sum(work[index] for index in pack) / sum(work)
+            merged = yield from stretched(self._run([views[index] for index in pack]), done, share)
+            first, done = 0, done + share
             for digest, grid, _ in (views[index] for index in pack):
                 features[digest] = torch.stack([x[first : first + grid.tokens] for x in merged])
                 first += grid.tokens
         return features
 
-    def _run(self, pack: list[View]) -> list[Tensor]:
+    def _run(self, pack: list[View]) -> Sliced[list[Tensor]]:
         tower = self._tower
         rows = sum(view.grid.patches for view in pack)
         size = fit(self._sizes, rows)
         stages, filled, inputs = self._stages[size], (rows, size), self._inputs(pack, size)
         x, rotations = stages.embed(tower.stem, inputs, filled=filled)
-        merged = {}
+        merged, bounds = {}, inputs.bounds
+        del inputs
         for depth, block in enumerate(tower.blocks):
-            x = stages.block(block, x, rotations, inputs.bounds, filled=filled)
+            slices = stages.block.in_slices(block, x, rotations, bounds, filled=filled)
+            x = yield from stretched(slices, depth / len(tower.blocks), 1 / len(tower.blocks))
             for index, names in enumerate(tower.config.mergers):
                 if names.after_block == depth:
                     merged[index] = stages.merges[index](tower.mergers[index], x, filled=filled)

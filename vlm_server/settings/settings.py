@@ -20,6 +20,7 @@ from vlm_server.settings.neuron_keys import AdditionalConfig, Dtype, DtypeOrAuto
 from vlm_server.types.errors import StartError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_LOOKUP = 5
 WITHOUT_EFFECT = (
     "trust_remote_code",
     "compiled_artifacts",
@@ -55,6 +56,27 @@ class ProcessorOptions(Keys):
         return self
 
 
+class Speculation(Keys):
+    method: Literal["ngram"] = "ngram"
+    model: Literal["ngram", "[ngram]"] | None = None  # vLLM's older way to name the method
+    num_speculative_tokens: int = Field(gt=0, le=64)
+    prompt_lookup_min: int | None = Field(None, gt=0, le=64)
+    prompt_lookup_max: int | None = Field(None, gt=0, le=64)
+
+    @property
+    def lookup_lengths(self) -> tuple[int, int]:
+        """One stands for both, as in vLLM."""
+        shortest = self.prompt_lookup_min or self.prompt_lookup_max or DEFAULT_LOOKUP
+        return shortest, self.prompt_lookup_max or shortest
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        shortest, longest = self.lookup_lengths
+        if shortest > longest:
+            raise ValueError(f"prompt_lookup_min {shortest} is above prompt_lookup_max {longest}")
+        return self
+
+
 class Settings(BaseSettings, Keys):
     model_config = SettingsConfigDict(
         env_prefix="VLM_SERVER_", frozen=True, use_attribute_docstrings=True
@@ -81,8 +103,10 @@ class Settings(BaseSettings, Keys):
     """The type in which the decoder's ranks sum their parts. By default the activations' own."""
     vision_reduce_dtype: Dtype | None = None
     """The same for the vision encoder."""
-    kv_cache_dtype: Literal["auto"] = "auto"
-    """The KV cache's type. auto is the decoder's."""
+    quantization: Literal["int8"] | None = None
+    """Rounds the decoder's weights at load time, and with VNNI the vision blocks' products."""
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
+    """The KV cache's type. auto is the decoder's; the other two are the same."""
     cpu_kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "reference"] = "auto"
     """The instruction set to use. auto is the best that the processor has."""
 
@@ -111,6 +135,8 @@ class Settings(BaseSettings, Keys):
     """Reuse the KV pages of a prompt's beginning that was seen before."""
     enable_chunked_prefill: bool = True
     """Spread a long prompt over several steps, so that other answers keep flowing."""
+    speculative_config: Speculation | None = None
+    """As JSON: {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 2}."""
 
     vision_buckets: Sizes | None = None
     """The vision graphs' sizes, in patches."""

@@ -1,6 +1,6 @@
 """What the front end and the engine say to each other."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -11,6 +11,7 @@ from vlm_server.encoders.geometry import Grid
 from vlm_server.types.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "grammar_failed"]
+PatchesByDigest = Mapping[bytes, NDArray[np.uint8]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Prompt:
     positions: NDArray[np.int32]  # [tokens, 3]
     spans: tuple[Span, ...] = ()
     salt: bytes = b""  # prompts with different salts share nothing in any cache
-    patches: Mapping[bytes, NDArray[np.uint8]] = field(default_factory=dict)  # by digest
+    # Pictures seen before are not decoded unless the engine asks, which it seldom needs to.
+    patches: PatchesByDigest = field(default_factory=dict)
+    other_patches: Callable[[], PatchesByDigest] = dict  # stays in the front end
 
     @property
     def image_tokens(self) -> int:
@@ -64,6 +67,13 @@ class Request:
 
 class Cancel(NamedTuple):
     request_id: int
+
+
+class Pixels(NamedTuple):
+    """A prompt's other patches."""
+
+    request_id: int
+    patches: PatchesByDigest
 
 
 class Sampled(NamedTuple):

@@ -19,3 +19,4 @@ class Report(NamedTuple):
 
     progress: list[Progress]
     stats: Stats
+    lacking_pixels: list[int]  # requests

@@ -42,6 +42,11 @@ class Chunk(NamedTuple):
     pages: list[int]
     spans: list[Span]  # those that overlap it
     draws: list[Draw]  # for its last rows; usually none while more of the prompt follows
+    guesses: int = 0  # of its last tokens
+
+    @property
+    def is_decode(self) -> bool:
+        return len(self.token_ids) == 1 + self.guesses and not self.spans
 
     @property
     def end(self) -> int:
@@ -57,5 +62,10 @@ class Chunk(NamedTuple):
 @dataclass
 class StepPlan:
     evict: list[bytes] = field(default_factory=list)  # features to drop, by digest
-    encode: list[View] = field(default_factory=list)
+    encode: list[View] = field(default_factory=list)  # begins a round, in place of any other
+    encode_until: float = 0  # the share of the round to reach; at 1 its features are there
     chunks: list[Chunk] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(chunk.token_ids) for chunk in self.chunks)

@@ -4,6 +4,7 @@
 // zero. So a query's result does not depend on which other queries come with it.
 #pragma once
 
+#include "fp8.h"
 #include "tile.h"
 
 constexpr int MAX_HEAD_DIM = 256;
@@ -12,20 +13,21 @@ constexpr int STRETCH = 256;
 
 // One head's keys and values for LANES tokens. Both are rows of blocks: the keys' columns are
 // tokens, and the values' terms are. A token that is not there yet must have zeros as its values.
+template <class Stored = Bf16>
 struct Group {
-  Bf16 *keys, *values;
+  Stored *keys, *values;
 
   void put(long token, const float* key, const float* value, long head_dim) const {
     for (long first = 0; first < head_dim; first += LANES) {
-      Bf16 narrow_key[LANES], narrow_value[LANES];
+      Stored narrow_key[LANES], narrow_value[LANES];
       Floats some_key = load_first(key + first, head_dim - first);
       Floats some_value = load_first(value + first, head_dim - first);
       for (int i = 0; i < LANES; i++)
-        narrow_key[i] = narrow(some_key[i]), narrow_value[i] = narrow(some_value[i]);
-      Bf16* key_column = keys + first * LANES + in_block(0, token);
-      Bf16* value_term = values + first * LANES + in_block(token, 0);
+        narrow_to(narrow_key[i], some_key[i]), narrow_to(narrow_value[i], some_value[i]);
+      Stored* key_column = keys + first * LANES + in_block(0, token);
+      Stored* value_term = values + first * LANES + in_block(token, 0);
       for (int i = 0; i < LANES; i += 2)
-        std::memcpy(key_column + in_block(i, 0), narrow_key + i, 4);
+        std::memcpy(key_column + in_block(i, 0), narrow_key + i, 2 * sizeof(Stored));
       for (int i = 0; i < LANES; i++) value_term[in_block(0, i)] = narrow_value[i];
     }
   }
@@ -62,8 +64,8 @@ class Attention {
     long keys = rows_[count_ - 1].keys, last_group = (keys - 1) / LANES;
     for (long first_key = 0; first_key < keys; first_key += STRETCH) {
       // A panel is two groups. Past the end the last one stands in, and is masked.
-      for (long i = 0; i < STRETCH / LANES; i++)
-        groups_[i] = group_at(std::min(first_key / LANES + i, last_group));
+      for (long i = 0, index = first_key / LANES; i < STRETCH / LANES; i++, index++)
+        groups_[i] = index <= last_group ? group_at(index) : groups_[i - 1];
       for (long top = 0; top < count_; top += TILE_ROWS)
         attend(top, std::min<long>(TILE_ROWS, count_ - top), first_key);
     }
@@ -88,7 +90,7 @@ class Attention {
     if (keys <= 0) return;
     long groups = ceil_div(keys, LANES), steps = queries_.steps;
     for (long i = 0; i < groups; i += 2) {
-      const Group *now = groups_ + i, *next = groups_ + std::min(i + 2, (groups - 1) & ~1);
+      const Group<>*now = groups_ + i, *next = groups_ + std::min(i + 2, (groups - 1) & ~1);
       auto blocks = [=, cold = top == 0](long step) {
         for (int half = 0; cold && half < 2; half++) {
           prefetch(next[half].keys + step * BLOCK, BLOCK * sizeof(Bf16));
@@ -138,10 +140,10 @@ class Attention {
 
   long head_dim_, count_ = 0;
   float scale_ = LOG2_E / std::sqrt(float(head_dim_));
-  Operands queries_;
-  Group groups_[STRETCH / LANES];
+  Operands<> queries_;
+  Group<> groups_[STRETCH / LANES];
   Row rows_[QUERIES_PER_TASK];
-  alignas(CACHE_LINE) Operand query_values_[Operands::size(QUERIES_PER_TASK, MAX_HEAD_DIM)];
-  alignas(CACHE_LINE) Operand weights_[Operands::size(TILE_ROWS, STRETCH)];
+  alignas(CACHE_LINE) Operand query_values_[Operands<>::size(QUERIES_PER_TASK, MAX_HEAD_DIM)];
+  alignas(CACHE_LINE) Operand weights_[Operands<>::size(TILE_ROWS, STRETCH)];
   alignas(CACHE_LINE) float scores_[TILE_ROWS][STRETCH];
 };

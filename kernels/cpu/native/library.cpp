@@ -1,6 +1,7 @@
 // What Python calls. Compiled once for each instruction set.
 
 #include "ceilings.h"
+#include "linear.h"
 #include "packed_attention.h"
 #include "paged_attention.h"
 #include "rows.h"
@@ -8,17 +9,25 @@
 
 // One op of a recording. Every field of an op is eight bytes wide.
 struct Record {
-  void (*kernel)(Workshop&, long rows, const void* fields);
+  void (*kernel)(Workshop&, long rows, Part, const void* fields);
   long bucket_rows;
   long fields[22];
 };
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-#define KERNEL(name, Op)                                                     \
-  static_assert(sizeof(Op) <= sizeof(Record::fields));                       \
-  EXPORT void kernel_##name(Workshop& shop, long rows, const void* fields) { \
-    load<Op>(fields).run(shop, rows);                                        \
+template <class Op>
+void run(const Op& op, Workshop& shop, long rows, Part part) {
+  if constexpr (requires { op.run(shop, rows, part); })
+    op.run(shop, rows, part);
+  else if (part.index == 0)
+    op.run(shop, rows);
+}
+
+#define KERNEL(name, Op)                                                                \
+  static_assert(sizeof(Op) <= sizeof(Record::fields));                                  \
+  EXPORT void kernel_##name(Workshop& shop, long rows, Part part, const void* fields) { \
+    run(load<Op>(fields), shop, rows, part);                                            \
   }
 
 KERNEL(embed, EmbedOp)
@@ -42,11 +51,13 @@ EXPORT long measure_arithmetic(Workshop* shop, long rounds) {
   return multiply_in_registers(*shop, rounds);
 }
 
-// Runs each op on the first `real` of every `bucket` rows. False when memory ran out.
-EXPORT bool replay(Workshop* shop, const Record* records, long count, long real, long bucket) try {
+// Runs a part of each op on the first `real` of every `bucket` rows. False when memory ran out.
+EXPORT bool replay(Workshop* shop, const Record* records, long count, long real, long bucket,
+                   long part, long parts) try {
   DenormalsAsZero mode;
   for (const Record* record = records; record < records + count; record++)
-    record->kernel(*shop, ceil_div(record->bucket_rows * real, bucket), record->fields);
+    record->kernel(*shop, ceil_div(record->bucket_rows * real, bucket), {part, parts},
+                   record->fields);
   return true;
 } catch (const std::bad_alloc&) {
   return false;

@@ -10,34 +10,36 @@ struct PackedAttentionOp {
   const int32_t* bounds;
   long heads, head_dim;
 
-  void run(Workshop& shop, long rows) const {
-    for (long first = 0; first < rows; first = bounds[2 * first + 1])
-      attend_within(shop, first, bounds[2 * first + 1] - first);
+  // A part is some of the heads, so nothing has to be kept between parts.
+  void run(Workshop& shop, long rows, Part part) const {
+    auto [first_head, own_heads] = part.of(heads);
+    for (long first = 0; own_heads && first < rows; first = bounds[2 * first + 1])
+      attend_within(shop, first, bounds[2 * first + 1] - first, first_head, own_heads);
   }
 
-  void attend_within(Workshop& shop, long first, long count) const {
+  void attend_within(Workshop& shop, long first, long count, long first_head,
+                     long own_heads) const {
     long groups = ceil_div(count, LANES), size = round_up(head_dim, LANES) * LANES;
-    Bf16* memory = shop.scratch.take<Bf16>(heads * 2 * groups * size);
+    Bf16* memory = shop.scratch.take<Bf16>(own_heads * 2 * groups * size);
     auto group_at = [&](long head, long index) {
-      Bf16* keys = memory + (2 * head * groups + index) * size;
-      return Group{keys, keys + groups * size};
+      Bf16* keys = memory + (2 * (head - first_head) * groups + index) * size;
+      return Group<>{keys, keys + groups * size};
     };
 
-    shop.pool.run(groups, [&](long index) {
+    shop.pool.run(own_heads * groups, [&](long task) {
+      long head = first_head + task / groups, index = task % groups;
       long tokens = std::min<long>(LANES, count - index * LANES);
-      for (long head = 0; tokens < LANES && head < heads; head++)
-        std::fill_n(group_at(head, index).values, size, 0);
-      for (long token = 0, row = first + index * LANES; token < tokens; token++, row++)
-        for (long head = 0; head < heads; head++) {
-          float key[MAX_HEAD_DIM];
-          group_at(head, index)
-              .put(token, turned(row, heads + head, key), head_of(row, 2 * heads + head), head_dim);
-        }
+      Group<> group = group_at(head, index);
+      if (tokens < LANES) std::fill_n(group.values, size, 0);
+      for (long token = 0, row = first + index * LANES; token < tokens; token++, row++) {
+        float key[MAX_HEAD_DIM];
+        group.put(token, turned(row, heads + head, key), head_of(row, 2 * heads + head), head_dim);
+      }
     });
 
     long parts = ceil_div(count, QUERIES_PER_TASK);
-    shop.pool.run(heads * parts, [&](long task) {
-      long head = task / parts, top = first + task % parts * QUERIES_PER_TASK;
+    shop.pool.run(own_heads * parts, [&](long task) {
+      long head = first_head + task / parts, top = first + task % parts * QUERIES_PER_TASK;
       Attention attention(head_dim);
       for (long row = top; row < std::min(first + count, top + QUERIES_PER_TASK); row++) {
         float query[MAX_HEAD_DIM];

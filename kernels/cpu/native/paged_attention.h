@@ -6,12 +6,13 @@
 #include "workshop.h"
 
 struct Cache {
-  Bf16* values;  // [page][keys, values][head][page_size * head_dim]
-  long heads, page_size, head_dim;
+  void* values;  // [page][keys, values][head][page_size * head_dim]
+  long heads, page_size, head_dim, is_fp8;
 
-  Group group(long slot, long head) const {
+  template <class Stored>
+  Group<Stored> group(long slot, long head) const {
     long page = slot / page_size, first = slot % page_size / LANES * LANES;
-    Bf16* keys = values + ((2 * page * heads + head) * page_size + first) * head_dim;
+    Stored* keys = (Stored*)values + ((2 * page * heads + head) * page_size + first) * head_dim;
     return {keys, keys + heads * page_size * head_dim};
   }
 };
@@ -25,10 +26,15 @@ struct RotateAndCacheOp {
   Cache cache;
 
   void run(Workshop& shop, long rows) const {
+    cache.is_fp8 ? store_as<Fp8>(shop, rows) : store_as<Bf16>(shop, rows);
+  }
+
+  template <class Stored>
+  void store_as(Workshop& shop, long rows) const {
     long head_dim = cache.head_dim;
     for (long row = 0; row < rows; row++)  // a group may hold what its last owner left
       for (long head = 0; slots[row] % LANES == 0 && head < cache.heads; head++)
-        std::fill_n(cache.group(slots[row], head).values, LANES * head_dim, 0);
+        std::fill_n(cache.group<Stored>(slots[row], head).values, LANES * head_dim, Stored{});
 
     shop.pool.run_rows(rows, 32, [&](long row) {
       const float* x = qkv + row * (query_heads + 2 * cache.heads) * head_dim;
@@ -41,7 +47,7 @@ struct RotateAndCacheOp {
       for (long head = 0; head < cache.heads; head++, x += head_dim) {
         float key[MAX_HEAD_DIM];
         turn(x, key_norm, key);
-        cache.group(slots[row], head)
+        cache.group<Stored>(slots[row], head)
             .put(slots[row] % LANES, key, x + cache.heads * head_dim, head_dim);
       }
     });
@@ -70,12 +76,25 @@ struct PagedAttentionOp {
         long at = (row * query_heads + head * sharers + i % sharers) * cache.head_dim;
         attention.add_query(queries + at, starts[sequence] + token + 1, out + at);
       }
-      const int32_t* pages = page_table + sequence * table_width;
-      attention.run([&](long index) {
-        long token = index * LANES;
-        return cache.group(
-            pages[token / cache.page_size] * cache.page_size + token % cache.page_size, head);
-      });
+      attend(attention, page_table + sequence * table_width, head);
+    });
+  }
+
+  void attend(Attention& attention, const int32_t* pages, long head) const {
+    auto slot_of = [=, size = cache.page_size](long index) {
+      return pages[index * LANES / size] * size + index * LANES % size;
+    };
+    if (!cache.is_fp8)
+      return attention.run([&](long index) { return cache.group<Bf16>(slot_of(index), head); });
+    long size = LANES * cache.head_dim;
+    alignas(CACHE_LINE) Bf16 stretch[2 * STRETCH * MAX_HEAD_DIM];
+    attention.run([&](long index) {
+      Group<Fp8> stored = cache.group<Fp8>(slot_of(index), head);
+      Bf16* keys = stretch + index % (STRETCH / LANES) * 2 * size;
+      prefetch(stored.keys, size), prefetch(stored.values, size);
+      widen_all(stored.keys, size, keys);
+      widen_all(stored.values, size, keys + size);
+      return Group<>{keys, keys + size};
     });
   }
 };

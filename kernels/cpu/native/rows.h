@@ -1,7 +1,7 @@
 // The small ops, which treat each row alone.
 #pragma once
 
-#include "linear.h"
+#include "product.h"
 
 constexpr long ROWS_PER_TASK = 32;
 
@@ -19,12 +19,17 @@ struct EmbedOp {
       for (long i = 0; i < width; i++) sums[i] = residual ? residual[row * width + i] : 0;
       for (long at = row * mixed; at < (row + 1) * mixed; at++) {
         if (shares[at] == 0) continue;
-        const Bf16* blocks = table.panel(ids[at] / PANEL) + ids[at] / LANES % 2 * BLOCK;
-        for (long i = 0; i < width; i++)
-          sums[i] += shares[at] *
-                     widen(blocks[i / LANES * 2 * BLOCK + in_block(i % LANES, ids[at] % LANES)]);
+        for (long i = 0; i < width; i++) sums[i] += shares[at] * value(ids[at], i);
       }
     });
+  }
+
+  float value(long id, long i) const {
+    long steps = ceil_div(table.inputs, LANES), block = (i / LANES * 2 + id / LANES % 2) * BLOCK;
+    if (table.format == BF16)
+      return widen(table.panel<Bf16>(id / PANEL, steps)[block + in_block(i % LANES, id % LANES)]);
+    return table.scales[id] *
+           table.panel<int8_t>(id / PANEL, steps)[block + i % LANES * LANES + id % LANES];
   }
 };
 

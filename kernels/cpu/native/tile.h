@@ -19,9 +19,39 @@ constexpr long in_block(long term, long column) {
   return term / 2 * 2 * LANES + column * 2 + term % 2;
 }
 
-// The blocks that hold the same terms for N vectors of columns.
-template <size_t N>
-using Blocks = std::array<const Bf16*, N>;
+// The blocks that hold the same terms for N vectors of columns. A block of int8 is [term][column].
+template <size_t N, class Weight = Bf16>
+using Blocks = std::array<const Weight*, N>;
+
+// Two terms of a byte each. On both sides of a product they take a Bf16's place.
+struct Twins {
+  int8_t first, second;
+};
+
+inline Floats load_term(const Bf16* block, int term) {
+  Ints pairs = load<Ints>(block + term / 2 * 2 * LANES);
+  return Floats(term % 2 ? pairs & ~0xffff : pairs << 16);
+}
+
+inline Floats load_term(const int8_t* block, int term) {
+  return __builtin_convertvector(load_bytes(block + term * LANES), Floats);
+}
+
+#ifdef __AVX512F__
+
+// The sums are integers here, and the weights unsigned.
+template <int ROWS, size_t N>
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Twins* a, Blocks<N, Twins> b, int first) {
+#pragma GCC unroll 12
+  for (int row = 0; row < ROWS; row++) {
+    __m512i terms = _mm512_set1_epi32(load<int32_t>(a + row * LANES + first));
+#pragma GCC unroll 4
+    for (size_t i = 0; i < N; i++)
+      sums[row][i] = add_byte_products(sums[row][i], load<__m512i>(b[i] + first * LANES), terms);
+  }
+}
+
+#endif
 
 #ifdef __AVX512BF16__
 
@@ -32,14 +62,26 @@ inline void store_operands(Operand* to, Floats x) {
   std::memcpy(to, &narrowed, sizeof narrowed);
 }
 
-template <int ROWS, size_t N>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b, int first) {
+inline __m512bh load_pair(const Bf16* block, int first) {
+  return load<__m512bh>(block + first * LANES);
+}
+
+inline __m512bh load_pair(const int8_t* block, int first) {  // bfloat16 holds a byte exactly
+  using Words = uint32_t __attribute__((vector_size(64)));
+  return __m512bh(Words(load_term(block, first)) >> 16 | Words(load_term(block, first + 1)));
+}
+
+template <int ROWS, size_t N, class Weight>
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Weight> b,
+                          int first) {
+  __m512bh pairs[N];
+#pragma GCC unroll 4
+  for (size_t i = 0; i < N; i++) pairs[i] = load_pair(b[i], first);
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
     __m512bh terms = __m512bh(_mm512_set1_epi32(load<int32_t>(a + row * LANES + first)));
 #pragma GCC unroll 4
-    for (size_t i = 0; i < N; i++)
-      sums[row][i] = _mm512_dpbf16_ps(sums[row][i], terms, load<__m512bh>(b[i] + first * LANES));
+    for (size_t i = 0; i < N; i++) sums[row][i] = _mm512_dpbf16_ps(sums[row][i], terms, pairs[i]);
   }
 }
 
@@ -49,17 +91,15 @@ using Operand = float;
 
 inline void store_operands(Operand* to, Floats x) { store(to, x); }
 
-template <int ROWS, size_t N>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b, int first) {
+template <int ROWS, size_t N, class Weight>
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Weight> b,
+                          int first) {
 #pragma GCC unroll 2
   for (int term = 0; term < 2; term++) {
     asm("" ::: "memory");  // loading again is cheaper than the registers that would hold the pairs
     Floats widened[N];
 #pragma GCC unroll 4
-    for (size_t i = 0; i < N; i++) {
-      Ints pairs = load<Ints>(b[i] + first * LANES);
-      widened[i] = Floats(term ? pairs & ~0xffff : pairs << 16);
-    }
+    for (size_t i = 0; i < N; i++) widened[i] = load_term(b[i], first + term);
 #pragma GCC unroll 12
     for (int row = 0; row < ROWS; row++) {
       Floats factor = splat(a[row * LANES + first + term]);
@@ -72,25 +112,27 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b
 #endif
 
 // The left side of a product: [tile][step][TILE_ROWS][LANES terms].
+template <class Value = Operand>
 struct Operands {
-  Operand* values;
+  Value* values;
   long steps;
   long height = TILE_ROWS;  // the rows of a tile that are used
 
   static constexpr long size(long rows, long terms) {
     return round_up(rows, TILE_ROWS) * round_up(terms, LANES);
   }
-  Operand* at(long row, long step = 0) const {
+  Floats restore(long, Floats sums) const { return sums; }
+  Value* at(long row, long step = 0) const {
     return values + ((row / height * steps + step) * TILE_ROWS + row % height) * LANES;
   }
 };
 
-template <int ROWS, size_t N, class Source>
-void multiply_rows(const Operand* a, long steps, const Source& source, float* out, long stride) {
+template <int ROWS, size_t N, class Value, class Source>
+void multiply_rows(const Value* a, long steps, const Source& source, float* out, long stride) {
   Source blocks_at = source;  // a copy can stay in registers
   Floats sums[ROWS][N] = {};
   for (long step = 0; step < steps; step++, a += TILE_ROWS * LANES) {
-    Blocks<N> b = blocks_at(step);
+    auto b = blocks_at(step);
 #pragma GCC unroll 8
     for (int term = 0; term < LANES; term += 2) add_two_terms(sums, a, b, term);
   }
@@ -104,12 +146,12 @@ void multiply_rows(const Operand* a, long steps, const Source& source, float* ou
 constexpr int WIDE_TILE_ROWS = TILE_ROWS / 3;
 
 // out[rows][N * LANES] = one tile of operands, times the Blocks<N> that `source(step)` gives.
-template <class Source>
-void multiply_tile(long rows, const Operand* a, long steps, const Source& source, float* out,
+template <class Value, class Source>
+void multiply_tile(long rows, const Value* a, long steps, const Source& source, float* out,
                    long stride) {
   constexpr size_t N = std::tuple_size_v<decltype(source(0))>;
   static constexpr auto by_rows = []<int... ROW>(std::integer_sequence<int, ROW...>) {
-    return std::array{multiply_rows<ROW + 1, N, Source>...};
+    return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
   }(std::make_integer_sequence<int, N == 2 ? TILE_ROWS : WIDE_TILE_ROWS>());
   by_rows[rows - 1](a, steps, source, out, stride);
 }

@@ -17,6 +17,7 @@ constexpr int LANES = 8;
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bytes = int8_t __attribute__((vector_size(LANES)));
 using Bf16 = uint16_t;
 
 constexpr float LOG2_E = 1.44269504f;
@@ -30,6 +31,8 @@ inline Bf16 narrow(float x) {  // to the nearest, ties to even
   uint32_t bits = std::bit_cast<uint32_t>(x);
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+
+inline void narrow_to(Bf16& to, float x) { to = narrow(x); }
 
 template <class Vector = Floats>
 inline Vector load(const void* from) {
@@ -54,10 +57,20 @@ inline Floats load_first(const float* x, long n) { return _mm512_maskz_loadu_ps(
 inline void store_first(float* to, long n, Floats x) { _mm512_mask_storeu_ps(to, mask_of(n), x); }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline Ints load_bytes(const void* x) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(x))); }
 inline float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
 inline float lane_max(Floats x) { return _mm512_reduce_max_ps(x); }
 inline Floats above_floor(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR); }
 inline Floats times_two_to_floor(Floats x, Floats power) { return _mm512_scalef_ps(x, power); }
+
+// Only called where the processor has VNNI. As assembly, it needs no leave for the compiler to use
+// those instructions elsewhere.
+#ifdef __AVX512VL__
+inline Floats add_byte_products(Floats sums, __m512i unsigned_bytes, __m512i signed_bytes) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sums;
+}
+#endif
 
 #else
 
@@ -65,6 +78,7 @@ inline __m256i mask_of(long count) { return __m256i(first_lanes(count)); }
 inline Floats load_first(const float* x, long n) { return _mm256_maskload_ps(x, mask_of(n)); }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Ints load_bytes(const void* x) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(x))); }
 
 inline void store_first(float* to, long n, Floats x) {
   if (n >= LANES) return store(to, x);  // AMD's masked store is slow

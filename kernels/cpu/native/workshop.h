@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <new>
+#include <utility>
 
 #include "pool.h"
 
@@ -35,4 +36,15 @@ struct Workshop {
 
   Pool pool;
   Scratch scratch, more_scratch;
+};
+
+// One of the equal parts that an op is run in, with pauses between them.
+struct Part {
+  long index, count;
+
+  // The first of the things that fall to it, and how many.
+  std::pair<long, long> of(long things) const {
+    long first = things * index / count;
+    return {first, things * (index + 1) / count - first};
+  }
 };

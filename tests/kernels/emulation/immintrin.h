@@ -66,3 +66,12 @@ inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   auto add = [&](int term, float sum) { return std::fma(wide(a[term]), wide(b[term]), sum); };
   BY_LANE(__m512, add(2 * i, add(2 * i + 1, sums[i])));
 }
+
+inline __m512i _mm512_cvtepi8_epi32(__m128i x) { BY_LANE(__m512i, ((const int8_t*)&x)[i]); }
+
+inline __m512 add_byte_products(__m512 sums, __m512i unsigned_bytes, __m512i signed_bytes) {
+  __m512i out = __m512i(sums);
+  for (int i = 0; i < 64; i++)
+    out[i / 4] += ((const uint8_t*)&unsigned_bytes)[i] * ((const int8_t*)&signed_bytes)[i];
+  return __m512(out);
+}

@@ -1,0 +1,68 @@
+"""How much work on prompts a step may hold, going by how long the last steps took."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Literal
+
+from vlm_server.settings.limits import Limits
+
+Kind = Literal["encode", "prefill"]
+
+# Answers pause for this many decode steps, and a prompt loses one part in as many to them.
+DECODE_STEPS_PER_SLICE = 12
+REMEMBERED_STEPS = 256
+FADE = 0.8  # of what earlier steps say about the price of work
+
+
+class Pace:
+    """Without a clock, or without chunked prefill, a step may take any time."""
+
+    def __init__(self, limits: Limits, clock: Callable[[], float] | None) -> None:
+        self._clock = clock if limits.chunked_prefill else None
+        self._full_step = limits.step_tokens * limits.costs.token
+        self._decode_seconds: deque[float] = deque(maxlen=REMEMBERED_STEPS)
+        self._history: dict[Kind, tuple[float, float]] = {}  # seconds, and multiply-adds
+        self._planned: dict[Kind, float] = {}  # multiply-adds
+        self._began = 0.0
+
+    def begin_step(self) -> None:
+        self._began, self._planned = self._clock() if self._clock else 0, {}
+
+    def room(self, kind: Kind) -> float:
+        """The multiply-adds that still fit in this step."""
+        if not self._clock:
+            return math.inf
+        seconds = self._full_step * self._price("prefill")
+        if self._history and self._decode_seconds:
+            seconds = DECODE_STEPS_PER_SLICE * self._decode_step()
+        return (seconds - self._planned_seconds()) / self._price(kind)
+
+    def spend(self, kind: Kind, work: float) -> None:
+        self._planned[kind] = self._planned.get(kind, 0) + work
+
+    def end_step(self, decoded: bool) -> None:
+        if not self._clock:
+            return
+        seconds, planned = self._clock() - self._began, self._planned_seconds()
+        if not planned:
+            self._decode_seconds += [seconds] * decoded
+        elif (seconds := seconds - decoded * self._decode_step()) > 0:
+            took = {
+                k: seconds * w * self._price(k) / planned for k, w in self._planned.items() if w
+            }
+            for kind, own in took.items():
+                earlier, work = self._history.get(kind, (0, 0))
+                self._history[kind] = FADE * earlier + own, FADE * work + self._planned[kind]
+
+    def _planned_seconds(self) -> float:
+        return sum(work * self._price(kind) for kind, work in self._planned.items())
+
+    def _price(self, kind: Kind) -> float:
+        """Until a kind of work has been timed, it is taken to cost what the other does."""
+        seconds, work = self._history.get(kind) or next(iter(self._history.values()), (1, 1))
+        return seconds / work
+
+    def _decode_step(self) -> float:
+        """The quickest, since decoding is slowed just when a picture arrives and is resized."""
+        return min(self._decode_seconds, default=0)

@@ -1,0 +1,74 @@
+"""Decodes and names figures' views, unless the same file has been seen before."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlm_server.encoders.patches import cut
+from vlm_server.prompt.figures import Figure
+from vlm_server.prompt.media.failures import refusing
+from vlm_server.types.request import PatchesByDigest
+
+REMEMBERED_FIGURES = 4096
+
+
+class Views(NamedTuple):
+    digests: list[bytes]
+    patches: PatchesByDigest
+    other_patches: Callable[[], PatchesByDigest]
+
+
+class PixelReader:
+    """It remembers digests and no pixels: the engine most likely has all that it needs of those."""
+
+    def __init__(self, patch_size: int) -> None:
+        self._patch_size = patch_size
+        self._digests: OrderedDict[Hashable, list[bytes]] = (
+            OrderedDict()
+        )  # the longest unused first
+        self._lock = threading.Lock()
+
+    def read(self, figures: Sequence[Figure], salt: bytes) -> Views:
+        digests, skipped = [], []
+        patches: dict[bytes, NDArray[np.uint8]] = {}
+        seen: dict[Hashable, list[bytes]] = {}
+        for figure in figures:
+            key = figure.origin, figure.layout, salt
+            if own := self._digests.get(key):
+                skipped.append(figure)
+            else:
+                views = self._decode(figure, salt)
+                own = [digest for digest, _ in views]
+                patches.update(views)
+            digests += own
+            if figure.origin:
+                seen[key] = own
+        self._remember(seen)  # only now, so that a refused request leaves nothing behind
+
+        def others() -> PatchesByDigest:
+            return dict(view for figure in skipped for view in self._decode(figure, salt))
+
+        return Views(digests, patches, others)
+
+    def _decode(self, figure: Figure, salt: bytes) -> list[tuple[bytes, NDArray[np.uint8]]]:
+        views = []
+        with refusing(figure.param, f"the {figure.kind}"):
+            for frames, grid in zip(figure.views(), figure.layout.grids, strict=True):
+                patches = cut(frames, grid, self._patch_size)
+                digest = hashlib.sha256(salt + repr(grid).encode())
+                digest.update(patches.data)
+                views.append((digest.digest(), patches))
+        return views
+
+    def _remember(self, seen: dict[Hashable, list[bytes]]) -> None:
+        with self._lock:
+            for key, digests in seen.items():
+                self._digests[key] = digests
+                self._digests.move_to_end(key)
+            while len(self._digests) > REMEMBERED_FIGURES:
+                self._digests.popitem(last=False)
