@@ -4,8 +4,9 @@ import argparse
 import importlib
 import sys
 from importlib.metadata import version
+from typing import NoReturn
 
-from vlm_server.api.cli import flags, plan
+from vlm_server.api.cli import bench, flags, plan
 from vlm_server.settings.keys import unknown
 from vlm_server.settings.logs import log_to_stderr
 from vlm_server.settings.settings import Settings
@@ -15,7 +16,15 @@ INTERRUPTED = 130
 COMMANDS = {
     "serve": "Serve a model behind OpenAI's chat API.",
     "plan": "Show the ranks, memory and graphs that serving would use, from config files alone.",
+    "bench": "Measure the latency and throughput of a model, or of any OpenAI-compatible server.",
 }
+OWN_FLAGS = {"plan": plan.add_flags, "bench": bench.add_flags}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, which would bury the cause under every setting."""
+        self.exit(2, f"{self.prog}: {message}\n")
 
 
 def main() -> None:
@@ -32,17 +41,20 @@ def main() -> None:
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="vlm-server", allow_abbrev=False)
+    parser = Parser(prog="vlm-server", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("vlm-server"))
     commands = parser.add_subparsers(dest="command", required=True)
     for name, about in COMMANDS.items():
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        if name == "plan":
-            plan.add_flags(command)
+        if name in OWN_FLAGS:
+            OWN_FLAGS[name](command)
         flags.add_settings(command)
     arguments, extra = parser.parse_known_args([flags.underscores_as_dashes(w) for w in words])
     if extra:
-        raise StartError(
-            unknown(extra[0].partition("=")[0], map(flags.flag, Settings.model_fields))
-        )
+        known = {*Settings.model_fields, *vars(arguments)} - {"command", "positional_model"}
+        raise StartError(unknown(extra[0].partition("=")[0], map(flags.flag, known)))
     return arguments
+
+
+if __name__ == "__main__":
+    main()

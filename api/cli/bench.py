@@ -1,0 +1,187 @@
+"""vlm-server bench"""
+
+import argparse
+import importlib.util
+import json
+import math
+import random
+import re
+import signal
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from vlm_server.api.cli.flags import flag
+from vlm_server.settings.settings import Settings
+from vlm_server.tools.bench.workloads import WORKLOADS, Load, Workload
+from vlm_server.types.errors import StartError
+
+MAX_COUNT = 1_000_000
+MAX_SIDE = 8192
+LATENCIES = {
+    "ttft": "first token",
+    "text_ttft": "first token, no picture",
+    "followup_ttft": "first token, follow-up",
+    "time_between_tokens": "between tokens",
+    "pause": "pause in a stream",
+    "request": "whole request",
+}
+COLUMNS = "mean", "p50", "p90", "p99", "max"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the benchmark")
+    add, add_load = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    count: dict[str, Any] = {"type": _count, "metavar": "N"}
+    add("--url", type=_url, help="Time this OpenAI-compatible server, and start none.")
+    add("--api-key", type=_key, metavar="KEY", help="The key that --url wants.")
+    add("--workload", choices=WORKLOADS, default="image", help="What to send. Default: image.")
+    add("--image-size", type=_size, metavar="WxH", help="Of each picture. Default: 1024x768.")
+    add("--input-len", help="About so many tokens of text in a prompt.", **count)
+    add("--output-len", help="Tokens in an answer.", **count)
+    add("--num-prompts", help="Requests, or conversations, at each load.", **count)
+    add_load("--max-concurrency", nargs="+", help="So many at once. Several make a sweep.", **count)
+    about = "So many new ones a second, at random times. Several make a sweep."
+    add_load("--request-rate", nargs="+", type=_rate, metavar="RATE", help=about)
+    add("--seed", type=_seed, metavar="N", help="Of content and arrivals. By default a new one.")
+    add("--json", action="store_true", help="Print JSON.")
+    add("--plot", type=Path, metavar="FILE", help="Draw latency against throughput.")
+
+
+def run(settings: Settings, arguments: argparse.Namespace) -> None:
+    _check_target(arguments)
+    workload = _workload(arguments)
+    loads = _loads(arguments, workload)
+    if arguments.plot:
+        if not importlib.util.find_spec("matplotlib"):
+            raise StartError("--plot needs matplotlib: pip install 'vlm-server[plot]'")
+        from vlm_server.tools.bench.plot import check_plot, save_plot
+
+        check_plot(arguments.plot)
+    from vlm_server.tools.bench.run import Job, bench_model, bench_url
+
+    # So that being terminated stops the server too, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    seed = random.randrange(2**32) if arguments.seed is None else arguments.seed
+    job = Job(arguments.workload, workload, loads, seed)
+    if arguments.url:
+        named = settings.model if "model" in settings.model_fields_set else None
+        report = bench_url(job, arguments.url, arguments.api_key, named)
+    else:
+        report = bench_model(job, settings)
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+    if arguments.plot:
+        save_plot(report, arguments.plot)
+    if failures := [pair for result in report["results"] for pair in result["failures"].items()]:
+        sys.exit(f"vlm-server: {sum(n for _, n in failures)} failed: {failures[0][0]}")
+
+
+def _check_target(arguments: argparse.Namespace) -> None:
+    given = [name for name in vars(arguments) if name in Settings.model_fields and name != "model"]
+    given += ["config"] if arguments.config else []
+    if address := [name for name in given if name in ("host", "port")]:
+        raise StartError(f"bench takes no {flag(address[0])}: give a running server's --url")
+    if arguments.url and given:
+        raise StartError(f"{flag(given[0])} is for a server that bench starts, not for --url")
+    if arguments.api_key and not arguments.url:
+        raise StartError("--api-key needs --url")
+
+
+def _workload(arguments: argparse.Namespace) -> Workload:
+    usual = WORKLOADS[arguments.workload]
+    if arguments.image_size and not usual.image_size:
+        raise StartError(f"the {arguments.workload} workload has no pictures for --image-size")
+    return usual._replace(
+        image_size=arguments.image_size or usual.image_size,
+        input_len=arguments.input_len or usual.input_len,
+        output_len=arguments.output_len or usual.output_len,
+    )
+
+
+def _loads(arguments: argparse.Namespace, workload: Workload) -> list[Load]:
+    prompts = arguments.num_prompts
+    if arguments.request_rate:
+        return [Load(prompts or 16, request_rate=rate) for rate in arguments.request_rate]
+    levels = arguments.max_concurrency or [min(workload.concurrency, prompts or MAX_COUNT)]
+    if prompts and prompts < max(levels):
+        raise StartError(f"--num-prompts {prompts} cannot fill a concurrency of {max(levels)}")
+    return [Load(prompts or max(4, 2 * level), max_concurrency=level) for level in levels]
+
+
+def _lines(report: dict[str, Any]) -> Iterable[str]:
+    settings = report["settings"]
+    pictures = "{}x{} pictures, ".format(*settings["image_size"]) if settings["image_size"] else ""
+    yield f"{report['model']} on {report['url'] or report['processor']}"
+    yield f"{settings['workload']} workload, {pictures}seed {settings['seed']}"
+    if ceilings := report["ceilings"]:
+        gigabytes, gigaflops = (value / 1e9 for value in ceilings.values())
+        yield f"Ceilings: {gigabytes:,.1f} GB/s, {gigaflops:,.0f} GFLOP/s"
+    for result in report["results"]:
+        counts = "{completed} completed and {failed} failed in {seconds:,.2f} s".format(**result)
+        yield f"\n{Load(**result['load']).label}: {counts}"
+        yield from (f"  {count} failed: {cause}" for cause, count in result["failures"].items())
+        if result["completed"]:
+            yield from _figures(result)
+
+
+def _figures(result: dict[str, Any]) -> Iterable[str]:
+    shares = result["shares"] or {}
+    shares = shares | {"time_between_tokens": shares.get("decode")}
+    each = {kind: total / result["completed"] for kind, total in result["tokens"].items()}
+    yield "  Tokens a request: {prompt:,.0f} in ({cached:,.0f} cached), {output:,.0f} out".format(
+        **each
+    )
+    yield (
+        "  Throughput: {output_tokens_per_second:,.1f} output tokens/s, "
+        "{requests_per_second:,.3f} requests/s"
+    ).format(**result) + (f", {shares['throughput']:.1%} of the limit" if result["shares"] else "")
+    yield _row("ms", COLUMNS) + ("  of the limit" if result["shares"] else "")
+    for name, title in LATENCIES.items():
+        if spread := result["latency"][name]:
+            share = f"{shares[name]:14.1%}" if shares.get(name) else ""
+            yield _row(title, (f"{1000 * spread[key]:,.1f}" for key in COLUMNS)) + share
+
+
+def _row(title: str, cells: Iterable[str]) -> str:
+    return f"  {title:24}" + "".join(f" {cell:>9}" for cell in cells)
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_COUNT):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_COUNT}")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def _rate(text: str) -> float:
+    if not (re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text) and 0 < float(text) < math.inf):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite rate above 0")
+    return float(text)
+
+
+def _size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*)[xX\u00d7]([1-9]\d*)", text)
+    if not match or max(map(int, match.groups())) > MAX_SIDE:
+        cause = f"is not a size such as 1024x768, with sides up to {MAX_SIDE}"
+        raise argparse.ArgumentTypeError(f"{text!r} {cause}")
+    return int(match[1]), int(match[2])
+
+
+def _url(text: str) -> str:
+    """Reports show it, so it may hold no password."""
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", text):
+        raise argparse.ArgumentTypeError("it must be a plain address such as http://127.0.0.1:8000")
+    base = text.rstrip("/").removesuffix("/chat/completions")
+    return base if re.search(r"[^/]/v\d", base) else f"{base}/v1"
+
+
+def _key(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise argparse.ArgumentTypeError("it has a character that cannot go in a header")
+    return text

@@ -1,0 +1,1 @@
+"""Times a server from the outside, through OpenAI's chat API."""

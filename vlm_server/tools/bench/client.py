@@ -1,0 +1,150 @@
+"""Sends one chat, and notes when its tokens come."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from vlm_server.types.errors import StartError
+
+Json = dict[str, Any]
+
+# Not OpenAI's: answers of the full length, and a count of tokens in every chunk.
+EXTENSIONS = {
+    "ignore_eos": True,
+    "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+}
+OUTPUT_FIELDS = "content", "reasoning", "reasoning_content", "tool_calls"
+MALFORMED = ValueError, LookupError, TypeError, AttributeError
+
+
+@dataclass
+class Reply:
+    turn: int = 0
+    has_image: bool = False
+    failure: str | None = None
+    status: int | None = None
+    sent: float = 0
+    arrivals: list[float] = field(default_factory=list)  # of the chunks that carry tokens
+    first_chunk_tokens: int | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    finished: bool = False
+    text: str = ""
+
+    @property
+    def ttft(self) -> float:
+        return self.arrivals[0] - self.sent
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        """After the first chunk. If its tokens were not counted, it had an even share."""
+        first = self.first_chunk_tokens or self.output_tokens / len(self.arrivals)
+        later, seconds = self.output_tokens - first, self.arrivals[-1] - self.arrivals[0]
+        return seconds / later if later > 0 and seconds > 0 else None
+
+    def take(self, chunk: Json, now: float) -> None:
+        if chunk.get("error"):
+            self.failure = f"in the stream: {_message(json.dumps(chunk))}"
+        before = self.output_tokens
+        if usage := chunk.get("usage"):
+            self.prompt_tokens = int(usage["prompt_tokens"])
+            self.output_tokens = int(usage["completion_tokens"])
+            self.cached_tokens = (usage.get("prompt_tokens_details") or {}).get(
+                "cached_tokens"
+            ) or 0
+        for choice in chunk.get("choices") or ():
+            delta = choice.get("delta") or {}
+            self.text += delta.get("content") or ""
+            self.finished |= bool(choice.get("finish_reason"))
+            # A token may have no text, and text may come in several chunks for one token.
+            if self.output_tokens > before if usage else any(map(delta.get, OUTPUT_FIELDS)):
+                if usage and not self.arrivals:
+                    self.first_chunk_tokens = self.output_tokens
+                self.arrivals.append(now)
+
+    def fault(self) -> str | None:
+        if not self.finished:
+            return "the stream ended before the answer did"
+        if not self.prompt_tokens:
+            return "the server sent no usage counts"
+        return None if self.arrivals and self.output_tokens else "the answer was empty"
+
+
+@dataclass
+class Client:
+    session: aiohttp.ClientSession
+    url: str  # ends with /v1
+    model: str = ""
+    extended: bool = True
+
+    async def first_model(self) -> str:
+        try:
+            async with self.session.get(f"{self.url}/models", allow_redirects=False) as response:
+                if response.status == 200:
+                    return str(json.loads(await response.read())["data"][0]["id"])
+                cause = await _refusal(response)
+        except aiohttp.ClientError as error:
+            cause = _line(error)
+        except MALFORMED:
+            cause = "it lists no model; name one with --model"
+        raise StartError(f"{self.url}/models: {cause}")
+
+    def opening(self, max_tokens: int) -> bytes:
+        """A request's body, up to its first message."""
+        fields = {"model": self.model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
+        fields |= EXTENSIONS if self.extended else {"stream_options": {"include_usage": True}}
+        return json.dumps(fields | {"messages": []}).encode().removesuffix(b"]}")
+
+    async def ask(self, opening: bytes, messages: list[bytes], reply: Reply) -> Reply:
+        body = aiohttp.BytesPayload(
+            b"%b%b]}" % (opening, b",".join(messages)), content_type="application/json"
+        )
+        url = f"{self.url}/chat/completions"
+        reply.sent = time.perf_counter()
+        try:
+            async with self.session.post(url, data=body, allow_redirects=False) as response:
+                reply.status = response.status
+                if response.status != 200:
+                    reply.failure = await _refusal(response)
+                    return reply
+                async for line in response.content:
+                    now = time.perf_counter()
+                    if line[:5] == b"data:" and (data := line[5:].strip()) not in (b"", b"[DONE]"):
+                        reply.take(json.loads(data), now)
+        except aiohttp.ClientPayloadError:
+            reply.failure = reply.failure or "the connection broke in the middle of the answer"
+        except aiohttp.ClientError as error:
+            reply.failure = _line(error)
+        except MALFORMED as error:
+            reply.failure = f"a chunk is not in OpenAI's shape: {_line(error)}"
+        reply.failure = reply.failure or reply.fault()
+        return reply
+
+
+def open_session(api_key: str | None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        # Servers drop a connection after five idle seconds, and a request sent just then is lost.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=1800),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+    )
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> str:
+    body = await response.text(errors="replace")
+    return f"HTTP {response.status}: {_message(body) or response.reason}"
+
+
+def _message(body: str) -> str:
+    try:
+        return _line(json.loads(body)["error"]["message"])
+    except MALFORMED:
+        return _line(body)
+
+
+def _line(cause: object) -> str:
+    return " ".join(str(cause).split())[:200]

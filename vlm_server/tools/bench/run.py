@@ -1,0 +1,95 @@
+"""A whole benchmark, from starting the server to the report."""
+
+import asyncio
+import logging
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vlm_server.families.deployment import Deployment
+from vlm_server.settings.settings import Settings
+from vlm_server.tools.bench.client import Client, Json, open_session
+from vlm_server.tools.bench.content import Author
+from vlm_server.tools.bench.costs import Costs
+from vlm_server.tools.bench.server import serving
+from vlm_server.tools.bench.shares import Ideal
+from vlm_server.tools.bench.summary import summarise
+from vlm_server.tools.bench.traffic import Trial, press, warm_up
+from vlm_server.tools.bench.workloads import Load, Workload
+
+FORMAT_VERSION = 1
+
+log = logging.getLogger(__name__)
+
+
+class Job(NamedTuple):
+    name: str
+    workload: Workload
+    loads: list[Load]
+    seed: int
+
+
+def bench_url(job: Job, url: str, api_key: str | None, model: str | None) -> Json:
+    model, trials = asyncio.run(_trials(job, url, api_key, model))
+    return _report(job, model, trials, None) | {"url": url}
+
+
+def bench_model(job: Job, settings: Settings) -> Json:
+    costs = Costs.of(Deployment.resolve(settings), job.workload.image_size)
+    from vlm_server.kernels.cpu.ceilings import measure_ceilings  # imports torch
+
+    given = settings.model_dump(mode="json", exclude_unset=True)
+    log.info("Starting a server for %s", settings.model)
+    with serving(given) as url:
+        before = measure_ceilings()
+        _, trials = asyncio.run(_trials(job, f"{url}/v1", None, None))
+        after = measure_ceilings()
+    ideal = Ideal(costs, *np.mean([before, after], axis=0).tolist()) if before and after else None
+    return _report(job, settings.model, trials, ideal) | {"server_settings": given}
+
+
+async def _trials(
+    job: Job, url: str, api_key: str | None, model: str | None
+) -> tuple[str, list[Trial]]:
+    author = Author(np.random.default_rng(job.seed))
+    async with open_session(api_key) as session:
+        client = Client(session, url)
+        client.model = model or await client.first_model()
+        await warm_up(client, author, job.workload)
+        return client.model, [await press(client, author, job.workload, one) for one in job.loads]
+
+
+def _report(job: Job, model: str, trials: list[Trial], ideal: Ideal | None) -> Json:
+    sizes = ("image_size", "input_len", "output_len", "turns")
+    return {
+        "version": FORMAT_VERSION,
+        "vlm_server_version": version("vlm-server"),
+        "processor": _processor(),
+        "model": model,
+        "url": None,
+        "server_settings": None,
+        "settings": {"workload": job.name, "seed": job.seed}
+        | {name: getattr(job.workload, name) for name in sizes},
+        "ceilings": ideal
+        and {
+            "bytes_per_second": ideal.bytes_per_second,
+            "operations_per_second": ideal.operations_per_second,
+        },
+        "costs": ideal
+        and {
+            "image_operations": ideal.costs.image_operations,
+            "weight_bytes": ideal.costs.weight_bytes,
+            "kv_bytes_per_token": ideal.costs.kv_bytes_per_token,
+        },
+        "results": [summarise(trial, ideal) for trial in trials],
+    }
+
+
+def _processor() -> str:
+    facts = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
+    named = re.search(r"^model name\s*: (.+)", facts, re.MULTILINE)
+    return named[1] if named else platform.machine()

@@ -1,0 +1,53 @@
+"""The least time that the machine's ceilings allow, as a share of the time taken."""
+
+import itertools
+from dataclasses import dataclass
+from statistics import median
+
+from vlm_server.tools.bench.client import Reply
+from vlm_server.tools.bench.costs import Costs
+
+
+@dataclass(frozen=True)
+class Ideal:
+    costs: Costs
+    bytes_per_second: float
+    operations_per_second: float
+
+    def shares(self, replies: list[Reply], seconds: float) -> dict[str, float | None]:
+        """Of requests that succeeded. All but the last hold each against the machine alone."""
+        each = {
+            "ttft": [self._ttft(r) / r.ttft for r in replies if not r.turn],
+            "followup_ttft": [self._ttft(r) / r.ttft for r in replies if r.turn],
+            "decode": [self._step(r) / took for r in replies if (took := r.seconds_per_token)],
+        }
+        medians = {name: median(values) if values else None for name, values in each.items()}
+        return medians | {"throughput": self._run(replies) / seconds if replies else None}
+
+    def _ttft(self, reply: Reply) -> float:
+        operations = self.costs.text_operations(reply.cached_tokens, reply.prompt_tokens)
+        if reply.has_image and not reply.turn:
+            operations += self.costs.image_operations
+        return operations / self.operations_per_second
+
+    def _step(self, reply: Reply) -> float:
+        """Halfway through the answer."""
+        context = reply.prompt_tokens + reply.output_tokens / 2
+        read = self.costs.weight_bytes + context * self.costs.kv_bytes_per_token
+        return read / self.bytes_per_second
+
+    def _run(self, replies: list[Reply]) -> float:
+        """Requests that are open together share a step's reading of the weights."""
+        spans = [(r.prompt_tokens, r.prompt_tokens + r.output_tokens - 1) for r in replies]
+        lengths = [end - start for start, end in spans]
+        steps = max(sum(lengths) / _most_at_once(replies), *lengths)
+        read = steps * self.costs.weight_bytes + sum(self.costs.kv_bytes(*span) for span in spans)
+        operations = sum(self.costs.text_operations(a, b, logit_rows=b - a) for a, b in spans)
+        # In a large batch, arithmetic takes longer than reading.
+        decoding = max(read / self.bytes_per_second, operations / self.operations_per_second)
+        return sum(map(self._ttft, replies)) + decoding
+
+
+def _most_at_once(replies: list[Reply]) -> int:
+    changes = sorted(change for r in replies for change in ((r.sent, 1), (r.arrivals[-1], -1)))
+    return max(itertools.accumulate(step for _, step in changes))

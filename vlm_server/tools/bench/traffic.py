@@ -1,0 +1,83 @@
+"""Warms a server up, and puts a load on it."""
+
+import asyncio
+import gc
+import json
+import logging
+import time
+from typing import NamedTuple, Never
+
+import numpy as np
+from tqdm import tqdm
+
+from vlm_server.tools.bench.client import Client, Reply
+from vlm_server.tools.bench.content import Author, Conversation
+from vlm_server.tools.bench.workloads import Load, Workload
+from vlm_server.types.errors import StartError
+
+PROBE_WORDS = 60
+PROBE_TOKENS = 4
+
+log = logging.getLogger(__name__)
+
+
+class Trial(NamedTuple):
+    load: Load
+    seconds: float
+    replies: list[Reply]
+
+
+async def warm_up(client: Client, author: Author, workload: Workload) -> None:
+    """Also learns which fields the server takes, and how it counts the author's words."""
+
+    async def probe(words: int, image_size: tuple[int, int] | None = None) -> int:
+        question = author.question(words, image_size)
+        reply = await client.ask(client.opening(PROBE_TOKENS), [question], Reply())
+        if reply.status in (400, 422) and client.extended and not words:
+            client.extended = False
+            return await probe(words)
+        if not (reply.finished and reply.prompt_tokens):  # so short an answer may have no text
+            raise StartError(f"a warm-up request failed: {reply.failure}")
+        return reply.prompt_tokens
+
+    author.fixed_tokens = await probe(0)
+    if not client.extended:
+        log.warning("The server takes only OpenAI's fields, so answers may end early")
+    author.tokens_per_word = max(1, (await probe(PROBE_WORDS) - author.fixed_tokens) / PROBE_WORDS)
+    if workload.image_size:
+        await probe(1, workload.image_size)
+
+
+async def press(client: Client, author: Author, workload: Workload, load: Load) -> Trial:
+    conversations = [author.conversation(workload, index) for index in range(load.num_prompts)]
+    opening = client.opening(workload.output_len)
+    mean_gap = 1 / load.request_rate if load.request_rate else 0
+    starts = np.cumsum([0, *author.dice.exponential(mean_gap, load.num_prompts - 1)])
+    seats = asyncio.Semaphore(load.max_concurrency or load.num_prompts)
+    replies: list[Reply] = []
+    bar: tqdm[Never] = tqdm(desc=load.label, total=load.num_prompts * workload.turns, unit="req")
+
+    async def converse(conversation: Conversation) -> None:
+        messages: list[bytes] = []
+        failed = False
+        async with seats:
+            for turn, question in enumerate(conversation.questions):
+                reply = Reply(turn, conversation.has_image)
+                if failed:
+                    reply.failure = "not sent, because an earlier turn failed"
+                else:
+                    await client.ask(opening, [*messages, question], reply)
+                    answer = json.dumps({"role": "assistant", "content": reply.text})
+                    messages += question, answer.encode()
+                failed = bool(reply.failure)
+                replies.append(reply)
+                bar.update()
+
+    gc.freeze()  # or a collection would walk every module, and look like a pause
+    with bar:
+        began = time.perf_counter()
+        async with asyncio.TaskGroup() as group:
+            for start, conversation in zip(starts, conversations, strict=True):
+                await asyncio.sleep(began + start - time.perf_counter())
+                group.create_task(converse(conversation))
+        return Trial(load, time.perf_counter() - began, replies)
