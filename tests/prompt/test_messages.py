@@ -45,6 +45,12 @@ def test_every_spelling_is_the_same_picture(prompts, part):
     assert prompts.build([user(part)]).spans == prompts.build([user(PNG)]).spans
 
 
+@pytest.mark.parametrize("url", [f"{URL}!", URL + URL, "data:;base64,A", "photos/cat.png"])
+def test_what_is_no_base64_is_called_so(prompts, url):
+    with pytest.raises(RequestError, match=r"content\[0\]: .* base64$"):
+        prompts.draft([user({"image_url": url})])
+
+
 def test_images_in_earlier_turns_and_tool_results(prompts):
     call = {"id": "1", "function": {"name": "look", "arguments": '{"at":1}'}}
     asked = {"role": "assistant", "content": None, "tool_calls": [call]}
@@ -81,13 +87,14 @@ def test_a_request_may_lower_its_cost_but_not_raise_it(prompts, smolvlm):
     with pytest.raises(RequestError, match="above the server's most"):
         tokens(prompts, min_pixels=2**22)
     assert (tokens(Prompts(smolvlm)), tokens(Prompts(smolvlm), "low")) == (160, 16)
+    whole = Prompts(smolvlm, mm_processor_kwargs={"do_image_splitting": False})
     with pytest.raises(RequestError, match="is off on this server"):
-        whole = Prompts(smolvlm, mm_processor_kwargs={"do_image_splitting": False})
         tokens(whole, do_image_splitting=True)
 
 
-def test_counted_tokens_are_the_encoders_rows_for_any_size_and_budget(model):
-    dice, rig = random.Random(0), Rig(model)
+@pytest.mark.parametrize("family", ["qwen", "smolvlm"])
+def test_counted_tokens_are_the_encoders_rows_for_any_size_and_budget(request, family):
+    dice, rig = random.Random(0), Rig(request.getfixturevalue(family))
     for _ in range(40):
         short = round(2 ** dice.uniform(0, 9))
         size = dice.sample([short, min(2000, round(short * 2 ** dice.uniform(0, 7)))], 2)

@@ -7,15 +7,23 @@ from PIL import Image, ImageDraw
 
 
 def numbered_frame(number, size=(96, 64)):
-    """Its grey level tells its number, and a white corner which way up it is."""
-    frame = Image.new("RGB", size, (number % 50 * 4,) * 3)
-    ImageDraw.Draw(frame).rectangle((0, 0, 15, 15), "white")
+    """A row of bars spells its number in bits, and a white corner tells which way up it is."""
+    frame = Image.new("RGB", size)
+    pen = ImageDraw.Draw(frame)
+    pen.rectangle((0, 0, 15, 15), "white")
+    for bit in range(12):
+        if number >> bit & 1:
+            pen.rectangle((8 * bit, 24, 8 * bit + 7, 39), "white")
     return frame
 
 
-def clip(frames, fps=10, container="mp4", codec="libx264", rotation=0, **options):
+def frame_number(frame):
+    return sum((frame.getpixel((8 * bit + 4, 32))[0] > 127) << bit for bit in range(12))
+
+
+def clip(frames, fps=10, container="mp4", codec="libx264", rotation=0, muxing=None, **options):
     file = io.BytesIO()
-    with av.open(file, "w", container) as output:
+    with av.open(file, "w", container, container_options=muxing) as output:
         stream = output.add_stream(codec, fps, options=options)
         stream.pix_fmt = {"ffv1": "bgr0", "gif": "gray"}.get(codec, "yuv420p")
         if rotation:

@@ -1,5 +1,6 @@
 import json
 import resource
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -35,6 +36,14 @@ def test_an_error_is_short_and_holds_no_payload(server):
         assert json.loads(reply)["error"]["param"].startswith("messages[2].content[0]")
 
 
+def test_a_huge_picture_is_refused_without_a_warning_in_the_log(server):
+    header = bytearray(saved(picture(8, 8), "BMP"))
+    header[18:26] = struct.pack("<2i", 20_000, 20_000)
+    with pytest.raises(openai.BadRequestError, match="more than 256,000,000 pixels"):
+        server.chat([user(bytes(header))])
+    assert "DecompressionBomb" not in server.log
+
+
 def test_a_refused_request_leaves_nothing_cached(server):
     good = picture(200, 200, seed=41)
     with pytest.raises(openai.BadRequestError):
@@ -44,6 +53,7 @@ def test_a_refused_request_leaves_nothing_cached(server):
     assert server.metric("vllm:mm_cache_hits_total") == hits
 
 
+@pytest.mark.slow
 def test_big_pictures_under_a_memory_cap_hold_nobody_up(qwen):
     photo = saved(picture(80, 60).resize((8000, 6000)), "JPEG")
     bomb = saved(Image.new("1", (20_000, 20_000)))

@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from chats import picture, saved
 from vlm_server.prompt.media.failures import MediaError
@@ -14,6 +14,7 @@ from vlm_server.prompt.media.images import Picture
 
 SMOOTH = picture(7, 5).resize((96, 64), Image.BICUBIC)
 GREY = SMOOTH.convert("L")
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 
 def assert_shows(data, right, error=0):
@@ -31,11 +32,15 @@ def written(image, kind, **options):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"])
-def test_each_format(kind):
-    assert_shows(
-        written(SMOOTH, kind, quality=95) if kind != "TIFF" else saved(SMOOTH, kind), SMOOTH, 6
-    )
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "AVIF", "HEIF"])
+def test_each_lossy_format(kind):
+    assert_shows(written(SMOOTH, kind, quality=95), SMOOTH, 6)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "GIF", "BMP", "TIFF"])
+def test_each_exact_format(kind):
+    few_colours = SMOOTH.quantize(200).convert("RGB")
+    assert_shows(saved(few_colours, kind), few_colours)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
@@ -50,6 +55,23 @@ def test_orientation(kind, orientation):
 @pytest.mark.parametrize("extra", [{"exif": b"Exif\0\0II*\0\xff\xff"}, {"icc_profile": b"broken"}])
 def test_damaged_metadata_is_passed_over(extra):
     assert_shows(saved(SMOOTH, "JPEG", quality=95, **extra), SMOOTH, 4)
+
+
+def test_a_pngs_metadata_may_be_huge_or_damaged():
+    history = PngImagePlugin.PngInfo()
+    history.add_itxt("XML:com.adobe.xmp", "edit " * 2_000_000, zip=True)
+    assert_shows(saved(SMOOTH, pnginfo=history, icc_profile=SRGB + bytes(2 << 20)), SMOOTH)
+    assert_shows(saved(SMOOTH, dpi=(72, 72)).replace(b"pHYs\0", b"pHYs\1"), SMOOTH)
+
+
+def test_a_jpeg_may_lack_its_end_marker():
+    assert_shows(saved(SMOOTH, "JPEG", quality=95)[:-2], SMOOTH, 4)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_missing_pixels_are_not_made_up(kind):
+    with pytest.raises(OSError, match="truncated"):
+        Picture(saved(SMOOTH, kind)[:-200]).pixels()
 
 
 @pytest.mark.parametrize(
@@ -83,6 +105,11 @@ def test_deep_greys(kind, dtype, white):
     assert_shows(saved(Image.fromarray((values + (white > 1) / 2).astype(dtype)), kind), GREY)
 
 
+def test_a_deep_scan_in_which_zero_is_white():
+    ink = Image.fromarray((255 - np.asarray(GREY)).astype("<u2") * 257)
+    assert_shows(saved(ink, "TIFF", tiffinfo={262: 0}), GREY)
+
+
 def test_a_fax():
     assert_shows(saved(GREY.convert("1"), "TIFF", compression="group4"), GREY.convert("1"))
 
@@ -92,14 +119,21 @@ def test_the_first_of_several_frames(kind):
     assert_shows(saved(GREY, kind, save_all=True, append_images=[ImageOps.invert(GREY)]), GREY, 3)
 
 
-def test_a_colour_profile_is_applied():
-    # sRGB's profile under another name, with its red and green primaries exchanged.
-    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    odd = srgb.replace(b"rXYZ", b"----").replace(b"gXYZ", b"rXYZ").replace(b"----", b"gXYZ")
-    odd = odd.replace("sRGB".encode("utf-16-be"), "sGRB".encode("utf-16-be"))
+def test_a_colour_profile_is_applied_whatever_its_name():
+    # Still called sRGB, but with its red and green primaries exchanged.
+    odd = SRGB.replace(b"rXYZ", b"----").replace(b"gXYZ", b"rXYZ").replace(b"----", b"gXYZ")
     red, green, blue = SMOOTH.split()
     assert_shows(saved(SMOOTH, icc_profile=odd), Image.merge("RGB", (green, red, blue)), 1)
-    assert_shows(saved(SMOOTH, icc_profile=srgb), SMOOTH)
+    assert_shows(saved(SMOOTH, icc_profile=SRGB), SMOOTH)
+
+
+@pytest.mark.parametrize("mode", ["L", "LA"])
+def test_a_grey_profile_is_applied(mode):
+    linear = SRGB.replace(b"RGB XYZ ", b"GRAYXYZ ").replace(b"rTRC", b"kTRC")
+    curve = linear.index(b"para")
+    linear = linear[:curve] + b"curv" + bytes(8) + linear[curve + 12 :]
+    half = Image.new("L", (4, 4), 128).convert(mode)
+    assert_shows(saved(half, icc_profile=linear), Image.new("L", (4, 4), 188), 1)
 
 
 @pytest.mark.parametrize("kind", ["EPS", "ICO", "PPM", "TGA"])
@@ -108,6 +142,7 @@ def test_other_formats_are_not_opened(kind):
         Picture(saved(SMOOTH, kind))
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("size", [(20_000, 20_000), (60_000, 60_000), (70_000, 1)])
 def test_a_huge_picture_is_refused_by_its_header(size):
     data = bytearray(saved(SMOOTH, "BMP"))

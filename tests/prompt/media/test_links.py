@@ -43,6 +43,7 @@ def test_a_host_is_named_exactly():
 class Mock(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.agents.append(self.headers["User-Agent"])
+        self.server.paths.append(self.path)
         name, _, rest = self.path[1:].partition("/")
         if name == "together":
             self.server.barrier.wait(20)
@@ -72,6 +73,7 @@ class Mock(BaseHTTPRequestHandler):
 def mock():
     with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as server:
         server.agents, server.barrier, server.closing = [], threading.Barrier(3), threading.Event()
+        server.paths = []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -89,6 +91,13 @@ def test_links_are_fetched_side_by_side_through_redirects(qwen, mock):
     prompt = prompts.build([user(*(link(mock.url + path) for path in paths))])
     assert prompt.spans == prompts.build([user(*[PNG] * 4)]).spans
     assert mock.agents == ["vlm-server/0.1.0"] * 5
+
+
+def test_a_signed_link_is_sent_as_written(mock):
+    signed = "/a%2Fb%7E%3D?key=x%2Fy%3A%2C+z&name="
+    download = Download(["127.0.0.1"], max_bytes=100_000)
+    asyncio.run(download.fetch_all({f"{mock.url}/hop{signed}é 1#top": "there"}))
+    assert mock.paths == [f"{start}{signed}%C3%A9%201" for start in ("/hop", "")]
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]"])

@@ -7,30 +7,32 @@ import transformers as hf
 
 import oracle
 from chats import picture, user, video
-from files import clip, numbered_frame
+from files import clip, frame_number, numbered_frame
 from rig import Prompts, Rig
 from vlm_server.prompt.media.video import Clip
 from vlm_server.settings.settings import ProcessorOptions
 from vlm_server.types.errors import RequestError
 
+SHORT = clip([numbered_frame(0)] * 9)
 KINDS = [
-    ("mp4", "libx264"),
-    ("mov", "libx265"),
-    ("webm", "libvpx-vp9"),
-    ("avi", "mpeg4"),
-    ("gif", "gif"),
+    ("mp4", "libx264", {}),
+    ("mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}),
+    ("mov", "libx265", {}),
+    ("webm", "libvpx-vp9", {}),
+    ("webm", "libvpx", {"live": "1"}),  # as a browser records it: no index and no duration
+    ("avi", "mpeg4", {}),
+    ("gif", "gif", {}),
 ]
 
 
-@pytest.mark.parametrize(("container", "codec"), KINDS)
-def test_the_sampled_frames_are_the_right_ones(container, codec):
-    ours = Clip(clip(map(numbered_frame, range(120)), 10, container, codec, g="12"))
+@pytest.mark.parametrize(("container", "codec", "muxing"), KINDS)
+def test_the_sampled_frames_are_the_right_ones(container, codec, muxing):
+    ours = Clip(clip(map(numbered_frame, range(120)), 10, container, codec, muxing=muxing, g="12"))
     indices = ours.sample(7)
     assert indices.tolist() == [0, 20, 40, 60, 79, 99, 119]
     assert (ours.size, round(ours.seconds, 1)) == ((96, 64), 12)
     assert ours.times(indices) == pytest.approx(indices / 10, abs=0.002)
-    greys = [np.asarray(frame)[32:, 48:].mean() for frame in ours.frames(indices)]
-    assert [round(grey / 4) for grey in greys] == (indices % 50).tolist()
+    assert list(map(frame_number, ours.frames(indices))) == indices.tolist()
 
 
 @pytest.mark.parametrize(("rotation", "corner"), [(90, (-1, 0)), (-90, (0, -1)), (180, (-1, -1))])
@@ -91,10 +93,17 @@ def test_a_request_chooses_its_frames(qwen):
 
 
 @pytest.mark.parametrize(
-    "data", [b"nothing", b"ffconcat version 1.0\nfile a.mp4\n", clip([numbered_frame(0)] * 9)[:900]]
+    ("data", "cause"),
+    [
+        (b"nothing", "not a whole MP4"),
+        (b"ffconcat version 1.0\nfile a.mp4\n", "not a whole MP4"),
+        (SHORT[: SHORT.index(b"moov") - 4], "not a whole MP4"),
+        (SHORT[: SHORT.index(b"moov") + 20], "cut short"),
+    ],
+    ids=["text", "a playlist", "no index", "part of an index"],
 )
-def test_what_is_no_clip_is_refused(qwen, data):
-    with pytest.raises(RequestError, match=r"content\[0\]: the data is not a whole MP4"):
+def test_what_is_no_clip_is_refused(qwen, data, cause):
+    with pytest.raises(RequestError, match=rf"content\[0\]: .*{cause}"):
         Prompts(qwen).draft([user(video(data))])
 
 

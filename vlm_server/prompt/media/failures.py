@@ -19,6 +19,8 @@ def refusing(param: str, what: str = "it") -> Iterator[None]:
         raise
     except MediaError as error:
         raise RequestError(str(error), param) from None
+    except MemoryError:
+        raise RequestError(f"{what} is too large for the server's free memory", param) from None
     except Exception as error:  # a damaged file can make a decoder raise nearly anything
         cause = str(getattr(error, "strerror", None) or error).strip().partition("\n")[0]
         # Decoders quote the bytes, or the object, that they stumbled on.

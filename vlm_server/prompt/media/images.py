@@ -2,18 +2,21 @@
 
 import contextlib
 import io
+import warnings
 
-import numpy as np
 import pi_heif
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from PIL.Image import Transpose
 
+from vlm_server.prompt.media.colours import on_screen
 from vlm_server.prompt.media.failures import MediaError
+from vlm_server.prompt.media.repairs import mended
 
 # Named, because Pillow hands some other formats to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 MAX_PIXELS = 256_000_000
 MAX_SIDE = 65_535
+MAX_PROFILE_BYTES = 8 << 20
 DECODED_PIXELS = 16_000_000  # a JPEG with four times as many is scaled down while it is decoded
 TURNS = {
     2: Transpose.FLIP_LEFT_RIGHT,
@@ -29,11 +32,15 @@ SIDEWAYS = [TURNS[orientation] for orientation in (5, 6, 7, 8)]
 pi_heif.register_heif_opener()
 if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit is below a 200-megapixel phone's
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_PROFILE_BYTES)
+# Pillow warns of a file's size and its damaged metadata, which are not the operator's concern.
+for category in Image.DecompressionBombWarning, UserWarning:
+    warnings.filterwarnings("ignore", category=category, module=r"PIL\.")
 
 
 class Picture:
     def __init__(self, source: bytes | Image.Image) -> None:
-        self._source = source
+        self._source = mended(source) if isinstance(source, bytes) else source
         image = self._open()
         width, height = image.size
         if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
@@ -52,13 +59,7 @@ class Picture:
             if image.info.get("default_image"):  # an animated PNG's stand-in for old viewers
                 image.seek(1)
         image.load()
-        profile, image = image.info.get("icc_profile"), _in_eight_bits(image)
-        if image.has_transparency_data:
-            layers = image.convert("RGBA")
-            image = Image.new("RGB", image.size, "white")
-            image.paste(_in_srgb(layers, profile), mask=layers.getchannel("A"))
-        else:
-            image = _in_srgb(image, profile)
+        image = on_screen(image)
         return image if self._turn is None else image.transpose(self._turn)
 
     def _open(self) -> Image.Image:
@@ -67,7 +68,8 @@ class Picture:
         try:
             return Image.open(io.BytesIO(self._source), formats=FORMATS)
         except UnidentifiedImageError:
-            raise MediaError(f"the data is not an image in any of: {', '.join(FORMATS)}") from None
+            cause = f"the data is not an image in any of: {', '.join(FORMATS)}; or it is damaged"
+            raise MediaError(cause) from None
         except Image.DecompressionBombError:
             raise _too_large() from None
 
@@ -86,30 +88,3 @@ def _turn(image: Image.Image) -> Transpose | None:
         exif.load(image.info.get("exif", b""))
         return TURNS.get(exif[ExifTags.Base.Orientation])
     return None
-
-
-def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion of deep greys clips instead of scaling."""
-    if not image.mode.startswith(("I", "F")):
-        return image
-    values = np.nan_to_num(np.asarray(image))
-    if image.mode.startswith("I;16"):
-        white = 2**16 - 1
-    else:  # these do not say what white is
-        usual = (1, 255, 2**16 - 1) if image.mode == "F" else (255, 2**16 - 1)
-        white = next((level for level in usual if values.max() <= level), values.max())
-    grey = (values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
-    if isinstance(clear := image.info.get("transparency"), int):
-        grey[values == clear] = 255
-    return Image.fromarray(grey)
-
-
-def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if image.mode not in ("RGB", "CMYK", "L"):
-        image = image.convert("RGB")
-    with contextlib.suppress(OSError, ImageCms.PyCMSError):  # browsers pass over a bad profile
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile)) if profile else None
-        if source and "sRGB" not in (source.profile.profile_description or ""):
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
-    return image if image.mode == "RGB" else image.convert("RGB")

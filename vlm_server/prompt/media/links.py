@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -19,6 +20,7 @@ SECONDS = 30
 MAX_REDIRECTS = 10
 AT_ONCE = 16
 REDIRECTS = (301, 302, 303, 307, 308)
+UNESCAPED = "%/?:@!$&'()*+,;=[]"
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Download:
         async def fetch(url: str, param: str) -> bytes:
             try:
                 async with asyncio.timeout_at(deadline), places:
-                    return await self._follow(URL(url))
+                    return await self._follow(_as_written(url))
             except TimeoutError:
                 raise RequestError(f"the link took more than {self.seconds} s", param) from None
             except (aiohttp.ClientError, OSError, ValueError) as error:
@@ -57,7 +59,7 @@ class Download:
                 session.get(url, allow_redirects=False) as reply,
             ):
                 if reply.status in REDIRECTS and "Location" in reply.headers:
-                    url = url.join(URL(reply.headers["Location"]))
+                    url = _as_written(urljoin(str(url), reply.headers["Location"]))
                 elif reply.status != 200:
                     raise MediaError(f"the link's server answered with status {reply.status}")
                 else:
@@ -96,6 +98,15 @@ class Download:
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:
             raise MediaError(f"the request's links hold more than {self.max_bytes:,} bytes")
+
+
+def _as_written(link: str) -> URL:
+    """yarl would undo escapes that it finds needless, and so break a signed link."""
+    url, parts = URL(link), urlsplit(link)
+    path, query = (quote(part, UNESCAPED, errors="surrogateescape") for part in parts[2:4])
+    return URL.build(
+        scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True
+    )
 
 
 def _cause(error: Exception) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import contextlib
 import re
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
@@ -13,7 +12,7 @@ from vlm_server.settings.settings import Settings
 
 MAX_BYTES = 256 << 20  # for a request's links together, and likewise its local files
 SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
-BASE64 = re.compile(rb"[\w+/=\s-]*")
+USUAL_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 
 async def load(attachments: list[Attachment], settings: Settings) -> list[Attachment]:
@@ -69,10 +68,11 @@ def inline_bytes(url: str, scheme: str | None) -> bytes:
 
 def _from_base64(text: bytes, otherwise: str) -> bytes:
     """Either alphabet, padded or not, in lines or not."""
-    if BASE64.fullmatch(text):
-        with contextlib.suppress(ValueError):
-            return base64.urlsafe_b64decode(text + b"==")
-    raise MediaError(otherwise)
+    text = text.translate(USUAL_ALPHABET, delete=b" \t\r\n\f").rstrip(b"=")
+    try:
+        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        raise MediaError(otherwise) from None
 
 
 def _read_file(url: str, folder: Path | None, room: int) -> bytes:

@@ -53,10 +53,8 @@ class Clip:
     def frames(self, indices: NDArray[np.int64]) -> Iterator[Image]:
         with self._opened() as (container, stream):
             decoded, reached = container.decode(stream), -1
-            can_seek = container.format.name not in (
-                "avi",
-                "gif",
-            )  # their times are not to be trusted
+            # Their time stamps are not to be trusted.
+            can_seek = container.format.name not in ("avi", "gif")
             for index, key in zip(indices, self._key_before(indices), strict=True):
                 if can_seek and key > reached + 1:
                     container.seek(int(self._stamps[key]), stream=stream)
@@ -88,7 +86,7 @@ class Clip:
             raise MediaError("the data is not a whole MP4, MOV, WebM, MKV, AVI or GIF") from None
         with container:
             if (stream := container.streams.best("video")) is None:
-                raise MediaError("the file holds no video")
+                raise MediaError("the file holds no video, or is cut short")
             if (codec := stream.codec_context) is None:
                 raise MediaError("the video's codec is not supported")
             if not 0 < codec.width * codec.height <= MAX_FRAME_PIXELS:
