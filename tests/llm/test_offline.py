@@ -1,4 +1,5 @@
 import asyncio
+import json
 import subprocess
 import sys
 
@@ -6,7 +7,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-import transformers as hf
 
 import oracle
 from chats import ONE_IMAGE, TEXT, picture, user
@@ -42,7 +42,7 @@ def test_a_script_needs_no_main_guard_and_shows_progress(qwen, tmp_path):
 
 
 def test_a_rendered_template_with_images_equals_the_chat(llm, qwen):
-    image, tokenizer = picture(100, 60), hf.AutoTokenizer.from_pretrained(qwen)
+    image, tokenizer = picture(100, 60), llm.get_tokenizer()
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hi"}]}
     text = tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
     given = [{"prompt": text, "multi_modal_data": {"image": i}} for i in ([image], np.array(image))]
@@ -59,6 +59,23 @@ def test_results_keep_their_order_and_their_own_parameters(llm):
     for n, output in enumerate(llm.generate(prompts, params), 1):
         assert (output.prompt_token_ids, output.finished) == ([n] * n, True)
         assert [len(choice.token_ids) for choice in output.outputs] == [20 - n] * 2
+
+
+def test_token_ids_come_in_any_of_vllms_shapes(llm):
+    ids = llm.get_tokenizer().encode("The river")
+    shapes = ids, [ids], {"prompt_token_ids": np.array(ids)}, [torch.tensor(ids)]
+    (right,) = llm.generate("The river", GREEDY)
+    for shape in shapes:
+        (output,) = llm.generate(shape, GREEDY)
+        assert json.dumps(output.prompt_token_ids) == json.dumps(ids)
+        assert output.outputs[0].token_ids == right.outputs[0].token_ids
+    assert llm.generate([]) == []
+
+
+def test_the_stop_reason_names_the_token(llm):
+    first = llm.chat(TEXT, GREEDY, False)[0].outputs[0].token_ids[0]
+    (output,) = llm.chat(TEXT, SamplingParams(temperature=0, stop_token_ids=[first]))[0].outputs
+    assert (output.finish_reason, output.stop_reason, output.finished()) == ("stop", first, True)
 
 
 def test_prompt_logprobs_agree_also_when_the_prompt_is_cached(llm, qwen):
@@ -85,6 +102,8 @@ def test_whole_prompts_run_through_a_smaller_bucket(qwen):
         ("", "must not be empty"),
         ("橋" * 600, "maximum context length"),
         ({"prompt_token_ids": [10**6]}, "token ids must be"),
+        ({"prompt_token_ids": [1.5]}, "a list of token ids"),
+        (None, "a string, a dict"),
         ({"promt": "Hi"}, "did you mean 'prompt'"),
         ({"prompt": "Hi", "multi_modal_data": {"image": picture(9, 9)}}, "0 image markers for 1"),
     ],
@@ -113,7 +132,7 @@ def test_async_streams_aborts_and_shuts_down(qwen, llm):
     async def aborted():
         endless = SamplingParams(max_tokens=None, ignore_eos=True)
         async for output in engine.generate("Hi", endless, request_id="second"):
-            await engine.abort("second")
+            await engine.abort(["unknown", "second"])
             last = output
         return last
 

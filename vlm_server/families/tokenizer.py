@@ -1,5 +1,7 @@
 """Loads a checkpoint's tokenizer."""
 
+from typing import Any
+
 from tokenizers import Tokenizer
 
 from vlm_server.families.checkpoint import Checkpoint
@@ -16,15 +18,20 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         raise StartError(f"the model's tokenizer.json does not load: {error}") from error
 
 
+def transformers_tokenizer(checkpoint: Checkpoint) -> Any:
+    from transformers import AutoTokenizer  # slow, and seldom needed
+
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    tokenizer.chat_template = checkpoint.chat_template()  # it may be in the processor's file
+    return tokenizer
+
+
 def _converted(checkpoint: Checkpoint) -> Tokenizer:
     """From the older files, such as a SentencePiece model."""
     if not any(map(checkpoint.has, ("tokenizer.model", "vocab.json"))):
         raise StartError(f"{checkpoint.folder} has no tokenizer.json, nor an older tokenizer")
-    from transformers import AutoTokenizer  # slow, and few checkpoints need it
-
     try:
-        older = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        tokenizer: Tokenizer = older.backend_tokenizer
+        tokenizer: Tokenizer = transformers_tokenizer(checkpoint).backend_tokenizer
     except Exception as error:  # likewise
         cause = str(error).strip().partition("\n")[0]
         raise StartError(f"the model's tokenizer does not load: {cause}") from error

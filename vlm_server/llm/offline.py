@@ -4,19 +4,30 @@ import asyncio
 import contextlib
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from os import PathLike
 from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
 from vlm_server.engine.client import Inbox
+from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.families.tokenizer import transformers_tokenizer
 from vlm_server.llm import outputs
-from vlm_server.llm.outputs import CompletionOutput, RequestOutput
+from vlm_server.llm.outputs import RequestOutput
 from vlm_server.llm.pipeline import Pipeline
-from vlm_server.llm.prompts import PromptInput, draft_of, media_options
+from vlm_server.llm.prompts import PromptInput, draft_of, listed, media_options, text_of
 from vlm_server.prompt.draft import Draft
 from vlm_server.prompt.messages import Chat, Message
 from vlm_server.settings.settings import Settings
@@ -35,7 +46,8 @@ class _Model:
             for name, value in ({"model": model} | settings).items()
             if value is not None
         }
-        self._pipeline = Pipeline(Settings.read(given))
+        self._settings = Settings.read(given)
+        self._pipeline = Pipeline(self._settings)
         self._close = weakref.finalize(self, self._pipeline.close)
 
     def shutdown(self) -> None:
@@ -50,6 +62,15 @@ class _Model:
 
     def get_default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self._pipeline.sampling_defaults)
+
+    def get_tokenizer(self) -> Any:
+        """transformers' own, for scripts that render or count their prompts themselves."""
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        files = Checkpoint.find(self._settings.tokenizer or self._settings.model, weights=False)
+        return transformers_tokenizer(files)
 
 
 class AsyncLLM(_Model):
@@ -67,15 +88,16 @@ class AsyncLLM(_Model):
         pipeline, request_id = self._pipeline, request_id or uuid.uuid4().hex
         if request_id in self._inboxes:
             raise RequestError("is in use", "request_id")
+        # A copy: the caller may change its own, and copying checks any change so far.
+        sampling = replace(sampling_params or self.get_default_sampling_params())
         inbox = self._inboxes[request_id] = Inbox()
-        sampling = sampling_params or self.get_default_sampling_params()
         try:
             draft = await draft_of(prompt, pipeline.prompts)
-            result = _blank(request_id, _text_of(prompt), draft.token_ids, sampling)
+            result = outputs.blank(request_id, text_of(prompt), draft.token_ids, sampling)
             job = await pipeline.text_job([draft], sampling)
             async with contextlib.aclosing(pipeline.generate(job, inbox)) as pieces:
                 async for piece in pieces:
-                    outputs.extend(result, piece, sampling.prompt_logprobs is not None)
+                    outputs.extend(result, piece, sampling)
                     yield outputs.snapshot(result)
             if not result.finished:
                 for output in result.outputs:
@@ -85,10 +107,11 @@ class AsyncLLM(_Model):
         finally:
             del self._inboxes[request_id]
 
-    async def abort(self, request_id: str) -> None:
+    async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its generator ends with the finish reason "abort". An unknown id is passed over."""
-        if request_id in self._inboxes:
-            self._inboxes[request_id].put(None)
+        for one in [request_id] if isinstance(request_id, str) else request_id:
+            if inbox := self._inboxes.get(one):
+                inbox.put(None)
 
 
 class LLM(_Model):
@@ -100,16 +123,16 @@ class LLM(_Model):
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Special tokens in these prompts are control tokens. Results keep the prompts' order."""
-        many: Sequence[Any] = [prompts] if isinstance(prompts, str | dict) else list(prompts)
+        many = listed(prompts)
         drafting = [partial(draft_of, prompt, self._pipeline.prompts) for prompt in many]
-        return _wait(self._run(drafting, list(map(_text_of, many)), sampling_params, use_tqdm))
+        return _wait(self._run(drafting, list(map(text_of, many)), sampling_params, use_tqdm))
 
     def chat(
         self,
         messages: list[Message] | list[list[Message]],
         sampling_params: Params = None,
-        *,
         use_tqdm: bool = True,
+        *,
         tools: list[dict[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -137,7 +160,8 @@ class LLM(_Model):
         show_progress: bool,
     ) -> list[RequestOutput]:
         pipeline, params = self._pipeline, params or self.get_default_sampling_params()
-        samplings = [params] * len(texts) if isinstance(params, SamplingParams) else params
+        given = [params] * len(texts) if isinstance(params, SamplingParams) else params
+        samplings = [replace(one) for one in given]  # checks any change since they were made
         if len(samplings) != len(texts):
             raise RequestError(f"has {len(samplings)} for {len(texts)} prompts", "sampling_params")
         # Enough to keep the engine full, without every prompt's pixels in memory.
@@ -151,13 +175,12 @@ class LLM(_Model):
 
         async def answer(number: int) -> RequestOutput:
             sampling, token_ids = samplings[number], drafts[number].token_ids
-            result = _blank(str(number), texts[number], token_ids, sampling)
+            result = outputs.blank(str(number), texts[number], token_ids, sampling)
             async with places:
                 with _noting(number):
-                    async for piece in pipeline.generate(
-                        await pipeline.text_job([drafts[number]], sampling)
-                    ):
-                        outputs.extend(result, piece, sampling.prompt_logprobs is not None)
+                    job = await pipeline.text_job([drafts[number]], sampling)
+                    async for piece in pipeline.generate(job):
+                        outputs.extend(result, piece, sampling)
             bar.update()
             return result
 
@@ -167,24 +190,6 @@ class LLM(_Model):
             total=len(texts), desc="Prompts", unit="prompt", disable=not show_progress
         ) as bar:
             return await asyncio.gather(*map(answer, range(len(texts))))
-
-
-def _blank(
-    request_id: str, text: str | None, token_ids: list[int], sampling: SamplingParams
-) -> RequestOutput:
-    return RequestOutput(
-        request_id, text, token_ids, list(map(CompletionOutput, range(sampling.n)))
-    )
-
-
-def _text_of(prompt: PromptInput) -> str | None:
-    return (
-        prompt
-        if isinstance(prompt, str)
-        else prompt.get("prompt")
-        if isinstance(prompt, dict)
-        else None
-    )
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from vlm_server.output import answer
 from vlm_server.output.answer import Piece
+from vlm_server.types.sampling import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,10 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float | None = None
     finish_reason: str | None = None
-    stop_reason: str | None = None
+    stop_reason: str | int | None = None  # the stop string, or the one of stop_token_ids
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
 
 @dataclass
@@ -35,18 +39,27 @@ class RequestOutput:
     finished: bool = False
 
 
-def extend(result: RequestOutput, piece: Piece, scores_prompt: bool) -> None:
+def blank(
+    request_id: str, text: str | None, token_ids: list[int], sampling: SamplingParams
+) -> RequestOutput:
+    choices = list(map(CompletionOutput, range(sampling.n)))
+    return RequestOutput(request_id, text, token_ids, choices)
+
+
+def extend(result: RequestOutput, piece: Piece, sampling: SamplingParams) -> None:
     output = result.outputs[piece.choice]
     output.text += piece.text
     output.token_ids.append(piece.token_id)
     output.finish_reason, output.stop_reason = piece.finish_reason, piece.stop_reason
+    if piece.finish_reason == "stop" and piece.token_id in sampling.stop_token_ids:
+        output.stop_reason = piece.token_id
     if piece.logprobs:
         output.logprobs = output.logprobs or []
         output.logprobs.append(_by_id(piece.logprobs))
         output.cumulative_logprob = (output.cumulative_logprob or 0) + piece.logprobs[0].value
     if piece.is_first and not piece.choice:
         result.num_cached_tokens = piece.usage.cached_tokens
-        if scores_prompt:
+        if sampling.prompt_logprobs is not None:
             result.prompt_logprobs = [None, *map(_by_id, piece.prompt_logprobs)]
     result.finished = all(output.finish_reason for output in result.outputs)
 

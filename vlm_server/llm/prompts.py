@@ -1,6 +1,8 @@
 """Reads prompts in the shapes that vLLM takes."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,19 +16,28 @@ from vlm_server.settings.keys import first_fault, unknown
 from vlm_server.settings.settings import ProcessorOptions
 from vlm_server.types.errors import RequestError
 
-PromptInput = str | Mapping[str, Any]
+PromptInput = str | list[int] | Mapping[str, Any]
 KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")
 
 
+def listed(given: PromptInput | Iterable[PromptInput]) -> list[Any]:
+    many = [given] if isinstance(given, str | Mapping) else list(given)
+    return [many] if many and isinstance(many[0], Integral) else many
+
+
+def text_of(given: PromptInput) -> str | None:
+    text = given.get("prompt") if isinstance(given, Mapping) else given
+    return text if isinstance(text, str) else None
+
+
 async def draft_of(given: PromptInput, builder: PromptBuilder) -> Draft:
-    fields: Any = {"prompt": given} if isinstance(given, str) else given
-    if not isinstance(fields, Mapping):
-        raise RequestError("must be a string or a dict", "prompt")
+    key = "prompt" if isinstance(given, str) else "prompt_token_ids"
+    fields: Mapping[str, Any] = given if isinstance(given, Mapping) else {key: given}
     if strangers := fields.keys() - KEYS:
         raise RequestError(unknown(min(strangers), KEYS), "prompt")
     images, salt = _images(fields.get("multi_modal_data") or {}), fields.get("cache_salt")
     if "prompt_token_ids" in fields and not images:
-        return builder.from_ids(fields["prompt_token_ids"], salt)
+        return builder.from_ids(_token_ids(fields["prompt_token_ids"]), salt)
     if not isinstance(text := fields.get("prompt"), str):
         raise RequestError("needs the key 'prompt', or 'prompt_token_ids' and no images", "prompt")
     return await builder.from_text(
@@ -41,6 +52,14 @@ def media_options(given: Any) -> ProcessorOptions:
         raise RequestError(
             ": ".join(filter(None, first_fault(error))), "mm_processor_kwargs"
         ) from None
+
+
+def _token_ids(given: Any) -> list[int]:
+    """Also from an array or a tensor."""
+    try:
+        return list(map(operator.index, given))
+    except TypeError:
+        raise RequestError("must be a string, a dict or a list of token ids", "prompt") from None
 
 
 def _images(data: Mapping[str, Any]) -> list[Attachment]:
