@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import transformers as hf
 
@@ -6,10 +8,11 @@ from chats import ONE_IMAGE, user
 from checkpoints import SMOLLM
 from rig import GREEDY, Prompts, Rig
 from vlm_server import LLM, SamplingParams
+from vlm_server.families import registry
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import load_tokenizer
 from vlm_server.output.vocabulary import Vocabulary
-from vlm_server.types.errors import RequestError
+from vlm_server.types.errors import RequestError, StartError
 
 CHAT = [{"role": "user", "content": "The river runs past the market. Où est le 橋? " * 5}]
 
@@ -39,6 +42,19 @@ def test_sentencepiece_tokens_give_their_bytes(llama):
     tokenizer, text = load_tokenizer(Checkpoint(llama)), "the  river, naïve 橋\n"
     ids, vocabulary = tokenizer.encode(text, add_special_tokens=False).ids, Vocabulary(tokenizer)
     assert (vocabulary.text_of(ids), vocabulary.decoded(ids)) == (" " + text, text)
+
+
+def test_the_default_is_taken_from_several_named_templates(tmp_path):
+    several = [{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": several}))
+    assert Checkpoint(tmp_path).chat_template() == "b"
+
+
+def test_a_quantised_model_is_refused_by_its_config(qwen3, tmp_path):
+    config = Checkpoint(qwen3).json("config.json") | {"quantization_config": {"bits": 4}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartError, match="is quantised"):
+        registry.describe(Checkpoint(tmp_path))
 
 
 def test_one_kv_head_on_four_ranks(llama):

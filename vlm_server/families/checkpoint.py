@@ -68,7 +68,10 @@ class Checkpoint:
         if self.has("chat_template.jinja"):
             return self.text("chat_template.jinja")
         for name in ("chat_template.json", "tokenizer_config.json"):
-            if isinstance(template := self.json(name, optional=True).get("chat_template"), str):
+            template = self.json(name, optional=True).get("chat_template")
+            if isinstance(template, list):  # several, by name
+                template = {one["name"]: one["template"] for one in template}.get("default")
+            if isinstance(template, str):
                 return template
         return None
 

@@ -15,8 +15,10 @@ FAMILIES = {
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:
-    model_type = checkpoint.json("config.json").get("model_type")
-    if model_type not in FAMILIES:
+    config = checkpoint.json("config.json")
+    if config.get("quantization_config"):
+        raise StartError(f"{checkpoint.folder} is quantised, which is not supported")
+    if (model_type := config.get("model_type")) not in FAMILIES:
         raise StartError(f"model type {model_type!r} is not one of: {', '.join(FAMILIES)}")
     try:
         return FAMILIES[model_type](checkpoint)
