@@ -5,7 +5,9 @@ import asyncio
 import contextlib
 import gc
 import logging
+import signal
 import socket
+import sys
 
 import uvicorn
 import uvloop
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: Settings, _: argparse.Namespace) -> None:
+    # uvicorn sends it again once it has drained. By default, the ranks would be left as orphans.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with (
         _bind(settings.host, settings.port) as listener,
         contextlib.closing(Pipeline(settings)) as pipeline,

@@ -61,7 +61,8 @@ def test_the_tutorials_launch_line_with_its_big_buckets(tmp_path):
         assert server.client.models.list().data[0].id == "~/model/"
         options = {"temperature": 1, "logprobs": True, "max_tokens": 1, "extra_body": {"top_k": 1}}
         (row,) = server.chat(BATCH[-1], **options).choices[0].logprobs.content
-        assert row.logprob == pytest.approx(oracle.logprobs(model, BATCH[-1], [0]).max(), abs=0.12)
+        right = oracle.logprobs(model, BATCH[-1], [0]).max().item()
+        assert row.logprob == pytest.approx(right, abs=0.12)
         assert "32768x32768" in server.log
 
 
@@ -77,6 +78,18 @@ def test_a_rank_that_cannot_load_ends_them_all(qwen, tmp_path):
 
 def test_a_rank_that_is_killed_while_starting_ends_them_all(qwen):
     assert "rank 1 was killed by signal 9" in failed_start(qwen, lambda ranks: ranks[1].kill())
+
+
+def test_sigterm_ends_the_ranks_before_the_server(qwen):
+    with serving(qwen, "--world-size", 2) as server:
+        assert server.text(BATCH[0]) is not None
+        ranks = server.process.children()
+        for rank in ranks:
+            rank.suspend()  # so that none can leave by itself
+    left = [rank for rank in ranks if rank.is_running()]
+    for rank in left:
+        rank.kill()
+    assert (left, server.process.returncode) == ([], 0)
 
 
 def failed_start(model, meddle):

@@ -19,7 +19,8 @@ def nxdi(degree=2, length=4096, patches=2048, text=None, vision=None):
         "qkv_kernel_enabled": True,
         **dict.fromkeys(["ctx_batch_size", "tkg_batch_size"], 1),
         **dict.fromkeys(["seq_len", "max_context_length"], length),
-        **dict.fromkeys(["context_encoding_buckets", "token_generation_buckets"], [2048, length]),
+        "context_encoding_buckets": [2048, length],
+        "token_generation_buckets": [2048, length],
     }
     own_vision = {"seq_len": patches, "max_context_length": patches, "buckets": [1024, patches]}
     towers = {
