@@ -10,6 +10,7 @@ from live import run
 from rig import Rig, settings_for
 from vlm_server import LLM, SamplingParams
 from vlm_server.tools.plan import make_plan
+from vlm_server.types.errors import StartError
 
 
 def test_the_command_needs_only_config_files(qwen, tmp_path):
@@ -26,6 +27,12 @@ def test_the_command_needs_only_config_files(qwen, tmp_path):
     text = run(*words, "--image", "320x96").stdout
     assert "Valid degrees: 1 2 4" in text
     assert "256 (53% padding)" in text
+
+
+def test_kernels_that_this_processor_lacks_are_refused_as_at_start(qwen, monkeypatch):
+    monkeypatch.setattr("vlm_server.kernels.choice.runnable_variants", lambda: ["avx2"])
+    with pytest.raises(StartError, match="cannot run the avx512 kernels"):
+        make_plan(settings_for(qwen, cpu_kernels="avx512"), [])
 
 
 @pytest.mark.parametrize("size", [(500, 300), (33, 900)])

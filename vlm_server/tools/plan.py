@@ -16,7 +16,10 @@ Json = dict[str, Any]
 def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
     deployment = Deployment.resolve(settings, weights=False)
     mesh, limits, model = deployment.mesh, deployment.limits, deployment.architecture
-    backend = choose_backend(deployment.text.dtype, deployment.cpu_kernels, threads=1)
+    try:
+        backend = choose_backend(deployment.text.dtype, deployment.cpu_kernels, threads=1)
+    except ValueError as error:
+        raise StartError(str(error)) from None
     towers = {"text": _tower(mesh.text, deployment.text.dtype, model.decoder.degrees)}
     if model.vision:
         towers["vision"] = _tower(mesh.vision, deployment.vision.dtype, model.vision.degrees)
@@ -56,12 +59,8 @@ def _rank(deployment: Deployment, rank: int) -> Json:
 
 def _image(deployment: Deployment, size: tuple[int, int]) -> Json:
     """As if it came alone. Text around it, and other images, would share its buckets."""
-    geometry, limits, buckets = (
-        deployment.architecture.geometry,
-        deployment.limits,
-        deployment.buckets,
-    )
-    if geometry is None:
+    limits, buckets = deployment.limits, deployment.buckets
+    if (geometry := deployment.architecture.geometry) is None:
         raise StartError("this is a text model, and takes no images")
     try:
         layout = geometry.layout(*size)
