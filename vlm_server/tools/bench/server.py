@@ -20,7 +20,7 @@ READY = re.compile(r"Serving .* on (http://\S+)\n")
 
 @contextlib.contextmanager
 def serving(settings: dict[str, Any]) -> Iterator[str]:
-    """Gives its URL. The warnings and errors that it logs while serving are passed on at the end."""
+    """Gives its URL. Warnings and errors that it logs while serving are passed on at the end."""
     with tempfile.TemporaryDirectory() as folder:
         config, log = Path(folder, "settings.json"), Path(folder, "log")
         given = settings | {"host": "127.0.0.1", "port": 0}
