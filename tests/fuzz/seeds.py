@@ -1,0 +1,87 @@
+"""Good requests, files and answers, for the fuzzer to spoil."""
+
+from PIL import Image
+
+from chats import data_url, document, picture, saved, turn, user, video
+from files import clip, numbered_frame, pdf
+from tools import RESET, SCRIPT, SHAPE, ZOOM
+
+SMALL = picture(8, 6)
+URL = data_url(saved(SMALL))
+CLIP = clip(map(numbered_frame, range(3)), container="webm", codec="libvpx")
+SIDEWAYS = Image.Exif()
+SIDEWAYS[0x0112] = 6
+
+FILES = [
+    *(saved(SMALL, kind, exif=SIDEWAYS) for kind in ("JPEG", "PNG", "WEBP", "TIFF", "AVIF")),
+    *(saved(SMALL.convert("P"), kind, transparency=0) for kind in ("GIF", "PNG", "BMP")),
+    saved(Image.new("I;16", (3, 2)), "TIFF"),
+    pdf("One", size=(20, 30)),
+]
+CLIPS = [CLIP, clip(map(numbered_frame, range(3)), rotation=90)]
+URLS = [URL, "data:,a%20b", "file:///a.png", "http://pictures.invalid/a.png"]
+ANSWERS = [
+    "<think>" + "".join(SCRIPT),
+    '<tool_call>{"arguments": "{\\"a\\": [1e9]}", "name": "zoom"}</tool_call> and',
+]
+
+CALL = {"id": "1", "type": "function", "function": {"name": "zoom", "arguments": '{"factor": 2}'}}
+TALK = [
+    {"role": "developer", "content": "Be brief."},
+    user("Hi"),
+    {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": [CALL]},
+    turn("tool", "Done") | {"tool_call_id": "1"},
+]
+SAMPLING = {
+    **dict.fromkeys(["n", "max_tokens", "min_tokens", "top_k", "seed", "repetition_penalty"], 1),
+    **dict.fromkeys(["temperature", "top_p", "min_p", "presence_penalty"], 0.5),
+    "logit_bias": {"5": 1},
+    "stop": ["."],
+    "stop_token_ids": [5],
+    "stream_options": {"include_usage": True},
+    "cache_salt": "salt",
+    "model": None,
+}
+OPTIONS = {"min_pixels": 1024, "max_pixels": 4096, "fps": 2.0, "num_frames": 2}
+CHATS = [
+    {"messages": TALK, "logprobs": True, "top_logprobs": 2} | SAMPLING,
+    {"messages": TALK, "tools": [ZOOM, RESET], "tool_choice": RESET, "reasoning_effort": "low"},
+    {"messages": TALK, "tools": [ZOOM], "response_format": {"type": "json_object"}},
+    {
+        "messages": [user("Go"), turn("assistant", "The")],
+        "continue_final_message": True,
+        "chat_template_kwargs": {"enable_thinking": False},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": SHAPE}},
+    },
+    {
+        "messages": [user({"image_url": {"url": URL, "detail": "low"}}, document(FILES[-1]))],
+        "mm_processor_kwargs": OPTIONS,
+    },
+    {"messages": [user(video(CLIP))], "media_io_kwargs": {"video": {"num_frames": 2}}},
+]
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_image", "image_url": URL}]},
+    {"type": "reasoning", "summary": [{"text": "Hm"}]},
+    {"type": "function_call", "call_id": "1", "name": "zoom", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "Done"},
+]
+FORMS = [{"regex": "a+"}, {"choice": ["a"]}, {"grammar": 'root ::= "a"'}, {"json": "{}"}]
+REQUESTS = [
+    *(("/v1/chat/completions", body) for body in CHATS),
+    *(("/v1/completions", {"prompt": ["a", [5]], "structured_outputs": form}) for form in FORMS),
+    ("/v1/completions", {"prompt": "<|image_pad|>", "echo": True, "logprobs": 1} | SAMPLING),
+    ("/v1/responses", {"input": ITEMS, "instructions": "Be brief.", "metadata": {"a": "b"}}),
+    (
+        "/v1/responses",
+        {
+            "input": "Hi",
+            "tools": [{"type": "function"} | ZOOM["function"]],
+            "tool_choice": {"type": "function", "name": "zoom"},
+            "text": {"format": {"type": "json_schema", "schema": SHAPE}},
+            "reasoning": {"effort": "low"},
+        },
+    ),
+    ("/tokenize", {"messages": TALK, "return_token_strs": True}),
+    ("/tokenize", {"prompt": "Hi", "add_special_tokens": False}),
+    ("/detokenize", {"tokens": [5, 200]}),
+]
