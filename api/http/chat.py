@@ -14,9 +14,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @post(app, "/v1/chat/completions", ChatRequest)
     async def chat_completions(body: ChatRequest) -> Response:
         reply = ChatReply(service.accept(body), body)
-        chat, sampling = (
-            body.chat(cache_salt=body.cache_salt),
-            body.sampling(pipeline.sampling_defaults),
+        chat = body.chat(cache_salt=body.cache_salt)
+        sampling, tools = body.sampling(pipeline.sampling_defaults), body.tool_use()
+        job = pipeline.chat_job(
+            chat, sampling, tools, body.format_param, body.truncate_prompt_tokens
         )
-        job = pipeline.chat_job(chat, sampling, body.tool_use(), body.format_param)
         return await service.respond(job, reply, body.stream)

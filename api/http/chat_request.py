@@ -1,19 +1,39 @@
 """The body of POST /v1/chat/completions."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import Field, field_validator
+from pydantic import Field, WithJsonSchema, field_validator
 
 from vlm_server.api.http.wire import Body, Generation, Json, Wire
 from vlm_server.llm.prompts import media_options
-from vlm_server.prompt.messages import Chat
+from vlm_server.prompt.messages import ROLES, Chat
 from vlm_server.prompt.rules import ToolUse
 from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import SamplingParams
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolMode = Literal["none", "auto", "required"]
 THOUGHT_TOKENS_BY_EFFORT = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 MAX_MESSAGES = 10_000
+# For the OpenAPI document: the usual spellings. Many more are read.
+PART_SCHEMAS = [
+    {"type": "object", "required": ["type", kind], "properties": {"type": {"const": kind}, kind: v}}
+    for kind, v in {
+        "text": {"type": "string"},
+        "image_url": {"type": "object", "properties": {"url": {"type": "string"}}},
+        "video_url": {"type": "object", "properties": {"url": {"type": "string"}}},
+        "file": {"type": "object", "properties": {"file_data": {"type": "string"}}},
+    }.items()
+]
+MESSAGE_SCHEMA = {
+    "type": "object",
+    "required": ["role"],
+    "properties": {
+        "role": {"enum": ROLES},
+        "content": {"type": ["string", "array", "null"], "items": {"anyOf": PART_SCHEMAS}},
+    },
+}
+Message = Annotated[Any, WithJsonSchema(MESSAGE_SCHEMA)]
 EXAMPLE = [{"role": "user", "content": "Hello"}]
 
 
@@ -35,7 +55,7 @@ class MediaIo(Wire):
 class Conversation(Body):
     """What decides the prompt. Messages are checked where they are read: prompt/messages.py."""
 
-    messages: list[Any] = Field(max_length=MAX_MESSAGES, examples=[EXAMPLE])
+    messages: list[Message] = Field(max_length=MAX_MESSAGES, examples=[EXAMPLE])
     tools: list[Tool] = Field([], max_length=1024, fail_fast=True)
     chat_template_kwargs: Json = Field({})
     reasoning_effort: Effort | None = None
@@ -85,10 +105,10 @@ class ChatRequest(Conversation, Generation):
     thinking_token_budget: int | None = None
     include_reasoning: bool = True
 
-    @field_validator("tool_choice", mode="before")
+    @field_validator("tool_choice", mode="before", json_schema_input_type=ToolMode | Json)
     @classmethod
     def _known_choice(cls, choice: Any) -> Any:
-        if not isinstance(choice, dict) and choice not in ("none", "auto", "required"):
+        if not isinstance(choice, dict) and choice not in get_args(ToolMode):
             raise ValueError("must be none, auto, required, or an object that names a function")
         return choice
 

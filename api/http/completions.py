@@ -65,7 +65,8 @@ class CompletionReply(ChoicesReply):
         if body.echo and first.is_first:
             number = first.choice // body.n
             given, ids = body.prompt[number], self.prompt_ids[number]
-            text = (given if isinstance(given, str) else self._vocabulary.text_of(ids)) + text
+            as_given = isinstance(given, str) and not body.truncate_prompt_tokens
+            text = (given if as_given else self._vocabulary.text_of(ids)) + text
             rows = self._prompt_rows.setdefault(number, first.prompt_logprobs) + rows
             tokens = [(self._vocabulary.text_of(ids[:1]), None)]  # nothing predicts the first
         return {
@@ -132,6 +133,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             else pipeline.prompts.from_ids(prompt, body.cache_salt)
             for prompt in body.prompt
         ]
+        drafts = [pipeline.truncated(one, body.truncate_prompt_tokens, sampling) for one in drafts]
         reply.prompt_ids = [draft.token_ids for draft in drafts]
         return await pipeline.text_job(drafts, sampling, body.format_param)
 

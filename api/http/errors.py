@@ -1,6 +1,7 @@
 """Failures in OpenAI's shape."""
 
 import json
+import logging
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -11,11 +12,15 @@ from vlm_server.types.errors import EngineError, RequestError
 
 CLIENT_LEFT = 499  # nginx's status; only a log can show it
 
+log = logging.getLogger(__name__)
+
 
 def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
     param = code = None
     if isinstance(error, RequestError):
         message, param, code = str(error), error.param, error.code
+        # LangChain looks for the code in the SDK's exception, whose text has only the message.
+        message += f" ({code})" if code else ""
         status = 404 if code == "model_not_found" else 400
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
@@ -30,8 +35,11 @@ def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def handle_errors(app: FastAPI) -> None:
-    async def respond(_: Request, error: Exception) -> Response:
+    async def respond(request: Request, error: Exception) -> Response:
         status, body = error_body(error)
+        # Not the message, nor the path as it was sent: either can quote the user.
+        route = getattr(request.scope.get("route"), "path", "unknown")
+        log.info("failed status=%d route=%s code=%s", status, route, body["error"]["code"])
         return Response(
             json.dumps(body), status, getattr(error, "headers", None), "application/json"
         )

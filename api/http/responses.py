@@ -82,9 +82,12 @@ class ResponsesReply:
             "status": "in_progress",
             "output": [],
             "store": False,
-            **body.model_dump(include={"instructions", "max_output_tokens", "metadata", "tools"}),
+            # In JSON mode, since a schema may hold a number that was read as infinity.
+            **body.model_dump(
+                mode="json", include={"instructions", "max_output_tokens", "metadata", "tools"}
+            ),
             **chat.model_dump(
-                include={"tool_choice", "parallel_tool_calls", "temperature", "top_p"}
+                mode="json", include={"tool_choice", "parallel_tool_calls", "temperature", "top_p"}
             ),
         }
 
@@ -135,8 +138,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
         model, (request, places) = service.accept(body), body.as_chat()
         request.refuse_unsupported()
         chat = request.chat(cache_salt=request.cache_salt, param="input", places=places)
-        sampling = request.sampling(pipeline.sampling_defaults)
-        job = pipeline.chat_job(chat, sampling, request.tool_use(), "text.format")
+        sampling, tools = request.sampling(pipeline.sampling_defaults), request.tool_use()
+        job = pipeline.chat_job(
+            chat, sampling, tools, "text.format", request.truncate_prompt_tokens
+        )
         return await service.respond(job, ResponsesReply(model, body, request), request.stream)
 
 

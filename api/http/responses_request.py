@@ -64,11 +64,13 @@ class ResponsesRequest(Body):
             else:
                 messages.append(message)
                 places.append(f"input[{number}]")
+        form = self.text.format
+        form.structured_outputs("text.format")  # so that a fault has this route's name for it
         own = {
             "messages": messages,
             "max_completion_tokens": self.max_output_tokens,
             "tools": [{"function": tool.model_dump()} for tool in self.tools],
-            "structured_outputs": self.text.format.structured_outputs("text.format"),
+            "response_format": None if form.type == "text" else form.model_dump(by_alias=True),
             "reasoning_effort": self.reasoning.effort,
         }
         return validated(

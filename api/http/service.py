@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import Protocol
@@ -16,6 +17,8 @@ from vlm_server.api.http.wire import Body, Json
 from vlm_server.llm.pipeline import Job, Pipeline
 from vlm_server.output.answer import Piece
 from vlm_server.types.errors import EngineError, RequestError
+
+log = logging.getLogger(__name__)
 
 
 class Reply(Protocol):
@@ -70,7 +73,9 @@ async def _stream(reply: Reply, pieces: AsyncGenerator[Piece]) -> AsyncGenerator
         async with contextlib.aclosing(pieces):
             async for event in reply.events(pieces):
                 yield {"event": event.get("type"), "data": json.dumps(event)}
-    except (EngineError, RequestError) as error:
+    except Exception as error:
+        if not isinstance(error, EngineError | RequestError):
+            log.exception("%s failed", reply.id)
         failure = error_body(error)[1]
         if "type" in event:
             failure |= failure["error"] | {

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from vlm_server.api.http.chat_request import MAX_MESSAGES, Conversation
+from vlm_server.api.http.chat_request import MAX_MESSAGES, Conversation, Message
 from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
 from vlm_server.api.http.wire import Body
@@ -19,7 +19,7 @@ MAX_TOKENS = 1_000_000
 class TokenizeRequest(Conversation):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"chat_template": ()}
 
-    messages: list[Any] = Field([], max_length=MAX_MESSAGES)
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES)
     prompt: str | None = None
     add_special_tokens: bool = True  # for a prompt; a chat template writes its own
     return_token_strs: bool = False

@@ -1,12 +1,13 @@
 """The fields that several routes share."""
 
+import math
 from dataclasses import fields
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from vlm_server.types.errors import RequestError
-from vlm_server.types.sampling import SamplingParams
+from vlm_server.types.sampling import RANGES, SamplingParams
 
 Json = dict[str, Any]
 
@@ -55,9 +56,15 @@ class ResponseFormat(Wire):
         return {"json_object": True} if shape is None else {"json": shape}
 
 
-class Generation(Body):
+def _with_ranges(schema: Json) -> None:
+    """SamplingParams checks them. This only tells the OpenAPI document."""
+    for name in RANGES.keys() & schema["properties"].keys():
+        bounds = zip(("minimum", "maximum"), RANGES[name], strict=True)
+        schema["properties"][name] |= {key: bound for key, bound in bounds if bound != math.inf}
+
+
+class Generation(Body, json_schema_extra=_with_ranges):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
         "bad_words": ([],),
         "allowed_token_ids": (),
@@ -68,6 +75,7 @@ class Generation(Body):
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     response_format: ResponseFormat | None = None
+    truncate_prompt_tokens: int | None = None
 
     n: int = 1
     max_tokens: int | None = None
@@ -92,6 +100,13 @@ class Generation(Body):
     @classmethod
     def _one_stop(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _some_left(cls, length: int) -> int:
+        if length < 1 and length != -1:
+            raise ValueError("must be at least 1, or -1 for whatever fits")
+        return length
 
     @property
     def format_param(self) -> str:

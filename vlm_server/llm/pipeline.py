@@ -20,7 +20,7 @@ from vlm_server.prompt.messages import Chat
 from vlm_server.prompt.rules import RuleBook, Rules, ToolUse
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.settings.settings import Settings
-from vlm_server.types.errors import RequestError
+from vlm_server.types.errors import EngineError, RequestError
 from vlm_server.types.request import Prompt, Request
 from vlm_server.types.sampling import SamplingParams
 
@@ -64,8 +64,9 @@ class Pipeline:
         sampling: SamplingParams,
         tools: ToolUse | None = None,
         format_param: str = "structured_outputs",
+        truncate_to: int | None = None,
     ) -> Job:
-        draft = await self.prompts.from_chat(chat)
+        draft = self.truncated(await self.prompts.from_chat(chat), truncate_to, sampling)
         self.prompts.check_fits(draft, chat.param)
         for_chat = self._rules.for_chat
         rules = await asyncio.to_thread(for_chat, draft.token_ids, sampling, tools, format_param)
@@ -79,6 +80,17 @@ class Pipeline:
     ) -> Job:
         rules = await asyncio.to_thread(self._rules.for_text, sampling, format_param)
         return await self._job(drafts, sampling, rules, "prompt")
+
+    def truncated(self, draft: Draft, length: int | None, sampling: SamplingParams) -> Draft:
+        """Its last `length` tokens. -1 leaves room for the answer, up to half of the context."""
+        if length == -1:
+            context = self.deployment.limits.context
+            length = context - min(sampling.max_tokens or 1, context // 2)
+        if length is None or len(draft.token_ids) <= length:
+            return draft
+        if draft.figures:
+            raise RequestError("cannot shorten a prompt that holds media", "truncate_prompt_tokens")
+        return replace(draft, token_ids=draft.token_ids[-length:])
 
     async def generate(self, job: Job, inbox: Inbox | None = None) -> AsyncGenerator[Piece]:
         """One piece for each token. Closing the generator, or a None in `inbox`, cancels it."""
@@ -102,6 +114,8 @@ class Pipeline:
     async def _job(
         self, drafts: list[Draft], sampling: SamplingParams, rules: Rules, param: str
     ) -> Job:
+        if not self.engine.alive:  # now, while a stream can still have a status of its own
+            raise EngineError("the engine has stopped")
         self.prompts.check_ids(list(sampling.logit_bias or ()), "logit_bias")
         if rules.grammar and sampling.min_tokens:
             raise RequestError(

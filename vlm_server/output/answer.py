@@ -75,7 +75,7 @@ class Answer:
         deltas = parser.feed(text, last=bool(ending or stops.found))
         self._reasoning_tokens += was_thinking or parser.thinking
 
-        finish: Ending | None = "stop" if stops.found or parser.done else ending
+        finish: Ending | None = "stop" if stops.found or (parser.done and not ending) else ending
         counts = progress.cached_tokens, self._tokens, self._reasoning_tokens
         return Piece(
             self._choice,

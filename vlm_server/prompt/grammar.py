@@ -19,6 +19,7 @@ LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 def for_output(wanted: Mapping[str, Any], param: str) -> str:
     """From vLLM's `structured_outputs`."""
     given = {key: value for key, value in wanted.items() if value not in (None, False)}
+    given.pop("disable_any_whitespace", None)  # LAYOUT always does
     if len(given) != 1 or (kind := next(iter(given))) not in KINDS:
         raise RequestError(f"takes exactly one of {', '.join(KINDS)}", param)
     value = given[kind]
@@ -94,6 +95,7 @@ def _checked(grammar: str, param: str) -> str:
     _check_size(grammar, param)
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
-        cause = messages[0].strip().partition("\n")[0][:300]
-        raise RequestError(f"is not supported: {cause}", param)
+        # Indented lines quote the grammar, which is ours and not what the user wrote.
+        cause = " ".join(line for line in messages[0].splitlines() if not line.startswith(" "))
+        raise RequestError(f"is not supported: {cause[:300]}", param)
     return grammar

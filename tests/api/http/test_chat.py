@@ -122,6 +122,19 @@ def test_an_answer_ends_with_the_context(server):
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (1024, "length")
 
 
+@pytest.mark.parametrize(("limit", "kept"), [(20, 20), (-1, 1024 - 8)])
+def test_a_prompt_is_truncated_to_its_end(server, limit, kept):
+    chat = [user("橋 1" * 400)]
+    ids = server.post("/tokenize", messages=chat)["tokens"]
+    ask = {"temperature": 0, "max_tokens": 8}
+    right = server.post("/v1/completions", prompt=ids[-kept:], **ask)["choices"][0]["text"]
+    ask["truncate_prompt_tokens"] = limit
+    reply = server.post("/v1/chat/completions", messages=chat, **ask)
+    assert reply["usage"]["prompt_tokens"] == kept
+    assert reply["choices"][0]["message"]["content"] == right
+    assert server.post("/v1/completions", prompt=ids, **ask)["choices"][0]["text"] == right
+
+
 def test_generation_config_gives_the_defaults_and_the_end_tokens(qwen, tmp_path, server):
     for file in qwen.iterdir():
         (tmp_path / file.name).write_bytes(file.read_bytes())

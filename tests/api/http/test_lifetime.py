@@ -31,6 +31,7 @@ def test_a_dead_rank_fails_open_requests(qwen, ranks):
         with pytest.raises(openai.APIError, match="engine has stopped"):
             list(stream)
         assert server.raw("/health")[0] == 503
+        assert server.raw("/v1/completions", b'{"prompt": "Hi", "stream": true}')[0] == 503
 
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])

@@ -35,9 +35,11 @@ FAULTS = [
     ({"min_tokens": 5, "max_tokens": 4}, "min_tokens", "above max_tokens"),
     ({"tool_choice": "required"}, "tool_choice", "needs tools"),
     ({"tools": [{"type": "web_search"}]}, "tools[0].type", "'function'"),
-    ({"structured_outputs": {"regex": "(a"}}, "structured_outputs", "not supported"),
+    ({"structured_outputs": {"regex": "(a"}}, "structured_outputs", "unclosed group"),
     ({"structured_outputs": {"json": {"not": {"type": "null"}}}}, "structured_outputs", "not"),
     ({"mm_processor_kwargs": {"max_pixel": 1}}, "mm_processor_kwargs", "mean 'max_pixels'"),
+    ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "or -1"),
+    ({"truncate_prompt_tokens": 9, "messages": [user(JPEG)]}, "truncate_prompt_tokens", "media"),
     ({"chat_template": "Hi"}, "chat_template", "not supported"),
 ]
 
@@ -65,6 +67,13 @@ def test_an_overlong_prompt(server, parts):
         server.chat([user(*parts)])
     assert refusal.value.code == "context_length_exceeded"
     assert refusal.value.body["message"].startswith("This model's maximum context length is 1024")
+    assert "context_length_exceeded" in refusal.value.body["message"]
+
+
+def test_a_refusal_is_logged_without_its_content(server):
+    assert server.raw("/detokenize", b'{"model": "Confidential", "tokens": []}')[0] == 404
+    assert "failed status=404 route=/detokenize code=model_not_found" in server.log
+    assert "Confidential" not in server.log
 
 
 def test_a_stream_goes_on_beside_refusals(server):

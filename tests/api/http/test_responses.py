@@ -70,12 +70,27 @@ def test_a_format_and_a_named_tool_are_enforced(server):
     assert (call.name, call.arguments) == ("reset", "{}")
 
 
+def test_a_number_too_large_for_a_float_is_not_echoed_as_infinity(server):
+    tool = b'{"type": "function", "name": "a", "parameters": {"maximum": 1e999}}'
+    body = b'{"input": "Hi", "max_output_tokens": 1, "tools": [%s]}' % tool
+    status, reply = server.raw("/v1/responses", body)
+    assert (status, b"Infinity" in reply) == (200, False)
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         ({"input": [user("Hi"), user(b"bad")], "instructions": "Hi"}, "input[1].content[0]"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
+        (
+            {
+                "text": {"format": {"type": "json_object"}},
+                "extra_body": {"structured_outputs": {"regex": "a"}},
+            },
+            "structured_outputs",
+        ),
         ({"tools": [{"type": "web_search", "name": "a"}]}, "tools[0].type"),
     ],
 )

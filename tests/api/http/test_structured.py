@@ -35,6 +35,7 @@ def test_the_client_parses_a_pydantic_model(server):
         ({"choice": ['a "b"', "é|🙂"]}, r'a "b"|é\|🙂'),
         ({"grammar": 'start: "x" ("y" | "z")'}, "x[yz]"),
         ({"grammar": 'root ::= "x" [yz]'}, "x[yz]"),
+        ({"json": {"const": [1, 2]}, "disable_any_whitespace": True}, r"\[1, 2\]"),
         ({"json": '{"enum": [1, "a"]}'}, '1|"a"'),
     ],
 )

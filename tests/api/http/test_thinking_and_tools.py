@@ -76,6 +76,8 @@ def test_without_tools_a_call_is_text_and_the_thought_can_be_hidden(scripted):
 def test_one_call_or_none(scripted):
     one = scripted.chat(TEXT, parallel_tool_calls=False, **BOTH).choices[0]
     assert (calls(one), one.finish_reason) == ([("zoom", {"factor": 2})], "tool_calls")
+    cut = scripted.chat(TEXT, parallel_tool_calls=False, tools=[ZOOM], max_tokens=8).choices[0]
+    assert (calls(cut), cut.finish_reason) == (calls(one), "length")
     none = scripted.chat(TEXT, tool_choice="none", tools=[ZOOM], max_tokens=5).choices[0]
     assert (calls(none), "<tool_call>" in none.message.content) == ([], False)
 
