@@ -147,4 +147,6 @@ def _message(body: str) -> str:
 
 
 def _line(cause: object) -> str:
+    if isinstance(cause, aiohttp.InvalidURL):  # whose own text is only the URL
+        return "the host or the port is not valid"
     return " ".join(str(cause).split())[:200]

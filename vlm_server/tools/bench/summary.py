@@ -18,7 +18,7 @@ def summarise(trial: Trial, ideal: Ideal | None) -> Json:
         "cached": sum(reply.cached_tokens for reply in good),
         "output": sum(reply.output_tokens for reply in good),
     }
-    times = {
+    times: dict[str, list[float]] = {
         "ttft": [reply.ttft for reply in openers],
         "text_ttft": [reply.ttft for reply in openers if mixed and not reply.has_image],
         "followup_ttft": [reply.ttft for reply in good if reply.turn],
