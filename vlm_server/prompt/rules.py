@@ -47,6 +47,8 @@ class RuleBook:
         """`param` is what the request calls its structured output."""
         state = self._thought_state(token_ids)
         thought = self._thought(state, sampling.thinking_token_budget)
+        if not thought and (sampling.structured_outputs or (tools and tools.choice == "required")):
+            state = "none"  # without a closing token to wait for, the grammar begins at once
         rules = self.for_text(sampling, param)._replace(form=ReplyFormat(state), thought=thought)
         if tools is None:
             return rules
