@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
-.PHONY: serve test test-slow fuzz lint
+.PHONY: serve test test-slow test-clients fuzz lint
 
 serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
@@ -12,6 +12,9 @@ test: .venv/has-dev
 
 test-slow: .venv/has-dev
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-clients: .venv/has-dev .venv/clients/ready
+	.venv/clients/bin/pytest tests/clients $(ARGS)
 
 fuzz: .venv/has-fuzz
 	$(BIN)/python tests/fuzz/requests_fuzzer.py $(ARGS)
@@ -30,4 +33,11 @@ lint: .venv/has-dev
 
 .venv/has-%: .venv/torch $(BUILD_INPUTS)
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+# The clients' pins would fight with ours. guidellm needs torch.
+.venv/clients/ready: tests/clients/requirements.txt
+	$(PYTHON) -m venv .venv/clients
+	.venv/clients/bin/pip install --quiet torch==2.13.0
+	.venv/clients/bin/pip install --quiet --requirement $<
 	touch $@

@@ -1,0 +1,63 @@
+"""Requests made up from the OpenAPI document, both within it and against it."""
+
+from collections import Counter
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from schemathesis import GenerationMode
+
+from chats import TEXT
+
+EXAMPLES = 150
+# One bad field refuses a request, so each made-up field is also tried alone in a good one.
+GOOD = {
+    "/v1/chat/completions": {"messages": TEXT, "max_tokens": 2},
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 2},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 2},
+    "/tokenize": {"messages": TEXT},
+    "/detokenize": {"tokens": [1]},
+}
+READS = ["/v1/models", "/v1/models/{name}", "/health", "/metrics"]
+
+
+@pytest.fixture(scope="module")
+def document(brief):
+    return schemathesis.openapi.from_url(f"{brief.url}/openapi.json")
+
+
+def test_no_route_is_left_out(document):
+    assert set(document) == {*GOOD, *READS}
+
+
+@pytest.mark.parametrize(
+    ("path", "mode"),
+    [(path, GenerationMode.POSITIVE) for path in (*GOOD, *READS)]
+    + [(path, GenerationMode.NEGATIVE) for path in GOOD],
+)
+def test_the_server_never_fails(brief, document, path, mode):
+    operation, statuses = document[path]["POST" if path in GOOD else "GET"], Counter()
+
+    def send(case):
+        response = case.call(timeout=120)
+        statuses[response.status_code] += 1
+        assert response.status_code < 500, (case.body, brief.log[-3000:])
+
+    @settings(
+        max_examples=EXAMPLES,
+        deadline=None,
+        database=None,
+        derandomize=True,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(operation.as_strategy(generation_mode=mode))
+    def probe(case):
+        send(case)
+        for name, value in case.body.items() if isinstance(case.body, dict) else ():
+            send(operation.Case(body=GOOD[path] | {name: value}, media_type="application/json"))
+
+    probe()
+    print(path, mode.value, dict(statuses))
+    assert statuses[200] or path == "/v1/models/{name}"
+    assert "Traceback" not in brief.log
