@@ -29,7 +29,7 @@ class Linear(NamedTuple):
     bias: Tensor | None
     inputs: int
     outputs: int
-    scales: Tensor | None = None  # each output's, where the weights are integers
+    scales: Tensor | None = None  # where the weights are integers
     layout: int = 0  # which of the back end's
 
 

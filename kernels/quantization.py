@@ -3,19 +3,24 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+GROUP = 32  # inputs that share a scale, where the activations are not rounded
 ROWS_AT_ONCE = 256  # so that no float32 copy of a whole layer is made
 
 
 def to_int8(
-    weight: Tensor, prepare: Callable[[Tensor], Tensor] = lambda rows: rows
+    weight: Tensor, group: int = GROUP, prepare: Callable[[Tensor], Tensor] = lambda rows: rows
 ) -> tuple[Tensor, Tensor]:
-    """[outputs, inputs] integers, and each output's scale."""
-    integers, scales = torch.empty_like(weight, dtype=torch.int8), torch.empty(len(weight))
-    for first in range(0, len(weight), ROWS_AT_ONCE):
+    """[outputs, groups, group] integers, padded with zeros, and [outputs, groups] scales."""
+    outputs, missing = len(weight), -weight.shape[1] % group
+    groups = (weight.shape[1] + missing) // group
+    integers = torch.empty(outputs, groups, group, dtype=torch.int8)
+    scales = torch.empty(outputs, groups, dtype=torch.bfloat16)
+    for first in range(0, outputs, ROWS_AT_ONCE):
         some = slice(first, first + ROWS_AT_ONCE)
-        rows = prepare(weight[some].float())
-        scales[some] = rows.abs().amax(1).clamp(min=1e-30) / 127
-        integers[some] = (rows / scales[some, None]).round_()
+        rows = prepare(F.pad(weight[some].float(), (0, missing))).view(-1, groups, group)
+        scales[some] = rows.abs().amax(2).clamp(min=1e-30) / 127
+        integers[some] = (rows / scales[some, :, None]).round_().clamp_(-127, 127)
     return integers, scales

@@ -11,6 +11,7 @@ from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.quantization import to_int8
 
 SLAB_BYTES = 256 << 20
+CACHE_LINE = 64
 SPREAD = 32  # inputs that are mixed before they are rounded: see native/operands.h
 
 
@@ -29,25 +30,27 @@ class Packer:
 
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, rounding: Rounding) -> Linear:
         outputs, inputs = weight.shape
-        lanes, scales = self._lanes, None
-        if rounding == "weights":
-            layout, (units, scales) = Layout.INT8, to_int8(_padded(weight, 1, lanes))
-        elif rounding == "both" and self._multiplies_bytes:
-            layout, (units, scales) = Layout.TWINS, to_int8(_padded(weight, 1, SPREAD), _spread)
-            units = (units ^ -128).contiguous().view(torch.int32)
-        else:
-            layout, units = Layout.BF16, _padded(weight.bfloat16(), 1, lanes)
-            units = units.contiguous().view(torch.int32)
-        units_per_step = lanes if layout == Layout.INT8 else lanes // 2
-        blocks = self._panels(units, gated).unflatten(3, (-1, units_per_step))
-        blocks = blocks.permute(0, 3, 1, 4, 2)  # [panel, step, half, unit, column]
-        bias, scales = self._by_column(bias, gated), self._by_column(scales, gated)
-        return Linear(self._take(blocks).copy_(blocks), bias, inputs, outputs, scales, layout)
+        layout, units, scales = self._units(weight, rounding)
+        per_step = self._lanes if layout == Layout.INT8 else self._lanes // 2
+        blocks = self._panels(units, gated).unflatten(3, (-1, per_step))
+        blocks = self._kept(blocks.permute(0, 3, 1, 4, 2))  # [panel, step, half, unit, column]
+        if scales is not None:
+            scales = self._kept(self._panels(scales, gated).permute(0, 3, 2, 1))
+        if bias is not None:
+            bias = self._panels(bias.float()[:, None], gated).flatten().clone()
+        return Linear(blocks, bias, inputs, outputs, scales, layout)
 
-    def _by_column(self, values: Tensor | None, gated: bool) -> Tensor | None:
-        if values is None:
-            return None
-        return self._panels(values.float()[:, None], gated).flatten().clone()
+    def _units(self, weight: Tensor, rounding: Rounding) -> tuple[Layout, Tensor, Tensor | None]:
+        """A unit is what one lane takes in at once."""
+        if rounding == "weights":
+            integers, scales = to_int8(weight)
+            return Layout.INT8, integers.flatten(1), scales
+        if rounding == "both" and self._multiplies_bytes:
+            whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
+            integers, scales = to_int8(weight, whole_row, _spread)
+            return Layout.TWINS, (integers.flatten(1) ^ -128).view(torch.int32), scales
+        pairs = _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32)
+        return Layout.BF16, pairs, None
 
     def _panels(self, rows: Tensor, gated: bool) -> Tensor:
         """[panel, half, column, ...]. A gate shares its panel with the values that it gates."""
@@ -56,12 +59,12 @@ class Packer:
             return torch.unflatten(halves, 1, (-1, self._lanes)).transpose(0, 1)
         return torch.unflatten(_padded(rows, 0, 2 * self._lanes), 0, (-1, 2, self._lanes))
 
-    def _take(self, like: Tensor) -> Tensor:
-        size = like.nbytes
+    def _kept(self, tensor: Tensor) -> Tensor:
+        size = tensor.nbytes
         if size > len(self._room):
             self._room = lazy_zeros(max(size, SLAB_BYTES), dtype=torch.uint8, huge_pages=True)
-        taken, self._room = self._room[:size], self._room[size:]
-        return taken.view(like.dtype).view(like.shape)
+        taken, self._room = self._room[:size], self._room[size + -size % CACHE_LINE :]
+        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def _spread(rows: Tensor) -> Tensor:

@@ -56,9 +56,7 @@ class ReferenceBackend(Backend):
         return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=dtype)
 
     def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
-        if table.scales is not None:
-            shares = shares * table.scales[ids]
-        mixed = (F.embedding(ids, table.weight) * shares[..., None]).sum(1).to(self.dtype)
+        mixed = (self._rows(table, ids) * shares[..., None]).sum(1).to(self.dtype)
         return _plus(mixed, residual)
 
     def linear(
@@ -66,10 +64,7 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         if norm is not None:
             x = _normalise(x, norm)
-        if layer.scales is None:
-            return _plus(F.linear(x, layer.weight, layer.bias), residual)
-        x = (F.linear(x, layer.weight.to(x.dtype)) * layer.scales).to(x.dtype)
-        return _plus(_plus(x, layer.bias), residual)
+        return _plus(F.linear(x, self._rows(layer, slice(None)), layer.bias), residual)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         x = self.linear(x, layer.up, layer.norm)
@@ -130,6 +125,12 @@ class ReferenceBackend(Backend):
         gather = torch.ops._c10d_functional.all_gather_into_tensor  # its wrapper changes names
         parts = collectives.wait_tensor(gather(x, shard.count, shard.group.group_name))
         return torch.cat(parts.chunk(shard.count), 1)[:, :width].contiguous()
+
+    def _rows(self, layer: Linear, which: Tensor | slice) -> Tensor:
+        if layer.scales is None:
+            return layer.weight[which]
+        groups = layer.weight[which] * layer.scales[which][..., None].to(self.dtype)
+        return groups.flatten(-2)[..., : layer.inputs]
 
 
 def _plus(x: Tensor, residual: Tensor | None) -> Tensor:

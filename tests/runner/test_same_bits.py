@@ -52,7 +52,7 @@ def test_alone_in_a_crowd_chunked_cached_or_preempted(request, family, variant):
 )
 def test_guesses_change_no_answer(qwen, variant, sampling):
     lookup = {"num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    sampling = replace(sampling, logit_bias=dict.fromkeys([40, 41, 42], 30))  # so that it repeats
+    sampling = replace(sampling, logit_bias=dict.fromkeys(range(40, 52), 30))  # so that it repeats
     plain = Rig(qwen, cpu_kernels=variant)
     guessing = Rig(qwen, cpu_kernels=variant, speculative_config=lookup, max_num_seqs=6)
     chats = CROWD[:3]

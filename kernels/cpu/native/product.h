@@ -7,48 +7,68 @@
 // int8 weights meet the usual operands, and Twins meet operands that are bytes too.
 enum Format : long { BF16, INT8, TWINS };
 
+constexpr long INT8_GROUP = 32;  // terms that share a scale
+
 struct Linear {
   const void* weight;  // [panel][step][2][BLOCK]; when gated, a gate's block and then its value's
   const float* bias;   // [panel][PANEL], or null
   long inputs, outputs;
-  const float* scales;  // like the bias, for weights that are integers
+  const Bf16* scales;  // [panel][group][column][2]. Twins have one group.
   Format format;
 
   long panels() const { return ceil_div(outputs, PANEL); }
-
-  template <class Weight>
-  const Weight* panel(long index, long steps) const {
-    return static_cast<const Weight*>(weight) + index * steps * 2 * BLOCK;
-  }
 };
 
 constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
 constexpr long STREAM_AHEAD_BYTES = 1 << 10;
 
 template <class Weight>
-constexpr long STEP_BYTES = 2 * BLOCK * sizeof(Weight);  // of one panel
+struct Panel {
+  static constexpr bool IS_INT8 = std::is_same_v<Weight, int8_t>;
+  static constexpr long STEP_BYTES = 2 * BLOCK * sizeof(Weight);
+  const Weight* weights;
+  const Bf16* scales = nullptr;
+
+  Panel(const Linear& layer, long index) {
+    long groups = ceil_div(layer.inputs, INT8_GROUP), steps = groups * INT8_GROUP / LANES;
+    if (!IS_INT8) steps = ceil_div(layer.inputs, std::is_same_v<Weight, Twins> ? 2 * LANES : LANES);
+    weights = static_cast<const Weight*>(layer.weight) + index * steps * 2 * BLOCK;
+    if (IS_INT8) scales = layer.scales + index * groups * PANEL;
+  }
+
+  auto block(unsigned long step, int half) const {
+    const Weight* values = weights + (2 * step + half) * BLOCK;
+    if constexpr (IS_INT8)
+      return Int8Block{values, load_term(scales + step * LANES / INT8_GROUP * PANEL, half)};
+    else
+      return values;
+  }
+
+  void fetch(long step, long lead, long bytes) const {
+    prefetch((const char*)weights + lead + step * bytes, bytes);
+    if (IS_INT8) prefetch(scales + (step * LANES / INT8_GROUP + 8) * PANEL, 1);
+  }
+};
 
 template <class Weight>
 struct TwoPanels {
-  const Weight *first, *second;
+  Panel<Weight> a, b;
 
-  Blocks<4, Weight> operator()(long step) const {
-    const Weight *left = first + 2 * step * BLOCK, *right = second + 2 * step * BLOCK;
-    prefetch((const char*)left + STREAM_AHEAD_BYTES, STEP_BYTES<Weight>);
-    prefetch((const char*)right + STREAM_AHEAD_BYTES, STEP_BYTES<Weight>);
-    return {left, left + BLOCK, right, right + BLOCK};
+  auto operator()(long step) const {
+    a.fetch(step, STREAM_AHEAD_BYTES, a.STEP_BYTES),
+        b.fetch(step, STREAM_AHEAD_BYTES, b.STEP_BYTES);
+    return std::array{a.block(step, 0), a.block(step, 1), b.block(step, 0), b.block(step, 1)};
   }
 };
 
 template <class Weight>
 struct OnePanel {
-  const Weight* weights;
-  const char* ahead;
-  long fetch_bytes;  // in each step
+  Panel<Weight> panel;
+  long lead, fetch_bytes;  // in each step
 
-  Blocks<2, Weight> operator()(long step) const {
-    prefetch(ahead + step * fetch_bytes, fetch_bytes);
-    return {weights + 2 * step * BLOCK, weights + (2 * step + 1) * BLOCK};
+  auto operator()(long step) const {
+    panel.fetch(step, lead, fetch_bytes);
+    return std::array{panel.block(step, 0), panel.block(step, 1)};
   }
 };
 
@@ -58,8 +78,7 @@ void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, aut
   long panels = layer.panels(), half = ceil_div(panels, 2);
   pool.run(half, [&](long panel) {
     long other = std::min(panel + half, panels - 1);
-    TwoPanels<Weight> blocks{layer.panel<Weight>(panel, a.steps),
-                             layer.panel<Weight>(other, a.steps)};
+    TwoPanels<Weight> blocks{{layer, panel}, {layer, other}};
     Floats sums[WIDE_TILE_ROWS][4];
     multiply_tile(rows, a.values, a.steps, blocks, reinterpret_cast<float*>(sums), 2 * PANEL);
     for (long row = 0; row < rows; row++) {
@@ -78,17 +97,17 @@ void multiply_many(Pool& pool, const auto& a, long rows, const Linear& layer, au
   pool.run(bands * panels, [&](long task) {
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
-    const Weight* weights = layer.panel<Weight>(panel, a.steps);
     // The band's tiles fetch the next panel between them. A lone tile looks less far ahead.
-    long lead = count > 1 ? a.steps * STEP_BYTES<Weight> : 2 * STREAM_AHEAD_BYTES;
-    OnePanel<Weight> blocks{weights, (const char*)weights + lead,
-                            round_up(ceil_div(STEP_BYTES<Weight>, count), CACHE_LINE)};
+    constexpr long STEP_BYTES = Panel<Weight>::STEP_BYTES;
+    OnePanel<Weight> blocks{{layer, panel},
+                            count > 1 ? a.steps * STEP_BYTES : 2 * STREAM_AHEAD_BYTES,
+                            round_up(ceil_div(STEP_BYTES, count), CACHE_LINE)};
     for (long tile = first; tile < first + count; tile++) {
       long top = tile * a.height, height = std::min(a.height, rows - top);
       Floats sums[TILE_ROWS][2];
       multiply_tile(height, a.at(top), a.steps, blocks, reinterpret_cast<float*>(sums), PANEL);
       for (long row = 0; row < height; row++) finish(top + row, panel, sums[row]);
-      blocks.ahead += a.steps * blocks.fetch_bytes;
+      blocks.lead += a.steps * blocks.fetch_bytes;
     }
   });
 }
@@ -98,9 +117,8 @@ void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto
   auto finish = [=, bias = layer.bias, scales = layer.scales](long row, long panel, Floats* sums) {
     auto whole = [&](int half) {
       Floats x = a.restore(row, sums[half]);
-      long column = panel * PANEL + half * LANES;
-      if constexpr (!std::is_same_v<Weight, Bf16>) x *= load(scales + column);
-      return bias ? x + load(bias + column) : x;
+      if constexpr (std::is_same_v<Weight, Twins>) x *= load_term(scales + panel * PANEL, half);
+      return bias ? x + load(bias + panel * PANEL + half * LANES) : x;
     };
     put(row, panel, whole(0), whole(1));
   };

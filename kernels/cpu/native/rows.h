@@ -25,11 +25,11 @@ struct EmbedOp {
   }
 
   float value(long id, long i) const {
-    long steps = ceil_div(table.inputs, LANES), block = (i / LANES * 2 + id / LANES % 2) * BLOCK;
-    if (table.format == BF16)
-      return widen(table.panel<Bf16>(id / PANEL, steps)[block + in_block(i % LANES, id % LANES)]);
-    return table.scales[id] *
-           table.panel<int8_t>(id / PANEL, steps)[block + i % LANES * LANES + id % LANES];
+    auto from = [=](auto panel) {
+      return load_term(panel.block(i / LANES, id / LANES % 2), i % LANES)[id % LANES];
+    };
+    return table.format == INT8 ? from(Panel<int8_t>(table, id / PANEL))
+                                : from(Panel<Bf16>(table, id / PANEL));
   }
 };
 

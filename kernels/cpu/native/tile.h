@@ -19,9 +19,14 @@ constexpr long in_block(long term, long column) {
   return term / 2 * 2 * LANES + column * 2 + term % 2;
 }
 
-// The blocks that hold the same terms for N vectors of columns. A block of int8 is [term][column].
-template <size_t N, class Weight = Bf16>
-using Blocks = std::array<const Weight*, N>;
+// The blocks that hold the same terms for N vectors of columns.
+template <size_t N, class Block = const Bf16*>
+using Blocks = std::array<Block, N>;
+
+struct Int8Block {
+  const int8_t* values;  // [term][column]
+  Floats scales;
+};
 
 // Two terms of a byte each. On both sides of a product they take a Bf16's place.
 struct Twins {
@@ -33,15 +38,16 @@ inline Floats load_term(const Bf16* block, int term) {
   return Floats(term % 2 ? pairs & ~0xffff : pairs << 16);
 }
 
-inline Floats load_term(const int8_t* block, int term) {
-  return __builtin_convertvector(load_bytes(block + term * LANES), Floats);
+inline Floats load_term(Int8Block block, int term) {
+  return __builtin_convertvector(load_bytes(block.values + term * LANES), Floats) * block.scales;
 }
 
 #ifdef __AVX512F__
 
 // The sums are integers here, and the weights unsigned.
 template <int ROWS, size_t N>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Twins* a, Blocks<N, Twins> b, int first) {
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Twins* a, Blocks<N, const Twins*> b,
+                          int first) {
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
     __m512i terms = _mm512_set1_epi32(load<int32_t>(a + row * LANES + first));
@@ -66,13 +72,15 @@ inline __m512bh load_pair(const Bf16* block, int first) {
   return load<__m512bh>(block + first * LANES);
 }
 
-inline __m512bh load_pair(const int8_t* block, int first) {  // bfloat16 holds a byte exactly
+inline __m512bh load_pair(Int8Block block, int first) {
   using Words = uint32_t __attribute__((vector_size(64)));
-  return __m512bh(Words(load_term(block, first)) >> 16 | Words(load_term(block, first + 1)));
+  block.scales *= 1.0028f;  // what dropping the low bits loses on average
+  Words low = Words(load_term(block, first)), high = Words(load_term(block, first + 1));
+  return __m512bh(low >> 16 | (high & 0xffff0000));
 }
 
-template <int ROWS, size_t N, class Weight>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Weight> b,
+template <int ROWS, size_t N, class Block>
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Block> b,
                           int first) {
   __m512bh pairs[N];
 #pragma GCC unroll 4
@@ -91,8 +99,8 @@ using Operand = float;
 
 inline void store_operands(Operand* to, Floats x) { store(to, x); }
 
-template <int ROWS, size_t N, class Weight>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Weight> b,
+template <int ROWS, size_t N, class Block>
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Block> b,
                           int first) {
 #pragma GCC unroll 2
   for (int term = 0; term < 2; term++) {

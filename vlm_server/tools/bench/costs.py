@@ -24,8 +24,8 @@ class Costs:
         return cls(
             model.decoder,
             _image_operations(model, image_size) if image_size else 0,
-            bytes_per_weight=BYTES_PER_VALUE[deployment.text.dtype],
-            bytes_per_kv_value=BYTES_PER_VALUE[deployment.text.dtype],
+            bytes_per_weight=BYTES_PER_VALUE[deployment.quantization or deployment.text.dtype],
+            bytes_per_kv_value=BYTES_PER_VALUE[deployment.kv_dtype],
         )
 
     @property
