@@ -6,7 +6,7 @@ import io
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-LEVELS = np.arange(0, 256, 17, np.uint8)
+LEVELS = np.arange(0, 256, 17, dtype=np.uint8)
 SWATCHES = np.stack(np.meshgrid(LEVELS, LEVELS, LEVELS), -1).reshape(1, -1, 3)
 
 
