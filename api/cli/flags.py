@@ -46,7 +46,7 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
 
 def _read_config(path: str) -> dict[str, Any]:
     try:
-        entries = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
+        entries = yaml.safe_load(Path(path).expanduser().read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise StartError(f"cannot read {path}: {' '.join(str(error).split())}") from None
     if not isinstance(entries, dict):

@@ -8,6 +8,7 @@ import pytest
 from live import run
 from vlm_server.api.cli import flags, main
 from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import StartError
 
 
 def parse(*words):
@@ -43,6 +44,13 @@ def test_a_config_file_holds_the_same_settings_and_flags_win(tmp_path, encoding)
         *("--served-model-name", "one", "--prefill-buckets", 64, 128),
         *('--limit-mm-per-prompt={"image": 7}', '--mm-processor-kwargs={"max_pixels": 5000}'),
     )
+
+
+@pytest.mark.parametrize("text", ["", "port=1", "port: [1"])
+def test_a_config_file_without_settings_is_refused(tmp_path, text):
+    (path := tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(StartError, match=r"config\.yaml"):
+        parse("--config", path)
 
 
 def test_every_setting_is_in_the_docs():
