@@ -1,6 +1,7 @@
 """Starts and stops the ranks' processes."""
 
 import contextlib
+import os
 import selectors
 import signal
 import socket
@@ -16,6 +17,8 @@ from vlm_server.types.errors import EngineError, StartError
 
 # -P: nothing in the current folder may shadow a module.
 COMMAND = [sys.executable, "-P", "-m", "vlm_server.engine.process"]
+# The collectives' buffers would otherwise stay behind as holes in glibc's heap, rank by rank.
+LEAN_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(4 << 20)}
 
 
 class World:
@@ -23,6 +26,7 @@ class World:
         """The ranks load the model while the caller goes on."""
         self.links: list[socket.socket] = []
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._environment = (LEAN_HEAP if deployment.mesh.world > 1 else {}) | os.environ
         with contextlib.ExitStack() as theirs:
             meeting = theirs.enter_context(tempfile.TemporaryFile()).fileno()
             pairs = [
@@ -70,6 +74,7 @@ class World:
         process = subprocess.Popen(
             [*COMMAND, str(len(self._processes)), *map(str, files)],
             pass_fds=files,
+            env=self._environment,
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the front end, which then ends the ranks
         )
