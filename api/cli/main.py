@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from importlib.metadata import version
 from typing import NoReturn
@@ -12,7 +13,7 @@ from vlm_server.settings.logs import log_to_stderr
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
-INTERRUPTED = 130
+INTERRUPTED, PIPE_CLOSED = 130, 141
 COMMANDS = {
     "serve": "Serve a model behind OpenAI's chat API.",
     "plan": "Show the ranks, memory and graphs that serving would use, from config files alone.",
@@ -34,10 +35,13 @@ def main() -> None:
         # A command's imports are slow, and --help does not need them.
         command = importlib.import_module(f"{__package__}.{arguments.command}")
         command.run(flags.read_settings(arguments), arguments)
+        sys.stdout.flush()
     except StartError as error:
         sys.exit(f"vlm-server: {error}")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+    except BrokenPipeError:  # as into `head`; a flush on the way out would raise it again
+        os._exit(PIPE_CLOSED)
 
 
 def parse(words: list[str]) -> argparse.Namespace:

@@ -36,6 +36,8 @@ ENGINE_TOTALS = {
     "vllm:gpu_prefix_cache_hits": ("prefix_cache_hits", "An older name."),
     "vllm:mm_cache_queries": ("mm_cache_queries", "Views in prompts."),
     "vllm:mm_cache_hits": ("mm_cache_hits", "Views that needed no encoding."),
+    "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Tokens guessed."),
+    "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Guesses that were right."),
     "vlm_server:encoder_seconds": ("encoder_seconds", "Time spent in the vision encoder."),
 }
 

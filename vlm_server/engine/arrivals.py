@@ -49,8 +49,8 @@ class Arrivals:
         def add_unless_cancelled() -> None:
             if request.id in self._compiling:
                 self._compiling.discard(request.id)
-                self._scheduler.add(request, matcher)
+                self._scheduler.add(request, compiled)
 
         if request.id in self._compiling:
-            matcher = self._grammars.compile(grammar)
+            compiled = self._grammars.compile(grammar)
             self._changes.put(add_unless_cancelled)

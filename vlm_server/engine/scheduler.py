@@ -4,10 +4,9 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 
-from llguidance import LLMatcher
-
 from vlm_server.engine.drafts import Drafter, Lookup
 from vlm_server.engine.encoding import Encoding
+from vlm_server.engine.guide import Grammar
 from vlm_server.engine.pace import Pace
 from vlm_server.engine.pages import PagePool
 from vlm_server.engine.sequence import Sequence
@@ -35,8 +34,8 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.running or self.waiting)
 
-    def add(self, request: Request, matcher: LLMatcher | None = None) -> None:
-        self.waiting[request.id] = Sequence(request, matcher)
+    def add(self, request: Request, grammar: Grammar | None = None) -> None:
+        self.waiting[request.id] = Sequence(request, grammar)
 
     def supply(self, pixels: Pixels) -> None:
         if sequence := self.lacking_pixels.pop(pixels.request_id, None):

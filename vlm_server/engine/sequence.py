@@ -4,17 +4,16 @@ import hashlib
 import random
 
 import numpy as np
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from vlm_server.engine.guide import Guide
+from vlm_server.engine.guide import Grammar, Guide
 from vlm_server.text_decoder.positions import text_positions
 from vlm_server.types.request import FinishReason, Progress, Request, Sampled, Span
 from vlm_server.types.step import Chunk, Draw, View
 
 
 class Sequence:
-    def __init__(self, request: Request, matcher: LLMatcher | None) -> None:
+    def __init__(self, request: Request, grammar: Grammar | None) -> None:
         prompt, seed = request.prompt, request.sampling.seed
         self.request = request
         self.prompt_length = self.length = len(prompt.token_ids)
@@ -30,8 +29,8 @@ class Sequence:
         answer = text_positions(int(prompt.positions.max()) + 1, request.max_tokens)
         self._positions: NDArray[np.int32] = np.concatenate([prompt.positions, answer])
         self.admitted_at = 0.0
-        self._guide = Guide(request.thought, matcher)
-        self._lacks_grammar = request.grammar is not None and matcher is None
+        self._guide = Guide(request.thought, grammar)
+        self._lacks_grammar = request.grammar is not None and grammar is None
         self._page_keys: list[bytes] = []
         self._dice = random.Random(None if seed is None else seed % 2**64)
         self._noise: list[float] = []  # for each token of the answer, however often it is drawn
@@ -110,7 +109,7 @@ class Sequence:
         place = index - self.prompt_length
         if place == len(self._noise):
             self._noise.append(self._dice.random())
-        too_soon = place < sampling.min_tokens
+        too_soon = place < sampling.min_tokens or self._guide.owes_an_answer
         return Draw(
             sampling,
             sampling.logprobs,

@@ -19,6 +19,8 @@ from vlm_server.types.errors import EngineError, StartError
 COMMAND = [sys.executable, "-P", "-m", "vlm_server.engine.process"]
 # The collectives' buffers would otherwise stay behind as holes in glibc's heap, rank by rank.
 LEAN_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(4 << 20)}
+# torch's threads would spin for milliseconds, and starve one another on a busy machine.
+BRIEF_SPINS = {"GOMP_SPINCOUNT": "3000"}
 
 
 class World:
@@ -26,7 +28,9 @@ class World:
         """The ranks load the model while the caller goes on."""
         self.links: list[socket.socket] = []
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._environment = (LEAN_HEAP if deployment.mesh.world > 1 else {}) | os.environ
+        self._environment = (
+            BRIEF_SPINS | (LEAN_HEAP if deployment.mesh.world > 1 else {}) | os.environ
+        )
         with contextlib.ExitStack() as theirs:
             meeting = theirs.enter_context(tempfile.TemporaryFile()).fileno()
             pairs = [

@@ -24,6 +24,8 @@ DEFAULT_LOOKUP = 5
 WITHOUT_EFFECT = (
     "trust_remote_code",
     "compiled_artifacts",
+    "enforce_eager",
+    "gpu_memory_utilization",
     "optimization_level",
     "async_scheduling",
     "profiler_config",
@@ -48,6 +50,18 @@ class ProcessorOptions(Keys):
     do_image_splitting: bool | None = None
     fps: float | None = Field(None, gt=0, le=1000)
     num_frames: Count | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_transformers_spells_it(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given, names = dict(given), {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
+        if given.get("do_sample_frames") is True:
+            del given["do_sample_frames"]
+        if isinstance(size := given.get("size"), dict) and size.keys() == names.keys():
+            given = {names[key]: area for key, area in given.pop("size").items()} | given
+        return given
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -164,6 +178,10 @@ class Settings(BaseSettings, Keys):
     """The cache of compiled graphs, by default NEURON_COMPILED_ARTIFACTS. No effect on a CPU."""
     trust_remote_code: bool = False
     """No effect: a model's own code is never run."""
+    enforce_eager: bool = False
+    """No effect: compiling takes no time to speak of on a CPU."""
+    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
+    """No effect on a CPU; see kv_cache_memory_bytes."""
     optimization_level: NonNegativeInt | None = None
     """No effect on a CPU."""
     async_scheduling: bool | None = None

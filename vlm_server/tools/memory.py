@@ -9,6 +9,7 @@ from vlm_server.families.sizing import BYTES_PER_VALUE
 from vlm_server.text_decoder.config import DecoderConfig
 
 ACTIVATION_BYTES = 4
+INT8_WEIGHTS_PER_SCALE_BYTE = 16
 
 
 class RankMemory(NamedTuple):
@@ -26,12 +27,14 @@ def rank_memory(deployment: Deployment, rank: int) -> RankMemory:
         weights += _tower_weights(vision, mesh.vision) * BYTES_PER_VALUE[deployment.vision.dtype]
         passing = buckets.vision[-1] * _tower_values_per_patch(vision, mesh.vision)
     if mesh.has_decoder(rank):
-        value_bytes = BYTES_PER_VALUE[deployment.text.dtype]
-        weights += _decoder_weights(decoder, mesh.text) * value_bytes
+        own = _decoder_weights(decoder, mesh.text)
+        weights += own * BYTES_PER_VALUE[deployment.quantization or deployment.text.dtype]
+        weights += own // INT8_WEIGHTS_PER_SCALE_BYTE if deployment.quantization else 0
         slots = limits.pages * limits.page_size
-        kv_cache = slots * decoder.kv_values_per_token(mesh.text) * value_bytes
-        # The towers take turns in one arena.
-        passing = max(passing, buckets.prefill[-1] * _decoder_values_per_token(decoder, mesh.text))
+        kv_cache = (
+            slots * decoder.kv_values_per_token(mesh.text) * BYTES_PER_VALUE[deployment.kv_dtype]
+        )
+        passing += buckets.prefill[-1] * _decoder_values_per_token(decoder, mesh.text)
         # The head's logits and its sampler's copy; the images' features, cached and in prefill.
         lasting = 2 * buckets.decode[-1] * decoder.vocab_size
         image_tokens = limits.encoder_cache_tokens + buckets.prefill[-1]
@@ -69,6 +72,6 @@ def _tower_weights(config: VisionConfig, degree: int) -> int:
 
 
 def _tower_values_per_patch(config: VisionConfig, degree: int) -> int:
-    block = 3 * config.width + (4 * config.width + config.mlp_width) // degree
+    block = 3 * config.width + 4 * config.width // degree  # an MLP takes few rows at a time
     features = 2 * len(config.mergers) * config.output_width // config.merge_size**2
     return config.values_per_patch + block + features

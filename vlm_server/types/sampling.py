@@ -26,7 +26,7 @@ RANGES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)  # not frozen, because scripts for vLLM change theirs
 class SamplingParams:
     n: int = 1
     temperature: float = 1
@@ -65,8 +65,8 @@ class SamplingParams:
         if len(stop) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in stop):
             limit = f"at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
             raise RequestError(f"takes {limit}", "stop")
-        object.__setattr__(self, "stop", tuple(text for text in stop if text))
-        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
+        self.stop = tuple(text for text in stop if text)
+        self.stop_token_ids = tuple(self.stop_token_ids or ())
 
     @property
     def has_penalties(self) -> bool:
