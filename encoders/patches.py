@@ -25,11 +25,14 @@ def cut(frames: list[Image], grid: Grid, patch_size: int) -> NDArray[np.uint8]:
     return ordered.reshape(grid.patches, 3, -1)
 
 
-def normalise(patches: NDArray[np.uint8], config: VisionConfig) -> NDArray[np.float32]:
-    """[patches, values_per_patch]. A still image fills every frame of a patch."""
-    mean, std = (np.array(values, np.float32)[:, None] for values in (config.mean, config.std))
-    values = np.divide(patches / np.float32(255) - mean, std, dtype=np.float32)
-    return np.tile(values, config.values_per_patch // patches[0].size).reshape(len(patches), -1)
+def normalise(patches: NDArray[np.uint8], config: VisionConfig, out: NDArray[np.float32]) -> None:
+    """Into [patches, values_per_patch]. A still image fills every frame of a patch."""
+    mean, std = np.array(config.mean)[:, None], np.array(config.std)[:, None]
+    pixels = patches.shape[2]
+    scale, shift = (x.repeat(pixels).astype(np.float32) for x in (1 / (255 * std), mean / std))
+    frames = out.reshape(len(patches), 3, -1, pixels)
+    np.multiply(patches[:, :, None], scale.reshape(3, 1, pixels), out=frames)
+    frames -= shift.reshape(3, 1, pixels)
 
 
 def coordinates(grid: Grid) -> NDArray[np.int32]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 Result = TypeVar("Result")
 Sliced = Generator[float, None, Result]  # work that pauses, and gives the share done each time
+Bound = Callable[[tuple[int, int]], Any]  # takes `filled`
 
 
 class Graph(ABC):
@@ -17,6 +18,10 @@ class Graph(ABC):
     def __call__(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Any:
         """`filled` is (real rows, the bucket's rows). Results are undefined in the padding."""
         return self._run(inputs, self._checked(inputs), filled)
+
+    def bound(self, *inputs: Any) -> Bound:
+        """For inputs that are rewritten in place. A call may overwrite the last one's results."""
+        return lambda filled: self(*inputs, filled=filled)
 
     def in_slices(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Sliced[Any]:
         """Other graphs may be called during a pause, but none in slices."""

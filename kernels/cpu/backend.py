@@ -59,7 +59,7 @@ class CpuBackend(Backend):
         _require(head_dim <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
         self._require_whole_vectors(head_dim, "a decoder's head size")
         self._require_whole_vectors(page_size, "a page size")
-        return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=dtype)
+        return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=dtype, huge_pages=True)
 
     def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
         out = blank(ids, table.inputs)

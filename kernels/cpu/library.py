@@ -5,9 +5,7 @@ import importlib.util
 import weakref
 from ctypes import c_bool, c_long, c_void_p
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 AVX2 = ("avx2", "fma3")
 AVX512 = (*AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
@@ -47,10 +45,9 @@ class Library:
         return ctypes.cast(self._native[f"kernel_{kernel}"], c_void_p).value or 0
 
     def replay(
-        self, records: NDArray[np.int64], filled: tuple[int, int], part: tuple[int, int] = (0, 1)
+        self, records: int, count: int, filled: tuple[int, int], part: tuple[int, int]
     ) -> None:
-        where = records.ctypes.data, len(records)
-        if not self._native.replay(self._workshop, *where, *filled, *part):
+        if not self._native.replay(self._workshop, records, count, *filled, *part):
             raise MemoryError("no memory is left for the kernels' scratch space")
 
     def read_through(self, memory: torch.Tensor) -> int:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import RECORD_WORDS, Library
 from vlm_server.kernels.cpu.recording import Recording, Symbol, address_of, word
-from vlm_server.kernels.graph import Graph, Sliced, leaves, map_leaves
+from vlm_server.kernels.graph import Bound, Graph, Sliced, leaves, map_leaves
 
 FIRST_FIELD = 2  # after the kernel's address and its rows
 ROWS_PER_SLICE = 1024
@@ -38,6 +39,7 @@ class NativeGraph(Graph):
         offsets = arena.place(recording, set(outside))
 
         self._records = np.zeros((len(recording.calls), RECORD_WORDS), np.int64)
+        self._address = self._records.ctypes.data
         self._host_calls: dict[int, Callable[..., None]] = {}
         pointers = []  # record, column, base (the arena is the last), offset
         for index, (kernel, rows, fields, _) in enumerate(recording.calls):
@@ -51,6 +53,18 @@ class NativeGraph(Graph):
                     pointers.append((index, column, base, offsets.get(field.buffer, 0)))
         self._pointers = np.array(pointers).T.copy()
 
+    def bound(self, *inputs: Any) -> Bound:
+        """It binds them at its first call, when the arena has its final size, and is not to be
+        called in any other way after that."""
+        bind = cache(lambda: self._bind(self._checked(inputs), self._arena.memory))
+
+        def run(filled: tuple[int, int]) -> Any:
+            results = bind()
+            self._replay(filled)
+            return results
+
+        return run
+
     def in_slices(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Sliced[Any]:
         results = self._bind(self._checked(inputs), self._arena.aside)
         calls, done = self._recording.calls, 0.0
@@ -61,19 +75,28 @@ class NativeGraph(Graph):
                 continue
             parts = math.ceil(call.rows * filled[0] / filled[1] / ROWS_PER_SLICE)
             for part in range(parts):
-                self._library.replay(self._records[index : index + 1], filled, (part, parts))
+                self._replay_records(index, index + 1, filled, (part, parts))
                 done += call.rows * call.work / parts
                 yield done / whole
         return results
 
     def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any:
-        results, first = self._bind(flat, self._arena.memory), 0
+        results = self._bind(flat, self._arena.memory)
+        self._replay(filled)
+        return results
+
+    def _replay(self, filled: tuple[int, int]) -> None:
+        first = 0
         for index in self._host_calls:
-            self._library.replay(self._records[first:index], filled)
+            self._replay_records(first, index, filled)
             self._call_host(index, filled)
             first = index + 1
-        self._library.replay(self._records[first:], filled)
-        return results
+        self._replay_records(first, len(self._records), filled)
+
+    def _replay_records(
+        self, first: int, end: int, filled: tuple[int, int], part: tuple[int, int] = (0, 1)
+    ) -> None:
+        self._library.replay(self._address + first * 8 * RECORD_WORDS, end - first, filled, part)
 
     def _bind(self, flat: list[Any], arena: Tensor) -> Any:
         """Makes the results, and points the records at them, the inputs and the arena."""

@@ -18,9 +18,10 @@ SIZES = [(1, 1), (64, 64), (65, 63), (48, 80), (720, 208), (130, 500), (997, 13)
 def pixels(model, chat, **options):
     prompts = Prompts(model, mm_processor_kwargs=options)
     prompt, vision = prompts.build(chat), prompts.deployment.architecture.vision
-    return np.concatenate(
-        [patches.normalise(v.patches, vision) for v in views(prompt)]
-    ), prompt.spans
+    rows = [np.empty((span.grid.patches, vision.values_per_patch), "f4") for span in prompt.spans]
+    for view, own in zip(views(prompt), rows, strict=True):
+        patches.normalise(view.patches, vision, own)
+    return np.concatenate(rows), prompt.spans
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)

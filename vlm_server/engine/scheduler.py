@@ -99,14 +99,14 @@ class Scheduler:
 
     def _plan_answers(self, plan: StepPlan, answers: list[Sequence]) -> None:
         limits = self.limits
-        spare_rows = min(limits.decode_rows, limits.step_tokens) - len(self.running)
+        spare_rows = min(limits.decode_rows, limits.step_tokens) - len(answers)
         for sequence in answers[: limits.step_tokens]:
             most = min(limits.guesses, spare_rows, sequence.room_for_guesses)
             guessed = 0
             if most > 0 and self.pool.grow(sequence, most):
                 draft = self._drafter.guess(sequence.request.id, sequence.tokens, most)
                 guessed = sequence.suppose(draft)
-            plan.chunks.append(sequence.next_chunk(sequence.length + guessed))
+            plan.chunks.append(sequence.next_chunk(sequence.length + guessed, is_decode=True))
             spare_rows -= guessed
 
     def _plan_prompts(self, plan: StepPlan, prompts: list[Sequence]) -> None:
@@ -148,7 +148,7 @@ class Scheduler:
         affordable = self._pace.room("prefill") / limits.costs.of_tokens(start, end) * (end - start)
         end = int(min(end, start + max(affordable, limits.least_step_tokens)))
         plan.chunks.append(chunk := sequence.next_chunk(end))
-        self._pace.spend("prefill", 0 if chunk.is_decode else limits.costs.of_tokens(start, end))
+        self._pace.spend("prefill", limits.costs.of_tokens(start, end))
         for span in chunk.spans:
             self._encoding.use(span)
         return end == sequence.length

@@ -66,12 +66,14 @@ class Sequence:
     def view(self, span: Span) -> View:
         return View(span.digest, span.grid, self.patches[span.digest])
 
-    def next_chunk(self, end: int) -> Chunk:
+    def next_chunk(self, end: int, is_decode: bool = False) -> Chunk:
         start = self.computed
         tokens, positions = self._tokens[start:end], self._positions[start:end]
         draws = [self._draw(index + 1) for index in range(self.first_unread, end)]
         spans, guesses = self.spans_within(start, end), max(0, end - self.length)
-        return Chunk(self.request.id, start, tokens, positions, self.pages, spans, draws, guesses)
+        return Chunk(
+            self.request.id, start, tokens, positions, self.pages, spans, draws, is_decode, guesses
+        )
 
     def take(self, chunk: Chunk, results: list[Sampled]) -> list[Progress]:
         """Takes in what a chunk's draws gave, and gives the new tokens.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.backend import Controls, Sampling
+from vlm_server.kernels.graph import Bound
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.runner.tally import Tally
 from vlm_server.settings.buckets import Buckets, fit
@@ -32,28 +33,26 @@ class HeadGraphs:
             seen=lazy_zeros(most, self._vocab, dtype=torch.uint8),
         )
         self._controls, self._bias, self._seen = (tensor.numpy() for tensor in sampling)
-        self._inputs = {
-            size: (hidden[:size], Sampling(*(tensor[:size] for tensor in sampling)))
-            for size in self._sizes
-        }
-        self._graphs = {
-            size: decoder.ops.compile(decoder.next_tokens, *inputs)
-            for size, inputs in self._inputs.items()
-        }
+        self._graphs: dict[int, tuple[Tensor, Bound]] = {}
+        for size in self._sizes:
+            inputs = hidden[:size], Sampling(*(tensor[:size] for tensor in sampling))
+            graph = decoder.ops.compile(decoder.next_tokens, *inputs)
+            self._graphs[size] = inputs[0], graph.bound(*inputs)
 
-    def sample(self, draws: list[tuple[Tensor, Draw]]) -> Iterator[Sampled]:
+    def sample(self, hidden: Tensor, draws: list[Draw]) -> Iterator[Sampled]:
         most = self._sizes[-1]
         for first in range(0, len(draws), most):
-            yield from self._run(draws[first : first + most])
+            rows = slice(first, first + most)
+            yield from self._run(hidden[rows] if len(draws) > most else hidden, draws[rows])
 
-    def _run(self, draws: list[tuple[Tensor, Draw]]) -> list[Sampled]:
-        size = fit(self._sizes, len(draws))
-        self._tally.count("head", size, len(draws))
-        hidden, sampling = self._inputs[size]
-        torch.stack([state for state, _ in draws], out=hidden[: len(draws)])
-        controls = [self._prepare(row, draw) for row, (_, draw) in enumerate(draws)]
-        self._controls[: len(draws)] = controls
-        ids, logprobs = self._graphs[size](hidden, sampling, filled=(len(draws), size))
+    def _run(self, hidden: Tensor, draws: list[Draw]) -> list[Sampled]:
+        count, size = len(draws), fit(self._sizes, len(draws))
+        self._tally.count("head", size, count)
+        room, graph = self._graphs[size]
+        (room if count == size else room[:count]).copy_(hidden)
+        controls = [self._prepare(row, draw) for row, draw in enumerate(draws)]
+        self._controls[:count] = controls
+        ids, logprobs = graph((count, size))
 
         results = []
         for row, (control, row_ids, row_logprobs) in enumerate(

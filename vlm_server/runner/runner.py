@@ -63,13 +63,10 @@ class Runner:
         self.features |= encoded
         for digest in plan.evict:
             del self.features[digest]
-        states = self.text.forward(plan.chunks, self.features)
-        draws = [
-            pair
-            for chunk in plan.chunks
-            for pair in zip(states[chunk.request_id], chunk.draws, strict=False)
-        ]
-        sampled = self.head.sample(draws)
+        if not plan.chunks:
+            return []
+        hidden = self.text.forward(plan.chunks, self.features)
+        sampled = self.head.sample(hidden, [draw for chunk in plan.chunks for draw in chunk.draws])
         return [list(islice(sampled, len(chunk.draws))) for chunk in plan.chunks]
 
     def _advance_round(self, until: float) -> dict[bytes, Tensor]:

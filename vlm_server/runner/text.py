@@ -1,21 +1,19 @@
 """Pads chunks into buckets and runs the decoder's prefill and decode graphs over them."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vlm_server.families.deployment import Deployment
-from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.graph import Bound
 from vlm_server.kernels.memory import lazy_zeros
+from vlm_server.runner.batches import BatchBuffers
 from vlm_server.runner.tally import Tally
 from vlm_server.settings.buckets import fit
-from vlm_server.text_decoder.decoder import Batch, Decoder
-from vlm_server.text_decoder.positions import AXES
-from vlm_server.types.step import PADDING_PAGE, Chunk
+from vlm_server.text_decoder.decoder import Decoder
+from vlm_server.types.step import Chunk
 
 Features = Mapping[bytes, Tensor]
 
@@ -27,12 +25,9 @@ class TextGraphs:
         self, decoder: Decoder, deployment: Deployment, additions: int, tally: Tally
     ) -> None:
         limits, buckets = deployment.limits, deployment.buckets
-        self._tally = tally
         ops, config = decoder.ops, decoder.config
-        self._buckets = buckets
+        self._buckets, self._tally = buckets, tally
         self._contexts = buckets.contexts(ops.pads_context)
-        self._page_size = limits.page_size
-        self._own_vocab = decoder.own_vocab
         # All zero between runs, so rows of text cost nothing.
         shape = additions, buckets.prefill[-1], config.width
         self._additions = lazy_zeros(*shape, dtype=ops.activation_dtype)
@@ -43,9 +38,12 @@ class TextGraphs:
             for _ in range(config.layers)
         ]
 
-        def compiled(sequences: int, tokens: int, context: int, *additions: Tensor) -> Graph:
-            batch = self._batch([], sequences, tokens, context)
-            return ops.compile(partial(decoder.forward, caches), batch, *additions)
+        def compiled(
+            sequences: int, tokens: int, context: int, *additions: Tensor
+        ) -> tuple[BatchBuffers, Bound]:
+            buffers = BatchBuffers(sequences, tokens, context, limits.page_size, decoder.own_vocab)
+            inputs = buffers.batch, *additions
+            return buffers, ops.compile(partial(decoder.forward, caches), *inputs).bound(*inputs)
 
         self._prefill = {
             (size, context): compiled(1, size, context, *self._additions[:, :size])
@@ -56,65 +54,34 @@ class TextGraphs:
             for size, context in buckets.decode_shapes(ops.pads_context)
         }
 
-    def forward(self, chunks: list[Chunk], features: Features) -> dict[int, list[Tensor]]:
-        """By request, the hidden state for each of the chunk's draws."""
-        states: dict[int, list[Tensor]] = {}
-        singles: list[Chunk] = []
-        for chunk in chunks:
-            rows = states[chunk.request_id] = []
-            if chunk.is_decode:  # a guess takes a row, as if it were another sequence's token
-                singles += (chunk.piece(at, at + 1) for at in range(chunk.start, chunk.end))
-                continue
-            for start, end in self._buckets.prefill_pieces(chunk.start, chunk.end):
-                hidden = self._run_prefill(chunk.piece(start, end), features)
-                rows += hidden[max(0, chunk.end - len(chunk.draws) - start) : end - start].clone()
-        if singles:
-            hidden = self._run_decode(singles)
-            for row, chunk in enumerate(singles):
-                states[chunk.request_id].append(hidden[row])
-        return states
+    def forward(self, chunks: list[Chunk], features: Features) -> Tensor:
+        """The hidden state for each of the chunks' draws, valid until the next call."""
+        answers = [chunk for chunk in chunks if chunk.is_decode]
+        states = [self._run_decode(answers)] if answers else []
+        for chunk in chunks[len(answers) :]:
+            states += self._run_prefill(chunk, features)
+        return states[0] if len(states) == 1 else torch.cat(states)
 
     def _run_decode(self, chunks: list[Chunk]) -> Tensor:
-        size = fit(self._buckets.decode, len(chunks))
-        context = fit(self._contexts, max(chunk.end for chunk in chunks))
-        self._tally.count("decode", size, len(chunks))
-        batch = self._batch(chunks, size, 1, context)
-        hidden: Tensor = self._decode[size, context](batch, filled=(len(chunks), size))
-        return hidden
+        rows = sum(1 + chunk.guesses for chunk in chunks)
+        size = fit(self._buckets.decode, rows)
+        buffers, graph = self._decode[size, fit(self._contexts, max(each.end for each in chunks))]
+        self._tally.count("decode", size, rows)
+        buffers.fill_decode(chunks)
+        hidden: Tensor = graph((rows, size))
+        return hidden if rows == size else hidden[:rows]
 
-    def _run_prefill(self, chunk: Chunk, features: Features) -> Tensor:
-        count = len(chunk.token_ids)
-        size, context = fit(self._buckets.prefill, count), fit(self._contexts, chunk.end)
-        self._tally.count("prefill", size, count)
-        batch, additions = self._batch([chunk], 1, size, context), self._additions[:, :size]
-        for span in chunk.spans:
-            first, last = max(span.offset, chunk.start), min(span.end, chunk.end)
-            rows = slice(first - chunk.start, last - chunk.start)
-            batch.token_shares[rows] = 0
-            additions[:, rows] = features[span.digest][:, first - span.offset : last - span.offset]
-        hidden: Tensor = self._prefill[size, context](batch, *additions, filled=(count, size))
-        if chunk.spans:
-            additions[:, :count] = 0
-        return hidden
-
-    def _batch(self, chunks: list[Chunk], sequences: int, tokens: int, context: int) -> Batch:
-        page_size, rows = self._page_size, sequences * tokens
-        table_width = math.ceil(context / page_size)
-        token_ids = np.zeros((rows, 1), np.int32)
-        positions = np.zeros((rows, AXES), np.int32)
-        slots = np.full(rows, PADDING_PAGE * page_size, np.int32)
-        page_table = np.full((sequences, table_width), PADDING_PAGE, np.int32)
-        starts = np.zeros(sequences, np.int32)
-        for index, chunk in enumerate(chunks):
-            own = slice(index * tokens, index * tokens + len(chunk.token_ids))
-            pages = chunk.pages[:table_width]
-            page_table[index, : len(pages)] = pages
-            page, offset = np.divmod(np.arange(chunk.start, chunk.end), page_size)
-            slots[own] = page_table[index, page] * page_size + offset
-            token_ids[own, 0] = chunk.token_ids
-            positions[own] = chunk.positions
-            starts[index] = chunk.start
-        token_ids -= self._own_vocab.start
-        held = (token_ids >= 0) & (token_ids < self._own_vocab.length)
-        arrays = token_ids * held, held.astype(np.float32), positions, slots, page_table, starts
-        return Batch(*map(torch.from_numpy, arrays))
+    def _run_prefill(self, whole: Chunk, features: Features) -> Iterator[Tensor]:
+        for start, end in self._buckets.prefill_pieces(whole.start, whole.end):
+            chunk, count = whole.piece(start, end), end - start
+            size = fit(self._buckets.prefill, count)
+            buffers, graph = self._prefill[size, fit(self._contexts, end)]
+            self._tally.count("prefill", size, count)
+            buffers.fill_prefill(chunk)
+            for span in chunk.spans:
+                first, last = max(span.offset, start), min(span.end, end)
+                own = features[span.digest][:, first - span.offset : last - span.offset]
+                self._additions[:, first - start : last - start] = own
+            yield graph((count, size))[max(0, whole.end - len(whole.draws) - start) : count].clone()
+            if chunk.spans:
+                self._additions[:, :count] = 0

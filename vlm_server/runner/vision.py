@@ -1,12 +1,14 @@
 """Packs views into buckets and runs the tower's graphs over them."""
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from vlm_server.encoders import patches
+from vlm_server.encoders.geometry import Grid
 from vlm_server.encoders.tower import Patches, Tower
 from vlm_server.kernels.graph import Graph, Sliced, finished, stretched
 from vlm_server.kernels.memory import lazy_zeros
@@ -26,6 +28,15 @@ class VisionGraphs:
         self._tower = tower
         self._buckets, self._sizes = buckets, buckets.vision
         self._step_patches, self._costs = limits.step_patches, limits.costs
+        most = self._sizes[-1]
+        self._room = Patches(
+            values=lazy_zeros(most, tower.config.values_per_patch, dtype=torch.float32),
+            table_ids=lazy_zeros(most, 4, dtype=torch.int32),
+            table_shares=lazy_zeros(most, 4, dtype=torch.float32),
+            coordinates=lazy_zeros(most, 2, dtype=torch.int32),
+            bounds=lazy_zeros(most, 2, dtype=torch.int32),
+        )
+        self._places = lru_cache(1)(self._find_places)  # tiles and frames share their grid
         self._stages = {size: self._compile(size) for size in self._sizes}
 
     def encode(self, views: list[View]) -> dict[bytes, Tensor]:
@@ -50,10 +61,9 @@ class VisionGraphs:
         size = fit(self._sizes, rows)
         stages, filled, inputs = self._stages[size], (rows, size), self._inputs(pack, size)
         x, rotations = stages.embed(tower.stem, inputs, filled=filled)
-        merged, bounds = {}, inputs.bounds
-        del inputs
+        merged = {}
         for depth, block in enumerate(tower.blocks):
-            slices = stages.block.in_slices(block, x, rotations, bounds, filled=filled)
+            slices = stages.block.in_slices(block, x, rotations, inputs.bounds, filled=filled)
             x = yield from stretched(slices, depth / len(tower.blocks), 1 / len(tower.blocks))
             for index, names in enumerate(tower.config.mergers):
                 if names.after_block == depth:
@@ -61,38 +71,27 @@ class VisionGraphs:
         return [merged[index] for index in sorted(merged)]
 
     def _inputs(self, pack: list[View], size: int) -> Patches:
-        config = self._tower.config
-        inputs = self._blank(size)
-        first = 0
+        inputs, first = Patches(*(tensor[:size] for tensor in self._room)), 0
+        values, *others = (tensor.numpy() for tensor in inputs)
         for view in pack:
             last = first + view.grid.patches
-            arrays = (
-                patches.normalise(view.patches, config),
-                *patches.position_mix(view.grid, config.position_table_side),
-                patches.coordinates(view.grid),
-                np.array([first, last]),
-            )
-            for tensor, array in zip(inputs, arrays, strict=True):
-                tensor[first:last] = torch.from_numpy(array)
+            patches.normalise(view.patches, self._tower.config, values[first:last])
+            for room, array in zip(others, (*self._places(view.grid), [first, last]), strict=True):
+                room[first:last] = array
             first = last
-        inputs.bounds[first:] = torch.tensor([first, size])  # the padding is a view of its own
-        return inputs
+        others[-1][first:] = first, size  # the padding is a view of its own
+        return self._typed(inputs)
 
-    def _blank(self, size: int) -> Patches:
-        def zeros(width: int, dtype: torch.dtype) -> Tensor:
-            return lazy_zeros(size, width, dtype=dtype)
+    def _typed(self, inputs: Patches) -> Patches:
+        return inputs._replace(values=inputs.values.to(self._tower.ops.activation_dtype))
 
-        return Patches(
-            values=zeros(self._tower.config.values_per_patch, self._tower.ops.activation_dtype),
-            table_ids=zeros(4, torch.int32),
-            table_shares=zeros(4, torch.float32),
-            coordinates=zeros(2, torch.int32),
-            bounds=zeros(2, torch.int32),
-        )
+    def _find_places(self, grid: Grid) -> tuple[NDArray[Any], ...]:
+        side = self._tower.config.position_table_side
+        return *patches.position_mix(grid, side), patches.coordinates(grid)
 
     def _compile(self, size: int) -> Stages:
         tower, ops, config = self._tower, self._tower.ops, self._tower.config
-        inputs = self._blank(size)
+        inputs = self._typed(Patches(*(tensor[:size].to("meta") for tensor in self._room)))
         x = torch.empty(size, config.width, dtype=ops.activation_dtype, device="meta")
         rotations = torch.empty(size, config.width // config.heads, device="meta")
         return Stages(

@@ -1,5 +1,6 @@
 """The sizes that graphs are compiled for."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -61,7 +62,7 @@ class Buckets:
 
 def fit(sizes: tuple[int, ...], needed: int) -> int:
     """The smallest bucket that holds `needed`."""
-    return min(size for size in sizes if size >= needed)
+    return sizes[bisect.bisect_left(sizes, needed)]
 
 
 def fit_or_last(sizes: tuple[int, ...], needed: int) -> int:

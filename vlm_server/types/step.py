@@ -42,11 +42,8 @@ class Chunk(NamedTuple):
     pages: list[int]
     spans: list[Span]  # those that overlap it
     draws: list[Draw]  # for its last rows; usually none while more of the prompt follows
-    guesses: int = 0  # of its last tokens
-
-    @property
-    def is_decode(self) -> bool:
-        return len(self.token_ids) == 1 + self.guesses and not self.spans
+    is_decode: bool = False  # an answer's newest token, and any guesses at those after it
+    guesses: int = 0
 
     @property
     def end(self) -> int:
@@ -64,7 +61,7 @@ class StepPlan:
     evict: list[bytes] = field(default_factory=list)  # features to drop, by digest
     encode: list[View] = field(default_factory=list)  # begins a round, in place of any other
     encode_until: float = 0  # the share of the round to reach; at 1 its features are there
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)  # those to decode come first
 
     @property
     def tokens(self) -> int:

@@ -125,7 +125,9 @@ class Attention {
     for (long i = visible / LANES * LANES; i < groups * LANES; i += LANES)
       store(scores + i, first_lanes(visible - i) ? load(scores + i) : splat(-INFINITY));
     Floats highests = splat(-INFINITY), total = {}, scale = splat(scale_);
-    for (long i = 0; i < groups; i++) highests = max(highests, load(scores + i * LANES));
+    for (long i = 0; i < groups; i += 2)
+      highests = max(highests, max(load(scores + i * LANES),
+                                   load(scores + std::min(i + 1, groups - 1) * LANES)));
     float highest = std::max(row.highest, lane_max(highests) * scale_);
     for (long i = 0; i < groups; i++) {
       Floats weights = exp2(fma(load(scores + i * LANES), scale, splat(-highest)));

@@ -8,16 +8,21 @@ enum Activation : long { GELU, GELU_TANH, GATED_SILU };
 
 void project(Pool& pool, const auto& a, long rows, const Linear& layer, const float* residual,
              float* out) {
-  multiply(pool, a, rows, layer,
-           [=, width = layer.outputs](long row, long panel, Floats left, Floats right) {
-             auto put = [&](long column, Floats sums) {
-               long at = row * width + column;
-               if (residual) sums += load_first(residual + at, width - column);
-               store_first(out + at, width - column, sums);
-             };
-             put(panel * PANEL, left);
-             put(panel * PANEL + LANES, right);
-           });
+  multiply(
+      pool, a, rows, layer,
+      [=, width = layer.outputs](long row, long panel, Floats left, Floats right) {
+        auto put = [&](long column, Floats sums) {
+          long at = row * width + column;
+          if (residual) sums += load_first(residual + at, width - column);
+          store_first(out + at, width - column, sums);
+        };
+        put(panel * PANEL, left);
+        put(panel * PANEL + LANES, right);
+      },
+      [=, width = layer.outputs](long row, long panel) {
+        prefetch(out + row * width + panel * PANEL, PANEL * sizeof(float));
+        if (residual) prefetch(residual + row * width + panel * PANEL, PANEL * sizeof(float));
+      });
 }
 
 inline Floats times_sigmoid(Floats x, Floats of) { return x / (1 + exp2(of * -LOG2_E)); }
@@ -33,11 +38,14 @@ inline Floats gelu(Floats x, Activation kind) {
 // Calls put(row, index, values) with each of a row's `vectors` vectors of an MLP's hidden layer.
 void activate(Pool& pool, const auto& a, long rows, const Linear& up, Activation kind, long vectors,
               auto put) {
-  multiply(pool, a, rows, up, [=](long row, long panel, Floats left, Floats right) {
-    if (kind == GATED_SILU) return put(row, panel, times_sigmoid(left, left) * right);
-    put(row, 2 * panel, gelu(left, kind));
-    if (2 * panel + 1 < vectors) put(row, 2 * panel + 1, gelu(right, kind));
-  });
+  multiply(
+      pool, a, rows, up,
+      [=](long row, long panel, Floats left, Floats right) {
+        if (kind == GATED_SILU) return put(row, panel, times_sigmoid(left, left) * right);
+        put(row, 2 * panel, gelu(left, kind));
+        if (2 * panel + 1 < vectors) put(row, 2 * panel + 1, gelu(right, kind));
+      },
+      [](long, long) {});
 }
 
 // The rows that go into a layer and come out of it.

@@ -9,13 +9,15 @@ inline long even_height(long rows) {  // a low tile runs at half speed
   return ceil_div(rows, ceil_div(rows, TILE_ROWS));
 }
 
-// Calls put(index, values) for each vector of a row.
+// Calls put(index, values) for each vector of a row, and fetches the next row.
 inline void each_vector(const float* row, long width, const Norm& norm, auto put) {
-  if (!norm.weight)
-    for (long i = 0; i < width; i += LANES) put(i, load_first(row + i, width - i));
-  else
+  auto pass = [=](long i, Floats some) { prefetch(row + width + i, 1), put(i, some); };
+  if (norm.weight)
     for (long piece = 0; piece < width; piece += norm.width)
-      norm.apply(row + piece, [&](long i, Floats some) { put(piece + i, some); });
+      norm.apply(row + piece, [=](long i, Floats some) { pass(piece + i, some); });
+  else
+    for (long i = 0; i < width; i += LANES)
+      pass(i, width - i >= LANES ? load(row + i) : load_first(row + i, width - i));
 }
 
 inline Operands<> to_operands(Workshop& shop, const float* x, long rows, long width,
@@ -39,6 +41,7 @@ inline void spread(Floats& low, Floats& high) {
   Floats both[] = {low + high, low - high};
 #pragma GCC unroll 4
   for (int bit = 1; bit < LANES; bit *= 2)
+#pragma GCC unroll 2
     for (Floats& x : both)
       x = fma(x, LANE & bit ? splat(-1) : splat(1), __builtin_shuffle(x, LANE ^ bit));
   low = both[0], high = both[1];
@@ -71,11 +74,12 @@ inline ByteOperands to_bytes(Workshop& shop, const float* x, long rows, long wid
       highest = max(highest, max(max(pair[0], -pair[0]), max(pair[1], -pair[1])));
     }
     float scale = lane_max(highest) / 127;
-    Floats total = {}, shrink = splat(1 / scale), rounder = splat(3 << 22);
-    for (long i = 0; i < 2 * steps; i++) {
+    Floats shrink = splat(1 / scale), rounder = splat(3 << 22), total = {};
+    Twins* first = a.at(row);
+    for (size_t i = 0, end = 2 * steps; i < end; i++) {
       Floats whole = fma(values[i], shrink, rounder);  // the integer is in its lowest bits
       Bytes bytes = __builtin_convertvector(Ints(whole), Bytes);
-      std::memcpy(a.at(row) + i / 2 * TILE_ROWS * LANES + i % 2 * LANES / 2, &bytes, LANES);
+      std::memcpy(first + i / 2 * TILE_ROWS * LANES + i % 2 * LANES / 2, &bytes, LANES);
       total += whole - rounder;
     }
     a.rows[row] = {scale, 128 * int32_t(lane_sum(total))};

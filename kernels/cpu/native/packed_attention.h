@@ -26,22 +26,28 @@ struct PackedAttentionOp {
       return Group<>{keys, keys + groups * size};
     };
 
-    shop.pool.run(own_heads * groups, [&](long task) {
-      long head = first_head + task / groups, index = task % groups;
-      long tokens = std::min<long>(LANES, count - index * LANES);
-      Group<> group = group_at(head, index);
-      if (tokens < LANES) std::fill_n(group.values, size, 0);
-      for (long token = 0, row = first + index * LANES; token < tokens; token++, row++) {
-        float key[MAX_HEAD_DIM];
-        group.put(token, turned(row, heads + head, key), head_of(row, 2 * heads + head), head_dim);
-      }
+    shop.pool.run(groups, [&](long index) {
+      long tokens = std::min<long>(LANES, count - index * LANES), end = first_head + own_heads;
+      for (long head = first_head; tokens < LANES && head < end; head++)
+        std::fill_n(group_at(head, index).values, size, 0);
+      for (long token = 0, row = first + index * LANES; token < tokens; token++, row++)
+        for (long head = first_head; head < end; head++) {
+          float key[MAX_HEAD_DIM];
+          for (long third = 1; third < 3; third++)
+            prefetch(head_of(row + 1, third * heads + head), head_dim * sizeof(float));
+          group_at(head, index)
+              .put(token, turned(row, heads + head, key), head_of(row, 2 * heads + head), head_dim);
+        }
     });
 
     long parts = ceil_div(count, QUERIES_PER_TASK);
     shop.pool.run(own_heads * parts, [&](long task) {
       long head = first_head + task / parts, top = first + task % parts * QUERIES_PER_TASK;
       Attention attention(head_dim);
-      for (long row = top; row < std::min(first + count, top + QUERIES_PER_TASK); row++) {
+      long end = std::min(first + count, top + QUERIES_PER_TASK), bytes = head_dim * sizeof(float);
+      for (long row = top; row < end; row++) prefetch(head_of(row, head), bytes);
+      for (long row = top; row < end; row++) {
+        prefetch(out + (row * heads + head) * head_dim, bytes);
         float query[MAX_HEAD_DIM];
         attention.add_query(turned(row, head, query), count, out + (row * heads + head) * head_dim);
       }

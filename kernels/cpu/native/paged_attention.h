@@ -36,7 +36,11 @@ struct RotateAndCacheOp {
       for (long head = 0; slots[row] % LANES == 0 && head < cache.heads; head++)
         std::fill_n(cache.group<Stored>(slots[row], head).values, LANES * head_dim, Stored{});
 
-    shop.pool.run_rows(rows, 32, [&](long row) {
+    constexpr long FEW = 32;
+    // Rows of different sequences each wait for memory, and a prompt's rows share theirs.
+    shop.pool.run_rows(rows, rows <= FEW ? 1 : FEW, [&](long row) {
+      for (long head = 0; rows <= FEW && head < cache.heads; head++)
+        prefetch(cache.group<Stored>(slots[row], head).keys, LANES * head_dim * sizeof(Stored));
       const float* x = qkv + row * (query_heads + 2 * cache.heads) * head_dim;
       auto turn = [&](const float* head, const Norm& norm, float* out) {
         if (norm.weight) norm.apply(head, [&](long i, Floats some) { store(out + i, some); });

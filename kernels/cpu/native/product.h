@@ -20,7 +20,7 @@ struct Linear {
 };
 
 constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
-constexpr long STREAM_AHEAD_BYTES = 1 << 10;
+constexpr long STREAM_AHEAD_BYTES = 4 << 10;
 
 template <class Weight>
 struct Panel {
@@ -44,41 +44,62 @@ struct Panel {
       return values;
   }
 
-  void fetch(long step, long lead, long bytes) const {
-    prefetch((const char*)weights + lead + step * bytes, bytes);
+  void fetch_scales(unsigned long step) const {
     if (IS_INT8) prefetch(scales + (step * LANES / INT8_GROUP + 8) * PANEL, 1);
   }
 };
 
-template <class Weight>
-struct TwoPanels {
-  Panel<Weight> a, b;
+// For a lone tile, which reads each weight once. Its fetches are spread over the terms.
+template <class Weight, int COUNT>
+struct Streams {
+  Panel<Weight> panels[COUNT];
 
   auto operator()(long step) const {
-    a.fetch(step, STREAM_AHEAD_BYTES, a.STEP_BYTES),
-        b.fetch(step, STREAM_AHEAD_BYTES, b.STEP_BYTES);
-    return std::array{a.block(step, 0), a.block(step, 1), b.block(step, 0), b.block(step, 1)};
+    Blocks<2 * COUNT, decltype(panels[0].block(0, 0))> blocks;
+#pragma GCC unroll 4
+    for (int i = 0; i < 2 * COUNT; i++) blocks[i] = panels[i / 2].block(step, i % 2);
+    for (auto& panel : panels) panel.fetch_scales(step);
+    return blocks;
+  }
+
+  void fetch(long step, int term) const {
+    constexpr long TERM_BYTES = PANEL * sizeof(Weight);
+    if (term * TERM_BYTES % CACHE_LINE) return;
+    for (auto& panel : panels) {
+      const char* now = (const char*)panel.weights + (step * LANES + term) * TERM_BYTES;
+      prefetch(now + STREAM_AHEAD_BYTES, 2 * TERM_BYTES);
+    }
   }
 };
 
+// For one of a band's tiles, which fetch the next panel between them.
 template <class Weight>
-struct OnePanel {
+struct SharedPanel {
   Panel<Weight> panel;
-  long lead, fetch_bytes;  // in each step
+  const char* ahead;
+  long fetch_bytes;  // in each step
 
   auto operator()(long step) const {
-    panel.fetch(step, lead, fetch_bytes);
+    prefetch(ahead + step * fetch_bytes, fetch_bytes);
+    panel.fetch_scales(step);
     return std::array{panel.block(step, 0), panel.block(step, 1)};
   }
 };
 
-// Few rows wait on memory and on their own sums, so they take two panels at once.
+// Very few rows wait on their own sums as well as on memory, so they take two panels at once.
 template <class Weight>
 void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish) {
   long panels = layer.panels(), half = ceil_div(panels, 2);
+  if (rows > WIDE_TILE_ROWS)
+    return pool.run(panels, [&](long panel) {
+      Floats sums[TILE_ROWS][2];
+      Streams<Weight, 1> blocks{{{layer, panel}}};
+      multiply_tile(rows, a.values, a.steps, blocks, reinterpret_cast<float*>(sums), PANEL);
+      for (long row = 0; row < rows; row++) finish(row, panel, sums[row]);
+    });
   pool.run(half, [&](long panel) {
     long other = std::min(panel + half, panels - 1);
-    TwoPanels<Weight> blocks{{layer, panel}, {layer, other}};
+    Streams<Weight, 2> blocks{{{layer, panel}, {layer, other}}};
     Floats sums[WIDE_TILE_ROWS][4];
     multiply_tile(rows, a.values, a.steps, blocks, reinterpret_cast<float*>(sums), 2 * PANEL);
     for (long row = 0; row < rows; row++) {
@@ -90,30 +111,31 @@ void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, aut
 
 // A band of operands stays in the cache while the panels go by.
 template <class Weight>
-void multiply_many(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish) {
+void multiply_many(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish,
+                   auto expect) {
   long panels = layer.panels(), tiles = ceil_div(rows, a.height);
   long operand_bytes = a.size(rows, a.steps * LANES) * sizeof(*a.values);
   long bands = std::min(tiles, ceil_div(operand_bytes, OPERAND_BYTES_IN_L2));
   pool.run(bands * panels, [&](long task) {
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
-    // The band's tiles fetch the next panel between them. A lone tile looks less far ahead.
     constexpr long STEP_BYTES = Panel<Weight>::STEP_BYTES;
-    OnePanel<Weight> blocks{{layer, panel},
-                            count > 1 ? a.steps * STEP_BYTES : 2 * STREAM_AHEAD_BYTES,
-                            round_up(ceil_div(STEP_BYTES, count), CACHE_LINE)};
+    SharedPanel<Weight> blocks{{layer, panel},
+                               (const char*)Panel<Weight>(layer, panel + 1).weights,
+                               round_up(ceil_div(STEP_BYTES, count), CACHE_LINE)};
     for (long tile = first; tile < first + count; tile++) {
       long top = tile * a.height, height = std::min(a.height, rows - top);
       Floats sums[TILE_ROWS][2];
+      for (long row = 0; row < height; row++) expect(top + row, panel);
       multiply_tile(height, a.at(top), a.steps, blocks, reinterpret_cast<float*>(sums), PANEL);
       for (long row = 0; row < height; row++) finish(top + row, panel, sums[row]);
-      blocks.lead += a.steps * blocks.fetch_bytes;
+      blocks.ahead += a.steps * blocks.fetch_bytes;
     }
   });
 }
 
 template <class Weight>
-void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto put) {
+void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto put, auto expect) {
   auto finish = [=, bias = layer.bias, scales = layer.scales](long row, long panel, Floats* sums) {
     auto whole = [&](int half) {
       Floats x = a.restore(row, sums[half]);
@@ -122,16 +144,17 @@ void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto
     };
     put(row, panel, whole(0), whole(1));
   };
-  if (rows <= WIDE_TILE_ROWS) return multiply_few<Weight>(pool, a, rows, layer, finish);
-  multiply_many<Weight>(pool, a, rows, layer, finish);
+  if (rows <= TILE_ROWS) return multiply_few<Weight>(pool, a, rows, layer, finish);
+  multiply_many<Weight>(pool, a, rows, layer, finish, expect);
 }
 
 // Calls put(row, panel, left, right) with each row's two vectors of each panel of the result.
-void multiply(Pool& pool, const auto& a, long rows, const Linear& layer, auto put) {
+// A while before, it may call expect(row, panel), to fetch the memory that `put` will need.
+void multiply(Pool& pool, const auto& a, long rows, const Linear& layer, auto put, auto expect) {
   if constexpr (std::is_same_v<decltype(a.values), Twins*>)
-    multiply_as<Twins>(pool, a, rows, layer, put);
+    multiply_as<Twins>(pool, a, rows, layer, put, expect);
   else if (layer.format == INT8)
-    multiply_as<int8_t>(pool, a, rows, layer, put);
+    multiply_as<int8_t>(pool, a, rows, layer, put, expect);
   else
-    multiply_as<Bf16>(pool, a, rows, layer, put);
+    multiply_as<Bf16>(pool, a, rows, layer, put, expect);
 }

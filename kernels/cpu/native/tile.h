@@ -142,7 +142,12 @@ void multiply_rows(const Value* a, long steps, const Source& source, float* out,
   for (long step = 0; step < steps; step++, a += TILE_ROWS * LANES) {
     auto b = blocks_at(step);
 #pragma GCC unroll 8
-    for (int term = 0; term < LANES; term += 2) add_two_terms(sums, a, b, term);
+    for (int term = 0; term < LANES; term += 2) {
+      if constexpr (requires { blocks_at.fetch(step, term); }) {
+        blocks_at.fetch(step, term);
+      }
+      add_two_terms(sums, a, b, term);
+    }
   }
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++)
@@ -164,9 +169,8 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
   by_rows[rows - 1](a, steps, source, out, stride);
 }
 
-constexpr long CACHE_LINE = 64;
-
+// As assembly, because GCC drops a call of any function that does nothing but prefetch.
 inline void prefetch(const void* first, long bytes) {
   for (long byte = 0; byte < bytes; byte += CACHE_LINE)
-    _mm_prefetch(static_cast<const char*>(first) + byte, _MM_HINT_T0);
+    asm volatile("prefetcht0 %a0" ::"p"(static_cast<const char*>(first) + byte));
 }

@@ -20,6 +20,7 @@ using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bytes = int8_t __attribute__((vector_size(LANES)));
 using Bf16 = uint16_t;
 
+constexpr long CACHE_LINE = 64;
 constexpr float LOG2_E = 1.44269504f;
 
 constexpr long ceil_div(long count, long step) { return (count + step - 1) / step; }

@@ -1,0 +1,69 @@
+"""The decoder's inputs for one bucket, kept from step to step."""
+
+import math
+
+import numpy as np
+import torch
+
+from vlm_server.kernels.shard import Cut
+from vlm_server.text_decoder.decoder import Batch
+from vlm_server.text_decoder.positions import AXES
+from vlm_server.types.step import PADDING_PAGE, Chunk
+
+
+class BatchBuffers:
+    """`batch` shares its memory with the arrays. Padding rows write to the padding page."""
+
+    def __init__(
+        self, sequences: int, tokens: int, context: int, page_size: int, vocab: Cut
+    ) -> None:
+        self._page_size, self._vocab, rows = page_size, vocab, sequences * tokens
+        self._ids = np.zeros((rows, 1), np.int32)
+        self._shares = np.zeros((rows, 1), np.float32)
+        self._positions = np.zeros((rows, AXES), np.int32)
+        self._slots = np.full(rows, PADDING_PAGE * page_size, np.int32)
+        self._pages = np.full((sequences, math.ceil(context / page_size)), PADDING_PAGE, np.int32)
+        self._starts = np.zeros(sequences, np.int32)
+        arrays = self._ids, self._shares, self._positions, self._slots, self._pages, self._starts
+        self.batch = Batch(*map(torch.from_numpy, arrays))
+        self._rows = 0
+
+    def fill_prefill(self, chunk: Chunk) -> None:
+        count = len(chunk.token_ids)
+        ids = chunk.token_ids - self._vocab.start
+        held = (ids >= 0) & (ids < self._vocab.length)
+        self._ids[:count, 0], self._shares[:count, 0] = ids * held, held
+        for span in chunk.spans:
+            self._shares[max(0, span.offset - chunk.start) : span.end - chunk.start] = 0
+        self._positions[:count] = chunk.positions
+        self._place(0, chunk.pages, chunk.start)
+        page, offset = np.divmod(np.arange(chunk.start, chunk.end), self._page_size)
+        self._slots[:count] = self._pages[0, page] * self._page_size + offset
+        self._pad_from(count)
+
+    def fill_decode(self, chunks: list[Chunk]) -> None:
+        """A guess takes a row, as if it were another sequence's token."""
+        row = 0
+        for chunk in chunks:
+            self._positions[row : row + 1 + chunk.guesses] = chunk.positions
+            for index, token_id in enumerate(chunk.token_ids.tolist(), chunk.start):
+                held = 0 <= token_id - self._vocab.start < self._vocab.length
+                self._ids[row, 0], self._shares[row, 0] = (
+                    (token_id - self._vocab.start) * held,
+                    held,
+                )
+                page, offset = divmod(index, self._page_size)
+                self._slots[row] = chunk.pages[page] * self._page_size + offset
+                self._place(row, chunk.pages, index)
+                row += 1
+        self._pad_from(row)
+
+    def _place(self, sequence: int, pages: list[int], start: int) -> None:
+        """Entries beyond its pages stay as they were, since attention masks them."""
+        pages = pages[: self._pages.shape[1]]
+        self._pages[sequence, : len(pages)], self._starts[sequence] = pages, start
+
+    def _pad_from(self, row: int) -> None:
+        if row < self._rows:
+            self._slots[row : self._rows] = PADDING_PAGE * self._page_size
+        self._rows = row
