@@ -14,6 +14,7 @@ from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import RECORD_WORDS, Library
 from vlm_server.kernels.cpu.recording import Recording, Symbol, address_of, word
 from vlm_server.kernels.graph import Bound, Graph, Sliced, leaves, map_leaves
+from vlm_server.kernels.memory import HUGE_PAGE, lazy_zeros
 
 FIRST_FIELD = 2  # after the kernel's address and its rows
 ROWS_PER_SLICE = 1024
@@ -113,7 +114,12 @@ class NativeGraph(Graph):
 
 
 def _allocate(symbol: Symbol | None) -> Tensor | None:
-    return None if symbol is None else torch.empty(symbol.shape, dtype=symbol.dtype)
+    if symbol is None:
+        return None
+    if symbol.recording.sizes[symbol.buffer] < HUGE_PAGE:
+        return torch.empty(symbol.shape, dtype=symbol.dtype)
+    # On the heap, these would leave hundreds of megabytes of holes.
+    return lazy_zeros(*symbol.shape, dtype=symbol.dtype, huge_pages=True)
 
 
 def _real_rows(filled: tuple[int, int]) -> Callable[[Symbol, int], Tensor]:

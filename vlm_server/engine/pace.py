@@ -9,8 +9,10 @@ from vlm_server.settings.limits import Limits
 
 Kind = Literal["encode", "prefill"]
 
-# Answers pause for this many decode steps, and a prompt loses one part in as many to them.
-DECODE_STEPS_PER_SLICE = 12
+# Answers pause for this many decode steps, and a prompt loses one part in as many to them. With more
+# prompts waiting, more people pay for each decode step, so the slices grow.
+DECODE_STEPS_PER_SLICE = 10
+MOST_GROWTH = 3
 REMEMBERED_STEPS = 256
 FADE = 0.8  # of what earlier steps say about the price of work
 
@@ -24,9 +26,10 @@ class Pace:
         self._decode_seconds: deque[float] = deque(maxlen=REMEMBERED_STEPS)
         self._history: dict[Kind, tuple[float, float]] = {}  # seconds, and multiply-adds
         self._planned: dict[Kind, float] = {}  # multiply-adds
-        self._began = 0.0
+        self._began = self._growth = 0.0
 
-    def begin_step(self) -> None:
+    def begin_step(self, prompts: int) -> None:
+        self._growth = min(math.sqrt(prompts), MOST_GROWTH)
         self._began, self._planned = self._clock() if self._clock else 0, {}
 
     def room(self, kind: Kind) -> float:
@@ -35,7 +38,7 @@ class Pace:
             return math.inf
         seconds = self._full_step * self._price("prefill")
         if self._history and self._decode_seconds:
-            seconds = DECODE_STEPS_PER_SLICE * self._decode_step()
+            seconds = DECODE_STEPS_PER_SLICE * self._growth * self._decode_step()
         return (seconds - self._planned_seconds()) / self._price(kind)
 
     def spend(self, kind: Kind, work: float) -> None:

@@ -24,9 +24,12 @@ from vlm_server.runner.runner import Runner
 from vlm_server.runner.tally import Tally
 from vlm_server.settings.logs import log_to_stderr
 from vlm_server.types.errors import StartError
-from vlm_server.types.request import Sampled
+from vlm_server.types.request import Progress, Sampled
 from vlm_server.types.stats import Report, Stats
 from vlm_server.types.step import StepPlan
+
+# Waking the front end costs a quick step a tenth of its time, and no screen shows tokens faster.
+REPORT_SECONDS = 0.02
 
 log = logging.getLogger("vlm_server.engine")
 
@@ -87,13 +90,19 @@ def describe(deployment: Deployment, runner: Runner) -> None:
 def serve(link: socket.socket, engine: Engine, tally: Tally, grammars: Grammars) -> None:
     scheduler = engine.scheduler
     arrivals = Arrivals(link, scheduler, grammars)
+    news: list[Progress] = []
+    reported_at = 0.0
     while True:
         arrivals.apply(wait=not scheduler.has_work)
-        progress = engine.step() if scheduler.has_work else []
+        news += engine.step() if scheduler.has_work else []
+        can_wait = scheduler.only_answers and not any(n.is_first or n.finish_reason for n in news)
+        if can_wait and time.monotonic() < reported_at + REPORT_SECONDS:
+            continue
         running, waiting = len(scheduler.running), len(scheduler.waiting)
         totals = {**scheduler.totals, **tally.seconds}
         stats = Stats(running, waiting, len(scheduler.pool.holders), totals, tally.buckets)
-        link.sendall(wire.frame(Report(progress, stats, list(scheduler.lacking_pixels))))
+        link.sendall(wire.frame(Report(news, stats, list(scheduler.lacking_pixels))))
+        news, reported_at = [], time.monotonic()
 
 
 def exit_with_front_end(link: socket.socket) -> None:

@@ -34,6 +34,10 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.running or self.waiting)
 
+    @property
+    def only_answers(self) -> bool:
+        return bool(self.running) and all(each.is_answering for each in self.running.values())
+
     def add(self, request: Request, grammar: Grammar | None = None) -> None:
         self.waiting[request.id] = Sequence(request, grammar)
 
@@ -50,12 +54,13 @@ class Scheduler:
             self.pool.release(sequence)
 
     def schedule(self) -> StepPlan:
-        self._pace.begin_step()
         self._make_room()
         self._admit()
         plan = StepPlan()
+        prompts = [each for each in self.running.values() if not each.is_answering]
+        self._pace.begin_step(len(prompts))
         self._plan_answers(plan, [each for each in self.running.values() if each.is_answering])
-        self._plan_prompts(plan, [each for each in self.running.values() if not each.is_answering])
+        self._plan_prompts(plan, prompts)
         plan.evict = self._encoding.trim(in_use={span.digest for _, span in self._spans_ahead()})
         return plan
 
@@ -68,7 +73,7 @@ class Scheduler:
             self.pool.publish(sequence, chunk.start)
             if chunk.guesses:
                 self.totals.update(draft_tokens=chunk.guesses, accepted_tokens=len(own) - 1)
-            if own and sequence.length == sequence.prompt_length + 1:
+            if own and own[0].is_first:
                 asked = sequence.prompt_length * self.limits.prefix_caching
                 self.totals.update(
                     prefix_cache_queries=asked, prefix_cache_hits=own[0].cached_tokens

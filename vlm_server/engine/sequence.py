@@ -99,9 +99,9 @@ class Sequence:
         self._tokens[self.length] = sampled.token_id
         self.first_unread, self.length = self.length, self.length + 1
         scored, self._scored_prompt = tuple(self._scored_prompt), []
-        ending = self._ending(sampled.token_id)
+        ending, is_first = self._ending(sampled.token_id), self.length == self.prompt_length + 1
         return Progress(
-            self.request.id, sampled, self.cached_tokens, ending, self.admitted_at, scored
+            self.request.id, sampled, self.cached_tokens, ending, self.admitted_at, scored, is_first
         )
 
     def _draw(self, index: int) -> Draw:

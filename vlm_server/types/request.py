@@ -90,3 +90,4 @@ class Progress(NamedTuple):
     finish_reason: FinishReason | None
     admitted_at: float = 0  # on the monotonic clock, which processes share
     scored_prompt: tuple[Sampled, ...] = ()  # with the first token, if asked for: all but token 0
+    is_first: bool = False
