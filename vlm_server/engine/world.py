@@ -17,7 +17,7 @@ from vlm_server.types.errors import EngineError, StartError
 
 # -P: nothing in the current folder may shadow a module.
 COMMAND = [sys.executable, "-P", "-m", "vlm_server.engine.process"]
-# The collectives' buffers would otherwise stay behind as holes in glibc's heap, rank by rank.
+# Pixels and the collectives' buffers would otherwise stay behind as holes in glibc's heap.
 LEAN_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(4 << 20)}
 # torch's threads would spin for milliseconds, and starve one another on a busy machine.
 BRIEF_SPINS = {"GOMP_SPINCOUNT": "3000"}
@@ -28,9 +28,6 @@ class World:
         """The ranks load the model while the caller goes on."""
         self.links: list[socket.socket] = []
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._environment = (
-            BRIEF_SPINS | (LEAN_HEAP if deployment.mesh.world > 1 else {}) | os.environ
-        )
         with contextlib.ExitStack() as theirs:
             meeting = theirs.enter_context(tempfile.TemporaryFile()).fileno()
             pairs = [
@@ -78,7 +75,7 @@ class World:
         process = subprocess.Popen(
             [*COMMAND, str(len(self._processes)), *map(str, files)],
             pass_fds=files,
-            env=self._environment,
+            env=BRIEF_SPINS | LEAN_HEAP | os.environ,
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the front end, which then ends the ranks
         )
