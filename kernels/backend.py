@@ -69,7 +69,7 @@ class Backend(ABC):
     """Activations are [rows, width], with padding rows last. Indices are int32."""
 
     name: str
-    dtype: torch.dtype  # of weights and the KV cache
+    dtype: torch.dtype  # of weights that are not rounded
     activation_dtype: torch.dtype
     pads_context: bool  # whether attention's cost follows the page table's width
     has_own_threads = False

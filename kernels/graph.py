@@ -48,14 +48,6 @@ def stretched(work: Sliced[Result], before: float, share: float) -> Sliced[Resul
         return cast(Result, end.value)
 
 
-def finished(work: Sliced[Result]) -> Result:
-    try:
-        while True:
-            next(work)
-    except StopIteration as end:
-        return cast(Result, end.value)
-
-
 def leaves(tree: Any) -> list[Any]:
     """Whatever is not a tuple in a nest of tuples."""
     if not isinstance(tree, tuple):

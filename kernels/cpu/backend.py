@@ -19,7 +19,7 @@ from vlm_server.kernels.backend import (
 )
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import Library
-from vlm_server.kernels.cpu.packing import Layout, Packer
+from vlm_server.kernels.cpu.packing import Format, Packer
 from vlm_server.kernels.cpu.recording import blank, record
 from vlm_server.kernels.cpu.replay import NativeGraph
 from vlm_server.kernels.graph import Graph
@@ -152,7 +152,7 @@ class CpuBackend(Backend):
 
 
 def _work(layer: Linear) -> int:
-    return layer.inputs * layer.outputs // (2 if layer.layout == Layout.TWINS else 1)
+    return layer.inputs * layer.outputs // (2 if layer.layout == Format.TWINS else 1)
 
 
 def _cache(cache: Tensor) -> tuple[Any, ...]:

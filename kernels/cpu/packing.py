@@ -15,10 +15,12 @@ CACHE_LINE = 64
 SPREAD = 32  # inputs that are mixed before they are rounded: see native/operands.h
 
 
-class Layout(IntEnum):
+class Format(IntEnum):
+    """As in native/product.h."""
+
     BF16 = 0
     INT8 = 1
-    TWINS = 2
+    TWINS = 2  # bytes in pairs, for activations that are rounded to bytes too
 
 
 class Packer:
@@ -31,7 +33,7 @@ class Packer:
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, rounding: Rounding) -> Linear:
         outputs, inputs = weight.shape
         layout, units, scales = self._units(weight, rounding)
-        per_step = self._lanes if layout == Layout.INT8 else self._lanes // 2
+        per_step = self._lanes if layout == Format.INT8 else self._lanes // 2
         blocks = self._panels(units, gated).unflatten(3, (-1, per_step))
         blocks = self._kept(blocks.permute(0, 3, 1, 4, 2))  # [panel, step, half, unit, column]
         if scales is not None:
@@ -40,17 +42,17 @@ class Packer:
             bias = self._panels(bias.float()[:, None], gated).flatten().clone()
         return Linear(blocks, bias, inputs, outputs, scales, layout)
 
-    def _units(self, weight: Tensor, rounding: Rounding) -> tuple[Layout, Tensor, Tensor | None]:
+    def _units(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor, Tensor | None]:
         """A unit is what one lane takes in at once."""
         if rounding == "weights":
             integers, scales = to_int8(weight)
-            return Layout.INT8, integers.flatten(1), scales
+            return Format.INT8, integers.flatten(1), scales
         if rounding == "both" and self._multiplies_bytes:
             whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
             integers, scales = to_int8(weight, whole_row, _spread)
-            return Layout.TWINS, (integers.flatten(1) ^ -128).view(torch.int32), scales
+            return Format.TWINS, (integers.flatten(1) ^ -128).view(torch.int32), scales
         pairs = _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32)
-        return Layout.BF16, pairs, None
+        return Format.BF16, pairs, None
 
     def _panels(self, rows: Tensor, gated: bool) -> Tensor:
         """[panel, half, column, ...]. A gate shares its panel with the values that it gates."""
@@ -71,7 +73,7 @@ def _spread(rows: Tensor) -> Tensor:
     hadamard = torch.ones(1, 1)
     while len(hadamard) < SPREAD:
         hadamard = torch.kron(torch.tensor([[0.5, 0.5], [0.5, -0.5]]), hadamard)
-    return (rows.view(-1, SPREAD) @ hadamard).view(rows.shape)
+    return (rows.reshape(-1, SPREAD) @ hadamard).view(rows.shape)
 
 
 def _padded(x: Tensor, dim: int, multiple: int) -> Tensor:

@@ -1,110 +1,16 @@
-"""The scheduler against a model whose every token depends on all that its pages hold."""
+"""What the scheduler computes, reuses and gives back."""
 
 import random
-import zlib
 from collections import Counter
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
-from vlm_server.encoders.geometry import Grid
+from toy_model import Model, make_request, right_answer
 from vlm_server.engine.core import Engine
 from vlm_server.settings.limits import Costs, Limits
-from vlm_server.text_decoder.positions import text_positions
-from vlm_server.types.request import Pixels, Prompt, Request, Sampled, Span
-from vlm_server.types.sampling import SamplingParams
+from vlm_server.types.request import Pixels, Sampled
 from vlm_server.types.step import PADDING_PAGE
-
-PLACEHOLDER, STOP, VOCAB = 99, 0, 23
-
-
-def meaning(token_id, index, spans):
-    """What a real model would embed: an image's row, or else the token."""
-    for span in spans:
-        if span.offset <= index < span.end:
-            return span.digest, index - span.offset
-    return int(token_id)
-
-
-def next_token(meanings):
-    """Often one of a few, so that guesses have a chance."""
-    number = zlib.crc32(repr(meanings).encode())
-    return number % VOCAB if number % 7 < 3 else 1
-
-
-def right_answer(request):
-    prompt, answer = request.prompt, []
-    meanings = [meaning(token, n, prompt.spans) for n, token in enumerate(prompt.token_ids)]
-    while len(answer) < request.max_tokens and STOP not in answer:
-        answer.append(next_token(meanings + answer))
-    return answer
-
-
-class Model:
-    """Its clock counts a decode step as 1, and the rest as `costs` says."""
-
-    def __init__(self, limits):
-        self.limits, self.slots, self.features, self.plans = limits, {}, set(), []
-        self.round, self.done, self.now = [], 0, 0
-
-    def engine(self, paced=False):
-        return Engine(self.limits, self.run, (lambda: self.now) if paced else None)
-
-    def run(self, plan):
-        limits = self.limits
-        self.plans.append(plan)
-        assert len(plan.chunks) <= limits.sequences
-        assert plan.tokens <= limits.step_tokens
-        assert sum(len(c.token_ids) for c in plan.chunks if c.is_decode) <= limits.decode_rows
-        self._encode(plan)
-        for digest in plan.evict:
-            self.features.remove(digest)
-        self.now += any(chunk.is_decode for chunk in plan.chunks)
-        for chunk in plan.chunks:
-            assert chunk.draws or limits.chunked_prefill
-            assert {span.digest for span in chunk.spans} <= self.features
-            self.now += 0 if chunk.is_decode else limits.costs.of_tokens(chunk.start, chunk.end)
-            for index, token in enumerate(chunk.token_ids, chunk.start):
-                self.slots[self._slot(chunk, index)] = meaning(token, index, chunk.spans)
-        return [
-            [
-                Sampled(next_token([self.slots[self._slot(chunk, n)] for n in range(last + 1)]))
-                for last in range(chunk.end - len(chunk.draws), chunk.end)
-            ]
-            for chunk in plan.chunks
-        ]
-
-    def _encode(self, plan):
-        limits = self.limits
-        if limits.chunked_prefill and len(plan.encode) > limits.encoders:
-            assert sum(v.grid.patches for v in plan.encode) <= limits.encoders * limits.step_patches
-        if plan.encode:
-            self.round, self.done = plan.encode, 0
-            assert self.features.isdisjoint(view.digest for view in plan.encode)
-        if plan.encode_until:
-            assert self.done < plan.encode_until <= 1
-            work = sum(limits.costs.of_view(view.grid.patches) for view in self.round)
-            self.now += work * (plan.encode_until - self.done)
-            self.done = plan.encode_until
-            self.features |= {view.digest for view in self.round if self.done == 1}
-
-    def _slot(self, chunk, index):
-        return chunk.pages[index // self.limits.page_size], index % self.limits.page_size
-
-
-def make_request(request_id, pieces, max_tokens=3, salt=b""):
-    """A piece is a token id, or an image's digest, whose length is its count of tokens."""
-    ids, spans = [], []
-    for piece in pieces:
-        if isinstance(piece, bytes):
-            spans.append(Span(len(ids), Grid(2, 2 * len(piece), 2), piece))
-        ids += [PLACEHOLDER] * len(piece) if isinstance(piece, bytes) else [piece]
-    pixels = {span.digest: np.empty(0) for span in spans}
-    prompt = Prompt(
-        np.array(ids, np.int32), text_positions(0, len(ids)), tuple(spans), salt, pixels
-    )
-    return Request(request_id, prompt, SamplingParams(), max_tokens, frozenset([STOP]))
 
 
 def random_limits(dice):
@@ -233,51 +139,3 @@ def test_requests_that_come_together_share_their_opening():
     while engine.scheduler.has_work:
         engine.step()
     assert sum(plan.tokens for plan in model.plans) == 40 + 4 * 4
-
-
-class Stream:
-    """An engine that has been writing an endless answer for a while, and met a photo before."""
-
-    PHOTO_WORK = 20 * (40 * 4 + 40)
-
-    def __init__(self):
-        costs = Costs(token=1, patch=1)
-        limits = Limits(2000, sequences=8, step_tokens=100, page_size=8, pages=999, costs=costs)
-        self.model = Model(limits)
-        self.engine = self.model.engine(paced=True)
-        self.engine.scheduler.add(replace(make_request(0, [1], 1900), stop_token_ids=frozenset()))
-        self.wait_for(1, self.photo(100))
-
-    def photo(self, first):
-        return [bytes([n]) * 40 for n in range(first, first + 20)]
-
-    def wait_for(self, request_id, pieces):
-        """The time to its first token, and the longest step meanwhile."""
-        self.engine.scheduler.add(make_request(request_id, pieces, max_tokens=1))
-        times = [self.model.now]
-        while True:
-            ids = [progress.request_id for progress in self.engine.step()]
-            times.append(self.model.now)
-            assert 0 in ids
-            if request_id in ids:
-                return times[-1] - times[0], max(np.diff(times))
-
-
-def test_an_answer_pauses_only_briefly_for_a_photo_which_is_not_starved():
-    stream = Stream()
-    stream.engine.step()
-    wait, pause = stream.wait_for(2, stream.photo(0))
-    assert pause < 15
-    assert wait < 1.15 * Stream.PHOTO_WORK
-
-
-def test_short_requests_overtake_a_photo_but_cannot_hold_it_up_for_ever():
-    stream = Stream()
-    stream.engine.step()
-    stream.engine.scheduler.add(make_request(2, stream.photo(0), max_tokens=1))
-    began, number = stream.model.now, 2
-    while number == 2 or 2 in stream.engine.scheduler.running:
-        number += 1
-        wait, _ = stream.wait_for(number, [number + 100] * 30)
-        assert wait < 100
-    assert stream.model.now - began < 3 * Stream.PHOTO_WORK

@@ -6,7 +6,7 @@ import torch
 
 import oracle
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, TEXT, picture, user
-from rig import GREEDY, Prompts, Rig, kv_bytes, views
+from rig import GREEDY, Prompts, Rig, finished, kv_bytes, views
 from vlm_server.text_decoder import decoder, positions
 from vlm_server.types.sampling import SamplingParams
 
@@ -41,7 +41,7 @@ def test_qwen_positions(qwen):
 def test_vision_features(model):
     rig, given = Rig(model, dtype="float32"), oracle.inputs(model, MANY_IMAGES)
     all_views = views(rig.prompts.build(MANY_IMAGES))
-    features = rig.runner.vision.encode(all_views)
+    features = finished(rig.runner.vision.encode(all_views))
     ours = list(torch.cat([features[view.digest] for view in all_views], 1))
     if "image_grid_thw" in given:
         out = oracle.model(model).model.visual(given["pixel_values"], given["image_grid_thw"])

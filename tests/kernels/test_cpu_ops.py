@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from rig import finished
 from vlm_server.kernels.backend import Mlp, Norm, Rotary
 from vlm_server.kernels.cpu.backend import CpuBackend
-from vlm_server.kernels.cpu.packing import Layout
-from vlm_server.kernels.graph import finished
+from vlm_server.kernels.cpu.packing import Format
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 FP8 = torch.float8_e4m3fn
@@ -102,7 +102,7 @@ def test_a_product_of_bytes_withstands_an_outlier(backends, rows, inputs):
     x[:, 3] += 30
     given[0][:, 3] = 0
     layers = [ops.pack_linear(*given, rounding="both") for ops in backends]
-    if layers[0].layout != Layout.TWINS:
+    if layers[0].layout != Format.TWINS:
         pytest.skip("these kernels do not multiply bytes")
     ours, right = (
         ops.compile(ops.linear, x, layer)(x, layer)

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from chats import data_url, picture, saved, turn, user
-from rig import Prompts, Rig, views
+from rig import Prompts, Rig, finished, views
 from vlm_server.settings.settings import ProcessorOptions
 from vlm_server.types.errors import RequestError
 
@@ -103,7 +103,7 @@ def test_counted_tokens_are_the_encoders_rows_for_any_size_and_budget(request, f
             min_pixels=least, max_pixels=most, do_image_splitting=dice.random() < 0.5
         )
         prompt = rig.prompts.build([user(picture(*size))], media_options=options)
-        features = rig.runner.vision.encode(views(prompt))
+        features = finished(rig.runner.vision.encode(views(prompt)))
         rows = sum(features[span.digest].shape[1] for span in prompt.spans)
         placeholders = (prompt.token_ids == prompt.token_ids[prompt.spans[0].offset]).sum()
         assert rows == placeholders == prompt.image_tokens

@@ -48,6 +48,18 @@ def test_widths_that_the_degrees_do_not_divide(tmp_path, dtype):
     assert worst_gap(model, BATCH[:3], dtype=dtype, **degrees) < TOLERANCES[dtype]
 
 
+def test_rounding_and_guesses_on_two_ranks_give_what_they_do_on_one(tmp_path):
+    model = write_qwen(tmp_path, vision={"intermediate_size": 127})
+    trades = {"quantization": "int8", "speculative_config": {"num_speculative_tokens": 3}}
+    chosen = []
+    for degree in 1, 2:
+        degrees = {"tensor_parallel_size": degree, "vision_tensor_parallel_size": degree}
+        with LLM(model, max_model_len=1024, kv_cache_dtype="fp8", **trades, **degrees) as llm:
+            (output,) = llm.chat(CHATS["one image"], GREEDY, use_tqdm=False)
+        chosen.append(oracle.tokens_of(output)[0].logprobs[0][1])
+    assert chosen[1] == pytest.approx(chosen[0], abs=TOLERANCES["bfloat16"])
+
+
 def test_the_tutorials_launch_line_with_its_big_buckets(tmp_path):
     model = write_qwen(tmp_path / "model", thinking=True, text={"max_position_embeddings": 32768})
     config = nxdi(2, 32768, 16384, text={"batch_size": 2, "tkg_batch_size": 2})

@@ -88,3 +88,11 @@ class Rig:
 def kv_bytes(model, tokens, dtype="bfloat16"):
     values = deploy(model).architecture.decoder.kv_values_per_token(1)
     return tokens * values * {"bfloat16": 2, "float32": 4}[dtype]
+
+
+def finished(slices):
+    try:
+        while True:
+            next(slices)
+    except StopIteration as end:
+        return end.value

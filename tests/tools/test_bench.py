@@ -22,7 +22,7 @@ from vlm_server.api.cli.main import main
 from vlm_server.families.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.client import Reply
-from vlm_server.tools.bench.costs import Costs
+from vlm_server.tools.bench.costs import Demands
 from vlm_server.tools.bench.shares import Ideal
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 20, "completion_tokens": 6}}
@@ -46,7 +46,7 @@ def counts(result):
 
 
 def costs_of(model, image_size=None, **settings):
-    return Costs.of(Deployment.resolve(Settings(model=model, **settings)), image_size)
+    return Demands.of(Deployment.resolve(Settings(model=model, **settings)), image_size)
 
 
 @contextlib.contextmanager

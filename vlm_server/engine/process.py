@@ -94,11 +94,13 @@ def serve(link: socket.socket, engine: Engine, tally: Tally, grammars: Grammars)
     reported_at = 0.0
     while True:
         arrivals.apply(wait=not scheduler.has_work)
-        news += engine.step() if scheduler.has_work else []
+        if scheduler.has_work and (scheduler.only_answers or not news):  # none waits on a prompt
+            news += engine.step()
         can_wait = scheduler.only_answers and not any(n.is_first or n.finish_reason for n in news)
         if can_wait and time.monotonic() < reported_at + REPORT_SECONDS:
             continue
-        running, waiting = len(scheduler.running), len(scheduler.waiting)
+        running = len(scheduler.running)
+        waiting = len(scheduler.waiting) + len(scheduler.lacking_pixels)
         totals = {**scheduler.totals, **tally.seconds}
         stats = Stats(running, waiting, len(scheduler.pool.holders), totals, tally.buckets)
         link.sendall(wire.frame(Report(news, stats, list(scheduler.lacking_pixels))))

@@ -36,7 +36,10 @@ class Scheduler:
 
     @property
     def only_answers(self) -> bool:
-        return bool(self.running) and all(each.is_answering for each in self.running.values())
+        """Whether the next step is sure to be quick."""
+        may_admit = self.waiting and len(self.running) < self.limits.sequences
+        answering = all(each.is_answering for each in self.running.values())
+        return bool(self.running) and answering and not may_admit
 
     def add(self, request: Request, grammar: Grammar | None = None) -> None:
         self.waiting[request.id] = Sequence(request, grammar)
@@ -58,14 +61,15 @@ class Scheduler:
         self._admit()
         plan = StepPlan()
         prompts = [each for each in self.running.values() if not each.is_answering]
-        self._pace.begin_step(len(prompts))
-        self._plan_answers(plan, [each for each in self.running.values() if each.is_answering])
+        answers = [each for each in self.running.values() if each.is_answering]
+        self._plan_answers(plan, answers, prompts_wait=bool(prompts))
+        self._pace.begin_step(plan.chunks, len(prompts))
         self._plan_prompts(plan, prompts)
         plan.evict = self._encoding.trim(in_use={span.digest for _, span in self._spans_ahead()})
         return plan
 
     def record(self, plan: StepPlan, results: list[list[Sampled]]) -> list[Progress]:
-        self._pace.end_step(decoded=any(chunk.is_decode for chunk in plan.chunks))
+        self._pace.end_step()
         news = []
         for chunk, sampled in zip(plan.chunks, results, strict=True):
             sequence = self.running[chunk.request_id]
@@ -102,9 +106,10 @@ class Scheduler:
                 return
             self.running[request_id] = self.waiting.pop(request_id)
 
-    def _plan_answers(self, plan: StepPlan, answers: list[Sequence]) -> None:
+    def _plan_answers(self, plan: StepPlan, answers: list[Sequence], prompts_wait: bool) -> None:
         limits = self.limits
-        spare_rows = min(limits.decode_rows, limits.step_tokens) - len(answers)
+        tokens = limits.step_tokens // 2 if prompts_wait else limits.step_tokens
+        spare_rows = min(limits.decode_rows, tokens) - len(answers)
         for sequence in answers[: limits.step_tokens]:
             most = min(limits.guesses, spare_rows, sequence.room_for_guesses)
             guessed = 0
@@ -115,7 +120,7 @@ class Scheduler:
             spare_rows -= guessed
 
     def _plan_prompts(self, plan: StepPlan, prompts: list[Sequence]) -> None:
-        """Much shorter ones go before the oldest, but never keep it out of two steps in a row."""
+        """Much shorter ones go before the oldest, which still gets half of every other step."""
         if not prompts:
             return
         oldest, order = prompts[0], prompts
@@ -123,10 +128,13 @@ class Scheduler:
             work = {sequence: self._work_left(sequence) for sequence in prompts}
             order = sorted(prompts, key=lambda each: min(work[each], work[oldest] / 2))
         self._may_overtake = False
+        all_tokens, all_room = self.limits.step_tokens - plan.tokens, self._pace.room("prefill")
         for sequence in order:
-            if plan.tokens == self.limits.step_tokens or self._pace.room("prefill") <= 0:
+            tokens, room = self.limits.step_tokens - plan.tokens, self._pace.room("prefill")
+            if not tokens or room <= 0:
                 return
-            self._may_overtake |= sequence is oldest
+            if sequence is oldest:
+                self._may_overtake = 2 * tokens >= all_tokens and 2 * room >= all_room
             if not self._advance(sequence, plan):
                 return
 
@@ -135,9 +143,7 @@ class Scheduler:
         limits = self.limits
         self.pool.catch_up(sequence)
         if not sequence.admitted_at:
-            sequence.admitted_at, views = time.monotonic(), len(sequence.request.prompt.spans)
-            hits = views - len(self._unencoded(sequence, sequence.length))
-            self.totals.update(mm_cache_queries=views, mm_cache_hits=hits)
+            self._note_first_turn(sequence)
         start = sequence.computed
         end = min(sequence.length, start + limits.step_tokens - plan.tokens)
         if end < sequence.length and not limits.chunked_prefill:
@@ -157,6 +163,11 @@ class Scheduler:
         for span in chunk.spans:
             self._encoding.use(span)
         return end == sequence.length
+
+    def _note_first_turn(self, sequence: Sequence) -> None:
+        sequence.admitted_at, views = time.monotonic(), len(sequence.request.prompt.spans)
+        hits = views - len(self._unencoded(sequence, sequence.length))
+        self.totals.update(mm_cache_queries=views, mm_cache_hits=hits)
 
     def _encode(self, plan: StepPlan, needed: list[View]) -> None:
         later = (

@@ -81,7 +81,7 @@ class Runner:
     def _encode(self, views: list[View]) -> Sliced[dict[bytes, Tensor]]:
         mesh = self._rank.mesh
         shares, own = _deal(views, mesh.encoders), mesh.encoder_of(self._rank.index)
-        encoded = {} if own is None else (yield from self.vision.encode_in_slices(shares[own]))
+        encoded = {} if own is None else (yield from self.vision.encode(shares[own]))
         yield 1  # the rest waits for the round's last step
         for encoder, share in enumerate(shares):
             patches = [view.grid.patches for view in share]

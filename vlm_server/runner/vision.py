@@ -10,7 +10,7 @@ from torch import Tensor
 from vlm_server.encoders import patches
 from vlm_server.encoders.geometry import Grid
 from vlm_server.encoders.tower import Patches, Tower
-from vlm_server.kernels.graph import Graph, Sliced, finished, stretched
+from vlm_server.kernels.graph import Graph, Sliced, stretched
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.settings.buckets import Buckets, fit
 from vlm_server.settings.limits import Limits
@@ -39,11 +39,8 @@ class VisionGraphs:
         self._places = lru_cache(1)(self._find_places)  # tiles and frames share their grid
         self._stages = {size: self._compile(size) for size in self._sizes}
 
-    def encode(self, views: list[View]) -> dict[bytes, Tensor]:
+    def encode(self, views: list[View]) -> Sliced[dict[bytes, Tensor]]:
         """Each view's features by its digest: [mergers, tokens, width]."""
-        return finished(self.encode_in_slices(views))
-
-    def encode_in_slices(self, views: list[View]) -> Sliced[dict[bytes, Tensor]]:
         features, done = {}, 0.0
         work = [self._costs.of_view(view.grid.patches) for view in views]
         for pack in self._buckets.packs([view.grid.patches for view in views], self._step_patches):

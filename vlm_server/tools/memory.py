@@ -9,7 +9,7 @@ from vlm_server.families.sizing import BYTES_PER_VALUE
 from vlm_server.text_decoder.config import DecoderConfig
 
 ACTIVATION_BYTES = 4
-INT8_WEIGHTS_PER_SCALE_BYTE = 16
+INT8_BYTES = 1 + 2 / 32  # 32 weights share a bfloat16 scale
 
 
 class RankMemory(NamedTuple):
@@ -27,9 +27,7 @@ def rank_memory(deployment: Deployment, rank: int) -> RankMemory:
         weights += _tower_weights(vision, mesh.vision) * BYTES_PER_VALUE[deployment.vision.dtype]
         passing = buckets.vision[-1] * _tower_values_per_patch(vision, mesh.vision)
     if mesh.has_decoder(rank):
-        own = _decoder_weights(decoder, mesh.text)
-        weights += own * BYTES_PER_VALUE[deployment.quantization or deployment.text.dtype]
-        weights += own // INT8_WEIGHTS_PER_SCALE_BYTE if deployment.quantization else 0
+        weights += int(_decoder_weights(decoder, mesh.text) * bytes_per_decoder_weight(deployment))
         slots = limits.pages * limits.page_size
         kv_cache = (
             slots * decoder.kv_values_per_token(mesh.text) * BYTES_PER_VALUE[deployment.kv_dtype]
@@ -40,6 +38,10 @@ def rank_memory(deployment: Deployment, rank: int) -> RankMemory:
         image_tokens = limits.encoder_cache_tokens + buckets.prefill[-1]
         lasting += image_tokens * decoder.width * len(vision.mergers) if vision else 0
     return RankMemory(weights, kv_cache, (lasting + passing) * ACTIVATION_BYTES)
+
+
+def bytes_per_decoder_weight(deployment: Deployment) -> float:
+    return INT8_BYTES if deployment.quantization else BYTES_PER_VALUE[deployment.text.dtype]
 
 
 def _attention_widths(config: DecoderConfig, degree: int) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from vlm_server.families.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.client import Client, Json, open_session
 from vlm_server.tools.bench.content import Author
-from vlm_server.tools.bench.costs import Costs
+from vlm_server.tools.bench.costs import Demands
 from vlm_server.tools.bench.server import serving
 from vlm_server.tools.bench.shares import Ideal
 from vlm_server.tools.bench.summary import summarise
@@ -39,7 +39,7 @@ def bench_url(job: Job, url: str, api_key: str | None, model: str | None) -> Jso
 
 
 def bench_model(job: Job, settings: Settings) -> Json:
-    costs = Costs.of(Deployment.resolve(settings), job.workload.image_size)
+    costs = Demands.of(Deployment.resolve(settings), job.workload.image_size)
     from vlm_server.kernels.cpu.ceilings import measure_ceilings  # imports torch
 
     given = settings.model_dump(mode="json", exclude_unset=True)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from statistics import median
 
 from vlm_server.tools.bench.client import Reply
-from vlm_server.tools.bench.costs import Costs
+from vlm_server.tools.bench.costs import Demands
 
 
 @dataclass(frozen=True)
 class Ideal:
-    costs: Costs
+    costs: Demands
     bytes_per_second: float
     operations_per_second: float
 

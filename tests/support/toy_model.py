@@ -1,0 +1,102 @@
+"""A model whose every token depends on all that its pages hold."""
+
+import zlib
+
+import numpy as np
+
+from vlm_server.encoders.geometry import Grid
+from vlm_server.engine.core import Engine
+from vlm_server.text_decoder.positions import text_positions
+from vlm_server.types.request import Prompt, Request, Sampled, Span
+from vlm_server.types.sampling import SamplingParams
+
+PLACEHOLDER, STOP, VOCAB = 99, 0, 23
+
+
+def meaning(token_id, index, spans):
+    """What a real model would embed: an image's row, or else the token."""
+    for span in spans:
+        if span.offset <= index < span.end:
+            return span.digest, index - span.offset
+    return int(token_id)
+
+
+def next_token(meanings):
+    """Often one of a few, so that guesses have a chance."""
+    number = zlib.crc32(repr(meanings).encode())
+    return number % VOCAB if number % 7 < 3 else 1
+
+
+def right_answer(request):
+    prompt, answer = request.prompt, []
+    meanings = [meaning(token, n, prompt.spans) for n, token in enumerate(prompt.token_ids)]
+    while len(answer) < request.max_tokens and STOP not in answer:
+        answer.append(next_token(meanings + answer))
+    return answer
+
+
+class Model:
+    """By its clock, decoding takes 1, plus `row_time` for each further row. The rest has costs."""
+
+    def __init__(self, limits, row_time=0):
+        self.limits, self.slots, self.features, self.plans = limits, {}, set(), []
+        self.round, self.done, self.now, self.row_time = [], 0, 0, row_time
+
+    def engine(self, paced=False):
+        return Engine(self.limits, self.run, (lambda: self.now) if paced else None)
+
+    def run(self, plan):
+        limits = self.limits
+        self.plans.append(plan)
+        assert len(plan.chunks) <= limits.sequences
+        assert plan.tokens <= limits.step_tokens
+        rows = sum(len(chunk.token_ids) for chunk in plan.chunks if chunk.is_decode)
+        assert rows <= limits.decode_rows
+        self._encode(plan)
+        for digest in plan.evict:
+            self.features.remove(digest)
+        self.now += rows and 1 + self.row_time * (rows - 1)
+        for chunk in plan.chunks:
+            assert chunk.draws or limits.chunked_prefill
+            assert {span.digest for span in chunk.spans} <= self.features
+            self.now += 0 if chunk.is_decode else limits.costs.of_tokens(chunk.start, chunk.end)
+            for index, token in enumerate(chunk.token_ids, chunk.start):
+                self.slots[self._slot(chunk, index)] = meaning(token, index, chunk.spans)
+        return [
+            [self._sample(chunk, last) for last in range(chunk.end - len(chunk.draws), chunk.end)]
+            for chunk in plan.chunks
+        ]
+
+    def _sample(self, chunk, last):
+        return Sampled(next_token([self.slots[self._slot(chunk, n)] for n in range(last + 1)]))
+
+    def _encode(self, plan):
+        limits = self.limits
+        if limits.chunked_prefill and len(plan.encode) > limits.encoders:
+            assert sum(v.grid.patches for v in plan.encode) <= limits.encoders * limits.step_patches
+        if plan.encode:
+            self.round, self.done = plan.encode, 0
+            assert self.features.isdisjoint(view.digest for view in plan.encode)
+        if plan.encode_until:
+            assert self.done < plan.encode_until <= 1
+            work = sum(limits.costs.of_view(view.grid.patches) for view in self.round)
+            self.now += work * (plan.encode_until - self.done)
+            self.done = plan.encode_until
+            self.features |= {view.digest for view in self.round if self.done == 1}
+
+    def _slot(self, chunk, index):
+        return chunk.pages[index // self.limits.page_size], index % self.limits.page_size
+
+
+def make_request(request_id, pieces, max_tokens=3, salt=b""):
+    """A piece is a token id, or an image's digest, whose length is its count of tokens."""
+    ids, spans = [], []
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            spans.append(Span(len(ids), Grid(2, 2 * len(piece), 2), piece))
+        ids += [PLACEHOLDER] * len(piece) if isinstance(piece, bytes) else [piece]
+    pixels = {span.digest: np.empty(0) for span in spans}
+    prompt = Prompt(
+        np.array(ids, np.int32), text_positions(0, len(ids)), tuple(spans), salt, pixels
+    )
+    return Request(request_id, prompt, SamplingParams(), max_tokens, frozenset([STOP]))
