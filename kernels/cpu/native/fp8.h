@@ -16,15 +16,16 @@ inline void narrow_to(Fp8& to, float x) {  // to the nearest, ties to even, and 
   to = Fp8(std::signbit(x) << 7 | ((size < FP8_LEAST_NORMAL ? small : normal) & 0x7f));
 }
 
-// `count` is a multiple of LANES.
+inline Halves lesser(Halves a, Halves b) { return a < b ? a : b; }
+
+// `count` is a multiple of 2 * LANES.
 inline void widen_all(const Fp8* from, long count, Bf16* to) {
-  using Halves = Bf16 __attribute__((vector_size(2 * LANES)));
-  for (long i = 0; i < count; i += LANES) {
-    Ints bytes = load_bytes(from + i);
-    Floats normal = Floats(((bytes & 0x7f) << 20) + FP8_EXPONENT_GAP);
-    Floats small = fma(normal, splat(2), splat(-FP8_LEAST_NORMAL));  // lower just where it is right
-    Ints bits = Ints(small < normal ? small : normal) | (bytes & INT32_MIN);
-    Halves halves = __builtin_convertvector(bits >> 16, Halves);
-    std::memcpy(to + i, &halves, sizeof halves);
+  for (long i = 0; i < count; i += 2 * LANES) {
+    Halves bytes = to_halves(from + i), size = bytes & 0x7f;
+    Halves normal = (size << 4) + (FP8_EXPONENT_GAP >> 16);
+    // Below the least normal, the values 1, 2-3 and 4-7 each lie on a line of their own.
+    Halves small = lesser(lesser((size << 7) + 0x3a80, (size << 6) + 0x3b00), (size << 5) + 0x3b80);
+    Halves bits = (lesser(small, normal) & (size != 0)) | (bytes & INT16_MIN);
+    std::memcpy(to + i, &bits, sizeof bits);
   }
 }

@@ -52,7 +52,7 @@ struct ByteOperands : Operands<Twins> {
   struct Row {
     float scale;
     int32_t excess;  // what its sums gain because the weights are stored with 128 added
-  }* rows;
+  } * rows;
 
   Floats restore(long row, Floats sums) const {
     return __builtin_convertvector(Ints(sums) - rows[row].excess, Floats) * rows[row].scale;

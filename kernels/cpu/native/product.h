@@ -47,6 +47,21 @@ struct Panel {
   void fetch_scales(unsigned long step) const {
     if (IS_INT8) prefetch(scales + (step * LANES / INT8_GROUP + 8) * PANEL, 1);
   }
+
+  // The blocks for many tiles, which share the cost of widening int8 into `room`.
+  auto shared(long steps, Operand* room) const {
+    if constexpr (IS_INT8) {
+      for (long i = 0; i < 2 * steps; i++) {
+        Int8Block narrow = block(i / 2, i % 2);
+        fetch_scales(i / 2);
+#pragma GCC unroll 8
+        for (int term = 0; term < LANES; term += 2) widen_two_terms(narrow, term, room + i * BLOCK);
+      }
+      return static_cast<const Operand*>(room);
+    } else {
+      return weights;
+    }
+  }
 };
 
 // For a lone tile, which reads each weight once. Its fetches are spread over the terms.
@@ -75,14 +90,13 @@ struct Streams {
 // For one of a band's tiles, which fetch the next panel between them.
 template <class Weight>
 struct SharedPanel {
-  Panel<Weight> panel;
+  const Weight* blocks;
   const char* ahead;
   long fetch_bytes;  // in each step
 
   auto operator()(long step) const {
     prefetch(ahead + step * fetch_bytes, fetch_bytes);
-    panel.fetch_scales(step);
-    return std::array{panel.block(step, 0), panel.block(step, 1)};
+    return std::array{blocks + 2 * step * BLOCK, blocks + (2 * step + 1) * BLOCK};
   }
 };
 
@@ -120,9 +134,10 @@ void multiply_many(Pool& pool, const auto& a, long rows, const Linear& layer, au
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
     constexpr long STEP_BYTES = Panel<Weight>::STEP_BYTES;
-    SharedPanel<Weight> blocks{{layer, panel},
-                               (const char*)Panel<Weight>(layer, panel + 1).weights,
-                               round_up(ceil_div(STEP_BYTES, count), CACHE_LINE)};
+    alignas(CACHE_LINE) Operand room[Panel<Weight>::IS_INT8 ? a.steps * 2 * BLOCK : 1];
+    SharedPanel blocks{Panel<Weight>(layer, panel).shared(a.steps, room),
+                       (const char*)Panel<Weight>(layer, panel + 1).weights,
+                       round_up(ceil_div(STEP_BYTES, count), CACHE_LINE)};
     for (long tile = first; tile < first + count; tile++) {
       long top = tile * a.height, height = std::min(a.height, rows - top);
       Floats sums[TILE_ROWS][2];

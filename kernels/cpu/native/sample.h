@@ -106,11 +106,12 @@ struct SampleOp {
                 -INFINITY);
     };
     reset();
-    float penalty = controls[row].repetition_penalty;
-    for (long id = 0; controls[row].has_penalties && id < vocab; id++) {
-      if (seen[row * vocab + id])
-        scores.values[id] = raw[id] > 0 ? raw[id] / penalty : raw[id] * penalty;
-      scores.values[id] += bias[row * vocab + id];
+    if (controls[row].has_penalties) {
+      if (float penalty = controls[row].repetition_penalty; penalty != 1)
+        for (long id = 0; id < vocab; id++)
+          if (seen[row * vocab + id])
+            scores.values[id] = raw[id] > 0 ? raw[id] / penalty : raw[id] * penalty;
+      for (long id = 0; id < vocab; id++) scores.values[id] += bias[row * vocab + id];
     }
     int32_t* chosen = ids + row * SAMPLE_COLUMNS;
     long forced = controls[row].forced_token;

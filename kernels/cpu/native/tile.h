@@ -79,6 +79,11 @@ inline __m512bh load_pair(Int8Block block, int first) {
   return __m512bh(low >> 16 | (high & 0xffff0000));
 }
 
+inline void widen_two_terms(Int8Block block, int first, Operand* to) {
+  __m512bh pair = load_pair(block, first);
+  std::memcpy(to + first * LANES, &pair, sizeof pair);
+}
+
 template <int ROWS, size_t N, class Block>
 inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Block> b,
                           int first) {
@@ -98,6 +103,11 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, B
 using Operand = float;
 
 inline void store_operands(Operand* to, Floats x) { store(to, x); }
+inline Floats load_term(const Operand* block, int term) { return load(block + term * LANES); }
+
+inline void widen_two_terms(Int8Block block, int first, Operand* to) {
+  for (int term : {first, first + 1}) store(to + term * LANES, load_term(block, term));
+}
 
 template <int ROWS, size_t N, class Block>
 inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Block> b,
@@ -165,7 +175,8 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
   constexpr size_t N = std::tuple_size_v<decltype(source(0))>;
   static constexpr auto by_rows = []<int... ROW>(std::integer_sequence<int, ROW...>) {
     return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
-  }(std::make_integer_sequence<int, N == 2 ? TILE_ROWS : WIDE_TILE_ROWS>());
+  }
+  (std::make_integer_sequence < int, N == 2 ? TILE_ROWS : WIDE_TILE_ROWS > ());
   by_rows[rows - 1](a, steps, source, out, stride);
 }
 

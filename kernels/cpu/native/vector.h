@@ -17,6 +17,7 @@ constexpr int LANES = 8;
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Halves = int16_t __attribute__((vector_size(4 * LANES)));
 using Bytes = int8_t __attribute__((vector_size(LANES)));
 using Bf16 = uint16_t;
 
@@ -59,6 +60,7 @@ inline void store_first(float* to, long n, Floats x) { _mm512_mask_storeu_ps(to,
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Ints load_bytes(const void* x) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(x))); }
+inline Halves to_halves(const void* x) { return Halves(_mm512_cvtepi8_epi16(load<__m256i>(x))); }
 inline float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
 inline float lane_max(Floats x) { return _mm512_reduce_max_ps(x); }
 inline Floats above_floor(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR); }
@@ -80,6 +82,7 @@ inline Floats load_first(const float* x, long n) { return _mm256_maskload_ps(x, 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Ints load_bytes(const void* x) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(x))); }
+inline Halves to_halves(const void* x) { return Halves(_mm256_cvtepi8_epi16(load<__m128i>(x))); }
 
 inline void store_first(float* to, long n, Floats x) {
   if (n >= LANES) return store(to, x);  // AMD's masked store is slow

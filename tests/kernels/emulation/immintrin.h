@@ -11,6 +11,7 @@
 using __m512 = float __attribute__((vector_size(64)));
 using __m512i = int32_t __attribute__((vector_size(64)));
 using __m512bh = uint16_t __attribute__((vector_size(64)));
+using __m256i = int8_t __attribute__((vector_size(32)));
 using __m256bh = uint16_t __attribute__((vector_size(32)));
 using __mmask16 = uint16_t;
 
@@ -68,6 +69,12 @@ inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
 }
 
 inline __m512i _mm512_cvtepi8_epi32(__m128i x) { BY_LANE(__m512i, ((const int8_t*)&x)[i]); }
+
+inline __m512i _mm512_cvtepi8_epi16(__m256i x) {
+  __m512bh out;
+  for (int i = 0; i < 32; i++) out[i] = x[i];
+  return __m512i(out);
+}
 
 inline __m512 add_byte_products(__m512 sums, __m512i unsigned_bytes, __m512i signed_bytes) {
   __m512i out = __m512i(sums);
