@@ -92,7 +92,7 @@ class Backend(ABC):
     def new_kv_cache(
         self, pages: int, heads: int, page_size: int, head_dim: int, dtype: torch.dtype
     ) -> Tensor:
-        """One layer's keys and values: [pages, 2, heads, page_size, head_dim]."""
+        """One layer's [at least pages, 2, heads, page_size, head_dim], in any order inside."""
 
     @abstractmethod
     def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:

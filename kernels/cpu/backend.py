@@ -27,6 +27,7 @@ from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.shard import Shard
 
 MAX_HEAD_DIM = 256
+SHELF_PAGES = 16
 
 
 class CpuBackend(Backend):
@@ -59,6 +60,7 @@ class CpuBackend(Backend):
         _require(head_dim <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
         self._require_whole_vectors(head_dim, "a decoder's head size")
         self._require_whole_vectors(page_size, "a page size")
+        pages += -pages % SHELF_PAGES
         return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=dtype, huge_pages=True)
 
     def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:

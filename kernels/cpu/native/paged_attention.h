@@ -5,15 +5,20 @@
 #include "norm.h"
 #include "workshop.h"
 
+// Within a shelf, a head's pages are neighbours. A whole page apart, they would compete for the
+// same few sets of the processor's caches.
+constexpr long SHELF_PAGES = 16;
+
 struct Cache {
-  void* values;  // [page][keys, values][head][page_size * head_dim]
+  void* values;  // [shelf][head][page][group][keys, values][LANES * head_dim]
   long heads, page_size, head_dim, is_fp8;
 
   template <class Stored>
   Group<Stored> group(long slot, long head) const {
     long page = slot / page_size, first = slot % page_size / LANES * LANES;
-    Stored* keys = (Stored*)values + ((2 * page * heads + head) * page_size + first) * head_dim;
-    return {keys, keys + heads * page_size * head_dim};
+    long place = (page / SHELF_PAGES * heads + head) * SHELF_PAGES + page % SHELF_PAGES;
+    Stored* keys = (Stored*)values + 2 * (place * page_size + first) * head_dim;
+    return {keys, keys + LANES * head_dim};
   }
 };
 
