@@ -1,6 +1,5 @@
 """On the native kernels a request's logprobs do not depend on how it was scheduled."""
 
-import time
 from dataclasses import replace
 
 import pytest
@@ -11,6 +10,16 @@ from vlm_server.types.sampling import SamplingParams
 
 SEEDED = SamplingParams(temperature=0.9, top_p=0.9, seed=7, logprobs=20, max_tokens=40)
 CROWD = [*CHATS.values(), *([user(picture(60, 40, n), "Go on. " * n)] for n in range(11))]
+
+
+def slow_encoders_time(plans):
+    """A step takes 1 and a round of encoding 100, so that rounds pause on any machine."""
+    now = done = 0
+    for plan in plans:
+        if plan.encode_until:
+            now += 100 * (plan.encode_until - (0 if plan.encode else done))
+            done = plan.encode_until
+    return now + len(plans)
 
 
 @pytest.mark.parametrize("family", ["qwen", "smolvlm"])
@@ -32,7 +41,7 @@ def test_alone_in_a_crowd_chunked_cached_or_preempted(request, family, variant):
     for tokens in (1, 7):
         assert rig(max_num_batched_tokens=tokens).answers(*CROWD[:3], sampling=SEEDED) == alone[:3]
 
-    paced = rig(clock=time.perf_counter)
+    paced = rig(clock=lambda: slow_encoders_time(paced.plans))
     assert paced.answers(*CROWD, sampling=SEEDED) == alone
     assert any(0 < plan.encode_until < 1 for plan in paced.plans)
 
