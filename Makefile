@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
-.PHONY: serve test test-slow test-clients fuzz lint
+.PHONY: serve test test-slow test-clients soak sanitize fuzz lint
 
 serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
@@ -15,6 +15,12 @@ test-slow: .venv/has-dev
 
 test-clients: .venv/has-dev .venv/clients/ready
 	.venv/clients/bin/pytest tests/clients $(ARGS)
+
+soak: .venv/has-dev
+	$(BIN)/python tests/soak/soak.py $(ARGS)
+
+sanitize: .venv/has-dev
+	$(BIN)/python tests/kernels/sanitize.py $(ARGS)
 
 fuzz: .venv/has-fuzz
 	$(BIN)/python tests/fuzz/requests_fuzzer.py $(ARGS)

@@ -17,6 +17,7 @@ INTERRUPTED, PIPE_CLOSED = 130, 141
 COMMANDS = {
     "serve": "Serve a model behind OpenAI's chat API.",
     "plan": "Show the ranks, memory and graphs that serving would use, from config files alone.",
+    "compile": "Compile every graph into the cache that serving on Trainium starts from.",
     "bench": "Measure the latency and throughput of a model, or of any OpenAI-compatible server.",
 }
 OWN_FLAGS = {"plan": plan.add_flags, "bench": bench.add_flags}

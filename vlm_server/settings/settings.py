@@ -107,7 +107,7 @@ class Settings(BaseSettings, Keys):
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on. 0 takes a free one."""
 
-    device: Literal["auto", "cpu"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "neuron"] = "auto"
     """Where the model runs."""
     dtype: DtypeOrAuto = "auto"
     """The type of the weights and KV cache. auto is bfloat16; float32 uses the reference ops."""
