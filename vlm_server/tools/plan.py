@@ -5,8 +5,8 @@ from typing import Any
 
 from vlm_server.families.deployment import Deployment
 from vlm_server.kernels.choice import choose_backend
-from vlm_server.settings.buckets import fit
 from vlm_server.settings.settings import Settings
+from vlm_server.tools.accounting import layout_cost
 from vlm_server.tools.memory import rank_memory
 from vlm_server.types.errors import StartError
 
@@ -58,29 +58,10 @@ def _rank(deployment: Deployment, rank: int) -> Json:
 
 
 def _image(deployment: Deployment, size: tuple[int, int]) -> Json:
-    """As if it came alone. Text around it, and other images, would share its buckets."""
-    limits, buckets = deployment.limits, deployment.buckets
     if (geometry := deployment.architecture.geometry) is None:
         raise StartError("this is a text model, and takes no images")
     try:
         layout = geometry.layout(*size)
     except ValueError as error:
         raise StartError(f"an image is refused: {error}") from None
-    patches, tokens = [grid.patches for grid in layout.grids], sum(g.tokens for g in layout.grids)
-    vision = [size for size, _ in buckets.vision_runs(patches, limits.step_patches)]
-    prefill = [
-        fit(buckets.prefill, end - start)
-        for first in range(0, tokens, limits.step_tokens)
-        for start, end in buckets.prefill_pieces(first, min(tokens, first + limits.step_tokens))
-    ]
-    return {
-        "size": size,
-        "resized": layout.size,
-        "views": len(patches),
-        "patches": sum(patches),
-        "tokens": tokens,
-        "vision_buckets": vision,
-        "vision_padding": 1 - sum(patches) / sum(vision),
-        "prefill_buckets": prefill,
-        "prefill_padding": 1 - tokens / sum(prefill),
-    }
+    return {"size": size} | layout_cost(deployment, layout)

@@ -1,0 +1,29 @@
+"""What a picture costs in patches, tokens and buckets."""
+
+from typing import Any
+
+from vlm_server.encoders.geometry import Layout
+from vlm_server.families.deployment import Deployment
+from vlm_server.settings.buckets import fit
+
+
+def layout_cost(deployment: Deployment, layout: Layout) -> dict[str, Any]:
+    """As if it came alone. Text around it, and other images, would share its buckets."""
+    limits, buckets = deployment.limits, deployment.buckets
+    patches, tokens = [grid.patches for grid in layout.grids], sum(g.tokens for g in layout.grids)
+    vision = [size for size, _ in buckets.vision_runs(patches, limits.step_patches)]
+    prefill = [
+        fit(buckets.prefill, end - start)
+        for first in range(0, tokens, limits.step_tokens)
+        for start, end in buckets.prefill_pieces(first, min(tokens, first + limits.step_tokens))
+    ]
+    return {
+        "resized": layout.size,
+        "views": len(patches),
+        "patches": sum(patches),
+        "tokens": tokens,
+        "vision_buckets": vision,
+        "vision_padding": 1 - sum(patches) / sum(vision),
+        "prefill_buckets": prefill,
+        "prefill_padding": 1 - tokens / sum(prefill),
+    }
