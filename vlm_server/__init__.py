@@ -3,12 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+__all__ = ["LLM", "AsyncClient", "AsyncLLM", "Client", "SamplingParams"]
+_HOMES = {
+    "AsyncClient": "api.client.asynchronous",
+    "AsyncLLM": "llm.offline",
+    "Client": "api.client.blocking",
+    "LLM": "llm.offline",
+    "SamplingParams": "types.sampling",
+}
+
 if TYPE_CHECKING:
+    from vlm_server.api.client.asynchronous import AsyncClient
+    from vlm_server.api.client.blocking import Client
     from vlm_server.llm.offline import LLM, AsyncLLM
     from vlm_server.types.sampling import SamplingParams
-
-__all__ = ["LLM", "AsyncLLM", "SamplingParams"]
-_HOMES = {"LLM": "llm.offline", "AsyncLLM": "llm.offline", "SamplingParams": "types.sampling"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,140 @@
+"""`AsyncClient`: `Client`, awaited. Files are read on threads, so the loop never waits for one."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Self, Unpack
+
+import openai
+
+from vlm_server.api.client.connection import DEFAULT_URL, DEFAULT_WAIT, Connection, Patience
+from vlm_server.api.client.exchange import Answer, Exchange, Options, Shape, held_to, parsed
+from vlm_server.api.client.media import Json, Medium
+
+
+class AsyncClient:
+    """Asks a running server about pictures, PDFs and clips. Calls made together are batched."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        model: str | None = None,
+        wait: float = DEFAULT_WAIT,
+        timeout: float | None = None,
+    ) -> None:
+        """The first call waits up to `wait` seconds for the server to start."""
+        connection = Connection(url, api_key, timeout)
+        http = openai.DefaultAsyncHttpxClient(trust_env=connection.trust_env)
+        self.openai = openai.AsyncOpenAI(**connection.openai_options, http_client=http)
+        self._root, self._wait, self._model = connection.root, wait, model
+        self._has_answered = False
+
+    async def ask(self, question: str, *media: Medium, **options: Unpack[Options]) -> Answer:
+        """The whole answer. A medium is a path, a URL, bytes, a binary file or a Pillow image."""
+        return await self.conversation().ask(question, *media, **options)
+
+    def stream(self, question: str, *media: Medium, **options: Unpack[Options]) -> "AsyncStream":
+        """The answer's text, piece by piece."""
+        return self.conversation().stream(question, *media, **options)
+
+    async def parse(
+        self, shape: type[Shape], question: str, *media: Medium, **options: Unpack[Options]
+    ) -> Shape:
+        """The answer as an instance of a pydantic model."""
+        return await self.conversation().parse(shape, question, *media, **options)
+
+    async def count_tokens(self, question: str, *media: Medium, **options: Unpack[Options]) -> int:
+        """The prompt's tokens, with those of its media. The model does not run."""
+        return await self.conversation().count_tokens(question, *media, **options)
+
+    def conversation(self, **options: Unpack[Options]) -> "AsyncConversation":
+        """Remembers its turns. These options hold for each of them."""
+        return AsyncConversation(self, options)
+
+    async def model_name(self) -> str:
+        """The given name, or else the server's first. Returns once the server has started."""
+        patience = Patience(self._root, self._wait)
+        while not (self._has_answered and self._model):
+            try:
+                served = await self.openai.with_options(max_retries=0).models.list()
+                self._model, self._has_answered = self._model or served.data[0].id, True
+            except (openai.APIConnectionError, openai.APIStatusError) as error:
+                await asyncio.sleep(patience.pause_after(error))
+        return self._model
+
+    async def close(self) -> None:
+        await self.openai.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _pieces(self, exchange: Exchange) -> AsyncGenerator[str]:
+        await asyncio.to_thread(exchange.read_media)
+        fields = exchange.streamed(await self.model_name())
+        async with await self.openai.chat.completions.create(stream=True, **fields) as chunks:
+            async for chunk in chunks:
+                if text := exchange.add(chunk):
+                    yield text
+        exchange.finish()
+
+    async def _count(self, exchange: Exchange) -> int:
+        await asyncio.to_thread(exchange.read_media)
+        body = {"model": await self.model_name()} | exchange.body
+        reply = await self.openai.post(f"{self._root}/tokenize", body=body, cast_to=Json)
+        return int(reply["count"])
+
+
+class AsyncConversation:
+    """The client's four ways to ask, each after the turns in `messages`."""
+
+    def __init__(self, client: AsyncClient, options: Options) -> None:
+        self.messages: list[Json] = []
+        self._client, self._options = client, options
+
+    async def ask(self, question: str, *media: Medium, **options: Unpack[Options]) -> Answer:
+        stream = self.stream(question, *media, **options)
+        async for _ in stream:
+            pass
+        return stream.answer
+
+    def stream(self, question: str, *media: Medium, **options: Unpack[Options]) -> "AsyncStream":
+        exchange = Exchange(question, media, self._options | options, self.messages)
+        return AsyncStream(exchange, self._client._pieces(exchange))
+
+    async def parse(
+        self, shape: type[Shape], question: str, *media: Medium, **options: Unpack[Options]
+    ) -> Shape:
+        held = held_to(shape, self._options | options)
+        return parsed(shape, await self.ask(question, *media, **held))
+
+    async def count_tokens(self, question: str, *media: Medium, **options: Unpack[Options]) -> int:
+        exchange = Exchange(question, media, self._options | options, self.messages)
+        return await self._client._count(exchange)
+
+
+class AsyncStream(AsyncIterator[str]):
+    """The request is sent when the first piece is asked for. Closing the stream cancels it."""
+
+    def __init__(self, exchange: Exchange, pieces: AsyncGenerator[str]) -> None:
+        self._exchange, self._pieces = exchange, pieces
+
+    @property
+    def answer(self) -> Answer:
+        """As far as it has come."""
+        return self._exchange.answer
+
+    async def close(self) -> None:
+        await self._pieces.aclose()
+
+    async def __anext__(self) -> str:
+        return await anext(self._pieces)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

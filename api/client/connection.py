@@ -1,0 +1,59 @@
+"""Where a server is, and how long to wait for it."""
+
+import logging
+import os
+import time
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+DEFAULT_WAIT = 300.0
+CONNECT_SECONDS = 5.0
+POLL_SECONDS = 0.25
+STARTING = (502, 503, 504)  # the first and last from a proxy
+
+log = logging.getLogger(__name__)
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
+        address = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
+            raise ValueError(f"the server's address must be such as {DEFAULT_URL}")
+        if address.username or address.query:  # messages show the address
+            raise ValueError("the server's address may hold no password or query; give an API key")
+        path = address.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+        self.root = f"{address.scheme}://{address.netloc}{path}"
+        # HTTP_PROXY is meant for the way out, and a proxy cannot reach our loopback.
+        self.trust_env = address.hostname not in ("localhost", "127.0.0.1", "0.0.0.0", "::1")
+        # Never None: openai would then send OPENAI_API_KEY to this server.
+        key = (api_key or os.environ.get("VLM_SERVER_API_KEY", "")).strip() or "none"
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError("the API key has a character that cannot go in a header")
+        self.openai_options: dict[str, Any] = {
+            "base_url": f"{self.root}/v1",
+            "api_key": key,
+            "timeout": openai.Timeout(timeout, connect=CONNECT_SECONDS),
+        }
+
+
+class Patience:
+    def __init__(self, root: str, seconds: float) -> None:
+        self._root, self._seconds = root, seconds
+        self._began = time.monotonic()
+        self._has_warned = False
+
+    def pause_after(self, error: openai.APIError) -> float:
+        """The seconds until the next try. Raises if there is to be none."""
+        if isinstance(error, openai.APIStatusError) and error.status_code not in STARTING:
+            raise error
+        cause = str(error.__cause__ or "") or error.message
+        if time.monotonic() - self._began >= self._seconds:
+            message = f"no server answered at {self._root} within {self._seconds:g} s: {cause}"
+            raise ConnectionError(message) from error
+        if not self._has_warned:
+            log.warning("Waiting up to %g s for a server at %s", self._seconds, self._root)
+            self._has_warned = True
+        return POLL_SECONDS

@@ -1,0 +1,111 @@
+"""A question and its answer: all that the two clients do apart from sending and receiving."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, TypedDict, TypeVar
+
+import openai
+from openai.types import CompletionUsage
+from openai.types.chat import ChatCompletionChunk
+from pydantic import BaseModel
+
+from vlm_server.api.client.media import Json, Medium, part
+from vlm_server.settings.keys import unknown
+
+Shape = TypeVar("Shape", bound=BaseModel)
+
+SENT_AS_THEY_ARE = ("max_tokens", "temperature", "top_p", "seed", "stop", "reasoning_effort")
+
+
+class Options(TypedDict, total=False):
+    system: str | None
+    detail: Literal["auto", "low", "high"] | None
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    seed: int | None
+    stop: str | list[str] | None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] | None
+    on_reasoning: Callable[[str], object] | None
+    extra_body: Json | None
+
+
+class Answer(str):
+    """The answer's text, with what else is known of it."""
+
+    reasoning: str = ""
+    finish_reason: str | None = None
+    usage: CompletionUsage | None = None
+
+
+class Exchange:
+    def __init__(
+        self, question: str, media: Sequence[Medium], options: Options, history: list[Json]
+    ) -> None:
+        """The exchange joins `history` once it is complete."""
+        if not isinstance(question, str):
+            raise TypeError("the question comes first, as a string, and the media after it")
+        if strange := options.keys() - Options.__optional_keys__:  # the server would ignore it
+            cause = unknown(min(strange), Options.__optional_keys__)
+            raise TypeError(f"the option {cause} (other fields go in extra_body)")
+        self._asked: Json = {"role": "user", "content": question}
+        self._media, self._options, self._history = media, options, history
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._finish_reason: str | None = None
+        self._usage: CompletionUsage | None = None
+
+        system = [{"role": "system", "content": text}] if (text := options.get("system")) else []
+        given = {name: options.get(name) for name in SENT_AS_THEY_ARE}
+        self.body: Json = (
+            {"messages": [*system, *history, self._asked]}
+            | {name: value for name, value in given.items() if value is not None}
+            | (options.get("extra_body") or {})
+        )
+
+    def read_media(self) -> None:
+        """The slow step, without which `body` holds only the question."""
+        if parts := [part(medium, self._options.get("detail")) for medium in self._media]:
+            self._asked["content"] = [*parts, {"type": "text", "text": self._asked["content"]}]
+
+    def streamed(self, model: str) -> Json:
+        """Keywords for openai's `create`. A stream times out on silence, never on its length."""
+        fields = self.body | {"stream": True, "stream_options": {"include_usage": True}}
+        return {"model": model, "messages": [], "extra_body": fields}
+
+    def add(self, chunk: ChatCompletionChunk) -> str:
+        """Gives the new text, if any."""
+        self._usage = chunk.usage or self._usage
+        if not chunk.choices or (choice := chunk.choices[0]).index:
+            return ""
+        self._finish_reason = choice.finish_reason or self._finish_reason
+        if reasoning := getattr(choice.delta, "reasoning", None):
+            self._reasoning.append(reasoning)
+            if report := self._options.get("on_reasoning"):
+                report(reasoning)
+        self._text.append(choice.delta.content or "")
+        return self._text[-1]
+
+    def finish(self) -> None:
+        if not self._finish_reason:
+            raise ConnectionError("the server ended the stream before the answer had ended")
+        self._history += [self._asked, {"role": "assistant", "content": "".join(self._text)}]
+
+    @property
+    def answer(self) -> Answer:
+        answer = Answer("".join(self._text))
+        answer.reasoning = "".join(self._reasoning)
+        answer.finish_reason, answer.usage = self._finish_reason, self._usage
+        return answer
+
+
+def held_to(shape: type[BaseModel], options: Options) -> Options:
+    # openai's strict form of the schema. Without it, a small model invents properties for ever.
+    schema = openai.pydantic_function_tool(shape)["function"]["parameters"]
+    form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    return options | {"extra_body": (options.get("extra_body") or {}) | {"response_format": form}}
+
+
+def parsed(shape: type[Shape], answer: Answer) -> Shape:
+    if answer.finish_reason == "length":
+        raise ValueError(f"the tokens ran out before the {shape.__name__} was complete")
+    return shape.model_validate_json(str(answer))

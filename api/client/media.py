@@ -1,0 +1,83 @@
+"""Turns whatever holds a picture, a PDF or a clip into a part of a message."""
+
+import base64
+import io
+import os
+import re
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import urlsplit
+
+from PIL.Image import Image
+
+Json = dict[str, Any]
+Medium = str | os.PathLike[str] | bytes | IO[bytes] | Image | Json
+
+MAX_BYTES = 190 << 20  # as base64, that is a request's limit
+URL = re.compile(r"https?://|file://|data:[^,]*,", re.IGNORECASE)
+CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
+PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+# By their first bytes. HEIC and AVIF share MP4's container, so they are tried before it.
+MEDIA_TYPES = {
+    "image/jpeg": rb"\xff\xd8",
+    "image/png": rb"\x89PNG",
+    "image/gif": rb"GIF8",
+    "image/webp": rb"RIFF....WEBP",
+    "image/avif": rb"....ftypavi[fs]",
+    "image/heic": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f[12])",
+    "video/mp4": rb"....(ftyp|moov|mdat|wide|free)",
+    "video/webm": rb"\x1a\x45\xdf\xa3",
+    "video/x-msvideo": rb"RIFF....AVI ",
+    "application/pdf": rb"%PDF",
+}
+
+
+def part(medium: Medium, detail: str | None = None) -> Json:
+    """The server reads a PDF wherever it reads an image, so only clips need a part of their own."""
+    if isinstance(medium, dict):
+        return medium
+    url = medium if isinstance(medium, str) and URL.match(medium) else _data_url(_bytes(medium))
+    if _is_clip(url):
+        return {"type": "video_url", "video_url": {"url": url}}
+    return {"type": "image_url", "image_url": {"url": url} | ({"detail": detail} if detail else {})}
+
+
+def _is_clip(url: str) -> bool:
+    if url.startswith("data:"):
+        return url.startswith("data:video/")
+    return urlsplit(url).path.lower().endswith(CLIP_SUFFIXES)
+
+
+def _bytes(medium: object) -> bytes:
+    if isinstance(medium, str | os.PathLike):
+        with Path(medium).expanduser().open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    if isinstance(medium, Image):
+        return _losslessly(medium)
+    data = medium.read(MAX_BYTES + 1) if hasattr(medium, "read") else medium
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(
+            "a medium is a path, a URL, bytes, a binary file or a Pillow image, each as an "
+            f"argument of its own, not {type(data).__name__}"
+        )
+    return bytes(data)
+
+
+def _losslessly(image: Image) -> bytes:
+    """With its orientation and colour profile, so that it is seen as its file would be."""
+    file = io.BytesIO()
+    kind = "PNG" if image.mode in PNG_MODES else "TIFF"
+    image.load()  # a TIFF or HEIC file turns itself upright now, and drops its orientation
+    image.save(file, kind, exif=image.info.get("exif") or b"", compress_level=1)
+    return file.getvalue()
+
+
+def _data_url(data: bytes) -> str:
+    if not data:
+        raise ValueError("the file is empty, or has been read to its end")
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"the file is larger than {MAX_BYTES >> 20} MiB")
+    known = (name for name, start in MEDIA_TYPES.items() if re.match(start, data, re.DOTALL))
+    return (
+        f"data:{next(known, 'application/octet-stream')};base64,{base64.b64encode(data).decode()}"
+    )
