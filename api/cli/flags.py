@@ -13,18 +13,39 @@ from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
 SHORT = {"tensor_parallel_size": ["-tp"]}
+# A group of the help runs from its first setting to the next group's, in the order of Settings.
+GROUPS = {
+    "model": "the model",
+    "host": "the server",
+    "device": "device and precision",
+    "tensor_parallel_size": "parallelism",
+    "max_model_len": "capacity and scheduling",
+    "vision_buckets": "buckets",
+    "limit_mm_per_prompt": "media",
+    "additional_config": "AWS Neuron",
+    "trust_remote_code": "taken so that vLLM's command lines work",
+}
+BRIEF = ("model", "api_key")
+IN_FULL = "Each setting is also a variable, as in VLM_SERVER_MAX_NUM_SEQS=8."
+IN_BRIEF = "The model also takes the settings that 'vlm-server serve --help' lists."
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="The same as --model.")
+def add_settings(parser: argparse.ArgumentParser, brief: bool) -> None:
+    """A brief help leaves most of them out."""
+    parser.epilog = IN_BRIEF if brief else IN_FULL
     parser.add_argument("--config", metavar="FILE", help="Settings in YAML. Flags win over it.")
     for name, field in Settings.model_fields.items():
-        shown = f" Default: {field.default}." if isinstance(field.default, str | int) else ""
+        if name in GROUPS and (name in BRIEF or not brief):
+            group = parser.add_argument_group(GROUPS[name])
+        shown = (
+            f" Default: {field.default}." if isinstance(field.default, str | float | int) else ""
+        )
+        about = f"{field.description}{shown}".replace("%", "%%")
         options: dict[str, Any] = {
             "default": argparse.SUPPRESS,
-            "help": f"{field.description}{shown}",
+            "help": argparse.SUPPRESS if brief and name not in BRIEF else about,
         }
-        parser.add_argument(flag(name), *SHORT.get(name, ()), **options | _form(name, field))
+        group.add_argument(flag(name), *SHORT.get(name, ()), **options | _form(name, field))
 
 
 def flag(name: str) -> str:
@@ -80,7 +101,7 @@ def _form(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"metavar": "{" + ",".join(get_args(field.annotation)) + "}"}
     if get_origin(field.annotation) is list or name.endswith("_buckets"):
         return {"nargs": "+", "metavar": "NAME" if str in kinds else "N"}
-    is_text = str in kinds or name.endswith(("dtype", "path"))
+    is_text = str in kinds or name.endswith(("dtype", "path", "file", "certs"))
     return {"metavar": name.rpartition("_")[2].upper() if is_text else "N"}
 
 

@@ -1,26 +1,37 @@
-"""The command line's entry point."""
+"""The command line's entry point. Imports wait until they are needed, so that --help is instant."""
 
 import argparse
 import importlib
 import os
 import sys
-from importlib.metadata import version
+from types import ModuleType
 from typing import NoReturn
 
-from vlm_server.api.cli import bench, flags, plan
-from vlm_server.settings.keys import unknown
-from vlm_server.settings.logs import log_to_stderr
-from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
-COMMANDS = {
-    "serve": "Serve a model behind OpenAI's chat API.",
-    "plan": "Show the ranks, memory and graphs that serving would use, from config files alone.",
-    "compile": "Compile every graph into the cache that serving on Trainium starts from.",
-    "bench": "Measure the latency and throughput of a model, or of any OpenAI-compatible server.",
+COMMANDS_BY_GROUP = {
+    "use a model": {
+        "serve": "Serve a model behind OpenAI's API, with a playground.",
+        "chat": "Ask about pictures, PDFs and clips, once or in a conversation.",
+        "batch": "Answer a folder of pictures, or OpenAI's batch JSONL.",
+    },
+    "prepare and measure": {
+        "plan": "Show the ranks, memory and graphs that serving would use.",
+        "compile": "Compile every graph into the cache that Trainium starts from.",
+        "bench": "Measure a model, or any OpenAI-compatible server.",
+    },
 }
-OWN_FLAGS = {"plan": plan.add_flags, "bench": bench.add_flags}
+COMMANDS = {name: about for group in COMMANDS_BY_GROUP.values() for name, about in group.items()}
+WITH_OWN_FLAGS = ("chat", "batch", "plan", "bench")  # the others' modules are slow to import
+WITHOUT_POSITIONAL_MODEL = ("chat", "batch")
+WITH_BRIEF_HELP = ("chat", "batch", "bench")
+EXAMPLES = """examples:
+  vlm-server serve Qwen/Qwen3-VL-2B-Instruct
+  vlm-server chat cat.jpg "What is this?"
+  vlm-server batch photos --prompt "Write a caption."
+
+'vlm-server COMMAND --help' lists a command's flags."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,10 +43,11 @@ class Parser(argparse.ArgumentParser):
 def main() -> None:
     try:
         arguments = parse(sys.argv[1:])
+        from vlm_server.api.cli.flags import read_settings
+        from vlm_server.settings.logs import log_to_stderr
+
         log_to_stderr()
-        # A command's imports are slow, and --help does not need them.
-        command = importlib.import_module(f"{__package__}.{arguments.command}")
-        command.run(flags.read_settings(arguments), arguments)
+        _module(arguments.command).run(read_settings(arguments), arguments)
         sys.stdout.flush()
     except StartError as error:
         sys.exit(f"vlm-server: {error}")
@@ -46,19 +58,57 @@ def main() -> None:
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    parser = Parser(prog="vlm-server", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=version("vlm-server"))
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, about in COMMANDS.items():
-        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        if name in OWN_FLAGS:
-            OWN_FLAGS[name](command)
-        flags.add_settings(command)
-    arguments, extra = parser.parse_known_args([flags.underscores_as_dashes(w) for w in words])
+    name = _command(words[0] if words else None)
+    from vlm_server.api.cli import flags
+    from vlm_server.settings.keys import unknown
+
+    parser = Parser(f"vlm-server {name}", description=COMMANDS[name], allow_abbrev=False)
+    parser.set_defaults(command=name, positional_model=None)
+    if name not in WITHOUT_POSITIONAL_MODEL:
+        parser.usage = "%(prog)s [MODEL] [flags]"
+        parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="As --model.")
+    if name in WITH_OWN_FLAGS:
+        _module(name).add_flags(parser)
+    flags.add_settings(parser, brief=name in WITH_BRIEF_HELP)
+    given = [flags.underscores_as_dashes(word) for word in words[1:]]
+    arguments, extra = parser.parse_known_intermixed_args(given)
+    if strange := [word for word in extra if word.startswith("-")]:
+        raise StartError(unknown(strange[0].partition("=")[0], parser._option_string_actions))
     if extra:
-        known = {*Settings.model_fields, *vars(arguments)} - {"command", "positional_model"}
-        raise StartError(unknown(extra[0].partition("=")[0], map(flags.flag, known)))
+        raise StartError(
+            f"{extra[0]!r} is one argument too many for: {parser.format_usage()[7:-1]}"
+        )
     return arguments
+
+
+def _command(word: str | None) -> str:
+    """The first word, if it names a command. Any other ends the program."""
+    if word in COMMANDS:
+        return word
+    if word == "--version":
+        from importlib.metadata import version
+
+        print(version("vlm-server"))
+    elif word in ("-h", "--help", "help"):
+        print(_overview())
+    else:
+        known = ", ".join(COMMANDS)
+        fault = _overview() if word is None else f"vlm-server: {word!r} is not one of {known}"
+        print(fault, file=sys.stderr)
+        sys.exit(2)
+    sys.exit()
+
+
+def _overview() -> str:
+    groups = (
+        "\n".join([f"{title}:", *(f"  {name:9}{about}" for name, about in commands.items())])
+        for title, commands in COMMANDS_BY_GROUP.items()
+    )
+    return "\n\n".join(["usage: vlm-server COMMAND [flags] | --version", *groups, EXAMPLES])
+
+
+def _module(command: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{command}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,101 @@
+"""Keeps a server busy with a batch's items, and tells their own faults from the server's."""
+
+import asyncio
+import itertools
+import random
+from collections.abc import AsyncIterator, Iterator
+from typing import NamedTuple
+
+import openai
+
+from vlm_server.api.client.asynchronous import AsyncClient
+from vlm_server.api.client.exchange import Exchange
+from vlm_server.tools.batch.inputs import Fault, Item, Json
+
+MAX_BYTES_UNDER_WAY = 256 << 20  # or one item, whatever its size
+# A 500 is among them, or an item that causes one would stop every run.
+ITEMS_OWN = (400, 404, 413, 422, 500)
+BUSY = (429, 503)  # with Retry-After
+TRIES = 3  # a second apart, after any other failure
+
+
+class Outcome(NamedTuple):
+    item: Item
+    response: Json | None
+    fault: Fault | None
+
+
+class Sender:
+    def __init__(self, client: AsyncClient, concurrency: int) -> None:
+        self._client, self._concurrency = client, concurrency
+        self._openai = client.openai.with_options(max_retries=0)
+
+    async def outcomes(self, items: Iterator[Item]) -> AsyncIterator[Outcome]:
+        """As they come. If the server fails, those under way may finish, and then it raises."""
+        sizes: dict[asyncio.Task[Outcome], int] = {}
+        item, failure = next(items, None), None
+        while sizes or (item and not failure):
+            while item and not failure and self._has_room(list(sizes.values()), item):
+                sizes[asyncio.create_task(self._outcome(item))] = item.size
+                item = next(items, None)
+            for task in (await asyncio.wait(sizes, return_when=asyncio.FIRST_COMPLETED))[0]:
+                del sizes[task]
+                if error := task.exception():
+                    failure = failure or error
+                else:
+                    yield task.result()
+        if failure:
+            raise failure
+
+    def _has_room(self, sizes: list[int], item: Item) -> bool:
+        fits = not sizes or sum(sizes) + item.size <= MAX_BYTES_UNDER_WAY
+        return fits and len(sizes) < self._concurrency
+
+    async def _outcome(self, item: Item) -> Outcome:
+        if item.fault:
+            return Outcome(item, None, item.fault)
+        try:
+            body = await asyncio.to_thread(_body, item)
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or str(error)
+            return Outcome(item, None, Fault("invalid_file", cause))
+        body = body | {"model": body.get("model") or await self._client.model_name()}
+        try:
+            reply = await self._post(item.route.removeprefix("/v1"), body)
+        except openai.APIStatusError as error:
+            if error.status_code not in ITEMS_OWN:
+                raise
+            details = error.body if isinstance(error.body, dict) else {"message": error.message}
+            fault = Fault(str(error.code or error.type or "error"), details.get("message") or "?")
+            return Outcome(item, _response(error.status_code, "", {"error": details}), fault)
+        return Outcome(item, _response(200, reply.get("id", ""), reply), None)
+
+    async def _post(self, route: str, body: Json) -> Json:
+        failures = itertools.count(1)
+        while True:
+            try:
+                return await self._openai.post(route, body=body, cast_to=Json)
+            except (openai.APIConnectionError, openai.APIStatusError) as error:
+                if isinstance(error, openai.APIStatusError):
+                    asked = error.response.headers.get("retry-after", "")
+                    if error.status_code in ITEMS_OWN:
+                        raise
+                    if error.status_code in BUSY and asked.isdecimal():
+                        await asyncio.sleep(int(asked) + random.random())  # not all at once
+                        continue
+                if next(failures) == TRIES:
+                    raise
+                await asyncio.sleep(1)
+
+
+def _body(item: Item) -> Json:
+    item.digest  # noqa: B018  # now, on this thread, and of the file as it is sent
+    if item.file is None:
+        return item.body
+    exchange = Exchange(item.body["prompt"], [item.file], item.body["options"], [])
+    exchange.read_media()
+    return exchange.body
+
+
+def _response(status: int, request_id: str, body: Json) -> Json:
+    return {"status_code": status, "request_id": request_id, "body": body}

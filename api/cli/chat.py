@@ -1,0 +1,175 @@
+"""vlm-server chat"""
+
+import argparse
+import importlib
+import io
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
+
+from vlm_server.api.cli import asking
+from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import StartError
+
+if TYPE_CHECKING:
+    from vlm_server.api.client.blocking import Conversation
+
+HELP = "/attach FILE ... adds to the next question, /new forgets all, /exit or Ctrl-D leaves."
+LINK = re.compile(r"(https?|file)://\S+|data:\S+", re.IGNORECASE)
+FILE_NAME = re.compile(r"\S+\.[a-z][a-z0-9]{2,3}", re.IGNORECASE)
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Attached(NamedTuple):
+    name: str
+    part: dict[str, Any]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [FILE ...] [QUESTION] [flags]"
+    about = "Paths or URLs, and a question in quotes. Without a question, it converses."
+    parser.add_argument("words", nargs="*", metavar="FILE, QUESTION", help=about)
+    asking.add_flags(parser, "the answers")
+
+
+def run(settings: Settings, arguments: argparse.Namespace) -> None:
+    asking.check(arguments)
+    from vlm_server.api.client.blocking import Client
+
+    names, question = _files_and_question(arguments.words)
+    files = _attached(names, arguments.detail)
+    with asking.server(settings, arguments) as keywords, Client(**keywords) as client:
+        with asking.failures_as_one_line():
+            model = client.model_name()
+        conversation = client.conversation(**asking.options(arguments))
+        if question is None:
+            _converse(conversation, model, files, arguments.detail)
+        else:
+            _answer(conversation, question, files)
+
+
+def _files_and_question(words: list[str]) -> tuple[list[str], str | None]:
+    files = [word for word in words if _is_file(word)]
+    others = [word for word in words if not _is_file(word)]
+    if len(others) > 1:
+        raise StartError(f"there is no file {others[0]!r}; if it begins the question, use quotes")
+    return files, others[0] if others else None
+
+
+def _is_file(word: str) -> bool:
+    # Path.exists raises on a long question.
+    return bool(os.path.exists(word) or LINK.fullmatch(word) or FILE_NAME.fullmatch(word))  # noqa: PTH110
+
+
+def _attached(names: list[str], detail: str | None) -> list[Attached]:
+    from vlm_server.api.client.media import part
+
+    files = []
+    for name in names:
+        try:
+            files.append(Attached(name[:200], part(name, detail)))
+        except (OSError, ValueError) as error:
+            raise StartError(f"{name}: {getattr(error, 'strerror', error)}") from None
+    return files
+
+
+def _answer(conversation: "Conversation", question: str, files: list[Attached]) -> None:
+    unended: TextIO | None = None  # where a line is open
+
+    def show(text: str, file: TextIO) -> None:
+        nonlocal unended
+        if file is not unended:
+            if not (text := text.lstrip() if text.isspace() else text.removeprefix(" ")):
+                return
+            end_line()
+        # A terminal would obey the escape codes in an answer.
+        print(CONTROLS.sub("", text) if file.isatty() else text, end="", file=file, flush=True)
+        unended = file
+
+    def end_line() -> None:
+        if unended:
+            print(file=unended, flush=True)
+
+    parts = (file.part for file in files)
+    stream = conversation.stream(question, *parts, on_reasoning=lambda text: show(text, sys.stderr))
+    try:
+        with asking.failures_as_one_line(), stream:
+            for text in stream:
+                show(text, sys.stdout)
+    except StartError as error:
+        place = rf"^messages\[\d+\]\.content\[({'|'.join(map(str, range(len(files)))) or '-'})\]"
+        raise StartError(re.sub(place, lambda at: files[int(at[1])].name, str(error))) from None
+    finally:
+        end_line()
+    if stream.answer.finish_reason == "length":
+        _tell("The answer was cut off at the token limit.")
+
+
+def _converse(
+    conversation: "Conversation", model: str, files: list[Attached], detail: str | None
+) -> None:
+    """At a terminal, a failure or Ctrl-C costs one turn. Fed by a script, it ends the program."""
+    at_terminal = sys.stdin.isatty()
+    if at_terminal:
+        _tell(f"Talking to {model}.\n{HELP}")
+    for line in _lines():
+        word, _, rest = line.partition(" ")
+        try:
+            if line == "/exit":
+                return
+            if line == "/new":
+                conversation.messages, files = [], []
+            elif word == "/attach":
+                files += _attached(_names(rest.strip()), detail)
+                _tell(f"With the next question: {', '.join(file.name for file in files)}")
+            elif re.fullmatch(r"/\w+", line):
+                _tell(HELP)
+            else:
+                _answer(conversation, line, files)
+                files = []
+        except StartError as error:
+            if not at_terminal:
+                raise
+            _tell(str(error))
+            files = [file for file in files if not str(error).startswith(f"{file.name}: ")]
+        except KeyboardInterrupt:
+            if not at_terminal:
+                raise
+            _tell("Stopped. The model will not remember this turn.")
+
+
+def _names(text: str) -> list[str]:
+    """One name as it is, or several as a shell has them, which is how a terminal drops files."""
+    if os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
+        return [text]
+    try:
+        return shlex.split(text) if text else []
+    except ValueError:
+        return [text]
+
+
+def _lines() -> Iterator[str]:
+    assert isinstance(sys.stdin, io.TextIOWrapper)
+    editable = sys.stdin.isatty() and sys.stdout.isatty()
+    if editable:
+        importlib.import_module("readline")  # gives input() arrow keys and a history
+    elif not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+    while True:
+        if sys.stdin.isatty() and not editable:  # input() would put its prompt among the answers
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            line = input("> " if editable else "").strip()
+        except EOFError:
+            if sys.stdin.isatty():
+                _tell("")
+            return
+        if line:
+            yield line
+
+
+def _tell(text: str) -> None:
+    print(text, file=sys.stderr)

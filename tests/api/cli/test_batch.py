@@ -1,0 +1,168 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from chats import document, picture, saved, user
+from commands import run_here
+from files import pdf
+from live import COMMAND, running, wait_for
+from relay import refusal, relaying
+from vlm_server.types.errors import StartError
+
+GREEDY = "--temperature", 0, "--max-tokens", 8
+OUTPUT = Path("in.results.jsonl")
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def request(name, url="/v1/chat/completions", **body):
+    usual = {"messages": [user(f"Question {name}")], "temperature": 0, "max_tokens": 8}
+    return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": usual | body})
+
+
+def write(*lines):
+    Path("in.jsonl").write_text("\n".join(lines))
+
+
+def records():
+    found = [json.loads(line) for line in OUTPUT.read_text().splitlines()]
+    assert all(list(record) == ["id", "custom_id", "response", "error"] for record in found)
+    by_id = {record["custom_id"]: record for record in found}
+    assert len(by_id) == len(found)
+    return by_id
+
+
+def outcomes():
+    return {
+        name: record["error"]["code"]
+        if record["error"]
+        else record["response"]["body"]["choices"][0]["message"]["content"]
+        for name, record in records().items()
+    }
+
+
+def answered(server):
+    name = "vllm:request_success_total"
+    return sum(server.metric(name, finished_reason=why) for why in ("stop", "length"))
+
+
+def test_a_folder_gives_a_record_for_each_file(server, capsys):
+    photo, pages = saved(picture(90, 60), "JPEG"), pdf("One", size=(90, 120))
+    files = {"A.JPG": photo, "été/b.pdf": pages, "cut.jpg": photo[:900], "empty.png": b""}
+    files |= {
+        os.fsdecode(b"caf\xe9.jpg"): photo,
+        "notes.txt": b"",
+        "._A.JPG": b"",
+        ".git/c.jpg": photo,
+    }
+    for name, data in files.items():
+        Path("in", name).parent.mkdir(exist_ok=True)
+        Path("in", name).write_bytes(data)
+    Path("in/gone.jpg").symlink_to("nowhere")
+    os.mkfifo("in/pipe.jpg")
+    run_here("batch", "in/", "--prompt", "What?", "--url", server.url, *GREEDY)
+    assert outcomes() == {
+        **dict.fromkeys(["A.JPG", r"caf\xe9.jpg"], server.text([user(photo, "What?")])),
+        "été/b.pdf": server.text([user(document(pages), "What?")]),
+        "cut.jpg": "invalid_request_error",
+        **dict.fromkeys(["empty.png", "gone.jpg", "pipe.jpg"], "invalid_file"),
+    }
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert all(text in err for text in ("in/notes.txt", "7/7", "3 answered, 4 failed"))
+
+    Path("in/cut.jpg").write_bytes(photo)
+    before = answered(server)
+    run_here("batch", "in", "--prompt", "What?", "--url", server.url, *GREEDY)
+    assert (outcomes()["cut.jpg"], answered(server)) == (outcomes()["A.JPG"], before + 1)
+    with pytest.raises(StartError, match=r"answers 'A.JPG' for another prompt"):
+        run_here("batch", "in", "--prompt", "Why?", "--url", server.url, *GREEDY)
+
+
+def test_each_route_is_answered_and_a_bad_line_costs_one_record(server):
+    write(
+        request("chat", stream=True),
+        request("text", "/v1/completions", prompt="Once"),
+        request("response", "/v1/responses", input="Hi", max_output_tokens=4),
+        request("hot", temperature=9),
+        request("elsewhere", model="other"),
+        request("cut")[:40],
+    )
+    run_here("batch", "in.jsonl", "--url", server.url)
+    replies = {name: record["response"] for name, record in records().items()}
+    assert replies.pop("<line 6>") is None
+    assert {name: (r["status_code"], r["body"].get("object")) for name, r in replies.items()} == {
+        "chat": (200, "chat.completion"),
+        "text": (200, "text_completion"),
+        "response": (200, "response"),
+        "hot": (400, None),
+        "elsewhere": (404, None),
+    }
+    assert records()["elsewhere"]["error"]["code"] == "model_not_found"
+    before = OUTPUT.read_bytes()
+    run_here("batch", "in.jsonl", "--url", server.url)
+    assert OUTPUT.read_bytes() == before
+
+
+def test_killed_halfway_it_resumes_with_nothing_lost_or_done_twice(qwen, server):
+    names = [str(number) for number in range(60)]
+    write("not json", *(request(name, max_tokens=60, ignore_eos=True) for name in names))
+    words = [COMMAND, "batch", "in.jsonl", "--model", qwen, "--max-num-seqs", "2"]
+    process = psutil.Popen(words, stderr=subprocess.DEVNULL)
+    try:
+        wait_for(lambda: OUTPUT.exists() and OUTPUT.read_bytes().count(b"\n") >= 20, 120)
+        ranks = process.children(recursive=True)
+    finally:
+        process.kill()
+        process.wait()
+    wait_for(lambda: not any(map(running, ranks)), 30)
+    kept, before = OUTPUT.read_bytes(), answered(server)
+    assert ranks
+    assert kept.count(b"\n") < 61
+
+    run_here("batch", "in.jsonl", "--url", server.url)
+    assert sorted(records()) == sorted(["<line 1>", *names])
+    assert OUTPUT.read_bytes().startswith(kept)
+    assert answered(server) - before == 61 - kept.count(b"\n")
+
+
+def test_a_busy_server_is_waited_for_and_a_lost_one_fails_no_item(server):
+    write(*map(request, "abcd"))
+    with relaying(server) as relay:
+        words = "batch", "in.jsonl", "--url", relay.url, "--max-concurrency", 1
+        busy, stopped = refusal(503, Retry_After="0"), refusal(503)
+        relay.replies["POST"] += [busy, busy, busy, None, refusal(500), stopped, stopped, stopped]
+        with pytest.raises(StartError, match="refused with 503"):
+            run_here(*words)
+        assert {name: bool(r["error"]) for name, r in records().items()} == {"a": False, "b": True}
+        run_here(*words, "--retry-errors")
+    assert outcomes() == {name: server.text([user(f"Question {name}")]) for name in "abcd"}
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["missing"], "not a folder or a regular file"),
+        (["."], "needs a --prompt"),
+        ([".", "--prompt", "?"], "holds no picture"),
+        (["in.jsonl", "--max-tokens", 3], "--max-tokens is for a folder"),
+        (["in.jsonl", "--output", "in.jsonl"], "line 1 of in.jsonl is not a result"),
+        (["in.jsonl", "--output", "."], "must be a regular file"),
+        (["in.jsonl", "--output", "no/out"], "No such file"),
+        (["in.jsonl", "--max-concurrency", 0], "from 1 to"),
+        (["array.json"], "has no request .* line 1: it must be one JSON object"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_model_loads(words, cause):
+    write(request("a"))
+    Path("array.json").write_text(f"[{request('a')}]")
+    with pytest.raises(StartError, match=cause):
+        run_here("batch", *words, "--model", ".")
+    assert Path("in.jsonl").read_text() == request("a")

@@ -1,0 +1,115 @@
+import contextlib
+import json
+
+import pytest
+
+from vlm_server.tools.batch.inputs import Fault, Item, read_lines
+from vlm_server.tools.batch.results import Results
+from vlm_server.types.errors import StartError
+
+BODY = {"messages": [{"role": "user", "content": "Où ?\u2028橋"}]}
+LINES = [json.dumps({"custom_id": name, "body": BODY}, ensure_ascii=False) for name in "ab"]
+ITEMS = [Item(name, body=BODY) for name in "ab"]
+ANSWER = {"status_code": 200, "request_id": "r", "body": {"model": "m"}}
+# As the first release wrote it. It must resume for good.
+VERSION_1 = (
+    '{"id": "batch_req_v1_2b4b99cc941d2690d6314e7357df76c1", "custom_id": "a", '
+    '"response": {"status_code": 200, "request_id": "r", "body": {"model": "m"}}, "error": null}\n'
+)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "file.jsonl"
+
+
+def resumed(path, items=ITEMS):
+    """Answers what is left, and gives those ids."""
+    with contextlib.closing(Results(path)) as results:
+        results.resume(items, retry_errors=False)
+        left = [item for item in items if item.custom_id not in results.records]
+        for item in left:
+            results.add(item, None if item.fault else ANSWER, item.fault)
+    return [item.custom_id for item in left]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("between", ["\n", "\r\n", "\r", "\n\n \t\r\n", "\n\N{BYTE ORDER MARK}"])
+@pytest.mark.parametrize("is_ended", [True, False])
+def test_input_as_people_save_it(path, encoding, between, is_ended):
+    path.write_bytes((between.join(LINES) + between * is_ended).encode(encoding))
+    assert [item.digest for item in read_lines(path)] == [item.digest for item in ITEMS]
+
+
+@pytest.mark.parametrize(
+    ("line", "custom_id", "cause"),
+    [
+        (b'{"custom_id": "caf\xe9", "body": {}}', "<line 2>", "not UTF-8"),
+        (b'{"custom_id": "\\ud800", "body": {}}', "<line 2>", "not JSON"),
+        (b'{"custom_id": "c", "body": {"top_p": NaN}}', "<line 2>", "not JSON"),
+        (b"[" * 100_000, "<line 2>", "not JSON"),
+        (b"null", "<line 2>", "one JSON object"),
+        (b'{"custom_id": ["c"], "body": {}}', "<line 2>", "needs a custom_id"),
+        (b'{"custom_id": "a", "body": {}}', "<line 2>", "line 1 has the same custom_id"),
+        (b'{"custom_id": 7, "body": "hello"}', "7", "needs a body"),
+        (b'{"custom_id": "c", "method": "GET", "body": {}}', "c", "must be POST"),
+        (b'{"custom_id": "c", "url": "/v1/embeddings", "body": {}}', "c", "url must be one of"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_line_is_named_and_spoils_no_other(path, line, custom_id, cause):
+    path.write_bytes(b"\n".join([LINES[0].encode(), line, LINES[1].encode()]))
+    first, bad, last = read_lines(path)
+    assert (first.fault, last.fault, bad.custom_id) == (None, None, custom_id)
+    assert bad.fault.message.startswith("line 2: ")
+    assert cause in bad.fault.message
+
+
+def test_a_file_cut_at_any_byte_resumes_to_the_same_bytes(path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)  # only for speed
+    resumed(path)
+    whole = path.read_bytes()
+    ends = whole.index(b"\n"), len(whole) - 1
+    for length in range(len(whole) + 1):
+        path.write_bytes(whole[:length])
+        assert len(resumed(path)) == sum(length < end for end in ends)
+        assert path.read_bytes() == whole
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("text", [VERSION_1, f"\N{BYTE ORDER MARK}{VERSION_1[:-1]}\r\n\r\n"])
+def test_version_1_resumes(path, text):
+    path.write_bytes(text.encode())
+    assert resumed(path) == ["b"]
+
+
+def test_a_mended_lines_error_goes_and_a_removed_lines_answer_stays(path):
+    resumed(path, [ITEMS[0], Item("<line 2>", fault=Fault("invalid_json_line", "line 2"))])
+    assert resumed(path, ITEMS[1:]) == ["b"]
+    assert [json.loads(line)["custom_id"] for line in path.read_text().splitlines()] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (VERSION_1.replace("_v1_", "_v2_"), "format 2, which needs a newer"),
+        (VERSION_1.replace("_v1_", "_"), "line 1 .* is not a result"),
+        (VERSION_1[:50] + "\n" + VERSION_1, "line 1 .* is not a result"),
+        (VERSION_1 + "my notes", "line 2 .* is not a result"),
+    ],
+    ids=range(4),
+)
+def test_a_file_that_is_not_ours_is_left_alone(path, text, cause):
+    path.write_text(text)
+    with pytest.raises(StartError, match=cause):
+        resumed(path)
+    assert path.read_text() == text
+
+
+@pytest.mark.parametrize("text", ["", VERSION_1[:50]])
+def test_one_run_at_a_time(path, text):
+    path.write_text(text)
+    with contextlib.closing(Results(path)) as first:
+        first.resume(ITEMS, retry_errors=False)
+        with pytest.raises(StartError, match="another batch"):
+            Results(path)

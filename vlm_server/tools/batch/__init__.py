@@ -1,0 +1,1 @@
+"""The files that `vlm-server batch` reads and writes."""

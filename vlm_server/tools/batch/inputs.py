@@ -1,0 +1,118 @@
+"""A batch's items, from OpenAI's JSONL or from a folder."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from vlm_server.types.errors import StartError
+
+Json = dict[str, Any]
+
+CHAT = "/v1/chat/completions"
+ROUTES = (CHAT, "/v1/completions", "/v1/responses")
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".heic", ".heif", ".avif", ".pdf", ".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi"),
+}
+
+
+class Fault(NamedTuple):
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Item:
+    custom_id: str
+    size: int = 0  # in bytes
+    route: str = CHAT
+    body: Json = field(default_factory=dict)  # for a file: the prompt, and the client's options
+    file: Path | None = None
+    fault: Fault | None = None  # then it is not sent
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that is asked, however it is spelt. Stored results depend on this recipe."""
+        asked = [self.custom_id, self.route, self.body, _file_digest(self.file)]
+        return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def read_lines(path: Path) -> Iterator[Item]:
+    """One item for each line that is not blank."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    lines_by_id: dict[str, int] = {}
+    # A stray byte spoils its own line, and no other.
+    with path.open(encoding=encoding, errors="surrogateescape") as lines:
+        for number, line in enumerate(lines, 1):
+            if text := line.lstrip("\N{BYTE ORDER MARK}").strip():  # joined files keep their marks
+                yield _item(text, number, lines_by_id)
+
+
+def read_folder(folder: Path, asked: Json) -> tuple[list[Item], list[Path]]:
+    """An item for each picture, PDF and clip at any depth, and the paths that are passed over."""
+    items, others = [], []
+    for parent, folders, names in os.walk(folder, onerror=_refuse):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        others += [path for name in folders if (path := Path(parent, name)).is_symlink()]
+        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+            if path.suffix.lower() not in SUFFIXES:
+                others.append(path)
+                continue
+            name = os.fsencode(path.relative_to(folder)).decode(errors="backslashreplace")
+            if path.is_file():
+                items.append(Item(name, path.stat().st_size, body=asked, file=path))
+            else:
+                fault = Fault("invalid_file", "it is a broken link, or not a regular file")
+                items.append(Item(name, fault=fault))
+    return items, others
+
+
+def _item(text: str, number: int, lines_by_id: dict[str, int]) -> Item:
+    custom_id = f"<line {number}>"  # until it has one of its own
+
+    def refused(code: str, message: str) -> Item:
+        return Item(custom_id, body={"line": text}, fault=Fault(code, f"line {number}: {message}"))
+
+    try:
+        fields = from_json(text.encode(), allow_inf_nan=False)
+    except UnicodeEncodeError:
+        return refused("invalid_json_line", "it is not UTF-8")
+    except ValueError as error:
+        return refused("invalid_json_line", f"it is not JSON: {error}".replace("line 1 ", ""))
+    if not isinstance(fields, dict):
+        return refused("invalid_json_line", "it must be one JSON object")
+    if type(given := fields.get("custom_id")) not in (str, int) or given == "":
+        return refused("invalid_request", "it needs a custom_id, which is a string")
+    if (first := lines_by_id.setdefault(str(given), number)) != number:
+        return refused("duplicate_custom_id", f"line {first} has the same custom_id, {given!r}")
+    custom_id = str(given)
+    if str(fields.get("method") or "POST").upper() != "POST":
+        return refused("invalid_request", "method must be POST")
+    if (route := fields.get("url") or CHAT) not in ROUTES:
+        return refused("invalid_url", f"url must be one of {', '.join(ROUTES)}")
+    if not isinstance(body := fields.get("body"), dict):
+        return refused("invalid_request", "it needs a body, which is an object")
+    whole = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
+    return Item(custom_id, len(text), route, whole)
+
+
+def _file_digest(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:  # sending it will fail too, and give the cause
+        return None
+
+
+def _refuse(error: OSError) -> None:
+    raise StartError(f"cannot list {error.filename}: {error.strerror}")
