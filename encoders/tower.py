@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vlm_server.encoders.config import MergerNames, VisionConfig
-from vlm_server.kernels.backend import Linear, Mlp, Norm, Rotary
+from vlm_server.kernels.backend import Backend, Linear, Mlp, Norm, Rotary
 from vlm_server.kernels.shard import Cut
 from vlm_server.kernels.weights import WeightReader
 
@@ -46,11 +46,11 @@ class Projection(NamedTuple):
 class Tower:
     def __init__(self, config: VisionConfig, weights: WeightReader) -> None:
         self.config, self.ops, self.shard = config, weights.backend, weights.shard
-        exact = weights.unrounded()
+        exact, places = weights.unrounded(), config.position_table_side**2
         self.stem = Stem(
             exact.whole(config.patch_embedding, config.width),
-            exact.whole(config.position_table, config.position_table_side**2),
-            _rotary(config.width // config.heads, config.rope_theta) if config.rope_theta else None,
+            exact.table(config.position_table, Cut(0, places, places)),
+            _rotary(config, self.ops),
         )
         self.blocks = [_read_block(config, weights, index) for index in range(config.blocks)]
         self.mergers = [_read_merger(config, exact, names) for names in config.mergers]
@@ -64,7 +64,7 @@ class Tower:
 
     def block(self, block: Block, x: Tensor, rotations: Tensor | None, bounds: Tensor) -> Tensor:
         ops, shard = self.ops, self.shard
-        qkv = ops.linear(x, block.qkv, block.norm)
+        qkv = ops.qkv(x, block.qkv, block.norm)
         attended = ops.packed_attention(qkv, self.config.heads // shard.count, rotations, bounds)
         x = ops.summed(partial(ops.linear, attended, block.output), shard, residual=x)
         return ops.summed(partial(ops.mlp, x, block.mlp), shard, residual=x)
@@ -78,12 +78,14 @@ class Tower:
         return ops.joined(ops.linear(x, merger.layer, merger.norm), self.shard, config.output_width)
 
 
-def _rotary(head_dim: int, theta: float) -> Rotary:
+def _rotary(config: VisionConfig, ops: Backend) -> Rotary | None:
     """The first half of the frequencies turn with the row, the second with the column."""
-    half = head_dim // 2
-    frequencies = 1 / theta ** (torch.arange(0, half, 2) / half)
+    if not config.rope_theta:
+        return None
+    half = config.width // config.heads // 2
+    frequencies = 1 / config.rope_theta ** (torch.arange(0, half, 2) / half)
     axes = torch.arange(2, dtype=torch.int32).repeat_interleave(len(frequencies))
-    return Rotary(frequencies.repeat(2), axes)
+    return Rotary(ops.place(frequencies.repeat(2)), ops.place(axes))
 
 
 def _read_block(config: VisionConfig, weights: WeightReader, index: int) -> Block:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.shard import Shard
 
 Activation = Literal["gelu", "gelu_tanh", "gated_silu"]
 # What may be rounded to bytes in a product. A back end that gains nothing by it may decline.
 Rounding = Literal["nothing", "weights", "both"]
 MAX_TOP_LOGPROBS = 20
+NO_TOKEN = -1  # drawn from logits that are not numbers
 
 
 class Norm(NamedTuple):
@@ -31,6 +33,7 @@ class Linear(NamedTuple):
     outputs: int
     scales: Tensor | None = None  # where the weights are integers
     layout: int = 0  # which of the back end's
+    gate: Tensor | None = None  # where a gated layer's halves are kept apart
 
 
 class Mlp(NamedTuple):
@@ -73,6 +76,22 @@ class Backend(ABC):
     activation_dtype: torch.dtype
     pads_context: bool  # whether attention's cost follows the page table's width
     has_own_threads = False
+    device = torch.device("cpu")
+
+    def place(self, host: Tensor) -> Tensor:
+        """A tensor that graphs can read. On the CPU it is the same one."""
+        return host
+
+    def upload(self, placed: Tensor, host: Tensor) -> None:  # noqa: B027
+        """Brings what `place` gave up to date. The host's may be rewritten at once."""
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
+        """Gives a function that waits for the work launched so far, and gives their values then."""
+        values = [tensor.tolist() for tensor in tensors]
+        return lambda: values
+
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return self.place(lazy_zeros(*shape, dtype=dtype))
 
     @abstractmethod
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
@@ -88,6 +107,10 @@ class Backend(ABC):
     ) -> Linear:
         """Take a checkpoint's [outputs, inputs] matrix into this back end's layout."""
 
+    def pack_table(self, weight: Tensor, rounding: Rounding = "nothing") -> Linear:
+        """A layer that `embed` can read too."""
+        return self.pack_linear(weight, None, False, rounding)
+
     @abstractmethod
     def new_kv_cache(
         self, pages: int, heads: int, page_size: int, head_dim: int, dtype: torch.dtype
@@ -102,6 +125,10 @@ class Backend(ABC):
     def linear(
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor: ...
+
+    def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:
+        """The layer before attention, for which a device may have a kernel of its own."""
+        return self.linear(x, layer, norm)
 
     @abstractmethod
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor: ...

@@ -23,6 +23,9 @@ class Graph(ABC):
         """For inputs that are rewritten in place. A call may overwrite the last one's results."""
         return lambda filled: self(*inputs, filled=filled)
 
+    def expect(self, *inputs: Any) -> None:  # noqa: B027
+        """Other weights that it will be called with, for a graph that depends on where they lie."""
+
     def in_slices(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Sliced[Any]:
         """Other graphs may be called during a pause, but none in slices."""
         results = self(*inputs, filled=filled)

@@ -25,7 +25,7 @@ class WeightReader:
 
     def norm(self, name: str, eps: float) -> Norm:
         def own(tensor: Tensor) -> Tensor:
-            return tensor.to(self.backend.activation_dtype, copy=True)
+            return self.backend.place(tensor.to(self.backend.activation_dtype, copy=True))
 
         bias = own(self._read(f"{name}.bias")) if self._has_bias(name) else None
         return Norm(own(self._read(f"{name}.weight")), bias, eps)
@@ -38,6 +38,9 @@ class WeightReader:
 
     def whole(self, name: str, outputs: int) -> Linear:
         return self.by_outputs((name, Cut(0, outputs, outputs)))
+
+    def table(self, name: str, cut: Cut) -> Linear:
+        return self.backend.pack_table(self._cut(f"{name}.weight", 0, cut), self._rounding)
 
     def by_outputs(self, *parts: tuple[str, Cut], gated: bool = False) -> Linear:
         """Some outputs of each part, stacked into one layer. A convolution is flattened."""

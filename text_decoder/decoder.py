@@ -35,14 +35,12 @@ class Decoder:
     def __init__(self, config: DecoderConfig, weights: WeightReader) -> None:
         self.config, self.ops, self.shard = config, weights.backend, weights.shard
         self.own_vocab = own = self.shard.of_width(config.vocab_size)
-        self.embeddings = weights.by_outputs((f"{config.prefix}.embed_tokens", own))
+        self.embeddings = weights.table(f"{config.prefix}.embed_tokens", own)
         self.layers = [_read_layer(config, weights, index) for index in range(config.layers)]
         self.final_norm = weights.norm(f"{config.prefix}.norm", config.norm_eps)
         self.head = self.embeddings if config.tied else weights.by_outputs(("lm_head", own))
-        self.rotary = Rotary(
-            torch.from_numpy(frequencies(config)),
-            torch.from_numpy(frequency_axes(config.head_dim, config.mrope_sections)),
-        )
+        rotary = frequencies(config), frequency_axes(config.head_dim, config.mrope_sections)
+        self.rotary = Rotary(*(self.ops.place(torch.from_numpy(array)) for array in rotary))
 
     def forward(self, caches: list[Tensor], batch: Batch, *additions: Tensor) -> Tensor:
         """Hidden states. The first addition joins the embeddings; each other follows a layer."""
@@ -51,7 +49,7 @@ class Decoder:
         x = ops.summed(embed, shard, residual=additions[0] if additions else None)
         rotations = ops.rotations(batch.positions, self.rotary)
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            qkv = ops.linear(x, layer.qkv, layer.norm)
+            qkv = ops.qkv(x, layer.qkv, layer.norm)
             queries = ops.rotate_and_cache(qkv, layer.head_norms, rotations, cache, batch.slots)
             attended = ops.paged_attention(queries, cache, batch.page_table, batch.starts)
             x = ops.summed(partial(ops.linear, attended, layer.output), shard, residual=x)

@@ -66,20 +66,20 @@ class CpuBackend(Backend):
     def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
         out = blank(ids, table.inputs)
         _check_fit(out, table, None, residual, table.inputs)
-        return record("embed", out, ids, shares, residual, ids.shape[1], *table)
+        return record("embed", out, ids, shares, residual, ids.shape[1], *_layer(table))
 
     def linear(
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         _check_fit(x, layer, norm, residual, layer.outputs)
-        fields = x, residual, *self._norm(norm, x), *layer
+        fields = x, residual, *self._norm(norm, x), *_layer(layer)
         return record("linear", blank(x, layer.outputs), *fields, work=_work(layer))
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         norm, up, down, activation = layer
         _check_fit(x, up, norm, residual, down.outputs)
         out, kind = blank(x, down.outputs), get_args(Activation).index(activation)
-        fields = x, residual, *self._norm(norm, x), *up, *down, kind
+        fields = x, residual, *self._norm(norm, x), *_layer(up), *_layer(down), kind
         return record("mlp", out, *fields, work=_work(up) + _work(down))
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -155,6 +155,10 @@ class CpuBackend(Backend):
 
 def _work(layer: Linear) -> int:
     return layer.inputs * layer.outputs // (2 if layer.layout == Format.TWINS else 1)
+
+
+def _layer(layer: Linear) -> tuple[Any, ...]:
+    return layer.weight, layer.bias, layer.inputs, layer.outputs, layer.scales, layer.layout
 
 
 def _cache(cache: Tensor) -> tuple[Any, ...]:

@@ -10,7 +10,6 @@ from torch.distributed import _functional_collectives as collectives
 
 from vlm_server.kernels.backend import Backend, Linear, Mlp, Norm, Rotary, Rounding, Sampling
 from vlm_server.kernels.graph import Graph
-from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.quantization import to_int8
 from vlm_server.kernels.reference import attention
 from vlm_server.kernels.reference.sampling import sample
@@ -44,16 +43,16 @@ class ReferenceBackend(Backend):
         rounding: Rounding = "nothing",
     ) -> Linear:
         outputs, inputs = weight.shape
-        bias = None if bias is None else bias.to(self.dtype)
+        bias = None if bias is None else self.place(bias.to(self.dtype))
         if rounding == "weights":
             integers, scales = to_int8(weight)
             return Linear(integers, bias, inputs, outputs, scales)
-        return Linear(weight.to(self.dtype, copy=True), bias, inputs, outputs)
+        return Linear(self.place(weight.to(self.dtype, copy=True)), bias, inputs, outputs)
 
     def new_kv_cache(
         self, pages: int, heads: int, page_size: int, head_dim: int, dtype: torch.dtype
     ) -> Tensor:
-        return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=dtype)
+        return self.zeros(pages, 2, heads, page_size, head_dim, dtype=dtype)
 
     def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
         mixed = (self._rows(table, ids) * shares[..., None]).sum(1).to(self.dtype)
@@ -96,7 +95,8 @@ class ReferenceBackend(Backend):
         if head_norms is not None:
             q, k = _normalise(q, head_norms[0]), _normalise(k, head_norms[1])
         both, most = torch.stack([_rotate(k, rotations), v], 1), torch.finfo(cache.dtype).max
-        cache[slots // page_size, :, :, slots % page_size] = both.clamp(-most, most).to(cache.dtype)
+        both = both.clamp(-most, most).nan_to_num()  # a mask would not hide NaN from the next owner
+        cache[slots // page_size, :, :, slots % page_size] = both.to(cache.dtype)
         return _rotate(q, rotations).flatten(1)
 
     def paged_attention(

@@ -26,8 +26,9 @@ def random_limits(dice):
         encoders=dice.choice([1, 1, 3]),
         step_patches=dice.choice([8, 40]),
         encoder_cache_tokens=dice.choice([0, 10, 100]),
-        guesses=dice.choice([0, 0, 1, 4]),
+        guesses=(guesses := dice.choice([0, 0, 1, 4])),
         lookup_lengths=(1, 3),
+        runs_ahead=not guesses and dice.random() < 0.5,
         costs=Costs(token=dice.choice([1, 5]), patch=dice.choice([1, 3])),
     )
 
@@ -85,6 +86,7 @@ def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
         happened["right guesses"] += (right := engine.scheduler.totals["accepted_tokens"])
         happened["wrong guesses"] += engine.scheduler.totals["draft_tokens"] - right
         happened["paused rounds"] += sum(0 < plan.encode_until < 1 for plan in model.plans)
+        happened["steps ahead"] += sum(c.follows == 0 for plan in model.plans for c in plan.chunks)
         happened["evictions"] += sum(len(plan.evict) for plan in model.plans)
         happened["cancellations"] += len(cancelled - ended)
     assert min(happened.values()) > 50, happened
@@ -103,7 +105,7 @@ def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
 def test_what_a_second_request_reuses(second, salt, cached, encoded):
     limits = Limits(context=64, sequences=2, step_tokens=64, page_size=2, pages=40)
     model = Model(limits)
-    engine = Engine(limits, model.run)
+    engine = model.engine()
     for request in make_request(0, [1, 2, b"aaaa", 3, 4, 5], 1), make_request(1, second, 1, salt):
         engine.scheduler.add(request)
         (progress,) = engine.step()
@@ -113,7 +115,9 @@ def test_what_a_second_request_reuses(second, salt, cached, encoded):
 
 def test_an_answer_keeps_flowing_beside_a_long_prompt():
     limits = Limits(context=64, sequences=2, step_tokens=4, page_size=2, pages=80)
-    engine = Engine(limits, lambda plan: [[Sampled(1)] * len(chunk.draws) for chunk in plan.chunks])
+    engine = Engine(
+        limits, lambda plan: lambda: [[Sampled(1)] * len(chunk.draws) for chunk in plan.chunks]
+    )
     engine.scheduler.add(make_request(0, [1], max_tokens=30))
     engine.scheduler.add(make_request(1, [1] * 50))
     assert all([progress.request_id for progress in engine.step()] == [0] for _ in range(16))

@@ -70,6 +70,13 @@ def test_guesses_change_no_answer(qwen, variant, sampling):
     assert 10 < totals["accepted_tokens"] < totals["draft_tokens"]
 
 
+def test_running_ahead_changes_no_answer(qwen):
+    sampling = replace(SEEDED, max_tokens=20, logit_bias={40: 2})
+    ahead = Rig(qwen, ahead=True, max_num_seqs=3, max_num_batched_tokens=50)
+    assert ahead.answers(*CROWD, sampling=sampling) == Rig(qwen).answers(*CROWD, sampling=sampling)
+    assert {chunk.follows for chunk in ahead.chunks} == {None, 0, 1, 2}
+
+
 def test_rounded_weights_and_cache_keep_the_same_bits_too(qwen, variant):
     rounded = {"cpu_kernels": variant, "quantization": "int8", "kv_cache_dtype": "fp8_e4m3"}
     plain = Rig(qwen, enable_prefix_caching=False, enable_chunked_prefill=False, **rounded)

@@ -18,7 +18,8 @@ def test_the_older_dialect_takes_effect(qwen, caplog):
     assert got.mesh == Mesh(world=4, text=4, vision=2)
     assert got.buckets == Buckets((1024, 2048), (2048, 4096), (1,), (2048, 4096))
     assert (got.limits.context, got.limits.sequences) == (4096, 1)
-    assert (got.text, got.vision) == (("bfloat16",) * 2, ("float32",) * 2)
+    assert got.text == ("bfloat16", "bfloat16", {"qkv"})
+    assert got.vision == ("float32", "float32", {"qkv"})
     (line,) = caplog.messages
     for key in (
         "trust_remote_code",

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from vlm_server.engine.core import Engine
 from vlm_server.families.deployment import Deployment
@@ -23,7 +23,7 @@ GREEDY = SamplingParams(temperature=0, logprobs=20, max_tokens=6)
 
 
 def settings_for(model, **settings):
-    return Settings.read({"model": model, "max_model_len": 1024} | settings)
+    return Settings.read({"model": model, "max_model_len": 1024, "device": "cpu"} | settings)
 
 
 def deploy(model, **settings):
@@ -50,13 +50,13 @@ def views(prompt):
 
 
 class Rig:
-    def __init__(self, model, backend=None, clock=None, **settings):
+    def __init__(self, model, backend=None, clock=None, ahead=False, **settings):
         self.prompts = Prompts(model, **settings)
         self.deployment = deployment = self.prompts.deployment
-        chosen = partial(choose_backend, cpu_kernels=deployment.cpu_kernels)
-        make_backend = (lambda _: backend) if backend else chosen
-        self.runner = Runner(deployment, Rank(deployment.mesh), make_backend)
-        self.engine = Engine(deployment.limits, self._run, clock)
+        chosen = cache(partial(choose_backend, cpu_kernels=deployment.target.cpu_kernels))
+        backends = (backend or chosen(each.dtype) for each in (deployment.text, deployment.vision))
+        self.runner = Runner(deployment, Rank(deployment.mesh), *backends)
+        self.engine = Engine(replace(deployment.limits, runs_ahead=ahead), self._launch, clock)
         self.plans = []
         self._ids = itertools.count()
 
@@ -80,9 +80,9 @@ class Rig:
     def chunks(self):
         return [chunk for plan in self.plans for chunk in plan.chunks]
 
-    def _run(self, plan):
+    def _launch(self, plan):
         self.plans.append(plan)
-        return self.runner.run(plan)
+        return self.runner.launch(plan)
 
 
 def kv_bytes(model, tokens, dtype="bfloat16"):

@@ -43,9 +43,9 @@ class Model:
         self.round, self.done, self.now, self.row_time = [], 0, 0, row_time
 
     def engine(self, paced=False):
-        return Engine(self.limits, self.run, (lambda: self.now) if paced else None)
+        return Engine(self.limits, self.launch, (lambda: self.now) if paced else None)
 
-    def run(self, plan):
+    def launch(self, plan):
         limits = self.limits
         self.plans.append(plan)
         assert len(plan.chunks) <= limits.sequences
@@ -60,12 +60,15 @@ class Model:
             assert chunk.draws or limits.chunked_prefill
             assert {span.digest for span in chunk.spans} <= self.features
             self.now += 0 if chunk.is_decode else limits.costs.of_tokens(chunk.start, chunk.end)
-            for index, token in enumerate(chunk.token_ids, chunk.start):
+            ahead = chunk.follows is not None
+            tokens = [self.results[chunk.follows][0].token_id] if ahead else chunk.token_ids
+            for index, token in enumerate(tokens, chunk.start):
                 self.slots[self._slot(chunk, index)] = meaning(token, index, chunk.spans)
-        return [
+        self.results = results = [
             [self._sample(chunk, last) for last in range(chunk.end - len(chunk.draws), chunk.end)]
             for chunk in plan.chunks
         ]
+        return lambda: results
 
     def _sample(self, chunk, last):
         return Sampled(next_token([self.slots[self._slot(chunk, n)] for n in range(last + 1)]))

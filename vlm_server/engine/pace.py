@@ -69,6 +69,7 @@ class Pace:
             for kind, own in took.items():
                 earlier, work = self._history.get(kind, (0, 0))
                 self._history[kind] = FADE * earlier + own, FADE * work + self._planned[kind]
+        self._load, self._planned = None, {}  # a step that ran ahead has no time of its own
 
     def _planned_seconds(self) -> float:
         return sum(work * self._price(kind) for kind, work in self._planned.items())

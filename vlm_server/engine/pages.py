@@ -29,12 +29,15 @@ class PagePool:
         spare = len(self.free) + len(self.idle) - sum(page in self.idle for page in hits)
         if math.ceil(sequence.length / self._page_size) - len(hits) > spare:
             return False
-        self.catch_up(sequence)
+        self._take(sequence, hits)
         return self.grow(sequence)
 
     def catch_up(self, sequence: Sequence) -> None:
         """Swaps pages that a sequence has yet to fill for any that others have filled since."""
-        if not (hits := self._hits(sequence)):
+        self._take(sequence, self._hits(sequence))
+
+    def _take(self, sequence: Sequence, hits: list[int]) -> None:
+        if not hits:
             return
         for page in hits:
             self.idle.pop(page, None)

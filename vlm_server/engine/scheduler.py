@@ -68,11 +68,25 @@ class Scheduler:
         plan.evict = self._encoding.trim(in_use={span.digest for _, span in self._spans_ahead()})
         return plan
 
+    def schedule_after(self, plan: StepPlan) -> StepPlan | None:
+        """The next step, where it can be known before this one's tokens are."""
+        if not (self.limits.runs_ahead and self.only_answers):
+            return None
+        places = {chunk.request_id: place for place, chunk in enumerate(plan.chunks)}
+        running = self.running.values()
+        if not all(each.may_run_ahead and each.request.id in places for each in running):
+            return None
+        going_on = [each for each in running if each.room_for_guesses]
+        if not (going_on and all(self.pool.grow(each, 1) for each in going_on)):
+            return None
+        return StepPlan(chunks=[each.chunk_ahead(places[each.request.id]) for each in going_on])
+
     def record(self, plan: StepPlan, results: list[list[Sampled]]) -> list[Progress]:
         self._pace.end_step()
         news = []
         for chunk, sampled in zip(plan.chunks, results, strict=True):
-            sequence = self.running[chunk.request_id]
+            if not (sequence := self.running.get(chunk.request_id)):
+                continue  # it ended while this step ran ahead
             news += (own := sequence.take(chunk, sampled))
             self.pool.publish(sequence, chunk.start)
             if chunk.guesses:

@@ -49,6 +49,11 @@ class Sequence:
     def room_for_guesses(self) -> int:
         return len(self._tokens) - self.length - 1 if self._may_guess else 0
 
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether a draw can be set up without the token before it."""
+        return self._may_guess and not self.request.sampling.has_penalties
+
     def suppose(self, guesses: NDArray[np.int32]) -> int:
         """Lets the next chunk reach past the known tokens, by as many as it gives."""
         self._tokens[self.length : self.length + len(guesses)] = guesses
@@ -73,6 +78,15 @@ class Sequence:
         spans, guesses = self.spans_within(start, end), max(0, end - self.length)
         return Chunk(
             self.request.id, start, tokens, positions, self.pages, spans, draws, is_decode, guesses
+        )
+
+    def chunk_ahead(self, follows: int) -> Chunk:
+        """For the token that the running step is drawing."""
+        start, end = self.length, self.length + 1
+        unknown, positions = self._tokens[start:end], self._positions[start:end]
+        draws = [self._draw(end)]
+        return Chunk(
+            self.request.id, start, unknown, positions, self.pages, [], draws, True, 0, follows
         )
 
     def take(self, chunk: Chunk, results: list[Sampled]) -> list[Progress]:

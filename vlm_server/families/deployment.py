@@ -2,14 +2,16 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
 
-from vlm_server.families import registry, sizing
+from vlm_server.families import memory, registry, sizing
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.settings import hardware
 from vlm_server.settings.buckets import Buckets
 from vlm_server.settings.limits import Limits
 from vlm_server.settings.mesh import Mesh
+from vlm_server.settings.target import Target, TowerSetup
 
 if TYPE_CHECKING:  # a rank starts sooner without pydantic
     from vlm_server.settings.settings import Settings
@@ -17,37 +19,36 @@ if TYPE_CHECKING:  # a rank starts sooner without pydantic
 log = logging.getLogger(__name__)
 
 
-class Precision(NamedTuple):
-    dtype: str
-    reduce_dtype: str | None
-
-
 @dataclass(frozen=True)
 class Deployment:
     checkpoint: Checkpoint
     architecture: Architecture
+    target: Target
     mesh: Mesh
-    text: Precision
-    vision: Precision
+    text: TowerSetup
+    vision: TowerSetup
     quantization: str | None
     kv_dtype: str
-    cpu_kernels: str
     limits: Limits
     buckets: Buckets
 
     @classmethod
     def resolve(cls, settings: "Settings", weights: bool = True) -> Self:
-        """Without `weights`, only a model's config files are downloaded."""
+        """Without `weights`, only config files are downloaded, and the device need not be here."""
+        from vlm_server.settings import devices
         from vlm_server.settings.neuron import translate
 
+        device = devices.choose_device(settings)
         settings, unused = translate(settings)
+        settings, unused = devices.for_device(settings, device, unused)
+        if weights:
+            hardware.require(device, sizing.world_size(settings))
         checkpoint = Checkpoint.find(settings.model, weights)
         model = registry.describe(checkpoint)
-        mesh = sizing.mesh(settings, model)
-        dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
-        vision_dtype = dtype if settings.vision_dtype == "auto" else settings.vision_dtype
-        kv_dtype = dtype if settings.kv_cache_dtype == "auto" else "float8_e4m3fn"
-        limits = sizing.limits(settings, model, mesh, kv_dtype)
+        mesh = sizing.mesh(settings, model, device)
+        text, vision = devices.towers(settings)
+        kv_dtype = text.dtype if settings.kv_cache_dtype == "auto" else "float8_e4m3fn"
+        limits = sizing.limits(settings, model, mesh, kv_dtype, device)
 
         options = settings.mm_processor_kwargs.model_dump(exclude_none=True)
         known = model.geometry.options if model.geometry else ()
@@ -56,17 +57,28 @@ class Deployment:
             patches = sizing.image_patches(settings, limits, model.vision.merge_size)
             options = {name: value for name, value in options.items() if name in known}
             model = replace(model, geometry=model.geometry.configured(options, patches))
-        if unused := [*settings.without_effect(), *unused]:
+        if unused:
             log.warning("No effect on this device and model: %s", ", ".join(unused))
-        return cls(
+        deployment = cls(
             checkpoint,
             model,
+            devices.target(settings, device),
             mesh,
-            Precision(dtype, settings.reduce_dtype),
-            Precision(vision_dtype, settings.vision_reduce_dtype),
+            text,
+            vision,
             settings.quantization,
             kv_dtype,
-            settings.cpu_kernels,
             limits,
-            sizing.buckets(settings, model, limits),
+            sizing.buckets(settings, model, limits, device),
         )
+        if settings.kv_cache_memory_bytes is None:
+            pages = memory.pages_that_fit(deployment, settings.gpu_memory_utilization)
+            deployment = replace(deployment, limits=replace(limits, pages=pages))
+        return deployment
+
+    def graph_count(self, padded: bool) -> int:
+        """On a rank that holds both towers. A vision bucket has a graph for each stage."""
+        vision = self.architecture.vision
+        further_stages = 1 + len(vision.mergers) if vision else 0
+        listed = sum(map(len, self.buckets.graphs(padded).values()))
+        return listed + len(self.buckets.vision) * further_stages

@@ -1,38 +1,62 @@
 """Fits the settings to a model: its mesh, its limits and its buckets."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from vlm_server.families.architecture import Architecture
-from vlm_server.settings.buckets import Buckets, doublings
+from vlm_server.settings.buckets import Buckets, ladder
 from vlm_server.settings.limits import Costs, Limits
 from vlm_server.settings.mesh import Mesh
+from vlm_server.settings.target import Device
 from vlm_server.types.errors import StartError
 
 if TYPE_CHECKING:  # a rank starts sooner without pydantic
     from vlm_server.settings.settings import Settings
 
 DEFAULT_CONTEXT = 32_768
-DEFAULT_STEP_TOKENS = 512
-LEAST_STEP_TOKENS = 32
 DEFAULT_IMAGE_PATCHES = 16_384
 DEFAULT_KV_BYTES = 4 << 30
-BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4, "int8": 1, "float8_e4m3fn": 1}
+BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4, "float8_e4m3fn": 1}
 
 
-def mesh(settings: "Settings", model: Architecture) -> Mesh:
+class Usual(NamedTuple):
+    """What the default buckets are made from."""
+
+    step_tokens: int
+    least_tokens: int
+    least_context: int
+    growth: int
+
+
+USUAL = {
+    "cpu": Usual(512, 32, 256, 2),
+    "cuda": Usual(2048, 32, 256, 2),
+    "neuron": Usual(2048, 128, 2048, 4),  # each graph takes its compiler minutes
+}
+
+
+def world_size(settings: "Settings") -> int:
+    degrees = settings.tensor_parallel_size, settings.vision_tensor_parallel_size
+    return settings.world_size or max(degrees)
+
+
+def mesh(settings: "Settings", model: Architecture, device: Device) -> Mesh:
     text = _degree("tensor_parallel_size", settings, model.decoder.degrees)
     vision = _degree("vision_tensor_parallel_size", settings, model.vision_degrees)
-    world = settings.world_size or max(text, vision)
+    world = world_size(settings)
     if world < max(text, vision):
         raise StartError(f"world_size is {world}, but a tower's degree is {max(text, vision)}")
     if world > text and (world % vision or not model.vision):
         degrees = f"{text} and {vision}" if model.vision else f"{text} and no vision encoder"
         raise StartError(f"world_size {world} leaves a rank with no work at degrees {degrees}")
+    if device == "neuron" and (odd := [n for n in (text, vision, world) if n.bit_count() > 1]):
+        raise StartError(f"on Trainium, degrees and the world size are powers of two, not {odd[0]}")
     return Mesh(world, text, vision)
 
 
-def limits(settings: "Settings", model: Architecture, mesh: Mesh, kv_dtype: str) -> Limits:
+def limits(
+    settings: "Settings", model: Architecture, mesh: Mesh, kv_dtype: str, device: Device
+) -> Limits:
     decoder, speculation = model.decoder, settings.speculative_config
     context = settings.max_model_len or min(decoder.max_positions, DEFAULT_CONTEXT)
     if context > decoder.max_positions:
@@ -50,7 +74,7 @@ def limits(settings: "Settings", model: Architecture, mesh: Mesh, kv_dtype: str)
             f"kv_cache_memory_bytes is {settings.kv_cache_memory_bytes}, but a max_model_len "
             f"of {context} needs {context_pages * page_bytes}"
         )
-    usual_tokens = max(settings.prefill_buckets or [DEFAULT_STEP_TOKENS])
+    usual_tokens = max(settings.prefill_buckets or [USUAL[device].step_tokens])
     whole_prompt = 0 if settings.enable_chunked_prefill else context
     return Limits(
         context=context,
@@ -60,10 +84,11 @@ def limits(settings: "Settings", model: Architecture, mesh: Mesh, kv_dtype: str)
         pages=1 + max(pages, context_pages),
         prefix_caching=settings.enable_prefix_caching,
         chunked_prefill=settings.enable_chunked_prefill,
-        least_step_tokens=min(settings.prefill_buckets or [LEAST_STEP_TOKENS]),
+        least_step_tokens=min(settings.prefill_buckets or [USUAL[device].least_tokens]),
         encoders=mesh.encoders,
         guesses=speculation.num_speculative_tokens if speculation else 0,
         lookup_lengths=speculation.lookup_lengths if speculation else (1, 1),
+        runs_ahead=device == "cuda" and settings.async_scheduling is not False and not speculation,
         costs=_costs(model),
     )
 
@@ -76,14 +101,16 @@ def image_patches(settings: "Settings", limits: Limits, merge_size: int) -> int:
     return min(most // merge_size**2, limits.context // 2) * merge_size**2
 
 
-def buckets(settings: "Settings", model: Architecture, limits: Limits) -> Buckets:
-    context = "max_model_len", limits.context
-    usual_prefill = doublings(LEAST_STEP_TOKENS, min(limits.step_tokens, limits.context))
+def buckets(settings: "Settings", model: Architecture, limits: Limits, device: Device) -> Buckets:
+    _, least_tokens, least_context, growth = USUAL[device]
+    context, rows = ("max_model_len", limits.context), ("max_num_seqs", limits.decode_rows)
+    usual_prefill = ladder(least_tokens, min(limits.step_tokens, limits.context), growth)
     return Buckets(
-        vision=_vision_buckets(settings, model, limits),
+        vision=_vision_buckets(settings, model, limits, growth),
         prefill=_given("prefill_buckets", settings, *context) or usual_prefill,
-        decode=_up_to("decode_buckets", settings, 1, "max_num_seqs", limits.decode_rows),
-        context=_up_to("context_buckets", settings, 256, *context),
+        decode=_up_to("decode_buckets", settings, *rows) or ladder(1, limits.decode_rows, growth),
+        context=_up_to("context_buckets", settings, *context)
+        or ladder(least_context, limits.context, growth),
     )
 
 
@@ -98,7 +125,9 @@ def _costs(model: Architecture) -> Costs:
     return costs._replace(patch=patch, patch_pair=tower.blocks * 2 * tower.width)
 
 
-def _vision_buckets(settings: "Settings", model: Architecture, limits: Limits) -> tuple[int, ...]:
+def _vision_buckets(
+    settings: "Settings", model: Architecture, limits: Limits, growth: int
+) -> tuple[int, ...]:
     if not (model.vision and model.geometry):
         return ()
     smallest, largest = model.geometry.view_patches
@@ -106,7 +135,7 @@ def _vision_buckets(settings: "Settings", model: Architecture, limits: Limits) -
     if limit < largest:
         raise StartError(f"the largest vision bucket is {limit}, but a tile has {largest} patches")
     if not (given := _given("vision_buckets", settings, "max_image_patches", limit)):
-        return doublings(smallest, max(largest, limits.step_patches // smallest * smallest))
+        return ladder(smallest, max(largest, limits.step_patches // smallest * smallest), growth)
     square = model.vision.merge_size**2
     if uneven := [size for size in given if size % square]:
         raise StartError(f"vision bucket {uneven[0]} is no multiple of a token's {square} patches")
@@ -127,8 +156,6 @@ def _given(name: str, settings: "Settings", limit_name: str, limit: int) -> tupl
     return sizes
 
 
-def _up_to(
-    name: str, settings: "Settings", first: int, limit_name: str, limit: int
-) -> tuple[int, ...]:
+def _up_to(name: str, settings: "Settings", limit_name: str, limit: int) -> tuple[int, ...]:
     given = _given(name, settings, limit_name, limit)
-    return tuple(sorted({*given, limit})) if given else doublings(first, limit)
+    return given and tuple(sorted({*given, limit}))

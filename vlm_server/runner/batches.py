@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.shard import Cut
 from vlm_server.text_decoder.decoder import Batch
 from vlm_server.text_decoder.positions import AXES
@@ -12,10 +14,10 @@ from vlm_server.types.step import PADDING_PAGE, Chunk
 
 
 class BatchBuffers:
-    """`batch` shares its memory with the arrays. Padding rows write to the padding page."""
+    """Graphs read `batch`, a copy of the arrays. Padding rows write to the padding page."""
 
     def __init__(
-        self, sequences: int, tokens: int, context: int, page_size: int, vocab: Cut
+        self, ops: Backend, sequences: int, tokens: int, context: int, page_size: int, vocab: Cut
     ) -> None:
         self._page_size, self._vocab, rows = page_size, vocab, sequences * tokens
         self._ids = np.zeros((rows, 1), np.int32)
@@ -25,7 +27,8 @@ class BatchBuffers:
         self._pages = np.full((sequences, math.ceil(context / page_size)), PADDING_PAGE, np.int32)
         self._starts = np.zeros(sequences, np.int32)
         arrays = self._ids, self._shares, self._positions, self._slots, self._pages, self._starts
-        self.batch = Batch(*map(torch.from_numpy, arrays))
+        self._ops, self._host = ops, Batch(*map(torch.from_numpy, arrays))
+        self.batch = Batch(*map(ops.place, self._host))
         self._rows = 0
 
     def fill_prefill(self, chunk: Chunk) -> None:
@@ -40,8 +43,9 @@ class BatchBuffers:
         page, offset = np.divmod(np.arange(chunk.start, chunk.end), self._page_size)
         self._slots[:count] = self._pages[0, page] * self._page_size + offset
         self._pad_from(count)
+        self._upload()
 
-    def fill_decode(self, chunks: list[Chunk]) -> None:
+    def fill_decode(self, chunks: list[Chunk], drawn: Tensor) -> None:
         """A guess takes a row, as if it were another sequence's token."""
         row = 0
         for chunk in chunks:
@@ -57,6 +61,23 @@ class BatchBuffers:
                 self._place(row, chunk.pages, index)
                 row += 1
         self._pad_from(row)
+        if places := [chunk.follows for chunk in chunks if chunk.follows is not None]:
+            self._carry(places, drawn)
+        else:
+            self._upload()
+
+    def _carry(self, places: list[int], drawn: Tensor) -> None:
+        """Takes the tokens from the last step's draws, without waiting for the device."""
+        count = len(places)
+        self._ids[:count, 0] = places
+        self._upload()
+        ids = drawn[self.batch.token_ids[:count, 0], :1] - self._vocab.start
+        held = (ids >= 0) & (ids < self._vocab.length)
+        self.batch.token_ids[:count], self.batch.token_shares[:count] = ids * held, held
+
+    def _upload(self) -> None:
+        for placed, host in zip(self.batch, self._host, strict=True):
+            self._ops.upload(placed, host)
 
     def _place(self, sequence: int, pages: list[int], start: int) -> None:
         """Entries beyond its pages stay as they were, since attention masks them."""
@@ -66,4 +87,5 @@ class BatchBuffers:
     def _pad_from(self, row: int) -> None:
         if row < self._rows:
             self._slots[row : self._rows] = PADDING_PAGE * self._page_size
+            self._starts[row:] = 0
         self._rows = row

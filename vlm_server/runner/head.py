@@ -1,6 +1,6 @@
 """Turns hidden states into tokens with the head's graphs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -20,50 +20,62 @@ PENALTY_RANGE = (1e-10, 1e10)  # likewise
 MASKS_BY_BYTE = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
+Draws = Callable[[], list[Sampled]]  # waits for the device
+
+
 class HeadGraphs:
     def __init__(self, decoder: Decoder, buckets: Buckets, tally: Tally) -> None:
-        self._tally = tally
-        self._sizes = buckets.decode
+        self._ops = ops = decoder.ops
+        self._tally, self._sizes = tally, buckets.decode
         most, self._vocab = buckets.decode[-1], decoder.config.vocab_size
-        hidden = torch.zeros(most, decoder.head.inputs, dtype=decoder.ops.activation_dtype)
-        # Between steps `bias` and `seen` are all zero, so a row without penalties costs nothing.
-        sampling = Sampling(
+        self._hidden = ops.zeros(most, decoder.head.inputs, dtype=ops.activation_dtype)
+        # A row without penalties leaves `bias` and `seen` all zero, and so costs nothing.
+        self._host = Sampling(
             controls=torch.tensor([Controls()] * most, dtype=torch.float32),
             bias=lazy_zeros(most, self._vocab, dtype=torch.float32),
             seen=lazy_zeros(most, self._vocab, dtype=torch.uint8),
         )
-        self._controls, self._bias, self._seen = (tensor.numpy() for tensor in sampling)
-        self._graphs: dict[int, tuple[Tensor, Bound]] = {}
+        self._controls, self._bias, self._seen = (tensor.numpy() for tensor in self._host)
+        self._placed = Sampling(*map(ops.place, self._host))
+        self._penalised: set[int] = set()
+        self._graphs: dict[int, Bound] = {}
         for size in self._sizes:
-            inputs = hidden[:size], Sampling(*(tensor[:size] for tensor in sampling))
-            graph = decoder.ops.compile(decoder.next_tokens, *inputs)
-            self._graphs[size] = inputs[0], graph.bound(*inputs)
+            inputs = self._hidden[:size], Sampling(*(tensor[:size] for tensor in self._placed))
+            self._graphs[size] = ops.compile(decoder.next_tokens, *inputs).bound(*inputs)
+        self.drawn = torch.empty(0)  # the last graph's ids, on the device
 
-    def sample(self, hidden: Tensor, draws: list[Draw]) -> Iterator[Sampled]:
-        most = self._sizes[-1]
-        for first in range(0, len(draws), most):
-            rows = slice(first, first + most)
-            yield from self._run(hidden[rows] if len(draws) > most else hidden, draws[rows])
+    def launch(self, states: Iterable[Tensor], draws: list[Draw]) -> list[Draws]:
+        """`states` have a row for each draw. Each is read before the next is asked for."""
+        most, launched, filled = self._sizes[-1], list[Draws](), 0
+        for hidden in states:
+            while count := min(len(hidden), most - filled):
+                self._hidden[filled : filled + count].copy_(hidden[:count])
+                hidden, filled = hidden[count:], filled + count
+                if filled in (most, len(draws)):
+                    launched.append(self._run(draws[:filled]))
+                    draws, filled = draws[filled:], 0
+        return launched
 
-    def _run(self, hidden: Tensor, draws: list[Draw]) -> list[Sampled]:
+    def _run(self, draws: list[Draw]) -> Draws:
         count, size = len(draws), fit(self._sizes, len(draws))
         self._tally.count("head", size, count)
-        room, graph = self._graphs[size]
-        (room if count == size else room[:count]).copy_(hidden)
-        controls = [self._prepare(row, draw) for row, draw in enumerate(draws)]
-        self._controls[:count] = controls
-        ids, logprobs = graph((count, size))
+        controls = self._fill(draws)
+        self.drawn, logprobs = self._graphs[size]((count, size))
+        values = self._ops.download(self.drawn, logprobs)
+        return lambda: list(map(_sampled, controls, *values()))
 
-        results = []
-        for row, (control, row_ids, row_logprobs) in enumerate(
-            zip(controls, ids.tolist(), logprobs.tolist(), strict=False)
-        ):
-            if control.has_penalties:
-                self._bias[row] = self._seen[row] = 0
-            wanted = int(control.wanted_logprobs)
-            pairs = zip(row_ids[:wanted], row_logprobs[:wanted], strict=True)
-            results.append(Sampled(row_ids[0], tuple(pairs)))
-        return results
+    def _fill(self, draws: list[Draw]) -> list[Controls]:
+        stale = self._penalised
+        for row in stale:
+            self._bias[row] = self._seen[row] = 0
+        controls = [self._prepare(row, draw) for row, draw in enumerate(draws)]
+        self._controls[: len(draws)] = controls
+        self._penalised = {row for row, control in enumerate(controls) if control.has_penalties}
+        self._ops.upload(self._placed.controls, self._host.controls)
+        for row in stale | self._penalised:
+            self._ops.upload(self._placed.bias[row], self._host.bias[row])
+            self._ops.upload(self._placed.seen[row], self._host.seen[row])
+        return controls
 
     def _prepare(self, row: int, draw: Draw) -> Controls:
         """Writes the row's penalties, and gives its controls."""
@@ -96,3 +108,8 @@ class HeadGraphs:
             has_penalties=bool(params.has_penalties or params.logit_bias or barred or draw.allowed),
             wanted_logprobs=wanted,
         )
+
+
+def _sampled(control: Controls, ids: list[int], logprobs: list[float]) -> Sampled:
+    wanted = int(control.wanted_logprobs)
+    return Sampled(ids[0], tuple(zip(ids[:wanted], logprobs[:wanted], strict=True)))

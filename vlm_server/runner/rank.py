@@ -1,6 +1,6 @@
 """This process's place in the world, and its process groups."""
 
-import os
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -9,17 +9,23 @@ from torch import Tensor
 from vlm_server.kernels.shard import Shard
 from vlm_server.settings.mesh import Mesh
 
+# A rank may wait for another that compiles. It is the front end that notices a hang.
+PATIENCE = timedelta(days=1)
+
 
 class Rank:
-    def __init__(self, mesh: Mesh, index: int = 0, meeting_file: str = "") -> None:
+    def __init__(
+        self, mesh: Mesh, index: int = 0, meeting_file: str = "", collectives: str | None = None
+    ) -> None:
         """Returns once every rank has come. They meet through a file, so no port is opened."""
         self.mesh, self.index = mesh, index
-        if mesh.world > 1:
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-            dist.init_process_group(
-                "gloo", f"file://{meeting_file}", rank=index, world_size=mesh.world
-            )
+        if collectives:
+            meeting = f"file://{meeting_file}"
+            dist.init_process_group(collectives, meeting, PATIENCE, mesh.world, index)
         self._groups = {degree: self._group(degree) for degree in sorted({mesh.text, mesh.vision})}
+        # Neuron would compile a broadcast for each size of image.
+        through_host = collectives == "neuron" and mesh.vision < mesh.world
+        self._hosts = dist.new_group(timeout=PATIENCE, backend="gloo") if through_host else None
 
     def shard(self, degree: int, reduce_dtype: str | None) -> Shard:
         dtype = getattr(torch, reduce_dtype) if reduce_dtype else None
@@ -27,14 +33,19 @@ class Rank:
 
     def spread(self, features: Tensor, encoder: int) -> None:
         """Overwrites `features` on every rank with the given encoder's."""
-        if self.mesh.vision < self.mesh.world:
-            dist.broadcast(features, src=encoder * self.mesh.vision)
+        source = encoder * self.mesh.vision
+        if self._hosts:
+            on_host = features.cpu()
+            dist.broadcast(on_host, source, self._hosts)
+            features.copy_(on_host)
+        elif self.mesh.vision < self.mesh.world:
+            dist.broadcast(features, source)
 
     def _group(self, size: int) -> dist.ProcessGroup | None:
         """Every rank must create every group, also those that it is not in."""
         if size == 1:
             return None
         firsts = range(0, self.mesh.world - size + 1, size)
-        groups = {first: dist.new_group(list(range(first, first + size))) for first in firsts}
+        groups = {n: dist.new_group(list(range(n, n + size)), PATIENCE) for n in firsts}
         own: dist.ProcessGroup | None = groups.get(self.index // size * size)
         return own

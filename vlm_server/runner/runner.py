@@ -1,16 +1,15 @@
 """Carries out one rank's part of a step plan."""
 
-from collections.abc import Callable
-from functools import cache
 from itertools import islice
 
 import torch
 from torch import Tensor
 
 from vlm_server.encoders.tower import Tower
-from vlm_server.families.deployment import Deployment, Precision
+from vlm_server.families.deployment import Deployment
 from vlm_server.kernels.backend import Backend, Rounding
 from vlm_server.kernels.graph import Sliced
+from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.weights import WeightReader
 from vlm_server.runner.head import HeadGraphs
 from vlm_server.runner.rank import Rank
@@ -19,55 +18,63 @@ from vlm_server.runner.text import TextGraphs
 from vlm_server.runner.vision import VisionGraphs
 from vlm_server.text_decoder.decoder import Decoder
 from vlm_server.types.request import Sampled
-from vlm_server.types.step import StepPlan, View
+from vlm_server.types.step import Collect, StepPlan, View
 
 
 class Runner:
+    """Between graphs it only copies whole rows, since Trainium would compile any other op."""
+
     def __init__(
-        self, deployment: Deployment, rank: Rank, make_backend: Callable[[str], Backend]
+        self, deployment: Deployment, rank: Rank, text_ops: Backend, vision_ops: Backend
     ) -> None:
         """Reads the weights and compiles every graph. Nothing is compiled later."""
         model, limits, buckets = deployment.architecture, deployment.limits, deployment.buckets
-        mesh, backend_for = deployment.mesh, cache(make_backend)
+        mesh = deployment.mesh
 
-        def weights(degree: int, precision: Precision, rounding: Rounding) -> WeightReader:
-            shard = rank.shard(degree, precision.reduce_dtype)
-            files = deployment.checkpoint.weight_files()
+        def weights(ops: Backend, shard: Shard, rounding: Rounding) -> WeightReader:
             rounding = rounding if deployment.quantization else "nothing"
-            return WeightReader(files, backend_for(precision.dtype), shard, rounding)
+            return WeightReader(deployment.checkpoint.weight_files(), ops, shard, rounding)
 
         self.tally = Tally()
         self._rank, self._buckets, self._step_patches = rank, buckets, limits.step_patches
         self._mergers = len(model.vision.mergers) if model.vision else 0
         self._width = model.decoder.width
-        self.backends = [backend_for(deployment.text.dtype), backend_for(deployment.vision.dtype)]
+        self._ops, self.backends = text_ops, (text_ops, vision_ops)
         self.features: dict[bytes, Tensor] = {}  # [mergers, tokens, width], by digest
         if model.vision and mesh.encoder_of(rank.index) is not None:
-            tower = Tower(model.vision, weights(mesh.vision, deployment.vision, "both"))
-            self.vision = VisionGraphs(tower, limits, buckets)
+            shard = rank.shard(mesh.vision, deployment.vision.reduce_dtype)
+            tower = Tower(model.vision, weights(vision_ops, shard, "both"))
+            self.vision = VisionGraphs(tower, limits, buckets, self._ops.activation_dtype)
         if mesh.has_decoder(rank.index):
-            decoder = Decoder(model.decoder, weights(mesh.text, deployment.text, "weights"))
+            shard = rank.shard(mesh.text, deployment.text.reduce_dtype)
+            decoder = Decoder(model.decoder, weights(text_ops, shard, "weights"))
             self.text = TextGraphs(decoder, deployment, self._mergers, self.tally)
             self.head = HeadGraphs(decoder, buckets, self.tally)
 
-    def run(self, plan: StepPlan) -> list[list[Sampled]]:
-        """For each chunk, what its draws gave."""
+    def launch(self, plan: StepPlan) -> Collect:
+        """A device may still be at work when this returns."""
         encoded = {}
         if plan.encode:
             self._round, self._done = self._encode(plan.encode), 0.0
         if plan.encode_until:
             with self.tally.timing("encoder_seconds"):
                 encoded = self._advance_round(plan.encode_until)
+                self._ops.download()()
         if not self._rank.mesh.has_decoder(self._rank.index):
-            return []
+            return list
         self.features |= encoded
         for digest in plan.evict:
             del self.features[digest]
-        if not plan.chunks:
-            return []
-        hidden = self.text.forward(plan.chunks, self.features)
-        sampled = self.head.sample(hidden, [draw for chunk in plan.chunks for draw in chunk.draws])
-        return [list(islice(sampled, len(chunk.draws))) for chunk in plan.chunks]
+        states = self.text.forward(plan.chunks, self.features, self.head.drawn)
+        launched = self.head.launch(states, [draw for chunk in plan.chunks for draw in chunk.draws])
+        finished = self._ops.download()
+
+        def collect() -> list[list[Sampled]]:
+            finished()  # also without draws, since the scheduler times the step
+            sampled = (each for draws in launched for each in draws())
+            return [list(islice(sampled, len(chunk.draws))) for chunk in plan.chunks]
+
+        return collect
 
     def _advance_round(self, until: float) -> dict[bytes, Tensor]:
         """Goes by shares of the work and not by a clock, so that all ranks pause at one place."""
@@ -90,7 +97,8 @@ class Runner:
             for digest, grid, _ in share:
                 if encoder != own:
                     shape = self._mergers, grid.tokens, self._width
-                    encoded[digest] = torch.empty(shape, dtype=self.backends[1].activation_dtype)
+                    dtype, device = self._ops.activation_dtype, self._ops.device
+                    encoded[digest] = torch.empty(shape, dtype=dtype, device=device)
                 self._rank.spread(encoded[digest], encoder)
         return encoded
 

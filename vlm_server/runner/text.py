@@ -8,7 +8,6 @@ from torch import Tensor
 
 from vlm_server.families.deployment import Deployment
 from vlm_server.kernels.graph import Bound
-from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.runner.batches import BatchBuffers
 from vlm_server.runner.tally import Tally
 from vlm_server.settings.buckets import fit
@@ -29,8 +28,10 @@ class TextGraphs:
         self._buckets, self._tally = buckets, tally
         self._contexts = buckets.contexts(ops.pads_context)
         # All zero between runs, so rows of text cost nothing.
-        shape = additions, buckets.prefill[-1], config.width
-        self._additions = lazy_zeros(*shape, dtype=ops.activation_dtype)
+        self._zeros, *self._additions = (
+            ops.zeros(buckets.prefill[-1], config.width, dtype=ops.activation_dtype)
+            for _ in range(1 + additions)
+        )
         kv_heads = config.kv_heads_per_rank(decoder.shard.count)
         kv_dtype = getattr(torch, deployment.kv_dtype)
         caches = [
@@ -41,12 +42,13 @@ class TextGraphs:
         def compiled(
             sequences: int, tokens: int, context: int, *additions: Tensor
         ) -> tuple[BatchBuffers, Bound]:
-            buffers = BatchBuffers(sequences, tokens, context, limits.page_size, decoder.own_vocab)
+            shape = sequences, tokens, context, limits.page_size
+            buffers = BatchBuffers(ops, *shape, decoder.own_vocab)
             inputs = buffers.batch, *additions
             return buffers, ops.compile(partial(decoder.forward, caches), *inputs).bound(*inputs)
 
         self._prefill = {
-            (size, context): compiled(1, size, context, *self._additions[:, :size])
+            (size, context): compiled(1, size, context, *(x[:size] for x in self._additions))
             for size, context in buckets.prefill_shapes(ops.pads_context)
         }
         self._decode = {
@@ -54,34 +56,38 @@ class TextGraphs:
             for size, context in buckets.decode_shapes(ops.pads_context)
         }
 
-    def forward(self, chunks: list[Chunk], features: Features) -> Tensor:
-        """The hidden state for each of the chunks' draws, valid until the next call."""
+    def forward(self, chunks: list[Chunk], features: Features, drawn: Tensor) -> Iterator[Tensor]:
+        """Hidden states for the chunks' draws, each valid until the next is asked for."""
         answers = [chunk for chunk in chunks if chunk.is_decode]
-        states = [self._run_decode(answers)] if answers else []
-        for chunk in chunks[len(answers) :]:
-            states += self._run_prefill(chunk, features)
-        return states[0] if len(states) == 1 else torch.cat(states)
+        if answers:
+            yield self._run_decode(answers, drawn)
+        for whole in chunks[len(answers) :]:
+            for start, end in self._buckets.prefill_pieces(whole.start, whole.end):
+                hidden = self._run_prefill(whole.piece(start, end), features)
+                yield hidden[max(0, whole.end - len(whole.draws) - start) :]
 
-    def _run_decode(self, chunks: list[Chunk]) -> Tensor:
+    def _run_decode(self, chunks: list[Chunk], drawn: Tensor) -> Tensor:
         rows = sum(1 + chunk.guesses for chunk in chunks)
         size = fit(self._buckets.decode, rows)
         buffers, graph = self._decode[size, fit(self._contexts, max(each.end for each in chunks))]
         self._tally.count("decode", size, rows)
-        buffers.fill_decode(chunks)
+        buffers.fill_decode(chunks, drawn)
         hidden: Tensor = graph((rows, size))
-        return hidden if rows == size else hidden[:rows]
+        return hidden[:rows]
 
-    def _run_prefill(self, whole: Chunk, features: Features) -> Iterator[Tensor]:
-        for start, end in self._buckets.prefill_pieces(whole.start, whole.end):
-            chunk, count = whole.piece(start, end), end - start
-            size = fit(self._buckets.prefill, count)
-            buffers, graph = self._prefill[size, fit(self._contexts, end)]
-            self._tally.count("prefill", size, count)
-            buffers.fill_prefill(chunk)
-            for span in chunk.spans:
-                first, last = max(span.offset, start), min(span.end, end)
-                own = features[span.digest][:, first - span.offset : last - span.offset]
-                self._additions[:, first - start : last - start] = own
-            yield graph((count, size))[max(0, whole.end - len(whole.draws) - start) : count].clone()
-            if chunk.spans:
-                self._additions[:, :count] = 0
+    def _run_prefill(self, chunk: Chunk, features: Features) -> Tensor:
+        start, count = chunk.start, len(chunk.token_ids)
+        size = fit(self._buckets.prefill, count)
+        buffers, graph = self._prefill[size, fit(self._contexts, chunk.end)]
+        self._tally.count("prefill", size, count)
+        buffers.fill_prefill(chunk)
+        written = []
+        for span in chunk.spans:
+            first, last = max(span.offset, start), min(span.end, chunk.end)
+            for addition, own in zip(self._additions, features[span.digest], strict=True):
+                written.append(addition[first - start : last - start])
+                written[-1].copy_(own[first - span.offset : last - span.offset])
+        hidden: Tensor = graph((count, size))
+        for rows in written:
+            rows.copy_(self._zeros[: len(rows)])
+        return hidden[:count]

@@ -24,8 +24,9 @@ class Stages(NamedTuple):
 
 
 class VisionGraphs:
-    def __init__(self, tower: Tower, limits: Limits, buckets: Buckets) -> None:
-        self._tower = tower
+    def __init__(self, tower: Tower, limits: Limits, buckets: Buckets, dtype: torch.dtype) -> None:
+        """`dtype` is the features'."""
+        self._tower, self._dtype = tower, dtype
         self._buckets, self._sizes = buckets, buckets.vision
         self._step_patches, self._costs = limits.step_patches, limits.costs
         most = self._sizes[-1]
@@ -48,7 +49,9 @@ class VisionGraphs:
             merged = yield from stretched(self._run([views[index] for index in pack]), done, share)
             first, done = 0, done + share
             for digest, grid, _ in (views[index] for index in pack):
-                features[digest] = torch.stack([x[first : first + grid.tokens] for x in merged])
+                features[digest] = merged[0].new_empty(len(merged), grid.tokens, merged[0].shape[1])
+                for own, packed in zip(features[digest], merged, strict=True):
+                    own.copy_(packed[first : first + grid.tokens])
                 first += grid.tokens
         return features
 
@@ -65,7 +68,7 @@ class VisionGraphs:
             for index, names in enumerate(tower.config.mergers):
                 if names.after_block == depth:
                     merged[index] = stages.merges[index](tower.mergers[index], x, filled=filled)
-        return [merged[index] for index in sorted(merged)]
+        return [merged[index].to(self._dtype) for index in sorted(merged)]
 
     def _inputs(self, pack: list[View], size: int) -> Patches:
         inputs, first = Patches(*(tensor[:size] for tensor in self._room)), 0
@@ -77,7 +80,7 @@ class VisionGraphs:
                 room[first:last] = array
             first = last
         others[-1][first:] = first, size  # the padding is a view of its own
-        return self._typed(inputs)
+        return Patches(*map(self._tower.ops.place, self._typed(inputs)))
 
     def _typed(self, inputs: Patches) -> Patches:
         return inputs._replace(values=inputs.values.to(self._tower.ops.activation_dtype))
@@ -91,14 +94,12 @@ class VisionGraphs:
         inputs = self._typed(Patches(*(tensor[:size].to("meta") for tensor in self._room)))
         x = torch.empty(size, config.width, dtype=ops.activation_dtype, device="meta")
         rotations = torch.empty(size, config.width // config.heads, device="meta")
-        return Stages(
+        block_inputs = x, rotations if config.rope_theta else None, inputs.bounds
+        stages = Stages(
             ops.compile(tower.embed, tower.stem, inputs),
-            ops.compile(
-                tower.block,
-                tower.blocks[0],
-                x,
-                rotations if config.rope_theta else None,
-                inputs.bounds,
-            ),
+            ops.compile(tower.block, tower.blocks[0], *block_inputs),
             [ops.compile(tower.merge, merger, x) for merger in tower.mergers],
         )
+        for block in tower.blocks[1:]:
+            stages.block.expect(block, *block_inputs)
+        return stages

@@ -69,8 +69,8 @@ def fit_or_last(sizes: tuple[int, ...], needed: int) -> int:
     return fit(sizes, min(needed, sizes[-1]))
 
 
-def doublings(first: int, last: int) -> tuple[int, ...]:
-    return (*(first << n for n in range(last.bit_length()) if first << n < last), last)
+def ladder(first: int, last: int, growth: int) -> tuple[int, ...]:
+    return (first, *ladder(first * growth, last, growth)) if first < last else (last,)
 
 
 def _by(shape: tuple[int, int]) -> str:

@@ -34,6 +34,7 @@ class Limits:
     encoder_cache_tokens: int = 8192
     guesses: int = 0  # speculative tokens for a sequence in a step
     lookup_lengths: tuple[int, int] = (1, 1)  # of the n-grams that guesses are found by
+    runs_ahead: bool = False  # launches a step before the last one is read
     costs: Costs = Costs()  # noqa: RUF009
 
     @property

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from vlm_server.families.deployment import Deployment
+from vlm_server.families.memory import rank_memory
 from vlm_server.kernels.choice import choose_backend
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.accounting import layout_cost
-from vlm_server.tools.memory import rank_memory
 from vlm_server.types.errors import StartError
 
 Json = dict[str, Any]
@@ -17,7 +17,7 @@ def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
     deployment = Deployment.resolve(settings, weights=False)
     mesh, limits, model = deployment.mesh, deployment.limits, deployment.architecture
     try:
-        backend = choose_backend(deployment.text.dtype, deployment.cpu_kernels, threads=1)
+        backend = choose_backend(deployment.text.dtype, deployment.target.cpu_kernels, threads=1)
     except ValueError as error:
         raise StartError(str(error)) from None
     towers = {"text": _tower(mesh.text, deployment.text.dtype, model.decoder.degrees)}

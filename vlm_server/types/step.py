@@ -1,5 +1,6 @@
 """What the scheduler tells the runner to do."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_server.encoders.geometry import Grid
-from vlm_server.types.request import Span
+from vlm_server.types.request import Sampled, Span
 from vlm_server.types.sampling import SamplingParams
 
 PADDING_PAGE = 0  # never given to a request, so that padding rows have somewhere to write
+Collect = Callable[[], list[list[Sampled]]]  # waits for a step, and gives each chunk's draws
 
 
 class Draw(NamedTuple):
@@ -44,6 +46,7 @@ class Chunk(NamedTuple):
     draws: list[Draw]  # for its last rows; usually none while more of the prompt follows
     is_decode: bool = False  # an answer's newest token, and any guesses at those after it
     guesses: int = 0
+    follows: int | None = None  # the last step's chunk, not yet read, whose draw is its token
 
     @property
     def end(self) -> int:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from vlm_server.families.deployment import Deployment
+from vlm_server.families.memory import bytes_per_decoder_weight
 from vlm_server.families.sizing import BYTES_PER_VALUE
 from vlm_server.settings.limits import Costs
 from vlm_server.text_decoder.config import DecoderConfig
-from vlm_server.tools.memory import bytes_per_decoder_weight
 from vlm_server.types.errors import StartError
 
 

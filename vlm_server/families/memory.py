@@ -1,15 +1,23 @@
 """What a rank holds at most, from the configs alone."""
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from vlm_server.encoders.config import VisionConfig
-from vlm_server.families.deployment import Deployment
 from vlm_server.families.sizing import BYTES_PER_VALUE
+from vlm_server.settings import hardware
 from vlm_server.text_decoder.config import DecoderConfig
+from vlm_server.types.errors import StartError
+
+if TYPE_CHECKING:
+    from vlm_server.families.deployment import Deployment
 
 ACTIVATION_BYTES = 4
 INT8_BYTES = 1 + 2 / 32  # 32 weights share a bfloat16 scale
+NEURON_CORE_BYTES = 12 * 10**9  # a Trainium2 chip's, for each physical core
+RUNTIME_BYTES = 2 << 30  # a device's context, its collectives' buffers and the graphs' own
+# Trainium's compiled graphs bring scratch memory that we cannot count beforehand.
+USUAL_UTILIZATION = {"cuda": 0.9, "neuron": 0.7}
 
 
 class RankMemory(NamedTuple):
@@ -18,7 +26,7 @@ class RankMemory(NamedTuple):
     activations: int
 
 
-def rank_memory(deployment: Deployment, rank: int) -> RankMemory:
+def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
     """Norms and biases are left out: they are a thousandth of the weights."""
     mesh, limits, buckets = deployment.mesh, deployment.limits, deployment.buckets
     decoder, vision = deployment.architecture.decoder, deployment.architecture.vision
@@ -40,7 +48,34 @@ def rank_memory(deployment: Deployment, rank: int) -> RankMemory:
     return RankMemory(weights, kv_cache, (lasting + passing) * ACTIVATION_BYTES)
 
 
-def bytes_per_decoder_weight(deployment: Deployment) -> float:
+def pages_that_fit(deployment: "Deployment", utilization: float | None) -> int:
+    """What the rest leaves of an accelerator's share, up to a full context for every sequence."""
+    limits, target = deployment.limits, deployment.target
+    sizes = [NEURON_CORE_BYTES * target.neuron_cores] if target.device == "neuron" else []
+    if target.device == "cuda":
+        sizes = [gpu.memory for gpu in hardware.gpus()[: deployment.mesh.world]]
+    if not sizes:
+        return limits.pages
+    share = int(min(sizes) * (utilization or USUAL_UTILIZATION[target.device]))
+    held = rank_memory(deployment, 0)
+    page_bytes, rest = (
+        held.kv_cache // limits.pages,
+        held.weights + held.activations + RUNTIME_BYTES,
+    )
+    pages, context_pages = (
+        (share - rest) // page_bytes,
+        math.ceil(limits.context / limits.page_size),
+    )
+    if pages <= context_pages:
+        raise StartError(
+            f"a rank needs {rest / 2**30:.1f} GiB, and {context_pages * page_bytes / 2**30:.1f} "
+            f"more for a max_model_len of {limits.context}, but gpu_memory_utilization allows "
+            f"{share / 2**30:.1f}; raise that or tensor_parallel_size, or lower max_model_len"
+        )
+    return min(pages, 1 + limits.sequences * context_pages)
+
+
+def bytes_per_decoder_weight(deployment: "Deployment") -> float:
     return INT8_BYTES if deployment.quantization else BYTES_PER_VALUE[deployment.text.dtype]
 
 

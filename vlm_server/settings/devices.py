@@ -1,0 +1,89 @@
+"""What the settings mean on each device."""
+
+import os
+from pathlib import Path
+
+from vlm_server.settings import hardware
+from vlm_server.settings.neuron_keys import NxdiTower
+from vlm_server.settings.settings import Settings
+from vlm_server.settings.target import Device, Target, TowerSetup
+from vlm_server.types.errors import StartError
+
+NKI_SWITCHES = {
+    "qkv": "qkv_kernel_enabled",
+    "mlp": "mlp_kernel_enabled",
+    "attention": "attn_kernel_enabled",
+}
+CORE_KEYS = "logical_nc_config", "logical_neuron_cores"
+# Of the settings and keys that mean nothing to a CPU.
+HONOURED = {
+    "cpu": (),
+    "cuda": ("gpu_memory_utilization", "enforce_eager", "async_scheduling"),
+    "neuron": (
+        *("gpu_memory_utilization", "compiled_artifacts", "optimization_level"),
+        *NKI_SWITCHES.values(),
+        *CORE_KEYS,
+    ),
+}
+CPU_ONLY = "quantization", "cpu_kernels"
+DECLINED = {"cpu": (), "cuda": CPU_ONLY, "neuron": (*CPU_ONLY, "kv_cache_dtype")}
+
+
+def choose_device(settings: Settings) -> Device:
+    if settings.device != "auto":
+        return settings.device
+    return hardware.best_device() if settings.cpu_kernels == "auto" else "cpu"
+
+
+def for_device(settings: Settings, device: Device, unused: list[str]) -> tuple[Settings, list[str]]:
+    """The settings without those that the device declines, and all that have no effect on it."""
+    defaults = {name: Settings.model_fields[name].default for name in DECLINED[device]}
+    declined = [name for name, default in defaults.items() if getattr(settings, name) != default]
+    idle = [*settings.without_effect(), *declined, *unused]
+    idle = [name for name in idle if name.rpartition(".")[2] not in HONOURED[device]]
+    return settings.model_copy(update=defaults), idle
+
+
+def target(settings: Settings, device: Device) -> Target:
+    if device != "neuron":
+        return Target(device, settings.cpu_kernels, settings.enforce_eager)
+    flags = os.environ.get("NEURON_CC_FLAGS", "").split()
+    if settings.optimization_level is not None:
+        flags.append(f"--optlevel={min(max(settings.optimization_level, 1), 3)}")
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vlm-server", "neuron")
+    cache = Path(settings.compiled_artifacts or usual).expanduser().absolute()
+    return Target(
+        device, neuron_cores=_cores(settings), compiler_flags=" ".join(flags), cache=cache
+    )
+
+
+def towers(settings: Settings) -> tuple[TowerSetup, TowerSetup]:
+    """The decoder's, and the vision encoder's."""
+    nxdi = settings.additional_config.override_neuron_config
+    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+    vision_dtype = dtype if settings.vision_dtype == "auto" else settings.vision_dtype
+    return (
+        TowerSetup(dtype, settings.reduce_dtype, _switched_on(nxdi, nxdi.text_neuron_config)),
+        TowerSetup(
+            vision_dtype, settings.vision_reduce_dtype, _switched_on(nxdi.vision_neuron_config)
+        ),
+    )
+
+
+def _switched_on(*groups: NxdiTower) -> frozenset[str]:
+    return frozenset(
+        kernel
+        for kernel, key in NKI_SWITCHES.items()
+        if all(getattr(group, key) is not False for group in groups)
+    )
+
+
+def _cores(settings: Settings) -> int:
+    nxdi = settings.additional_config.override_neuron_config
+    groups = nxdi, nxdi.text_neuron_config, nxdi.vision_neuron_config
+    given = {str(value) for group in groups for key in CORE_KEYS if (value := getattr(group, key))}
+    given = given or {os.environ.get("NEURON_LOGICAL_NC_CONFIG") or "2"}
+    if given not in ({"1"}, {"2"}):
+        listed = " and ".join(sorted(given))
+        raise StartError(f"logical_nc_config is {listed}, but must be 1 or 2, for both towers")
+    return int(given.pop())
