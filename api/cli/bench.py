@@ -35,7 +35,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add, add_load = group.add_argument, group.add_mutually_exclusive_group().add_argument
     count: dict[str, Any] = {"type": _count, "metavar": "N"}
     add("--url", type=_url, help="Time this OpenAI-compatible server, and start none.")
-    add("--api-key", type=_key, metavar="KEY", help="The key that --url wants.")
     add("--workload", choices=WORKLOADS, default="image", help="What to send. Default: image.")
     add("--image-size", type=_size, metavar="WxH", help="Of each picture. Default: 1024x768.")
     add("--input-len", help="About so many tokens of text in a prompt.", **count)
@@ -67,7 +66,8 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
     job = Job(arguments.workload, workload, loads, seed)
     if arguments.url:
         named = settings.model if "model" in settings.model_fields_set else None
-        report = bench_url(job, arguments.url, arguments.api_key, named)
+        key = settings.api_key if "api_key" in arguments else None  # a variable's stays here
+        report = bench_url(job, arguments.url, key, named)
     else:
         report = bench_model(job, settings)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
@@ -78,13 +78,14 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
 
 
 def _check_target(arguments: argparse.Namespace) -> None:
-    given = [name for name in vars(arguments) if name in Settings.model_fields and name != "model"]
+    for_servers = Settings.model_fields.keys() - {"model", "api_key"}
+    given = [name for name in vars(arguments) if name in for_servers]
     given += ["config"] if arguments.config else []
     if address := [name for name in given if name in ("host", "port")]:
         raise StartError(f"bench takes no {flag(address[0])}: give a running server's --url")
     if arguments.url and given:
         raise StartError(f"{flag(given[0])} is for a server that bench starts, not for --url")
-    if arguments.api_key and not arguments.url:
+    if "api_key" in arguments and not arguments.url:
         raise StartError("--api-key needs --url")
 
 
@@ -179,9 +180,3 @@ def _url(text: str) -> str:
         raise argparse.ArgumentTypeError("it must be a plain address such as http://127.0.0.1:8000")
     base = text.rstrip("/").removesuffix("/chat/completions")
     return base if re.search(r"[^/]/v\d", base) else f"{base}/v1"
-
-
-def _key(text: str) -> str:
-    if not (text.isascii() and text.isprintable()):
-        raise argparse.ArgumentTypeError("it has a character that cannot go in a header")
-    return text

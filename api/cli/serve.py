@@ -4,15 +4,23 @@ import argparse
 import asyncio
 import contextlib
 import gc
+import ipaddress
 import logging
+import os
+import resource
 import signal
 import socket
+import ssl
 import sys
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import uvicorn
 import uvloop
 
 from vlm_server.api.http.app import create_app
+from vlm_server.api.http.connection import drop_stalled_peers, with_limited_heads
+from vlm_server.api.http.lifetime import serve_to_the_end
 from vlm_server.llm.pipeline import Pipeline
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
@@ -20,32 +28,90 @@ from vlm_server.types.errors import StartError
 log = logging.getLogger(__name__)
 
 
-def run(settings: Settings, _: argparse.Namespace) -> None:
-    # uvicorn sends it again once it has drained. By default, the ranks would be left as orphans.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    with (
-        _bind(settings.host, settings.port) as listener,
-        contextlib.closing(Pipeline(settings)) as pipeline,
-        asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop,
-    ):
+def run(settings: Settings, _: argparse.Namespace) -> NoReturn:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while the model loads
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each connection
+    tls = _tls_options(settings)
+    with _bind(settings) as listener, contextlib.closing(Pipeline(settings)) as pipeline:
         app = create_app(pipeline, settings)
-        config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5)
+        config = uvicorn.Config(
+            app,
+            http=with_limited_heads(settings.client_timeout),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            **tls,
+        )
+        config.load()
         gc.freeze()  # or a collection would walk every module in the middle of a stream
-        listener.listen(config.backlog)
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        log.info("Serving %s on http://%s:%d", settings.model, host, listener.getsockname()[1])
-        loop.run(uvicorn.Server(config).serve([listener]))
+        _listen(listener, settings, config.backlog)
+
+        async def serve() -> NoReturn:
+            status = await serve_to_the_end(
+                config,
+                listener,
+                app.state.door,
+                settings.shutdown_timeout,
+                lambda: _announce(listener, settings),
+            )
+            pipeline.close()
+            os._exit(status)  # a usual exit waits for threads, and one may be deep in a decoder
+
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
+            loop.run(serve())
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Takes the port before the model loads. Connections are refused until it has."""
+def _tls_options(settings: Settings) -> dict[str, Any]:
+    """They are tried before the model loads."""
+    if not settings.ssl_certfile:
+        return {}
+    options = settings.model_dump(
+        mode="json", include={"ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"}
+    )
     try:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=settings.ssl_ca_certs)
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except OSError as error:
+        cause = "TLS needs a certificate and its key in PEM, without a password"
+        raise StartError(f"{cause}: {error.strerror}") from None
+    return options
+
+
+def _bind(settings: Settings) -> socket.socket:
+    """Takes the port before the model loads. Connections are refused until it has."""
+    with _naming_the_address(settings):
         family, kind, protocol, _, address = socket.getaddrinfo(
-            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+            settings.host or None, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
         )[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-    except OSError as error:
-        raise StartError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+        # With it, a second server could bind the port too, for as long as neither listens.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    if not settings.api_key and not ipaddress.ip_address(address[0]).is_loopback:
+        log.warning("There is no --api-key, so anyone who can reach %s can use it", address[0])
     return listener
+
+
+def _listen(listener: socket.socket, settings: Settings, backlog: int) -> None:
+    drop_stalled_peers(listener, settings.client_timeout)
+    with _naming_the_address(settings):
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.listen(backlog)
+
+
+def _announce(listener: socket.socket, settings: Settings) -> None:
+    scheme = "https" if settings.ssl_certfile else "http"
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    log.info("Serving %s on %s://%s:%d", settings.model, scheme, host, listener.getsockname()[1])
+
+
+@contextlib.contextmanager
+def _naming_the_address(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", "it is no host's name")
+        raise StartError(f"cannot listen on {settings.host}:{settings.port}: {cause}") from error

@@ -5,7 +5,9 @@ from importlib.metadata import version
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from vlm_server.api.http import chat, completions, models, responses, tokens
+from vlm_server.api.http import access, chat, completions, models, playground, responses, tokens
+from vlm_server.api.http.connection import lingering
+from vlm_server.api.http.door import Door
 from vlm_server.api.http.errors import handle_errors
 from vlm_server.api.http.service import Service
 from vlm_server.llm.pipeline import Pipeline
@@ -15,15 +17,18 @@ from vlm_server.settings.settings import Settings
 def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="vlm-server", version=version("vlm-server"), docs_url=None, redoc_url=None)
-    service = Service(pipeline, settings.served_model_name or [settings.model])
-    handle_errors(app)
-    for routes in chat, completions, responses, tokens:
+    door = app.state.door = Door(pipeline, settings)
+    service = Service(pipeline, door, settings.served_model_name or [settings.model])
+    app.add_middleware(door.with_claims)
+    access.guard(app, settings, handle_errors(app, service.metrics.count_failure))
+    app.add_middleware(lingering)
+    for routes in chat, completions, responses, tokens, playground:
         routes.add_routes(app, service)
     models.add_routes(app, service, settings.model)
 
     @app.get("/health")
     async def health() -> Response:
-        return Response(status_code=200 if pipeline.engine.alive else 503)
+        return Response(status_code=503 if door.refusal else 200)
 
     @app.get("/metrics")
     async def metrics() -> Response:

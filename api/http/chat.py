@@ -19,4 +19,4 @@ def add_routes(app: FastAPI, service: Service) -> None:
         job = pipeline.chat_job(
             chat, sampling, tools, body.format_param, body.truncate_prompt_tokens
         )
-        return await service.respond(job, reply, body.stream)
+        return await service.respond(job, reply, body.stream, body.claim)

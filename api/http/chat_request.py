@@ -84,6 +84,7 @@ class Conversation(Body):
             self.add_generation_prompt is not False and not self.continue_final_message,
             self.continue_final_message,
             media_options(video | self.mm_processor_kwargs),
+            claim=self.claim,
             **more,
         )
 

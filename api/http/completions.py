@@ -15,6 +15,7 @@ from vlm_server.output.answer import Logprob, Piece
 from vlm_server.types.errors import RequestError
 
 MAX_CHOICES = 2048
+TOKEN_BYTES = 64  # a prompt's id as an object, and with its position in two processes
 Prompts = str | list[int] | list[str] | list[list[int]]
 
 
@@ -40,6 +41,10 @@ class CompletionRequest(Generation):
         ):
             raise ValueError("must be a string, token ids, or a list of either")
         return prompts
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompt) * self.n
 
     @property
     def only_echoes(self) -> bool:
@@ -112,7 +117,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @post(app, "/v1/completions", CompletionRequest)
     async def completions(body: CompletionRequest) -> Response:
         reply = CompletionReply(service.accept(body), body, pipeline)
-        return await service.respond(job(body, reply), reply, body.stream)
+        return await service.respond(job(body, reply), reply, body.stream, body.claim)
 
     async def job(body: CompletionRequest, reply: CompletionReply) -> Job:
         sampling = body.sampling_with(
@@ -121,21 +126,23 @@ def add_routes(app: FastAPI, service: Service) -> None:
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,
         )
-        if len(body.prompt) * body.n > MAX_CHOICES:
+        if body.choices > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
         options: Json = {
             "cache_salt": body.cache_salt,
             "add_special_tokens": body.add_special_tokens,
         }
-        drafts = [
-            await pipeline.prompts.from_text(prompt, **options)
-            if isinstance(prompt, str)
-            else pipeline.prompts.from_ids(prompt, body.cache_salt)
-            for prompt in body.prompt
-        ]
-        drafts = [pipeline.truncated(one, body.truncate_prompt_tokens, sampling) for one in drafts]
+        drafts = []
+        for prompt in body.prompt:
+            if isinstance(prompt, str):
+                draft = await pipeline.prompts.from_text(prompt, **options)
+            else:
+                draft = pipeline.prompts.from_ids(prompt, body.cache_salt)
+            drafts.append(draft := pipeline.truncated(draft, body.truncate_prompt_tokens, sampling))
+            pipeline.prompts.check_fits(draft, "prompt")
+            body.claim.hold(len(draft.token_ids) * TOKEN_BYTES)
         reply.prompt_ids = [draft.token_ids for draft in drafts]
-        return await pipeline.text_job(drafts, sampling, body.format_param)
+        return await pipeline.text_job(drafts, sampling, body.format_param, body.claim)
 
 
 def _is_ids(value: Any) -> bool:

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from vlm_server.llm.pipeline import Pipeline
 from vlm_server.output.answer import Piece, total_usage
+from vlm_server.prompt.claim import Budget
 
 SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -45,8 +46,8 @@ log = logging.getLogger(__name__)
 
 
 class Metrics:
-    def __init__(self, pipeline: Pipeline, model_name: str) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, budget: Budget, model_name: str) -> None:
+        self._pipeline, self._budget = pipeline, budget
         self._labels = labels = {"model_name": model_name, "engine": "0"}
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -70,6 +71,12 @@ class Metrics:
             reason: endings.labels(**labels, finished_reason=reason)
             for reason in ("stop", "length", "abort")
         }
+        self._failures = Counter(
+            "vlm_server:error_responses", "By status.", [*labels, "status"], registry=registry
+        )
+
+    def count_failure(self, status: int) -> None:
+        self._failures.labels(**self._labels, status=status).inc()
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -133,6 +140,9 @@ class Metrics:
             yield self._family(gauge, name, "The share of KV pages in use, from 0 to 1.", usage)
         sizes = {"block_size": str(limits.page_size), "num_gpu_blocks": str(pages)}
         yield self._family(gauge, "vllm:cache_config_info", "The KV cache's size.", 1, **sizes)
+        budget = self._budget
+        yield self._family(gauge, "vlm_server:queued_requests", "Places taken.", budget.places)
+        yield self._family(gauge, "vlm_server:queued_bytes", "What requests hold.", budget.bytes)
         for name, (key, about) in ENGINE_TOTALS.items():
             yield self._family(counter, name, about, stats.totals.get(key, 0))
 

@@ -1,5 +1,6 @@
 """What the replies of chat and completions have in common."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -9,6 +10,7 @@ from vlm_server.api.http.wire import Generation, Json
 from vlm_server.output.answer import Logprob, Piece, total_usage
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+FEW_LOGPROBS = 1000  # more are not shaped on the event loop
 
 
 class ChoicesReply(ABC):
@@ -31,10 +33,15 @@ class ChoicesReply(ABC):
 
     async def whole(self, pieces: AsyncIterator[Piece]) -> Json:
         by_choice: dict[int, list[Piece]] = {}
+        logprobs = 0
         async for piece in pieces:
+            logprobs += piece.logprob_count
             by_choice.setdefault(piece.choice, []).append(piece)
             self._latest[piece.choice] = piece
-        choices = [self._whole_choice(by_choice[index]) for index in sorted(by_choice)]
+        shaping = (self._whole_choice(by_choice[index]) for index in sorted(by_choice))
+        choices = (
+            list(shaping) if logprobs <= FEW_LOGPROBS else await asyncio.to_thread(list, shaping)
+        )
         return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
     async def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json]:

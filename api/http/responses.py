@@ -137,12 +137,15 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def responses(body: ResponsesRequest) -> Response:
         model, (request, places) = service.accept(body), body.as_chat()
         request.refuse_unsupported()
+        request.claim = body.claim
         chat = request.chat(cache_salt=request.cache_salt, param="input", places=places)
         sampling, tools = request.sampling(pipeline.sampling_defaults), request.tool_use()
         job = pipeline.chat_job(
             chat, sampling, tools, "text.format", request.truncate_prompt_tokens
         )
-        return await service.respond(job, ResponsesReply(model, body, request), request.stream)
+        return await service.respond(
+            job, ResponsesReply(model, body, request), request.stream, body.claim
+        )
 
 
 def _usage(usage: Usage) -> Json:

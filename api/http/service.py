@@ -1,5 +1,6 @@
 """What every route works with."""
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -11,12 +12,17 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 from sse_starlette import EventSourceResponse
 
+from vlm_server.api.http.door import Door
 from vlm_server.api.http.errors import error_body
 from vlm_server.api.http.metrics import Metrics
 from vlm_server.api.http.wire import Body, Json
 from vlm_server.llm.pipeline import Job, Pipeline
 from vlm_server.output.answer import Piece
+from vlm_server.prompt.claim import Claim
 from vlm_server.types.errors import EngineError, RequestError
+
+ENTRY_BYTES = 512  # a token or a logprob, while it waits for the rest of its reply
+TURN_SECONDS = 0.002
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +36,9 @@ class Reply(Protocol):
 
 
 class Service:
-    def __init__(self, pipeline: Pipeline, names: list[str]) -> None:
+    def __init__(self, pipeline: Pipeline, door: Door, names: list[str]) -> None:
         self.pipeline, self.names = pipeline, names
-        self.metrics = Metrics(pipeline, names[0])
+        self.metrics = Metrics(pipeline, door.budget, names[0])
 
     def served_name(self, asked: str | None) -> str:
         if asked and asked not in self.names:
@@ -48,9 +54,11 @@ class Service:
         body.refuse_unsupported()
         return name
 
-    async def respond(self, job: Awaitable[Job], reply: Reply, stream: bool) -> Response:
+    async def respond(
+        self, job: Awaitable[Job], reply: Reply, stream: bool, claim: Claim
+    ) -> Response:
         arrived, accepted = time.monotonic(), await job
-        pieces = self._pieces(accepted, reply.id, arrived)
+        pieces = self._pieces(accepted, reply.id, arrived, None if stream else claim)
         headers = {"X-Request-Id": reply.id}
         if stream:
             # Load testers split on bare newlines, and take a ping for a broken chunk.
@@ -58,12 +66,21 @@ class Service:
         async with contextlib.aclosing(pieces):
             return JSONResponse(await reply.whole(pieces), headers=headers)
 
-    async def _pieces(self, job: Job, request_id: str, arrived: float) -> AsyncGenerator[Piece]:
+    async def _pieces(
+        self, job: Job, request_id: str, arrived: float, claim: Claim | None
+    ) -> AsyncGenerator[Piece]:
+        """`claim` is charged with them."""
+        turn_ends = 0.0
         with self.metrics.watching(request_id, job.sampling.n, arrived) as watch:
             async with contextlib.aclosing(self.pipeline.generate(job)) as pieces:
                 async for piece in pieces:
                     watch(piece)
+                    if claim:
+                        claim.hold(ENTRY_BYTES * (1 + piece.logprob_count), is_answer=True)
                     yield piece
+                    if time.monotonic() > turn_ends:  # nothing else awaits while a backlog lasts
+                        await asyncio.sleep(0)
+                        turn_ends = time.monotonic() + TURN_SECONDS
 
 
 async def _stream(reply: Reply, pieces: AsyncGenerator[Piece]) -> AsyncGenerator[Json]:

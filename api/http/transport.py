@@ -10,22 +10,35 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
+from vlm_server.api.http.door import Door
+from vlm_server.api.http.wire import Body
+from vlm_server.prompt.claim import Claim
 from vlm_server.settings.keys import first_fault
 from vlm_server.types.errors import RequestError
 
 MAX_BODY_BYTES = 256 << 20
+# Two bytes of JSON can become an object, and the parser holds the GIL until it has made them all.
+MAX_VALUES = 2_000_000
+VALUE_BYTES = 64
+LEAST_BYTES_PER_SECOND = 8 << 10
 
 Shape = TypeVar("Shape", bound=BaseModel)
-Handler = Callable[[Shape], Coroutine[Any, Any, Response]]
+Asked = TypeVar("Asked", bound=Body)
+Handler = Callable[[Asked], Coroutine[Any, Any, Response]]
 
 
-def post(app: FastAPI, path: str, shape: type[Shape]) -> Callable[[Handler[Shape]], None]:
+def post(app: FastAPI, path: str, shape: type[Asked]) -> Callable[[Handler[Asked]], None]:
     """Adds a route whose handler is cancelled if the client leaves."""
+    door: Door = app.state.door
 
-    def add(handler: Handler[Shape]) -> None:
+    def add(handler: Handler[Asked]) -> None:
         async def endpoint(request: Request) -> Response:
-            body = validated(shape, parsed(await _read(request)))
-            return await _while_connected(request, handler(body))
+            claim: Claim = request.scope["claim"]
+            async with door.entered():
+                body = validated(shape, parsed(await _read(request, claim, door.patience)))
+                body.claim = claim
+                claim.seat(min(max(1, body.choices), door.most_places))  # a slow upload has none
+                return await _while_connected(request, handler(body))
 
         schema = shape.model_json_schema()
         content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs", {}))}}
@@ -35,10 +48,12 @@ def post(app: FastAPI, path: str, shape: type[Shape]) -> Callable[[Handler[Shape
     return add
 
 
-def parsed(data: bytes) -> dict[str, Any]:
+def parsed(data: bytes | bytearray) -> dict[str, Any]:
     """This parser limits nesting, and refuses NaN and half of a surrogate pair."""
     try:
-        fields = from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False)
+        encoding = json.detect_encoding(data)
+        text = data if encoding == "utf-8" else data.decode(encoding)
+        fields = from_json(text, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
@@ -54,14 +69,35 @@ def validated(shape: type[Shape], fields: dict[str, Any]) -> Shape:
         raise RequestError(cause, param or None) from None
 
 
-async def _read(request: Request) -> bytes:
-    """Whatever the Content-Type says: `curl -d` calls JSON a form."""
-    declared, size, blocks = int(request.headers.get("content-length", 0)), 0, []
-    async for block in request.stream():
-        blocks.append(block)
-        if max(declared, size := size + len(block)) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    return b"".join(blocks)
+async def _read(request: Request, claim: Claim, patience: float) -> bytearray:
+    """Whatever the Content-Type says: `curl -d` calls JSON a form.
+
+    Bytes are claimed as they come, since a length can be declared for nothing.
+    """
+    _check_size(declared := int(request.headers.get("content-length", 0)))
+    claim.check_room(declared)
+    data, values, clock = bytearray(), 0, asyncio.get_running_loop().time
+    try:
+        async with asyncio.timeout(patience) as limit:
+            began = clock()
+            async for block in request.stream():
+                _check_size(len(data) + len(block))
+                values += (marks := sum(map(block.count, (b",", b"[", b"{"))))
+                if values > MAX_VALUES:
+                    cause = f"the body has more than {MAX_VALUES:,} commas and opening brackets"
+                    raise HTTPException(413, cause)
+                claim.hold(len(block) + marks * VALUE_BYTES)
+                data += block
+                earned = began + len(data) / LEAST_BYTES_PER_SECOND
+                limit.reschedule(min(clock(), earned) + patience)
+    except TimeoutError:
+        raise HTTPException(408, "the body came too slowly") from None
+    return data
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
 
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import fields
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
+from vlm_server.prompt.claim import Claim
 from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import RANGES, SamplingParams
 
@@ -26,6 +28,16 @@ class Body(Wire, extra="allow"):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     model: str | None = None
+
+    @cached_property
+    def claim(self) -> Claim:
+        """A route puts its request's in this one's place."""
+        return Claim()
+
+    @property
+    def choices(self) -> int:
+        """The answers that it asks for."""
+        return 1
 
     def refuse_unsupported(self) -> None:
         for name, value in (self.model_extra or {}).items():
@@ -107,6 +119,10 @@ class Generation(Body, json_schema_extra=_with_ranges):
         if length < 1 and length != -1:
             raise ValueError("must be at least 1, or -1 for whatever fits")
         return length
+
+    @property
+    def choices(self) -> int:
+        return self.n
 
     @property
     def format_param(self) -> str:

@@ -159,7 +159,7 @@ async def without_a_thread(function, *arguments, **options):
 
 
 def main():
-    mock.patch("vlm_server.llm.pipeline.EngineClient").start()
+    mock.patch("vlm_server.llm.pipeline.EngineClient").start().return_value.failure = None
     mock.patch("vlm_server.api.http.service.Service.respond", accept_only).start()
     mock.patch.object(Download, "fetch_all", side_effect=RequestError("not fetched")).start()
     mock.patch("asyncio.to_thread", without_a_thread).start()  # for speed

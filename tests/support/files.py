@@ -36,6 +36,26 @@ def clip(frames, fps=10, container="mp4", codec="libx264", rotation=0, muxing=No
     return file.getvalue()
 
 
+def endless_pdf():
+    """Two kilobytes, which blend the whole page ten thousand times."""
+    box = "/BBox[0 0 1280 1280]"
+    objects = [
+        "<</Type/Catalog/Pages 2 0 R>>",
+        "<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        "<</Type/Page/Parent 2 0 R/MediaBox[0 0 1280 1280]/Contents 4 0 R"
+        "/Resources<</XObject<</X 5 0 R>>>>>>",
+    ]
+    blending = "/ExtGState<</G<</ca 0.5/BM/Hue>>>>"
+    for text, uses in (
+        ("/X Do " * 100, ""),
+        ("/X Do " * 100, "/XObject<</X 6 0 R>>"),
+        ("/G gs 1 0 0 rg 0 0 1280 1280 re f", blending),
+    ):
+        form = f"/Subtype/Form{box}/Resources<<{uses}>>"
+        objects.append(f"<<{form}/Length {len(text)}>>stream\n{text}\nendstream")
+    return _pdf_of(objects)
+
+
 def pdf(*headings, size=(612, 792), rotate=0):
     """A page for each heading, as real text. Readers rebuild the missing table of offsets."""
     pages = " ".join(f"{3 + 2 * n} 0 R" for n in range(len(headings)))
@@ -49,5 +69,9 @@ def pdf(*headings, size=(612, 792), rotate=0):
         objects.append(f"<</Type/Page/Parent 2 0 R{box}{font}/Contents {4 + 2 * number} 0 R>>")
         text = f"BT /F 64 Tf 60 {size[1] - 130} Td ({heading}) Tj ET"
         objects.append(f"<</Length {len(text)}>>stream\n{text}\nendstream")
+    return _pdf_of(objects)
+
+
+def _pdf_of(objects):
     body = "".join(f"{number} 0 obj\n{text}\nendobj\n" for number, text in enumerate(objects, 1))
     return f"%PDF-1.4\n{body}trailer<</Root 1 0 R>>\n%%EOF".encode()

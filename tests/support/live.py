@@ -1,8 +1,10 @@
 """A real server on loopback."""
 
 import contextlib
+import http.client
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -49,12 +51,51 @@ class Server:
         return json.loads(reply)
 
     def metric(self, name, **labels):
+        (value,) = self._values(name, labels)
+        return value
+
+    def total(self, name, **labels):
+        return sum(self._values(name, labels))
+
+    def _values(self, name, labels):
         families = text_string_to_metric_families(self.raw("/metrics")[1].decode())
         samples = [sample for family in families for sample in family.samples]
-        (value,) = (
-            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
-        )
-        return value
+        return [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+
+    @property
+    def address(self):
+        return "127.0.0.1", int(self.url.rpartition(":")[2])
+
+    @property
+    def ranks(self):
+        return self._children("vlm_server.engine.process")
+
+    @property
+    def workers(self):
+        return self._children("vlm_server.prompt.workers")
+
+    def _children(self, module):
+        found = []
+        for child in self.process.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [child] * (module in child.cmdline())
+        return found
+
+    def begin(self, path="/v1/chat/completions", **fields):
+        """Sends a request, and gives its socket with nothing read."""
+        body = json.dumps(fields).encode()
+        link = socket.create_connection(self.address, PATIENCE)
+        link.sendall(head(path, len(body)) + body)
+        return link
+
+    def wait_until_idle(self, seconds=PATIENCE):
+        gauges = ["vlm_server:queued_requests", "vlm_server:queued_bytes"]
+        gauges += [
+            "vllm:num_requests_running",
+            "vllm:num_requests_waiting",
+            "vllm:kv_cache_usage_perc",
+        ]
+        wait_for(lambda: not any(map(self.metric, gauges)), seconds)
 
     def raw(self, path, body=None):
         """The status and the body."""
@@ -63,6 +104,30 @@ class Server:
                 return response.status, response.read()
         except urllib.error.HTTPError as error:
             return error.code, error.read()
+
+
+def head(path, length):
+    return f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n\r\n".encode()
+
+
+def response(link):
+    """The status, the headers and the body that come next on a socket."""
+    reply = http.client.HTTPResponse(link)
+    reply.begin()
+    return reply.status, reply.headers, reply.read()
+
+
+@contextlib.contextmanager
+def fetching(server, **fields):
+    """A request whose link stays unanswered. Gives its socket, and the link's server's."""
+    with socket.create_server(("127.0.0.1", 0)) as origin:
+        origin.settimeout(30)
+        link = {"image_url": f"http://127.0.0.1:{origin.getsockname()[1]}/"}
+        messages = [{"role": "user", "content": [link]}]
+        with server.begin(messages=messages, **fields) as client, origin.accept()[0] as fetch:
+            fetch.settimeout(30)
+            assert fetch.recv(9999).startswith(b"GET")
+            yield client, fetch
 
 
 def wait_for(condition, seconds=PATIENCE):
@@ -82,14 +147,14 @@ def serving(*arguments, command=COMMAND, **options):
 
         def address():
             assert process.poll() is None, server.log
-            return re.search(r"Serving .* on (http://\S+)\n", server.log)
+            return re.search(r"Serving .* on (https?://\S+)\n", server.log)
 
         try:
             server.url = wait_for(address)[1]
             yield server
         finally:
             if process.poll() is None:
-                process.terminate()
+                process.kill()  # its children leave with it
             process.wait(30)
 
 

@@ -15,6 +15,8 @@ from vlm_server.types.errors import EngineError
 from vlm_server.types.request import Cancel, PatchesByDigest, Pixels, Progress, Request
 from vlm_server.types.stats import Stats
 
+STOPPED = "the engine has stopped"
+
 log = logging.getLogger(__name__)
 
 
@@ -25,35 +27,45 @@ class Inbox:
         self.request_ids: set[int] = set()
         self.other_patches: dict[int, Callable[[], PatchesByDigest]] = {}  # until they are sent
         self._loop = asyncio.get_running_loop()
-        self._queue: asyncio.Queue[Progress | EngineError | None] = asyncio.Queue()
+        self._queue: asyncio.Queue[Progress | None] = asyncio.Queue()
+        self._failure: str | None = None
 
-    def put(self, progress: Progress | EngineError | None) -> None:
+    def put(self, progress: Progress | None) -> None:
         """None tells the reader to leave."""
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._queue.put_nowait, progress)
 
+    def fail(self, failure: str) -> None:
+        """It overtakes any backlog, for which there may be no time."""
+        self._failure = failure
+        self.put(None)
+
     async def get(self) -> Progress | None:
-        if isinstance(progress := await self._queue.get(), EngineError):
-            raise progress
+        progress = await self._queue.get()
+        if self._failure:
+            raise EngineError(self._failure)
         return progress
 
 
 class EngineClient:
     def __init__(self, deployment: Deployment) -> None:
-        self.alive = False
+        self.failure: str | None = None  # why it has stopped
         self.stats = Stats(0, 0, 0, {}, {})
         self._world = World(deployment)
         self._inboxes: dict[int, Inbox] = {}
         self._sender = ThreadPoolExecutor(1, "to-engine")  # pixels take a while to copy
-        self._decoder = ThreadPoolExecutor(1, "pixels-again")
+        self._decoder = ThreadPoolExecutor(2, "pixels-again")
         self._listener = threading.Thread(target=self._listen, name="from-engine", daemon=True)
 
     def wait_until_ready(self, tokenizer_json: str, end_ids: frozenset[int]) -> None:
         """Rank 0 needs these two to follow grammars."""
         self._sender.submit(self._send, (tokenizer_json, end_ids))
         self._world.wait_until_loaded()
-        self.alive = True
         self._listener.start()
+
+    def check_alive(self) -> None:
+        if self.failure:
+            raise EngineError(self.failure)
 
     @contextlib.contextmanager
     def serving(self, inbox: Inbox) -> Iterator[None]:
@@ -68,34 +80,39 @@ class EngineClient:
         inbox.request_ids.add(request.id)
         inbox.other_patches[request.id] = request.prompt.other_patches
         self._inboxes[request.id] = inbox
-        if not self.alive:
-            raise EngineError("the engine has stopped")
+        self.check_alive()
         prompt = replace(request.prompt, other_patches=dict)
         self._sender.submit(self._send, replace(request, prompt=prompt))
 
     def cancel(self, request_id: int) -> None:
         """A request that has ended is passed over."""
-        if self._inboxes.pop(request_id, None) and self.alive:
+        if self._inboxes.pop(request_id, None) and not self.failure:
             self._sender.submit(self._send, Cancel(request_id))
 
-    def close(self) -> None:
-        self.alive = False
+    def stop(self, failure: str) -> None:
+        """Open requests fail with this message, and so do later ones."""
+        self.failure = self.failure or failure
+        for inbox in list(self._inboxes.values()):
+            inbox.fail(self.failure)
         self._world.kill()
+
+    def close(self) -> None:
+        self.stop(STOPPED)
         if self._listener.is_alive():
             self._listener.join()
-        self._decoder.shutdown(cancel_futures=True)
+        self._decoder.shutdown(wait=False, cancel_futures=True)
         self._sender.shutdown(cancel_futures=True)
         for link in self._world.links:
             link.close()
 
     def _send(self, message: object) -> None:
-        self._world.links[0].sendall(wire.frame(message))
+        wire.send(self._world.links[0], message)
 
     def _supply(self, request_id: int, inbox: Inbox, decode: Callable[[], PatchesByDigest]) -> None:
         try:
             self._sender.submit(self._send, Pixels(request_id, decode()))
         except Exception as error:  # whatever it is, the request must not wait for ever
-            inbox.put(EngineError(f"a picture could not be decoded again: {error}"))
+            inbox.fail(f"a picture could not be decoded again: {error}")
 
     def _listen(self) -> None:
         try:
@@ -110,10 +127,8 @@ class EngineClient:
                     if inbox and (decode := inbox.other_patches.pop(request_id, None)):
                         self._decoder.submit(self._supply, request_id, inbox, decode)
         except EngineError as error:
-            if self.alive:
+            if not self.failure:
                 log.error("The engine has stopped: %s", error)
+            self.stop(f"{STOPPED}: {error}")
         finally:
-            self.alive = False
-            self._world.kill()
-            for inbox in list(self._inboxes.values()):
-                inbox.put(EngineError("the engine has stopped"))
+            self.stop(STOPPED)

@@ -18,7 +18,7 @@ def describe(checkpoint: Checkpoint) -> Architecture:
     config = checkpoint.json("config.json")
     if config.get("quantization_config"):
         raise StartError(f"{checkpoint.folder} is quantised, which is not supported")
-    if (model_type := config.get("model_type")) not in FAMILIES:
+    if not isinstance(model_type := config.get("model_type"), str) or model_type not in FAMILIES:
         raise StartError(f"model type {model_type!r} is not one of: {', '.join(FAMILIES)}")
     try:
         return FAMILIES[model_type](checkpoint)
@@ -26,3 +26,5 @@ def describe(checkpoint: Checkpoint) -> Architecture:
         raise StartError(f"the configs in {checkpoint.folder} lack the key {error}") from error
     except ValueError as error:
         raise StartError(str(error)) from error
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise StartError(f"a value in {checkpoint.folder}'s configs is wrong: {error}") from error

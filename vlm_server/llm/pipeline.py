@@ -1,26 +1,30 @@
 """Prompt, engine, output. Every way in first has a job accepted, and then streams it."""
 
-import asyncio
 import contextlib
 import itertools
+from collections import deque
 from collections.abc import AsyncGenerator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from vlm_server.engine.client import EngineClient, Inbox
+from vlm_server.engine.guide import Grammars
 from vlm_server.families import generation
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.deployment import Deployment
 from vlm_server.families.tokenizer import load_tokenizer
+from vlm_server.llm.room import fitted_to_memory
 from vlm_server.output.answer import Answer, Piece
 from vlm_server.output.vocabulary import Vocabulary
 from vlm_server.prompt.builder import PromptBuilder
+from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.draft import Draft
 from vlm_server.prompt.messages import Chat
 from vlm_server.prompt.rules import RuleBook, Rules, ToolUse
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.settings.settings import Settings
-from vlm_server.types.errors import EngineError, RequestError
+from vlm_server.types.errors import RequestError
 from vlm_server.types.request import Prompt, Request
 from vlm_server.types.sampling import SamplingParams
 
@@ -36,13 +40,13 @@ class Job(NamedTuple):
 class Pipeline:
     def __init__(self, settings: Settings) -> None:
         """Returns when the model has loaded."""
-        self.deployment = deployment = Deployment.resolve(settings)
+        self.deployment = deployment = fitted_to_memory(Deployment.resolve(settings), settings)
         checkpoint = deployment.checkpoint
         files = Checkpoint.find(settings.tokenizer, False) if settings.tokenizer else checkpoint
         self._request_ids = itertools.count()
         self.engine = EngineClient(deployment)
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self.close)
+        with contextlib.ExitStack() as parts:
+            parts.callback(self.engine.close)
             tokenizer = load_tokenizer(files)
             self.vocabulary = Vocabulary(tokenizer)
             self.sampling_defaults = generation.sampling_defaults(checkpoint)
@@ -50,13 +54,17 @@ class Pipeline:
             self._end_ids = generation.end_token_ids(checkpoint, end_of_turn)
             definition, guarded = tokenizer.to_str(), GuardedTokenizer(tokenizer)
             self.prompts = PromptBuilder(deployment, settings, guarded, files)
+            parts.callback(self.prompts.close)
             gap = guarded.encode("\n\n", "")
-            self._rules = RuleBook(self.prompts.template.source, self.vocabulary, gap)
+            vocab_size = deployment.architecture.decoder.vocab_size
+            grammars = partial(Grammars, definition, vocab_size, self._end_ids)
+            self._rules = RuleBook(self.prompts.template.source, self.vocabulary, gap, grammars)
+            parts.callback(self._rules.close)
             self.engine.wait_until_ready(definition, self._end_ids)
-            on_failure.pop_all()
+            self._parts = parts.pop_all()
 
     def close(self) -> None:
-        self.engine.close()
+        self._parts.close()
 
     async def chat_job(
         self,
@@ -68,8 +76,9 @@ class Pipeline:
     ) -> Job:
         draft = self.truncated(await self.prompts.from_chat(chat), truncate_to, sampling)
         self.prompts.check_fits(draft, chat.param)
-        for_chat = self._rules.for_chat
-        rules = await asyncio.to_thread(for_chat, draft.token_ids, sampling, tools, format_param)
+        rules = await self._rules.for_chat(
+            draft.token_ids, sampling, tools, format_param, chat.claim
+        )
         return await self._job([draft], sampling, rules, chat.param)
 
     async def text_job(
@@ -77,8 +86,9 @@ class Pipeline:
         drafts: list[Draft],
         sampling: SamplingParams,
         format_param: str = "structured_outputs",
+        claim: Claim | None = None,
     ) -> Job:
-        rules = await asyncio.to_thread(self._rules.for_text, sampling, format_param)
+        rules = await self._rules.for_text(sampling, format_param, claim or Claim())
         return await self._job(drafts, sampling, rules, "prompt")
 
     def truncated(self, draft: Draft, length: int | None, sampling: SamplingParams) -> Draft:
@@ -93,19 +103,25 @@ class Pipeline:
         return replace(draft, token_ids=draft.token_ids[-length:])
 
     async def generate(self, job: Job, inbox: Inbox | None = None) -> AsyncGenerator[Piece]:
-        """One piece for each token. Closing the generator, or a None in `inbox`, cancels it."""
+        """One piece for each token. Closing the generator, or a None in `inbox`, cancels it.
+
+        The engine has no more of its choices at once than a batch holds, so others get turns.
+        """
         choices, inbox = job.sampling.n, inbox or Inbox()
+        unstarted = deque(range(0, len(job.prompts) * choices, choices))
+        answers: dict[int, Answer] = {}
         with self.engine.serving(inbox):
-            firsts = range(0, len(job.prompts) * choices, choices)
-            answers = dict(self._start(job, choice, inbox) for choice in firsts)
-            while answers and (progress := await inbox.get()):
+            while unstarted or answers:
+                while unstarted and len(answers) < self.deployment.limits.sequences:
+                    answers.update([self._start(job, unstarted.popleft(), inbox)])
+                if not (progress := await inbox.get()):
+                    return
                 if progress.request_id not in answers:
                     continue
                 piece = answers[progress.request_id].add(progress)
-                if piece.is_first and piece.choice in firsts:
+                if piece.is_first and piece.choice % choices == 0:
                     # Only now, so that they find the prompt's pages and images in the caches.
-                    others = range(piece.choice + 1, piece.choice + choices)
-                    answers.update(self._start(job, choice, inbox) for choice in others)
+                    unstarted.extendleft(range(piece.choice + choices - 1, piece.choice, -1))
                 if piece.finish_reason:
                     del answers[progress.request_id]
                     self.engine.cancel(progress.request_id)
@@ -114,8 +130,7 @@ class Pipeline:
     async def _job(
         self, drafts: list[Draft], sampling: SamplingParams, rules: Rules, param: str
     ) -> Job:
-        if not self.engine.alive:  # now, while a stream can still have a status of its own
-            raise EngineError("the engine has stopped")
+        self.engine.check_alive()  # now, while a stream can still have a status of its own
         self.prompts.check_ids(list(sampling.logit_bias or ()), "logit_bias")
         if rules.grammar and sampling.min_tokens:
             raise RequestError(
@@ -129,6 +144,7 @@ class Pipeline:
         if nth:
             seed = None if sampling.seed is None else (sampling.seed + nth) % 2**64
             sampling = replace(sampling, seed=seed, prompt_logprobs=None)
+            prompt = prompt.without_patches()  # the first choice has left them encoded
         room = self.deployment.limits.context - len(prompt.token_ids)
         ends = frozenset() if sampling.ignore_eos and not rules.grammar else self._end_ids
         request = Request(

@@ -45,6 +45,10 @@ class Piece(NamedTuple):
     def is_first(self) -> bool:
         return self.usage.completion_tokens == 1
 
+    @property
+    def logprob_count(self) -> int:
+        return len(self.logprobs) + sum(map(len, self.prompt_logprobs))
+
 
 class Answer:
     def __init__(

@@ -3,25 +3,26 @@
 import asyncio
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from vlm_server.encoders.geometry import Geometry
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.deployment import Deployment
+from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.draft import Draft
-from vlm_server.prompt.figures import Figure, check_counts, lay_out
+from vlm_server.prompt.figures import Figure, check_counts, is_slow, lay_out
 from vlm_server.prompt.media import sources
 from vlm_server.prompt.messages import Attachment, Chat, Message, attachments, normalised
 from vlm_server.prompt.pixels import PixelReader
 from vlm_server.prompt.template import ChatTemplate
 from vlm_server.prompt.tokenizer import GuardedTokenizer
+from vlm_server.prompt.workers import Workers
 from vlm_server.settings.settings import ProcessorOptions, Settings
 from vlm_server.types.errors import RequestError, StartError
 from vlm_server.types.request import Prompt
 
 # Longer text is refused without tokenising it. Prose has about four.
 MAX_CHARACTERS_PER_TOKEN = 64
-DECODERS = 2  # threads, each of which may hold a whole picture. Text never waits for them.
 
 
 class PromptBuilder:
@@ -35,7 +36,7 @@ class PromptBuilder:
         self.template = ChatTemplate(tokenizer_files, tokenizer)
         self._model, self._context = deployment.architecture, deployment.limits.context
         self._settings, self._tokenizer = settings, tokenizer
-        self._decoders = ThreadPoolExecutor(DECODERS, "pixels")
+        self._renderers = Workers()
         self._reader = PixelReader(self._model.vision.patch_size if self._model.vision else 0)
         geometry = self._model.geometry
         placeholders = geometry.placeholders if geometry else ()
@@ -46,15 +47,18 @@ class PromptBuilder:
         self._markers = {kind: tokenizer.trust(marker) for kind, marker in markers.items()}
         self._any_marker = re.compile("|".join(map(re.escape, self._markers.values())) or "(?!)")
 
+    def close(self) -> None:
+        self._renderers.close()
+
     async def from_chat(self, chat: Chat) -> Draft:
         messages = await asyncio.to_thread(normalised, chat)
-        figures = await self._figures(attachments(messages), chat.media_options)
+        figures = await self._figures(attachments(messages), chat.media_options, chat.claim)
 
         def draft() -> Draft:
             text = self._render(messages, figures, chat)
             return self._draft(text, figures, chat.cache_salt, chat.param, add_special_tokens=False)
 
-        return await asyncio.to_thread(draft)
+        return replace(await asyncio.to_thread(draft), claim=chat.claim)
 
     async def from_text(
         self,
@@ -66,7 +70,7 @@ class PromptBuilder:
     ) -> Draft:
         """Special tokens in raw text are control tokens, and each marker stands for one medium."""
         self._check_characters(text, "prompt")
-        figures = await self._figures(list(media), options or ProcessorOptions())
+        figures = await self._figures(list(media), options or ProcessorOptions(), Claim())
 
         def draft() -> Draft:
             trusted = self._tokenizer.trust(text)
@@ -96,12 +100,11 @@ class PromptBuilder:
 
     async def finish(self, draft: Draft, param: str) -> Prompt:
         self.check_fits(draft, param)
-        if not draft.figures:
-            return draft.finish(self._model, self._reader)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._decoders, draft.finish, self._model, self._reader)
+        return await draft.finish(self._model, self._reader)
 
-    async def _figures(self, media: list[Attachment], options: ProcessorOptions) -> list[Figure]:
+    async def _figures(
+        self, media: list[Attachment], options: ProcessorOptions, claim: Claim
+    ) -> list[Figure]:
         if not media:
             return []
         if self._model.geometry is None:
@@ -109,8 +112,11 @@ class PromptBuilder:
         limits = self._settings.limit_mm_per_prompt
         check_counts(media, limits)
         geometry = _narrowed(self._model.geometry, options)
-        loaded = await sources.load(media, self._settings)
-        return await asyncio.to_thread(lay_out, loaded, geometry, limits, self._context)
+        loaded = await sources.load(media, self._settings, claim)
+        threads = self._reader.slow_threads if any(map(is_slow, loaded)) else None
+        return await asyncio.get_running_loop().run_in_executor(
+            threads, lay_out, loaded, geometry, limits, self._context, self._renderers, claim
+        )
 
     def _render(self, messages: list[Message], figures: list[Figure], chat: Chat) -> str:
         def render(shown: list[Figure]) -> tuple[str, bool]:

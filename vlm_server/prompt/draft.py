@@ -1,11 +1,12 @@
 """A prompt that is counted and accepted, before any of its pixels are decoded."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from vlm_server.families.architecture import Architecture
+from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.figures import Figure
 from vlm_server.prompt.pixels import PixelReader
 from vlm_server.text_decoder.positions import prompt_positions
@@ -18,11 +19,12 @@ class Draft:
     cache_salt: str | None = None
     figures: tuple[Figure, ...] = ()
     offsets: tuple[int, ...] = ()  # of each view among the tokens
+    claim: Claim = field(default_factory=Claim, compare=False)  # is charged with the pixels
 
-    def finish(self, model: Architecture, reader: PixelReader) -> Prompt:
+    async def finish(self, model: Architecture, reader: PixelReader) -> Prompt:
         """The slow part: decodes, resizes and names each view."""
         salt = hashlib.sha256((self.cache_salt or "").encode(errors="surrogatepass")).digest()
-        digests, patches, other_patches = reader.read(self.figures, salt)
+        digests, patches, other_patches = await reader.read(self.figures, salt, self.claim)
         grids = (grid for figure in self.figures for grid in figure.layout.grids)
         spans = tuple(Span(*view) for view in zip(self.offsets, grids, digests, strict=True))
         planar = spans if model.decoder.mrope_sections else ()

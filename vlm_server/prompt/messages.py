@@ -1,12 +1,13 @@
 """Takes messages in every usual spelling to the one that chat templates expect."""
 
 import contextlib
-import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from PIL.Image import Image
+from pydantic_core import from_json
 
+from vlm_server.prompt.claim import Claim
 from vlm_server.settings.settings import ProcessorOptions
 from vlm_server.types.errors import RequestError
 
@@ -42,6 +43,7 @@ class Chat:
     cache_salt: str | None = None
     param: str = "messages"  # what the request calls them
     places: list[str] | None = None  # and each of them, if not by its index
+    claim: Claim = field(default_factory=Claim, compare=False)
 
 
 class Attachment(NamedTuple):
@@ -124,7 +126,7 @@ def _tool_calls(calls: Any, param: str) -> list[dict[str, Any]]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RequestError("needs a function with a name", f"{param}[{number}]")
         if isinstance(arguments := function.get("arguments") or {}, str):
-            with contextlib.suppress(ValueError, RecursionError):  # then it is shown as it is
-                arguments = json.loads(arguments)
+            with contextlib.suppress(ValueError, TypeError):  # then it is shown as it is
+                arguments = from_json(arguments)  # which limits nesting
         result.append(call | {"function": function | {"arguments": arguments}})
     return result

@@ -1,20 +1,24 @@
 """Decodes and names figures' views, unless the same file has been seen before."""
 
+import asyncio
 import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlm_server.encoders.patches import cut
+from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.figures import Figure
 from vlm_server.prompt.media.failures import refusing
 from vlm_server.types.request import PatchesByDigest
 
 REMEMBERED_FIGURES = 4096
+DECODERS = 2  # threads of each kind, each of which may hold a whole picture
 
 
 class Views(NamedTuple):
@@ -32,8 +36,14 @@ class PixelReader:
             OrderedDict()
         )  # the longest unused first
         self._lock = threading.Lock()
+        # Text waits for neither, and a picture never waits for a clip or a PDF.
+        self._quick_threads = ThreadPoolExecutor(DECODERS, "pictures")
+        self.slow_threads = ThreadPoolExecutor(DECODERS, "clips-and-pages")
 
-    def read(self, figures: Sequence[Figure], salt: bytes) -> Views:
+    async def read(self, figures: Sequence[Figure], salt: bytes, claim: Claim) -> Views:
+        """A figure at a time, so that requests take turns, and one that has ended stops."""
+        claim.hold(sum(map(self._bytes_of, figures)))
+        loop = asyncio.get_running_loop()
         digests, skipped = [], []
         patches: dict[bytes, NDArray[np.uint8]] = {}
         seen: dict[Hashable, list[bytes]] = {}
@@ -42,7 +52,8 @@ class PixelReader:
             if own := self._digests.get(key):
                 skipped.append(figure)
             else:
-                views = self._decode(figure, salt)
+                threads = self.slow_threads if figure.is_slow else self._quick_threads
+                views = await loop.run_in_executor(threads, self._decode, figure, salt, claim)
                 own = [digest for digest, _ in views]
                 patches.update(views)
             digests += own
@@ -51,11 +62,18 @@ class PixelReader:
         self._remember(seen)  # only now, so that a refused request leaves nothing behind
 
         def others() -> PatchesByDigest:
-            return dict(view for figure in skipped for view in self._decode(figure, salt))
+            return dict(view for figure in skipped for view in self._decode(figure, salt, claim))
 
         return Views(digests, patches, others)
 
-    def _decode(self, figure: Figure, salt: bytes) -> list[tuple[bytes, NDArray[np.uint8]]]:
+    def _bytes_of(self, figure: Figure) -> int:
+        frames = 2 if figure.kind == "video" else 1
+        return sum(grid.patches for grid in figure.layout.grids) * 3 * frames * self._patch_size**2
+
+    def _decode(
+        self, figure: Figure, salt: bytes, claim: Claim
+    ) -> list[tuple[bytes, NDArray[np.uint8]]]:
+        claim.check_open()
         views = []
         with refusing(figure.param, f"the {figure.kind}"):
             for frames, grid in zip(figure.views(), figure.layout.grids, strict=True):

@@ -1,16 +1,24 @@
 """What an answer must keep to, and how it is to be read: thought, tools and grammar."""
 
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
+from vlm_server.engine.guide import Grammars
 from vlm_server.output.reply import THINK_CLOSE, THINK_OPEN, ReplyFormat
-from vlm_server.output.tool_call import CALL_OPEN
+from vlm_server.output.tool_call import CALL_CLOSE, CALL_OPEN
 from vlm_server.output.vocabulary import Vocabulary
 from vlm_server.prompt import grammar
+from vlm_server.prompt.claim import Claim
+from vlm_server.prompt.workers import WorkerError, Workers
 from vlm_server.types.errors import RequestError
 from vlm_server.types.request import Thought
 from vlm_server.types.sampling import SamplingParams
+
+WRITERS = 2
 
 
 @dataclass(frozen=True)
@@ -30,26 +38,45 @@ class Rules(NamedTuple):
 class RuleBook:
     """A model's ways are read off its chat template, so there is no parser to name."""
 
-    def __init__(self, template: str, vocabulary: Vocabulary, gap: list[int]) -> None:
+    def __init__(
+        self,
+        template: str,
+        vocabulary: Vocabulary,
+        gap: list[int],
+        make_grammars: Callable[[], Grammars],
+    ) -> None:
         """`gap` is the blank line that follows a thought, as tokens."""
         self._vocabulary = vocabulary
         self._thinks = THINK_OPEN in template
         self._calls_tools = CALL_OPEN in template
         self._gap_id = gap[-1] if gap else None
+        self._workers, self._writers = Workers(make_grammars), ThreadPoolExecutor(WRITERS, "rules")
 
-    def for_text(self, sampling: SamplingParams, param: str = "structured_outputs") -> Rules:
-        wanted = sampling.structured_outputs
-        return Rules(grammar=grammar.for_output(wanted, param) if wanted else None)
+    def close(self) -> None:
+        self._workers.close()
 
-    def for_chat(
-        self, token_ids: list[int], sampling: SamplingParams, tools: ToolUse | None, param: str
+    async def for_text(self, sampling: SamplingParams, param: str, claim: Claim) -> Rules:
+        if not (wanted := sampling.structured_outputs):
+            return Rules()
+        return Rules(
+            grammar=await self._written(claim, param, grammar.for_output, dict(wanted), param)
+        )
+
+    async def for_chat(
+        self,
+        token_ids: list[int],
+        sampling: SamplingParams,
+        tools: ToolUse | None,
+        param: str,
+        claim: Claim,
     ) -> Rules:
         """`param` is what the request calls its structured output."""
-        state = self._thought_state(token_ids)
+        state = await asyncio.to_thread(self._thought_state, token_ids) if self._thinks else "none"
         thought = self._thought(state, sampling.thinking_token_budget)
         if not thought and (sampling.structured_outputs or (tools and tools.choice == "required")):
             state = "none"  # without a closing token to wait for, the grammar begins at once
-        rules = self.for_text(sampling, param)._replace(form=ReplyFormat(state), thought=thought)
+        rules = await self.for_text(sampling, param, claim)
+        rules = rules._replace(form=ReplyFormat(state), thought=thought)
         if tools is None:
             return rules
         if tools.choice == "none":
@@ -62,14 +89,21 @@ class RuleBook:
         if tools.choice == "auto" and not rules.grammar:
             return rules._replace(form=ReplyFormat(state, "possible", not tools.several))
         otherwise = _schema_of(sampling, param) if tools.choice == "auto" else None
-        calls = grammar.for_calls(
-            tools.schemas, tools.several, self._vocabulary.added_id, otherwise
+        tag_ids = {tag: self._vocabulary.added_id(tag) for tag in (CALL_OPEN, CALL_CLOSE)}
+        calls = await self._written(
+            claim, "tools", grammar.for_calls, tools.schemas, tools.several, tag_ids, otherwise
         )
         return rules._replace(form=ReplyFormat(state, "instead"), grammar=calls)
 
+    async def _written(self, claim: Claim, param: str, write: Callable[..., str], *own: Any) -> str:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._writers, self._workers.call, claim.check_open, write, *own
+            )
+        except WorkerError as error:
+            raise RequestError(f"the grammar {error}", param) from None
+
     def _thought_state(self, token_ids: list[int]) -> Literal["none", "possible", "open"]:
-        if not self._thinks:
-            return "none"
         # Only the turn that is under way counts: a user may have typed the tags.
         special = self._vocabulary.special_ids
         last_turn = list(takewhile(lambda token_id: token_id not in special, reversed(token_ids)))

@@ -1,5 +1,6 @@
 """Every setting, declared once. Each is also a flag, an LLM keyword and a VLM_SERVER_* variable."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     DirectoryPath,
     Field,
+    FilePath,
     NonNegativeInt,
     PositiveInt,
     ValidationError,
@@ -106,6 +108,35 @@ class Settings(BaseSettings, Keys):
     """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on. 0 takes a free one."""
+    api_key: str | None = Field(
+        default_factory=lambda: os.environ.get("VLLM_API_KEY") or None,
+        coerce_numbers_to_str=True,
+        exclude=True,
+        repr=False,
+        validate_default=True,
+    )
+    """The bearer token that the API wants, by default VLLM_API_KEY."""
+    allowed_origins: list[str] = []
+    """The origins whose pages may call the API, or *. By default CORS is off."""
+    ssl_certfile: FilePath | None = None
+    """A certificate chain in PEM, which turns TLS on."""
+    ssl_keyfile: FilePath | None = None
+    """The certificate's private key, if it is not in the same file."""
+    ssl_ca_certs: FilePath | None = None
+    """The authorities that clients' certificates are checked against."""
+    ssl_cert_reqs: int = Field(0, ge=0, le=2)
+    """Whether a client needs a certificate: 0 no, 1 it may have one, 2 yes."""
+
+    max_num_queued_reqs: PositiveInt = 1024
+    """The most requests held at once, the running ones included. More get a 503."""
+    max_queued_bytes: PositiveInt | None = None
+    """The most that those requests hold together. By default an eighth of memory, up to 2 GiB."""
+    client_timeout: float = Field(60.0, ge=1, le=86_400)
+    """Seconds for which a client may stall while it sends or reads."""
+    engine_timeout: float = Field(60.0, ge=1, le=86_400)
+    """Seconds for which a rank may be silent, or a step overdue, before it counts as hung."""
+    shutdown_timeout: float = Field(30.0, ge=0, le=86_400)
+    """Seconds that open requests get to finish after SIGTERM."""
 
     device: Literal["auto", "cpu", "cuda", "neuron"] = "auto"
     """Where the model runs."""
@@ -215,7 +246,31 @@ class Settings(BaseSettings, Keys):
     def _path_as_text(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value
 
-    @field_validator("allowed_local_media_path", mode="before")
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: str | None) -> str | None:
+        if key is None:
+            return None
+        if not (key := key.strip()):  # as from an unset variable; the server must not start open
+            raise ValueError("it is empty")
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError("it has a character that cannot go in a header")
+        return key
+
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _as_browsers_send_them(cls, given: Any) -> Any:
+        """vLLM takes them as one word of JSON."""
+        origins = [given] if isinstance(given, str) else given
+        if not isinstance(origins, list) or not all(isinstance(one, str) for one in origins):
+            return origins
+        if len(origins) == 1 and origins[0].lstrip().startswith("["):
+            origins = json.loads(origins[0])
+        return [str(origin).strip().rstrip("/").lower() for origin in origins]
+
+    @field_validator(
+        "allowed_local_media_path", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", mode="before"
+    )
     @classmethod
     def _at_home(cls, value: Any) -> Any:
         return (
@@ -231,6 +286,8 @@ class Settings(BaseSettings, Keys):
     def _possible(self) -> Self:
         if self.dtype == "float32" and self.cpu_kernels not in ("auto", "reference"):
             raise ValueError(f"the {self.cpu_kernels} kernels take bfloat16 weights, not float32")
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
+            raise ValueError("the other ssl settings need ssl_certfile")
         if self.data_parallel_size > 1:
             raise ValueError("data_parallel_size must be 1: start one server for each replica")
         return self

@@ -10,7 +10,7 @@ class EngineError(Exception):
 
 
 class RequestError(ValueError):
-    """The request is refused, and the engine never hears of it."""
+    """The request is refused, or has failed alone."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(f"{param}: {message}" if param and not code else message)

@@ -1,7 +1,7 @@
 """What the front end and the engine say to each other."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -43,6 +43,12 @@ class Prompt:
     @property
     def image_tokens(self) -> int:
         return sum(span.grid.tokens for span in self.spans)
+
+    def without_patches(self) -> "Prompt":
+        """All of them are then sent only if the engine asks."""
+        return replace(
+            self, patches={}, other_patches=lambda: {**self.patches, **self.other_patches()}
+        )
 
 
 class Thought(NamedTuple):

@@ -1,11 +1,14 @@
+import json
 import os
 import shutil
 import socket
+import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
-from live import run
+from live import COMMAND, run, wait_for
 from vlm_server.api.cli import flags, main
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
@@ -77,6 +80,9 @@ def failure(*arguments, **options):
         (["--tensor-parallel-size", 3], "these do: 1, 2, 4"),
         (["--data-parallel-size", 2], "one server for each replica"),
         (["--kv-cache-memory-bytes", 100], "a max_model_len of 4096 needs"),
+        (["--kv-cache-memory-bytes", 2**50], "too little memory"),
+        (["--api-key", " "], "api_key: it is empty"),
+        (["--ssl-certfile", __file__], "a certificate and its key in PEM"),
     ],
 )
 def test_a_bad_setting_is_one_line(qwen, words, cause):
@@ -86,6 +92,44 @@ def test_a_bad_setting_is_one_line(qwen, words, cause):
 def test_a_port_in_use_is_one_line(qwen):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in failure(qwen, "--port", taken.getsockname()[1])
+
+
+def test_a_port_is_taken_while_the_model_loads_and_sigterm_ends_that(qwen):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = [COMMAND, "serve", qwen, "--port", str(port)]
+    with psutil.Popen(words, stderr=subprocess.PIPE, text=True) as first:
+        try:
+            (rank,) = wait_for(first.children)
+            rank.suspend()
+            assert "already in use" in failure(qwen, "--port", port)
+        finally:
+            first.terminate()
+        assert (first.wait(30), first.stderr.read()) == (0, "")
+    assert not rank.is_running()
+
+
+@pytest.mark.parametrize(("words", "warns"), [([], True), (["--api-key", "sesame"], False)])
+def test_an_open_address_without_a_key_is_warned_of(tmp_path, words, warns):
+    """The folder has no model, so the port is never listened on."""
+    result = run("serve", tmp_path, "--host", "0.0.0.0", "--port", 0, *words)
+    assert ("no --api-key" in result.stderr) == warns
+    assert "config.json" in result.stderr
+
+
+def test_an_unknown_architecture_is_one_line_and_its_code_is_not_run(qwen, tmp_path):
+    folder = shutil.copytree(qwen, tmp_path / "model")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "'own' is not one of" in failure(folder, "--trust-remote-code")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_pickled_weights_are_not_loaded(qwen, tmp_path):
+    folder = shutil.copytree(qwen, tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "no other format is loaded" in failure(folder)
 
 
 def test_a_missing_model_is_one_line():

@@ -1,11 +1,15 @@
+import operator
+from functools import partial
+
 import pytest
 
 from chats import data_url, document, picture, saved, user
 from files import pdf
 from rig import Prompts
-from vlm_server.prompt.media.pdf import pages
+from vlm_server.prompt.media import pdf as reader
 from vlm_server.types.errors import RequestError
 
+pages = partial(reader.pages, call=operator.call)
 LOCK = b"/ID[(a)(a)]/Encrypt<</Filter/Standard/V 1/R 2/P -4/O(%b)/U(%b)>>" % ((b"x" * 32,) * 2)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 from collections.abc import Iterator
 
+from vlm_server.prompt.workers import WorkerError
 from vlm_server.types.errors import RequestError
 
 
@@ -19,6 +20,8 @@ def refusing(param: str, what: str = "it") -> Iterator[None]:
         raise
     except MediaError as error:
         raise RequestError(str(error), param) from None
+    except WorkerError as error:
+        raise RequestError(f"{what} {error}", param) from None
     except MemoryError:
         raise RequestError(f"{what} is too large for the server's free memory", param) from None
     except Exception as error:  # a damaged file can make a decoder raise nearly anything

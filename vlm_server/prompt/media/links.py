@@ -4,7 +4,7 @@ import asyncio
 import errno
 import socket
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
@@ -12,6 +12,7 @@ from urllib.parse import quote, urljoin, urlsplit
 import aiohttp
 from yarl import URL
 
+from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.media.addresses import is_named, is_public
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.types.errors import RequestError
@@ -29,6 +30,7 @@ class Download:
 
     domains: Collection[str]
     max_bytes: int
+    claim: Claim = field(default_factory=Claim)
     seconds: float = SECONDS
     received: int = 0
 
@@ -40,6 +42,8 @@ class Download:
             try:
                 async with asyncio.timeout_at(deadline), places:
                     return await self._follow(_as_written(url))
+            except RequestError:
+                raise
             except TimeoutError:
                 raise RequestError(f"the link took more than {self.seconds} s", param) from None
             except (aiohttp.ClientError, OSError, ValueError) as error:
@@ -92,6 +96,7 @@ class Download:
         async for block in reply.content.iter_any():
             self.received += len(block)
             self._check_size(self.received)
+            self.claim.hold(len(block))
             blocks.append(block)
         return b"".join(blocks)
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
+from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.media.failures import MediaError, refusing
 from vlm_server.prompt.messages import Attachment
 from vlm_server.settings.settings import Settings
@@ -15,30 +16,35 @@ SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
 USUAL_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 
-async def load(attachments: list[Attachment], settings: Settings) -> list[Attachment]:
+async def load(attachments: list[Attachment], settings: Settings, claim: Claim) -> list[Attachment]:
     """The same attachments, each with bytes or an image as its source."""
-    loaded = await asyncio.to_thread(_load_local, attachments, settings.allowed_local_media_path)
+    folder = settings.allowed_local_media_path
+    loaded = await asyncio.to_thread(_load_local, attachments, folder, claim)
     links = {each.source: each.param for each in loaded[::-1] if isinstance(each.source, str)}
     if not links:
         return loaded
     from vlm_server.prompt.media.links import Download  # slow, and many servers never need it
 
-    fetched = await Download(settings.allowed_media_domains, MAX_BYTES).fetch_all(links)
+    fetched = await Download(settings.allowed_media_domains, MAX_BYTES, claim).fetch_all(links)
     return [
         each._replace(source=fetched[each.source]) if isinstance(each.source, str) else each
         for each in loaded
     ]
 
 
-def _load_local(attachments: list[Attachment], folder: Path | None) -> list[Attachment]:
+def _load_local(
+    attachments: list[Attachment], folder: Path | None, claim: Claim
+) -> list[Attachment]:
     """Only links stay strings."""
     loaded, room = [], MAX_BYTES
     for attachment in attachments:
+        claim.check_open()
         if isinstance(url := attachment.source, str):
             scheme = match[1].lower() if (match := SCHEME.match(url)) else None
             with refusing(attachment.param):
                 if scheme == "file":
                     room -= len(data := _read_file(url.strip(), folder, room))
+                    claim.hold(len(data))
                     attachment = attachment._replace(source=data)
                 elif scheme in ("http", "https"):
                     attachment = attachment._replace(source=url.strip())

@@ -3,7 +3,7 @@
 import contextlib
 import io
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,10 @@ MAX_DECODED_PIXELS = 500_000_000_000  # two hours of 1080p at 30 frames a second
 
 
 class Clip:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, check: Callable[[], None] = lambda: None) -> None:
+        """Whatever `check` raises ends the decoding."""
         require_extra("video", "av")
-        self._data = data
+        self._data, self._check = data, check
         with self._opened() as (container, stream):
             self._stamps, self._keys = _index(container, stream)
             self._tick = float(stream.time_base)
@@ -60,6 +61,7 @@ class Clip:
                     container.seek(int(self._stamps[key]), stream=stream)
                     decoded = container.decode(stream)
                 while reached < index:
+                    self._check()
                     frame: Any = next(decoded, None)
                     if frame is None:
                         raise MediaError("the video is damaged or cut short")

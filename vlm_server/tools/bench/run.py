@@ -46,7 +46,7 @@ def bench_model(job: Job, settings: Settings) -> Json:
     log.info("Starting a server for %s", settings.model)
     with serving(given) as url:
         before = measure_ceilings()
-        _, trials = asyncio.run(_trials(job, f"{url}/v1", None, None))
+        _, trials = asyncio.run(_trials(job, f"{url}/v1", settings.api_key, None))
         after = measure_ceilings()
     ideal = Ideal(costs, *np.mean([before, after], axis=0).tolist()) if before and after else None
     return _report(job, settings.model, trials, ideal) | {"server_settings": given}

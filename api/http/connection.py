@@ -1,0 +1,85 @@
+"""What one connection may cost before its request is known, and after it is refused."""
+
+import asyncio
+import contextlib
+import socket
+from typing import Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_HEAD_BYTES = 64 << 10
+LINGER_SECONDS = 5
+
+
+def drop_stalled_peers(listener: socket.socket, seconds: float) -> None:
+    """The system then ends a connection whose other end takes no bytes, or has vanished."""
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
+        listener.setsockopt(socket.IPPROTO_TCP, option, int(min(seconds, 15)))
+
+
+def with_limited_heads(seconds: float) -> type[asyncio.Protocol]:
+    """uvicorn takes a request's head at any length, and waits for it for ever."""
+
+    class Connection(HttpToolsProtocol):
+        _head_bytes = 0  # or a trailer's: those since the parser last gave anything to the app
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._deadline = self.loop.call_later(seconds, transport.close)
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._deadline.cancel()
+            super().connection_lost(exc)
+
+        def data_received(self, data: bytes) -> None:
+            self._head_bytes += len(data)
+            super().data_received(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response("The request's headers are too long.")
+
+        def on_headers_complete(self) -> None:
+            self._head_bytes = 0
+            self._deadline.cancel()
+            super().on_headers_complete()
+
+        def on_body(self, body: bytes) -> None:
+            self._head_bytes = 0
+            super().on_body(body)
+
+        def on_response_complete(self) -> None:
+            super().on_response_complete()
+            if self.cycle.response_complete and not self.transport.is_closing():
+                self._deadline.cancel()
+                self._deadline = self.loop.call_later(seconds, self.transport.close)
+
+    return Connection
+
+
+def lingering(app: ASGIApp) -> ASGIApp:
+    """Closing on an unread body resets the connection, and the client never sees the refusal."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        unread = scope.get("method") == "POST"
+
+        async def noting_the_end() -> Message:
+            nonlocal unread
+            message = await receive()
+            unread = unread and message.get("more_body", False)
+            return message
+
+        async def after_the_body(message: Message) -> None:
+            if unread and message["type"] == "http.response.body" and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(LINGER_SECONDS):
+                        while unread:
+                            await noting_the_end()
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        await app(scope, noting_the_end, after_the_body)
+
+    return serve

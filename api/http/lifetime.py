@@ -1,0 +1,70 @@
+"""The three ways in which serving ends: SIGTERM, Ctrl-C, and an engine that has stopped."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+
+from vlm_server.api.http.door import SHUTTING_DOWN, Door
+
+DRAINED, FAILED, INTERRUPTED = 0, 1, 130
+FAILING_SECONDS = 3  # for which probes see a 503, and not a closed port
+FLUSH_SECONDS = 5  # for slow readers' last bytes; an idle TLS client may never answer a close
+LAST_WORDS_SECONDS = 0.5  # for errors to reach their clients
+LOOK_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class Server(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        """uvicorn would close the port at once, and sse-starlette would cut every stream."""
+        return contextlib.nullcontext()
+
+
+async def serve_to_the_end(
+    config: uvicorn.Config,
+    listener: socket.socket,
+    door: Door,
+    grace: float,
+    announce: Callable[[], None],
+) -> int:
+    """Gives the exit status."""
+    server, signals = Server(config), set[int]()
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, signals.add, number)
+    serving = asyncio.create_task(server.serve([listener]))
+
+    async def wait(is_over: Callable[[], object], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not (is_over() or serving.done() or signal.SIGINT in signals):
+            if time.monotonic() >= deadline:
+                return
+            await asyncio.sleep(LOOK_SECONDS)
+
+    announce()
+    await wait(lambda: signals or door.refusal, math.inf)
+    door.is_draining, grace_ends = True, time.monotonic() + grace
+    if signals == {signal.SIGTERM}:
+        log.info("Draining %d open requests, for up to %g s", door.open_requests, grace)
+        await wait(lambda: not door.open_requests or door.refusal != SHUTTING_DOWN, grace)
+    failure = None if door.refusal == SHUTTING_DOWN else door.refusal
+    door.fail_open_requests()
+    if failure:
+        await wait(lambda: signals, FAILING_SECONDS)
+    server.should_exit = True
+    if not failure:
+        await wait(serving.done, min(FLUSH_SECONDS, grace_ends - time.monotonic()))
+    if (await asyncio.wait([serving], timeout=LAST_WORDS_SECONDS))[0]:
+        serving.result()
+    if failure:
+        print(f"vlm-server: {failure}", file=sys.stderr, flush=True)
+    return FAILED if failure else INTERRUPTED if signal.SIGINT in signals else DRAINED

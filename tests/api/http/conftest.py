@@ -1,0 +1,32 @@
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+from live import serving
+from rig import kv_bytes
+
+
+@pytest.fixture(scope="session")
+def poisoned(qwen, tmp_path_factory):
+    """The same model, but the token "~" makes its numbers NaN, and its template can fail."""
+    folder = shutil.copytree(qwen, tmp_path_factory.mktemp("poisoned") / "model")
+    weights = load_file(qwen / "model.safetensors")
+    (table,) = (weight for name, weight in weights.items() if "embed_tokens" in name)
+    table[Tokenizer.from_file(str(qwen / "tokenizer.json")).token_to_id("~")] = float("nan")
+    save_file(weights, folder / "model.safetensors")
+    template = folder / "chat_template.jinja"
+    template.write_text("{% set _ = 1 // divisor | default(1) %}" + template.read_text())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tight(poisoned):
+    """A server with little room and little patience."""
+    flags = "--max-num-seqs 2 --max-num-queued-reqs 4 --max-queued-bytes 8000000 --client-timeout 3"
+    pool = "--kv-cache-memory-bytes", kv_bytes(poisoned, 4096)
+    with serving(poisoned, *flags.split(), *pool, "--allowed-media-domains", "127.0.0.1") as server:
+        yield server
+        server.wait_until_idle(30)
+        assert "Traceback" not in server.log

@@ -1,0 +1,103 @@
+"""Clients that leave or lag."""
+
+import contextlib
+import socket
+import time
+
+import pytest
+
+from chats import TEXT, document, picture, user
+from checkpoints import SMOLVLM
+from files import endless_pdf, pdf
+from live import fetching, head, response, running, serving, wait_for
+
+SOON = 15  # seconds; the work that each client leaves behind would take longer
+both_ways = pytest.mark.parametrize("stream", [False, True])
+
+
+@pytest.fixture(scope="module")
+def slow():
+    with serving(SMOLVLM, "--max-num-seqs", 1, "--max-num-batched-tokens", 32) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@both_ways
+def test_leaving_ends_a_fetch(tight, stream):
+    with fetching(tight, stream=stream) as (client, fetch):
+        client.close()
+        fetch.settimeout(SOON)
+        assert fetch.recv(1) == b""
+    tight.wait_until_idle(SOON)
+
+
+def test_leaving_ends_a_rendering_that_held_up_nobody(tight):
+    with tight.begin(messages=[user(document(endless_pdf()))]):
+        (worker,) = wait_for(
+            lambda: [
+                one
+                for one in tight.workers
+                if one.cpu_percent(0.3) > 10 and one.memory_info().rss > 60e6
+            ]
+        )
+        assert tight.text([user(picture(64, 64), document(pdf("One")))], timeout=SOON)
+        assert running(worker)
+    wait_for(lambda: not running(worker), SOON)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("content", "begun"),
+    [
+        (picture(1500, 1500), ("vlm_server:encoder_seconds_total", {})),
+        ("1" * 8000, ("vlm_server:bucket_rows_total", {"graph": "prefill"})),
+        ("Hi", ("vllm:generation_tokens_total", {})),
+    ],
+    ids=["encoding", "prefill", "decode"],
+)
+def test_leaving_ends_the_engines_work_and_a_wait_for_it(slow, stream, content, begun):
+    def work():
+        return slow.total(begun[0], **begun[1])
+
+    before, options = work(), {"stream": stream, "ignore_eos": True, "cache_salt": str(stream)}
+    with slow.begin(messages=[user(content)], **options):
+        wait_for(lambda: work() > before)
+        with slow.begin(messages=TEXT, **options):
+            wait_for(lambda: slow.metric("vllm:num_requests_waiting"))
+        wait_for(lambda: not slow.metric("vllm:num_requests_waiting"), SOON)
+        assert slow.metric("vllm:num_requests_running") == 1
+    slow.wait_until_idle(SOON)
+    assert slow.metric("vllm:request_success_total", finished_reason="length") == 0
+
+
+def test_a_reader_that_never_returns_is_dropped(tight):
+    with tight.begin(
+        messages=TEXT, stream=True, n=128, ignore_eos=True, logprobs=True, top_logprobs=20
+    ):
+        wait_for(lambda: tight.metric("vlm_server:queued_requests"))
+        tight.wait_until_idle(30)
+
+
+def test_senders_that_stall_are_dropped_and_take_no_place(tight):
+    beginnings = [b"", b"POST /tokenize HT", *[head("/tokenize", 999) + b"{"] * 5]
+    with contextlib.ExitStack() as stack:
+        links = [
+            stack.enter_context(socket.create_connection(tight.address, SOON)) for _ in beginnings
+        ]
+        for link, beginning in zip(links, beginnings, strict=True):
+            link.sendall(beginning)
+        assert tight.text(TEXT)
+        for _ in range(40):  # a trickle earns no time
+            with contextlib.suppress(ConnectionError):
+                links[-1].send(b" ")
+            if not tight.metric("vlm_server:queued_bytes") or "status=408" in tight.log:
+                break
+            time.sleep(0.2)
+        assert [link.recv(1) for link in links[:2]] == [b""] * 2
+        assert [response(link)[0] for link in links[2:]] == [408] * 5
+
+
+def test_endless_headers_are_cut_off(tight):
+    with socket.create_connection(tight.address, SOON) as link:
+        link.sendall(b"GET /health HTTP/1.1\r\nPadding: " + b"x" * 66_000)
+        assert response(link)[::2] == (400, b"The request's headers are too long.")

@@ -1,0 +1,55 @@
+"""Fits a model on the CPU into the memory that there is, or says why it cannot."""
+
+import logging
+import math
+from dataclasses import replace
+
+from vlm_server.families.deployment import Deployment
+from vlm_server.families.sizing import BYTES_PER_VALUE
+from vlm_server.settings import container
+from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import StartError
+
+RANK_BYTES = 128 << 20  # less than Python and torch take by themselves
+KV_SHARE = 0.5  # of what the weights leave; activations and requests need the rest
+
+log = logging.getLogger(__name__)
+
+
+def fitted_to_memory(deployment: Deployment, settings: Settings) -> Deployment:
+    """KV pages are committed as they fill, so a pool that is too large would fail days later."""
+    if deployment.target.device != "cpu":
+        return deployment
+    limits, mesh, memory = deployment.limits, deployment.mesh, container.memory_bytes()
+    values = deployment.architecture.decoder.kv_values_per_token(mesh.text) * mesh.text
+    page_bytes = limits.page_size * values * BYTES_PER_VALUE[deployment.kv_dtype]
+    weights = _least_weight_bytes(deployment)
+    spare, pages = memory - weights - mesh.world * RANK_BYTES, limits.pages
+    if settings.kv_cache_memory_bytes is None:
+        one_context = 1 + math.ceil(limits.context / limits.page_size)
+        pages = max(one_context, min(pages, int(spare * KV_SHARE / page_bytes)))
+    if pages * page_bytes > spare:
+        setting = "kv_cache_memory_bytes" if settings.kv_cache_memory_bytes else "max_model_len"
+        raise StartError(
+            f"too little memory: there are {_gib(memory)}, and at least "
+            f"{_gib(memory - spare + pages * page_bytes)} are needed, with {_gib(weights)} of "
+            f"weights and {_gib(pages * page_bytes)} of KV cache (see {setting})"
+        )
+    if pages < limits.pages:
+        log.info("The KV cache is cut down to suit %s of memory", _gib(memory))
+    return replace(deployment, limits=replace(limits, pages=pages))
+
+
+def _least_weight_bytes(deployment: Deployment) -> int:
+    """A weight is one multiply-add for each token or patch. The small layers are left out."""
+    decoder, costs = deployment.architecture.decoder, deployment.limits.costs
+    text = costs.token + decoder.vocab_size * decoder.width * (1 if decoder.tied else 2)
+    vision = costs.patch * deployment.mesh.encoders
+    if deployment.quantization:
+        return text + vision
+    sizes = BYTES_PER_VALUE[deployment.text.dtype], BYTES_PER_VALUE[deployment.vision.dtype]
+    return text * sizes[0] + vision * sizes[1]
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB"

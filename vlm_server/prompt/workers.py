@@ -1,0 +1,114 @@
+"""Processes for the native code that a request could crash, or keep busy for ever.
+
+A thread can be neither stopped nor lost alone. PDFium may take any time over a small file, and
+llguidance overflows its stack on a long chain of rules.
+"""
+
+import contextlib
+import os
+import queue
+import resource
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from vlm_server.engine import wire
+from vlm_server.engine.child import Child, follow_parent
+
+SECONDS = 20
+LOOK_SECONDS = 0.25
+MEMORY_BYTES = 2 << 30
+STACK_BYTES = 4 << 20  # less than the engine's, so that a grammar that passes here passes there
+ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
+
+Result = TypeVar("Result")
+
+
+class WorkerError(Exception):
+    """Its message continues a sentence, as in "the file ..."."""
+
+
+class Workers:
+    """There are as many as threads have called at once."""
+
+    def __init__(self, *makers: Callable[[], object]) -> None:
+        """Each worker calls the makers once. What they give comes first in every call."""
+        self._makers = makers
+        self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
+        self._all: set[Child] = set()
+
+    def call(self, check: Callable[[], None], function: Callable[..., Result], *own: Any) -> Result:
+        """Whatever `check` raises ends the call."""
+        check()
+        worker = (idle := self._take_idle()) or self._start()
+        try:
+            if not idle:
+                wire.send(worker.link, self._makers)
+            wire.send(worker.link, (function, own))
+            deadline = time.monotonic() + SECONDS
+            while not wire.readable(worker.link, LOOK_SECONDS):
+                check()
+                if time.monotonic() > deadline:
+                    raise WorkerError(f"takes more than {SECONDS} s to process")
+            result: Result | Exception = wire.receive(worker.link)
+        except BaseException as error:
+            self._end(worker)
+            if isinstance(error, EOFError | OSError):
+                raise WorkerError("is too large or too deeply nested to process") from None
+            raise
+        self._idle.put(worker)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def close(self) -> None:
+        for worker in list(self._all):
+            self._end(worker)
+
+    def _take_idle(self) -> Child | None:
+        with contextlib.suppress(queue.Empty):
+            while (worker := self._idle.get_nowait()).process.poll() is not None:
+                self._end(worker)
+            return worker
+        return None
+
+    def _start(self) -> Child:
+        self._all.add(worker := Child(__name__, defaults=ONE_THREAD, quiet=True))
+        worker.link.settimeout(SECONDS)
+        return worker
+
+    def _end(self, worker: Child) -> None:
+        self._all.discard(worker)
+        worker.kill()
+        worker.link.close()
+
+
+def serve(link: socket.socket) -> None:
+    try:
+        context = tuple(make() for make in wire.receive(link))
+        while True:
+            wire.send(link, _outcome(context, *wire.receive(link)))
+    finally:
+        os._exit(1)
+
+
+def _outcome(context: tuple[Any, ...], function: Callable[..., Any], own: tuple[Any, ...]) -> Any:
+    try:
+        return function(*context, *own)
+    except (ValueError, MemoryError) as error:
+        return error
+    except Exception as error:  # its class would make the caller import the library
+        return RuntimeError(str(error))
+
+
+if __name__ == "__main__":
+    for kind, most in (resource.RLIMIT_DATA, MEMORY_BYTES), (resource.RLIMIT_CORE, 0):
+        with contextlib.suppress(ValueError):  # a lower limit is in force
+            resource.setrlimit(kind, (most, most))
+    follow_parent(caller := socket.socket(fileno=int(sys.argv[1])))
+    threading.stack_size(STACK_BYTES)
+    (server := threading.Thread(target=serve, args=[caller])).start()
+    server.join()
