@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import resource
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -110,6 +111,8 @@ def _answer(
                         bar.set_postfix_str(f"{(failed := failed + 1):,} failed", refresh=False)
                     bar.update()
 
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket for each end
     with asking.server(settings, arguments) as keywords:
         asyncio.run(send(AsyncClient(**keywords)))
 

@@ -1,7 +1,6 @@
 """Keeps a server busy with a batch's items, and tells their own faults from the server's."""
 
 import asyncio
-import itertools
 import random
 from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
@@ -15,8 +14,7 @@ from vlm_server.tools.batch.inputs import Fault, Item, Json
 MAX_BYTES_UNDER_WAY = 256 << 20  # or one item, whatever its size
 # A 500 is among them, or an item that causes one would stop every run.
 ITEMS_OWN = (400, 404, 413, 422, 500)
-BUSY = (429, 503)  # with Retry-After
-TRIES = 3  # a second apart, after any other failure
+TRIES = 3  # unless the server is only busy
 
 
 class Outcome(NamedTuple):
@@ -71,25 +69,27 @@ class Sender:
         return Outcome(item, _response(200, reply.get("id", ""), reply), None)
 
     async def _post(self, route: str, body: Json) -> Json:
-        failures = itertools.count(1)
+        failures = 0
         while True:
             try:
                 return await self._openai.post(route, body=body, cast_to=Json)
             except (openai.APIConnectionError, openai.APIStatusError) as error:
-                if isinstance(error, openai.APIStatusError):
-                    asked = error.response.headers.get("retry-after", "")
-                    if error.status_code in ITEMS_OWN:
-                        raise
-                    if error.status_code in BUSY and asked.isdecimal():
-                        await asyncio.sleep(int(asked) + random.random())  # not all at once
-                        continue
-                if next(failures) == TRIES:
+                status = getattr(error, "status_code", None)
+                # A stopped engine's 503 says to retry too, but no wait would mend it.
+                failures += not (status == 429 or error.code == "overloaded")
+                if status in ITEMS_OWN or failures == TRIES:
                     raise
-                await asyncio.sleep(1)
+                await asyncio.sleep(_pause(error))
+
+
+def _pause(error: openai.APIError) -> float:
+    headers = error.response.headers if isinstance(error, openai.APIStatusError) else None
+    asked = headers.get("retry-after", "") if headers else ""
+    return (int(asked) if asked.isdecimal() else 1) * random.uniform(1, 2)  # not all at once
 
 
 def _body(item: Item) -> Json:
-    item.digest  # noqa: B018  # now, on this thread, and of the file as it is sent
+    _ = item.digest  # now, on this thread, and of the file as it is sent
     if item.file is None:
         return item.body
     exchange = Exchange(item.body["prompt"], [item.file], item.body["options"], [])

@@ -15,8 +15,9 @@ class Relay:
     keys: set = field(default_factory=set)
 
 
-def refusal(status, **headers):
-    return status, headers, json.dumps({"error": {"message": f"refused with {status}"}}).encode()
+def refusal(status, code=None, retry_after=0):
+    error = {"message": f"refused with {status}", "code": code}
+    return status, {"Retry-After": str(retry_after)}, json.dumps({"error": error}).encode()
 
 
 @contextlib.contextmanager

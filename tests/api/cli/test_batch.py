@@ -1,6 +1,7 @@
+import contextlib
 import json
 import os
-import subprocess
+import signal
 from pathlib import Path
 
 import psutil
@@ -9,7 +10,7 @@ import pytest
 from chats import document, picture, saved, user
 from commands import run_here
 from files import pdf
-from live import COMMAND, running, wait_for
+from live import COMMAND, Server, running, serving, wait_for
 from relay import refusal, relaying
 from vlm_server.types.errors import StartError
 
@@ -111,20 +112,30 @@ def test_each_route_is_answered_and_a_bad_line_costs_one_record(server):
     assert OUTPUT.read_bytes() == before
 
 
-def test_killed_halfway_it_resumes_with_nothing_lost_or_done_twice(qwen, server):
-    names = [str(number) for number in range(60)]
+@contextlib.contextmanager
+def halfway(model, names):
+    """A batch that runs the model itself, once it has some answers. Its children must end too."""
     write("not json", *(request(name, max_tokens=60, ignore_eos=True) for name in names))
-    words = [COMMAND, "batch", "in.jsonl", "--model", qwen, "--max-num-seqs", "2"]
-    process = psutil.Popen(words, stderr=subprocess.DEVNULL)
+    words = [COMMAND, "batch", "in.jsonl", "--model", model, "--max-num-seqs", "2"]
+    with Path("log").open("w") as log:
+        process = psutil.Popen(words, stderr=log)
     try:
         wait_for(lambda: OUTPUT.exists() and OUTPUT.read_bytes().count(b"\n") >= 20, 120)
-        ranks = process.children(recursive=True)
+        children = process.children(recursive=True)
+        assert children
+        yield process
     finally:
+        if process.poll() is None:
+            process.kill()
+            process.wait()
+    wait_for(lambda: not any(map(running, children)), 30)
+
+
+def test_killed_halfway_it_resumes_with_nothing_lost_or_done_twice(qwen, server):
+    names = [str(number) for number in range(60)]
+    with halfway(qwen, names) as process:
         process.kill()
-        process.wait()
-    wait_for(lambda: not any(map(running, ranks)), 30)
     kept, before = OUTPUT.read_bytes(), answered(server)
-    assert ranks
     assert kept.count(b"\n") < 61
 
     run_here("batch", "in.jsonl", "--url", server.url)
@@ -133,11 +144,41 @@ def test_killed_halfway_it_resumes_with_nothing_lost_or_done_twice(qwen, server)
     assert answered(server) - before == 61 - kept.count(b"\n")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", ["Ctrl-C", "the engine dies"])
+def test_it_stops_with_a_word_on_what_is_left(qwen, fate):
+    with halfway(qwen, map(str, range(200))) as process:
+        (listener,) = (one for one in process.net_connections() if one.status == "LISTEN")
+        assert (
+            Server(process, None, "http://{}:{}".format(*listener.laddr)).raw("/v1/models")[0]
+            == 401
+        )
+        if fate == "Ctrl-C":
+            process.send_signal(signal.SIGINT)
+        else:
+            Server(process, None).ranks[0].kill()
+        assert process.wait(60) == (130 if fate == "Ctrl-C" else 1)
+    assert [name for name, record in records().items() if record["error"]] == ["<line 1>"]
+    assert f"{201 - len(records())} are left" in (log := Path("log").read_text())
+    assert "Traceback" not in log
+
+
+@pytest.mark.slow
+def test_a_server_with_a_key_and_a_short_queue_answers_all(qwen):
+    write(*(request(str(number), max_tokens=40, ignore_eos=True) for number in range(12)))
+    with serving(qwen, "--api-key", "right", "--max-num-queued-reqs", 2) as small:
+        with pytest.raises(StartError, match="wants its key"):
+            run_here("batch", "in.jsonl", "--url", small.url, "--api-key", "wrong")
+        run_here("batch", "in.jsonl", "--url", small.url, "--api-key", "right")
+        assert small.metric("vlm_server:error_responses_total", status="503")
+    assert [record["error"] for record in records().values()] == [None] * 12
+
+
 def test_a_busy_server_is_waited_for_and_a_lost_one_fails_no_item(server):
     write(*map(request, "abcd"))
     with relaying(server) as relay:
         words = "batch", "in.jsonl", "--url", relay.url, "--max-concurrency", 1
-        busy, stopped = refusal(503, Retry_After="0"), refusal(503)
+        busy, stopped = refusal(503, "overloaded"), refusal(503)
         relay.replies["POST"] += [busy, busy, busy, None, refusal(500), stopped, stopped, stopped]
         with pytest.raises(StartError, match="refused with 503"):
             run_here(*words)

@@ -75,7 +75,7 @@ def test_at_a_terminal_a_failure_or_ctrl_c_costs_one_turn_and_escape_codes_are_d
             type_then_see(b"", b"> ")
             type_then_see(b"What?\n", b"junk.png: the data is not an image")
             relay.replies["POST"] += [
-                refusal(503, Retry_After="60"),
+                refusal(503, retry_after=60),
                 (200, {}, b"data: %s\n\n" % chunk),
             ]
             os.write(ours, b"Wait\n")
