@@ -22,8 +22,7 @@ HEADERS = {
 }
 
 
-def add_routes(app: FastAPI, service: Service | None = None) -> None:
-    """Pass the service: without it, the page cannot show what each picture costs."""
+def add_routes(app: FastAPI, service: Service) -> None:
     files = {path.name: path for path in STATIC.iterdir()}
 
     @app.get("/", include_in_schema=False)
@@ -36,11 +35,6 @@ def add_routes(app: FastAPI, service: Service | None = None) -> None:
             raise HTTPException(404)
         return FileResponse(files[name], headers=HEADERS)
 
-    if service:
-        _add_accounting(app, service)
-
-
-def _add_accounting(app: FastAPI, service: Service) -> None:
     # Not under /playground/, which needs no key.
     @post(app, "/tokenize/media", Conversation)
     async def tokenize_media(body: Conversation) -> Response:

@@ -91,6 +91,7 @@ function withFileName(message, files) {
 find("#composer").onsubmit = (event) => {
   event.preventDefault();
   running ? running.abort() : send();
+  if (matchMedia("(hover: hover)").matches) question.focus(); // a phone would raise its keyboard
 };
 question.onkeydown = (event) => {
   // With an input method, as for Japanese, Enter chooses a word.

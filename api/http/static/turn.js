@@ -2,12 +2,25 @@
 
 import { counted } from "./attachment.js";
 
+const SLOW_SECONDS = 10;
+
 export class Turn {
   constructor(question, attachments) {
     this.view = document.querySelector("#turn").content.firstElementChild.cloneNode(true);
     this.find(".question").textContent = question;
     this.find(".attachments").append(...attachments.map((each) => each.card));
     this.sentAt = performance.now();
+    this.showWait(attachments.length > 0);
+  }
+
+  /** On a CPU, a photo can take most of a minute. */
+  showWait(hasFiles) {
+    const timer = setInterval(() => {
+      if (this.hasBegun || !this.view.isConnected) return clearInterval(timer);
+      const seconds = Math.round((performance.now() - this.sentAt) / 1000);
+      const hint = hasFiles && seconds >= SLOW_SECONDS ? " · Low detail, in Options, is quicker" : "";
+      this.find(".speed").textContent = `Waiting for the first token: ${seconds} s${hint}`;
+    }, 1000);
   }
 
   get answer() {
@@ -22,6 +35,7 @@ export class Turn {
     this.usage = usage ?? this.usage;
     if (!choice) return;
     this.lastAt = performance.now();
+    if (!this.hasBegun) this.find(".speed").textContent = "";
     this.firstAt ??= this.lastAt;
     this.finishReason = choice.finish_reason;
     const { content, reasoning } = choice.delta;
