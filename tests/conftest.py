@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+import gpu  # noqa: F401  (it must come before Triton does)
+
+# isort: split
 import checkpoints
 from live import serving
 from tools import SCRIPT

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: Triton kernels and cuBLAS, replayed as CUDA graphs."""

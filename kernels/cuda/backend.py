@@ -1,0 +1,94 @@
+"""The ops on a GPU. Embeddings, angles and collectives are the reference's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vlm_server.kernels.backend import Linear, Mlp, Norm, Sampling
+from vlm_server.kernels.cuda import layers, rotary
+from vlm_server.kernels.cuda.gpu import Gpu
+from vlm_server.kernels.cuda.graph import CapturedGraph
+from vlm_server.kernels.cuda.packed_attention import packed_attention
+from vlm_server.kernels.cuda.paged_attention import paged_attention
+from vlm_server.kernels.cuda.sampling import sample
+from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.reference.backend import ReferenceBackend
+
+
+class CudaBackend(ReferenceBackend):
+    name = "CUDA"
+    pads_context = False
+
+    def __init__(self, dtype: torch.dtype, gpu: Gpu, on_graph: Callable[[], object]) -> None:
+        super().__init__(dtype)
+        self.device, self._gpu, self._on_graph = gpu.device, gpu, on_graph
+
+    def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
+        graph = CapturedGraph(function, examples, self._gpu)
+        self._on_graph()
+        return graph
+
+    def place(self, host: Tensor) -> Tensor:
+        return host.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+    def upload(self, placed: Tensor, host: Tensor) -> None:
+        self._gpu.upload(placed, host)
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
+        return self._gpu.download(*tensors)
+
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def linear(
+        self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if _is_one_token(x, norm):
+            return layers.matvec(x, layer, norm, residual)
+        if norm is not None:
+            x = layers.normalise(x, norm)
+        if residual is not None and layer.bias is None:
+            return torch.addmm(residual, x, layer.weight.T)
+        out = F.linear(x, layer.weight, layer.bias)
+        return out if residual is None else out.add_(residual)
+
+    def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
+        if layer.activation == "gated_silu" and _is_one_token(x, layer.norm):
+            x = layers.matvec(x, layer.up, layer.norm, None, gated=True)
+        else:
+            x = layers.activate(self.linear(x, layer.up, layer.norm), layer.activation)
+        return self.linear(x, layer.down, residual=residual)
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        head_norms: tuple[Norm, Norm] | None,
+        rotations: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> Tensor:
+        return rotary.rotate_and_cache(qkv, head_norms, rotations, cache, slots)
+
+    def paged_attention(
+        self, queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor
+    ) -> Tensor:
+        return paged_attention(queries, cache, page_table, starts)
+
+    def packed_attention(
+        self, qkv: Tensor, heads: int, rotations: Tensor | None, bounds: Tensor
+    ) -> Tensor:
+        q, k, v = qkv.chunk(3, 1)
+        if rotations is not None:
+            q, k = rotary.rotate(qkv, 2 * heads, rotations).chunk(2, 1)
+        return packed_attention(q, k, v, heads, bounds)
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+        return sample(logits, sampling)
+
+
+def _is_one_token(x: Tensor, norm: Norm | None) -> bool:
+    """And with no norm but the decoder's, which `matvec` folds in."""
+    return len(x) == 1 and (norm is None or (norm.bias is None and len(norm.weight) == x.shape[1]))

@@ -1,0 +1,205 @@
+"""Each Triton kernel against the reference in float32."""
+
+import pytest
+import torch
+
+from gpu import open_gpu
+from vlm_server.kernels.backend import NO_TOKEN, Controls, Mlp, Norm, Sampling
+from vlm_server.kernels.cuda.backend import CudaBackend
+from vlm_server.kernels.graph import map_leaves
+from vlm_server.kernels.reference.backend import ReferenceBackend
+
+REFERENCE = ReferenceBackend(torch.float32)
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}  # of the largest result
+
+
+@pytest.fixture(params=TOLERANCES, ids=str)
+def ops(request, monkeypatch):
+    torch.manual_seed(0)
+    return CudaBackend(request.param, open_gpu(monkeypatch), lambda: None)
+
+
+@pytest.fixture
+def exact_ops(monkeypatch):
+    torch.manual_seed(0)
+    return CudaBackend(torch.float32, open_gpu(monkeypatch), lambda: None)
+
+
+def values(ops, *shape, scale=1.0):
+    return (scale * torch.randn(shape)).to(ops.dtype)
+
+
+def layer(ops, inputs, outputs, bias):
+    weight = values(ops, outputs, inputs, scale=inputs**-0.5)
+    return ReferenceBackend(ops.dtype).pack_linear(weight, values(ops, outputs) if bias else None)
+
+
+def norm(ops, width, bias=False):
+    return Norm(values(ops, width), values(ops, width) if bias else None, 1e-2)
+
+
+def angles(rows, head_dim):
+    turns = 10 * torch.randn(rows, head_dim // 2)
+    return torch.cat([turns.cos(), turns.sin()], 1)
+
+
+def each_tensor(change, inputs):
+    return map_leaves(lambda leaf: change(leaf) if torch.is_tensor(leaf) else leaf, inputs)
+
+
+def agree(ops, op, *inputs):
+    """Gives both sides' inputs, as the op left them."""
+    ours = each_tensor(ops.place, inputs)
+    theirs = each_tensor(lambda x: x.float() if x.dtype == torch.bfloat16 else x.clone(), inputs)
+    assert_near(ops, getattr(ops, op)(*ours), getattr(REFERENCE, op)(*theirs))
+    return ours, theirs
+
+
+def assert_near(ops, got, right):
+    atol = TOLERANCES[ops.dtype] * right.abs().max()
+    torch.testing.assert_close(got.float().cpu(), right, atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(
+    ("norm_width", "norm_bias", "bias", "residual"),
+    [
+        (0, False, False, False),
+        (0, False, False, True),
+        (1100, False, True, True),
+        (1100, True, True, False),
+        (275, False, False, False),
+    ],
+)
+def test_linear(ops, rows, norm_width, norm_bias, bias, residual):
+    x, own = values(ops, rows, 1100) + 1, norm(ops, norm_width, norm_bias) if norm_width else None
+    added = values(ops, rows, 10) if residual else None
+    agree(ops, "linear", x, layer(ops, 1100, 10, bias), own, added)
+
+
+@pytest.mark.parametrize(
+    ("activation", "rows", "width", "bias"),
+    [
+        ("gated_silu", 1, 22, False),
+        ("gated_silu", 1, 22, True),
+        ("gated_silu", 3, 1030, False),
+        ("gelu", 2, 1030, True),
+        ("gelu_tanh", 2, 1030, True),
+    ],
+)
+def test_mlp(ops, activation, rows, width, bias):
+    gated = activation == "gated_silu"
+    up, down = layer(ops, 24, width * (1 + gated), bias), layer(ops, width, 24, bias)
+    x = values(ops, rows, 24)
+    agree(ops, "mlp", x, Mlp(norm(ops, 24, not gated), up, down, activation), x)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "norms"), [(8, 2, 128, 1), (9, 3, 80, 0)])
+def test_rotate_and_cache(ops, heads, kv_heads, dim, norms):
+    qkv, cache = values(ops, 3, (heads + 2 * kv_heads) * dim), values(ops, 4, 2, kv_heads, 16, dim)
+    head_norms = (norm(ops, dim), norm(ops, dim)) if norms else None
+    slots = torch.tensor([47, 16, 63], dtype=torch.int32)
+    ours, theirs = agree(ops, "rotate_and_cache", qkv, head_norms, angles(3, dim), cache, slots)
+    assert_near(ops, ours[3], theirs[3])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "starts", "pages", "heads", "kv_heads", "dim"),
+    [
+        (1, [0, 63, 64, 191], 12, 8, 2, 128),  # decoding, with the keys split
+        (1, [5, 31], 2, 9, 3, 80),  # unsplit
+        (50, [0], 4, 3, 1, 64),  # a token's heads straddle two blocks
+        (40, [100], 9, 4, 2, 32),  # after a cached prefix
+    ],
+)
+def test_paged_attention(ops, tokens, starts, pages, heads, kv_heads, dim):
+    queries = values(ops, len(starts) * tokens, heads * dim)
+    cache = values(ops, len(starts) * pages, 2, kv_heads, 16, dim)
+    table = torch.randperm(len(cache), dtype=torch.int32).view(-1, pages)
+    agree(ops, "paged_attention", queries, cache, table, torch.tensor(starts, dtype=torch.int32))
+
+
+def test_an_fp8_cache_is_clamped_written_and_read(ops):
+    qkv, cache = values(ops, 5, 4 * 32), torch.zeros(2, 2, 1, 16, 32, dtype=torch.float8_e4m3fn)
+    qkv[0, -1], slots = 1000, torch.arange(16, 21, dtype=torch.int32)
+    ours, theirs = agree(ops, "rotate_and_cache", qkv, None, angles(5, 32), cache, slots)
+    torch.testing.assert_close(ours[3].float().cpu(), theirs[3].float(), rtol=0, atol=0)
+    table, start = torch.ones(1, 1, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
+    agree(ops, "paged_attention", values(ops, 5, 64), theirs[3], table, start)
+
+
+def test_nan_reaches_its_own_sequence_and_not_the_pages_next_owner(ops):
+    cache, table = ops.zeros(2, 2, 1, 16, 32, dtype=ops.dtype), torch.ones(1, 1, dtype=torch.int32)
+
+    def attend(qkv, slots):
+        turns, slots = ops.place(angles(4, 32)), ops.place(torch.tensor(slots, dtype=torch.int32))
+        queries = ops.rotate_and_cache(ops.place(qkv), None, turns, cache, slots)
+        return ops.paged_attention(queries, cache, ops.place(table), ops.place(0 * table[0]))
+
+    spoilt = values(ops, 4, 96)
+    spoilt[2] = torch.nan
+    assert attend(spoilt, [16, 17, 18, 19]).isnan().any(1).tolist() == [False, False, True, True]
+    assert attend(values(ops, 4, 96), [16, 17, 0, 0])[:2].isfinite().all()
+
+
+@pytest.mark.parametrize(("dim", "rotated"), [(72, True), (64, False), (8, True)])
+def test_packed_attention(ops, dim, rotated):
+    runs = [(0, 4), (4, 150), (150, 164)]
+    bounds = torch.tensor([run for run in runs for _ in range(*run)], dtype=torch.int32)
+    rotations = angles(164, dim) if rotated else None
+    agree(ops, "packed_attention", values(ops, 164, 3 * 2 * dim), 2, rotations, bounds)
+
+
+def sample(ops, logits, controls, bias=None, seen=None):
+    """Our ids and log-probabilities, and then the reference's."""
+    logits = logits.expand(len(controls), -1)
+    bias = torch.zeros(logits.shape) if bias is None else bias.expand_as(logits)
+    seen = torch.zeros(logits.shape) if seen is None else seen.expand_as(logits)
+    sampling = Sampling(torch.tensor(controls, dtype=torch.float32), bias, seen.to(torch.uint8))
+    ours = ops.sample(*each_tensor(ops.place, (logits, sampling)))
+    return *(tensor.cpu() for tensor in ours), *REFERENCE.sample(logits, sampling)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {},
+        {"temperature": 0.3, "min_p": 0.02},
+        {"top_k": 20},
+        {"top_k": 5000},  # more than there are lanes
+        {"top_p": 0.7},
+        {"top_p": 0},
+        {"temperature": 9, "top_p": 0.95},  # more than the lanes' best tokens are worth
+        {"temperature": 2, "top_k": 30, "top_p": 0.8},
+        {"temperature": 2, "top_p": 0.9, "min_p": 0.3},
+        {"repetition_penalty": 1.7, "has_penalties": 1, "top_k": 9},
+    ],
+    ids=str,
+)
+def test_the_same_noise_draws_the_same_token(exact_ops, options):
+    control, logits = Controls(**{"temperature": 1} | options), 3 * torch.randn(9001)
+    logits[[7, 7 + 4096]] = logits.max()  # a tie, in one lane
+    bias = control.has_penalties * torch.randn(9001)
+    seen = control.has_penalties * (torch.rand(9001) < 0.5)
+    controls = [control._replace(noise=noise) for noise in (0, 0.37, 0.81, 0.997)]
+    ids, _, right, _ = sample(exact_ops, logits, controls, bias, seen)
+    assert ids[:, 0].tolist() == right[:, 0].tolist()
+
+
+def test_logprobs_of_drawn_forced_and_likeliest_tokens(ops):
+    logits, bias = values(ops, 5000, scale=3), torch.zeros(5000)
+    bias[logits.argmax()] = -torch.inf
+    controls = [Controls(has_penalties=1, wanted_logprobs=21, forced_token=n) for n in (-1, 4999)]
+    ids, logprobs, right_ids, right = sample(ops, logits, controls, bias)
+    assert ids[:, 0].tolist() == right_ids[:, 0].tolist()
+    assert len(set(ids[0, 1:].tolist())) == 20
+    torch.testing.assert_close(logprobs, right)
+    torch.testing.assert_close(logprobs, logits.float().log_softmax(0)[ids])
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_logits_that_are_not_numbers_give_no_token(exact_ops, fault):
+    logits = torch.randn(100).index_fill(0, torch.tensor(60), fault)
+    controls = [Controls(), Controls(temperature=1, top_p=0.5, wanted_logprobs=3)]
+    assert sample(exact_ops, logits, controls)[0][:, 0].tolist() == [NO_TOKEN] * 2

@@ -1,0 +1,82 @@
+"""A real GPU if there is one, and else Triton's interpreter with a stand-in for CUDA's runtime."""
+
+import os
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+REAL = torch.cuda.is_available()
+if not REAL:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
+
+
+def open_gpu(monkeypatch):
+    from vlm_server.kernels.cuda.gpu import Gpu
+
+    if REAL:
+        return Gpu(0)
+    _mend_the_interpreter(monkeypatch)
+    return StandIn()
+
+
+class StandIn:
+    device = torch.device("cpu")
+
+    def __init__(self):
+        self.captures = 0
+
+    def capture(self, work):
+        self.captures += 1
+
+        def replay():
+            with AsInACapture():
+                work()
+
+        return replay
+
+    def upload(self, placed, host):
+        placed.copy_(host)
+
+    def download(self, *tensors):
+        copies = [tensor.clone() for tensor in tensors]
+        return lambda: [copy.tolist() for copy in copies]
+
+
+class AsInACapture(TorchDispatchMode):
+    """Refuses what would wait for the device. Fresh memory holds nothing usable."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+        assert not waits or op is torch.ops.aten.index.Tensor, op
+        assert op is not torch.ops.aten.lift_fresh.default
+        result = op(*args, **(kwargs or {}))
+        if "empty" in op.name():
+            result.fill_(torch.nan if result.is_floating_point() else -(2**20))
+        return result
+
+
+def _mend_the_interpreter(monkeypatch):
+    """It multiplies bfloat16's bits as integers, and rounds to short floats unlike a GPU."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    types = {tl.float32: torch.float32, tl.bfloat16: torch.bfloat16, tl.float16: torch.float16}
+    types[tl.float8e4nv] = torch.float8_e4m3fn
+    dot = interpreter.InterpreterBuilder.create_dot
+
+    def convert(values, source, target, rounding=None):
+        raw = torch.from_numpy(np.frombuffer(values.tobytes(), np.uint8).copy())
+        converted = raw.view(types[source]).to(types[target]).view(torch.uint8).numpy()
+        return converted.view(f"uint{target.primitive_bitwidth}").reshape(values.shape)
+
+    def widened(handle):
+        values = convert(handle.data, handle.dtype.scalar, tl.float32).view(np.float32)
+        return interpreter.TensorHandle(values, tl.float32)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+    monkeypatch.setattr(
+        interpreter.InterpreterBuilder,
+        "create_dot",
+        lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest),
+    )
