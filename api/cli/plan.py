@@ -56,10 +56,20 @@ def _lines(plan: dict[str, Any]) -> Iterable[str]:
         "{max_model_len:,}: {full_length_requests}. At most {max_num_seqs} run at once.\n"
     ).format(**plan["capacity"])
     yield from (f"{kind}: {_listed(shapes)}" for kind, shapes in plan["graphs"].items() if shapes)
+    yield f"With each stage of the vision graphs, {plan['graph_count']} graphs."
+    if plan["kernels"]:
+        yield "\nKernels"
+        yield from (f"  {choice}" for choice in _choices(plan["kernels"]))
     if plan["images"]:
         yield ""
         head = "image", "resized", "views", "patches", "tokens", "vision buckets", "prefill buckets"
         yield from _table([list(head), *map(_image_row, plan["images"])])
+
+
+def _choices(kernels: list[dict[str, Any]]) -> Iterable[object]:
+    from vlm_server.families.nki import Choice
+
+    return (Choice(**kernel) for kernel in kernels)
 
 
 def _image_row(image: dict[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet
 
 @triton.jit
 def weigh(scores: tl.tensor, visible: tl.tensor, best: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """From scores in base 2: their odds, the factor for earlier sums, and the new best and total."""
+    """From scores in base 2: their odds, the earlier sums' factor, and the new best and total."""
     scores = tl.where(visible, scores, float("-inf"))
     new_best = tl.maximum(best, tl.max(scores, 1))
     odds, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)

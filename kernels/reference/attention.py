@@ -10,15 +10,19 @@ QUERY_BLOCK = 1024
 def paged(queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor) -> Tensor:
     sequences, head_dim = page_table.shape[0], cache.shape[-1]
     q = queries.unflatten(0, (sequences, -1)).unflatten(2, (-1, head_dim))
-    pages = cache[page_table].to(q.dtype)  # [sequences, pages, 2, heads, page_size, head_dim]
-    k, v = pages.permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
+    k, v = gathered(cache, page_table).to(q.dtype)
     ends = starts[:, None] + 1 + torch.arange(q.shape[1], dtype=torch.int32, device=q.device)
     return _attend(q.transpose(1, 2), k, v, torch.zeros_like(ends), ends)
 
 
 def packed(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return _attend(q, k, v, bounds[None, :, 0], bounds[None, :, 1])
+    """[heads, rows, head_dim] each."""
+    return _attend(q[None], k[None], v[None], bounds[None, :, 0], bounds[None, :, 1])
+
+
+def gathered(cache: Tensor, page_table: Tensor) -> Tensor:
+    """Keys and values: [2, sequences, heads, context, head_dim]."""
+    return cache[page_table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor) -> Tensor:

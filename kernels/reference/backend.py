@@ -63,7 +63,7 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         if norm is not None:
             x = _normalise(x, norm)
-        return _plus(F.linear(x, self._rows(layer, slice(None)), layer.bias), residual)
+        return _plus(self._product(x, layer), residual)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         x = self.linear(x, layer.up, layer.norm)
@@ -110,7 +110,7 @@ class ReferenceBackend(Backend):
         q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
         if rotations is not None:
             q, k = _rotate(q, rotations), _rotate(k, rotations)
-        return attention.packed(q, k, v, bounds)
+        return self._within_runs(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), bounds)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         return sample(logits.float(), sampling)
@@ -125,6 +125,12 @@ class ReferenceBackend(Backend):
         gather = torch.ops._c10d_functional.all_gather_into_tensor  # its wrapper changes names
         parts = collectives.wait_tensor(gather(x, shard.count, shard.group.group_name))
         return torch.cat(parts.chunk(shard.count), 1)[:, :width].contiguous()
+
+    def _within_runs(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+        return attention.packed(q, k, v, bounds)
+
+    def _product(self, x: Tensor, layer: Linear) -> Tensor:
+        return F.linear(x, self._rows(layer, slice(None)), layer.bias)
 
     def _rows(self, layer: Linear, which: Tensor | slice) -> Tensor:
         if layer.scales is None:

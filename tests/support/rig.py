@@ -54,7 +54,7 @@ class Rig:
         self.prompts = Prompts(model, **settings)
         self.deployment = deployment = self.prompts.deployment
         chosen = cache(partial(choose_backend, cpu_kernels=deployment.target.cpu_kernels))
-        backends = (backend or chosen(each.dtype) for each in (deployment.text, deployment.vision))
+        backends = (backend or chosen(each.dtype) for each in deployment.towers)
         self.runner = Runner(deployment, Rank(deployment.mesh), *backends)
         self.engine = Engine(replace(deployment.limits, runs_ahead=ahead), self._launch, clock)
         self.plans = []

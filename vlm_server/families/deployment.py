@@ -76,6 +76,10 @@ class Deployment:
             deployment = replace(deployment, limits=replace(limits, pages=pages))
         return deployment
 
+    @property
+    def towers(self) -> tuple[TowerSetup, TowerSetup]:
+        return self.text, self.vision
+
     def graph_count(self, padded: bool) -> int:
         """On a rank that holds both towers. A vision bucket has a graph for each stage."""
         vision = self.architecture.vision

@@ -1,11 +1,16 @@
-"""Sets a rank up on its device."""
+# mypy: disable-error-code="import-not-found"
+"""Sets a rank up on its device. A device's packages are imported only where it is used."""
 
+import itertools
 import logging
 from functools import cache
+from typing import NoReturn
 
 import torch
+from tqdm import tqdm
 
 from vlm_server.families.deployment import Deployment
+from vlm_server.families.nki import kernel_choices, nki_limits
 from vlm_server.kernels.choice import choose_backend
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.runner import Runner
@@ -15,7 +20,8 @@ log = logging.getLogger("vlm_server.engine")
 
 def load(deployment: Deployment, index: int, meeting_file: str) -> Runner:
     torch.set_num_threads(max(1, torch.get_num_threads() // deployment.mesh.world))
-    runner = _on_cpu(deployment, index, meeting_file)
+    on_device = {"cpu": _on_cpu, "cuda": _on_cuda, "neuron": _on_neuron}[deployment.target.device]
+    runner = on_device(deployment, index, meeting_file)
     if not index:
         _describe(deployment, runner)
     return runner
@@ -25,12 +31,54 @@ def _on_cpu(deployment: Deployment, index: int, meeting_file: str) -> Runner:
     mesh = deployment.mesh
     rank = Rank(mesh, index, meeting_file, "gloo" if mesh.world > 1 else None)
     backend = cache(lambda dtype: choose_backend(dtype, deployment.target.cpu_kernels))
-    runner = Runner(
-        deployment, rank, *(backend(t.dtype) for t in (deployment.text, deployment.vision))
-    )
+    runner = Runner(deployment, rank, *(backend(tower.dtype) for tower in deployment.towers))
     if all(backend.has_own_threads for backend in runner.backends):
         torch.set_num_threads(1)  # torch's idle threads would spin on the kernels' cores
     return runner
+
+
+def _on_cuda(deployment: Deployment, index: int, meeting_file: str) -> Runner:
+    from vlm_server.kernels.cuda.backend import CudaBackend
+    from vlm_server.kernels.cuda.gpu import Gpu
+
+    mesh, gpu = deployment.mesh, Gpu(index, deployment.target.eager)
+    rank = Rank(mesh, index, meeting_file, "nccl" if mesh.world > 1 else None)
+    with _progress(deployment.graph_count(padded=False), index) as bar:
+        dtypes = (getattr(torch, tower.dtype) for tower in deployment.towers)
+        return Runner(deployment, rank, *(CudaBackend(dtype, gpu, bar.update) for dtype in dtypes))
+
+
+def _on_neuron(deployment: Deployment, index: int, meeting_file: str) -> Runner:
+    from torch_neuronx.utils import get_platform_target
+
+    from vlm_server.kernels.neuron.backend import NeuronBackend
+    from vlm_server.runner.manifest import Manifest
+
+    # Even a rank alone joins a group, before all else: that is what gives it one core.
+    rank = Rank(deployment.mesh, index, meeting_file, "neuron")
+    manifest = None if index else Manifest(deployment, get_platform_target())
+    if manifest:
+        for choice in kernel_choices(deployment):
+            log.info("%s", choice)
+        manifest.announce()
+    total, numbers = deployment.graph_count(padded=True), itertools.count(1)
+    with _progress(total, index) as bar:
+
+        def on_graph() -> None:
+            bar.update()
+            if bar.disable and not index:
+                log.info("Graph %d of %d is ready", next(numbers), total)
+
+        limits = (nki_limits(deployment, tower) for tower in deployment.towers)
+        runner = Runner(deployment, rank, *(NeuronBackend(own, on_graph) for own in limits))
+    if manifest:
+        manifest.save()
+    return runner
+
+
+def _progress(graphs: int, rank: int) -> "tqdm[NoReturn]":
+    """Rank 0's, on a terminal."""
+    return tqdm(desc="Compiling", total=graphs, unit=" graphs", disable=True if rank else None)
 
 
 def _describe(deployment: Deployment, runner: Runner) -> None:

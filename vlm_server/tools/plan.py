@@ -5,6 +5,7 @@ from typing import Any
 
 from vlm_server.families.deployment import Deployment
 from vlm_server.families.memory import rank_memory
+from vlm_server.families.nki import kernel_choices
 from vlm_server.kernels.choice import choose_backend
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.accounting import layout_cost
@@ -16,17 +17,14 @@ Json = dict[str, Any]
 def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
     deployment = Deployment.resolve(settings, weights=False)
     mesh, limits, model = deployment.mesh, deployment.limits, deployment.architecture
-    try:
-        backend = choose_backend(deployment.text.dtype, deployment.target.cpu_kernels, threads=1)
-    except ValueError as error:
-        raise StartError(str(error)) from None
+    back_end, padded = _back_end(deployment)
     towers = {"text": _tower(mesh.text, deployment.text.dtype, model.decoder.degrees)}
     if model.vision:
         towers["vision"] = _tower(mesh.vision, deployment.vision.dtype, model.vision.degrees)
-    pages = limits.pages - 1
+    pages, on_trainium = limits.pages - 1, deployment.target.device == "neuron"
     return {
         "model": settings.model,
-        "back_end": backend.name,
+        "back_end": back_end,
         "world_size": mesh.world,
         "towers": towers,
         "ranks": [_rank(deployment, rank) for rank in range(mesh.world)],
@@ -36,9 +34,23 @@ def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
             "full_length_requests": pages // math.ceil(limits.context / limits.page_size),
             "max_num_seqs": limits.sequences,
         },
-        "graphs": deployment.buckets.graphs(backend.pads_context),
+        "graphs": deployment.buckets.graphs(padded),
+        "graph_count": deployment.graph_count(padded),
+        "kernels": [choice._asdict() for choice in kernel_choices(deployment) if on_trainium],
         "images": [_image(deployment, size) for size in image_sizes],
     }
+
+
+def _back_end(deployment: Deployment) -> tuple[str, bool]:
+    """Its name, and whether it pads the context. An accelerator's packages need not be here."""
+    target = deployment.target
+    if target.device != "cpu":
+        return ("Trainium", True) if target.device == "neuron" else ("CUDA", False)
+    try:
+        backend = choose_backend(deployment.text.dtype, target.cpu_kernels, threads=1)
+    except ValueError as error:
+        raise StartError(str(error)) from None
+    return backend.name, backend.pads_context
 
 
 def _tower(degree: int, dtype: str, valid_degrees: list[int]) -> Json:

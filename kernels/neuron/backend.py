@@ -1,0 +1,101 @@
+# mypy: disable-error-code="import-not-found"
+"""The reference ops, compiled for Trainium, with NKI kernels wherever their limits allow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_neuronx
+from torch import Tensor
+
+from vlm_server.kernels import neuron
+from vlm_server.kernels.backend import Linear, Mlp, Norm, Rounding
+from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.neuron.graph import NeuronGraph
+from vlm_server.kernels.neuron.limits import NkiLimits
+from vlm_server.kernels.neuron.nki import Nki
+from vlm_server.kernels.reference import attention
+from vlm_server.kernels.reference.backend import ReferenceBackend
+
+INPUTS_FIRST = 1  # the kernels' layout. A table keeps the reference's, so that its rows lie whole
+
+
+class NeuronBackend(ReferenceBackend):
+    name = "Trainium"
+
+    def __init__(self, limits: NkiLimits, on_graph: Callable[[], object]) -> None:
+        super().__init__(getattr(torch, limits.dtype))
+        self.device, self._on_graph = torch.device(neuron.DEVICE), on_graph
+        self._limits, self._nki = limits, Nki(limits.cores)
+
+    def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
+        graph = NeuronGraph(function, examples, self.zeros)
+        self._on_graph()
+        return graph
+
+    def place(self, host: Tensor) -> Tensor:
+        return host.contiguous().to(self.device, copy=True)
+
+    def upload(self, placed: Tensor, host: Tensor) -> None:
+        placed.copy_(host)
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
+        torch_neuronx.synchronize()
+        return super().download(*(tensor.cpu() for tensor in tensors))
+
+    def pack_linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        gated: bool = False,
+        rounding: Rounding = "nothing",
+    ) -> Linear:
+        """The gate is a tensor of its own, since a slice would be copied at every call."""
+        halves = [self.place(half.to(self.dtype).T) for half in weight.chunk(1 + gated)]
+        bias = None if bias is None else self.place(bias.to(self.dtype))
+        (outputs, inputs), gate = weight.shape, halves[0] if gated else None
+        return Linear(halves[-1], bias, inputs, outputs, layout=INPUTS_FIRST, gate=gate)
+
+    def pack_table(self, weight: Tensor, rounding: Rounding = "nothing") -> Linear:
+        return super().pack_linear(weight, None)
+
+    def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:
+        if self._limits.qkv(len(x), layer.inputs, layer.outputs):
+            return self.linear(x, layer, norm)
+        return self._nki.qkv(x, layer, norm)
+
+    def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
+        is_merger = not len(layer.norm.weight) == layer.up.inputs == layer.down.outputs
+        if is_merger or self._limits.mlp(len(x), layer.up.inputs, layer.down.inputs):
+            return super().mlp(x, layer, residual)
+        out = self._nki.mlp(x, layer)
+        return out if residual is None else out + residual
+
+    def paged_attention(
+        self, queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor
+    ) -> Tensor:
+        (sequences, pages), (page_size, dim) = page_table.shape, cache.shape[3:]
+        rows, context = len(queries) // sequences, pages * page_size
+        if sequences > 1 or self._limits.attention(
+            rows, context + rows, queries.shape[1] // dim, dim
+        ):
+            return super().paged_attention(queries, cache, page_table, starts)
+        cached = attention.gathered(cache, page_table)[:, 0]
+        own = starts + torch.arange(rows, dtype=torch.int32, device=starts.device)
+        k, v = cached.index_select(2, own.clamp(max=context - 1))  # padding may reach past the end
+        q = queries.unflatten(1, (-1, dim)).transpose(0, 1)
+        return self._nki.attention_after(q, k, v, cached.contiguous(), starts)
+
+    def _within_runs(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+        heads, rows, dim = q.shape
+        if self._limits.attention(rows, rows, heads, dim):
+            return super()._within_runs(q, k, v, bounds)
+        return self._nki.attention_within(q, k, v, bounds)
+
+    def _product(self, x: Tensor, layer: Linear) -> Tensor:
+        if layer.layout != INPUTS_FIRST:
+            return super()._product(x, layer)
+        out = x @ layer.weight
+        if layer.gate is not None:
+            out = torch.cat([x @ layer.gate, out], 1)
+        return out if layer.bias is None else out + layer.bias

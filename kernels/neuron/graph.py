@@ -1,0 +1,38 @@
+# mypy: disable-error-code="import-not-found"
+"""A function compiled for Trainium."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_neuronx
+from torch import Tensor
+
+from vlm_server.kernels.graph import Graph, map_leaves
+
+# Dynamo counts every bucket as a recompilation of one function, and by default stops at 8.
+MOST_GRAPHS = 4096
+
+
+class NeuronGraph(Graph):
+    def __init__(
+        self, function: Callable[..., Any], examples: tuple[Any, ...], zeros: Callable[..., Tensor]
+    ) -> None:
+        """Runs it once, since only that compiles it."""
+        super().__init__(examples)
+        torch._dynamo.config.recompile_limit = MOST_GRAPHS
+        torch._dynamo.config.accumulated_recompile_limit = MOST_GRAPHS
+        self._compiled = torch.compile(function, backend="neuron", fullgraph=True, dynamic=False)
+
+        def real(leaf: Any) -> Any:
+            is_blank = isinstance(leaf, Tensor) and leaf.is_meta
+            return zeros(*leaf.shape, dtype=leaf.dtype) if is_blank else leaf
+
+        torch_neuronx.clear_op_tracking()
+        self._compiled(*map_leaves(real, examples))
+        torch_neuronx.synchronize()
+        if ops := torch_neuronx.get_fallback_ops():
+            raise RuntimeError(f"torch-neuronx ran these on the CPU: {', '.join(sorted(set(ops)))}")
+
+    def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any:
+        return self._compiled(*inputs)

@@ -1,0 +1,88 @@
+# mypy: disable-error-code="import-not-found"
+"""Calls of the NKI library's kernels, in their layouts. Weights are [inputs, outputs]."""
+
+from typing import Any
+
+from nkilib.core.attention.attention_cte import attention_cte
+from nkilib.core.mlp.mlp import mlp
+from nkilib.core.qkv.qkv import qkv
+from nkilib.core.utils.common_types import ActFnType, NormType
+from torch import Tensor
+from torch_neuronx import wrap_nki
+
+from vlm_server.kernels.backend import Linear, Mlp, Norm
+
+ACTIVATIONS = {
+    "gelu": ActFnType.GELU,
+    "gelu_tanh": ActFnType.GELU_Tanh_Approx,
+    "gated_silu": ActFnType.SiLU,
+}
+
+
+class Nki:
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+        self._qkv, self._mlp, self._attention = map(wrap_nki, (qkv, mlp, attention_cte))
+
+    def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:
+        out: Tensor = self._qkv[self._cores](
+            input=x[None],
+            fused_qkv_weights=layer.weight,
+            bias=_row(layer.bias),
+            fused_norm_type=_kind(norm),
+            gamma_norm_weights=_row(norm.weight),
+            layer_norm_bias=_row(norm.bias),
+            norm_eps=norm.eps,
+        )
+        return out[0]
+
+    def mlp(self, x: Tensor, layer: Mlp) -> Tensor:
+        norm, up, down, activation = layer
+        gate_bias, up_bias = None, up.bias
+        if up.gate is not None and up.bias is not None:
+            gate_bias, up_bias = up.bias.chunk(2)
+        out: Tensor | list[Tensor] = self._mlp[self._cores](
+            hidden_tensor=x[None],
+            gate_proj_weights_tensor=up.weight if up.gate is None else up.gate,  # it wants one
+            up_proj_weights_tensor=up.weight,
+            down_proj_weights_tensor=down.weight,
+            normalization_weights_tensor=_row(norm.weight),
+            gate_proj_bias_tensor=_row(gate_bias),
+            up_proj_bias_tensor=_row(up_bias),
+            down_proj_bias_tensor=_row(down.bias),
+            normalization_bias_tensor=_row(norm.bias),
+            activation_fn=ACTIVATIONS[activation],
+            normalization_type=_kind(norm),
+            eps=norm.eps,
+            skip_gate_proj=up.gate is None,
+        )
+        return (out if isinstance(out, Tensor) else out[0])[0]
+
+    def attention_after(
+        self, q: Tensor, k: Tensor, v: Tensor, prior: Tensor, start: Tensor
+    ) -> Tensor:
+        """Causal, behind the first `start` of `prior`'s keys and values: [2, heads, keys, dim]."""
+        k_prior, v_prior = prior.unbind()
+        return self._attend(
+            q, k, v, causal_mask=True, k_prior=k_prior, v_prior=v_prior, prior_used_len=start
+        )
+
+    def attention_within(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+        begins, ends = (x.expand(len(q), -1, 1).contiguous() for x in bounds.float().chunk(2, 1))
+        return self._attend(q, k, v, causal_mask=False, bound_min=begins, bound_max=ends)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, **mask: Any) -> Tensor:
+        """From [heads, rows, dim] each, to [rows, heads * dim]."""
+        q = q * q.shape[2] ** -0.5  # with a prior, the kernel's own scale must stay 1
+        out: Tensor = self._attention[self._cores](
+            q=q.contiguous(), k=k.contiguous(), v=v.contiguous(), tp_k=True, **mask
+        )
+        return out.transpose(0, 1).flatten(1)
+
+
+def _row(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector[None]
+
+
+def _kind(norm: Norm) -> Any:
+    return NormType.RMS_NORM if norm.bias is None else NormType.LAYER_NORM

@@ -1,0 +1,84 @@
+"""Compiles the kernels as Qwen3-VL-8B calls them, with no GPU. Prints each one's shared memory.
+
+It is a program of its own, because Triton either interprets or compiles.
+"""
+
+import json
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from vlm_server.kernels.backend import Controls, Linear, Mlp, Norm, Sampling
+from vlm_server.kernels.cuda.backend import CudaBackend
+
+
+def blank(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def indices(*shape):
+    return blank(*shape, dtype=torch.int32)
+
+
+def floats(*shape):
+    return blank(*shape, dtype=torch.float32)
+
+
+def layer(inputs, outputs, bias=False):
+    return Linear(blank(outputs, inputs), blank(outputs) if bias else None, inputs, outputs)
+
+
+def call_every_op(ops):
+    gated = Mlp(Norm(blank(4096), None, 1e-6), layer(4096, 24576), layer(12288, 4096), "gated_silu")
+    norms = (Norm(blank(128), None, 1e-6),) * 2
+    for sequences, tokens, kv_dtype in (
+        (1, 1, ops.dtype),
+        (1, 2048, ops.dtype),
+        (32, 1, torch.float8_e4m3fn),
+    ):
+        rows, cache = sequences * tokens, blank(4096, 2, 8, 16, 128, dtype=kv_dtype)
+        x = ops.mlp(blank(rows, 4096), gated, blank(rows, 4096))
+        qkv = ops.qkv(x, layer(4096, 6144), gated.norm)
+        queries = ops.rotate_and_cache(qkv, norms, floats(rows, 128), cache, indices(rows))
+        ops.paged_attention(queries, cache, indices(sequences, 2048), indices(sequences))
+    norm, up, down = (
+        Norm(blank(1152), blank(1152), 1e-6),
+        layer(1152, 4304, True),
+        layer(4304, 1152),
+    )
+    for activation in "gelu", "gelu_tanh":
+        ops.mlp(blank(4096, 1152), Mlp(norm, up, down, activation))
+    ops.packed_attention(blank(4096, 3456), 16, floats(4096, 72), indices(4096, 2))
+    controls = floats(1, len(Controls()))
+    seen = blank(1, 151_936, dtype=torch.uint8)
+    ops.sample(blank(1, 151_936), Sampling(controls, floats(1, 151_936), seen))
+
+
+def compile_all(capability=90):
+    compiled, launch = [], triton.JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+
+    def compile_only(kernel, *inputs, warmup, **options):
+        compiled.append((kernel.fn, launch(kernel, *inputs, warmup=True, **options)))
+
+    triton.JITFunction.run = compile_only
+    call_every_op(CudaBackend(torch.bfloat16, SimpleNamespace(device="meta"), list))
+    return compiled
+
+
+if __name__ == "__main__":
+    shared = {}
+    for function, kernel in compile_all():
+        assert ".target sm_90" in kernel.asm["ptx"]
+        assert kernel.asm["cubin"]
+        name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        shared[name] = max(shared.get(name, 0), kernel.metadata.shared)
+    print(json.dumps(shared))

@@ -1,0 +1,167 @@
+"""The Neuron back end, with stand-ins for the device and the kernels."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import oracle
+import trainium
+from chats import CHATS
+from live import run
+from rig import GREEDY, Rig, deploy
+from vlm_server import LLM, SamplingParams
+from vlm_server.kernels.reference.backend import EagerGraph
+from vlm_server.runner.manifest import Manifest
+
+FEW_GRAPHS = {
+    "device": "neuron",
+    "max_model_len": 512,
+    "vision_buckets": [512],
+    "prefill_buckets": [128],
+    "decode_buckets": [2],
+}
+SOME = list(CHATS.values())
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return trainium.write_wide_qwen(tmp_path_factory.mktemp("wide"))
+
+
+@pytest.fixture
+def sdk(monkeypatch):
+    return trainium.use_the_stand_in(monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("degree", "dtype", "tolerance"),
+    [(2, "bfloat16", 0.12), pytest.param(1, "float32", 2e-4, marks=pytest.mark.slow)],
+)
+def test_real_ranks_agree_with_transformers(
+    sdk, wide, tmp_path, monkeypatch, capfd, degree, dtype, tolerance
+):
+    monkeypatch.setenv("TORCH_LOGS", "dynamo")
+    settings = {"tensor_parallel_size": degree, "dtype": dtype, "compiled_artifacts": str(tmp_path)}
+    with LLM(wide, **FEW_GRAPHS, **settings) as llm:
+        start = capfd.readouterr().err
+        outputs = llm.chat(SOME, GREEDY, use_tqdm=False)
+        assert "start tracing" in start
+        assert "start tracing" not in capfd.readouterr().err
+    for chat, output in zip(SOME, outputs, strict=True):
+        assert oracle.gap(wide, chat, oracle.tokens_of(output)) < tolerance
+    assert start.count("the NKI kernel") == (8 if dtype == "bfloat16" else 0)
+    assert "decode attention at 2x512: the reference op, since " in start
+    assert "Graph 7 of 7 is ready" in start
+    assert len(list(tmp_path.glob("manifests/*.json"))) == 1
+
+
+class OnlyCopies(TorchDispatchMode):
+    """Outside graphs, the device's tensors may be viewed, and copied as they lie. Inside, the
+    host's may not appear."""
+
+    def __init__(self):
+        super().__init__()
+        self.on_device, self.in_graph, self.copies = [], False, 0
+
+    def holds(self, tensor):
+        return any(tensor.untyped_storage() is storage for storage in self.on_device)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        tensors = [x for x in torch.utils._pytree.tree_leaves(args) if torch.is_tensor(x)]
+        out, held = op(*args, **(kwargs or {})), list(map(self.holds, tensors))
+        if self.in_graph:
+            assert all(held), op
+        elif op is torch.ops.aten.copy_.default and any(held):
+            assert len({(x.shape, x.dtype, x.is_contiguous()) for x in tensors}) == 1
+            assert tensors[0].is_contiguous()
+            self.copies += 1
+        else:
+            assert op.is_view or op is torch.ops.aten.new_empty.default or not any(held), op
+        if self.in_graph or any(held):
+            made = torch.utils._pytree.tree_leaves(out)
+            self.on_device += [x.untyped_storage() for x in made if torch.is_tensor(x)]
+        return out
+
+
+def test_nothing_between_graphs_would_be_compiled(sdk, wide, monkeypatch):
+    watch = OnlyCopies()
+
+    class Watched(EagerGraph):
+        def _run(self, *inputs):
+            watch.in_graph = True
+            results = super()._run(*inputs)
+            watch.in_graph = False
+            return results
+
+    def place(host, usual):
+        watch.on_device.append((placed := usual(host)).untyped_storage())
+        return placed
+
+    ops = trainium.backends(deploy(wide, **FEW_GRAPHS))[0]
+    ops.compile = lambda function, *examples: Watched(function, examples)
+    ops.place = lambda host, usual=ops.place: place(host, usual)
+    rig = Rig(wide, ops, **FEW_GRAPHS)
+    sampling = SamplingParams(max_tokens=2, presence_penalty=1)
+    with watch:
+        assert all(rig.answers(*SOME[1:], sampling=sampling))
+    assert watch.copies > 20
+
+
+def test_an_op_that_falls_back_to_the_cpu_stops_the_start(sdk, wide):
+    ops = trainium.backends(deploy(wide, **FEW_GRAPHS))[0]
+    with pytest.raises(RuntimeError, match="ran these on the CPU: aten::argmax"):
+        ops.compile(lambda x: x.argmax(), torch.zeros(3))
+
+
+def test_the_key_follows_the_graphs_and_not_the_paths(sdk, wide, tmp_path, caplog):
+    def manifest(model=wide, platform="trn2", **settings):
+        settings = FEW_GRAPHS | {"compiled_artifacts": str(tmp_path / "cache")} | settings
+        return Manifest(deploy(model, **settings), platform)
+
+    moved = shutil.copytree(wide, tmp_path / "moved")
+    assert manifest(moved, compiled_artifacts="elsewhere", port=1).key == manifest().key
+    switch = {"override_neuron_config": {"vision_neuron_config": {"mlp_kernel_enabled": False}}}
+    changes = [
+        {},
+        {"platform": "trn3"},
+        {"tensor_parallel_size": 2},
+        {"vision_dtype": "float32"},
+        {"reduce_dtype": "float32"},
+        {"block_size": 32},
+        {"kv_cache_memory_bytes": 10**7},
+        {"prefill_buckets": [256]},
+        {"optimization_level": 3},
+        {"additional_config": switch},
+        {"additional_config": {"override_neuron_config": {"logical_nc_config": 1}}},
+    ]
+    assert len({manifest(**change).key for change in changes}) == len(changes)
+
+    manifest().save()
+    (file,) = tmp_path.glob("cache/manifests/*")
+    assert json.loads(file.read_text())["version"] == 1
+    assert str(tmp_path.parent) not in file.read_text()
+    with caplog.at_level("INFO"):
+        manifest(moved).announce()
+        manifest(prefill_buckets=[256]).announce()
+    assert [message.split()[0] for message in caplog.messages] == ["Loading", "Compiling", "The"]
+    assert caplog.messages[-1].endswith("differs in: buckets")
+
+
+@pytest.mark.slow
+def test_serving_finds_what_compile_built(sdk, wide, tmp_path, monkeypatch):
+    monkeypatch.setenv("NEURON_COMPILED_ARTIFACTS", str(tmp_path))
+    (config := tmp_path / "settings.json").write_text(json.dumps(FEW_GRAPHS))
+    first, second = (run("compile", wide, "--config", config) for _ in range(2))
+    assert str(tmp_path) in first.stdout
+    assert "Compiling set-up" in first.stderr
+    assert "Loading the graphs" in second.stderr
+
+
+def test_without_the_sdk_one_line_says_how_to_get_it(wide):
+    refused = run("serve", wide, "--device", "neuron", "--port", 0)
+    (line,) = refused.stderr.splitlines()
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert "torch-neuronx" in line

@@ -1,0 +1,136 @@
+"""Every graph of Qwen3-VL-8B at the sizes of AWS's tutorial, traced for one rank of 16."""
+
+import shutil
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as hf
+from torch._dynamo.backends.common import aot_autograd
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import trainium
+from neuron_configs import nxdi
+from rig import settings_for
+from vlm_server.encoders.tower import Tower
+from vlm_server.families.deployment import Deployment
+from vlm_server.kernels import neuron, weights
+from vlm_server.runner.rank import Rank
+from vlm_server.runner.vision import VisionGraphs
+from vlm_server.tools.plan import make_plan
+
+pytestmark = pytest.mark.slow
+
+WORLD, LAYERS, LENGTHS = 16, 36, [2048, 5120, 32768]
+ALL_ON = {"attn_kernel_enabled": True, "mlp_kernel_enabled": True}
+CONFIG = hf.Qwen3VLConfig(
+    text_config={
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 151_936,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 5e6,
+            "mrope_section": [24, 20, 20],
+        },
+    },
+    vision_config={"out_hidden_size": 4096},
+)
+
+
+@pytest.fixture
+def model(qwen, tmp_path, monkeypatch):
+    """The real sizes, with weights that hold no values."""
+    folder = shutil.copytree(qwen, tmp_path / "8b")
+    CONFIG.save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = hf.Qwen3VLForConditionalGeneration(CONFIG).bfloat16().state_dict()
+    assert round(sum(x.numel() for x in tensors.values()) / 1e7) == 877
+    file = SimpleNamespace(keys=tensors.keys, get_tensor=tensors.get)
+    monkeypatch.setattr(weights, "_open", lambda _: file)
+    return folder
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """For each graph, its collectives by group size, and its NKI kernels."""
+    sdk, found = trainium.use_the_stand_in(monkeypatch), []
+
+    def audit(graph, inputs):
+        found.append(counts := Counter())
+        assert all(x.is_meta and x.itemsize < 8 for x in inputs)
+        for node in graph.graph.nodes:
+            name, value = getattr(node.target, "__name__", "").split(".")[0], node.meta.get("val")
+            assert name not in (*sdk.ON_THE_HOST, "_local_scalar_dense")
+            assert not torch.is_tensor(value) or all(type(size) is int for size in value.shape)
+            if name.startswith("all_"):
+                counts[name, dist.distributed_c10d._get_group_size_by_name(node.args[-1])] += 1
+            elif name == "result":
+                counts[node.args[1]] += 1
+        (results,) = graph.graph.output_node().args
+        shapes = [(node.meta["val"].shape, node.meta["val"].dtype) for node in results]
+        return lambda *_: [
+            torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes
+        ]
+
+    monkeypatch.setattr(neuron, "DEVICE", "meta")
+    monkeypatch.setattr(sdk, "lower", aot_autograd(fw_compiler=audit))
+    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=WORLD)
+    yield found
+    dist.destroy_process_group()
+
+
+def tutorial(model, vision=None):
+    text = dict.fromkeys(["context_encoding_buckets", "token_generation_buckets"], LENGTHS)
+    config = nxdi(WORLD, 32768, 16384, text | ALL_ON, vision)
+    steps = {"enable_chunked_prefill": False, "max_model_len": 32768}
+    settings = settings_for(model, device="neuron", additional_config=config, **steps)
+    return Deployment.resolve(settings), make_plan(settings, [])
+
+
+def planned(plan, graph, bucket, layers=1):
+    rows = (row for row in plan["kernels"] if row["graph"] == graph and bucket in row["buckets"])
+    return {row["op"]: layers for row in rows if row["kernel"] == "nki"}
+
+
+def vision_graphs(plan, degree):
+    """Embed, block and two mergers, since the three for deepstack share one graph."""
+    for bucket in "1024", "16384":
+        sums = {("all_reduce", degree): 1} if degree > 1 else {}
+        block = planned(plan, "vision", bucket) | dict.fromkeys(sums, 2)
+        yield from [{}, block, sums, sums]
+
+
+def test_the_tutorial(model, graphs):
+    deployment, plan = tutorial(model)
+    compiled = []
+    trainium.compile_all(deployment, Rank(deployment.mesh, 5), lambda: compiled.append(1))
+    _, prefill, decode, _ = plan["graphs"].values()
+    assert (len(prefill), len(decode), len(compiled)) == (6, 3, plan["graph_count"])
+    sums = {("all_reduce", WORLD): 1 + 2 * LAYERS}
+    assert graphs == [
+        *vision_graphs(plan, WORLD),
+        *(sums | planned(plan, "prefill", bucket, LAYERS) for bucket in prefill),
+        *(sums | planned(plan, "decode", bucket, LAYERS) for bucket in decode),
+        {("all_gather_into_tensor", WORLD): 1},
+    ]
+    assert graphs[8].keys() > {"qkv", "attention", "mlp"}
+    assert graphs[-2].keys() == {*sums, "qkv", "mlp"}
+
+
+@pytest.mark.parametrize(
+    ("degree", "kernels"), [(1, {"qkv", "attention"}), (4, {"qkv", "attention", "mlp"})]
+)
+def test_other_vision_degrees(model, graphs, degree, kernels):
+    deployment, plan = tutorial(model, {"tp_degree": degree} | ALL_ON)
+    shard, (_, ops) = Rank(deployment.mesh, 5).shard(degree, None), trainium.backends(deployment)
+    with torch.inference_mode():
+        tower = Tower(deployment.architecture.vision, weights.WeightReader([model], ops, shard))
+        VisionGraphs(tower, deployment.limits, deployment.buckets, torch.bfloat16)
+    assert graphs == list(vision_graphs(plan, degree))
+    assert planned(plan, "vision", "16384").keys() == kernels

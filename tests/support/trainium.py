@@ -1,0 +1,42 @@
+"""Puts the stand-in for AWS's SDK in reach, and a small model that the NKI kernels take."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from checkpoints import write_qwen
+from vlm_server.families.nki import nki_limits
+from vlm_server.runner.rank import Rank
+from vlm_server.runner.runner import Runner
+
+SDK = Path(__file__).with_name("neuron_sdk")
+
+
+def use_the_stand_in(monkeypatch):
+    """In this process and in those that it starts."""
+    monkeypatch.syspath_prepend(SDK)
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join(filter(None, [str(SDK), os.getenv("PYTHONPATH")]))
+    )
+    torch.compiler.reset()
+    import torch_neuronx
+
+    return torch_neuronx
+
+
+def write_wide_qwen(folder):
+    text = {"hidden_size": 256, "num_hidden_layers": 2}
+    vision = {"hidden_size": 128, "depth": 2, "deepstack_visual_indexes": [0]}
+    return write_qwen(folder, text=text, vision=vision)
+
+
+def backends(deployment, on_graph=lambda: None):
+    from vlm_server.kernels.neuron.backend import NeuronBackend
+
+    return [NeuronBackend(nki_limits(deployment, tower), on_graph) for tower in deployment.towers]
+
+
+def compile_all(deployment, rank=None, on_graph=lambda: None):
+    with torch.inference_mode():
+        return Runner(deployment, rank or Rank(deployment.mesh), *backends(deployment, on_graph))

@@ -1,0 +1,70 @@
+"""Which kernel each op gets on Trainium, from the configs alone."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vlm_server.families.deployment import Deployment
+from vlm_server.kernels.neuron.limits import NkiLimits
+from vlm_server.settings.target import TowerSetup
+
+
+class Choice(NamedTuple):
+    graph: str
+    op: str
+    buckets: list[str]
+    kernel: str
+    reason: str  # why it is not NKI's
+
+    def __str__(self) -> str:
+        kernel = f"the reference op, since {self.reason}" if self.reason else "the NKI kernel"
+        return f"{self.graph} {self.op} at {' '.join(self.buckets)}: {kernel}"
+
+
+def nki_limits(deployment: Deployment, tower: TowerSetup) -> NkiLimits:
+    return NkiLimits(tower.nki_kernels, tower.dtype, deployment.target.neuron_cores)
+
+
+def kernel_choices(deployment: Deployment) -> list[Choice]:
+    buckets: dict[tuple[str, str, str], list[str]] = {}
+    for graph, bucket, reasons in *_vision(deployment), *_text(deployment):
+        for op, reason in zip(("qkv", "attention", "mlp"), reasons, strict=True):
+            buckets.setdefault((graph, op, reason), []).append(bucket)
+    return [
+        Choice(graph, op, own, "reference" if reason else "nki", reason)
+        for (graph, op, reason), own in buckets.items()
+    ]
+
+
+def _vision(deployment: Deployment) -> Iterator[tuple[str, str, list[str]]]:
+    if not (config := deployment.architecture.vision):
+        return
+    limits, degree = nki_limits(deployment, deployment.vision), deployment.mesh.vision
+    for rows in deployment.buckets.vision:
+        reasons = [
+            limits.qkv(rows, config.width, 3 * config.width // degree),
+            limits.attention(rows, rows, config.heads // degree, config.width // config.heads),
+            limits.mlp(rows, config.width, math.ceil(config.mlp_width / degree)),
+        ]
+        yield "vision", str(rows), reasons
+
+
+def _text(deployment: Deployment) -> Iterator[tuple[str, str, list[str]]]:
+    config, degree, buckets = (
+        deployment.architecture.decoder,
+        deployment.mesh.text,
+        deployment.buckets,
+    )
+    limits, heads = nki_limits(deployment, deployment.text), config.heads // degree
+    outputs = (heads + 2 * config.kv_heads_per_rank(degree)) * config.head_dim
+    shapes = {"prefill": buckets.prefill_shapes(True), "decode": buckets.decode_shapes(True)}
+    for graph, own in shapes.items():
+        for rows, context in own:
+            tokens = rows if graph == "prefill" else 1
+            keys = context + -context % deployment.limits.page_size + tokens
+            reasons = [
+                limits.qkv(rows, config.width, outputs),
+                limits.attention(tokens, keys, heads, config.head_dim),
+                limits.mlp(rows, config.width, math.ceil(config.mlp_width / degree)),
+            ]
+            yield graph, f"{rows}x{context}", reasons
