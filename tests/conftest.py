@@ -1,3 +1,4 @@
+import os
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -11,10 +12,14 @@ import checkpoints
 from live import serving
 from tools import SCRIPT
 from vlm_server.kernels.cpu import library
+from vlm_server.settings.hardware import best_device
 
 ROOT = Path(__file__).parent.parent
 RUNNABLE = library.runnable_variants()
 EMULATED = {"avx512": ["-D__AVX512F__"], "avx512_bf16": ["-D__AVX512F__", "-D__AVX512BF16__"]}
+
+if best_device() != "cpu":  # which is for `make check-device`
+    os.environ.setdefault("VLM_SERVER_DEVICE", "cpu")
 
 
 @pytest.fixture(scope="session")

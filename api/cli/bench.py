@@ -113,7 +113,8 @@ def _loads(arguments: argparse.Namespace, workload: Workload) -> list[Load]:
 def _lines(report: dict[str, Any]) -> Iterable[str]:
     settings = report["settings"]
     pictures = "{}x{} pictures, ".format(*settings["image_size"]) if settings["image_size"] else ""
-    yield f"{report['model']} on {report['url'] or report['processor']}"
+    accelerator = report["device"] != "cpu" and report["device"]
+    yield f"{report['model']} on {report['url'] or accelerator or report['processor']}"
     yield f"{settings['workload']} workload, {pictures}seed {settings['seed']}"
     if ceilings := report["ceilings"]:
         gigabytes, gigaflops = (value / 1e9 for value in ceilings.values())

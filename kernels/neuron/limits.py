@@ -36,7 +36,7 @@ class NkiLimits:
         if obstacle := self._any_kernel("attention"):
             return obstacle
         if rows == 1:
-            return "the kernel is for many tokens at once"
+            return "the kernel is for prefill"
         if rows % PARTITION:
             return f"the bucket is no multiple of {PARTITION}"
         if head_dim > PARTITION:

@@ -96,7 +96,11 @@ class ReferenceBackend(Backend):
             q, k = _normalise(q, head_norms[0]), _normalise(k, head_norms[1])
         both, most = torch.stack([_rotate(k, rotations), v], 1), torch.finfo(cache.dtype).max
         both = both.clamp(-most, most).nan_to_num()  # a mask would not hide NaN from the next owner
-        cache[slots // page_size, :, :, slots % page_size] = both.to(cache.dtype)
+        # As whole rows of a table, which is the only scatter that lowers to StableHLO.
+        planes = torch.arange(2 * kv_heads, dtype=torch.int32, device=slots.device)
+        page, offset = slots[:, None] // page_size, slots[:, None] % page_size
+        rows = (page * 2 * kv_heads + planes) * page_size + offset
+        cache.view(-1, head_dim).index_put_((rows.flatten(),), both.flatten(0, 2).to(cache.dtype))
         return _rotate(q, rotations).flatten(1)
 
     def paged_attention(

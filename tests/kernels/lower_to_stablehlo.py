@@ -1,8 +1,9 @@
-"""A small model's graphs lower to StableHLO, which Neuron's compiler reads: `make test-stablehlo`."""
+"""Small models' graphs lower to StableHLO, the input of Neuron's compiler."""
 
 import pytest
 from torch._dynamo.backends.common import aot_autograd
 from torch_mlir import fx
+from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
 import trainium
 from rig import deploy
@@ -18,12 +19,15 @@ def test_every_graph_lowers(request, monkeypatch, family):
         modules.append(str(fx.stateless_fx_import(graph, output_type="stablehlo")))
         return graph
 
-    monkeypatch.setattr(sdk, "lower", aot_autograd(fw_compiler=lower))
+    monkeypatch.setattr(
+        sdk, "lower", aot_autograd(fw_compiler=lower, decompositions=get_decomposition_table())
+    )
     config = {"override_neuron_config": NO_KERNELS | {"vision_neuron_config": NO_KERNELS}}
     sizes = {"max_model_len": 512, "max_num_seqs": 2, "additional_config": config}
     deployment = deploy(request.getfixturevalue(family), device="neuron", **sizes)
     trainium.compile_all(deployment)
     assert len(modules) == deployment.graph_count(padded=True)
+    assert "stablehlo.bitcast_convert" in modules[-1]  # the sampler's view of floats as bits
     for module in modules:
         assert "stablehlo." in module
         assert "torch." not in module

@@ -99,7 +99,7 @@ def planned(plan, graph, bucket, layers=1):
 
 
 def vision_graphs(plan, degree):
-    """Embed, block and two mergers, since the three for deepstack share one graph."""
+    """Embed, block, the embeddings' merger, and deepstack's."""
     for bucket in "1024", "16384":
         sums = {("all_reduce", degree): 1} if degree > 1 else {}
         block = planned(plan, "vision", bucket) | dict.fromkeys(sums, 2)
@@ -108,10 +108,9 @@ def vision_graphs(plan, degree):
 
 def test_the_tutorial(model, graphs):
     deployment, plan = tutorial(model)
-    compiled = []
-    trainium.compile_all(deployment, Rank(deployment.mesh, 5), lambda: compiled.append(1))
+    trainium.compile_all(deployment, Rank(deployment.mesh, 5))
     _, prefill, decode, _ = plan["graphs"].values()
-    assert (len(prefill), len(decode), len(compiled)) == (6, 3, plan["graph_count"])
+    assert (len(prefill), len(decode), len(graphs)) == (6, 3, plan["graph_count"])
     sums = {("all_reduce", WORLD): 1 + 2 * LAYERS}
     assert graphs == [
         *vision_graphs(plan, WORLD),

@@ -102,6 +102,14 @@ def write_qwen(folder, thinking=False, tied=False, text=None, vision=None, scrip
     return folder
 
 
+def write_small_8b(folder):
+    """The 8B's heads and vision width, so that a device's kernels take the same paths."""
+    rope = {"rope_type": "default", "rope_theta": 500, "mrope_section": [24, 20, 20]}
+    text = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "rope_parameters": rope}
+    vision = {"hidden_size": 1152, "num_heads": 16, "depth": 2, "deepstack_visual_indexes": [0]}
+    return write_qwen(folder, text=text, vision=vision | {"intermediate_size": 1076})
+
+
 def write_smolvlm(folder):
     tokenizer = _tokenizer(SMOL_TOKENS, bos_token="<s>", eos_token="<end_of_utterance>")
     images = hf.Idefics3ImageProcessorPil(

@@ -31,12 +31,12 @@ def write_wide_qwen(folder):
     return write_qwen(folder, text=text, vision=vision)
 
 
-def backends(deployment, on_graph=lambda: None):
+def backends(deployment):
     from vlm_server.kernels.neuron.backend import NeuronBackend
 
-    return [NeuronBackend(nki_limits(deployment, tower), on_graph) for tower in deployment.towers]
+    return [NeuronBackend(nki_limits(deployment, tower), list) for tower in deployment.towers]
 
 
-def compile_all(deployment, rank=None, on_graph=lambda: None):
+def compile_all(deployment, rank=None):
     with torch.inference_mode():
-        return Runner(deployment, rank or Rank(deployment.mesh), *backends(deployment, on_graph))
+        return Runner(deployment, rank or Rank(deployment.mesh), *backends(deployment))

@@ -83,6 +83,6 @@ class Deployment:
     def graph_count(self, padded: bool) -> int:
         """On a rank that holds both towers. A vision bucket has a graph for each stage."""
         vision = self.architecture.vision
-        further_stages = 1 + len(vision.mergers) if vision else 0
+        further_stages = 1 + len(vision.mergers[:2]) if vision else 0
         listed = sum(map(len, self.buckets.graphs(padded).values()))
         return listed + len(self.buckets.vision) * further_stages

@@ -1,5 +1,6 @@
 """Packs views into buckets and runs the tower's graphs over them."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from vlm_server.types.step import View
 class Stages(NamedTuple):
     embed: Graph
     block: Graph
-    merges: list[Graph]
+    merges: list[Graph]  # the embeddings', and one for all of deepstack
 
 
 class VisionGraphs:
@@ -67,7 +68,8 @@ class VisionGraphs:
             x = yield from stretched(slices, depth / len(tower.blocks), 1 / len(tower.blocks))
             for index, names in enumerate(tower.config.mergers):
                 if names.after_block == depth:
-                    merged[index] = stages.merges[index](tower.mergers[index], x, filled=filled)
+                    merge = stages.merges[min(index, 1)]
+                    merged[index] = merge(tower.mergers[index], x, filled=filled)
         return [merged[index].to(self._dtype) for index in sorted(merged)]
 
     def _inputs(self, pack: list[View], size: int) -> Patches:
@@ -95,11 +97,18 @@ class VisionGraphs:
         x = torch.empty(size, config.width, dtype=ops.activation_dtype, device="meta")
         rotations = torch.empty(size, config.width // config.heads, device="meta")
         block_inputs = x, rotations if config.rope_theta else None, inputs.bounds
-        stages = Stages(
+        return Stages(
             ops.compile(tower.embed, tower.stem, inputs),
-            ops.compile(tower.block, tower.blocks[0], *block_inputs),
-            [ops.compile(tower.merge, merger, x) for merger in tower.mergers],
+            self._shared(tower.block, tower.blocks, *block_inputs),
+            [
+                self._shared(tower.merge, own, x)
+                for own in (tower.mergers[:1], tower.mergers[1:])
+                if own
+            ],
         )
-        for block in tower.blocks[1:]:
-            stages.block.expect(block, *block_inputs)
-        return stages
+
+    def _shared(self, stage: Callable[..., Any], weights: list[Any], *inputs: Any) -> Graph:
+        graph = self._tower.ops.compile(stage, weights[0], *inputs)
+        for others in weights[1:]:
+            graph.expect(others, *inputs)
+        return graph

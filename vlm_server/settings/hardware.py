@@ -27,7 +27,7 @@ class Gpu(NamedTuple):
 
 
 def best_device() -> Device:
-    if any(Path("/dev").glob("neuron[0-9]*")):
+    if _has_trainium():
         return "neuron"
     if not gpus():
         return "cpu"
@@ -72,6 +72,10 @@ def _cuda_obstacle(ranks: int) -> str | None:
     if not _torch_has_cuda():
         return "the installed torch is a build without CUDA"
     return None if util.find_spec("triton") else "Triton is missing; install the `cuda` extra"
+
+
+def _has_trainium() -> bool:
+    return any(Path("/dev").glob("neuron[0-9]*"))
 
 
 def _torch_has_cuda() -> bool:

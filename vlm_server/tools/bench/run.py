@@ -39,17 +39,30 @@ def bench_url(job: Job, url: str, api_key: str | None, model: str | None) -> Jso
 
 
 def bench_model(job: Job, settings: Settings) -> Json:
-    costs = Demands.of(Deployment.resolve(settings), job.workload.image_size)
-    from vlm_server.kernels.cpu.ceilings import measure_ceilings  # imports torch
-
+    deployment = Deployment.resolve(settings)
+    demands = Demands.of(deployment, job.workload.image_size)
     given = settings.model_dump(mode="json", exclude_unset=True)
+    before = _ceilings(deployment)  # a server would leave a GPU no room for it
     log.info("Starting a server for %s", settings.model)
     with serving(given) as url:
-        before = measure_ceilings()
         _, trials = asyncio.run(_trials(job, f"{url}/v1", settings.api_key, None))
-        after = measure_ceilings()
-    ideal = Ideal(costs, *np.mean([before, after], axis=0).tolist()) if before and after else None
-    return _report(job, settings.model, trials, ideal) | {"server_settings": given}
+    after = _ceilings(deployment)
+    means = np.mean([before, after], axis=0).tolist() if before and after else None
+    report = _report(job, settings.model, trials, Ideal(demands, *means) if means else None)
+    given.pop("api_key", None)
+    return report | {"server_settings": given, "device": deployment.target.device}
+
+
+def _ceilings(deployment: Deployment) -> tuple[float, float] | None:
+    """Of all that the decoder runs on. We cannot measure Trainium's. The imports bring torch."""
+    if deployment.target.device == "cuda":
+        from vlm_server.kernels.cuda.ceilings import measure_gpu_ceilings
+
+        bandwidth, arithmetic = measure_gpu_ceilings()
+        return bandwidth * deployment.mesh.text, arithmetic * deployment.mesh.text
+    from vlm_server.kernels.cpu.ceilings import measure_ceilings
+
+    return measure_ceilings() if deployment.target.device == "cpu" else None
 
 
 async def _trials(
@@ -72,6 +85,7 @@ def _report(job: Job, model: str, trials: list[Trial], ideal: Ideal | None) -> J
         "model": model,
         "url": None,
         "server_settings": None,
+        "device": None,
         "settings": {"workload": job.name, "seed": job.seed}
         | {name: getattr(job.workload, name) for name in sizes},
         "ceilings": ideal
@@ -81,9 +95,9 @@ def _report(job: Job, model: str, trials: list[Trial], ideal: Ideal | None) -> J
         },
         "costs": ideal
         and {
-            "image_operations": ideal.costs.image_operations,
-            "weight_bytes": ideal.costs.weight_bytes,
-            "kv_bytes_per_token": ideal.costs.kv_bytes_per_token,
+            "image_operations": ideal.demands.image_operations,
+            "weight_bytes": ideal.demands.weight_bytes,
+            "kv_bytes_per_token": ideal.demands.kv_bytes_per_token,
         },
         "results": [summarise(trial, ideal) for trial in trials],
     }

@@ -10,7 +10,7 @@ from vlm_server.tools.bench.costs import Demands
 
 @dataclass(frozen=True)
 class Ideal:
-    costs: Demands
+    demands: Demands
     bytes_per_second: float
     operations_per_second: float
 
@@ -25,15 +25,15 @@ class Ideal:
         return medians | {"throughput": self._run(replies) / seconds if replies else None}
 
     def _ttft(self, reply: Reply) -> float:
-        operations = self.costs.text_operations(reply.cached_tokens, reply.prompt_tokens)
+        operations = self.demands.text_operations(reply.cached_tokens, reply.prompt_tokens)
         if reply.has_image and not reply.turn:
-            operations += self.costs.image_operations
+            operations += self.demands.image_operations
         return operations / self.operations_per_second
 
     def _step(self, reply: Reply) -> float:
         """Halfway through the answer."""
         context = reply.prompt_tokens + reply.output_tokens / 2
-        read = self.costs.weight_bytes + context * self.costs.kv_bytes_per_token
+        read = self.demands.weight_bytes + context * self.demands.kv_bytes_per_token
         return read / self.bytes_per_second
 
     def _run(self, replies: list[Reply]) -> float:
@@ -41,8 +41,10 @@ class Ideal:
         spans = [(r.prompt_tokens, r.prompt_tokens + r.output_tokens - 1) for r in replies]
         lengths = [end - start for start, end in spans]
         steps = max(sum(lengths) / _most_at_once(replies), *lengths)
-        read = steps * self.costs.weight_bytes + sum(self.costs.kv_bytes(*span) for span in spans)
-        operations = sum(self.costs.text_operations(a, b, logit_rows=b - a) for a, b in spans)
+        read = steps * self.demands.weight_bytes + sum(
+            self.demands.kv_bytes(*span) for span in spans
+        )
+        operations = sum(self.demands.text_operations(a, b, logit_rows=b - a) for a, b in spans)
         # In a large batch, arithmetic takes longer than reading.
         decoding = max(read / self.bytes_per_second, operations / self.operations_per_second)
         return sum(map(self._ttft, replies)) + decoding

@@ -1,0 +1,125 @@
+"""What the settings come to on each device, with a stand-in for NVIDIA's driver."""
+
+import ctypes
+import json
+import subprocess
+
+import pytest
+
+from live import run
+from neuron_configs import nxdi
+from rig import settings_for
+from vlm_server.families.deployment import Deployment
+from vlm_server.families.memory import RUNTIME_BYTES, rank_memory
+from vlm_server.settings import hardware
+from vlm_server.settings.hardware import Gpu
+from vlm_server.types.errors import StartError
+
+DRIVER = """
+#include <stddef.h>
+int cuInit(unsigned flags) { return 0; }
+int cuDeviceGetCount(int *count) { *count = 2; return 0; }
+int cuDeviceGet(int *device, int index) { *device = 7 + index; return 0; }
+int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = (size_t)device << 33; return 0; }
+int cuDeviceGetAttribute(int *value, int which, int device) { *value = which - 66; return 0; }
+"""
+H100 = Gpu(80 << 30, 9)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def give(*gpus, cuda_torch=True, trainium=False):
+        monkeypatch.setattr(hardware, "gpus", lambda: list(gpus))
+        monkeypatch.setattr(hardware, "_torch_has_cuda", lambda: cuda_torch)
+        monkeypatch.setattr(hardware, "_has_trainium", lambda: trainium)
+
+    return give
+
+
+def resolve(model, weights=True, **settings):
+    return Deployment.resolve(settings_for(model, **{"device": "auto"} | settings), weights)
+
+
+def test_the_driver_is_asked_for_each_gpu(tmp_path, monkeypatch):
+    library, load = tmp_path / "libcuda.so", ctypes.CDLL
+    subprocess.run(["c++", "-xc", "-shared", "-o", library, "-"], input=DRIVER.encode(), check=True)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: load(library))
+    assert hardware.gpus() == [Gpu(56 << 30, 9), Gpu(64 << 30, 9)]
+
+
+def test_auto_takes_neuron_then_cuda_then_the_cpu(qwen, machine, caplog):
+    machine(H100, trainium=True)
+    assert resolve(qwen, weights=False).target.device == "neuron"
+    machine(H100)
+    assert resolve(qwen).target.device == "cuda"
+    assert resolve(qwen, cpu_kernels="avx2").target.device == "cpu"
+    machine()
+    assert resolve(qwen).target.device == "cpu"
+    assert not caplog.text
+    machine(H100, cuda_torch=False)
+    assert resolve(qwen).target.device == "cpu"
+    assert "a build without CUDA" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "message"),
+    [
+        ([], {}, "shows no GPU"),
+        ([Gpu(16 << 30, 7)], {}, "before Ampere"),
+        ([H100], {"tensor_parallel_size": 2}, "each of 2 ranks needs a GPU"),
+        ([H100], {"gpu_memory_utilization": 0.02}, "gpu_memory_utilization allows 1.6"),
+    ],
+)
+def test_what_a_gpu_cannot_do_is_refused(qwen, machine, gpus, settings, message):
+    machine(*gpus)
+    with pytest.raises(StartError, match=message):
+        resolve(qwen, device="cuda", **settings)
+
+
+def test_trainium_without_its_sdk_does_not_become_the_cpu(qwen, machine):
+    machine(trainium=True)
+    with pytest.raises(StartError, match="torch-neuronx"):
+        resolve(qwen)
+
+
+def test_the_kv_cache_takes_what_the_share_of_the_smallest_gpu_leaves(qwen, machine):
+    machine(H100, Gpu(8 << 30, 8))
+    got = resolve(qwen, tensor_parallel_size=2, max_num_seqs=20_000, gpu_memory_utilization=0.5)
+    held = rank_memory(got, 0)
+    assert 0 <= (4 << 30) - RUNTIME_BYTES - sum(held) < held.kv_cache / got.limits.pages
+    assert resolve(qwen, max_num_seqs=2).limits.pages == 1 + 2 * 1024 // 16
+
+
+@pytest.mark.parametrize(
+    ("device", "idle", "kv_dtype"),
+    [
+        ("cpu", "enforce_eager, optimization_level", "float8_e4m3fn"),
+        ("cuda", "optimization_level, quantization", "float8_e4m3fn"),
+        ("neuron", "enforce_eager, quantization, kv_cache_dtype", "bfloat16"),
+    ],
+)
+def test_each_device_names_the_settings_that_it_does_without(qwen, caplog, device, idle, kv_dtype):
+    trades = {"quantization": "int8", "kv_cache_dtype": "fp8"}
+    got = resolve(qwen, False, device=device, enforce_eager=True, optimization_level=2, **trades)
+    assert caplog.messages == [f"No effect on this device and model: {idle}"]
+    assert (got.kv_dtype, bool(got.quantization)) == (kv_dtype, device == "cpu")
+    assert got.limits.runs_ahead == (device == "cuda")
+
+
+def test_trainium_refuses_what_it_has_no_layout_for(qwen):
+    with pytest.raises(StartError, match="powers of two, not 3"):
+        resolve(qwen, False, device="neuron", world_size=3)
+    with pytest.raises(StartError, match="logical_nc_config is 1 and 2"):
+        resolve(qwen, False, device="neuron", additional_config=nxdi(text={"logical_nc_config": 1}))
+
+
+def test_plan_gives_each_ops_kernel_without_the_sdk(qwen):
+    config = json.dumps(nxdi(text={"attn_kernel_enabled": True}))
+    shown = run("plan", qwen, "--device", "neuron", "--additional-config", config)
+    assert "kernel_enabled" not in shown.stderr
+    assert {
+        "  prefill attention at 2048x2048 2048x4096 4096x4096: the NKI kernel",
+        "  decode attention at 1x2048 1x4096: the reference op, since the kernel is for prefill",
+        "  vision mlp at 1024 2048: the reference op, since it is switched off",
+        "With each stage of the vision graphs, 14 graphs.",
+    } <= set(shown.stdout.splitlines())
