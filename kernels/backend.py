@@ -43,6 +43,16 @@ class Mlp(NamedTuple):
     activation: Activation
 
 
+class Experts(NamedTuple):
+    """Gated MLPs, of which each row goes through the `chosen` that the router scores highest."""
+
+    norm: Norm
+    router: Linear
+    up: Linear  # every expert's gate rows, and then every expert's value rows
+    down: Linear  # every expert's rows
+    chosen: int
+
+
 class Rotary(NamedTuple):
     frequencies: Tensor  # [head_dim / 2] float32
     axes: Tensor  # [head_dim / 2] int32: the position axis that each frequency reads
@@ -107,9 +117,9 @@ class Backend(ABC):
     ) -> Linear:
         """Take a checkpoint's [outputs, inputs] matrix into this back end's layout."""
 
-    def pack_table(self, weight: Tensor, rounding: Rounding = "nothing") -> Linear:
-        """A layer that `embed` can read too."""
-        return self.pack_linear(weight, None, False, rounding)
+    def pack_table(self, weight: Tensor, gated: bool, rounding: Rounding) -> Linear:
+        """A layer whose rows can be picked, by `embed` or `experts`."""
+        return self.pack_linear(weight, None, gated, rounding)
 
     @abstractmethod
     def new_kv_cache(
@@ -132,6 +142,10 @@ class Backend(ABC):
 
     @abstractmethod
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
+        """The chosen experts' results, weighted by the softmax of their scores."""
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from vlm_server.kernels.backend import Activation, Backend, Linear, Mlp, Norm, Rounding
+from vlm_server.kernels.backend import Activation, Backend, Experts, Linear, Mlp, Norm, Rounding
 from vlm_server.kernels.shard import Cut, Shard
+
+EXPERT_ROWS = 32  # an expert is padded to a multiple, so that it begins where a kernel's tile does
 
 
 class WeightReader:
@@ -40,7 +43,7 @@ class WeightReader:
         return self.by_outputs((name, Cut(0, outputs, outputs)))
 
     def table(self, name: str, cut: Cut) -> Linear:
-        return self.backend.pack_table(self._cut(f"{name}.weight", 0, cut), self._rounding)
+        return self.backend.pack_table(self._cut(f"{name}.weight", 0, cut), False, self._rounding)
 
     def by_outputs(self, *parts: tuple[str, Cut], gated: bool = False) -> Linear:
         """Some outputs of each part, stacked into one layer. A convolution is flattened."""
@@ -65,6 +68,34 @@ class WeightReader:
         cut = self.shard.of_width(width)
         first = self.by_outputs(*((name, cut) for name in up), gated=kind == "gated_silu")
         return Mlp(norm, first, self.by_inputs(down, cut), kind)
+
+    def experts(self, norm: Norm, name: str, count: int, chosen: int, inner: int) -> Experts:
+        """A rank holds some of every expert's width, so all have the same work."""
+        width, cut = len(norm.weight), self.shard.of_width(inner)
+        own = slice(cut.start, cut.start + cut.length)
+        up = self._stacked(f"{name}.experts.gate_up_proj", count, 2 * inner, width)
+        up = up.unflatten(1, (2, inner))[:, :, own].transpose(0, 1)
+        down = self._stacked(f"{name}.experts.down_proj", count, width, inner)[..., own]
+        missing = cut.length + -cut.length % EXPERT_ROWS - down.shape[2]
+        return Experts(
+            norm,
+            self.unrounded().whole(f"{name}.gate", count),
+            self.backend.pack_table(
+                F.pad(up, (0, 0, 0, missing)).flatten(0, 2), True, self._rounding
+            ),
+            self.backend.pack_table(F.pad(down, (0, missing)).flatten(0, 1), False, self._rounding),
+            chosen,
+        )
+
+    def _stacked(self, name: str, count: int, outputs: int, inputs: int) -> Tensor:
+        """Published checkpoints have the inputs first, and transformers saves the outputs first."""
+        tensor = self._read(name)
+        if tensor.shape == (count, outputs, inputs):
+            return tensor
+        if tensor.shape != (count, inputs, outputs):
+            implied = [count, inputs, outputs]
+            raise ValueError(f"{name} is {list(tensor.shape)}, but the config implies {implied}")
+        return tensor.mT
 
     def _has_bias(self, name: str) -> bool:
         return f"{name}.bias" in self._files

@@ -33,6 +33,11 @@ def qwen_thinking(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def qwen_moe(tmp_path_factory):
+    return checkpoints.write_qwen(tmp_path_factory.mktemp("moe"), moe=True)
+
+
+@pytest.fixture(scope="session")
 def smolvlm(tmp_path_factory):
     return checkpoints.write_smolvlm(tmp_path_factory.mktemp("smolvlm"))
 

@@ -31,6 +31,8 @@ class DecoderConfig:
     normalises_heads: bool
     prefix: str
     tied: bool  # the head is the embedding table
+    experts: int = 0  # MLPs in a layer that a router chooses among, each of `mlp_width`
+    chosen_experts: int = 1
 
     @classmethod
     def parse(

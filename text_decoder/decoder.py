@@ -1,12 +1,13 @@
 """A Llama-style decoder over a paged KV cache. A rank holds some heads, and some of each width."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.backend import Linear, Mlp, Norm, Rotary, Sampling
+from vlm_server.kernels.backend import Experts, Linear, Mlp, Norm, Rotary, Sampling
 from vlm_server.kernels.weights import WeightReader
 from vlm_server.text_decoder.config import DecoderConfig
 from vlm_server.text_decoder.positions import frequencies, frequency_axes
@@ -28,7 +29,7 @@ class Layer(NamedTuple):
     qkv: Linear
     head_norms: tuple[Norm, Norm] | None
     output: Linear
-    mlp: Mlp
+    mlp: Mlp | Experts
 
 
 class Decoder:
@@ -53,7 +54,8 @@ class Decoder:
             queries = ops.rotate_and_cache(qkv, layer.head_norms, rotations, cache, batch.slots)
             attended = ops.paged_attention(queries, cache, batch.page_table, batch.starts)
             x = ops.summed(partial(ops.linear, attended, layer.output), shard, residual=x)
-            x = ops.summed(partial(ops.mlp, x, layer.mlp), shard, residual=x)
+            mlp: Callable[..., Tensor] = ops.experts if self.config.experts else ops.mlp
+            x = ops.summed(partial(mlp, x, layer.mlp), shard, residual=x)
             if 1 + index < len(additions):
                 x = ops.add(x, additions[1 + index])
         return x
@@ -81,11 +83,12 @@ def _read_layer(config: DecoderConfig, weights: WeightReader, index: int) -> Lay
         ),
         (norm("self_attn.q_norm"), norm("self_attn.k_norm")) if config.normalises_heads else None,
         weights.by_inputs(f"{layer}.self_attn.o_proj", q),
-        weights.mlp(
-            norm("post_attention_layernorm"),
-            (f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
-            f"{layer}.mlp.down_proj",
-            config.mlp_width,
-            "gated_silu",
-        ),
+        _read_mlp(config, weights, norm("post_attention_layernorm"), f"{layer}.mlp"),
     )
+
+
+def _read_mlp(config: DecoderConfig, weights: WeightReader, norm: Norm, name: str) -> Mlp | Experts:
+    if config.experts:
+        return weights.experts(norm, name, config.experts, config.chosen_experts, config.mlp_width)
+    up = f"{name}.gate_proj", f"{name}.up_proj"
+    return weights.mlp(norm, up, f"{name}.down_proj", config.mlp_width, "gated_silu")

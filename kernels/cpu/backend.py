@@ -10,6 +10,7 @@ from vlm_server.kernels.backend import (
     MAX_TOP_LOGPROBS,
     Activation,
     Backend,
+    Experts,
     Linear,
     Mlp,
     Norm,
@@ -81,6 +82,16 @@ class CpuBackend(Backend):
         out, kind = blank(x, down.outputs), get_args(Activation).index(activation)
         fields = x, residual, *self._norm(norm, x), *_layer(up), *_layer(down), kind
         return record("mlp", out, *fields, work=_work(up) + _work(down))
+
+    def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
+        norm, router, up, down, chosen = layer
+        width, count = x.shape[1], router.outputs
+        _check_fit(x, up, norm, residual, width)
+        _require(width % (2 * self._library.lanes) == 0, f"experts in a model of width {width}")
+        routing = self.linear(x, router, norm), count, chosen
+        fields = x, residual, *routing, *self._norm(norm, x), *_layer(up), *_layer(down)
+        work = (_work(up) + _work(down)) * chosen // count
+        return record("experts", blank(x, width), *fields, work=work)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         _check_shape(y, x.shape)

@@ -1,6 +1,7 @@
 """Lays weights out as the matrix kernel reads them: see native/tile.h."""
 
 from enum import IntEnum
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -70,10 +71,13 @@ class Packer:
 
 
 def _spread(rows: Tensor) -> Tensor:
-    hadamard = torch.ones(1, 1)
-    while len(hadamard) < SPREAD:
-        hadamard = torch.kron(torch.tensor([[0.5, 0.5], [0.5, -0.5]]), hadamard)
-    return (rows.reshape(-1, SPREAD) @ hadamard).view(rows.shape)
+    return (rows.reshape(-1, SPREAD) @ _hadamard(SPREAD)).view(rows.shape)
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    halves = torch.tensor([[0.5, 0.5], [0.5, -0.5]])
+    return torch.kron(halves, _hadamard(size // 2)) if size > 2 else halves
 
 
 def _padded(x: Tensor, dim: int, multiple: int) -> Tensor:

@@ -56,7 +56,7 @@ class NeuronBackend(ReferenceBackend):
         (outputs, inputs), gate = weight.shape, halves[0] if gated else None
         return Linear(halves[-1], bias, inputs, outputs, layout=INPUTS_FIRST, gate=gate)
 
-    def pack_table(self, weight: Tensor, rounding: Rounding = "nothing") -> Linear:
+    def pack_table(self, weight: Tensor, gated: bool, rounding: Rounding) -> Linear:
         return super().pack_linear(weight, None)
 
     def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:

@@ -8,7 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 
-from vlm_server.kernels.backend import Backend, Linear, Mlp, Norm, Rotary, Rounding, Sampling
+from vlm_server.kernels.backend import (
+    Backend,
+    Experts,
+    Linear,
+    Mlp,
+    Norm,
+    Rotary,
+    Rounding,
+    Sampling,
+)
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.quantization import to_int8
 from vlm_server.kernels.reference import attention
@@ -74,6 +83,24 @@ class ReferenceBackend(Backend):
             x = F.gelu(x, approximate="tanh" if layer.activation == "gelu_tanh" else "none")
         return self.linear(x, layer.down, residual=residual)
 
+    def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
+        x, count, inner = _normalise(x, layer.norm), layer.router.outputs, layer.down.inputs
+        scores, picks = self._product(x, layer.router).float().topk(layer.chosen)
+        shares, picks = scores.softmax(-1).to(x.dtype)[..., None], picks.int()
+        if picks.numel() < count:  # a few rows fetch their own experts' weights
+            gate, value = (self._blocks(layer.up, picks + half, inner) for half in (0, count))
+            gate, value = (torch.einsum("rw,reiw->rei", x, half) for half in (gate, value))
+            down, product = self._blocks(layer.down, picks, x.shape[1]), "rei,rewi->rw"
+        else:  # many go through all experts, so that no shape depends on the routing
+            everyone = torch.arange(count, dtype=torch.int32, device=x.device)
+            shares = (shares * (picks[..., None] == everyone)).sum(1)[..., None]
+            gate, value = self._product(x, layer.up).unflatten(1, (2, count, inner)).unbind(1)
+            down, product = (
+                self._rows(layer.down, slice(None)).unflatten(0, (count, -1)),
+                "rei,ewi->rw",
+            )
+        return _plus(torch.einsum(product, F.silu(gate) * value * shares, down), residual)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
@@ -135,6 +162,10 @@ class ReferenceBackend(Backend):
 
     def _product(self, x: Tensor, layer: Linear) -> Tensor:
         return F.linear(x, self._rows(layer, slice(None)), layer.bias)
+
+    def _blocks(self, layer: Linear, which: Tensor, height: int) -> Tensor:
+        within = torch.arange(height, dtype=torch.int32, device=which.device)
+        return self._rows(layer, which[..., None] * height + within)
 
     def _rows(self, layer: Linear, which: Tensor | slice) -> Tensor:
         if layer.scales is None:

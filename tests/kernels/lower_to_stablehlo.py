@@ -11,7 +11,7 @@ from rig import deploy
 NO_KERNELS = {"attn_kernel_enabled": False}  # the model is too narrow for the others
 
 
-@pytest.mark.parametrize("family", ["qwen", "smolvlm"])
+@pytest.mark.parametrize("family", ["qwen", "qwen_moe", "smolvlm"])
 def test_every_graph_lowers(request, monkeypatch, family):
     sdk, modules = trainium.use_the_stand_in(monkeypatch), []
 

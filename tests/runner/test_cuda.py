@@ -19,13 +19,14 @@ from rig import GREEDY, Rig
 from vlm_server.kernels import cuda
 from vlm_server.kernels.cuda.backend import CudaBackend
 
+SHALLOW = {"depth": 2, "deepstack_visual_indexes": [0]}
 SMALL = {"max_model_len": 128, "vision_buckets": [32], "prefill_buckets": [32], "max_num_seqs": 2}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-4), ("bfloat16", 0.12)])
 def test_a_batch_that_runs_ahead_agrees_with_transformers(tmp_path, monkeypatch, dtype, tolerance):
-    model = write_qwen(tmp_path, text={"num_hidden_layers": 3})
+    model = write_qwen(tmp_path, text={"num_hidden_layers": 2}, vision=SHALLOW)
     ops = CudaBackend(getattr(torch, dtype), open_gpu(monkeypatch), list)
     rig = Rig(model, ops, ahead=True, dtype=dtype, **SMALL)
     chats = [[user(picture(64, 64), picture(70, 60, 1), "And?")], [user("Hi")]]

@@ -8,7 +8,7 @@ from rig import Rig
 from vlm_server.kernels.graph import map_leaves
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
-SMALL = {"max_model_len": 512, "max_num_seqs": 2, "max_num_batched_tokens": 64}
+SMALL = {"max_model_len": 256, "max_num_seqs": 1, "vision_buckets": [512], "prefill_buckets": [32]}
 
 
 class Watching(ReferenceBackend):
@@ -26,7 +26,7 @@ def filled(leaf):
     return torch.ones_like(leaf, device="cpu") if is_blank else leaf
 
 
-@pytest.mark.parametrize("family", ["qwen", "smolvlm"])
+@pytest.mark.parametrize("family", ["qwen_moe", "smolvlm"])
 def test_every_graph_traces(request, family):
     backend = Watching()
     Rig(request.getfixturevalue(family), backend, **SMALL)

@@ -53,6 +53,7 @@ SMOL_TEMPLATE = """\
 {% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
 
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": 44}
 DECODER = {
     "hidden_size": 96,
     "intermediate_size": 200,
@@ -64,7 +65,7 @@ DECODER = {
 }
 
 
-def write_qwen(folder, thinking=False, tied=False, text=None, vision=None, script=None):
+def write_qwen(folder, thinking=False, tied=False, text=None, vision=None, script=None, moe=False):
     """`text` and `vision` change the sizes. With a `script`, it answers every chat with that."""
     template = QWEN_TEMPLATE.replace("OPENING", "<think>\n" if thinking else "")
     tokenizer = _tokenizer(QWEN_TOKENS, chat_template=template, eos_token="<|im_end|>")
@@ -73,8 +74,9 @@ def write_qwen(folder, thinking=False, tied=False, text=None, vision=None, scrip
     tokenizer.save_pretrained(folder)
     ids = tokenizer.convert_tokens_to_ids
     rope = {"rope_type": "default", "rope_theta": 500, "mrope_section": [6, 5, 5]}
-    config = hf.Qwen3VLConfig(
+    config = (hf.Qwen3VLMoeConfig if moe else hf.Qwen3VLConfig)(
         text_config=DECODER
+        | (EXPERTS if moe else {})
         | {"vocab_size": len(tokenizer) + SPARE_IDS, "rope_parameters": rope}
         | (text or {}),
         vision_config={
@@ -95,7 +97,8 @@ def write_qwen(folder, thinking=False, tied=False, text=None, vision=None, scrip
         vision_end_token_id=ids("<|vision_end|>"),
         tie_word_embeddings=tied,
     )
-    _save(hf.Qwen3VLForConditionalGeneration, config, tokenizer, folder, script)
+    kind = hf.Qwen3VLMoeForConditionalGeneration if moe else hf.Qwen3VLForConditionalGeneration
+    _save(kind, config, tokenizer, folder, script)
     size = {"shortest_edge": 64 * 64, "longest_edge": 384 * 384}
     images = HALVES | {"size": size, "patch_size": 16, "merge_size": 2, "temporal_patch_size": 2}
     (folder / "preprocessor_config.json").write_text(json.dumps(images))
@@ -206,6 +209,11 @@ def _save(model_class, config, tokenizer, folder, script=None, **options):
             weight.normal_(1 if name.endswith("weight") else 0, 0.25)
         elif any(table in name for table in ("embed_tokens", "pos_embed", "position_embedding")):
             weight.normal_(0, 0.25)
+        elif ".experts." in name:
+            weight.normal_(0, weight.shape[2] ** -0.5)
+        elif name.endswith("mlp.gate.weight"):
+            # Decided, as a trained router is. Else rounding would swap experts that matter.
+            weight.normal_(0, 3 / weight.shape[1] ** 0.5)
         else:
             weight.normal_(0, (2 if "lm_head" in name else 1) / weight[0].numel() ** 0.5)
     if script:

@@ -51,7 +51,7 @@ class AsInACapture(TorchDispatchMode):
         assert not waits or op is torch.ops.aten.index.Tensor, op
         assert op is not torch.ops.aten.lift_fresh.default
         result = op(*args, **(kwargs or {}))
-        if "empty" in op.name():
+        if "empty" in op.name() and result.dtype != torch.uint8:  # the interpreter's own are bytes
             result.fill_(torch.nan if result.is_floating_point() else -(2**20))
         return result
 

@@ -20,7 +20,7 @@ def model(path):
 
 def inputs(path, messages, **image_options):
     messages, images = _split(messages)
-    if model(path).config.model_type == "qwen3_vl":
+    if model(path).config.model_type.startswith("qwen3_vl"):
         return _qwen_inputs(path, messages, images, image_options)
     if not hasattr(model(path).config, "vision_config"):
         tokenizer = hf.AutoTokenizer.from_pretrained(path)

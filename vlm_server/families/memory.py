@@ -87,14 +87,20 @@ def _attention_widths(config: DecoderConfig, degree: int) -> tuple[int, int]:
 
 def _decoder_weights(config: DecoderConfig, degree: int) -> int:
     queries, keys_and_values = _attention_widths(config, degree)
-    layer = 2 * queries + keys_and_values + 3 * math.ceil(config.mlp_width / degree)
+    layer = 2 * queries + keys_and_values + config.experts + 3 * _inner_width(config, degree)
     tables = (1 if config.tied else 2) * math.ceil(config.vocab_size / degree)
     return config.width * (config.layers * layer + tables)
 
 
 def _decoder_values_per_token(config: DecoderConfig, degree: int) -> int:
     queries, keys_and_values = _attention_widths(config, degree)
-    return 4 * config.width + 2 * queries + keys_and_values + math.ceil(config.mlp_width / degree)
+    return 4 * config.width + 2 * queries + keys_and_values + _inner_width(config, degree)
+
+
+def _inner_width(config: DecoderConfig, degree: int) -> int:
+    """Of a layer's MLP, or of all its experts, which are padded to multiples of 32."""
+    own = math.ceil(config.mlp_width / degree)
+    return config.experts * (own + -own % 32) or own
 
 
 def _tower_weights(config: VisionConfig, degree: int) -> int:

@@ -57,6 +57,7 @@ def _text(deployment: Deployment) -> Iterator[tuple[str, str, list[str]]]:
     )
     limits, heads = nki_limits(deployment, deployment.text), config.heads // degree
     outputs = (heads + 2 * config.kv_heads_per_rank(degree)) * config.head_dim
+    inner = math.ceil(config.mlp_width / degree)
     shapes = {"prefill": buckets.prefill_shapes(True), "decode": buckets.decode_shapes(True)}
     for graph, own in shapes.items():
         for rows, context in own:
@@ -65,6 +66,6 @@ def _text(deployment: Deployment) -> Iterator[tuple[str, str, list[str]]]:
             reasons = [
                 limits.qkv(rows, config.width, outputs),
                 limits.attention(tokens, keys, heads, config.head_dim),
-                limits.mlp(rows, config.width, math.ceil(config.mlp_width / degree)),
+                "it has experts" if config.experts else limits.mlp(rows, config.width, inner),
             ]
             yield graph, f"{rows}x{context}", reasons

@@ -1,12 +1,13 @@
 """Finds a checkpoint's family by its `model_type`."""
 
-from vlm_server.families import qwen3_vl, smolvlm, text
+from vlm_server.families import qwen3_vl, qwen3_vl_moe, smolvlm, text
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.types.errors import StartError
 
 FAMILIES = {
     "qwen3_vl": qwen3_vl.describe,
+    "qwen3_vl_moe": qwen3_vl_moe.describe,
     "idefics3": smolvlm.describe,
     "smolvlm": smolvlm.describe,
     "qwen3": text.describe,

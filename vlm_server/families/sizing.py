@@ -117,7 +117,8 @@ def buckets(settings: "Settings", model: Architecture, limits: Limits, device: D
 def _costs(model: Architecture) -> Costs:
     text, tower = model.decoder, model.vision
     attention = 2 * text.head_dim * (text.heads + text.kv_heads)
-    token = text.layers * text.width * (attention + 3 * text.mlp_width)
+    mlp = text.experts + 3 * text.mlp_width * text.chosen_experts
+    token = text.layers * text.width * (attention + mlp)
     costs = Costs(token, token_pair=text.layers * 2 * text.heads * text.head_dim)
     if not tower:
         return costs

@@ -1,6 +1,7 @@
 // What Python calls. Compiled once for each instruction set.
 
 #include "ceilings.h"
+#include "experts.h"
 #include "linear.h"
 #include "packed_attention.h"
 #include "paged_attention.h"
@@ -33,6 +34,7 @@ void run(const Op& op, Workshop& shop, long rows, Part part) {
 KERNEL(embed, EmbedOp)
 KERNEL(linear, LinearOp)
 KERNEL(mlp, MlpOp)
+KERNEL(experts, ExpertsOp)
 KERNEL(add, AddOp)
 KERNEL(rotations, RotationsOp)
 KERNEL(rotate_and_cache, RotateAndCacheOp)

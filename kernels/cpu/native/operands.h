@@ -20,16 +20,21 @@ inline void each_vector(const float* row, long width, const Norm& norm, auto put
       pass(i, width - i >= LANES ? load(row + i) : load_first(row + i, width - i));
 }
 
-inline Operands<> to_operands(Workshop& shop, const float* x, long rows, long width,
-                              const Norm& norm) {
+// `row_at` says where each row lies.
+Operands<> to_operands(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
   Operand* room = shop.scratch.take<Operand>(Operands<>::size(rows, width));
   Operands<> a{room, ceil_div(width, LANES), even_height(rows)};
   shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
-    each_vector(x + row * width, width, norm, [first = a.at(row)](long i, Floats some) {
+    each_vector(row_at(row), width, norm, [first = a.at(row)](long i, Floats some) {
       store_operands(first + i * TILE_ROWS, some);
     });
   });
   return a;
+}
+
+inline Operands<> to_operands(Workshop& shop, const float* x, long rows, long width,
+                              const Norm& norm) {
+  return to_operands(shop, rows, width, norm, [=](long row) { return x + row * width; });
 }
 
 #ifdef __AVX512F__

@@ -1,0 +1,70 @@
+// A mixture of experts. Only the chosen ones' weights are read, each once for all of its rows.
+#pragma once
+
+#include <vector>
+
+#include "linear.h"
+
+struct ExpertsOp {
+  Flow flow;
+  const float* scores;  // [row][expert]
+  long count, chosen;
+  Norm norm;
+  Linear up, down;  // the experts one after another, each in whole panels
+
+  struct Visit {
+    long row;
+    float share;
+  };
+
+  // A row takes its experts in rising order, so its sum has the same bits in any batch.
+  void run(Workshop& shop, long rows) const {
+    std::vector<std::vector<Visit>> visits(count);
+    for (long row = 0; row < rows; row++) route(row, visits);
+    for (long i = 0; i < rows * up.inputs; i++) flow.out[i] = flow.residual ? flow.residual[i] : 0;
+    for (long expert = 0; expert < count; expert++)
+      if (!visits[expert].empty()) add(shop, expert, visits[expert]);
+  }
+
+  // By selection, which stays within the experts even where scores are not numbers.
+  void route(long row, std::vector<std::vector<Visit>>& visits) const {
+    const float* own = scores + row * count;
+    std::vector<long> order(count);
+    for (long expert = 0; expert < count; expert++) order[expert] = expert;
+    float total = 0;
+    for (long place = 0; place < chosen; place++) {
+      for (long other = place + 1; other < count; other++)
+        if (own[order[other]] > own[order[place]]) std::swap(order[other], order[place]);
+      total += std::exp(own[order[place]] - own[order[0]]);
+    }
+    for (long place = 0; place < chosen; place++)
+      visits[order[place]].push_back({row, std::exp(own[order[place]] - own[order[0]]) / total});
+  }
+
+  void add(Workshop& shop, long expert, const std::vector<Visit>& visits) const {
+    long rows = visits.size(), width = up.inputs, vectors = down.inputs / LANES;
+    Operands<> a = to_operands(shop, rows, width, norm,
+                               [&](long row) { return flow.x + visits[row].row * width; });
+    Operands<> hidden{shop.more_scratch.take<Operand>(a.size(rows, down.inputs)), vectors,
+                      a.height};
+    activate(shop.pool, a, rows, only(up, expert), GATED_SILU, vectors,
+             [=](long row, long i, Floats some) { store_operands(hidden.at(row, i), some); });
+    multiply(
+        shop.pool, hidden, rows, only(down, expert),
+        [&](long row, long panel, Floats left, Floats right) {
+          float* sums = flow.out + visits[row].row * width + panel * PANEL;
+          store(sums, fma(left, splat(visits[row].share), load(sums)));
+          store(sums + LANES, fma(right, splat(visits[row].share), load(sums + LANES)));
+        },
+        [](long, long) {});
+  }
+
+  Linear only(const Linear& all, long expert) const {
+    auto from = [&](auto panel) {
+      return Linear{panel.weights,       nullptr,      all.inputs,
+                    all.outputs / count, panel.scales, all.format};
+    };
+    long first = expert * all.panels() / count;
+    return all.format == INT8 ? from(Panel<int8_t>(all, first)) : from(Panel<Bf16>(all, first));
+  }
+};

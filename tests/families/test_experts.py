@@ -1,0 +1,85 @@
+"""Qwen3-VL-MoE against transformers."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import oracle
+from chats import CHATS, ONE_IMAGE
+from rig import GREEDY, Rig, deploy
+from vlm_server import LLM
+from vlm_server.families.memory import rank_memory
+from vlm_server.kernels.backend import Experts, Norm
+from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.reference.backend import ReferenceBackend
+from vlm_server.types.errors import StartError
+
+
+def worst_gap(model, answers):
+    return max(oracle.gap(model, *pair) for pair in zip(CHATS.values(), answers, strict=True))
+
+
+def test_the_reference_agrees_for_few_rows_and_for_many(qwen_moe):
+    rig = Rig(qwen_moe, dtype="float32")
+    assert worst_gap(qwen_moe, [rig.answer(chat) for chat in CHATS.values()]) < 2e-4
+
+
+def test_the_kernels_agree_with_the_same_bits_in_any_batch(qwen_moe, variant):
+    alone = Rig(qwen_moe, cpu_kernels=variant)
+    answers = Rig(qwen_moe, cpu_kernels=variant, max_num_batched_tokens=40).answers(*CHATS.values())
+    assert answers == [alone.answer(chat) for chat in CHATS.values()]
+    assert worst_gap(qwen_moe, answers) < 0.12
+
+
+def test_two_ranks_split_every_expert(qwen_moe):
+    with LLM(qwen_moe, max_model_len=1024, tensor_parallel_size=2) as llm:
+        outputs = llm.chat(list(CHATS.values()), GREEDY, use_tqdm=False)
+    assert worst_gap(qwen_moe, map(oracle.tokens_of, outputs)) < 0.12
+
+
+def test_experts_may_be_stored_either_way_round(qwen_moe, tmp_path):
+    weights = load_file(qwen_moe / "model.safetensors")
+    turned = {name: x.mT.contiguous() for name, x in weights.items() if ".experts." in name}
+    assert len(turned) == 8
+    save_file(weights | turned, shutil.copytree(qwen_moe, tmp_path / "m") / "model.safetensors")
+    assert Rig(tmp_path / "m").answer(ONE_IMAGE) == Rig(qwen_moe).answer(ONE_IMAGE)
+
+
+@pytest.mark.parametrize("rounding", ["nothing", "weights"])
+@pytest.mark.parametrize("rows", [1, 30])
+def test_an_expert_that_nobody_chose_is_not_read(variant, rounding, rows):
+    torch.manual_seed(0)
+    x, router = torch.randn(rows, 64).abs(), torch.randn(6, 64).bfloat16() / 8
+    up, down = torch.randn(2, 6, 32, 64) / 8, torch.randn(6, 64, 32) / 6
+    router[2] = -1
+
+    def result(ops):
+        tables = [(up.flatten(0, 2), True), (down.flatten(0, 1), False)]
+        packed = (ops.pack_table(table.bfloat16(), gated, rounding) for table, gated in tables)
+        layer = Experts(Norm(torch.ones(64), None, 1e-6), ops.pack_linear(router, None), *packed, 3)
+        return ops.compile(lambda x: ops.experts(x, layer, x), x)(x)
+
+    right = result(ReferenceBackend(torch.float32))
+    up[:, 2] = down[2] = torch.nan
+    torch.testing.assert_close(result(CpuBackend(variant, 2)), right, atol=0.03, rtol=0)
+
+
+def test_memory_counts_every_expert_and_work_the_chosen(qwen, qwen_moe):
+    dense, sparse = deploy(qwen), deploy(qwen_moe)
+    more_weights = rank_memory(sparse, 0).weights - rank_memory(dense, 0).weights
+    assert more_weights == 2 * 4 * 96 * (12 + 3 * (12 * 64 - 200))
+    assert sparse.limits.costs.token - dense.limits.costs.token == 4 * 96 * (
+        12 + 3 * (4 * 44 - 200)
+    )
+
+
+@pytest.mark.parametrize("change", [{"mlp_only_layers": [0]}, {"num_experts_per_tok": 13}])
+def test_a_layout_that_is_not_ours_is_refused(qwen_moe, tmp_path, change):
+    config = json.loads((qwen_moe / "config.json").read_text())
+    config["text_config"] |= change
+    (shutil.copytree(qwen_moe, tmp_path / "m") / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartError, match="experts"):
+        deploy(tmp_path / "m")
