@@ -140,6 +140,8 @@ class Metrics:
             yield self._family(gauge, name, "The share of KV pages in use, from 0 to 1.", usage)
         sizes = {"block_size": str(limits.page_size), "num_gpu_blocks": str(pages)}
         yield self._family(gauge, "vllm:cache_config_info", "The KV cache's size.", 1, **sizes)
+        yield self._family(gauge, "vlm_server:kv_pages_free", "Empty pages.", stats.pages_free)
+        yield self._family(gauge, "vlm_server:kv_pages_cached", "Held by none.", stats.pages_cached)
         budget = self._budget
         yield self._family(gauge, "vlm_server:queued_requests", "Places taken.", budget.places)
         yield self._family(gauge, "vlm_server:queued_bytes", "What requests hold.", budget.bytes)

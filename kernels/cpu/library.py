@@ -47,6 +47,8 @@ class Library:
     def replay(
         self, records: int, count: int, filled: tuple[int, int], part: tuple[int, int]
     ) -> None:
+        if not (0 < filled[0] <= filled[1] and 0 <= part[0] < part[1]):
+            raise IndexError(f"rows {filled} or part {part} are outside the graph")
         if not self._native.replay(self._workshop, records, count, *filled, *part):
             raise MemoryError("no memory is left for the kernels' scratch space")
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, Sampling
+from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, NO_TOKEN, Sampling
 
 
 def sample(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
@@ -11,6 +11,8 @@ def sample(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     discouraged = torch.where(logits > 0, logits / penalty, logits * penalty)
     scores = torch.where(sampling.seen != 0, discouraged, logits) + sampling.bias
     scores = scores - scores.amax(-1, keepdim=True)
+    # Without a finite best score, the subtraction has made NaN too.
+    is_sound = (scores <= 0).int().amin(-1, keepdim=True) > 0
 
     odds = (scores / torch.where(temperature > 0, temperature, 1)).exp()  # the best token's are 1
     floor = torch.where(top_k > 0, _highest_floor(odds, torch.ones_like(odds), top_k), 0)
@@ -25,7 +27,8 @@ def sample(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
 
     logprobs = logits.log_softmax(-1)
     ids = torch.cat([chosen, logprobs.topk(MAX_TOP_LOGPROBS).indices.int()], -1)
-    return ids, logprobs.gather(-1, ids)
+    drawn_ids = torch.cat([torch.where(is_sound, chosen, NO_TOKEN), ids[:, 1:]], -1)
+    return drawn_ids, logprobs.gather(-1, ids)
 
 
 def _highest_floor(odds: Tensor, worth: Tensor, target: Tensor) -> Tensor:

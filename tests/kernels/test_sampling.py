@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import generation as hf
 
-from vlm_server.kernels.backend import Controls, Sampling
+from vlm_server.kernels.backend import NO_TOKEN, Controls, Sampling
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
@@ -84,8 +84,16 @@ def test_the_ends_of_the_noise_never_draw_a_dropped_token(samplers, noise):
         assert ids[0, 0] == (41 if noise else 39)
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_logits_that_are_not_numbers_give_a_token_of_the_vocabulary(samplers, temperature):
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1, "top_p": 0.5}, {"forced_token": 3}], ids=str
+)
+def test_only_a_row_with_nan_or_without_a_finite_best_gives_no_token(samplers, options):
+    logits, bias = torch.randn(7, VOCAB), torch.zeros(7, VOCAB)
+    logits[0] = logits[1, 0] = logits[2, -1] = torch.nan
+    logits[3, 5] = torch.inf
+    bias[4] = logits[5, 9] = -torch.inf
+    controls = [Controls(has_penalties=1, wanted_logprobs=21, **options)] * 7
     for ops in samplers:
-        ids, _ = sample(ops, torch.tensor(torch.nan), [Controls(temperature, wanted_logprobs=21)])
-        assert ((ids >= 0) & (ids < VOCAB)).all()
+        drawn = sample(ops, logits, controls, bias)[0][:, 0].tolist()
+        assert drawn[:5] == [NO_TOKEN] * 5
+        assert all(0 <= token_id < VOCAB for token_id in drawn[5:])

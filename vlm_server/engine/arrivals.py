@@ -1,6 +1,5 @@
 """Takes requests in beside the steps, so that neither reading nor a grammar holds a step up."""
 
-import contextlib
 import queue
 import socket
 import threading
@@ -11,9 +10,10 @@ from functools import partial
 from vlm_server.engine import wire
 from vlm_server.engine.guide import Grammars
 from vlm_server.engine.scheduler import Scheduler
-from vlm_server.types.request import Cancel, Pixels, Request
+from vlm_server.types.request import Cancel, Pause, Pixels, Request, Resume
 
 COMPILERS = 2
+STACK_BYTES = 16 << 20  # llguidance recurses, and a grammar was tried on a quarter of this
 
 
 class Arrivals:
@@ -21,6 +21,7 @@ class Arrivals:
         self._link, self._scheduler, self._grammars = link, scheduler, grammars
         self._changes: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._compiling: set[int] = set()
+        threading.stack_size(STACK_BYTES)
         self._compilers = ThreadPoolExecutor(COMPILERS, "grammar")
         threading.Thread(target=self._read, name="arrivals", daemon=True).start()
 
@@ -31,12 +32,16 @@ class Arrivals:
             wait = False
 
     def _read(self) -> None:
-        with contextlib.suppress(EOFError, ConnectionError):
+        try:
             while True:
                 message = wire.receive(self._link)
                 if isinstance(message, Cancel):
                     self._compiling.discard(message.request_id)
                     self._changes.put(partial(self._scheduler.remove, message.request_id))
+                elif isinstance(message, Pause):
+                    self._changes.put(partial(self._scheduler.pause, message.request_id))
+                elif isinstance(message, Resume):
+                    self._changes.put(partial(self._scheduler.resume, message.request_id))
                 elif isinstance(message, Pixels):
                     self._changes.put(partial(self._scheduler.supply, message))
                 elif message.grammar is None:
@@ -44,6 +49,8 @@ class Arrivals:
                 else:
                     self._compiling.add(message.id)
                     self._compilers.submit(self._compile, message, message.grammar)
+        except Exception as error:  # the engine must not go on deaf
+            self._changes.put(partial(_raise, error))
 
     def _compile(self, request: Request, grammar: str) -> None:
         def add_unless_cancelled() -> None:
@@ -52,5 +59,12 @@ class Arrivals:
                 self._scheduler.add(request, compiled)
 
         if request.id in self._compiling:
-            compiled = self._grammars.compile(grammar)
-            self._changes.put(add_unless_cancelled)
+            compiled = None  # with which the request fails, and does not wait for ever
+            try:
+                compiled = self._grammars.compile(grammar)
+            finally:
+                self._changes.put(add_unless_cancelled)
+
+
+def _raise(error: Exception) -> None:
+    raise error

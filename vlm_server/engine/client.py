@@ -12,28 +12,39 @@ from vlm_server.engine import wire
 from vlm_server.engine.world import World
 from vlm_server.families.deployment import Deployment
 from vlm_server.types.errors import EngineError
-from vlm_server.types.request import Cancel, PatchesByDigest, Pixels, Progress, Request
+from vlm_server.types.request import (
+    Cancel,
+    PatchesByDigest,
+    Pause,
+    Pixels,
+    Progress,
+    Request,
+    Resume,
+)
 from vlm_server.types.stats import Stats
 
 STOPPED = "the engine has stopped"
+BACKLOG_TOKENS = 2048
 
 log = logging.getLogger(__name__)
 
 
 class Inbox:
-    """Where the progress of some requests arrives."""
+    """Where the progress of some requests arrives. They pause while its reader lags."""
 
     def __init__(self) -> None:
         self.request_ids: set[int] = set()
         self.other_patches: dict[int, Callable[[], PatchesByDigest]] = {}  # until they are sent
+        self.tell: Callable[[Pause | Resume], None] = lambda _: None
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[Progress | None] = asyncio.Queue()
         self._failure: str | None = None
+        self._paused: set[int] = set()
 
     def put(self, progress: Progress | None) -> None:
         """None tells the reader to leave."""
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._queue.put_nowait, progress)
+            self._loop.call_soon_threadsafe(self._arrive, progress)
 
     def fail(self, failure: str) -> None:
         """It overtakes any backlog, for which there may be no time."""
@@ -41,27 +52,38 @@ class Inbox:
         self.put(None)
 
     async def get(self) -> Progress | None:
+        while self._paused and self._queue.qsize() < BACKLOG_TOKENS // 2:
+            self.tell(Resume(self._paused.pop()))
         progress = await self._queue.get()
         if self._failure:
             raise EngineError(self._failure)
         return progress
 
+    def _arrive(self, progress: Progress | None) -> None:
+        self._queue.put_nowait(progress)
+        if progress and self._queue.qsize() > BACKLOG_TOKENS:
+            self._paused.add(progress.request_id)
+            self.tell(Pause(progress.request_id))
+
 
 class EngineClient:
     def __init__(self, deployment: Deployment) -> None:
         self.failure: str | None = None  # why it has stopped
-        self.stats = Stats(0, 0, 0, {}, {})
+        self.stats = Stats(0, 0, 0, deployment.limits.pages - 1, 0, {}, {})
         self._world = World(deployment)
         self._inboxes: dict[int, Inbox] = {}
         self._sender = ThreadPoolExecutor(1, "to-engine")  # pixels take a while to copy
         self._decoder = ThreadPoolExecutor(2, "pixels-again")
         self._listener = threading.Thread(target=self._listen, name="from-engine", daemon=True)
 
-    def wait_until_ready(self, tokenizer_json: str, end_ids: frozenset[int]) -> None:
-        """Rank 0 needs these two to follow grammars."""
-        self._sender.submit(self._send, (tokenizer_json, end_ids))
+    def wait_until_ready(
+        self, tokenizer_json: str, end_ids: frozenset[int], patience: float
+    ) -> None:
+        """Rank 0 needs the first two to follow grammars."""
+        self._tell((tokenizer_json, end_ids))
         self._world.wait_until_loaded()
         self._listener.start()
+        self._world.watch(patience)
 
     def check_alive(self) -> None:
         if self.failure:
@@ -70,6 +92,7 @@ class EngineClient:
     @contextlib.contextmanager
     def serving(self, inbox: Inbox) -> Iterator[None]:
         """On leaving, the inbox's unfinished requests are cancelled."""
+        inbox.tell = self._tell
         try:
             yield
         finally:
@@ -82,12 +105,12 @@ class EngineClient:
         self._inboxes[request.id] = inbox
         self.check_alive()
         prompt = replace(request.prompt, other_patches=dict)
-        self._sender.submit(self._send, replace(request, prompt=prompt))
+        self._tell(replace(request, prompt=prompt))
 
     def cancel(self, request_id: int) -> None:
         """A request that has ended is passed over."""
-        if self._inboxes.pop(request_id, None) and not self.failure:
-            self._sender.submit(self._send, Cancel(request_id))
+        if self._inboxes.pop(request_id, None):
+            self._tell(Cancel(request_id))
 
     def stop(self, failure: str) -> None:
         """Open requests fail with this message, and so do later ones."""
@@ -105,12 +128,13 @@ class EngineClient:
         for link in self._world.links:
             link.close()
 
-    def _send(self, message: object) -> None:
-        wire.send(self._world.links[0], message)
+    def _tell(self, message: object) -> None:
+        if not self.failure:
+            self._sender.submit(wire.send, self._world.links[0], message)
 
     def _supply(self, request_id: int, inbox: Inbox, decode: Callable[[], PatchesByDigest]) -> None:
         try:
-            self._sender.submit(self._send, Pixels(request_id, decode()))
+            self._tell(Pixels(request_id, decode()))
         except Exception as error:  # whatever it is, the request must not wait for ever
             inbox.fail(f"a picture could not be decoded again: {error}")
 

@@ -70,15 +70,23 @@ class PagePool:
             if self._page_by_key.setdefault(key, page) == page:
                 self._key_by_page[page] = key
 
+    def forget(self, sequence: Sequence) -> None:
+        """Makes its pages unfindable."""
+        for page in sequence.pages:
+            if key := self._key_by_page.pop(page, None):
+                del self._page_by_key[key]
+
     def release(self, sequence: Sequence) -> None:
         self._let_go(sequence.pages)
         sequence.pages, sequence.computed = [], 0
 
     def _hits(self, sequence: Sequence) -> list[int]:
         """Those that follow its computed pages. A token whose logits are needed is never a hit."""
+        if not (self._caching and sequence.takes_cached_pages):
+            return []
         size, hits = self._page_size, []
         for index in range(sequence.computed // size, sequence.first_unread // size):
-            page = self._page_by_key.get(sequence.page_key(index, size)) if self._caching else None
+            page = self._page_by_key.get(sequence.page_key(index, size))
             if page is None:
                 break
             hits.append(page)

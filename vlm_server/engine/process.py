@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import select
 import socket
 import sys
 import threading
@@ -11,10 +10,13 @@ import time
 
 from vlm_server.engine import wire
 from vlm_server.engine.arrivals import Arrivals
+from vlm_server.engine.child import outlast_sigterm
 from vlm_server.engine.core import Engine
 from vlm_server.engine.guide import Grammars
+from vlm_server.engine.pulse import Pulse
 from vlm_server.families.deployment import Deployment
 from vlm_server.runner.tally import Tally
+from vlm_server.settings import container
 from vlm_server.settings.logs import log_to_stderr
 from vlm_server.types.errors import StartError
 from vlm_server.types.request import Progress
@@ -27,11 +29,12 @@ REPORT_SECONDS = 0.02
 
 def main(link: socket.socket, index: int, meeting_file: str, peers: list[socket.socket]) -> None:
     """`link` leads to the front end. `peers` lead from rank 0 to each other rank, and back."""
-    threading.Thread(target=exit_with_front_end, args=[link], daemon=True).start()
     deployment: Deployment = wire.receive(link)
     os.environ.update(deployment.target.environment(index, deployment.mesh.world))
     import torch  # a device's runtime reads its variables when it is imported
 
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), container.cores()))
     with torch.inference_mode():
         run_rank(deployment, link, index, meeting_file, peers)
 
@@ -49,58 +52,57 @@ def run_rank(
         runner = load(deployment, index, meeting_file)
     except Exception as error:  # whatever it is, the front end reports it
         who = f"rank {index}" if peers else "the model"
-        link.sendall(wire.frame(StartError(f"{who} did not load: {error}")))
+        cause = " ".join(str(error).split()) or type(error).__name__
+        wire.send(link, StartError(f"{who} did not load: {cause}"))
         threading.Event().wait()  # leaving now would fail the other ranks, and hide the cause
     if not index:
         definition, end_ids = wire.receive(link)
         grammars = Grammars(definition, deployment.architecture.decoder.vocab_size, end_ids)
         del definition
     gc.freeze()  # or a collection would walk all of torch in the middle of a step
-    link.sendall(wire.frame(None))
+    outlast_sigterm()
+    wire.send(link, None)
+    pulse = Pulse(link, deployment)
     while index:
         runner.launch(wire.receive(peers[0]))
 
     def launch(plan: StepPlan) -> Collect:
+        pulse.allow(plan)
         if involved := peers if plan.encode_until else peers[: deployment.mesh.text - 1]:
             message = wire.frame(plan)
             for peer in involved:
                 peer.sendall(message)
         return runner.launch(plan)
 
-    serve(link, Engine(deployment.limits, launch, time.perf_counter), runner.tally, grammars)
+    engine = Engine(deployment.limits, launch, time.perf_counter)
+    serve(Arrivals(link, engine.scheduler, grammars), engine, runner.tally, pulse)
 
 
-def serve(link: socket.socket, engine: Engine, tally: Tally, grammars: Grammars) -> None:
-    scheduler = engine.scheduler
-    arrivals = Arrivals(link, scheduler, grammars)
+def serve(arrivals: Arrivals, engine: Engine, tally: Tally, pulse: Pulse) -> None:
+    scheduler, pool = engine.scheduler, engine.scheduler.pool
     news: list[Progress] = []
     reported_at = 0.0
     while True:
         arrivals.apply(wait=not scheduler.has_work)
         if scheduler.has_work and (scheduler.only_answers or not news):  # none waits on a prompt
+            pulse.begin()
             news += engine.step()
+            pulse.rest()
         can_wait = scheduler.only_answers and not any(n.is_first or n.finish_reason for n in news)
         if can_wait and time.monotonic() < reported_at + REPORT_SECONDS:
             continue
         running = len(scheduler.running)
-        waiting = len(scheduler.waiting) + len(scheduler.lacking_pixels)
+        waiting = len(scheduler.waiting) + len(scheduler.lacking_pixels) + len(scheduler.paused)
         totals = {**scheduler.totals, **tally.seconds}
-        stats = Stats(running, waiting, len(scheduler.pool.holders), totals, tally.buckets)
-        link.sendall(wire.frame(Report(news, stats, list(scheduler.lacking_pixels))))
+        pages = len(pool.holders), len(pool.free), len(pool.idle)
+        stats = Stats(running, waiting, *pages, totals, tally.buckets)
+        pulse.send(Report(news, stats, list(scheduler.lacking_pixels)))
         news, reported_at = [], time.monotonic()
-
-
-def exit_with_front_end(link: socket.socket) -> None:
-    """Also in the middle of loading, or of waiting for another rank."""
-    hang_up = select.poll()
-    hang_up.register(link, select.POLLHUP)
-    hang_up.poll()
-    os._exit(0)
 
 
 if __name__ == "__main__":
     log_to_stderr()
-    rank_index, meeting, *sockets = map(int, sys.argv[1:])
-    front_end, *others = (socket.socket(fileno=number) for number in sockets)
+    rank_index, own_end, meeting, *sockets = map(int, sys.argv[1:])
+    front_end, *others = (socket.socket(fileno=number) for number in (own_end, *sockets))
     with contextlib.suppress(EOFError, ConnectionError):
         main(front_end, rank_index, f"/dev/fd/{meeting}", others)

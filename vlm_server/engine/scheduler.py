@@ -24,6 +24,7 @@ class Scheduler:
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}
         self.lacking_pixels: dict[int, Sequence] = {}  # set aside until the front end sends them
+        self.paused: dict[int, Sequence] = {}  # until their readers catch up
         self.totals: Counter[str] = Counter()
         self._pace = Pace(limits, clock)
         self._encoding = Encoding(limits, self._pace)
@@ -49,10 +50,21 @@ class Scheduler:
             sequence.patches |= pixels.patches
             self._put_first(sequence)
 
+    def pause(self, request_id: int) -> None:
+        if sequence := self.running.get(request_id) or self.waiting.get(request_id):
+            self.remove(request_id)
+            self.paused[request_id] = sequence
+
+    def resume(self, request_id: int) -> None:
+        """It queues up again, or a slow reader could keep others waiting for its prefills."""
+        if sequence := self.paused.pop(request_id, None):
+            self.waiting[request_id] = sequence
+
     def remove(self, request_id: int) -> None:
         """Ends a request at any stage. One that has ended already is passed over."""
         self.waiting.pop(request_id, None)
         self.lacking_pixels.pop(request_id, None)
+        self.paused.pop(request_id, None)
         if sequence := self.running.pop(request_id, None):
             self.pool.release(sequence)
 
@@ -87,6 +99,9 @@ class Scheduler:
         for chunk, sampled in zip(plan.chunks, results, strict=True):
             if not (sequence := self.running.get(chunk.request_id)):
                 continue  # it ended while this step ran ahead
+            if any(each.token_id < 0 for each in sampled):
+                news += self._fail(sequence)
+                continue
             news += (own := sequence.take(chunk, sampled))
             self.pool.publish(sequence, chunk.start)
             if chunk.guesses:
@@ -99,6 +114,19 @@ class Scheduler:
             if own and own[-1].finish_reason:
                 self.remove(chunk.request_id)
         return news
+
+    def _fail(self, sequence: Sequence) -> list[Progress]:
+        """NaN can leak into the pages before the token that caused it, since zero times NaN is NaN.
+
+        So none of them stays cached, and a sequence that took cached pages tries again without.
+        """
+        self.pool.forget(sequence)
+        self.remove(sequence.request.id)
+        if not (sequence.takes_cached_pages and sequence.took_cached_pages):
+            return [sequence.failure()]
+        sequence.takes_cached_pages = False
+        self._put_first(sequence)
+        return []
 
     def _make_room(self) -> None:
         """The youngest give way. The oldest always fits, since the pool holds a full context."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ class Sequence:
         self.prompt_length = self.length = len(prompt.token_ids)
         self.computed = 0
         self.cached_tokens = 0  # of the prompt, found in the prefix cache
+        self.takes_cached_pages, self.took_cached_pages = True, False
         self.pages: list[int] = []
         self.patches = dict(prompt.patches)
         self._furthest = 0  # that it has been computed to, also before a preemption
@@ -26,8 +28,6 @@ class Sequence:
         self.first_unread = self.length - 1 if request.sampling.prompt_logprobs is None else 0
         self._scored_prompt: list[Sampled] = []
         self._tokens = np.pad(prompt.token_ids, (0, request.max_tokens))
-        answer = text_positions(int(prompt.positions.max()) + 1, request.max_tokens)
-        self._positions: NDArray[np.int32] = np.concatenate([prompt.positions, answer])
         self.admitted_at = 0.0
         self._guide = Guide(request.thought, grammar)
         self._lacks_grammar = request.grammar is not None and grammar is None
@@ -36,6 +36,13 @@ class Sequence:
         self._noise: list[float] = []  # for each token of the answer, however often it is drawn
         steered = request.grammar or (request.thought and request.thought.budget is not None)
         self._may_guess = not steered  # a guide cannot be wound back
+
+    @cached_property
+    def _positions(self) -> NDArray[np.int32]:
+        """Only now, since a long queue would hold them for a whole context each."""
+        prompt = self.request.prompt
+        answer = text_positions(int(prompt.positions.max()) + 1, self.request.max_tokens)
+        return np.concatenate([prompt.positions, answer])
 
     @property
     def tokens(self) -> NDArray[np.int32]:
@@ -60,6 +67,7 @@ class Sequence:
         return len(guesses)
 
     def skip_to(self, cached: int) -> None:
+        self.took_cached_pages = True
         self.cached_tokens += max(0, cached - self._furthest)
         self.computed, self._furthest = cached, max(cached, self._furthest)
 
@@ -108,6 +116,11 @@ class Sequence:
                 break
         self._furthest = max(self._furthest, self.computed)
         return news
+
+    def failure(self) -> Progress:
+        """Its end, when a draw gave no token."""
+        ending: FinishReason = "grammar_failed" if self._guide.failed else "no_token"
+        return Progress(self.request.id, Sampled(-1), self.cached_tokens, ending)
 
     def _append(self, sampled: Sampled) -> Progress:
         self._tokens[self.length] = sampled.token_id

@@ -60,7 +60,7 @@ class Pipeline:
             grammars = partial(Grammars, definition, vocab_size, self._end_ids)
             self._rules = RuleBook(self.prompts.template.source, self.vocabulary, gap, grammars)
             parts.callback(self._rules.close)
-            self.engine.wait_until_ready(definition, self._end_ids)
+            self.engine.wait_until_ready(definition, self._end_ids, settings.engine_timeout)
             self._parts = parts.pop_all()
 
     def close(self) -> None:

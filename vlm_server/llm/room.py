@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from vlm_server.families.deployment import Deployment
-from vlm_server.families.sizing import BYTES_PER_VALUE
+from vlm_server.families.memory import rank_memory
 from vlm_server.settings import container
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
@@ -21,9 +21,9 @@ def fitted_to_memory(deployment: Deployment, settings: Settings) -> Deployment:
     if deployment.target.device != "cpu":
         return deployment
     limits, mesh, memory = deployment.limits, deployment.mesh, container.memory_bytes()
-    values = deployment.architecture.decoder.kv_values_per_token(mesh.text) * mesh.text
-    page_bytes = limits.page_size * values * BYTES_PER_VALUE[deployment.kv_dtype]
-    weights = _least_weight_bytes(deployment)
+    ranks = [rank_memory(deployment, rank) for rank in range(mesh.world)]
+    page_bytes = sum(rank.kv_cache for rank in ranks) // limits.pages
+    weights = sum(rank.weights for rank in ranks)
     spare, pages = memory - weights - mesh.world * RANK_BYTES, limits.pages
     if settings.kv_cache_memory_bytes is None:
         one_context = 1 + math.ceil(limits.context / limits.page_size)
@@ -38,17 +38,6 @@ def fitted_to_memory(deployment: Deployment, settings: Settings) -> Deployment:
     if pages < limits.pages:
         log.info("The KV cache is cut down to suit %s of memory", _gib(memory))
     return replace(deployment, limits=replace(limits, pages=pages))
-
-
-def _least_weight_bytes(deployment: Deployment) -> int:
-    """A weight is one multiply-add for each token or patch. The small layers are left out."""
-    decoder, costs = deployment.architecture.decoder, deployment.limits.costs
-    text = costs.token + decoder.vocab_size * decoder.width * (1 if decoder.tied else 2)
-    vision = costs.patch * deployment.mesh.encoders
-    if deployment.quantization:
-        return text + vision
-    sizes = BYTES_PER_VALUE[deployment.text.dtype], BYTES_PER_VALUE[deployment.vision.dtype]
-    return text * sizes[0] + vision * sizes[1]
 
 
 def _gib(size: int) -> str:

@@ -68,6 +68,9 @@ class Answer:
             raise RequestError(
                 "the grammar is too complex to follow, or does not suit the tokenizer"
             )
+        if ending == "no_token":
+            cause = "no token could be drawn: the model's logits are NaN, or every token is barred"
+            raise RequestError(cause, code="nan_logits")
         token_id, parser, stops = progress.sampled.token_id, self._parser, self._stops
         ends_silently = ending == "stop" and not self._sampling.include_stop_str_in_output
         shown = not ends_silently and token_id not in self._skipped

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from vlm_server.engine import wire
-from vlm_server.engine.child import Child, follow_parent
+from vlm_server.engine.child import Child, outlast_sigterm
 
 SECONDS = 20
 LOOK_SECONDS = 0.25
@@ -108,7 +108,8 @@ if __name__ == "__main__":
     for kind, most in (resource.RLIMIT_DATA, MEMORY_BYTES), (resource.RLIMIT_CORE, 0):
         with contextlib.suppress(ValueError):  # a lower limit is in force
             resource.setrlimit(kind, (most, most))
-    follow_parent(caller := socket.socket(fileno=int(sys.argv[1])))
+    outlast_sigterm()
+    caller = socket.socket(fileno=int(sys.argv[1]))
     threading.stack_size(STACK_BYTES)
     (server := threading.Thread(target=serve, args=[caller])).start()
     server.join()

@@ -8,18 +8,23 @@ from torch import Tensor
 
 from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.shard import Cut
+from vlm_server.settings.limits import Limits
 from vlm_server.text_decoder.decoder import Batch
 from vlm_server.text_decoder.positions import AXES
 from vlm_server.types.step import PADDING_PAGE, Chunk
 
 
 class BatchBuffers:
-    """Graphs read `batch`, a copy of the arrays. Padding rows write to the padding page."""
+    """Graphs read `batch`, a copy of the arrays. Padding rows write to the padding page.
+
+    The kernels trust page numbers and lengths, so all of them are checked here.
+    """
 
     def __init__(
-        self, ops: Backend, sequences: int, tokens: int, context: int, page_size: int, vocab: Cut
+        self, ops: Backend, sequences: int, tokens: int, context: int, limits: Limits, vocab: Cut
     ) -> None:
-        self._page_size, self._vocab, rows = page_size, vocab, sequences * tokens
+        page_size, rows = limits.page_size, sequences * tokens
+        self._page_size, self._pool_pages, self._vocab = page_size, limits.pages, vocab
         self._ids = np.zeros((rows, 1), np.int32)
         self._shares = np.zeros((rows, 1), np.float32)
         self._positions = np.zeros((rows, AXES), np.int32)
@@ -32,6 +37,7 @@ class BatchBuffers:
         self._rows = 0
 
     def fill_prefill(self, chunk: Chunk) -> None:
+        self._check_extent(chunk)
         count = len(chunk.token_ids)
         ids = chunk.token_ids - self._vocab.start
         held = (ids >= 0) & (ids < self._vocab.length)
@@ -49,6 +55,7 @@ class BatchBuffers:
         """A guess takes a row, as if it were another sequence's token."""
         row = 0
         for chunk in chunks:
+            self._check_extent(chunk)
             self._positions[row : row + 1 + chunk.guesses] = chunk.positions
             for index, token_id in enumerate(chunk.token_ids.tolist(), chunk.start):
                 held = 0 <= token_id - self._vocab.start < self._vocab.length
@@ -75,7 +82,14 @@ class BatchBuffers:
         held = (ids >= 0) & (ids < self._vocab.length)
         self.batch.token_ids[:count], self.batch.token_shares[:count] = ids * held, held
 
+    def _check_extent(self, chunk: Chunk) -> None:
+        room = min(len(chunk.pages), self._pages.shape[1]) * self._page_size
+        if not 0 <= chunk.start < chunk.end <= room:
+            raise IndexError(f"tokens {chunk.start} to {chunk.end} are outside {room} slots")
+
     def _upload(self) -> None:
+        if self._pages.view(np.uint32).max() >= self._pool_pages:  # a negative one is then huge
+            raise IndexError(f"a page table leads outside the pool's {self._pool_pages} pages")
         for placed, host in zip(self.batch, self._host, strict=True):
             self._ops.upload(placed, host)
 

@@ -42,7 +42,7 @@ class TextGraphs:
         def compiled(
             sequences: int, tokens: int, context: int, *additions: Tensor
         ) -> tuple[BatchBuffers, Bound]:
-            shape = sequences, tokens, context, limits.page_size
+            shape = sequences, tokens, context, limits
             buffers = BatchBuffers(ops, *shape, decoder.own_vocab)
             inputs = buffers.batch, *additions
             return buffers, ops.compile(partial(decoder.forward, caches), *inputs).bound(*inputs)

@@ -133,7 +133,7 @@ class Settings(BaseSettings, Keys):
     """The most that those requests hold together. By default an eighth of memory, up to 2 GiB."""
     client_timeout: float = Field(60.0, ge=1, le=86_400)
     """Seconds for which a client may stall while it sends or reads."""
-    engine_timeout: float = Field(60.0, ge=1, le=86_400)
+    engine_timeout: float = Field(60.0, ge=2, le=86_400)
     """Seconds for which a rank may be silent, or a step overdue, before it counts as hung."""
     shutdown_timeout: float = Field(30.0, ge=0, le=86_400)
     """Seconds that open requests get to finish after SIGTERM."""

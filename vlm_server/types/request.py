@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from vlm_server.encoders.geometry import Grid
 from vlm_server.types.sampling import SamplingParams
 
-FinishReason = Literal["stop", "length", "grammar_failed"]
+FinishReason = Literal["stop", "length", "grammar_failed", "no_token"]
 PatchesByDigest = Mapping[bytes, NDArray[np.uint8]]
 
 
@@ -75,6 +75,16 @@ class Cancel(NamedTuple):
     request_id: int
 
 
+class Pause(NamedTuple):
+    """Its reader lags. It gives up its place and its pages until it is resumed."""
+
+    request_id: int
+
+
+class Resume(NamedTuple):
+    request_id: int
+
+
 class Pixels(NamedTuple):
     """A prompt's other patches."""
 
@@ -83,7 +93,7 @@ class Pixels(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    token_id: int
+    token_id: int  # negative if none could be drawn
     logprobs: tuple[tuple[int, float], ...] = ()  # the drawn token's, then the likeliest tokens'
 
 

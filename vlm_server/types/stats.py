@@ -10,6 +10,8 @@ class Stats(NamedTuple):
     running: int
     waiting: int
     pages_in_use: int
+    pages_free: int
+    pages_cached: int  # held by no request
     totals: Mapping[str, float]  # since the start
     buckets: Mapping[tuple[str, int], tuple[int, int]]  # by graph and size: runs, and real rows
 

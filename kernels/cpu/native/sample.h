@@ -4,6 +4,7 @@
 #include "workshop.h"
 
 constexpr int SAMPLE_COLUMNS = 21;
+constexpr int NO_TOKEN = -1;
 
 struct Controls {
   float temperature, top_k, top_p, min_p, noise, repetition_penalty, has_penalties, wanted_logprobs,
@@ -31,6 +32,10 @@ struct Scores {
     return lane_max(highests);
   }
 
+  bool has_nan() const {
+    return sum([](Floats score) { return score == score ? Floats{} : splat(1); }) > 0;
+  }
+
   // The highest value such that the odds at or above it are worth `target` together.
   float highest_floor(float target, auto worth) const {
     uint32_t floor = 0;
@@ -49,7 +54,9 @@ struct Scores {
 
 inline long draw(Scores scores, const Controls& controls) {
   float highest = scores.highest(), *values = scores.values;
-  // Even logits that are not numbers must give a token of the vocabulary.
+  if (!std::isfinite(highest) || scores.has_nan()) return NO_TOKEN;
+  if (controls.forced_token >= 0)
+    return controls.forced_token < scores.count ? long(controls.forced_token) : NO_TOKEN;
   if (controls.temperature == 0)
     return std::find(values, values + scores.count - 1, highest) - values;
 
@@ -114,11 +121,10 @@ struct SampleOp {
       for (long id = 0; id < vocab; id++) scores.values[id] += bias[row * vocab + id];
     }
     int32_t* chosen = ids + row * SAMPLE_COLUMNS;
-    long forced = controls[row].forced_token;
-    chosen[0] = forced >= 0 ? forced : draw(scores, controls[row]);
+    chosen[0] = draw(scores, controls[row]);
 
     long wanted = controls[row].wanted_logprobs;
-    if (!wanted) return;
+    if (!wanted || chosen[0] == NO_TOKEN) return;
     find_best(raw, vocab, chosen + 1, wanted - 1);
     reset();
     float highest = scores.highest();

@@ -6,6 +6,10 @@
 #include <new>
 #include <utility>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "pool.h"
 
 class Scratch {
@@ -22,6 +26,10 @@ class Scratch {
       if (!memory_) throw std::bad_alloc();
       madvise(memory_, bytes, MADV_HUGEPAGE);
     }
+#ifdef __SANITIZE_ADDRESS__
+    ASAN_POISON_MEMORY_REGION(memory_, bytes_);
+    ASAN_UNPOISON_MEMORY_REGION(memory_, count * sizeof(Value));
+#endif
     return static_cast<Value*>(memory_);
   }
 

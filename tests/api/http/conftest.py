@@ -14,7 +14,9 @@ def poisoned(qwen, tmp_path_factory):
     folder = shutil.copytree(qwen, tmp_path_factory.mktemp("poisoned") / "model")
     weights = load_file(qwen / "model.safetensors")
     (table,) = (weight for name, weight in weights.items() if "embed_tokens" in name)
-    table[Tokenizer.from_file(str(qwen / "tokenizer.json")).token_to_id("~")] = float("nan")
+    token_id = Tokenizer.from_file(str(qwen / "tokenizer.json")).token_to_id("~")
+    table[token_id], weights["lm_head.weight"][token_id] = float("nan"), 0  # it is never the best
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
     save_file(weights, folder / "model.safetensors")
     template = folder / "chat_template.jinja"
     template.write_text("{% set _ = 1 // divisor | default(1) %}" + template.read_text())

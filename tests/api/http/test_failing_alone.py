@@ -76,6 +76,19 @@ def test_a_grammar_that_fails_on_the_way_ends_only_its_own_stream(server):
     assert text == server.text(TEXT, **options)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_nan_logits_fail_their_own_request_and_poison_no_page(tight, server, stream):
+    options = {"max_tokens": 300, "extra_body": {"ignore_eos": True}}
+    neighbour = tight.chat(TEXT, stream=True, **options)
+    for length in range(30, 46):  # the bad token at each place in a page
+        opening = f"{stream}{length}".ljust(length, "X")
+        status, reply = ask(tight, messages=[user(opening + "~")], stream=stream, logprobs=True)
+        assert (status, b"nan_logits" in reply) == (200 if stream else 500, True)
+        assert tight.text([user(opening)]) == server.text([user(opening)])
+    text = "".join(chunk.choices[0].delta.content for chunk in neighbour)
+    assert text == server.text(TEXT, **options)
+
+
 def test_a_template_that_fails_is_a_refusal(tight):
     status, reply = ask(tight, stream=True, chat_template_kwargs={"divisor": 0})
     assert (status, b"chat template" in reply, b"by zero" in reply) == (400, True, True)

@@ -1,6 +1,7 @@
 """Clients that leave or lag."""
 
 import contextlib
+import json
 import socket
 import time
 
@@ -70,12 +71,33 @@ def test_leaving_ends_the_engines_work_and_a_wait_for_it(slow, stream, content, 
     assert slow.metric("vllm:request_success_total", finished_reason="length") == 0
 
 
+def test_a_reader_that_stalls_gives_way_and_loses_nothing(server):
+    fields = {"messages": TEXT, "n": 12, "max_tokens": 500, "ignore_eos": True, "seed": 1}
+    with server.begin(stream=True, logprobs=True, top_logprobs=20, **fields) as link:
+        wait_for(
+            lambda: (
+                server.metric("vllm:num_requests_waiting") == 12
+                and not server.metric("vllm:num_requests_running")
+            )
+        )
+        assert server.metric("vllm:kv_cache_usage_perc") == 0
+        assert server.text(TEXT)
+        *events, _, _ = response(link)[2].split(b"\n\n")
+    texts = [""] * 12
+    for event in events:
+        (choice,) = json.loads(event.removeprefix(b"data: "))["choices"]
+        texts[choice["index"]] += choice["delta"]["content"]
+    right = server.post("/v1/chat/completions", **fields)["choices"]
+    assert texts == [choice["message"]["content"] for choice in right]
+
+
 def test_a_reader_that_never_returns_is_dropped(tight):
-    with tight.begin(
-        messages=TEXT, stream=True, n=128, ignore_eos=True, logprobs=True, top_logprobs=20
-    ):
+    fields = {"n": 128, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    with tight.begin(messages=TEXT, stream=True, **fields) as link:
         wait_for(lambda: tight.metric("vlm_server:queued_requests"))
         tight.wait_until_idle(30)
+        with pytest.raises(ConnectionResetError):
+            response(link)
 
 
 def test_senders_that_stall_are_dropped_and_take_no_place(tight):

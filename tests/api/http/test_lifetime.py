@@ -1,16 +1,27 @@
 """Processes that end."""
 
+import os
 import signal
+import time
 
 import openai
 import pytest
 
 from chats import TEXT, document, picture, saved, user
+from checkpoints import SMOLVLM
 from files import endless_pdf
 from live import fetching, response, running, serving, wait_for
 
 # Its choices would take minutes.
 ENDLESS = {"stream": True, "max_tokens": None, "n": 128, "extra_body": {"ignore_eos": True}}
+# Rank 1 waits for ever in the third step, as in a collective that another rank has left out.
+DEADLOCK = """
+import itertools, sys, threading
+if sys.orig_argv[3:5] == ["vlm_server.engine.process", "1"]:
+    from vlm_server.runner.runner import Runner
+    launch, steps = Runner.launch, itertools.count()
+    Runner.launch = lambda *a: threading.Event().wait() if next(steps) == 2 else launch(*a)
+"""
 ORIGIN = "--allowed-media-domains", "127.0.0.1"
 
 
@@ -35,6 +46,36 @@ def test_a_dead_rank_fails_open_requests_and_the_server(qwen, ranks):
         assert not any(map(running, children))
 
 
+def test_a_frozen_rank_is_noticed_but_a_pause_of_the_whole_server_is_none(qwen):
+    with serving(qwen, "--engine-timeout", 2) as server:
+        next(stream := server.chat(TEXT, **ENDLESS))
+        (rank,) = server.ranks
+        server.process.suspend(), rank.suspend()
+        time.sleep(3)
+        rank.resume(), server.process.resume()
+        time.sleep(1)
+        assert server.raw("/health")[0] == 200
+        rank.suspend()
+        assert_failed(server, stream, "rank 0 hung")
+        assert not running(rank)
+
+
+def test_a_deadlock_between_ranks_is_noticed(qwen, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(DEADLOCK)
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with serving(
+        qwen, "-tp", 2, "--engine-timeout", 2, env=os.environ | {"PYTHONPATH": paths}
+    ) as server:
+        assert_failed(server, server.chat(TEXT, **ENDLESS), "a step hung")
+
+
+@pytest.mark.slow
+def test_a_long_step_is_no_hang():
+    with serving(SMOLVLM, "--engine-timeout", 2, "--no-enable-chunked-prefill") as server:
+        assert server.text([user(picture(900, 900))], max_tokens=1)
+        assert server.metric("vlm_server:encoder_seconds_total") > 3  # all in one step
+
+
 def test_nothing_outlives_a_killed_front_end_or_listens_beyond_loopback(qwen):
     with serving(qwen, "-tp", 2) as server, server.begin(messages=[user(document(endless_pdf()))]):
         wait_for(lambda: any(worker.memory_info().rss > 60e6 for worker in server.workers))
@@ -42,6 +83,7 @@ def test_nothing_outlives_a_killed_front_end_or_listens_beyond_loopback(qwen):
         hosts = {link.laddr.ip for child in children for link in child.net_connections()}
         assert hosts == {"127.0.0.1"}
         assert not [m for child in children for m in child.memory_maps() if "/dev/shm" in m.path]
+        server.ranks[1].suspend()
         server.process.kill()
         wait_for(lambda: not any(map(running, children)), 10)
 
@@ -51,7 +93,8 @@ def test_sigterm_lets_open_requests_finish_and_takes_no_others(qwen):
     with serving(qwen, *ORIGIN) as server, fetching(server, max_tokens=2) as (client, fetch):
         right, children = server.text(TEXT, **options), server.ranks
         stream = server.chat(TEXT, stream=True, **options)
-        server.process.terminate()
+        for process in server.process, *children:  # as systemd does
+            process.terminate()
         wait_for(lambda: server.raw("/health")[0] == 503)
         with pytest.raises(openai.InternalServerError, match="shutting down"):
             server.chat(TEXT)

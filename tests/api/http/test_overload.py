@@ -82,7 +82,7 @@ def test_many_choices_do_not_keep_others_waiting(tight):
 
 
 def test_500_connections_are_served_or_refused(tight):
-    """`make soak` times /health meanwhile."""
+    """tests/soak/crowd.py times /health meanwhile."""
     right, body = (
         tight.text(TEXT),
         json.dumps({"messages": TEXT, "temperature": 0, "max_tokens": 8}),

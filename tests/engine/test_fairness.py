@@ -1,0 +1,84 @@
+"""Progress under pressure, pauses, and draws that give no token."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from toy_model import Model, make_request, right_answer
+from vlm_server.engine.core import Engine
+from vlm_server.settings.limits import Limits
+from vlm_server.types.request import Sampled
+
+ONE_CONTEXT = Limits(context=64, sequences=8, step_tokens=8, page_size=4, pages=17)
+
+
+def endless(request):
+    return replace(request, stop_token_ids=frozenset())
+
+
+@pytest.mark.parametrize("paced", [False, True])
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_request_that_needs_the_whole_pool_gets_through_an_endless_crowd(paced, caching):
+    dice = random.Random(0)
+    engine = Model(replace(ONE_CONTEXT, prefix_caching=caching)).engine(paced)
+    born, ages, whole_pools = {}, [], 0
+    for step in range(3000):
+        while len(born) < 12:
+            is_large = dice.random() < 0.2
+            pieces = dice.choices([1, 2, 3, b"aaa"], k=12 if is_large else 2)
+            request = make_request(number := len(born) + len(ages), pieces, 12)
+            room = 64 - len(request.prompt.token_ids)
+            engine.scheduler.add(endless(replace(request, max_tokens=room if is_large else 12)))
+            born[number], whole_pools = step, whole_pools + is_large
+        ages += [step - born.pop(news.request_id) for news in engine.step() if news.finish_reason]
+    # At worst it waits for the eleven before it, each alone and with a step for every token.
+    assert max(*ages, *(3000 - step for step in born.values())) < 12 * 64
+    assert min(whole_pools, engine.scheduler.totals["preemptions"]) > 20
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_pauses_at_any_moment_change_no_answer(runs_ahead):
+    for seed in range(30):
+        dice = random.Random(seed)
+        engine = Model(replace(ONE_CONTEXT, runs_ahead=runs_ahead)).engine()
+        scheduler = engine.scheduler
+        requests = [make_request(n, dice.choices([1, 2, b"aa"], k=5), 20) for n in range(4)]
+        answers = [[] for _ in requests]
+        for request in requests:
+            scheduler.add(request)
+        while scheduler.has_work or scheduler.paused:
+            dice.choice([scheduler.pause, scheduler.resume])(dice.randrange(8))
+            assert not any(sequence.pages for sequence in scheduler.paused.values())
+            for news in engine.step() if scheduler.has_work else ():
+                answers[news.request_id].append(news.sampled.token_id)
+        assert answers == list(map(right_answer, requests))
+        assert not scheduler.pool.holders
+
+
+@pytest.mark.parametrize("leaves_first", [False, True])
+def test_pages_that_another_requests_nan_has_leaked_into_fail_nobody(leaves_first):
+    """Here token 7 spoils every page that is written along with it."""
+    spoiled = set()
+
+    def launch(plan):
+        for chunk in plan.chunks:
+            written = {chunk.pages[index // 4] for index in range(chunk.start, chunk.end)}
+            is_bad = 7 in chunk.token_ids or not spoiled.isdisjoint(chunk.pages[: chunk.start // 4])
+            (spoiled.update if is_bad else spoiled.difference_update)(written)
+        tokens = [1 if spoiled.isdisjoint(c.pages[: -(-c.end // 4)]) else -1 for c in plan.chunks]
+        return lambda: [
+            [Sampled(t)] * len(c.draws) for t, c in zip(tokens, plan.chunks, strict=True)
+        ]
+
+    engine = Engine(ONE_CONTEXT, launch)
+    engine.scheduler.add(make_request(0, [1, 2, 3, 4, 7, *[5] * 9]))
+    engine.step()
+    if leaves_first:
+        engine.scheduler.remove(0)
+    engine.scheduler.add(make_request(1, [1, 2, 3, 4, 5]))
+    endings = {}
+    while engine.scheduler.has_work:
+        endings |= {news.request_id: news.finish_reason for news in engine.step()}
+    assert endings == ({1: "length"} if leaves_first else {0: "no_token", 1: "length"})
+    assert leaves_first or spoiled.isdisjoint(engine.scheduler.pool.idle)

@@ -1,0 +1,27 @@
+"""What could lead a kernel outside its memory never reaches it."""
+
+import numpy as np
+import pytest
+
+from rig import GREEDY, Rig
+from vlm_server.text_decoder.positions import text_positions
+from vlm_server.types.step import Chunk, Draw, StepPlan
+
+
+@pytest.mark.parametrize("is_decode", [False, True])
+@pytest.mark.parametrize(
+    ("start", "pages"),
+    [(0, [65]), (0, [-1]), (16, [65, 1]), (16, [1]), (-1, [1]), (1024, [1] * 65)],
+)
+def test_a_bad_page_or_length_is_refused(qwen, is_decode, start, pages):
+    rig = Rig(qwen, max_num_seqs=1)
+    assert rig.deployment.limits.pages == 65
+
+    def launch(start, pages):
+        tokens, draws = np.ones(1, np.int32), [Draw(GREEDY)]
+        chunk = Chunk(0, start, tokens, text_positions(0, 1), pages, [], draws, is_decode)
+        rig.runner.launch(StepPlan(chunks=[chunk]))
+
+    launch(1023, [64] * 64)
+    with pytest.raises(IndexError):
+        launch(start, pages)
