@@ -72,12 +72,9 @@ def _lines(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
         raise StartError(f"{path} is not a folder or a regular file")
     if given := ["prompt"] * (arguments.prompt is not None) + list(asking.options(arguments)):
         raise StartError(f"{flag(given[0])} is for a folder; in a file, each request has its own")
-    try:
-        if all(item.fault for item in read_lines(path)):
-            faults = (f": {item.fault.message}" for item in read_lines(path) if item.fault)
-            raise StartError(f"{path} has no request in OpenAI's batch format{next(faults, '')}")
-    except UnicodeError as error:
-        raise StartError(f"cannot read {path}: {error}") from None
+    if all(item.fault for item in read_lines(path)):
+        faults = (f": {item.fault.message}" for item in read_lines(path) if item.fault)
+        raise StartError(f"{path} has no request in OpenAI's batch format{next(faults, '')}")
     return lambda: read_lines(path)
 
 

@@ -6,7 +6,14 @@ from typing import Self, Unpack
 
 import openai
 
-from vlm_server.api.client.connection import DEFAULT_URL, DEFAULT_WAIT, Connection, Patience
+from vlm_server.api.client.connection import (
+    DEFAULT_URL,
+    DEFAULT_WAIT,
+    POLL,
+    Connection,
+    Patience,
+    first_model,
+)
 from vlm_server.api.client.exchange import Answer, Exchange, Options, Shape, held_to, parsed
 from vlm_server.api.client.media import Json, Medium
 
@@ -25,7 +32,7 @@ class Client:
     ) -> None:
         """The first call waits up to `wait` seconds for the server to start."""
         connection = Connection(url, api_key, timeout)
-        http = openai.DefaultHttpxClient(trust_env=connection.trust_env)
+        http = openai.DefaultHttpxClient(mounts=connection.direct_routes)
         self.openai = openai.OpenAI(**connection.openai_options, http_client=http)
         self._root, self._wait, self._model = connection.root, wait, model
         self._has_answered = False
@@ -57,8 +64,9 @@ class Client:
         patience = Patience(self._root, self._wait)
         while not (self._has_answered and self._model):
             try:
-                served = self.openai.with_options(max_retries=0).models.list()
-                self._model, self._has_answered = self._model or served.data[0].id, True
+                listing = self.openai.with_options(**POLL).get("/models", cast_to=str)
+                served = first_model(listing, self._root)
+                self._model, self._has_answered = self._model or served, True
             except (openai.APIConnectionError, openai.APIStatusError) as error:
                 time.sleep(patience.pause_after(error))
         return self._model

@@ -1,7 +1,9 @@
 """Where a server is, and how long to wait for it."""
 
+import json
 import logging
 import os
+import ssl
 import time
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,6 +14,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_WAIT = 300.0
 CONNECT_SECONDS = 5.0
 POLL_SECONDS = 0.25
+POLL: dict[str, Any] = {"max_retries": 0, "timeout": openai.Timeout(30, connect=CONNECT_SECONDS)}
 STARTING = (502, 503, 504)  # the first and last from a proxy
 
 log = logging.getLogger(__name__)
@@ -27,7 +30,8 @@ class Connection:
         path = address.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
         self.root = f"{address.scheme}://{address.netloc}{path}"
         # HTTP_PROXY is meant for the way out, and a proxy cannot reach our loopback.
-        self.trust_env = address.hostname not in ("localhost", "127.0.0.1", "0.0.0.0", "::1")
+        is_loopback = address.hostname in ("localhost", "127.0.0.1", "0.0.0.0", "::1")
+        self.direct_routes = {f"all://{address.netloc}": None} if is_loopback else {}
         # Never None: openai would then send OPENAI_API_KEY to this server.
         key = (api_key or os.environ.get("VLM_SERVER_API_KEY", "")).strip() or "none"
         if not (key.isascii() and key.isprintable()):
@@ -47,9 +51,13 @@ class Patience:
 
     def pause_after(self, error: openai.APIError) -> float:
         """The seconds until the next try. Raises if there is to be none."""
+        if isinstance(error, openai.NotFoundError):
+            raise _no_api(self._root) from error
         if isinstance(error, openai.APIStatusError) and error.status_code not in STARTING:
             raise error
         cause = str(error.__cause__ or "") or error.message
+        if _is_of_tls(error):
+            raise ConnectionError(f"TLS with {self._root} failed: {cause}") from error
         if time.monotonic() - self._began >= self._seconds:
             message = f"no server answered at {self._root} within {self._seconds:g} s: {cause}"
             raise ConnectionError(message) from error
@@ -57,3 +65,21 @@ class Patience:
             log.warning("Waiting up to %g s for a server at %s", self._seconds, self._root)
             self._has_warned = True
         return POLL_SECONDS
+
+
+def first_model(listing: str, root: str) -> str:
+    try:
+        return str(json.loads(listing)["data"][0]["id"])
+    except (ValueError, LookupError, TypeError):
+        raise _no_api(root) from None
+
+
+def _no_api(root: str) -> ConnectionError:
+    return ConnectionError(f"{root}/v1/models lists no model; is it the right address?")
+
+
+def _is_of_tls(error: BaseException | None) -> bool:
+    """A bare end of the connection is no such fault: Docker's port gives it during a start."""
+    if error is None or isinstance(error, ssl.SSLEOFError | ssl.SSLWantReadError):
+        return False
+    return isinstance(error, ssl.SSLError) or _is_of_tls(error.__cause__ or error.__context__)

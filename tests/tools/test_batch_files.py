@@ -65,6 +65,12 @@ def test_a_bad_line_is_named_and_spoils_no_other(path, line, custom_id, cause):
     assert cause in bad.fault.message
 
 
+def test_utf_16_that_was_cut_short_is_named(path):
+    path.write_bytes("\n".join(LINES).encode("utf-16")[:-1])
+    with pytest.raises(StartError, match=r"cannot read .* truncated"):
+        list(read_lines(path))
+
+
 def test_a_file_cut_at_any_byte_resumes_to_the_same_bytes(path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)  # only for speed
     resumed(path)

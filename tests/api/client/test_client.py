@@ -183,9 +183,24 @@ def test_it_waits_for_a_starting_server_but_not_for_ever(server, caplog):
                 Client(relay.url).model_name()
 
 
+def test_a_wrong_address_is_not_waited_for(server):
+    with relaying(server) as relay:
+        relay.replies["GET"] += [(200, {"Content_Type": "text/html"}, b"<html>")]
+        for url in relay.url, f"{server.url}/elsewhere":
+            with pytest.raises(ConnectionError, match="is it the right address"):
+                Client(url, wait=20).ask("?")
+    secure = server.url.replace("http", "https")
+    with pytest.raises(ConnectionError, match="TLS with"):
+        Client(secure, wait=20).ask("?")
+    with pytest.raises(ConnectionError, match="TLS with"):
+        asyncio.run(AsyncClient(secure, wait=20).ask("?"))
+
+
 def test_only_its_own_key_is_sent_and_never_through_a_proxy_to_loopback(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "private")
     with relaying(server) as relay, relaying(server) as proxy:
+        for each in relay, proxy:  # neither may pass a request on, which would take the proxy
+            each.replies["GET"] += [(200, {}, b'{"data": [{"id": "tiny"}]}')] * 3
         monkeypatch.setenv("HTTP_PROXY", proxy.url)
         Client(relay.url, wait=0).model_name()
         monkeypatch.setenv("VLM_SERVER_API_KEY", "variable\n")

@@ -51,9 +51,12 @@ def read_lines(path: Path) -> Iterator[Item]:
     lines_by_id: dict[str, int] = {}
     # A stray byte spoils its own line, and no other.
     with path.open(encoding=encoding, errors="surrogateescape") as lines:
-        for number, line in enumerate(lines, 1):
-            if text := line.lstrip("\N{BYTE ORDER MARK}").strip():  # joined files keep their marks
-                yield _item(text, number, lines_by_id)
+        try:
+            for number, line in enumerate(lines, 1):
+                if text := line.lstrip("\N{BYTE ORDER MARK}").strip():  # joined files keep theirs
+                    yield _item(text, number, lines_by_id)
+        except UnicodeError as error:  # UTF-16 cannot find its footing again
+            raise StartError(f"cannot read {path}: {error}") from None
 
 
 def read_folder(folder: Path, asked: Json) -> tuple[list[Item], list[Path]]:
