@@ -23,7 +23,7 @@ GROUPS = {
     "vision_buckets": "buckets",
     "limit_mm_per_prompt": "media",
     "additional_config": "AWS Neuron",
-    "trust_remote_code": "taken so that vLLM's command lines work",
+    "trust_remote_code": "vLLM's others, for accelerators or without effect",
 }
 BRIEF = ("model", "api_key")
 IN_FULL = "Each setting is also a variable, as in VLM_SERVER_MAX_NUM_SEQS=8."
@@ -97,8 +97,8 @@ def _form(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     if _takes_json(name):
         return {"type": _json, "metavar": "JSON"}
-    if get_origin(field.annotation) is Literal:
-        return {"metavar": "{" + ",".join(get_args(field.annotation)) + "}"}
+    if choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None):
+        return {"metavar": "{" + ",".join(choices) + "}"}
     if get_origin(field.annotation) is list or name.endswith("_buckets"):
         return {"nargs": "+", "metavar": "NAME" if str in kinds else "N"}
     is_text = str in kinds or name.endswith(("dtype", "path", "file", "certs"))
