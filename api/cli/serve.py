@@ -25,6 +25,8 @@ from vlm_server.llm.pipeline import Pipeline
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
+SWITCH_SECONDS = 0.001  # how long the event loop waits for a thread's GIL, each time
+
 log = logging.getLogger(__name__)
 
 
@@ -32,6 +34,7 @@ def run(settings: Settings, _: argparse.Namespace) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while the model loads
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each connection
+    sys.setswitchinterval(SWITCH_SECONDS)
     tls = _tls_options(settings)
     with _bind(settings) as listener, contextlib.closing(Pipeline(settings)) as pipeline:
         app = create_app(pipeline, settings)
@@ -40,6 +43,7 @@ def run(settings: Settings, _: argparse.Namespace) -> NoReturn:
             http=with_limited_heads(settings.client_timeout),
             ws="none",
             lifespan="off",
+            proxy_headers=False,
             log_config=None,
             access_log=False,
             **tls,

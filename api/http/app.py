@@ -19,8 +19,9 @@ def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     app = FastAPI(title="vlm-server", version=version("vlm-server"), docs_url=None, redoc_url=None)
     door = app.state.door = Door(pipeline, settings)
     service = Service(pipeline, door, settings.served_model_name or [settings.model])
-    app.add_middleware(door.with_claims)
-    access.guard(app, settings, handle_errors(app, service.metrics.count_failure))
+    refuse = handle_errors(app, service.metrics.count_failure)
+    app.add_middleware(door.in_turn, refuse)  # the last that is added sees a request first
+    access.guard(app, settings, refuse)
     app.add_middleware(lingering)
     for routes in chat, completions, responses, tokens, playground:
         routes.add_routes(app, service)

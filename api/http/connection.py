@@ -1,8 +1,10 @@
-"""What one connection may cost before its request is known, and after it is refused."""
+"""Taking connections in, and what one may cost before and after its request."""
 
 import asyncio
 import contextlib
 import socket
+import ssl
+from collections.abc import Callable
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -10,6 +12,35 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 << 10
 LINGER_SECONDS = 5
+ACCEPTS_AT_ONCE = 1024
+OUT_OF_FILES_SECONDS = 0.1
+
+
+async def accept(
+    listener: socket.socket, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
+) -> None:
+    """Until it is cancelled. uvloop's own server takes one connection in each turn of the loop,
+    and so a probe would wait for seconds behind a crowd."""
+    loop, opening = asyncio.get_running_loop(), set[asyncio.Task[None]]()
+
+    async def open_one(link: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # a handshake has failed
+            await loop.connect_accepted_socket(protocol, link, ssl=tls)
+
+    def begin(link: socket.socket) -> None:
+        opening.add(task := loop.create_task(open_one(link)))
+        task.add_done_callback(opening.discard)
+
+    listener.setblocking(False)
+    while True:
+        try:
+            begin((await loop.sock_accept(listener))[0])
+            for _ in range(ACCEPTS_AT_ONCE):
+                begin(listener.accept()[0])
+        except (BlockingIOError, ConnectionError):
+            continue
+        except OSError:
+            await asyncio.sleep(OUT_OF_FILES_SECONDS)
 
 
 def drop_stalled_peers(listener: socket.socket, seconds: float) -> None:

@@ -6,13 +6,15 @@ from collections.abc import AsyncIterator
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from vlm_server.api.http.errors import Refuse
 from vlm_server.llm.pipeline import Pipeline
-from vlm_server.prompt.claim import Budget, Claim
+from vlm_server.prompt.claim import Budget, Claim, overloaded
 from vlm_server.settings import container
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import EngineError
 
 MOST_QUEUED_BYTES = 2 << 30
+REFUSALS_PER_TURN = 16
 SHUTTING_DOWN = "the server is shutting down"
 
 
@@ -22,7 +24,7 @@ class Door:
         self.budget = Budget(settings.max_num_queued_reqs, settings.max_queued_bytes or usual_bytes)
         self.patience = settings.client_timeout
         self.most_places = pipeline.deployment.limits.sequences  # for one request
-        self.open_requests = 0
+        self.open_requests = self._arriving = 0
         self.is_draining = False
         self._engine = pipeline.engine
         self._interruptions: set[asyncio.Timeout] = set()
@@ -32,19 +34,31 @@ class Door:
         """Why no new work is taken."""
         return self._engine.failure or (SHUTTING_DOWN if self.is_draining else None)
 
-    def with_claims(self, app: ASGIApp) -> ASGIApp:
-        """A middleware, since a claim lasts until the last byte of a stream."""
+    def in_turn(self, app: ASGIApp, refuse: Refuse) -> ASGIApp:
+        """A middleware that gives each POST its claim, which lasts until the last byte is sent.
 
-        async def claiming(scope: Scope, receive: Receive, send: Send) -> None:
-            self.open_requests += 1
-            try:
-                with contextlib.closing(Claim(self.budget)) as claim:
-                    scope["claim"] = claim
-                    await app(scope, receive, send)
-            finally:
-                self.open_requests -= 1
+        One begins in each turn of the event loop, so that a crowd holds up no probe and no stream.
+        """
+        beginning, refusing = asyncio.Lock(), asyncio.Semaphore(REFUSALS_PER_TURN)
 
-        return claiming
+        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope.get("method") != "POST":
+                await app(scope, receive, send)
+            elif self.budget.places + self._arriving >= self.budget.most_places:
+                await _take_turn(refusing)
+                await refuse(scope, overloaded("requests"))(scope, receive, send)
+            else:
+                self.open_requests += 1
+                self._arriving += 1
+                await _take_turn(beginning)
+                self._arriving -= 1
+                try:
+                    with contextlib.closing(Claim(self.budget)) as scope["claim"]:
+                        await app(scope, receive, send)
+                finally:
+                    self.open_requests -= 1
+
+        return serve
 
     @contextlib.asynccontextmanager
     async def entered(self) -> AsyncIterator[None]:
@@ -68,3 +82,8 @@ class Door:
         self._engine.stop(SHUTTING_DOWN)
         while self._interruptions:
             self._interruptions.pop().reschedule(0)
+
+
+async def _take_turn(turns: asyncio.Lock | asyncio.Semaphore) -> None:
+    async with turns:
+        await asyncio.sleep(0)

@@ -9,10 +9,12 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import uvicorn
 
+from vlm_server.api.http.connection import accept
 from vlm_server.api.http.door import SHUTTING_DOWN, Door
 
 DRAINED, FAILED, INTERRUPTED = 0, 1, 130
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 
 class Server(uvicorn.Server):
     def capture_signals(self) -> Any:
-        """uvicorn would close the port at once, and sse-starlette would cut every stream."""
+        """uvicorn would not drain as we do, and would end by raising the signal again."""
         return contextlib.nullcontext()
 
 
@@ -41,7 +43,10 @@ async def serve_to_the_end(
     server, signals = Server(config), set[int]()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, signals.add, number)
-    serving = asyncio.create_task(server.serve([listener]))
+    serving = asyncio.create_task(server.serve(sockets=[]))
+    protocol: Any = config.http_protocol_class
+    connection = partial(protocol, config=config, server_state=server.server_state, app_state={})
+    accepting = asyncio.create_task(accept(listener, connection, config.ssl))
 
     async def wait(is_over: Callable[[], object], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -60,6 +65,7 @@ async def serve_to_the_end(
     door.fail_open_requests()
     if failure:
         await wait(lambda: signals, FAILING_SECONDS)
+    accepting.cancel()
     server.should_exit = True
     if not failure:
         await wait(serving.done, min(FLUSH_SECONDS, grace_ends - time.monotonic()))

@@ -9,8 +9,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import Protocol
 
 from fastapi import Response
-from fastapi.responses import JSONResponse
-from sse_starlette import EventSourceResponse
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 from vlm_server.api.http.door import Door
 from vlm_server.api.http.errors import error_body
@@ -22,7 +22,8 @@ from vlm_server.prompt.claim import Claim
 from vlm_server.types.errors import EngineError, RequestError
 
 ENTRY_BYTES = 512  # a token or a logprob, while it waits for the rest of its reply
-TURN_SECONDS = 0.002
+TURN_SECONDS = 0.001
+UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,18 @@ class Reply(Protocol):
     async def whole(self, pieces: AsyncIterator[Piece]) -> Json: ...
 
     def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json]: ...
+
+
+class EventStream(StreamingResponse):
+    """It sends no pings, which load testers take for broken chunks."""
+
+    def __init__(self, events: AsyncGenerator[str], headers: dict[str, str]) -> None:
+        super().__init__(events, 200, headers | UNBUFFERED, "text/event-stream")
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._events):  # or the work would stop only when collected
+            await super().__call__(scope, receive, send)
 
 
 class Service:
@@ -61,8 +74,7 @@ class Service:
         pieces = self._pieces(accepted, reply.id, arrived, None if stream else claim)
         headers = {"X-Request-Id": reply.id}
         if stream:
-            # Load testers split on bare newlines, and take a ping for a broken chunk.
-            return EventSourceResponse(_stream(reply, pieces), headers=headers, sep="\n", ping=0)
+            return EventStream(_stream(reply, pieces), headers)
         async with contextlib.aclosing(pieces):
             return JSONResponse(await reply.whole(pieces), headers=headers)
 
@@ -83,13 +95,13 @@ class Service:
                         turn_ends = time.monotonic() + TURN_SECONDS
 
 
-async def _stream(reply: Reply, pieces: AsyncGenerator[Piece]) -> AsyncGenerator[Json]:
+async def _stream(reply: Reply, pieces: AsyncGenerator[Piece]) -> AsyncGenerator[str]:
     """An event with a type is named by it, as in /v1/responses. Other streams end in [DONE]."""
     event: Json = {}
     try:
         async with contextlib.aclosing(pieces):
             async for event in reply.events(pieces):
-                yield {"event": event.get("type"), "data": json.dumps(event)}
+                yield _framed(event)
     except Exception as error:
         if not isinstance(error, EngineError | RequestError):
             log.exception("%s failed", reply.id)
@@ -99,6 +111,11 @@ async def _stream(reply: Reply, pieces: AsyncGenerator[Piece]) -> AsyncGenerator
                 "type": "error",
                 "sequence_number": event["sequence_number"] + 1,
             }
-        yield {"event": failure.get("type"), "data": json.dumps(failure)}
+        yield _framed(failure)
     if "type" not in event:
-        yield {"data": "[DONE]"}
+        yield "data: [DONE]\n\n"
+
+
+def _framed(event: Json) -> str:
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"

@@ -29,12 +29,12 @@ class Claim:
     def check_room(self, size: int) -> None:
         """Takes nothing. It lets a request be refused before its body is read."""
         self._check_bytes(size, self._budget.most_bytes)
-        self._check_places()
 
     def seat(self, places: int) -> None:
         """One free place is enough, or requests that need several would starve."""
         with self._budget.lock:
-            self._check_places()
+            if self._budget.places >= self._budget.most_places:
+                raise overloaded("requests")
             self._places += places
             self._budget.places += places
 
@@ -57,17 +57,13 @@ class Claim:
             self._places = self._bytes = 0
             self._closed = True
 
-    def _check_places(self) -> None:
-        if self._budget.places >= self._budget.most_places:
-            raise _overloaded("requests")
-
     def _check_bytes(self, size: int, most_together: float) -> None:
         if self._bytes + size > (most := self._budget.most_bytes):
             cause = f"the request needs more than the {most:,} bytes of --max-queued-bytes"
             raise RequestError(cause, code="request_too_large")
         if self._budget.bytes + size > most_together:
-            raise _overloaded("bytes")
+            raise overloaded("bytes")
 
 
-def _overloaded(what: str) -> RequestError:
+def overloaded(what: str) -> RequestError:
     return RequestError(f"the server holds as many {what} as it may; try again", code="overloaded")

@@ -2,8 +2,8 @@
 
 import contextlib
 import json
+import select
 import socket
-import time
 
 import pytest
 
@@ -101,22 +101,19 @@ def test_a_reader_that_never_returns_is_dropped(tight):
 
 
 def test_senders_that_stall_are_dropped_and_take_no_place(tight):
-    beginnings = [b"", b"POST /tokenize HT", *[head("/tokenize", 999) + b"{"] * 5]
+    beginnings = [b"", b"POST /tokenize HT", *[head("/tokenize", 999) + b"{"] * 4]
     with contextlib.ExitStack() as stack:
         links = [
             stack.enter_context(socket.create_connection(tight.address, SOON)) for _ in beginnings
         ]
         for link, beginning in zip(links, beginnings, strict=True):
             link.sendall(beginning)
+        wait_for(lambda: tight.metric("vlm_server:queued_bytes") == 4 * 65)
         assert tight.text(TEXT)
-        for _ in range(40):  # a trickle earns no time
-            with contextlib.suppress(ConnectionError):
-                links[-1].send(b" ")
-            if not tight.metric("vlm_server:queued_bytes") or "status=408" in tight.log:
-                break
-            time.sleep(0.2)
+        # A trickle earns no time.
+        wait_for(lambda: select.select(links[-1:], [], [], 0)[0] or not links[-1].send(b" "), SOON)
         assert [link.recv(1) for link in links[:2]] == [b""] * 2
-        assert [response(link)[0] for link in links[2:]] == [408] * 5
+        assert [response(link)[0] for link in links[2:]] == [408] * 4
 
 
 def test_endless_headers_are_cut_off(tight):

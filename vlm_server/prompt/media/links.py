@@ -21,6 +21,7 @@ SECONDS = 30
 MAX_REDIRECTS = 10
 AT_ONCE = 16
 REDIRECTS = (301, 302, 303, 307, 308)
+HEADERS = {"User-Agent": f"vlm-server/{version('vlm-server')}"}
 UNESCAPED = "%/?:@!$&'()*+,;=[]"
 
 
@@ -87,7 +88,7 @@ class Download:
 
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(socket_factory=checked_socket),
-            headers={"User-Agent": f"vlm-server/{version('vlm-server')}"},
+            headers=HEADERS,
         )
 
     async def _read(self, reply: aiohttp.ClientResponse) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import importlib
 import re
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
@@ -23,9 +24,11 @@ async def load(attachments: list[Attachment], settings: Settings, claim: Claim) 
     links = {each.source: each.param for each in loaded[::-1] if isinstance(each.source, str)}
     if not links:
         return loaded
-    from vlm_server.prompt.media.links import Download  # slow, and many servers never need it
-
-    fetched = await Download(settings.allowed_media_domains, MAX_BYTES, claim).fetch_all(links)
+    # The import is slow, and many servers never need it.
+    module = await asyncio.to_thread(importlib.import_module, f"{__package__}.links")
+    fetched = await module.Download(settings.allowed_media_domains, MAX_BYTES, claim).fetch_all(
+        links
+    )
     return [
         each._replace(source=fetched[each.source]) if isinstance(each.source, str) else each
         for each in loaded

@@ -1,0 +1,42 @@
+"""Times /health from a process of its own, which the load's event loop cannot hold up."""
+
+import contextlib
+import http.client
+import multiprocessing
+import time
+
+
+@contextlib.contextmanager
+def probing(address):
+    """Gives a list, which holds each probe's status and seconds once the block has ended."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.Process(target=_probe, args=(address, theirs), daemon=True)
+    process.start()
+    probes = []
+    try:
+        yield probes
+        ours.send("stop")
+        probes += ours.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+def summary(probes):
+    times = sorted(1000 * seconds for _, seconds in probes)
+    median, high = times[len(times) // 2], times[len(times) * 99 // 100]
+    return (
+        f"{len(times)} probes: median {median:.0f} ms, 99% {high:.0f} ms, most {times[-1]:.0f} ms"
+    )
+
+
+def _probe(address, pipe):
+    probes = []
+    while not pipe.poll(0.02):
+        began, status = time.monotonic(), None
+        link = http.client.HTTPConnection(*address, timeout=30)  # a new one, as a probe's is
+        with contextlib.closing(link), contextlib.suppress(OSError):
+            link.request("GET", "/health")
+            status = link.getresponse().status
+        probes.append((status, time.monotonic() - began))
+    pipe.send(probes)
