@@ -16,6 +16,7 @@ import uvicorn
 
 from vlm_server.api.http.connection import accept
 from vlm_server.api.http.door import SHUTTING_DOWN, Door
+from vlm_server.api.http.tidying import keep_tidy
 
 DRAINED, FAILED, INTERRUPTED = 0, 1, 130
 FAILING_SECONDS = 3  # for which probes see a 503, and not a closed port
@@ -47,6 +48,7 @@ async def serve_to_the_end(
     protocol: Any = config.http_protocol_class
     connection = partial(protocol, config=config, server_state=server.server_state, app_state={})
     accepting = asyncio.create_task(accept(listener, connection, config.ssl))
+    tidying = asyncio.create_task(keep_tidy(door))
 
     async def wait(is_over: Callable[[], object], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -66,6 +68,7 @@ async def serve_to_the_end(
     if failure:
         await wait(lambda: signals, FAILING_SECONDS)
     accepting.cancel()
+    tidying.cancel()
     server.should_exit = True
     if not failure:
         await wait(serving.done, min(FLUSH_SECONDS, grace_ends - time.monotonic()))

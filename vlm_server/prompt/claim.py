@@ -15,6 +15,7 @@ class Budget:
     most_bytes: float = math.inf
     places: int = 0
     bytes: int = 0
+    released: int = 0  # bytes, since the start
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -54,6 +55,7 @@ class Claim:
         with self._budget.lock:
             self._budget.places -= self._places
             self._budget.bytes -= self._bytes
+            self._budget.released += self._bytes
             self._places = self._bytes = 0
             self._closed = True
 

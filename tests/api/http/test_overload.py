@@ -56,6 +56,14 @@ def test_what_could_never_fit_is_not_told_to_retry(tight, fields):
     assert error_of(tight.begin(**fields)) == (413, None, "request_too_large")
 
 
+def test_the_memory_of_refused_requests_comes_back(server):
+    body = json.dumps({"messages": [user(bytes(30 << 20))]}).encode()
+    before = server.process.memory_info().rss
+    for _ in range(2):
+        assert b"not an image" in server.raw("/v1/chat/completions", body)[1]
+    wait_for(lambda: server.process.memory_info().rss < before + (20 << 20), 15)
+
+
 def test_a_body_of_countless_values_is_not_parsed(server):
     status, reply = server.raw("/tokenize", b'{"padding": [%b0]}' % (b"{}," * 1_000_001))
     assert (status, b"commas" in reply) == (413, True)

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import importlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
@@ -13,6 +14,7 @@ from vlm_server.prompt.messages import Attachment
 from vlm_server.settings.settings import Settings
 
 MAX_BYTES = 256 << 20  # for a request's links together, and likewise its local files
+SLICE_BYTES = 1 << 20
 SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
 USUAL_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
@@ -77,11 +79,20 @@ def inline_bytes(url: str, scheme: str | None) -> bytes:
 
 def _from_base64(text: bytes, otherwise: str) -> bytes:
     """Either alphabet, padded or not, in lines or not."""
-    text = text.translate(USUAL_ALPHABET, delete=b" \t\r\n\f").rstrip(b"=")
+    text = b"".join(some.translate(USUAL_ALPHABET, b" \t\r\n\f") for some in _slices(text))
+    text = text.rstrip(b"=")
     try:
-        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+        if b"=" in text:
+            raise ValueError
+        padded = (some + b"=" * (-len(some) % 4) for some in _slices(text))
+        return b"".join(base64.b64decode(some, validate=True) for some in padded)
     except ValueError:
         raise MediaError(otherwise) from None
+
+
+def _slices(text: bytes) -> Iterator[bytes]:
+    """Between them, the event loop can have the GIL."""
+    return (text[first : first + SLICE_BYTES] for first in range(0, len(text), SLICE_BYTES))
 
 
 def _read_file(url: str, folder: Path | None, room: int) -> bytes:
