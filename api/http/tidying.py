@@ -1,19 +1,17 @@
 """Gives back the memory of requests that have ended."""
 
 import asyncio
-import ctypes
 import gc
 
 from vlm_server.api.http.door import Door
+from vlm_server.engine.heap import trim_heap
 
 LOOK_SECONDS = 0.5
 MUCH_BYTES = 256 << 20
 
 
 async def keep_tidy(door: Door) -> None:
-    """A refusal's traceback holds its body in a cycle, and Python collects by count, not by size.
-    glibc, for its part, keeps whatever a burst has left between its blocks."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+    """A refusal's traceback holds its body in a cycle, and Python collects by count, not size."""
     tidied = seen = 0
     while True:
         await asyncio.sleep(LOOK_SECONDS)
@@ -21,5 +19,5 @@ async def keep_tidy(door: Door) -> None:
         seen = door.budget.released
         if seen - tidied > (0 if is_idle else MUCH_BYTES):
             gc.collect()
-            trim(0)
+            trim_heap()
             tidied = seen

@@ -55,6 +55,7 @@ class Soak:
 
     async def _soak(self, server, seconds):
         levels = []
+        await self._start_workers(server)
         with probe.probing(server.address) as probes:
             for phase, share in ("warm-up", WARM_UP), ("end", 1 - WARM_UP):
                 await self._press(server, phase, time.monotonic() + share * seconds)
@@ -80,6 +81,14 @@ class Soak:
         self.expect(not server.total("vlm_server:error_responses_total", status="500"), "a 500")
         noise = [line for line in server.log.splitlines() if " INFO " not in line]
         self.expect(not noise, "the log has:\n" + "\n".join(noise[:40]))
+
+    async def _start_workers(self, server):
+        """A second worker of a kind starts only when two are needed at once, which may be late."""
+        cases = [traffic.make(seed, self.origin) for seed in range(POPULAR_SEEDS)]
+        async with _session(server) as session:
+            for kind in "pdf", "grammar":
+                case = next(case for case in cases if case.kind == kind)
+                await asyncio.gather(*(_ask(session, case) for _ in range(BATCH)))
 
     async def _press(self, server, phase, until):
         async def user(dice):

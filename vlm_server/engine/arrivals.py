@@ -9,10 +9,12 @@ from functools import partial
 
 from vlm_server.engine import wire
 from vlm_server.engine.guide import Grammars
+from vlm_server.engine.heap import trim_heap
 from vlm_server.engine.scheduler import Scheduler
 from vlm_server.types.request import Cancel, Pause, Pixels, Request, Resume
 
 COMPILERS = 2
+IDLE_SECONDS = 1
 STACK_BYTES = 16 << 20  # llguidance recurses, and a grammar was tried on a quarter of this
 
 
@@ -28,8 +30,15 @@ class Arrivals:
     def apply(self, wait: bool) -> None:
         """Only here is the scheduler touched."""
         while wait or not self._changes.empty():
-            self._changes.get()()
+            self._next_change()()
             wait = False
+
+    def _next_change(self) -> Callable[[], None]:
+        try:
+            return self._changes.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            trim_heap()
+        return self._changes.get()
 
     def _read(self) -> None:
         try:
