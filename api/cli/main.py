@@ -19,11 +19,13 @@ COMMANDS_BY_GROUP = {
     "prepare and measure": {
         "plan": "Show the ranks, memory and graphs that serving would use.",
         "compile": "Compile every graph into the cache that Trainium starts from.",
+        "verify": "Check a model against transformers, and name what diverges.",
         "bench": "Measure a model, or any OpenAI-compatible server.",
     },
 }
 COMMANDS = {name: about for group in COMMANDS_BY_GROUP.values() for name, about in group.items()}
-WITH_OWN_FLAGS = ("chat", "batch", "plan", "bench")  # the others' modules are slow to import
+# The others' modules are slow to import.
+WITH_OWN_FLAGS = ("chat", "batch", "plan", "verify", "bench")
 WITHOUT_POSITIONAL_MODEL = ("chat", "batch")
 WITH_BRIEF_HELP = ("chat", "batch", "bench")
 EXAMPLES = """examples:

@@ -1,0 +1,72 @@
+"""vlm-server verify"""
+
+import argparse
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from vlm_server.settings.settings import Settings
+from vlm_server.tools.verify.report import Check, Report
+from vlm_server.types.errors import StartError
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add, about = parser.add_argument, "Also check on these pictures, at full detail."
+    add("--image", type=Path, nargs="+", action="extend", default=[], metavar="FILE", help=about)
+    about = "Check the architecture, shrunk, from its config files alone."
+    add("--random-weights", action="store_true", help=about)
+    add("--json", action="store_true", help="Print JSON, with every component.")
+
+
+def run(settings: Settings, arguments: argparse.Namespace) -> None:
+    from vlm_server.api.http.app import create_app
+    from vlm_server.tools.verify.run import verify  # imports torch and transformers
+
+    logging.getLogger("vlm_server.api").setLevel(logging.WARNING)  # no line for each request
+    report = verify(settings, create_app, arguments.image, arguments.random_weights)
+    print(json.dumps(report.json(), indent=2) if arguments.json else "\n".join(_lines(report)))
+    if failed := [check for check in report.checks if not check.passed]:
+        if place := report.first_divergence:
+            raise StartError(f"verify failed; the first component to diverge is: {place}")
+        raise StartError(f"verify failed at {failed[0].step}: {failed[0].name}")
+
+
+def _lines(report: Report) -> Iterator[str]:
+    facts = ["shrunk, with random weights"] * report.random_weights
+    facts += (f"{key.replace('_', ' ')} {value}" for key, value in report.setup.items() if value)
+    yield ", ".join([report.model, *facts]) + "\n"
+    rows = [["step", "check", "", "error", "tolerance", report.yardstick or "", "ratio", ""]]
+    for check in _condensed(report.checks):
+        figures = check.error, check.tolerance, check.yardstick_error
+        rows.append(
+            [
+                check.step,
+                check.name,
+                "ok" if check.passed else "FAILED",
+                *("" if figure is None else f"{figure:.2g}" for figure in figures),
+                "" if check.ratio is None else f"{check.ratio:.2f} of {check.most_ratio:g}",
+                check.note,
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    if report.passed:
+        yield f"\nAll {len(report.checks)} checks passed."
+
+
+def _condensed(checks: list[Check]) -> Iterator[Check]:
+    """Of a group of components, the first that fails, or else the worst."""
+    groups: dict[object, list[Check]] = {}
+    for check in checks:
+        groups.setdefault(check.group or check, []).append(check)
+    for group in groups.values():
+        if len(group) == 1:
+            yield group[0]
+        elif failed := [check for check in group if not check.passed]:
+            note = f"the first of {len(failed)} to fail, among {len(group)}"
+            yield replace(failed[0], note=failed[0].note or note)
+        else:
+            worst = max(group, key=lambda check: check.ratio or check.error or 0)
+            yield replace(worst, name=worst.group, note=f"the worst of {len(group)}: {worst.name}")

@@ -1,0 +1,1 @@
+"""Checks that a model is served rightly, and says where it is not."""

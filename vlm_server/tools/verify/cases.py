@@ -1,0 +1,81 @@
+"""The prompts that a model is checked on."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from vlm_server.prompt.media.failures import refusing
+from vlm_server.prompt.media.images import Picture
+from vlm_server.prompt.messages import Chat, Message
+from vlm_server.settings.settings import ProcessorOptions
+from vlm_server.types.errors import RequestError, StartError
+
+QUESTION = "Où est la gare? Answer in English, and explain how to get there from platform 12."
+PASSAGE = (
+    "The ferry left the harbour at 6:40, an hour late, with three lorries and a wedding party on "
+    "board. Fog hid the island until noon. Then the wind turned north, and the captain chose the "
+    "longer way past the lighthouse. Continue this story."
+)
+
+
+class Case(NamedTuple):
+    name: str
+    text: str
+    files: tuple[bytes, ...] = ()
+    options: ProcessorOptions = ProcessorOptions()
+
+    def messages(self) -> list[Message]:
+        urls = (f"data:image/*;base64,{base64.b64encode(file).decode()}" for file in self.files)
+        parts: list[Any] = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        return [{"role": "user", "content": [*parts, {"type": "text", "text": self.text}]}]
+
+    def chat(self, salt: str | None = None) -> Chat:
+        return Chat(self.messages(), media_options=self.options, cache_salt=salt)
+
+    def pictures(self) -> list[Image.Image]:
+        return [Picture(file).pixels() for file in self.files]
+
+
+def own_cases(most_pictures: int) -> list[Case]:
+    """Tiles are left to `layout_cases`: a dozen of them would take a laptop minutes."""
+    cases = [Case("a question", QUESTION), Case("a passage", PASSAGE)]
+    if files := (_sign(413, 237, "HARBOUR"), _sign(190, 335, "EXIT"))[:most_pictures]:
+        whole = ProcessorOptions(do_image_splitting=False)
+        cases.append(Case("signs", "Describe what you see in detail.", files, whole))
+    return cases
+
+
+def layout_cases() -> list[Case]:
+    """Only their token ids and pixels are compared, which needs no model to run."""
+    sizes = (1023, 611), (45, 70), (97, 900)
+    return [Case(f"a {w}x{h} picture", "What is this?", (_sign(w, h, "OPEN"),)) for w, h in sizes]
+
+
+def users_case(path: Path) -> Case:
+    try:
+        case = Case(str(path), "Describe this picture.", (path.expanduser().read_bytes(),))
+        with refusing(str(path), "the image"):
+            case.pictures()
+    except OSError as error:
+        raise StartError(f"cannot read {path}: {error.strerror}") from None
+    except RequestError as error:
+        raise StartError(str(error)) from None
+    return case
+
+
+def _sign(width: int, height: int, word: str) -> bytes:
+    """No two corners are alike, and its edges and grain tell one resize filter from another."""
+    dice = np.random.default_rng([width, height])
+    blots = Image.fromarray(dice.integers(90, 256, (3, 4, 3), np.uint8)).resize((width, height))
+    grain = dice.integers(-12, 12, (height, width, 3))
+    image = Image.fromarray((np.asarray(blots) + grain).clip(0, 255).astype(np.uint8))
+    pen, unit = ImageDraw.Draw(image), min(width, height) // 8
+    pen.ellipse((unit, unit, 3 * unit, 3 * unit), "red")
+    pen.rectangle((width - 3 * unit, height - 2 * unit, width - unit, height - unit), "navy")
+    pen.text((width / 2, height / 2), word, "black", anchor="mm", font_size=1.5 * unit)
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()

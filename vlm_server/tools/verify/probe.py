@@ -1,0 +1,123 @@
+"""Feeds scripts through the real scheduler and runner on one rank, and names what it sees."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import cast
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from vlm_server.engine.core import Engine
+from vlm_server.families.deployment import Deployment
+from vlm_server.kernels.backend import Backend
+from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.runner import loading
+from vlm_server.runner.rank import Rank
+from vlm_server.runner.runner import Runner
+from vlm_server.tools.verify import trace
+from vlm_server.tools.verify.taps import Run, Tapped
+from vlm_server.tools.verify.trace import Place, Probed, Script, Trace, kept_rows
+from vlm_server.types.request import Prompt, Request, Sampled
+from vlm_server.types.sampling import SamplingParams
+from vlm_server.types.step import Collect, StepPlan, View
+
+Seen = Iterator[tuple[Place, Tensor]]
+
+
+@torch.inference_mode()
+def probe(deployment: Deployment, index: int, meeting_file: str, scripts: list[Script]) -> Probed:
+    """Every rank takes the same steps by itself. Only rank 0 sees everything."""
+
+    def tapped(deployment: Deployment, rank: Rank, *backends: Backend) -> Runner:
+        return Runner(deployment, rank, *(cast(Backend, Tapped(ops)) for ops in backends))
+
+    with patch.object(loading, "Runner", tapped):  # the device is set up just as for serving
+        runner = loading.load(deployment, index, meeting_file)
+    text, vision = cast(tuple[Tapped, Tapped], runner.backends)
+    traces = []
+    for script in scripts:
+        seen = list(_encode(runner, vision, script.prompt))
+        if deployment.mesh.has_decoder(index):
+            seen += _answer(runner, text, deployment, script)
+        logits = [x for run in text.runs for kind, x in run.taps if kind == "logits"]
+        if not index:
+            traces.append(Trace(_joined(seen), torch.cat(logits).numpy()))
+        text.runs.clear()
+        runner.features.clear()
+    native = isinstance(text.ops, CpuBackend) and isinstance(vision.ops, CpuBackend)
+    return Probed(traces, text.ops.name, native, _rounds_products(vision.ops, deployment))
+
+
+def _encode(runner: Runner, vision: Tapped, prompt: Prompt) -> Seen:
+    """A view at a time, so that each goes to rank 0's encoder."""
+    for span in prompt.spans:
+        view = View(span.digest, span.grid, prompt.patches[span.digest])
+        runner.launch(StepPlan(encode=[view], encode_until=1))()
+        kept = kept_rows(span.grid.patches)
+        yield from ((place, x[kept]) for place, x in _in_tower(vision.runs))
+        vision.runs.clear()
+        if span.digest in runner.features:
+            features = runner.features[span.digest].cpu().float()
+            yield from ((trace.merger(index), x) for index, x in enumerate(features))
+
+
+def _answer(runner: Runner, text: Tapped, deployment: Deployment, script: Script) -> Seen:
+    answer, positions = iter(script.answer), list[Tensor]()
+
+    def launch(plan: StepPlan) -> Collect:
+        runner.launch(StepPlan(chunks=plan.chunks))()
+        positions.extend(torch.tensor(chunk.positions) for chunk in plan.chunks)
+        return lambda: [[Sampled(next(answer)) for _ in chunk.draws] for chunk in plan.chunks]
+
+    engine = Engine(replace(deployment.limits, runs_ahead=False, guesses=0), launch)
+    greedy = SamplingParams(temperature=0)
+    engine.scheduler.add(Request(0, script.prompt, greedy, len(script.answer), frozenset()))
+    while engine.scheduler.has_work:
+        engine.step()
+    yield trace.POSITIONS, torch.cat(positions)
+    for run in text.runs:
+        if run.function == "forward":
+            yield from _in_decoder(run)
+
+
+def _in_tower(runs: list[Run]) -> Seen:
+    for run in (run for run in runs if run.function == "embed"):
+        places = {"result": trace.PATCH_EMBEDDING, "angles": trace.VISION_ANGLES}
+        yield from ((places[kind], x) for kind, x in run.taps if kind in places)
+    for index, run in enumerate(run for run in runs if run.function == "block"):
+        yield trace.block(index, "attention"), next(x for kind, x in run.taps if kind == "sum")
+        yield trace.block(index, "MLP"), dict(run.taps)["result"]
+
+
+def _in_decoder(run: Run) -> Seen:
+    """A layer begins at an input. Its first sum ends its attention, and its last one its MLP."""
+    index, sums = -1, list[Tensor]()
+    for kind, x in run.taps:
+        if kind == "angles":
+            yield trace.ANGLES, x
+        elif kind == "sum":
+            sums.append(x)
+        else:
+            if index < 0:
+                yield trace.EMBEDDINGS, x
+            else:
+                yield trace.layer(index, "attention"), sums[0]
+                yield trace.layer(index, "MLP"), sums[-1]
+                yield trace.layer(index, "deepstack addition"), x
+            index, sums = index + 1, []
+
+
+def _joined(seen: list[tuple[Place, Tensor]]) -> dict[Place, trace.Array]:
+    pieces = defaultdict(list)
+    for place, x in seen:
+        pieces[place].append(x)
+    whole = ((place, torch.cat(own).numpy()) for place, own in pieces.items())
+    return {place: x if place == trace.POSITIONS else x[kept_rows(len(x))] for place, x in whole}
+
+
+def _rounds_products(ops: Backend, deployment: Deployment) -> bool:
+    if not deployment.quantization:
+        return False
+    return ops.pack_linear(torch.ones(32, 32), None, rounding="both").scales is not None

@@ -1,0 +1,123 @@
+"""Asks the running model the same things in several ways."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from starlette.types import ASGIApp, Message
+
+from vlm_server.llm.pipeline import Pipeline
+from vlm_server.prompt.pixels import PixelReader
+from vlm_server.tools.verify.cases import Case
+from vlm_server.tools.verify.trace import Array
+from vlm_server.types.errors import EngineError, RequestError, StartError
+from vlm_server.types.request import Prompt
+from vlm_server.types.sampling import SamplingParams
+
+ANSWER_TOKENS = 32
+LIKELIEST = 20
+GREEDY: dict[str, Any] = {"temperature": 0, "max_tokens": ANSWER_TOKENS, "ignore_eos": True}
+
+
+class Reply(NamedTuple):
+    text: str
+    tokens: list[list[bytes]]  # for each step the drawn one, and then the likeliest
+    logprobs: Array  # likewise
+    cached_tokens: int
+    ids: Array | None = None  # likewise; a stream does not give them
+
+
+async def prompt_of(pipeline: Pipeline, case: Case, runs: bool = True) -> Prompt:
+    """With all of its pixels, which the pipeline's own reader may leave out."""
+    model = pipeline.deployment.architecture
+    try:
+        draft = await pipeline.prompts.from_chat(case.chat())
+        if runs:
+            pipeline.prompts.check_fits(draft, "messages")
+        prompt = await draft.finish(
+            model, PixelReader(model.vision.patch_size if model.vision else 0)
+        )
+    except RequestError as error:
+        raise StartError(f"the prompt with {case.name} is refused: {error}") from None
+    return replace(prompt, other_patches=dict)
+
+
+async def alone(pipeline: Pipeline, cases: list[Case]) -> list[Reply]:
+    return await _in_turn(cases, partial(_whole, pipeline, "single"))
+
+
+async def other_ways(
+    pipeline: Pipeline, app: ASGIApp, cases: list[Case]
+) -> dict[tuple[str, bool], list[Reply]]:
+    """By the way, and whether it should find its prompt cached. A new salt hides the caches."""
+    ways: dict[str, Callable[[], Awaitable[list[Reply]]]] = {
+        "single": partial(alone, pipeline, cases),
+        "batched": lambda: asyncio.gather(*map(partial(_whole, pipeline, "batched"), cases)),
+        "streamed": partial(_in_turn, cases, partial(_streamed, app, "streamed")),
+    }
+    rounds = (False, True) if pipeline.deployment.limits.prefix_caching else (False,)
+    wanted = [(way, cached) for way in ways for cached in rounds][1:]  # the first is `alone`'s
+    return {(way, cached): await ways[way]() for way, cached in wanted}
+
+
+async def _in_turn(cases: list[Case], ask: Callable[[Case], Awaitable[Reply]]) -> list[Reply]:
+    return [await ask(case) for case in cases]
+
+
+async def _whole(pipeline: Pipeline, salt: str, case: Case) -> Reply:
+    sampling = SamplingParams(**GREEDY, logprobs=LIKELIEST)
+    job = await pipeline.chat_job(case.chat(f"{salt} {case.name}"), sampling)
+    pieces = [piece async for piece in pipeline.generate(job)]
+    return Reply(
+        "".join(delta.text for piece in pieces for delta in piece.deltas),
+        [[entry.token for entry in piece.logprobs] for piece in pieces],
+        np.array([[entry.value for entry in piece.logprobs] for piece in pieces]),
+        pieces[0].usage.cached_tokens,
+        np.array([[entry.token_id for entry in piece.logprobs] for piece in pieces]),
+    )
+
+
+async def _streamed(app: ASGIApp, salt: str, case: Case) -> Reply:
+    body = GREEDY | {
+        "messages": case.messages(),
+        "mm_processor_kwargs": case.options.model_dump(exclude_none=True),
+        "cache_salt": f"{salt} {case.name}"[:1024],
+        "repetition_penalty": 1,  # in place of the checkpoint's own
+        "logprobs": True,
+        "top_logprobs": LIKELIEST,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    sent = await _post(app, "/v1/chat/completions", json.dumps(body).encode())
+    events = [json.loads(line[6:]) for line in sent.splitlines() if line.startswith(b"data: {")]
+    if not events or "usage" not in events[-1]:
+        raise EngineError(f"a stream failed: {sent[-300:].decode(errors='replace').strip()}")
+    choices = [choice for event in events for choice in event["choices"]]
+    scored = (
+        row for choice in choices if choice["logprobs"] for row in choice["logprobs"]["content"]
+    )
+    rows = [[row, *row["top_logprobs"]] for row in scored]
+    return Reply(
+        "".join(c["delta"].get("reasoning") or c["delta"].get("content", "") for c in choices),
+        [[bytes(entry["bytes"]) for entry in row] for row in rows],
+        np.array([[entry["logprob"] for entry in row] for row in rows]),
+        events[-1]["usage"]["prompt_tokens_details"]["cached_tokens"],
+    )
+
+
+async def _post(app: ASGIApp, path: str, body: bytes) -> bytes:
+    """Straight into the application, so that no port is opened."""
+    inbox, sent = asyncio.Queue[Message](), bytearray()
+    inbox.put_nowait({"type": "http.request", "body": body})
+
+    async def send(message: Message) -> None:
+        sent.extend(message.get("body", b""))
+
+    headers = [(b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
+    await app(scope | {"headers": headers}, inbox.get, send)
+    return bytes(sent)

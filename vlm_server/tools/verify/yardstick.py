@@ -1,0 +1,95 @@
+"""transformers in bfloat16, rounded where the settings round: what that precision alone costs.
+
+It shares no rounding code with the kernels, so that a fault in theirs does not excuse itself.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from vlm_server.families.deployment import Deployment
+from vlm_server.kernels.quantization import GROUP
+from vlm_server.tools.verify import reference
+from vlm_server.tools.verify.inputs import Inputs
+from vlm_server.tools.verify.trace import Trace
+
+
+def precision(deployment: Deployment) -> str | None:
+    """None if the settings round nothing."""
+    towers = deployment.towers if deployment.architecture.vision else [deployment.text]
+    narrow = any("bfloat16" in (tower.dtype, tower.reduce_dtype) for tower in towers)
+    further = ["int8"] * bool(deployment.quantization) + ["fp8"] * _caches_bytes(deployment)
+    return "+".join(["bfloat16", *further]) if narrow or further else None
+
+
+def run(
+    deployment: Deployment, rounds_vision: bool, scripts: list[tuple[Inputs, list[int]]]
+) -> list[Trace]:
+    model, architecture = reference.load_model(deployment, torch.bfloat16), deployment.architecture
+    decoder = model.get_submodule(architecture.decoder.prefix)
+    if deployment.quantization:
+        # A tied head is the embedding table, and comes once. A router is too small to round.
+        for name, weight in nn.ModuleList([decoder, model.lm_head]).named_parameters():
+            if weight.dim() > 1 and not name.endswith(".gate.weight"):
+                weight.data = _through_int8(weight.data, GROUP)
+    if rounds_vision and architecture.vision:
+        for layer in reference.blocks_of(model, architecture.vision).modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight.data = _spread_through_int8(layer.weight.data)
+                layer.register_forward_pre_hook(lambda _, given: _spread_through_int8(given[0]))
+    with Arithmetic() as arithmetic:
+        if _caches_bytes(deployment):
+            decoder.register_forward_pre_hook(lambda *_: arithmetic.round_cache(True))
+            decoder.register_forward_hook(lambda *_: arithmetic.round_cache(False))
+        return [reference.run(model, deployment, *script) for script in scripts]
+
+
+class Arithmetic(TorchFunctionMode):
+    """Multiplies bfloat16 as hardware does, summing in float32. Many CPUs take 4 times as long
+    when they are left to it."""
+
+    _rounds_cache = False
+
+    def round_cache(self, rounds: bool) -> None:
+        self._rounds_cache = rounds
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and not kwargs:
+            return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
+        if func is F.scaled_dot_product_attention and self._rounds_cache:
+            args = args[0], *map(_through_fp8, args[1:3]), *args[3:]
+        return func(*args, **kwargs or {})
+
+
+def _caches_bytes(deployment: Deployment) -> bool:
+    return deployment.kv_dtype.startswith("float8")
+
+
+def _through_fp8(x: Tensor) -> Tensor:
+    most = torch.finfo(torch.float8_e4m3fn).max
+    return x.clamp(-most, most).to(torch.float8_e4m3fn).to(x.dtype)
+
+
+def _through_int8(x: Tensor, group: int) -> Tensor:
+    groups = _in_groups(x, group)
+    step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((groups / step).round() * step).flatten(-2)[..., : x.shape[-1]].to(x.dtype)
+
+
+def _spread_through_int8(x: Tensor) -> Tensor:
+    """One scale for a row, after a Hadamard transform, which is its own inverse."""
+    signs = [[(-1.0) ** (a & b).bit_count() for a in range(GROUP)] for b in range(GROUP)]
+    hadamard = torch.tensor(signs) / GROUP**0.5
+    spread = (_in_groups(x, GROUP) @ hadamard).flatten(-2)
+    restored = _in_groups(_through_int8(spread, spread.shape[-1]), GROUP) @ hadamard
+    return torch.flatten(restored, -2)[..., : x.shape[-1]].to(x.dtype)
+
+
+def _in_groups(x: Tensor, group: int) -> Tensor:
+    return torch.unflatten(F.pad(x.float(), (0, -x.shape[-1] % group)), -1, (-1, group))
