@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import re
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,9 +19,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
+    from vlm_server.families.registry import UnknownFamily
     from vlm_server.tools.plan import make_plan  # imports torch
 
-    plan = make_plan(settings, arguments.image)
+    try:
+        plan = make_plan(settings, arguments.image)
+    except UnknownFamily as unknown:
+        from vlm_server.tools.nearest_family import compare  # imports transformers
+
+        found = compare(unknown.checkpoint)
+        print(json.dumps(found, indent=2) if arguments.json else "\n".join(_differences(found)))
+        raise
     print(json.dumps(plan, indent=2) if arguments.json else "\n".join(_lines(plan)))
 
 
@@ -70,6 +79,31 @@ def _choices(kernels: list[dict[str, Any]]) -> Iterable[object]:
     from vlm_server.families.nki import Choice
 
     return (Choice(**kernel) for kernel in kernels)
+
+
+def _differences(found: dict[str, Any]) -> Iterable[str]:
+    family, config, weights = found["nearest_family"], found["config"], found["weights"]
+    yield f"No family serves model type {found['model_type']!r}. The nearest is {family}."
+    refusal = found["refusal"]
+    yield f"It refuses these configs: {refusal}" if refusal else "It can read these configs."
+    yield f"\nConfig, beside {family}'s (+ only here, - only there, ~ another value)"
+    lines = [f"  + {key} = {_brief(value)}" for key, value in config["added"].items()]
+    lines += (f"  - {key}" for key in config["missing"])
+    for key, values in config["changed"].items():
+        lines.append(f"  ~ {key} = {_brief(values['here'])}, not {_brief(values['family'])}")
+    yield from lines or ["  The same keys."]
+    if weights is None:
+        yield "\nTo compare weight names too, give a folder that holds the safetensors."
+        return
+    yield f"\nWeight names, from {weights['source']} (> the same part under another name)"
+    lines = [f"  > {here}, for {there}" for there, here in weights["moved"].items()]
+    lines += (f"  + {name}" for name in weights["added"])
+    lines += (f"  - {name}" for name in weights["missing"])
+    yield from lines or ["  The same names."]
+
+
+def _brief(value: Any) -> str:
+    return textwrap.shorten(json.dumps(value), 60, placeholder=" ...")
 
 
 def _image_row(image: dict[str, Any]) -> list[str]:

@@ -1,10 +1,15 @@
 """Finds a checkpoint's family by its `model_type`."""
 
+from collections.abc import Callable
+from importlib.metadata import entry_points
+
 from vlm_server.families import qwen3_vl, qwen3_vl_moe, smolvlm, text
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.types.errors import StartError
 
+Describe = Callable[[Checkpoint], Architecture]
+ENTRY_POINTS = "vlm_server.families"  # each is named after a model type, and is its `describe`
 FAMILIES = {
     "qwen3_vl": qwen3_vl.describe,
     "qwen3_vl_moe": qwen3_vl_moe.describe,
@@ -15,17 +20,49 @@ FAMILIES = {
 }
 
 
+class UnknownFamily(StartError):
+    def __init__(self, checkpoint: Checkpoint, model_type: object) -> None:
+        super().__init__(f"model type {model_type!r} is not one of: {', '.join(model_types())}")
+        self.checkpoint = checkpoint
+
+
+def model_types() -> list[str]:
+    return [*FAMILIES, *sorted(entry_points(group=ENTRY_POINTS).names - FAMILIES.keys())]
+
+
 def describe(checkpoint: Checkpoint) -> Architecture:
     config = checkpoint.json("config.json")
     if config.get("quantization_config"):
         raise StartError(f"{checkpoint.folder} is quantised, which is not supported")
-    if not isinstance(model_type := config.get("model_type"), str) or model_type not in FAMILIES:
-        raise StartError(f"model type {model_type!r} is not one of: {', '.join(FAMILIES)}")
+    if not isinstance(model_type := config.get("model_type"), str):
+        raise UnknownFamily(checkpoint, model_type)
+    return describe_as(model_type, checkpoint)
+
+
+def describe_as(model_type: str, checkpoint: Checkpoint) -> Architecture:
+    family = FAMILIES.get(model_type) or _from_another_package(model_type)
+    if family is None:
+        raise UnknownFamily(checkpoint, model_type)
     try:
-        return FAMILIES[model_type](checkpoint)
+        return family(checkpoint)
     except KeyError as error:
         raise StartError(f"the configs in {checkpoint.folder} lack the key {error}") from error
     except ValueError as error:
         raise StartError(str(error)) from error
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise StartError(f"a value in {checkpoint.folder}'s configs is wrong: {error}") from error
+
+
+def _from_another_package(model_type: str) -> Describe | None:
+    """Only the one that is needed is imported, so a broken package hurts no other model."""
+    if not (points := entry_points(group=ENTRY_POINTS, name=model_type)):
+        return None
+    point, *others = points
+    if others:
+        values = " and ".join(sorted(each.value for each in points))
+        raise StartError(f"model type {model_type!r} has more than one family: {values}")
+    try:
+        family: Describe = point.load()
+    except Exception as error:  # importing runs the package's code
+        raise StartError(f"{point.value}, for {model_type!r}, does not load: {error}") from error
+    return family
