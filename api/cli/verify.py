@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
     from vlm_server.api.http.app import create_app
+    from vlm_server.engine.world import BRIEF_SPINS
+
+    os.environ.update(BRIEF_SPINS | os.environ)  # for transformers, before torch reads it
     from vlm_server.tools.verify.run import verify  # imports torch and transformers
 
     logging.getLogger("vlm_server.api").setLevel(logging.WARNING)  # no line for each request
