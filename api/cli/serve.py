@@ -12,12 +12,14 @@ import signal
 import socket
 import ssl
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
 
+from vlm_server.api.cluster.launch import cluster_app
 from vlm_server.api.http.app import create_app
 from vlm_server.api.http.connection import drop_stalled_peers, with_limited_heads
 from vlm_server.api.http.lifetime import serve_to_the_end
@@ -31,13 +33,18 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: Settings, _: argparse.Namespace) -> NoReturn:
+    serve(settings, lambda url: log.info("Serving %s on %s", settings.model, url))
+
+
+def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while the model loads
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each connection
     sys.setswitchinterval(SWITCH_SECONDS)
     tls = _tls_options(settings)
-    with _bind(settings) as listener, contextlib.closing(Pipeline(settings)) as pipeline:
-        app = create_app(pipeline, settings)
+    with _bind(settings) as listener, contextlib.ExitStack() as parts:
+        has_replicas = settings.data_parallel_size > 1 or settings.ray_address
+        app = parts.enter_context((cluster_app if has_replicas else _single_app)(settings))
         config = uvicorn.Config(
             app,
             http=with_limited_heads(settings.client_timeout),
@@ -52,19 +59,26 @@ def run(settings: Settings, _: argparse.Namespace) -> NoReturn:
         gc.freeze()  # or a collection would walk every module in the middle of a stream
         _listen(listener, settings, config.backlog)
 
-        async def serve() -> NoReturn:
-            status = await serve_to_the_end(
-                config,
-                listener,
-                app.state.door,
-                settings.shutdown_timeout,
-                lambda: _announce(listener, settings),
-            )
-            pipeline.close()
+        async def serve_and_exit() -> NoReturn:
+            async with app.router.lifespan_context(app):
+                status = await serve_to_the_end(
+                    config,
+                    listener,
+                    app.state.door,
+                    settings.shutdown_timeout,
+                    lambda: announce(_url(listener, settings)),
+                )
+            parts.close()
             os._exit(status)  # a usual exit waits for threads, and one may be deep in a decoder
 
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
-            loop.run(serve())
+            loop.run(serve_and_exit())
+
+
+@contextlib.contextmanager
+def _single_app(settings: Settings) -> Iterator[FastAPI]:
+    with contextlib.closing(Pipeline(settings)) as pipeline:
+        yield create_app(pipeline, settings)
 
 
 def _tls_options(settings: Settings) -> dict[str, Any]:
@@ -106,10 +120,10 @@ def _listen(listener: socket.socket, settings: Settings, backlog: int) -> None:
         listener.listen(backlog)
 
 
-def _announce(listener: socket.socket, settings: Settings) -> None:
+def _url(listener: socket.socket, settings: Settings) -> str:
     scheme = "https" if settings.ssl_certfile else "http"
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    log.info("Serving %s on %s://%s:%d", settings.model, scheme, host, listener.getsockname()[1])
+    return f"{scheme}://{host}:{listener.getsockname()[1]}"
 
 
 @contextlib.contextmanager

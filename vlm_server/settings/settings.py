@@ -162,7 +162,9 @@ class Settings(BaseSettings, Keys):
     world_size: PositiveInt | None = None
     """All ranks. By default the larger of the two degrees."""
     data_parallel_size: PositiveInt = 1
-    """Must be 1."""
+    """The replicas that serve runs behind one address. Above 1 it needs the ray extra."""
+    ray_address: str | None = None
+    """The Ray cluster for the replicas, as HOST:PORT or auto. By default a local one starts."""
 
     max_model_len: int | None = Field(None, ge=2)
     """The most tokens in a prompt and its answer. By default the model's limit, up to 32,768."""
@@ -239,7 +241,9 @@ class Settings(BaseSettings, Keys):
             raise StartError(": ".join(filter(None, first_fault(error)))) from None
 
     def without_effect(self) -> list[str]:
-        return [name for name in WITHOUT_EFFECT if getattr(self, name)]
+        """On one engine. `serve` keeps those for replicas to itself."""
+        idle = [name for name in (*WITHOUT_EFFECT, "ray_address") if getattr(self, name)]
+        return idle + ["data_parallel_size"] * (self.data_parallel_size > 1)
 
     @field_validator("model", "tokenizer", mode="before")
     @classmethod
@@ -288,6 +292,4 @@ class Settings(BaseSettings, Keys):
             raise ValueError(f"the {self.cpu_kernels} kernels take bfloat16 weights, not float32")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise ValueError("the other ssl settings need ssl_certfile")
-        if self.data_parallel_size > 1:
-            raise ValueError("data_parallel_size must be 1: start one server for each replica")
         return self

@@ -78,7 +78,6 @@ def failure(*arguments, **options):
         (["--mm-processor-kwargs", '{"max_pixel": 9}'], "max_pixel"),
         (["--max-model-length", 9], "did you mean '--max-model-len'?"),
         (["--tensor-parallel-size", 3], "these do: 1, 2, 4"),
-        (["--data-parallel-size", 2], "one server for each replica"),
         (["--kv-cache-memory-bytes", 100], "a max_model_len of 4096 needs"),
         (["--kv-cache-memory-bytes", 2**50], "too little memory"),
         (["--api-key", " "], "api_key: it is empty"),

@@ -1,0 +1,108 @@
+"""The application at the one address. It guards as a single server does, and relays."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator
+from types import SimpleNamespace
+from typing import Any
+
+import aiohttp
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.types import Receive, Scope, Send
+from yarl import URL
+
+from vlm_server.api.cluster.fleet import LOST, Fleet
+from vlm_server.api.cluster.metrics import FleetMetrics
+from vlm_server.api.cluster.routing import marks_of
+from vlm_server.api.http import access
+from vlm_server.api.http.connection import lingering
+from vlm_server.api.http.door import Door
+from vlm_server.api.http.errors import error_body, handle_errors
+from vlm_server.api.http.service import EventStream
+from vlm_server.api.http.transport import _read, _while_connected, parsed
+from vlm_server.prompt.claim import Claim
+from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import EngineError, RequestError
+
+OWN_HEADERS = ("connection", "content-length", "date", "server", "transfer-encoding")
+METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+
+
+def create_front(fleet: Fleet, settings: Settings) -> FastAPI:
+    app = FastAPI(openapi_url=None, lifespan=lambda _: fleet.watched())
+    # To the door, the fleet is an engine on which each request takes one place.
+    deployment = SimpleNamespace(limits=SimpleNamespace(sequences=1))
+    pipeline: Any = SimpleNamespace(engine=fleet, deployment=deployment)
+    door = app.state.door = Door(pipeline, settings)
+    metrics = FleetMetrics(fleet, (settings.served_model_name or [settings.model])[0])
+    refuse = handle_errors(app, metrics.count_failure)
+    app.add_middleware(door.in_turn, refuse)
+    access.guard(app, settings, refuse)
+    app.add_middleware(lingering)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return Response(status_code=503 if door.refusal or not fleet.up else 200)
+
+    @app.get("/metrics")
+    async def all_metrics() -> Response:
+        return Response(await metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.api_route("/{path:path}", methods=METHODS)
+    async def relay(request: Request) -> Response:
+        if request.method != "POST":
+            return await _relayed(fleet, request, bytearray(), set())
+        claim, marks = request.scope["claim"], set()
+        async with door.entered():
+            body = await _read(request, claim, door.patience)
+            claim.seat(1)
+            with contextlib.suppress(RequestError):
+                marks = marks_of(parsed(body))
+            return await _while_connected(request, _relayed(fleet, request, body, marks))
+
+    return app
+
+
+class RelayedStream(EventStream):
+    def __init__(
+        self, events: AsyncGenerator[str], headers: dict[str, str], held: contextlib.AsyncExitStack
+    ) -> None:
+        super().__init__(events, {})
+        self.headers.update(headers)
+        self._held = held
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._held:
+            await super().__call__(scope, receive, send)
+
+
+async def _relayed(fleet: Fleet, request: Request, body: bytearray, marks: set[int]) -> Response:
+    path = request.scope["raw_path"].decode()
+    async with contextlib.AsyncExitStack() as held:
+        answer = await held.enter_async_context(fleet.asking(request.method, path, body, marks))
+        headers = {name.lower(): value for name, value in answer.headers.items()}
+        headers = {name: value for name, value in headers.items() if name not in OWN_HEADERS}
+        if "location" in headers:  # it names the replica
+            headers["location"] = URL(headers["location"]).raw_path
+        if answer.content_type == "text/event-stream":
+            return RelayedStream(_events(fleet, answer), headers, held.pop_all())
+        request.scope.get("claim", Claim()).hold(answer.content_length or 0, is_answer=True)
+        try:
+            return Response(await answer.read(), answer.status, headers)
+        except aiohttp.ClientError:
+            raise EngineError(fleet.failure or LOST) from None
+
+
+async def _events(fleet: Fleet, answer: aiohttp.ClientResponse) -> AsyncGenerator[str]:
+    """Whole events only, so that an error can follow wherever the replica breaks off."""
+    rest = b""
+    try:
+        async for block in answer.content.iter_any():
+            events, gap, rest = (rest + block).rpartition(b"\n\n")
+            if gap:
+                yield (events + gap).decode()
+            await asyncio.sleep(0)  # nothing else awaits while a backlog lasts
+    except aiohttp.ClientError:
+        yield f"data: {json.dumps(error_body(EngineError(fleet.failure or LOST))[1])}\n\n"

@@ -1,0 +1,145 @@
+"""Starts Ray or joins it, and has Serve run the replicas."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+from unittest import mock
+
+from fastapi import FastAPI
+
+from vlm_server.api.cluster import needs
+from vlm_server.api.cluster.fleet import Fleet
+from vlm_server.api.cluster.front import create_front
+from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import EngineError, StartError
+
+NO_RAY = "replicas need the `ray` extra: in a clone of vlm-server, run pip install '.[ray]'"
+# Ray reads them when it is imported, so its imports wait.
+ALWAYS = {
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread of Serve's may start a new Ray as this one ends
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+}
+LOCAL = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray on loopback
+    "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",  # or replicas would yield to every other program
+}
+NEW_RAY = {
+    "address": "local",
+    "include_dashboard": False,
+    "object_store_memory": 100 << 20,  # no request passes through it
+}
+LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+FRONTS_OWN = {
+    *("port", "allowed_origins", "data_parallel_size", "ray_address"),
+    *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"),
+}
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def cluster_app(settings: Settings) -> Iterator[FastAPI]:
+    """Entered once every replica has loaded the model."""
+    if not find_spec("ray"):
+        raise StartError(NO_RAY)
+    key = secrets.token_urlsafe()
+    with _connected(settings.ray_address), _deployed(settings, key) as handles:
+        from ray.exceptions import RayError
+        from ray.serve.exceptions import RayServeException
+
+        async def locate(index: int) -> str:
+            try:
+                url = await handles[index].address.remote()
+            except (RayError, RayServeException) as error:
+                raise EngineError(str(error)) from error
+            if isinstance(url, StartError):
+                log.error("Replica %d cannot start: %s", index, url)
+                raise EngineError(str(url))
+            return str(url)
+
+        urls = []
+        for asked in [handle.address.remote() for handle in handles]:
+            try:
+                urls.append(url := asked.result())
+            except (RayError, RayServeException) as error:
+                raise StartError(f"a replica was lost while starting: {error}") from None
+            if isinstance(url, StartError):
+                raise url
+        yield create_front(Fleet(urls, locate, key, settings), settings)
+
+
+@contextlib.contextmanager
+def _connected(address: str | None) -> Iterator[None]:
+    os.environ.update(ALWAYS)
+    if not address:
+        os.environ.update(LOCAL, RAY_AUTH_TOKEN=secrets.token_hex())
+    import ray
+
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        # Even with no dashboard and no statistics, a new Ray's API server asks the clouds' metadata
+        # addresses where it runs. Ray has no switch for it, and Serve does not need it.
+        with mock.patch("ray._private.node.Node.start_api_server"):
+            try:
+                ray.init(**({"address": address} if address else NEW_RAY), logging_level="WARNING")
+            except Exception as error:  # Ray raises that very class
+                doing = f"join Ray at {address}" if address else "start Ray"
+                raise StartError(f"cannot {doing}: {error}") from None
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has set its own
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
+    """Each replica is an application of its own, since a handle cannot pick among replicas."""
+    import ray
+    from ray import serve
+
+    from vlm_server.api.cluster.keeper import NAMESPACE, RETRY_SECONDS, Keeper, Owner
+
+    count = settings.data_parallel_size
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    device = needs.device_for(settings, nodes)
+    each = needs.resources_for(settings, device, nodes)
+    wanted = f"{count} replicas with " + " and ".join(f"{n} {name}" for name, n in each.items())
+    if (room := needs.room(each, nodes)) < count:
+        if not settings.ray_address:
+            raise StartError(f"{wanted} each do not fit this machine, which has room for {room}")
+        log.warning("The cluster has room for %d replicas; waiting for it to grow", room)
+    log.info("Starting %s each", wanted)
+
+    defaults = {name: Settings.model_fields[name].default for name in FRONTS_OWN}
+    inner = settings.model_copy(update=defaults | {"port": 0, "api_key": key, "device": device})
+    cpus, gpus = each.pop("CPU"), each.pop("GPU", 0)
+    deployment = serve.deployment(
+        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus, "resources": each},
+        health_check_period_s=1,
+        health_check_timeout_s=settings.engine_timeout + 2 * RETRY_SECONDS,
+        graceful_shutdown_wait_loop_s=0.1,  # the front has drained, or the server is dead
+        graceful_shutdown_timeout_s=1,
+        logging_config=LOGGING,
+    )(Keeper)
+    name = f"vlm-server-{secrets.token_hex(4)}"
+    apps = [f"{name}-{index}" for index in range(count)]
+    with contextlib.ExitStack() as undo:
+        if settings.ray_address:  # a local Ray ends as a whole
+            owner: Any = ray.remote(Owner)
+            options = {"name": name, "namespace": NAMESPACE, "num_cpus": 0, "max_restarts": -1}
+            undo.callback(ray.kill, owner.options(**options).remote())
+            for app in apps:
+                undo.callback(serve.delete, app, _blocking=False)
+        serve.start(proxy_location="Disabled", logging_config=LOGGING)
+        keeper = deployment.bind(inner, name if settings.ray_address else None)
+        targets = [serve.RunTarget(keeper, app, route_prefix=None) for app in apps]
+        yield serve.run_many(targets, wait_for_applications_running=False)

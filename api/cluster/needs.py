@@ -1,0 +1,33 @@
+"""What a replica asks of Ray."""
+
+from vlm_server.families import sizing
+from vlm_server.settings import devices
+from vlm_server.settings.neuron import translate
+from vlm_server.settings.settings import Settings
+from vlm_server.settings.target import Device
+
+RESOURCES: dict[Device, str] = {"neuron": "neuron_cores", "cuda": "GPU", "cpu": "CPU"}
+
+Resources = dict[str, float]
+
+
+def device_for(settings: Settings, nodes: list[Resources]) -> Device:
+    """On a cluster, `auto` goes by the cluster's machines and not by this one."""
+    if settings.ray_address and settings.device == settings.cpu_kernels == "auto":
+        offered = {name for node in nodes for name in node}
+        return next((device for device, name in RESOURCES.items() if name in offered), "cpu")
+    return devices.choose_device(settings)
+
+
+def resources_for(settings: Settings, device: Device, nodes: list[Resources]) -> Resources:
+    """One of the device for each rank. CPU replicas take equal shares of all cores."""
+    ranks = sizing.world_size(translate(settings)[0])
+    needs: Resources = {"CPU": ranks, RESOURCES[device]: ranks}
+    while device == "cpu" and room({"CPU": needs["CPU"] + 1}, nodes) >= settings.data_parallel_size:
+        needs["CPU"] += 1
+    return needs
+
+
+def room(needs: Resources, nodes: list[Resources]) -> int:
+    """For how many replicas. None spans two machines."""
+    return sum(int(min(node.get(name, 0) // n for name, n in needs.items())) for node in nodes)

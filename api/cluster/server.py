@@ -1,0 +1,22 @@
+"""A replica's process: a whole single server, which says where it listens or why it cannot."""
+
+import socket
+import sys
+
+from vlm_server.api.cli.serve import serve
+from vlm_server.engine import wire
+from vlm_server.settings.logs import log_to_stderr
+from vlm_server.types.errors import StartError
+
+
+def main() -> None:
+    link = socket.socket(fileno=int(sys.argv[1]))
+    log_to_stderr()
+    try:
+        serve(wire.receive(link), lambda url: wire.send(link, url))
+    except StartError as error:
+        wire.send(link, error)
+
+
+if __name__ == "__main__":
+    main()
