@@ -6,6 +6,7 @@ import contextlib
 import gc
 import ipaddress
 import logging
+import math
 import os
 import resource
 import signal
@@ -48,6 +49,8 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
         config = uvicorn.Config(
             app,
             http=with_limited_heads(settings.client_timeout),
+            # With uvicorn's 5 s, a busy client sends its next request into a closing connection.
+            timeout_keep_alive=math.ceil(settings.client_timeout),
             ws="none",
             lifespan="off",
             proxy_headers=False,

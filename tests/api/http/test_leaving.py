@@ -116,6 +116,13 @@ def test_senders_that_stall_are_dropped_and_take_no_place(tight):
         assert [response(link)[0] for link in links[2:]] == [408] * 4
 
 
+@pytest.mark.slow
+def test_a_busy_clients_connection_is_kept_for_it(server):
+    with server.begin("/tokenize", prompt="Hi") as link:
+        assert response(link)[0] == 200
+        assert not select.select([link], [], [], 7)[0]
+
+
 def test_endless_headers_are_cut_off(tight):
     with socket.create_connection(tight.address, SOON) as link:
         link.sendall(b"GET /health HTTP/1.1\r\nPadding: " + b"x" * 66_000)
