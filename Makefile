@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
-.PHONY: serve test test-slow test-clients test-stablehlo check-device soak sanitize fuzz lint
+.PHONY: serve test test-slow test-clients test-trainium check-device soak sanitize fuzz lint
 
 serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
@@ -16,8 +16,8 @@ test-slow: .venv/has-dev
 test-clients: .venv/has-dev .venv/clients/ready
 	.venv/clients/bin/pytest tests/clients $(ARGS)
 
-test-stablehlo: .venv/has-dev,stablehlo
-	$(BIN)/pytest tests/kernels/lower_to_stablehlo.py $(ARGS)
+test-trainium: .venv/has-dev,stablehlo
+	$(BIN)/pytest tests/neuron/lowering.py tests/neuron/tutorial.py $(ARGS)
 
 # In the active environment, which must have the accelerator's own torch and our `dev` extra.
 check-device:

@@ -33,14 +33,16 @@ COLUMNS = "mean", "p50", "p90", "p99", "max"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the benchmark")
     add, add_load = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    count: dict[str, Any] = {"type": _count, "metavar": "N"}
+    number: dict[str, Any] = {"type": count, "metavar": "N"}
     add("--url", type=_url, help="Time this OpenAI-compatible server, and start none.")
     add("--workload", choices=WORKLOADS, default="image", help="What to send. Default: image.")
-    add("--image-size", type=_size, metavar="WxH", help="Of each picture. Default: 1024x768.")
-    add("--input-len", help="About so many tokens of text in a prompt.", **count)
-    add("--output-len", help="Tokens in an answer.", **count)
-    add("--num-prompts", help="Requests, or conversations, at each load.", **count)
-    add_load("--max-concurrency", nargs="+", help="So many at once. Several make a sweep.", **count)
+    add("--image-size", type=image_size, metavar="WxH", help="Of each picture. Default: 1024x768.")
+    add("--input-len", help="About so many tokens of text in a prompt.", **number)
+    add("--output-len", help="Tokens in an answer.", **number)
+    add("--num-prompts", help="Requests, or conversations, at each load.", **number)
+    add_load(
+        "--max-concurrency", nargs="+", help="So many at once. Several make a sweep.", **number
+    )
     about = "So many new ones a second, at random times. Several make a sweep."
     add_load("--request-rate", nargs="+", type=_rate, metavar="RATE", help=about)
     add("--seed", type=_seed, metavar="N", help="Of content and arrivals. By default a new one.")
@@ -149,7 +151,7 @@ def _row(title: str, cells: Iterable[str]) -> str:
     return f"  {title:24}" + "".join(f" {cell:>9}" for cell in cells)
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not (text.isdecimal() and 1 <= int(text) <= MAX_COUNT):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_COUNT}")
     return int(text)
@@ -167,7 +169,7 @@ def _rate(text: str) -> float:
     return float(text)
 
 
-def _size(text: str) -> tuple[int, int]:
+def image_size(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"([1-9]\d*)[xX\u00d7]([1-9]\d*)", text)
     if not match or max(map(int, match.groups())) > MAX_SIDE:
         cause = f"is not a size such as 1024x768, with sides up to {MAX_SIDE}"

@@ -21,13 +21,14 @@ COMMANDS_BY_GROUP = {
         "compile": "Compile every graph into the cache that Trainium starts from.",
         "verify": "Check a model against transformers, and name what diverges.",
         "bench": "Measure a model, or any OpenAI-compatible server.",
+        "profile": "Trace one phase, and show where its time goes.",
     },
 }
 COMMANDS = {name: about for group in COMMANDS_BY_GROUP.values() for name, about in group.items()}
 # The others' modules are slow to import.
-WITH_OWN_FLAGS = ("chat", "batch", "plan", "verify", "bench")
+WITH_OWN_FLAGS = ("chat", "batch", "plan", "verify", "bench", "profile")
 WITHOUT_POSITIONAL_MODEL = ("chat", "batch")
-WITH_BRIEF_HELP = ("chat", "batch", "bench")
+WITH_BRIEF_HELP = ("chat", "batch", "bench", "profile")
 EXAMPLES = """examples:
   vlm-server serve Qwen/Qwen3-VL-2B-Instruct
   vlm-server chat cat.jpg "What is this?"

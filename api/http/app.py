@@ -5,7 +5,16 @@ from importlib.metadata import version
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from vlm_server.api.http import access, chat, completions, models, playground, responses, tokens
+from vlm_server.api.http import (
+    access,
+    chat,
+    completions,
+    models,
+    playground,
+    profiling,
+    responses,
+    tokens,
+)
 from vlm_server.api.http.connection import lingering
 from vlm_server.api.http.door import Door
 from vlm_server.api.http.errors import handle_errors
@@ -26,6 +35,8 @@ def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     for routes in chat, completions, responses, tokens, playground:
         routes.add_routes(app, service)
     models.add_routes(app, service, settings.model)
+    if settings.profiler_config is not None:
+        profiling.add_routes(app, service)
 
     @app.get("/health")
     async def health() -> Response:

@@ -1,6 +1,7 @@
 """The ops as calls of our C++ kernels. Fields are given in the order of the structs in native/."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 import torch
@@ -22,7 +23,7 @@ from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import Library
 from vlm_server.kernels.cpu.packing import Format, Packer
 from vlm_server.kernels.cpu.recording import blank, record
-from vlm_server.kernels.cpu.replay import NativeGraph
+from vlm_server.kernels.cpu.replay import NativeGraph, Timed
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.shard import Shard
@@ -45,6 +46,13 @@ class CpuBackend(Backend):
 
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
         return NativeGraph(function, examples, self._library, self._arena)
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[list[Timed]]:
+        """Gives a list that fills with the times of the ops that are replayed meanwhile."""
+        self._library.timings = timings = list[Timed]()
+        yield timings
+        self._library.timings = None
 
     def pack_linear(
         self,
@@ -138,20 +146,20 @@ class CpuBackend(Backend):
         return record("sample", ids, logprobs, logits, *sampling, logits.shape[1]), logprobs
 
     def all_reduce(self, x: Tensor, shard: Shard) -> Tensor:
-        def on_host(out: Tensor, part: Tensor) -> None:
+        def all_reduce(out: Tensor, part: Tensor) -> None:
             total = part.to(shard.reduce_dtype or part.dtype, copy=True)
             torch.distributed.all_reduce(total, group=shard.group)
             out.copy_(total)
 
-        return record(on_host, blank(x, x.shape[1]), x)
+        return record(all_reduce, blank(x, x.shape[1]), x)
 
     def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
-        def on_host(out: Tensor, part: Tensor) -> None:
+        def all_gather(out: Tensor, part: Tensor) -> None:
             parts = [torch.empty_like(part) for _ in range(shard.count)]
             torch.distributed.all_gather(parts, part, group=shard.group)
             out.copy_(torch.cat(parts, 1)[:, :width])
 
-        return record(on_host, blank(x, width), x)
+        return record(all_gather, blank(x, width), x)
 
     def _norm(self, norm: Norm | None, x: Tensor) -> tuple[Any, ...]:
         if norm is None:

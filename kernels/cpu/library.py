@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import weakref
 from ctypes import c_bool, c_long, c_void_p
+from typing import Any
 
 import torch
 
@@ -34,8 +35,10 @@ class Library:
         self._native = native = ctypes.CDLL(_path(variant))
         native.open_workshop.restype = c_void_p
         native.replay.argtypes = c_void_p, c_void_p, *[c_long] * 5
-        native.replay.restype = c_bool
+        native.timed_replay.argtypes = *native.replay.argtypes, c_void_p
+        native.replay.restype = native.timed_replay.restype = c_bool
         native.measure_reading.restype = native.measure_arithmetic.restype = c_long
+        self.timings: list[Any] | None = None  # of replays, while a profiler wants them
         self.lanes: int = native.lanes()
         self.multiplies_bytes = self.lanes == 16 and has_vnni()
         self._workshop = c_void_p(native.open_workshop(c_long(threads)))
@@ -45,11 +48,20 @@ class Library:
         return ctypes.cast(self._native[f"kernel_{kernel}"], c_void_p).value or 0
 
     def replay(
-        self, records: int, count: int, filled: tuple[int, int], part: tuple[int, int]
+        self,
+        records: int,
+        count: int,
+        filled: tuple[int, int],
+        part: tuple[int, int],
+        times: int = 0,
     ) -> None:
+        """`times` is where to note the time before each op and after the last, if anywhere."""
         if not (0 < filled[0] <= filled[1] and 0 <= part[0] < part[1]):
             raise IndexError(f"rows {filled} or part {part} are outside the graph")
-        if not self._native.replay(self._workshop, records, count, *filled, *part):
+        inputs = self._workshop, records, count, *filled, *part
+        if not (
+            self._native.timed_replay(*inputs, times) if times else self._native.replay(*inputs)
+        ):
             raise MemoryError("no memory is left for the kernels' scratch space")
 
     def read_through(self, memory: torch.Tensor) -> int:

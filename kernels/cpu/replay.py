@@ -2,9 +2,10 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,12 +13,18 @@ from torch import Tensor
 
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import RECORD_WORDS, Library
-from vlm_server.kernels.cpu.recording import Recording, Symbol, address_of, word
+from vlm_server.kernels.cpu.recording import Call, Recording, Symbol, address_of, word
 from vlm_server.kernels.graph import Bound, Graph, Sliced, leaves, map_leaves
 from vlm_server.kernels.memory import HUGE_PAGE, lazy_zeros
 
 FIRST_FIELD = 2  # after the kernel's address and its rows
 ROWS_PER_SLICE = 1024
+
+
+class Timed(NamedTuple):
+    calls: list[Call]
+    share: float  # of each call's rows
+    times: Sequence[int]  # before each call and after the last, in nanoseconds since 1970
 
 
 class NativeGraph(Graph):
@@ -97,7 +104,14 @@ class NativeGraph(Graph):
     def _replay_records(
         self, first: int, end: int, filled: tuple[int, int], part: tuple[int, int] = (0, 1)
     ) -> None:
-        self._library.replay(self._address + first * 8 * RECORD_WORDS, end - first, filled, part)
+        stretch = self._address + first * 8 * RECORD_WORDS, end - first, filled, part
+        if (timings := self._library.timings) is None:
+            self._library.replay(*stretch)
+            return
+        times = (ctypes.c_int64 * (end - first + 1))()
+        self._library.replay(*stretch, ctypes.addressof(times))
+        share = filled[0] / filled[1] / part[1]
+        timings.append(Timed(self._recording.calls[first:end], share, cast(Any, times)))
 
     def _bind(self, flat: list[Any], arena: Tensor) -> Any:
         """Makes the results, and points the records at them, the inputs and the arena."""
@@ -110,7 +124,11 @@ class NativeGraph(Graph):
 
     def _call_host(self, index: int, filled: tuple[int, int]) -> None:
         symbols, addresses = self._recording.calls[index].fields, self._records[index, FIRST_FIELD:]
+        began = time.time_ns()
         self._host_calls[index](*map(_real_rows(filled), symbols, addresses.tolist()))
+        if (timings := self._library.timings) is not None:
+            call = self._recording.calls[index]
+            timings.append(Timed([call], filled[0] / filled[1], (began, time.time_ns())))
 
 
 def _allocate(symbol: Symbol | None) -> Tensor | None:

@@ -165,3 +165,12 @@ def test_without_the_sdk_one_line_says_how_to_get_it(wide):
     (line,) = refused.stderr.splitlines()
     assert (refused.returncode, refused.stdout) == (1, "")
     assert "torch-neuronx" in line
+
+
+@pytest.mark.slow
+def test_profile_goes_through_neurons_profiler(sdk, wide, tmp_path):
+    (config := tmp_path / "settings.json").write_text(json.dumps(FEW_GRAPHS))
+    places = "--compiled-artifacts", tmp_path, "--output-dir", tmp_path / "out"
+    done = run("profile", wide, "--phase", "decode", "--osl", 2, "--config", config, *places)
+    assert "on neuron: bound by the" in done.stdout, done.stderr
+    assert "nki::result" in done.stdout

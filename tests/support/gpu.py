@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 REAL = torch.cuda.is_available()
 if not REAL:
@@ -49,7 +49,7 @@ class AsInACapture(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
         assert not waits or op is torch.ops.aten.index.Tensor, op
-        assert op is not torch.ops.aten.lift_fresh.default
+        assert op is not torch.ops.aten.lift_fresh.default  # a copy from the host
         result = op(*args, **(kwargs or {}))
         if "empty" in op.name() and result.dtype != torch.uint8:  # the interpreter's own are bytes
             result.fill_(torch.nan if result.is_floating_point() else -(2**20))
@@ -65,6 +65,7 @@ def _mend_the_interpreter(monkeypatch):
     types[tl.float8e4nv] = torch.float8_e4m3fn
     dot = interpreter.InterpreterBuilder.create_dot
 
+    @_disable_current_modes()
     def convert(values, source, target, rounding=None):
         raw = torch.from_numpy(np.frombuffer(values.tobytes(), np.uint8).copy())
         converted = raw.view(types[source]).to(types[target]).view(torch.uint8).numpy()

@@ -11,7 +11,7 @@ from vlm_server.engine import wire
 from vlm_server.engine.guide import Grammars
 from vlm_server.engine.heap import trim_heap
 from vlm_server.engine.scheduler import Scheduler
-from vlm_server.types.request import Cancel, Pause, Pixels, Request, Resume
+from vlm_server.types.request import Cancel, Pause, Pixels, Profile, Request, Resume
 
 COMPILERS = 2
 IDLE_SECONDS = 1
@@ -19,7 +19,14 @@ STACK_BYTES = 16 << 20  # llguidance recurses, and a grammar was tried on a quar
 
 
 class Arrivals:
-    def __init__(self, link: socket.socket, scheduler: Scheduler, grammars: Grammars) -> None:
+    def __init__(
+        self,
+        link: socket.socket,
+        scheduler: Scheduler,
+        grammars: Grammars,
+        profile: Callable[[bool], None],
+    ) -> None:
+        self._profile = profile
         self._link, self._scheduler, self._grammars = link, scheduler, grammars
         self._changes: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._compiling: set[int] = set()
@@ -53,6 +60,8 @@ class Arrivals:
                     self._changes.put(partial(self._scheduler.resume, message.request_id))
                 elif isinstance(message, Pixels):
                     self._changes.put(partial(self._scheduler.supply, message))
+                elif isinstance(message, Profile):
+                    self._changes.put(partial(self._profile, message.on))
                 elif message.grammar is None:
                     self._changes.put(partial(self._scheduler.add, message))
                 else:

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from vlm_server.engine import wire
@@ -17,11 +18,12 @@ from vlm_server.types.request import (
     PatchesByDigest,
     Pause,
     Pixels,
+    Profile,
     Progress,
     Request,
     Resume,
 )
-from vlm_server.types.stats import Stats
+from vlm_server.types.stats import Capture, Stats
 
 STOPPED = "the engine has stopped"
 BACKLOG_TOKENS = 2048
@@ -72,6 +74,7 @@ class EngineClient:
         self.stats = Stats(0, 0, 0, deployment.limits.pages - 1, 0, {}, {})
         self._world = World(deployment)
         self._inboxes: dict[int, Inbox] = {}
+        self._captures: deque[Future[Capture]] = deque()  # not yet answered
         self._sender = ThreadPoolExecutor(1, "to-engine")  # pixels take a while to copy
         self._decoder = ThreadPoolExecutor(2, "pixels-again")
         self._listener = threading.Thread(target=self._listen, name="from-engine", daemon=True)
@@ -112,6 +115,15 @@ class EngineClient:
         if self._inboxes.pop(request_id, None):
             self._tell(Cancel(request_id))
 
+    async def profile(self, on: bool) -> Capture:
+        """Starts or stops a capture, and waits until the engine has."""
+        answer = Future[Capture]()
+        answer.set_running_or_notify_cancel()  # it keeps its place if the caller leaves
+        self._captures.append(answer)
+        self.check_alive()
+        self._tell(Profile(on))
+        return await asyncio.wrap_future(answer)
+
     def stop(self, failure: str) -> None:
         """Open requests fail with this message, and so do later ones."""
         self.failure = self.failure or failure
@@ -141,6 +153,9 @@ class EngineClient:
     def _listen(self) -> None:
         try:
             for report in self._world.messages():
+                if isinstance(report, Capture):
+                    self._captures.popleft().set_result(report)
+                    continue
                 self.stats = report.stats
                 for progress in report.progress:
                     find = self._inboxes.pop if progress.finish_reason else self._inboxes.get
@@ -156,3 +171,5 @@ class EngineClient:
             self.stop(f"{STOPPED}: {error}")
         finally:
             self.stop(STOPPED)
+            while self._captures:
+                self._captures.popleft().set_result(Capture(failure=self.failure))

@@ -48,6 +48,7 @@ def run_rank(
 ) -> None:
     try:
         from vlm_server.runner.loading import load
+        from vlm_server.runner.profiler import Profiler
 
         runner = load(deployment, index, meeting_file)
     except Exception as error:  # whatever it is, the front end reports it
@@ -66,16 +67,21 @@ def run_rank(
     while index:
         runner.launch(wire.receive(peers[0]))
 
+    profiler = Profiler(runner, deployment.profiling, deployment.target.device)
+
     def launch(plan: StepPlan) -> Collect:
         pulse.allow(plan)
         if involved := peers if plan.encode_until else peers[: deployment.mesh.text - 1]:
             message = wire.frame(plan)
             for peer in involved:
                 peer.sendall(message)
-        return runner.launch(plan)
+        return profiler.launch(plan)
 
     engine = Engine(deployment.limits, launch, time.perf_counter)
-    serve(Arrivals(link, engine.scheduler, grammars), engine, runner.tally, pulse)
+    arrivals = Arrivals(
+        link, engine.scheduler, grammars, lambda on: pulse.send(profiler.switch(on))
+    )
+    serve(arrivals, engine, runner.tally, pulse)
 
 
 def serve(arrivals: Arrivals, engine: Engine, tally: Tally, pulse: Pulse) -> None:

@@ -11,6 +11,7 @@ from vlm_server.settings import hardware
 from vlm_server.settings.buckets import Buckets
 from vlm_server.settings.limits import Limits
 from vlm_server.settings.mesh import Mesh
+from vlm_server.settings.profiling import Profiling
 from vlm_server.settings.target import Target, TowerSetup
 
 if TYPE_CHECKING:  # a rank starts sooner without pydantic
@@ -31,16 +32,19 @@ class Deployment:
     kv_dtype: str
     limits: Limits
     buckets: Buckets
+    profiling: Profiling
 
     @classmethod
     def resolve(cls, settings: "Settings", weights: bool = True) -> Self:
         """Without `weights`, only config files are downloaded, and the device need not be here."""
         from vlm_server.settings import devices
         from vlm_server.settings.neuron import translate
+        from vlm_server.settings.profiler_keys import read_profiling
 
         device = devices.choose_device(settings)
         settings, unused = translate(settings)
-        settings, unused = devices.for_device(settings, device, unused)
+        profiling, idle_keys = read_profiling(settings)
+        settings, unused = devices.for_device(settings, device, unused + idle_keys)
         if weights:
             hardware.require(device, sizing.world_size(settings))
         checkpoint = Checkpoint.find(settings.model, weights)
@@ -70,6 +74,7 @@ class Deployment:
             kv_dtype,
             limits,
             sizing.buckets(settings, model, limits, device),
+            profiling,
         )
         if settings.kv_cache_memory_bytes is None:
             pages = memory.pages_that_fit(deployment, settings.gpu_memory_utilization)

@@ -60,7 +60,8 @@ class HeadGraphs:
         count, size = len(draws), fit(self._sizes, len(draws))
         self._tally.count("head", size, count)
         controls = self._fill(draws)
-        self.drawn, logprobs = self._graphs[size]((count, size))
+        with self._tally.span("head"):
+            self.drawn, logprobs = self._graphs[size]((count, size))
         values = self._ops.download(self.drawn, logprobs)
         return lambda: list(map(_sampled, controls, *values()))
 

@@ -57,7 +57,7 @@ class Runner:
         if plan.encode:
             self._round, self._done = self._encode(plan.encode), 0.0
         if plan.encode_until:
-            with self.tally.timing("encoder_seconds"):
+            with self.tally.timing("encoder_seconds"), self.tally.span("vision"):
                 encoded = self._advance_round(plan.encode_until)
                 self._ops.download()()
         if not self._rank.mesh.has_decoder(self._rank.index):

@@ -72,7 +72,8 @@ class TextGraphs:
         buffers, graph = self._decode[size, fit(self._contexts, max(each.end for each in chunks))]
         self._tally.count("decode", size, rows)
         buffers.fill_decode(chunks, drawn)
-        hidden: Tensor = graph((rows, size))
+        with self._tally.span("decode"):
+            hidden: Tensor = graph((rows, size))
         return hidden[:rows]
 
     def _run_prefill(self, chunk: Chunk, features: Features) -> Tensor:
@@ -87,7 +88,8 @@ class TextGraphs:
             for addition, own in zip(self._additions, features[span.digest], strict=True):
                 written.append(addition[first - start : last - start])
                 written[-1].copy_(own[first - span.offset : last - span.offset])
-        hidden: Tensor = graph((count, size))
+        with self._tally.span("prefill"):
+            hidden: Tensor = graph((count, size))
         for rows in written:
             rows.copy_(self._zeros[: len(rows)])
         return hidden[:count]

@@ -20,7 +20,7 @@ HONOURED = {
     "cpu": (),
     "cuda": ("gpu_memory_utilization", "enforce_eager", "async_scheduling"),
     "neuron": (
-        *("gpu_memory_utilization", "compiled_artifacts", "optimization_level"),
+        *("gpu_memory_utilization", "compiled_artifacts", "optimization_level", "activities"),
         *NKI_SWITCHES.values(),
         *CORE_KEYS,
     ),

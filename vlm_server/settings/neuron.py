@@ -63,7 +63,6 @@ def translate(settings: Settings) -> tuple[Settings, list[str]]:
     for name in "vision_neuron_config", "encoder_neuron_config":
         keys = _plugin_vision(name, _given(getattr(config, name)), result.world)
         result.take(name, keys, PLUGIN_VISION)
-    result.take("additional_config", _given(config), {})
     return result.settings(), result.unused
 
 

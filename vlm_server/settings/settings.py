@@ -30,7 +30,6 @@ WITHOUT_EFFECT = (
     "gpu_memory_utilization",
     "optimization_level",
     "async_scheduling",
-    "profiler_config",
     "enable_auto_tool_choice",
     "tool_call_parser",
     "reasoning_parser",
@@ -184,6 +183,8 @@ class Settings(BaseSettings, Keys):
     """Spread a long prompt over several steps, so that other answers keep flowing."""
     speculative_config: Speculation | None = None
     """As JSON: {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 2}."""
+    profiler_config: dict[str, Any] | None = None
+    """Adds /start_profile and /stop_profile. As JSON: {"torch_profiler_dir": "traces"}."""
 
     vision_buckets: Sizes | None = None
     """The vision graphs' sizes, in patches."""
@@ -219,8 +220,6 @@ class Settings(BaseSettings, Keys):
     """No effect on a CPU."""
     async_scheduling: bool | None = None
     """No effect on a CPU."""
-    profiler_config: dict[str, Any] | None = None
-    """No effect."""
     enable_auto_tool_choice: bool = False
     """No effect: tool calls are always read."""
     tool_call_parser: str | None = None

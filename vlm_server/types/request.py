@@ -75,6 +75,10 @@ class Cancel(NamedTuple):
     request_id: int
 
 
+class Profile(NamedTuple):
+    on: bool
+
+
 class Pause(NamedTuple):
     """Its reader lags. It gives up its place and its pages until it is resumed."""
 

@@ -22,3 +22,11 @@ class Report(NamedTuple):
     progress: list[Progress]
     stats: Stats
     lacking_pixels: list[int]  # requests
+
+
+class Capture(NamedTuple):
+    """The answer to a `Profile`."""
+
+    trace: str | None = None  # its file
+    steps: int = 0
+    failure: str | None = None

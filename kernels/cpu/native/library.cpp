@@ -64,3 +64,13 @@ EXPORT bool replay(Workshop* shop, const Record* records, long count, long real,
 } catch (const std::bad_alloc&) {
   return false;
 }
+
+// The same, and notes the time before each op and after the last, in nanoseconds since 1970.
+EXPORT bool timed_replay(Workshop* shop, const Record* records, long count, long real, long bucket,
+                         long part, long parts, long* times) {
+  for (long i = 0;; i++) {
+    times[i] = std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
+    if (i == count) return true;
+    if (!replay(shop, records + i, 1, real, bucket, part, parts)) return false;
+  }
+}

@@ -12,6 +12,7 @@ import numpy as np
 
 from vlm_server.families.deployment import Deployment
 from vlm_server.settings.settings import Settings
+from vlm_server.tools.bench.ceilings import ceilings_of
 from vlm_server.tools.bench.client import Client, Json, open_session
 from vlm_server.tools.bench.content import Author
 from vlm_server.tools.bench.costs import Demands
@@ -42,27 +43,15 @@ def bench_model(job: Job, settings: Settings) -> Json:
     deployment = Deployment.resolve(settings)
     demands = Demands.of(deployment, job.workload.image_size)
     given = settings.model_dump(mode="json", exclude_unset=True)
-    before = _ceilings(deployment)  # a server would leave a GPU no room for it
+    before = ceilings_of(deployment)  # a server would leave a GPU no room for it
     log.info("Starting a server for %s", settings.model)
     with serving(given) as url:
         _, trials = asyncio.run(_trials(job, f"{url}/v1", settings.api_key, None))
-    after = _ceilings(deployment)
+    after = ceilings_of(deployment)
     means = np.mean([before, after], axis=0).tolist() if before and after else None
     report = _report(job, settings.model, trials, Ideal(demands, *means) if means else None)
     given.pop("api_key", None)
     return report | {"server_settings": given, "device": deployment.target.device}
-
-
-def _ceilings(deployment: Deployment) -> tuple[float, float] | None:
-    """Of all that the decoder runs on. We cannot measure Trainium's. The imports bring torch."""
-    if deployment.target.device == "cuda":
-        from vlm_server.kernels.cuda.ceilings import measure_gpu_ceilings
-
-        bandwidth, arithmetic = measure_gpu_ceilings()
-        return bandwidth * deployment.mesh.text, arithmetic * deployment.mesh.text
-    from vlm_server.kernels.cpu.ceilings import measure_ceilings
-
-    return measure_ceilings() if deployment.target.device == "cpu" else None
 
 
 async def _trials(

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import Any
 
 from vlm_server.types.errors import StartError
@@ -16,32 +18,68 @@ from vlm_server.types.errors import StartError
 # -P: nothing in the current folder may shadow a module.
 COMMAND = [sys.executable, "-P", "-m", "vlm_server.api.cli.main", "serve"]
 READY = re.compile(r"Serving .* on (http://\S+)\n")
+STOP_SECONDS = 10
+
+
+class Server:
+    def __init__(self, settings: dict[str, Any], log: Path) -> None:
+        self._log, self._config = log, tempfile.NamedTemporaryFile("w", encoding="utf-8")  # noqa: SIM115
+        json.dump(settings | {"host": "127.0.0.1", "port": 0}, self._config, ensure_ascii=False)
+        self._config.flush()
+        with log.open("wb") as file:
+            command = [*COMMAND, "--config", self._config.name]
+            self._process = subprocess.Popen(command, stdin=DEVNULL, stdout=file, stderr=file)
+
+    def url(self) -> str:
+        """Waits until it serves."""
+        while not (ready := READY.search(self.said())):
+            if (code := self._process.poll()) is not None:
+                last = self.said().strip().rpartition("\n")[2].removeprefix("vlm-server: ")
+                raise StartError(f"the server exited with {code}: {last}")
+            time.sleep(0.05)
+        return ready[1]
+
+    def said(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def stop(self) -> dict[str, Any]:
+        """Gives a record of how it went. Its ranks leave with it."""
+        began, process, sent = time.monotonic(), self._process, list[str]()
+        children = _children(process.pid)
+        for how in signal.SIGINT, signal.SIGKILL:
+            if process.poll() is None:
+                sent.append(how.name)
+                process.send_signal(how)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(STOP_SECONDS)
+        self._config.close()
+        left = [pid for pid in children if Path(f"/proc/{pid}").exists()]
+        seconds = round(time.monotonic() - began, 3)
+        return {
+            "signals": sent,
+            "exit_code": process.poll(),
+            "seconds": seconds,
+            "left_running": left,
+        }
 
 
 @contextlib.contextmanager
 def serving(settings: dict[str, Any]) -> Iterator[str]:
     """Gives its URL. Warnings and errors that it logs while serving are passed on at the end."""
-    with tempfile.TemporaryDirectory() as folder:
-        config, log = Path(folder, "settings.json"), Path(folder, "log")
-        given = settings | {"host": "127.0.0.1", "port": 0}
-        config.write_text(json.dumps(given, ensure_ascii=False), "utf-8")
-        with log.open("wb") as file:
-            process = subprocess.Popen(
-                [*COMMAND, "--config", config], stdin=subprocess.DEVNULL, stdout=file, stderr=file
-            )
+    with tempfile.NamedTemporaryFile() as log:
+        server = Server(settings, Path(log.name))
         try:
-            while not (ready := READY.search(_read(log))):
-                if process.poll() is not None:
-                    last = _read(log).strip().rpartition("\n")[2].removeprefix("vlm-server: ")
-                    raise StartError(f"the server exited with {process.returncode}: {last}")
-                time.sleep(0.05)
-            yield ready[1]
-            later = _read(log)[ready.end() :].splitlines(keepends=True)
+            yield server.url()
+            later = READY.split(server.said(), 1)[-1].splitlines(keepends=True)
             sys.stderr.writelines(line for line in later if " INFO " not in line)
         finally:
-            process.kill()  # it holds nothing that needs saving, and its ranks leave with it
-            process.wait()
+            server.stop()
 
 
-def _read(log: Path) -> str:
-    return log.read_text(errors="replace")
+def _children(pid: int) -> list[int]:
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):  # it has just ended
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == pid:
+                found.append(int(stat.parent.name))
+    return found

@@ -21,8 +21,6 @@ from vlm_server.runner.rank import Rank
 from vlm_server.runner.vision import VisionGraphs
 from vlm_server.tools.plan import make_plan
 
-pytestmark = pytest.mark.slow
-
 WORLD, LAYERS, LENGTHS = 16, 36, [2048, 5120, 32768]
 ALL_ON = {"attn_kernel_enabled": True, "mlp_kernel_enabled": True}
 CONFIG = hf.Qwen3VLConfig(

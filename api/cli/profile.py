@@ -1,0 +1,52 @@
+"""vlm-server profile"""
+
+import argparse
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any, get_args
+
+from vlm_server.api.cli.bench import count, image_size
+from vlm_server.api.cli.flags import flag
+from vlm_server.settings.profiling import Phase
+from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import StartError
+
+USUAL = {"isl": 128, "osl": 32, "conc": 1, "image_size": (1024, 768)}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the capture").add_argument
+    number: dict[str, Any] = {"type": count, "metavar": "N"}
+    add("--phase", choices=get_args(Phase), help="What to capture.")
+    add("--isl", help="About so many tokens in a prompt. Default: 128.", **number)
+    add("--osl", help="Decode steps to capture. Default: 32.", **number)
+    add("--conc", help="Requests at once, and so decode's batch size. Default: 1.", **number)
+    add("--image-size", type=image_size, metavar="WxH", help="For vision. Default: 1024x768.")
+    add("--run-spec", type=Path, metavar="FILE", help="Repeat the run that wrote this file.")
+    add("--output-dir", type=Path, metavar="DIR", help="Default: a new folder under this one.")
+
+
+def run(settings: Settings, arguments: argparse.Namespace) -> None:
+    from vlm_server.tools.profile.report import as_text
+    from vlm_server.tools.profile.run import profile
+    from vlm_server.tools.profile.spec import RunSpec
+
+    given = {key: value for key, value in vars(arguments).items() if value is not None}
+    now = time.strftime("%Y%m%d-%H%M%S")
+    if arguments.run_spec:
+        if others := sorted(given.keys() - {"command", "run_spec", "output_dir"}):
+            other = "a model" if others[0] == "positional_model" else flag(others[0])
+            raise StartError(f"--run-spec describes the whole run, so {other} cannot go with it")
+        spec = RunSpec.read(arguments.run_spec)
+    elif arguments.phase:
+        sizes = {key: given.get(key, usual) for key, usual in USUAL.items()}
+        spec = RunSpec.of(f"{arguments.phase}-{now}", arguments.phase, settings, **sizes)
+    else:
+        raise StartError("give --phase vision, prefill or decode, or --run-spec FILE")
+    folder = (arguments.output_dir or Path(f"profile-{spec.phase}-{now}")).expanduser()
+    # So that being terminated stops the server too, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print(as_text(profile(spec, folder.absolute())))
+    print(f"The trace, report.html and the other records are in {folder}", file=sys.stderr)

@@ -1,0 +1,198 @@
+import json
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+
+from chats import ONE_IMAGE, TEXT
+from live import run, serving
+from rig import deploy
+from vlm_server.tools.profile.analysis import analyse
+from vlm_server.tools.profile.report import as_html
+from vlm_server.tools.profile.spec import RunSpec
+from vlm_server.types.errors import StartError
+
+# Stored by users, so it must open in every later release.
+VERSION_1 = {
+    "schema_version": 1,
+    "run_name": "decode-20261226-120000",
+    "phase": "decode",
+    "recipe": "decode_isolation",
+    "serve_config": {"model": "<b>m</b>", "max_model_len": 1024},
+    "model_env": {"OMP_NUM_THREADS": "1"},
+    "workload": {
+        "isl": 100,
+        "osl": 2,
+        "conc": 1,
+        "nprompts": 1,
+        "steady_state_bs": 1,
+        "image_size": None,
+        "seed": 0,
+    },
+}
+
+
+def read(file):
+    return json.loads(Path(file).read_text())
+
+
+def of_kind(trace, kind):
+    return [event for event in read(trace)["traceEvents"] if event.get("cat") == kind]
+
+
+def graphs_in(trace):
+    return {op["args"]["graph"] for op in of_kind(trace, "op")}
+
+
+def profiled(folder, *words):
+    done = run("profile", *words, "--output-dir", folder)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_decode_is_captured_at_its_batch_size_and_repeated_from_its_spec(qwen, tmp_path):
+    words = "--phase", "decode", "--isl", 200, "--osl", 5, "--conc", 3, "--api-key", "secret"
+    done = run("profile", os.path.relpath(qwen, tmp_path), *words, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (folder,) = tmp_path.iterdir()
+    manifest = read(folder / "manifest.json")
+    assert (manifest["schema_version"], manifest["failure"]) == (1, None)
+    assert {file.name for file in folder.iterdir()} - {"manifest.json"} < set(manifest.values())
+    assert not any("secret" in file.read_text() for file in folder.iterdir())
+    assert read(folder / manifest["teardown"])["left_running"] == []
+    assert read(folder / manifest["bench_result_json"])["completed"] == 3
+    assert "paged_attention" in done.stdout
+
+    profiled(tmp_path / "again", "--run-spec", folder / "run_spec.json")
+    assert read(tmp_path / "again/run_spec.json") == read(folder / "run_spec.json")
+    for trace in folder / "trace.json", tmp_path / "again/trace.json":
+        assert graphs_in(trace) == {"decode", "head"}
+        chunks = [step["args"]["chunks"] for step in of_kind(trace, "step")]
+        assert [[end - start for start, end in step] for step in chunks] == [[1, 1, 1]] * 5
+        assert Counter(op["name"] for op in of_kind(trace, "op"))["mlp"] == 5 * 4
+
+
+@pytest.mark.parametrize(
+    ("phase", "settings", "graphs", "op"),
+    [
+        ("prefill", ["-tp", 2], {"prefill", "head"}, "all_reduce"),
+        ("vision", [], {"vision"}, "packed_attention"),
+        pytest.param(
+            "vision", ["--dtype=float32"], {"vision"}, "aten::gelu", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_another_phase_is_captured_alone(qwen, tmp_path, phase, settings, graphs, op):
+    shown = profiled(tmp_path, qwen, "--phase", phase, "--conc", 2, "--osl", 8, *settings)
+    assert graphs_in(tmp_path / "trace.json") == graphs
+    assert op in shown
+    assert (read(tmp_path / "analysis.json")["collective_seconds"] > 0) == (op == "all_reduce")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", ["vision", "prefill", "decode"])
+def test_the_ops_of_a_real_model_add_up_to_its_steps(tmp_path, phase):
+    profiled(tmp_path, "--phase", phase, "--mm-processor-kwargs", '{"do_image_splitting": false}')
+    trace = tmp_path / "trace.json"
+    ops, steps = (sum(event["dur"] for event in of_kind(trace, kind)) for kind in ("op", "step"))
+    assert 0.9 * steps < ops < steps
+
+
+def test_a_failed_launch_leaves_its_spec_and_no_process(qwen, tmp_path, monkeypatch):
+    model = shutil.copytree(qwen, tmp_path / "model")
+    (model / "model.safetensors").write_bytes((qwen / "model.safetensors").read_bytes()[:-9])
+    monkeypatch.setenv("MARK", str(tmp_path))
+    failed = run("profile", model, "--phase", "decode", "--output-dir", tmp_path / "out")
+    assert (failed.returncode, failed.stdout) == (1, "")
+    assert "cut short" in read(tmp_path / "out/manifest.json")["failure"]
+    assert RunSpec.read(tmp_path / "out/run_spec.json").serve_config["model"] == str(model)
+    others = (each for each in psutil.process_iter(["environ"]) if each.pid != os.getpid())
+    assert not [
+        each for each in others if (each.info["environ"] or {}).get("MARK") == str(tmp_path)
+    ]
+    again = run("profile", model, "--phase", "decode", "--output-dir", tmp_path / "out")
+    assert "is there already" in again.stderr
+
+
+@pytest.mark.slow
+def test_an_empty_trace_is_a_failure(qwen, tmp_path):
+    one_request = "--max-model-len", 256, "--kv-cache-memory-bytes", 256 * 1024, "--isl", 200
+    failed = run(
+        "profile", qwen, "--phase=decode", "--conc=2", *one_request, "--output-dir", tmp_path
+    )
+    assert failed.returncode == 1
+    assert "the trace is empty" in failed.stderr
+
+
+def test_the_routes_skip_and_count_steps(qwen, server, tmp_path):
+    assert server.raw("/start_profile", b"")[0] == 404
+    config = {"profiler": "cuda", "delay_iterations": 2, "max_iterations": 3, "with_stack": True}
+    aws = {"neuron_profiler": {"activities": ["all"], "neuron_cores": [0], "output_dir": "out"}}
+    flags = "--profiler-config", json.dumps(config), "--additional-config", json.dumps(aws)
+    with serving(qwen, *flags, cwd=tmp_path) as own:
+        assert "profiler_config.with_stack, neuron_profiler.neuron_cores" in own.log
+        assert own.post("/stop_profile") == {"trace": None, "steps": 0}
+        plain = own.text(ONE_IMAGE)
+        for number in 1, 2:
+            own.post("/start_profile")
+            assert own.text(ONE_IMAGE) == plain
+            trace = tmp_path / f"out/trace-{number}.json"
+            assert own.post("/stop_profile") == {"trace": str(trace), "steps": 3}
+            assert graphs_in(trace) == {"decode", "head"}
+        shutil.rmtree(tmp_path / "out")
+        (tmp_path / "out").touch()
+        own.post("/start_profile")
+        assert b"could not be written" in own.raw("/stop_profile", b"")[1]
+        assert own.text(TEXT) is not None
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_stored_spec_opens_however_it_was_saved(tmp_path, encoding):
+    (file := tmp_path / "spec").write_text(
+        json.dumps(VERSION_1, indent=1), encoding, newline="\r\n"
+    )
+    assert RunSpec.read(file).model_dump(mode="json") == VERSION_1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"schema_version": 2}, "schema_version 2"),
+        ({"model_env": {"LD_PRELOAD": "x"}}, "'LD_PRELOAD' is not a variable"),
+        ({"workload": VERSION_1["workload"] | {"conc": 0}}, "workload.conc"),
+        ({"serve_confg": {}}, "did you mean 'serve_config'"),
+    ],
+)
+def test_a_wrong_spec_is_refused_with_the_cause(tmp_path, change, message):
+    (file := tmp_path / "spec").write_text(json.dumps(VERSION_1 | change))
+    with pytest.raises(StartError, match=message):
+        RunSpec.read(file)
+
+
+@pytest.mark.parametrize(
+    ("step", "ceilings", "bound"),
+    [(4, (1e7, 1e10), "memory"), (4, (1e10, 1e7), "arithmetic"), (9, (1e7, 1e10), "the host")],
+)
+def test_rates_and_the_verdict_from_a_known_trace(qwen, step, ceilings, bound):
+    def event(kind, name, seconds, **facts):
+        return {
+            "cat": kind,
+            "name": name,
+            "dur": seconds * 1e6,
+            "args": {"graph": "decode", **facts},
+        }
+
+    events = [
+        event("step", "step", step, chunks=[[99, 100]], draws=1, views=[]),
+        *[event("op", "mlp", 1, rows=3, work_per_row=1000)] * 2,
+        event("op", "paged_attention", 1),
+    ]
+    analysis = analyse(RunSpec(**VERSION_1), deploy(qwen), events, ceilings)
+    rates = [(op["operations_per_second"], op["bytes_per_second"]) for op in analysis["ops"]]
+    # 4 layers, with 4 heads and 2 KV heads of 32, over 100 tokens.
+    assert rates == [(6000, 2000), (4 * 2 * 2 * 4 * 32 * 100, 4 * 2 * 2 * 32 * 2 * 100)]
+    assert (analysis["bound_by"], analysis["host_seconds"]) == (bound, step - 3)
+    assert "<b>" not in as_html(analysis)

@@ -1,0 +1,130 @@
+"""Records the steps of one phase, or all steps, between a start and a stop."""
+
+import itertools
+import json
+import logging
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+
+from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.runner.recorders import Event, NativeRecorder, Recorder, TorchRecorder
+from vlm_server.runner.runner import Runner
+from vlm_server.settings.profiling import Profiling
+from vlm_server.types.request import Sampled
+from vlm_server.types.stats import Capture
+from vlm_server.types.step import Collect, StepPlan
+
+log = logging.getLogger("vlm_server.engine")
+
+
+class Profiler:
+    """Its `launch` takes the place of the runner's."""
+
+    def __init__(self, runner: Runner, profiling: Profiling, device: str) -> None:
+        self._runner, self._profiling, self._device = runner, profiling, device
+        self._recorder: Recorder | None = None
+        self._is_recording = False
+        self._capture = Capture()
+
+    def switch(self, on: bool) -> Capture:
+        """A start during a capture changes nothing. A stop tells of the last one."""
+        if not on:
+            self._finish()
+        elif not self._recorder:
+            backend = self._runner.backends[self._profiling.phase == "vision"]
+            self._recorder = (
+                NativeRecorder(backend)
+                if isinstance(backend, CpuBackend)
+                else TorchRecorder(self._device, self._profiling)
+            )
+            self._steps, self._seen, self._last_end = list[Event](), 0, 0
+            self._capture = Capture()
+        return self._capture
+
+    def launch(self, plan: StepPlan) -> Collect:
+        if self._recorder and self._profiling.phase == "vision" and plan.encode_until:
+            self._launch(replace(plan, chunks=[], evict=[]))()
+            if not plan.chunks:
+                return self._runner.launch(StepPlan(plan.evict))
+            plan = replace(plan, encode=[], encode_until=0)
+        return self._launch(plan)
+
+    def _launch(self, plan: StepPlan) -> Collect:
+        recorder, profiling = self._recorder, self._profiling
+        if not recorder:
+            return self._runner.launch(plan)
+        self._seen += (fits := self._fits(plan))
+        number = self._seen - profiling.delay_steps
+        if not (fits and 0 < number <= profiling.most_steps):
+            self._pause()
+            return self._runner.launch(plan)
+        follows = self._is_recording and self._last_end and _only_decodes(plan)
+        if not self._is_recording:
+            self._runner.backends[0].download()()  # a step that ran ahead is not ours
+            recorder.resume()
+            self._runner.tally.span, self._is_recording = recorder.span, True
+        began, collect = time.time_ns(), self._runner.launch(plan)
+
+        def timed() -> list[list[Sampled]]:
+            """A decode step begins where the last ended, so that the scheduler's time counts."""
+            results, ended = collect(), time.time_ns()
+            if recorder is self._recorder:
+                start = self._last_end if follows else max(began, self._last_end)
+                self._steps.append(recorder.event("step", "step", start, ended, **_facts(plan)))
+                self._last_end = ended
+                if number == profiling.most_steps:
+                    self._finish()
+            return results
+
+        return timed
+
+    def _fits(self, plan: StepPlan) -> bool:
+        match self._profiling.phase:
+            case "vision":
+                return bool(plan.encode_until)
+            case "prefill":
+                others = plan.encode_until or any(chunk.is_decode for chunk in plan.chunks)
+                return bool(plan.chunks) and not others
+            case "decode":
+                return _only_decodes(plan) and self._profiling.batch_size in (
+                    None,
+                    len(plan.chunks),
+                )
+        return True
+
+    def _pause(self) -> None:
+        if self._recorder and self._is_recording:
+            self._runner.backends[0].download()()
+            self._runner.tally.span, self._is_recording = nullcontext, False
+            self._recorder.pause()
+
+    def _finish(self) -> None:
+        if not (recorder := self._recorder):
+            return
+        self._pause()
+        self._recorder, folder = None, self._profiling.folder
+        names = (folder / f"trace-{number}.json" for number in itertools.count(1))
+        title = {"ph": "M", "name": "process_name", "pid": 0, "args": {"name": "vlm-server rank 0"}}
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            file = next(name for name in names if not name.exists())
+            file.write_text(json.dumps({"traceEvents": [title, *self._steps, *recorder.events()]}))
+        except OSError as error:
+            self._capture = Capture(failure=f"the trace could not be written: {error}")
+            log.error("%s", self._capture.failure)
+        else:
+            self._capture = Capture(str(file), len(self._steps))
+            log.info("A trace of %d steps is in %s", len(self._steps), file)
+
+
+def _only_decodes(plan: StepPlan) -> bool:
+    return bool(plan.chunks) and not plan.encode_until and all(c.is_decode for c in plan.chunks)
+
+
+def _facts(plan: StepPlan) -> Event:
+    return {
+        "chunks": [(chunk.start, chunk.end) for chunk in plan.chunks],
+        "draws": sum(len(chunk.draws) for chunk in plan.chunks),
+        "views": [view.grid.patches for view in plan.encode],
+    }

@@ -1,0 +1,143 @@
+# mypy: disable-error-code="import-not-found"
+"""Times ops, as events of Chrome's trace format. Each has the category "op" and names its graph."""
+
+import bisect
+import contextlib
+import json
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.cpu.replay import Timed
+from vlm_server.settings.profiling import Profiling
+
+Event = dict[str, Any]
+GRAPHS = "vision", "prefill", "decode", "head"
+NEURON_MODES = {
+    "device_profile": "DEVICE",
+    "system_profile": "RUNTIME",
+    "cpu_util": "CPU_UTIL",
+    "host_memory": "HOST_MEMORY",
+}
+
+
+class Recorder(ABC):
+    """It may be resumed and paused many times."""
+
+    def __init__(self) -> None:
+        self._origin = time.time_ns()
+
+    def event(self, kind: str, name: str, began: int, ended: int, **facts: Any) -> Event:
+        """From times in nanoseconds since 1970."""
+        times = {"ts": (began - self._origin) / 1000, "dur": (ended - began) / 1000}
+        return {"ph": "X", "cat": kind, "name": name, "pid": 0, "tid": 0, **times, "args": facts}
+
+    @abstractmethod
+    def resume(self) -> None: ...
+
+    @abstractmethod
+    def pause(self) -> None: ...
+
+    @abstractmethod
+    def span(self, graph: str) -> contextlib.AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def events(self) -> Iterator[Event]: ...
+
+
+class NativeRecorder(Recorder):
+    """For our CPU kernels, which note the time between the ops of a replay."""
+
+    def __init__(self, backend: CpuBackend) -> None:
+        super().__init__()
+        self._backend = backend
+        self._spans: list[tuple[str, int, int, list[Timed]]] = []
+
+    def resume(self) -> None:
+        pass
+
+    def pause(self) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def span(self, graph: str) -> Iterator[None]:
+        with self._backend.timing() as timed:
+            began = time.time_ns()
+            yield
+            self._spans.append((graph, began, time.time_ns(), timed))
+
+    def events(self) -> Iterator[Event]:
+        for graph, began, ended, stretches in self._spans:
+            yield self.event("graph", graph, began, ended)
+            for calls, share, times in stretches:
+                for call, start, end in zip(calls, times, times[1:], strict=False):
+                    name = call.kernel if isinstance(call.kernel, str) else call.kernel.__name__
+                    facts = {"graph": graph, "rows": call.rows * share, "work_per_row": call.work}
+                    yield self.event("op", name, start, end, **facts)
+
+
+class TorchRecorder(Recorder):
+    """For the reference ops, and for an accelerator with its own profiler behind torch's."""
+
+    def __init__(self, device: str, profiling: Profiling) -> None:
+        super().__init__()
+        self._device, self._profiling = device, profiling
+        self._events: list[Event] = []
+
+    def resume(self) -> None:
+        activities, options = [ProfilerActivity.CPU], dict[str, Any]()
+        if self._device == "cuda":
+            activities.append(ProfilerActivity.CUDA)
+        elif self._device == "neuron":
+            from torch_neuronx.profiling import NeuronConfig, ProfileMode
+
+            wanted = {*self._profiling.neuron_activities}
+            modes = [
+                ProfileMode[mode] for name, mode in NEURON_MODES.items() if wanted & {name, "all"}
+            ]
+            config = NeuronConfig(
+                modes=modes, profile_output_dir=str(self._profiling.folder / "neuron")
+            )
+            activities.append(ProfilerActivity.PrivateUse1)
+            options["experimental_config"] = config
+        self._profile = torch.profiler.profile(activities=activities, **options)
+        self._profile.start()
+
+    def pause(self) -> None:
+        self._profile.stop()
+        with tempfile.NamedTemporaryFile(suffix=".json") as file:
+            self._profile.export_chrome_trace(file.name)
+            trace = json.loads(Path(file.name).read_bytes())
+        shift = (trace.get("baseTimeNanoseconds", 0) - self._origin) / 1000
+        timed = [each | {"ts": each["ts"] + shift} for each in trace["traceEvents"] if "ts" in each]
+        self._events += _with_ops_marked(timed, on_gpu=self._device == "cuda")
+
+    def span(self, graph: str) -> contextlib.AbstractContextManager[Any]:
+        return torch.profiler.record_function(graph)
+
+    def events(self) -> Iterator[Event]:
+        return iter(self._events)
+
+
+def _with_ops_marked(events: list[Event], on_gpu: bool) -> list[Event]:
+    """The ops are a GPU's kernels, or else the outermost of torch's ops within a graph."""
+    events.sort(key=lambda each: (each["ts"], -each.get("dur", 0)))
+    spans_are, ops_are = (
+        ("gpu_user_annotation", "kernel") if on_gpu else ("user_annotation", "cpu_op")
+    )
+    spans = [each for each in events if each.get("cat") == spans_are and each["name"] in GRAPHS]
+    starts, busy_until = [span["ts"] for span in spans], float("-inf")
+    for op in (each for each in events if each.get("cat") == ops_are):
+        span = spans[place - 1] if (place := bisect.bisect_right(starts, op["ts"])) else None
+        graph = span["name"] if span and op["ts"] <= span["ts"] + span["dur"] else None
+        if on_gpu or (graph and op["ts"] >= busy_until):
+            op["cat"], op.setdefault("args", {})["graph"] = "op", graph or "between graphs"
+            busy_until = op["ts"] + op["dur"]
+    return events

@@ -1,0 +1,18 @@
+"""What a capture takes in."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Phase = Literal["vision", "prefill", "decode"]
+MOST_STEPS = 2000  # so that a capture that nobody stops does not fill the memory
+
+
+@dataclass(frozen=True)
+class Profiling:
+    folder: Path
+    delay_steps: int = 0
+    most_steps: int = MOST_STEPS
+    phase: Phase | None = None  # None: every step
+    batch_size: int | None = None  # of the decode steps to take
+    neuron_activities: tuple[str, ...] = ("device_profile", "system_profile")

@@ -1,0 +1,1 @@
+"""Captures one phase of serving, and says where its time goes."""

@@ -1,0 +1,115 @@
+"""Holds a trace's ops against the machine's ceilings. All figures are rank 0's."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from vlm_server.families.deployment import Deployment
+from vlm_server.families.sizing import BYTES_PER_VALUE
+from vlm_server.tools.bench.client import Json
+from vlm_server.tools.bench.costs import Demands
+from vlm_server.tools.profile.spec import SCHEMA_VERSION, RunSpec
+
+COLLECTIVES = "all_reduce", "all_gather", "nccl", "wait_tensor"
+PRODUCTS = "linear", "mlp", "experts"
+
+
+class Work(NamedTuple):
+    operations: float = 0
+    bytes: float = 0  # of weights and KV cache; activations are taken to stay in a cache
+
+
+def analyse(
+    spec: RunSpec, deployment: Deployment, events: list[Json], ceilings: tuple[float, float] | None
+) -> Json:
+    mesh, demands = deployment.mesh, Demands.of(deployment, None)
+    ranks = mesh.vision * mesh.encoders if spec.phase == "vision" else mesh.text
+    sharing = mesh.world if deployment.target.device == "cpu" else mesh.text
+    bandwidth, peak = (each / sharing for each in ceilings) if ceilings else (None, None)
+    vision_bytes = BYTES_PER_VALUE[deployment.vision.dtype]
+    weight_bytes = vision_bytes if spec.phase == "vision" else demands.bytes_per_weight
+
+    def rates(work: Work, seconds: float) -> Json:
+        arithmetic, reading = (amount / seconds if amount and seconds else None for amount in work)
+        return {
+            "operations_per_second": arithmetic,
+            "bytes_per_second": reading,
+            "share_of_arithmetic": arithmetic and peak and arithmetic / peak,
+            "share_of_bandwidth": reading and bandwidth and reading / bandwidth,
+        }
+
+    steps = [event for event in events if event.get("cat") == "step"]
+    attention, whole = (
+        Work(*(amount / ranks for amount in work))
+        for work in _demanded(
+            demands, [step["args"] for step in steps], vision_bytes * mesh.encoders
+        )
+    )
+    calls: dict[tuple[str, str], list[Json]] = defaultdict(list)
+    for event in events:
+        if event.get("cat") == "op":
+            calls[event["args"]["graph"], event["name"]].append(event)
+    seconds, ops = _seconds(steps), list[Json]()
+    for (graph, name), own in sorted(calls.items(), key=lambda item: -_seconds(item[1])):
+        work = attention if name in ("paged_attention", "packed_attention") else Work()
+        if name in PRODUCTS:
+            work = _of_products([event["args"] for event in own], weight_bytes)
+        is_collective = any(word in name.lower() for word in COLLECTIVES)
+        row = {"graph": graph, "op": name, "is_collective": is_collective, "calls": len(own)}
+        took = _seconds(own)
+        ops.append(row | {"seconds": took, "share_of_time": took / seconds} | rates(work, took))
+
+    host = max(0.0, seconds - sum(op["seconds"] for op in ops))
+    collectives = sum(op["seconds"] for op in ops if op["is_collective"])
+    overall = rates(whole, seconds)
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "model": spec.serve_config.get("model"),
+        "device": deployment.target.device,
+        "phase": spec.phase,
+        "workload": spec.workload.model_dump(mode="json"),
+        "steps": len(steps),
+        "seconds": seconds,
+        "host_seconds": host,
+        "collective_seconds": collectives,
+        "ceilings": ceilings and {"bytes_per_second": bandwidth, "operations_per_second": peak},
+        "bound_by": _bound(host / seconds, collectives / seconds, overall),
+        **overall,
+        "ops": ops,
+    }
+
+
+def _seconds(events: list[Json]) -> float:
+    return float(sum(event["dur"] for event in events)) / 1e6
+
+
+def _of_products(calls: list[Json], bytes_per_weight: float) -> Work:
+    multiply_adds = sum(call["rows"] * call["work_per_row"] for call in calls)
+    return Work(2 * multiply_adds, bytes_per_weight * sum(call["work_per_row"] for call in calls))
+
+
+def _demanded(demands: Demands, steps: list[Json], vision_bytes: int) -> tuple[Work, Work]:
+    """Over all ranks: attention's work, and that of the whole phase."""
+    costs = demands.layers
+    chunks = [chunk for step in steps for chunk in step["chunks"]]
+    views = [patches for step in steps for patches in step["views"]]
+    everything = sum(costs.of_tokens(*chunk) for chunk in chunks) + sum(map(costs.of_view, views))
+    products = costs.token * sum(end - start for start, end in chunks) + costs.patch * sum(views)
+    cache = demands.kv_bytes_per_token * sum(end for _, end in chunks)
+    head = demands.text_operations(0, 0, logit_rows=sum(step["draws"] for step in steps))
+    weights = sum(
+        demands.weight_bytes * bool(step["chunks"])
+        + vision_bytes * costs.patch * bool(step["views"])
+        for step in steps
+    )
+    return Work(2 * (everything - products), cache), Work(2 * everything + head, weights + cache)
+
+
+def _bound(host: float, collectives: float, overall: Json) -> str:
+    """Whatever takes most of the time. Between the device's two limits, the nearer one."""
+    device = 1 - host - collectives
+    if max(host, collectives) > device:
+        return "the host" if host > collectives else "collectives"
+    if overall["share_of_arithmetic"] is None:
+        return "the device"
+    is_memory = (overall["share_of_bandwidth"] or 0) > overall["share_of_arithmetic"]
+    return "memory" if is_memory else "arithmetic"

@@ -1,0 +1,92 @@
+"""An analysis as text, and as one page."""
+
+from collections.abc import Iterator
+
+import jinja2
+
+from vlm_server.tools.bench.client import Json
+
+HEADINGS = "graph", "op", "calls", "ms a step", "time", "GFLOP/s", "of peak", "GB/s", "of peak"
+MOST_LINES, LONGEST_NAME = 20, 48
+PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>{{ summary[0] }}</title>
+<style>
+:root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
+body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.3rem; overflow-wrap: anywhere } h2 { font-size: 1.05rem; margin-top: 2rem }
+.chart { display: grid; grid-template-columns: fit-content(45%) 1fr auto; gap: .25rem .8rem }
+.chart span { overflow-wrap: anywhere } .chart div { align-self: center; height: .9rem }
+.op { background: #3b78c4 } .collective { background: #d98324 } .host { background: #8a8a8a }
+section { overflow-x: auto } table { border-collapse: collapse; width: 100% }
+th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #8884 }
+th:nth-child(-n+2), td:nth-child(-n+2) { text-align: left }
+</style>
+<h1>{{ summary[0] }}</h1>
+{% for line in summary[1:] %}<p>{{ line }}</p>{% endfor %}
+<h2>Where a step's time goes</h2>
+<figure class="chart" style="margin: 0">
+{% for name, kind, share in bars %}<span>{{ name }}</span>
+<div class="{{ kind }}" style="width: {{ 100 * share / widest }}%"></div>
+<span>{{ "%.1f" % (100 * share) }}%</span>
+{% endfor %}</figure>
+<h2>Each op against the ceilings</h2>
+<section><table><tr>{% for cell in headings %}<th>{{ cell }}{% endfor %}
+{% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}{% endfor %}
+{% endfor %}</table></section></html>
+"""
+
+
+def as_text(analysis: Json) -> str:
+    rows = [HEADINGS, *(_row(analysis, op, LONGEST_NAME) for op in analysis["ops"][:MOST_LINES])]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = [str.ljust] * 2 + [str.rjust] * (len(HEADINGS) - 2)
+    cells = (zip(aligns, row, widths, strict=True) for row in rows)
+    table = ("  ".join(align(cell, width) for align, cell, width in row).rstrip() for row in cells)
+    return "\n".join([*_summary(analysis), "", *table])
+
+
+def as_html(analysis: Json) -> str:
+    bars = [
+        (f"{op['graph']}: {op['op'][:LONGEST_NAME]}", _kind(op), op["share_of_time"])
+        for op in analysis["ops"][:MOST_LINES]
+    ]
+    bars.append(("the host", "host", analysis["host_seconds"] / analysis["seconds"]))
+    page: jinja2.Template = jinja2.Template(PAGE, autoescape=True)
+    return page.render(
+        summary=list(_summary(analysis)),
+        bars=sorted(bars, key=lambda bar: -bar[2]),
+        widest=max(share for *_, share in bars),
+        headings=HEADINGS,
+        rows=[_row(analysis, op, None) for op in analysis["ops"]],
+    )
+
+
+def _summary(analysis: Json) -> Iterator[str]:
+    yield "{phase} of {model} on {device}: bound by {bound_by}".format(**analysis)
+    steps, seconds = analysis["steps"], analysis["seconds"]
+    host, collectives = (analysis[f"{key}_seconds"] / seconds for key in ("host", "collective"))
+    yield (
+        f"{steps} steps of {1000 * seconds / steps:,.2f} ms, for {analysis['workload']['conc']} at "
+        f"once. The host takes {host:.1%} of that, and collectives {collectives:.1%}."
+    )
+    if ceilings := analysis["ceilings"]:
+        _, arithmetic, _, bandwidth = _rates(analysis)
+        gigabytes, gigaflops = (value / 1e9 for value in ceilings.values())
+        reading = f"{bandwidth} of {gigabytes:,.1f} GB/s"
+        yield f"It reaches {arithmetic} of {gigaflops:,.0f} GFLOP/s, and {reading}."
+
+
+def _row(analysis: Json, op: Json, longest: int | None) -> tuple[str, ...]:
+    times = f"{1000 * op['seconds'] / analysis['steps']:,.3f}", f"{op['share_of_time']:.1%}"
+    return op["graph"], op["op"][:longest], f"{op['calls']:,}", *times, *_rates(op)
+
+
+def _rates(of: Json) -> Iterator[str]:
+    for rate, share in ("operations", "arithmetic"), ("bytes", "bandwidth"):
+        yield f"{value / 1e9:,.1f}" if (value := of[f"{rate}_per_second"]) else ""
+        yield f"{value:.0%}" if (value := of[f"share_of_{share}"]) else ""
+
+
+def _kind(op: Json) -> str:
+    return "collective" if op["is_collective"] else "op"

@@ -1,0 +1,142 @@
+"""A whole run: the spec, a server made from it, the load, the capture, and the records."""
+
+import asyncio
+import json
+import logging
+import math
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from vlm_server.families.deployment import Deployment
+from vlm_server.settings.settings import Settings
+from vlm_server.tools.bench.ceilings import ceilings_of
+from vlm_server.tools.bench.client import Client, Json, open_session
+from vlm_server.tools.bench.content import Author
+from vlm_server.tools.bench.server import Server
+from vlm_server.tools.bench.summary import summarise
+from vlm_server.tools.bench.traffic import press, warm_up
+from vlm_server.tools.bench.workloads import Load, Workload
+from vlm_server.tools.profile.analysis import analyse
+from vlm_server.tools.profile.report import as_html
+from vlm_server.tools.profile.spec import SCHEMA_VERSION, RunSpec
+from vlm_server.types.errors import StartError
+
+FILES = {
+    "run_spec": "run_spec.json",
+    "trace": "trace.json",
+    "bench_result_json": "bench.json",
+    "log": "server.log",
+    "teardown": "teardown.json",
+    "analysis": "analysis.json",
+    "report": "report.html",
+    "neuron_profile": "neuron",
+}
+MISCOUNT = 1.1  # a prompt may come out somewhat longer than was asked for
+
+log = logging.getLogger(__name__)
+
+
+def profile(spec: RunSpec, folder: Path) -> Json:
+    """Gives the analysis. However it ends, the manifest names what there is."""
+    paths = {key: folder / name for key, name in FILES.items()}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if taken := [path for path in (*paths.values(), folder / "manifest.json") if path.exists()]:
+            raise StartError(f"{taken[0]} is there already; give another --output-dir")
+        _write(paths["run_spec"], spec.model_dump(mode="json"))
+    except OSError as error:
+        raise StartError(f"cannot write to {folder}: {error.strerror}") from None
+    failure: str | None = "interrupted"
+    try:
+        analysis, failure = _run(spec, paths), None
+        return analysis
+    except Exception as error:
+        failure = str(error)
+        raise
+    finally:
+        head = {"schema_version": SCHEMA_VERSION, "vlm_server_version": version("vlm-server")}
+        head |= {"run_name": spec.run_name, "phase": spec.phase, "failure": failure}
+        found = {key: path.name if path.exists() else None for key, path in paths.items()}
+        _write(folder / "manifest.json", head | found)
+
+
+def _run(spec: RunSpec, paths: dict[str, Path]) -> Json:
+    variables = spec.environment()
+    os.environ.clear()
+    os.environ.update(variables)
+    sizes, folder = spec.workload, paths["trace"].parent
+    steps = {"max_iterations": sizes.osl if spec.phase == "decode" else 0}
+    capture = {"torch_profiler_dir": str(folder), "phase": spec.phase, **steps}
+    given = spec.serve_config | {"profiler_config": capture | {"batch_size": sizes.steady_state_bs}}
+    deployment = Deployment.resolve(Settings.read(given), weights=False)
+    workload = _workload(spec, deployment)
+
+    ceilings = ceilings_of(deployment)
+    log.info("Starting a server; its log is %s", paths["log"])
+    server = Server(given, paths["log"])
+    try:
+        result, trace = asyncio.run(_capture(server.url(), spec, workload))
+    finally:
+        _write(paths["teardown"], server.stop())
+    _write(paths["bench_result_json"], result)
+    Path(trace).rename(paths["trace"])
+    if result["failed"]:
+        raise StartError(f"a request failed: {next(iter(result['failures']))}")
+    events = json.loads(paths["trace"].read_bytes())["traceEvents"]
+    if not any(event.get("cat") == "op" for event in events):
+        batch = f" of {sizes.conc} requests, which the KV cache may not hold" * (
+            spec.phase == "decode"
+        )
+        raise StartError(f"the trace is empty: there was no {spec.phase} step{batch}")
+    analysis = analyse(spec, deployment, events, ceilings)
+    _write(paths["analysis"], analysis)
+    paths["report"].write_text(as_html(analysis), "utf-8")
+    return analysis
+
+
+def _workload(spec: RunSpec, deployment: Deployment) -> Workload:
+    sizes, limits = spec.workload, deployment.limits
+    if spec.phase == "vision" and not deployment.architecture.vision:
+        raise StartError("this is a text model, and has no vision phase")
+    if sizes.isl + sizes.osl > limits.context:
+        raise StartError(f"isl and osl together are beyond the max_model_len of {limits.context}")
+    if spec.phase != "decode":
+        return Workload(sizes.isl, sizes.osl, sizes.image_size)
+    if sizes.conc > limits.sequences:
+        raise StartError(f"conc is {sizes.conc}, but max_num_seqs is {limits.sequences}")
+    # The first answers must still be running when the last prompt is through, and for osl steps on.
+    head_start = 1 + (sizes.conc - 1) * (4 + math.ceil(sizes.isl / limits.least_step_tokens))
+    room = int(limits.context - sizes.isl * MISCOUNT)
+    return Workload(sizes.isl, max(sizes.osl, min(sizes.osl + head_start, room)))
+
+
+async def _capture(url: str, spec: RunSpec, workload: Workload) -> tuple[Json, str]:
+    """The benchmark's result, and where the trace is."""
+    sizes = spec.workload
+    author = Author(np.random.default_rng(sizes.seed))
+    async with open_session(None) as session:
+        client = Client(session, f"{url}/v1")
+
+        async def switch(route: str) -> Any:
+            try:
+                async with session.post(f"{url}/{route}") as response:
+                    if not response.ok:
+                        raise StartError(f"{route} failed: {await response.text()}")
+                    return await response.json()
+            except aiohttp.ClientError as error:
+                raise StartError(f"the server was lost before {route}: {error}") from None
+
+        client.model = await client.first_model()
+        await warm_up(client, author, workload)
+        await switch("start_profile")
+        trial = await press(client, author, workload, Load(sizes.nprompts, sizes.conc))
+        return summarise(trial, None), (await switch("stop_profile"))["trace"]
+
+
+def _write(file: Path, record: object) -> None:
+    file.write_text(json.dumps(record, indent=2) + "\n")

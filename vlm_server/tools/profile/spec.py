@@ -1,0 +1,86 @@
+"""The record that a run is made from, and repeated by."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
+
+from vlm_server.settings.keys import Keys, first_fault
+from vlm_server.settings.profiling import MOST_STEPS, Phase
+from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import StartError
+
+SCHEMA_VERSION = 1
+# Those that change what is compiled, or where it runs.
+VARIABLES = "NEURON_", "TORCH_NEURONX_", "XLA_", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"
+# The profiled server is a private one on loopback.
+NOT_KEPT = {"host", "port", "api_key", "ssl_keyfile", "ssl_certfile", "profiler_config"}
+
+
+class Workload(Keys):
+    isl: PositiveInt
+    osl: int = Field(gt=0, le=MOST_STEPS)
+    conc: int = Field(gt=0, le=4096)
+    nprompts: int = Field(gt=0, le=4096)
+    steady_state_bs: PositiveInt | None = None
+    image_size: tuple[PositiveInt, PositiveInt] | None = None
+    seed: NonNegativeInt = 0
+
+
+class RunSpec(Keys):
+    schema_version: Literal[1]
+    run_name: str
+    phase: Phase
+    recipe: str
+    serve_config: dict[str, Any]
+    model_env: dict[str, str]
+    workload: Workload
+
+    @classmethod
+    def of(cls, name: str, phase: Phase, settings: Settings, **sizes: Any) -> Self:
+        """Any answer but a decode run's is one token long, so that no decode step comes between."""
+        given = settings.model_dump(mode="json", exclude_unset=True, exclude=NOT_KEPT)
+        given["model"] = settings.model
+        for key in given.keys() & {"model", "tokenizer"}:
+            if given[key] and (folder := Path(given[key]).expanduser()).exists():
+                given[key] = str(folder.resolve())
+        if sizes["conc"] > settings.max_num_seqs:
+            given.setdefault("max_num_seqs", sizes["conc"])
+        sizes |= {"steady_state_bs": sizes["conc"]} if phase == "decode" else {"osl": 1}
+        sizes |= {"nprompts": sizes["conc"]} | ({} if phase == "vision" else {"image_size": None})
+        variables = {key: value for key, value in os.environ.items() if key.startswith(VARIABLES)}
+        fields: dict[str, Any] = {"run_name": name, "phase": phase, "recipe": f"{phase}_isolation"}
+        fields |= {"serve_config": given, "model_env": variables, "workload": sizes}
+        return cls._checked({"schema_version": SCHEMA_VERSION} | fields, "")
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        try:
+            fields = json.loads(file.expanduser().read_bytes())
+        except (OSError, ValueError) as error:
+            raise StartError(f"cannot read the run spec {file}: {error}") from None
+        if isinstance(fields, dict) and fields.get("schema_version") not in (None, SCHEMA_VERSION):
+            theirs = fields["schema_version"]
+            raise StartError(f"{file} has schema_version {theirs!r}; this release reads version 1")
+        return cls._checked(fields, f"{file}: ")
+
+    @classmethod
+    def _checked(cls, fields: Any, source: str) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise StartError(source + ": ".join(filter(None, first_fault(error)))) from None
+
+    def environment(self) -> dict[str, str]:
+        """So that the spec alone decides, wherever it is run."""
+        ours = ("VLM_SERVER_", *VARIABLES)
+        return {k: v for k, v in os.environ.items() if not k.startswith(ours)} | self.model_env
+
+    @field_validator("model_env")
+    @classmethod
+    def _only_for_the_model(cls, variables: dict[str, str]) -> dict[str, str]:
+        if others := [name for name in variables if not name.startswith(VARIABLES)]:
+            raise ValueError(f"{others[0]!r} is not a variable that a run spec may set")
+        return variables
