@@ -73,9 +73,8 @@ class WeightReader:
         """A rank holds some of every expert's width, so all have the same work."""
         width, cut = len(norm.weight), self.shard.of_width(inner)
         own = slice(cut.start, cut.start + cut.length)
-        up = self._stacked(f"{name}.experts.gate_up_proj", count, 2 * inner, width)
-        up = up.unflatten(1, (2, inner))[:, :, own].transpose(0, 1)
-        down = self._stacked(f"{name}.experts.down_proj", count, width, inner)[..., own]
+        up, down = self._stacked(f"{name}.experts", count, inner, width)
+        up, down = up.unflatten(1, (2, inner))[:, :, own].transpose(0, 1), down[..., own]
         missing = cut.length + -cut.length % EXPERT_ROWS - down.shape[2]
         return Experts(
             norm,
@@ -87,15 +86,18 @@ class WeightReader:
             chosen,
         )
 
-    def _stacked(self, name: str, count: int, outputs: int, inputs: int) -> Tensor:
-        """Published checkpoints have the inputs first, and transformers saves the outputs first."""
-        tensor = self._read(name)
-        if tensor.shape == (count, outputs, inputs):
-            return tensor
-        if tensor.shape != (count, inputs, outputs):
-            implied = [count, inputs, outputs]
-            raise ValueError(f"{name} is {list(tensor.shape)}, but the config implies {implied}")
-        return tensor.mT
+    def _stacked(self, name: str, count: int, inner: int, width: int) -> list[Tensor]:
+        """Published checkpoints have the inputs first, and transformers saves the outputs first.
+
+        One of the two tensors may be square, so they are judged together.
+        """
+        both = [self._read(f"{name}.{part}") for part in ("gate_up_proj", "down_proj")]
+        implied = [[count, 2 * inner, width], [count, width, inner]]
+        for turned in both, [tensor.mT for tensor in both]:
+            if [list(tensor.shape) for tensor in turned] == implied:
+                return turned
+        shapes = [list(tensor.shape) for tensor in both]
+        raise ValueError(f"{name} is {shapes}, but the config implies {implied}")
 
     def _has_bias(self, name: str) -> bool:
         return f"{name}.bias" in self._files

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Norms, activations, and a whole layer for a single row."""
 
 from typing import get_args

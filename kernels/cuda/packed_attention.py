@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Attention within runs of rows, for the vision tower.
 
 Tiles are powers of two wide. A head of 72 is taken as 64 and 16, and not as 128.

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Causal attention over KV pages. It reads true lengths, so a long page table costs nothing.
 
 A program takes one KV head, and as rows the query heads that share it, token after token. Where

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Rotates queries and keys, and writes the KV cache. A program takes one row."""
 
 import torch

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Chooses each row's token, as kernels/reference/sampling.py defines. A program takes one row.
 
 The reference searches the whole vocabulary 60 times for the floors of top-k and top-p. Here each

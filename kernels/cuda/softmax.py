@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """What both kinds of attention do with each tile of keys."""
 
 import triton

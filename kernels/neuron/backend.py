@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-not-found"
 """The reference ops, compiled for Trainium, with NKI kernels wherever their limits allow."""
 
 from collections.abc import Callable

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-not-found"
 """A function compiled for Trainium."""
 
 from collections.abc import Callable

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-not-found"
 """Calls of the NKI library's kernels, in their layouts. Weights are [inputs, outputs]."""
 
 from typing import Any

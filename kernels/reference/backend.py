@@ -90,16 +90,15 @@ class ReferenceBackend(Backend):
         if picks.numel() < count:  # a few rows fetch their own experts' weights
             gate, value = (self._blocks(layer.up, picks + half, inner) for half in (0, count))
             gate, value = (torch.einsum("rw,reiw->rei", x, half) for half in (gate, value))
-            down, product = self._blocks(layer.down, picks, x.shape[1]), "rei,rewi->rw"
+            hidden = (F.silu(gate) * value * shares)[..., None]
+            parts = (self._blocks(layer.down, picks, x.shape[1]) @ hidden)[..., 0].transpose(0, 1)
         else:  # many go through all experts, so that no shape depends on the routing
             everyone = torch.arange(count, dtype=torch.int32, device=x.device)
             shares = (shares * (picks[..., None] == everyone)).sum(1)[..., None]
             gate, value = self._product(x, layer.up).unflatten(1, (2, count, inner)).unbind(1)
-            down, product = (
-                self._rows(layer.down, slice(None)).unflatten(0, (count, -1)),
-                "rei,ewi->rw",
-            )
-        return _plus(torch.einsum(product, F.silu(gate) * value * shares, down), residual)
+            down = self._rows(layer.down, slice(None)).unflatten(0, (count, -1))
+            parts = (F.silu(gate) * value * shares).transpose(0, 1) @ down.mT
+        return _plus(parts.sum(0), residual)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y

@@ -45,7 +45,7 @@ def main():
         hardware.require(device, ranks=1)
     except StartError as error:
         sys.exit(str(error))
-    os.environ["VLM_SERVER_DEVICE"] = device
+    os.environ |= {"VLM_SERVER_DEVICE": device, "TQDM_DISABLE": "1"}
 
     results, sections = {}, [machine(device)]
     with tempfile.TemporaryDirectory() as folder:

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import oracle
 from chats import CHATS, ONE_IMAGE
+from checkpoints import write_qwen
 from rig import GREEDY, Rig, deploy
 from vlm_server import LLM
 from vlm_server.families.memory import rank_memory
@@ -40,7 +41,8 @@ def test_two_ranks_split_every_expert(qwen_moe):
     assert worst_gap(qwen_moe, map(oracle.tokens_of, outputs)) < 0.12
 
 
-def test_experts_may_be_stored_either_way_round(qwen_moe, tmp_path):
+def test_experts_may_be_stored_either_way_round_also_when_square(tmp_path):
+    qwen_moe = write_qwen(tmp_path / "saved", moe=True, text={"moe_intermediate_size": 48})
     weights = load_file(qwen_moe / "model.safetensors")
     turned = {name: x.mT.contiguous() for name, x in weights.items() if ".experts." in name}
     assert len(turned) == 8

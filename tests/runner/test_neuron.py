@@ -58,6 +58,16 @@ def test_real_ranks_agree_with_transformers(
     assert len(list(tmp_path.glob("manifests/*.json"))) == 1
 
 
+@pytest.mark.slow
+def test_split_encoders_run_the_same_graphs_whatever_each_is_dealt(sdk, wide, tmp_path):
+    degrees = {"tensor_parallel_size": 4, "vision_tensor_parallel_size": 2}
+    settings = FEW_GRAPHS | {"vision_buckets": [128, 256], "compiled_artifacts": str(tmp_path)}
+    with LLM(wide, **settings, **degrees) as llm:
+        for chat in SOME:
+            (output,) = llm.chat(chat, GREEDY, use_tqdm=False)
+            assert oracle.gap(wide, chat, oracle.tokens_of(output)) < 0.12
+
+
 class OnlyCopies(TorchDispatchMode):
     """Outside graphs, the device's tensors may be viewed, and copied as they lie. Inside, the
     host's may not appear."""
@@ -172,5 +182,6 @@ def test_profile_goes_through_neurons_profiler(sdk, wide, tmp_path):
     (config := tmp_path / "settings.json").write_text(json.dumps(FEW_GRAPHS))
     places = "--compiled-artifacts", tmp_path, "--output-dir", tmp_path / "out"
     done = run("profile", wide, "--phase", "decode", "--osl", 2, "--config", config, *places)
-    assert "on neuron: bound by the" in done.stdout, done.stderr
+    assert "for Neuron Explorer" in done.stdout, done.stderr
     assert "nki::result" in done.stdout
+    assert (tmp_path / "out/neuron/trace.json").exists()

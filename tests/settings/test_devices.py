@@ -109,6 +109,8 @@ def test_each_device_names_the_settings_that_it_does_without(qwen, caplog, devic
 def test_trainium_refuses_what_it_has_no_layout_for(qwen):
     with pytest.raises(StartError, match="powers of two, not 3"):
         resolve(qwen, False, device="neuron", world_size=3)
+    with pytest.raises(StartError, match="1 or the world size, not 2"):
+        resolve(qwen, False, device="neuron", world_size=4, tensor_parallel_size=2)
     with pytest.raises(StartError, match="logical_nc_config is 1 and 2"):
         resolve(qwen, False, device="neuron", additional_config=nxdi(text={"logical_nc_config": 1}))
 

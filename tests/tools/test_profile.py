@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -9,7 +10,9 @@ import pytest
 
 from chats import ONE_IMAGE, TEXT
 from live import run, serving
-from rig import deploy
+from rig import Rig, deploy
+from vlm_server.runner.profiler import Profiler
+from vlm_server.runner.recorders import NativeRecorder
 from vlm_server.tools.profile.analysis import analyse
 from vlm_server.tools.profile.report import as_html
 from vlm_server.tools.profile.spec import RunSpec
@@ -147,6 +150,21 @@ def test_the_routes_skip_and_count_steps(qwen, server, tmp_path):
         own.post("/start_profile")
         assert b"could not be written" in own.raw("/stop_profile", b"")[1]
         assert own.text(TEXT) is not None
+
+
+def test_a_step_that_another_ran_ahead_of_ends_before_the_recorder_pauses(
+    qwen, tmp_path, monkeypatch
+):
+    ticks = itertools.count()
+    monkeypatch.setattr("time.time_ns", lambda: 1000 * next(ticks))
+    monkeypatch.setattr(NativeRecorder, "pause", lambda _: list(itertools.islice(ticks, 1000)))
+    capture = {"torch_profiler_dir": str(tmp_path), "phase": "decode", "max_iterations": 3}
+    rig = Rig(qwen, ahead=True, profiler_config=capture)
+    profiler = rig.runner = Profiler(rig.runner, rig.deployment)
+    profiler.switch(on=True)
+    rig.answer(TEXT)
+    steps = of_kind(profiler.switch(on=False).trace, "step")
+    assert [step["dur"] < 100 for step in steps] == [True] * 3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

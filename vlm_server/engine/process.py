@@ -67,7 +67,7 @@ def run_rank(
     while index:
         runner.launch(wire.receive(peers[0]))
 
-    profiler = Profiler(runner, deployment.profiling, deployment.target.device)
+    profiler = Profiler(runner, deployment)
 
     def launch(plan: StepPlan) -> Collect:
         pulse.allow(plan)

@@ -51,6 +51,8 @@ def mesh(settings: "Settings", model: Architecture, device: Device) -> Mesh:
         raise StartError(f"world_size {world} leaves a rank with no work at degrees {degrees}")
     if device == "neuron" and (odd := [n for n in (text, vision, world) if n.bit_count() > 1]):
         raise StartError(f"on Trainium, degrees and the world size are powers of two, not {odd[0]}")
+    if device == "neuron" and 1 < text < world:
+        raise StartError(f"on Trainium, the decoder's degree is 1 or the world size, not {text}")
     return Mesh(world, text, vision)
 
 

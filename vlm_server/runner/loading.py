@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-not-found"
 """Sets a rank up on its device. A device's packages are imported only where it is used."""
 
 import itertools

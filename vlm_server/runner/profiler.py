@@ -7,10 +7,10 @@ import time
 from contextlib import nullcontext
 from dataclasses import replace
 
+from vlm_server.families.deployment import Deployment
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.runner.recorders import Event, NativeRecorder, Recorder, TorchRecorder
-from vlm_server.runner.runner import Runner
-from vlm_server.settings.profiling import Profiling
+from vlm_server.runner.runner import Runner, deal
 from vlm_server.types.request import Sampled
 from vlm_server.types.stats import Capture
 from vlm_server.types.step import Collect, StepPlan
@@ -21,10 +21,11 @@ log = logging.getLogger("vlm_server.engine")
 class Profiler:
     """Its `launch` takes the place of the runner's."""
 
-    def __init__(self, runner: Runner, profiling: Profiling, device: str) -> None:
-        self._runner, self._profiling, self._device = runner, profiling, device
+    def __init__(self, runner: Runner, deployment: Deployment) -> None:
+        self._runner, self._profiling = runner, deployment.profiling
+        self._device, self._encoders = deployment.target.device, deployment.mesh.encoders
         self._recorder: Recorder | None = None
-        self._is_recording = False
+        self._is_recording, self._paused_at = False, 0
         self._capture = Capture()
 
     def switch(self, on: bool) -> Capture:
@@ -68,10 +69,13 @@ class Profiler:
 
         def timed() -> list[list[Sampled]]:
             """A decode step begins where the last ended, so that the scheduler's time counts."""
-            results, ended = collect(), time.time_ns()
+            results = collect()
+            # A step that was launched ahead may have paused the recorder, which takes long.
+            ended = self._paused_at if self._paused_at > began else time.time_ns()
             if recorder is self._recorder:
                 start = self._last_end if follows else max(began, self._last_end)
-                self._steps.append(recorder.event("step", "step", start, ended, **_facts(plan)))
+                facts = _facts(plan, self._encoders)
+                self._steps.append(recorder.event("step", "step", start, ended, **facts))
                 self._last_end = ended
                 if number == profiling.most_steps:
                     self._finish()
@@ -97,6 +101,7 @@ class Profiler:
         if self._recorder and self._is_recording:
             self._runner.backends[0].download()()
             self._runner.tally.span, self._is_recording = nullcontext, False
+            self._paused_at = time.time_ns()
             self._recorder.pause()
 
     def _finish(self) -> None:
@@ -122,9 +127,10 @@ def _only_decodes(plan: StepPlan) -> bool:
     return bool(plan.chunks) and not plan.encode_until and all(c.is_decode for c in plan.chunks)
 
 
-def _facts(plan: StepPlan) -> Event:
+def _facts(plan: StepPlan, encoders: int) -> Event:
+    """The views are rank 0's."""
     return {
         "chunks": [(chunk.start, chunk.end) for chunk in plan.chunks],
         "draws": sum(len(chunk.draws) for chunk in plan.chunks),
-        "views": [view.grid.patches for view in plan.encode],
+        "views": [view.grid.patches for view in deal(plan.encode, encoders)[0]],
     }

@@ -23,7 +23,9 @@ class Rank:
             meeting = f"file://{meeting_file}"
             dist.init_process_group(collectives, meeting, PATIENCE, mesh.world, index)
         self._groups = {degree: self._group(degree) for degree in sorted({mesh.text, mesh.vision})}
-        # Neuron would compile a broadcast for each size of image.
+        # On Neuron a graph with a collective is one program for the world, which all must run.
+        self.encodes_in_lockstep = collectives == "neuron" and 1 < mesh.vision < mesh.world
+        # And it would compile a broadcast for each size of image.
         through_host = collectives == "neuron" and mesh.vision < mesh.world
         self._hosts = dist.new_group(timeout=PATIENCE, backend="gloo") if through_host else None
 

@@ -1,9 +1,9 @@
-# mypy: disable-error-code="import-not-found"
 """Times ops, as events of Chrome's trace format. Each has the category "op" and names its graph."""
 
 import bisect
 import contextlib
 import json
+import shutil
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -106,7 +106,7 @@ class TorchRecorder(Recorder):
                 modes=modes, profile_output_dir=str(self._profiling.folder / "neuron")
             )
             activities.append(ProfilerActivity.PrivateUse1)
-            options["experimental_config"] = config
+            options["experimental_config"] = self._neuron = config
         self._profile = torch.profiler.profile(activities=activities, **options)
         self._profile.start()
 
@@ -114,6 +114,8 @@ class TorchRecorder(Recorder):
         self._profile.stop()
         with tempfile.NamedTemporaryFile(suffix=".json") as file:
             self._profile.export_chrome_trace(file.name)
+            if self._device == "neuron":  # where Neuron Explorer looks for it
+                shutil.copy(file.name, Path(self._neuron.get_session_dir(), "trace.json"))
             trace = json.loads(Path(file.name).read_bytes())
         shift = (trace.get("baseTimeNanoseconds", 0) - self._origin) / 1000
         timed = [each | {"ts": each["ts"] + shift} for each in trace["traceEvents"] if "ts" in each]

@@ -1,6 +1,6 @@
 """Carries out one rank's part of a step plan."""
 
-from itertools import islice
+from itertools import islice, zip_longest
 
 import torch
 from torch import Tensor
@@ -87,12 +87,15 @@ class Runner:
 
     def _encode(self, views: list[View]) -> Sliced[dict[bytes, Tensor]]:
         mesh = self._rank.mesh
-        shares, own = _deal(views, mesh.encoders), mesh.encoder_of(self._rank.index)
-        encoded = {} if own is None else (yield from self.vision.encode(shares[own]))
+        shares, own = deal(views, mesh.encoders), mesh.encoder_of(self._rank.index)
+        patches = ([view.grid.patches for view in share] for share in shares)
+        runs = [self._buckets.vision_runs(each, self._step_patches) for each in patches]
+        sizes = [max(turn)[0] for turn in zip_longest(*runs, fillvalue=(0, 0))]
+        sizes = sizes if self._rank.encodes_in_lockstep else []
+        encoded = {} if own is None else (yield from self.vision.encode(shares[own], sizes))
         yield 1  # the rest waits for the round's last step
         for encoder, share in enumerate(shares):
-            patches = [view.grid.patches for view in share]
-            for size, rows in self._buckets.vision_runs(patches, self._step_patches):
+            for size, rows in runs[encoder]:
                 self.tally.count("vision", size, rows)
             for digest, grid, _ in share:
                 if encoder != own:
@@ -103,7 +106,7 @@ class Runner:
         return encoded
 
 
-def _deal(views: list[View], encoders: int) -> list[list[View]]:
+def deal(views: list[View], encoders: int) -> list[list[View]]:
     """The largest first, each to the encoder with the least to do."""
     shares: list[list[View]] = [[] for _ in range(encoders)]
     for view in sorted(views, key=lambda view: -view.grid.patches):

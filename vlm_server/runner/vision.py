@@ -1,6 +1,6 @@
 """Packs views into buckets and runs the tower's graphs over them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -41,25 +41,31 @@ class VisionGraphs:
         self._places = lru_cache(1)(self._find_places)  # tiles and frames share their grid
         self._stages = {size: self._compile(size) for size in self._sizes}
 
-    def encode(self, views: list[View]) -> Sliced[dict[bytes, Tensor]]:
-        """Each view's features by its digest: [mergers, tokens, width]."""
+    def encode(self, views: list[View], sizes: Sequence[int] = ()) -> Sliced[dict[bytes, Tensor]]:
+        """Each view's features by its digest: [mergers, tokens, width].
+
+        With `sizes` it runs just those buckets, some larger than they need be or with nothing in.
+        """
         features, done = {}, 0.0
-        work = [self._costs.of_view(view.grid.patches) for view in views]
-        for pack in self._buckets.packs([view.grid.patches for view in views], self._step_patches):
-            share = sum(work[index] for index in pack) / sum(work)
-            merged = yield from stretched(self._run([views[index] for index in pack]), done, share)
+        indices = self._buckets.packs([view.grid.patches for view in views], self._step_patches)
+        packs = [[views[index] for index in pack] for pack in indices]
+        packs += [[] for _ in sizes[len(packs) :]]
+        counts = [[size] for size in sizes] or [[view.grid.patches for view in p] for p in packs]
+        work = [sum(map(self._costs.of_view, own)) for own in counts]
+        for pack, own, own_work in zip(packs, counts, work, strict=True):
+            share, size = own_work / sum(work), fit(self._sizes, sum(own))
+            merged = yield from stretched(self._run(pack, size), done, share)
             first, done = 0, done + share
-            for digest, grid, _ in (views[index] for index in pack):
+            for digest, grid, _ in pack:
                 features[digest] = merged[0].new_empty(len(merged), grid.tokens, merged[0].shape[1])
                 for own, packed in zip(features[digest], merged, strict=True):
                     own.copy_(packed[first : first + grid.tokens])
                 first += grid.tokens
         return features
 
-    def _run(self, pack: list[View]) -> Sliced[list[Tensor]]:
+    def _run(self, pack: list[View], size: int) -> Sliced[list[Tensor]]:
         tower = self._tower
         rows = sum(view.grid.patches for view in pack)
-        size = fit(self._sizes, rows)
         stages, filled, inputs = self._stages[size], (rows, size), self._inputs(pack, size)
         x, rotations = stages.embed(tower.stem, inputs, filled=filled)
         merged = {}

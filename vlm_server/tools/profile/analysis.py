@@ -22,7 +22,7 @@ def analyse(
     spec: RunSpec, deployment: Deployment, events: list[Json], ceilings: tuple[float, float] | None
 ) -> Json:
     mesh, demands = deployment.mesh, Demands.of(deployment, None)
-    ranks = mesh.vision * mesh.encoders if spec.phase == "vision" else mesh.text
+    ranks = mesh.vision if spec.phase == "vision" else mesh.text
     sharing = mesh.world if deployment.target.device == "cpu" else mesh.text
     bandwidth, peak = (each / sharing for each in ceilings) if ceilings else (None, None)
     vision_bytes = BYTES_PER_VALUE[deployment.vision.dtype]
@@ -40,9 +40,7 @@ def analyse(
     steps = [event for event in events if event.get("cat") == "step"]
     attention, whole = (
         Work(*(amount / ranks for amount in work))
-        for work in _demanded(
-            demands, [step["args"] for step in steps], vision_bytes * mesh.encoders
-        )
+        for work in _demanded(demands, [step["args"] for step in steps], vision_bytes)
     )
     calls: dict[tuple[str, str], list[Json]] = defaultdict(list)
     for event in events:
@@ -58,6 +56,8 @@ def analyse(
         took = _seconds(own)
         ops.append(row | {"seconds": took, "share_of_time": took / seconds} | rates(work, took))
 
+    # Trainium's ops are only their launches, so what they leave is the device's time too.
+    is_timed = deployment.target.device != "neuron"
     host = max(0.0, seconds - sum(op["seconds"] for op in ops))
     collectives = sum(op["seconds"] for op in ops if op["is_collective"])
     overall = rates(whole, seconds)
@@ -69,10 +69,10 @@ def analyse(
         "workload": spec.workload.model_dump(mode="json"),
         "steps": len(steps),
         "seconds": seconds,
-        "host_seconds": host,
-        "collective_seconds": collectives,
+        "host_seconds": host if is_timed else None,
+        "collective_seconds": collectives if is_timed else None,
         "ceilings": ceilings and {"bytes_per_second": bandwidth, "operations_per_second": peak},
-        "bound_by": _bound(host / seconds, collectives / seconds, overall),
+        "bound_by": _bound(host / seconds, collectives / seconds, overall) if is_timed else None,
         **overall,
         "ops": ops,
     }
@@ -88,7 +88,7 @@ def _of_products(calls: list[Json], bytes_per_weight: float) -> Work:
 
 
 def _demanded(demands: Demands, steps: list[Json], vision_bytes: int) -> tuple[Work, Work]:
-    """Over all ranks: attention's work, and that of the whole phase."""
+    """Over the ranks that split the tower: attention's work, and that of the whole phase."""
     costs = demands.layers
     chunks = [chunk for step in steps for chunk in step["chunks"]]
     views = [patches for step in steps for patches in step["views"]]

@@ -51,7 +51,8 @@ def as_html(analysis: Json) -> str:
         (f"{op['graph']}: {op['op'][:LONGEST_NAME]}", _kind(op), op["share_of_time"])
         for op in analysis["ops"][:MOST_LINES]
     ]
-    bars.append(("the host", "host", analysis["host_seconds"] / analysis["seconds"]))
+    if analysis["bound_by"]:
+        bars.append(("the host", "host", analysis["host_seconds"] / analysis["seconds"]))
     page: jinja2.Template = jinja2.Template(PAGE, autoescape=True)
     return page.render(
         summary=list(_summary(analysis)),
@@ -63,13 +64,17 @@ def as_html(analysis: Json) -> str:
 
 
 def _summary(analysis: Json) -> Iterator[str]:
-    yield "{phase} of {model} on {device}: bound by {bound_by}".format(**analysis)
-    steps, seconds = analysis["steps"], analysis["seconds"]
-    host, collectives = (analysis[f"{key}_seconds"] / seconds for key in ("host", "collective"))
-    yield (
-        f"{steps} steps of {1000 * seconds / steps:,.2f} ms, for {analysis['workload']['conc']} at "
-        f"once. The host takes {host:.1%} of that, and collectives {collectives:.1%}."
+    bound, steps, seconds = analysis["bound_by"], analysis["steps"], analysis["seconds"]
+    yield "{phase} of {model} on {device}".format(**analysis) + (
+        f": bound by {bound}" if bound else ""
     )
+    at_once = analysis["workload"]["conc"]
+    yield f"{steps} steps of {1000 * seconds / steps:,.2f} ms, for {at_once} at once."
+    if not bound:
+        yield "These are the host's calls. The device's profile is in neuron/, for Neuron Explorer."
+        return
+    host, collectives = (analysis[f"{key}_seconds"] / seconds for key in ("host", "collective"))
+    yield f"The host takes {host:.1%} of a step, and collectives {collectives:.1%}."
     if ceilings := analysis["ceilings"]:
         _, arithmetic, _, bandwidth = _rates(analysis)
         gigabytes, gigaflops = (value / 1e9 for value in ceilings.values())

@@ -22,7 +22,16 @@ def _compile(graph, inputs):
     assert all(torch.is_tensor(x) and x.is_contiguous() and x.itemsize < 8 for x in inputs)
     names = (getattr(node.target, "__name__", node.target) for node in graph.graph.nodes)
     _fallen_back.extend(f"aten::{name}" for name in names if name in ON_THE_HOST)
-    return lower(graph, inputs)
+    run, size = lower(graph, inputs), sum(x.numel() for x in inputs)
+    if "all_reduce" not in graph.code or dist.get_backend() != "neuron":
+        return run
+
+    def with_the_whole_world(*inputs):
+        dist.all_reduce(sizes := torch.tensor([size]))
+        assert sizes == size * dist.get_world_size()
+        return run(*inputs)
+
+    return with_the_whole_world
 
 
 def _process_group(store, rank, size, timeout):

@@ -1,4 +1,5 @@
 from enum import Enum
+from pathlib import Path
 
 import torch
 
@@ -10,4 +11,8 @@ class NeuronConfig(torch.profiler._ExperimentalConfig):
         super().__init__()
         assert modes
         assert all(isinstance(mode, ProfileMode) for mode in modes)
-        assert isinstance(profile_output_dir, str)
+        self._folder = profile_output_dir
+
+    def get_session_dir(self):
+        Path(self._folder).mkdir(parents=True, exist_ok=True)
+        return self._folder
