@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
-.PHONY: serve test test-slow test-clients test-trainium check-device soak sanitize fuzz lint
+.PHONY: serve test test-slow test-image test-clients test-trainium check-device soak sanitize fuzz lint
 
 serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
@@ -11,7 +11,10 @@ test: .venv/has-dev
 	$(BIN)/pytest $(ARGS)
 
 test-slow: .venv/has-dev
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m slow --ignore tests/deploy $(ARGS)
+
+test-image: .venv/has-dev
+	$(BIN)/pytest -m slow tests/deploy $(ARGS)
 
 test-clients: .venv/has-dev .venv/clients/ready
 	.venv/clients/bin/pytest tests/clients $(ARGS)
