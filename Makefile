@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Most of a test's time goes to starting processes, on one core.
+IN_PAIRS := --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
 .PHONY: serve test test-slow test-image test-clients test-trainium check-device soak sanitize fuzz lint
@@ -8,10 +10,10 @@ serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
 
 test: .venv/has-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(IN_PAIRS) $(ARGS)
 
 test-slow: .venv/has-dev
-	$(BIN)/pytest -m slow --ignore tests/deploy $(ARGS)
+	$(BIN)/pytest $(IN_PAIRS) -m slow --ignore tests/deploy $(ARGS)
 
 test-image: .venv/has-dev
 	$(BIN)/pytest -m slow tests/deploy $(ARGS)

@@ -183,5 +183,5 @@ def test_profile_goes_through_neurons_profiler(sdk, wide, tmp_path):
     places = "--compiled-artifacts", tmp_path, "--output-dir", tmp_path / "out"
     done = run("profile", wide, "--phase", "decode", "--osl", 2, "--config", config, *places)
     assert "for Neuron Explorer" in done.stdout, done.stderr
-    assert "nki::result" in done.stdout
+    assert "Torch-Compiled Region" in done.stdout
     assert (tmp_path / "out/neuron/trace.json").exists()
