@@ -4,7 +4,7 @@ BIN := .venv/bin
 IN_PAIRS := --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
-.PHONY: serve test test-slow test-image test-clients test-trainium check-device soak sanitize fuzz lint
+.PHONY: serve test test-slow test-image test-ray test-clients test-trainium check-device soak sanitize fuzz lint
 
 serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
@@ -17,6 +17,9 @@ test-slow: .venv/has-dev
 
 test-image: .venv/has-dev
 	$(BIN)/pytest -m slow tests/deploy $(ARGS)
+
+test-ray: .venv/has-dev,ray
+	$(BIN)/pytest tests/api/cluster/on_ray.py $(ARGS)
 
 test-clients: .venv/has-dev .venv/clients/ready
 	.venv/clients/bin/pytest tests/clients $(ARGS)
