@@ -42,7 +42,8 @@ def _wanting_key(app: ASGIApp, key: str, refuse: Refuse) -> ASGIApp:
 
 
 def _is_open(scope: Scope) -> bool:
-    return scope["path"] in OPEN_PATHS or scope["path"].startswith(OPEN_FOLDER)
+    is_public = scope["path"] in OPEN_PATHS or scope["path"].startswith(OPEN_FOLDER)
+    return is_public and scope["method"] in ("GET", "HEAD")  # a POST would take a place
 
 
 def _has_key(scope: Scope, key: str) -> bool:

@@ -52,10 +52,12 @@ def drop_stalled_peers(listener: socket.socket, seconds: float) -> None:
 
 
 def with_limited_heads(seconds: float) -> type[asyncio.Protocol]:
-    """uvicorn takes a request's head at any length, and waits for it for ever."""
+    """uvicorn takes a head at any length, waits for it for ever, and queues any number."""
 
     class Connection(HttpToolsProtocol):
         _head_bytes = 0  # or a trailer's: those since the parser last gave anything to the app
+        _is_deaf = False  # to all after one pipelined request; its reply closes the connection
+        _earlier: Any = None  # the request before the newest, which may still be running
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
@@ -63,9 +65,14 @@ def with_limited_heads(seconds: float) -> type[asyncio.Protocol]:
 
         def connection_lost(self, exc: Exception | None) -> None:
             self._deadline.cancel()
+            if self._earlier and not self._earlier.response_complete:
+                self._earlier.disconnected = True
+                self._earlier.message_event.set()
             super().connection_lost(exc)
 
         def data_received(self, data: bytes) -> None:
+            if self._is_deaf:
+                return
             self._head_bytes += len(data)
             super().data_received(data)
             if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
@@ -74,11 +81,16 @@ def with_limited_heads(seconds: float) -> type[asyncio.Protocol]:
         def on_headers_complete(self) -> None:
             self._head_bytes = 0
             self._deadline.cancel()
+            if self.pipeline:
+                self._is_deaf, self.cycle.keep_alive = True, False
+                return
+            self._earlier = self.cycle if self.cycle and not self.cycle.response_complete else None
             super().on_headers_complete()
 
         def on_body(self, body: bytes) -> None:
             self._head_bytes = 0
-            super().on_body(body)
+            if not self._is_deaf:
+                super().on_body(body)
 
         def on_response_complete(self) -> None:
             super().on_response_complete()
@@ -90,10 +102,13 @@ def with_limited_heads(seconds: float) -> type[asyncio.Protocol]:
 
 
 def lingering(app: ASGIApp) -> ASGIApp:
-    """Closing on an unread body resets the connection, and the client never sees the refusal."""
+    """Closing on an unread body resets the connection, and the client never sees the refusal.
+
+    A reply also ends only once its bytes have left, so that they stay within its claim.
+    """
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        unread = scope.get("method") == "POST"
+        is_post = unread = scope.get("method") == "POST"
 
         async def noting_the_end() -> Message:
             nonlocal unread
@@ -102,7 +117,7 @@ def lingering(app: ASGIApp) -> ASGIApp:
             return message
 
         async def after_the_body(message: Message) -> None:
-            if unread and message["type"] == "http.response.body" and not message.get("more_body"):
+            if is_post and message["type"] == "http.response.body" and not message.get("more_body"):
                 await send({**message, "more_body": True})
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(LINGER_SECONDS):

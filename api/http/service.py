@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import Protocol
 
 from fastapi import Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from vlm_server.api.http.door import Door
@@ -76,7 +76,8 @@ class Service:
         if stream:
             return EventStream(_stream(reply, pieces), headers)
         async with contextlib.aclosing(pieces):
-            return JSONResponse(await reply.whole(pieces), headers=headers)
+            body = await _serialised(await reply.whole(pieces))
+        return Response(body, 200, headers, "application/json")
 
     async def _pieces(
         self, job: Job, request_id: str, arrived: float, claim: Claim | None
@@ -93,6 +94,18 @@ class Service:
                     if time.monotonic() > turn_ends:  # nothing else awaits while a backlog lasts
                         await asyncio.sleep(0)
                         turn_ends = time.monotonic() + TURN_SECONDS
+
+
+async def _serialised(reply: Json) -> bytes:
+    """In turns, since a reply with many logprobs takes seconds."""
+    encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    body, turn_ends = bytearray(), time.monotonic() + TURN_SECONDS
+    for part in encoder.iterencode(reply):
+        body += part.encode()
+        if time.monotonic() > turn_ends:
+            await asyncio.sleep(0)
+            turn_ends = time.monotonic() + TURN_SECONDS
+    return bytes(body)
 
 
 async def _stream(reply: Reply, pieces: AsyncGenerator[Piece]) -> AsyncGenerator[str]:

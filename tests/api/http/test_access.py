@@ -104,3 +104,7 @@ def test_the_settings_as_people_write_them(monkeypatch):
     assert Settings(api_key=1234).api_key == "1234"
     for origins in [f'["{FRIEND}"]'], f"{FRIEND.upper()}/":
         assert Settings(allowed_origins=origins).allowed_origins == [FRIEND]
+
+
+def test_an_open_path_is_open_only_for_reading(guarded):
+    assert ask(guarded, "POST", "/health", body=b"{}")[0] == 401

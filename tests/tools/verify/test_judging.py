@@ -73,6 +73,26 @@ def test_the_servers_own_figures_are_judged_too():
     assert not judge(0.05, served=RIGHT + noise(0.5, seed=2)).as_served().passed
 
 
+def test_a_wrong_draw_or_an_unnormalised_logprob_fails():
+    good = reply(RIGHT + noise(0.05, seed=2))
+    last = good._replace(ids=good.ids[:, ::-1], logprobs=good.logprobs[:, ::-1])
+    answers = good, last, good._replace(logprobs=good.logprobs + 5)
+    verdicts = [Judge(RIGHT, RIGHT + noise(0.05, 1), [one]).draws().passed for one in answers]
+    assert verdicts == [True, False, False]
+
+
+def test_a_few_noisy_positions_are_not_lost_in_the_average():
+    ours = RIGHT + noise(0.02, seed=2)
+    ours[::32] += noise(1, seed=3)[::32]
+    assert "top 50" in failures(judge(0.05).logits(ours))
+
+
+def test_ways_of_asking_must_list_the_same_tokens():
+    right = reply(RIGHT)
+    swapped = right._replace(tokens=[[*row[:2], *row[:1:-1]] for row in right.tokens])
+    assert not judge(0.05).agreement("", [swapped], exactly=False).passed
+
+
 def test_ways_of_asking_agree_to_the_bit_or_within_the_tolerance():
     near, far = (reply(RIGHT * scale) for scale in (1.000001, 1.2))
     assert judge().agreement("", [reply(RIGHT)], exactly=True).passed

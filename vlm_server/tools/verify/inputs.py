@@ -9,10 +9,11 @@ from torch import Tensor
 
 from vlm_server.encoders import patches
 from vlm_server.encoders.config import VisionConfig
+from vlm_server.families import sizing
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.deployment import Deployment
 from vlm_server.families.tokenizer import transformers_tokenizer
-from vlm_server.settings.settings import ProcessorOptions
+from vlm_server.settings.settings import Settings
 from vlm_server.tools.verify import trace
 from vlm_server.tools.verify.cases import Case
 from vlm_server.tools.verify.trace import Array, Place
@@ -25,12 +26,14 @@ class Processor:
     """With transformers' PIL back end; torchvision's resize gives other pixels."""
 
     def __init__(
-        self, deployment: Deployment, tokenizer_files: Checkpoint, options: ProcessorOptions
+        self, deployment: Deployment, tokenizer_files: Checkpoint, settings: Settings
     ) -> None:
         self._checkpoint, self._vision = deployment.checkpoint, deployment.architecture.vision
-        self._tokenizer, self._options = transformers_tokenizer(tokenizer_files), options
-        if geometry := deployment.architecture.geometry:
-            self._most_patches = geometry.view_patches[1]
+        self._tokenizer = transformers_tokenizer(tokenizer_files)
+        self._options = settings.mm_processor_kwargs
+        if self._vision:  # from the settings alone, since the family may misread its configs
+            merge_size = self._vision.merge_size
+            self._most_patches = sizing.image_patches(settings, deployment.limits, merge_size)
             self._images = _image_processor(self._checkpoint)
 
     def inputs(self, case: Case) -> Inputs:

@@ -14,6 +14,7 @@ TOLERANCE_BY_TOP = {5: 0.01, 50: 0.02, 1000: 0.03, None: 0.05}  # of the largest
 ABSOLUTE_TOLERANCE = 1e-5
 TIE = 0.001
 MOST_RATIO = 1.5
+MOST_RATIO_AT_WORST = 4  # so that a fault at a few positions is not lost in the average
 
 
 class Judge:
@@ -47,6 +48,16 @@ class Judge:
         errors, name = _centred(served - right), f"top {served.shape[1]}, as served"
         return _within("logits", name, errors, usual, right, TOLERANCE_BY_TOP[5])
 
+    def draws(self) -> Check:
+        """Both sides were fed the served tokens, so nothing else would show a wrong choice."""
+        drawn = np.concatenate([np.asarray(reply.ids)[:, :1] for reply in self._alone])
+        said = np.concatenate([reply.logprobs[:, 0] for reply in self._alone])
+        right = self._right - self._right.max(1, keepdims=True)
+        behind = np.take_along_axis(right, drawn, 1)[:, 0]
+        errors = -behind, abs(said - (behind - np.log(np.exp(right).sum(1))))
+        error = float(np.max(errors))
+        return Check("logits", "drawn tokens", error <= self._tie, error, self._tie)
+
     def agreement(self, name: str, replies: list[Reply], exactly: bool) -> Check:
         pairs = list(zip(replies, self._alone, strict=True))
         if any(_drawn(one) == _drawn(alone) and one.text != alone.text for one, alone in pairs):
@@ -55,15 +66,15 @@ class Judge:
             return Check("serving", name, True, 0.0, note="the same bits")
         if any(one.logprobs.shape != alone.logprobs.shape for one, alone in pairs):
             return Check("serving", name, False, note="an answer has another length")
-        errors, positions, first, gap = [], list[int](), 0, 0.0
+        errors, positions, first, gap = list[list[float]](), list[int](), 0, 0.0
         for one, alone in pairs:
             shared, own_gap = _until_parting(one, alone)
-            errors.append(one.logprobs[:shared, 1:] - alone.logprobs[:shared, 1:])
+            errors += (_differences(one, alone, step) for step in range(shared))
             positions += range(first, first + shared)
             first, gap = first + len(alone.tokens), max(gap, own_gap)
         right, usual = self._at_served(np.array(positions))
         usual = None if usual is None else usual * math.sqrt(2)  # both answers have errors
-        own = _centred(np.concatenate(errors))
+        own = _centred(np.array(errors))
         check = _within("serving", name, own, usual, right, TOLERANCE_BY_TOP[5])
         if exactly:
             return Check("serving", name, False, check.error, 0.0, note="the bits differ")
@@ -92,8 +103,23 @@ def _within(
     if usual is None or not typical(usual):
         return Check(step, name, error <= tolerance, error, tolerance)
     ratio = typical(errors) / typical(usual)
-    passed = error <= tolerance or ratio <= MOST_RATIO
+    passed = error <= tolerance or (
+        ratio <= MOST_RATIO and error <= MOST_RATIO_AT_WORST * worst(usual)
+    )
     return Check(step, name, passed, error, tolerance, worst(usual), ratio, MOST_RATIO)
+
+
+def _differences(one: Reply, alone: Reply, step: int) -> list[float]:
+    """By token. One that `alone` does not list is taken to be as likely as its last."""
+    theirs = list(zip(alone.tokens[step][1:], alone.logprobs[step, 1:], strict=True))
+    return [
+        min(
+            (value - other for its, other in theirs if its == token),
+            key=abs,
+            default=value - theirs[-1][1],
+        )
+        for token, value in zip(one.tokens[step][1:], one.logprobs[step, 1:], strict=True)
+    ]
 
 
 def _until_parting(one: Reply, alone: Reply) -> tuple[int, float]:

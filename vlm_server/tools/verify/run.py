@@ -118,7 +118,7 @@ def _compare(report: Report, served: Served, settings: Settings, files: Checkpoi
         probed = probe_on_ranks(deployment, scripts)
     report.setup["back_end"], report.yardstick = probed.back_end, yardstick.precision(deployment)
     with _needed(report, "logits", "transformers runs"):
-        processor = inputs.Processor(deployment, files, settings.mm_processor_kwargs)
+        processor = inputs.Processor(deployment, files, translate(settings)[0])
         given = list(map(processor.inputs, served.cases))
         fed = [(own, script.answer) for own, script in zip(given, scripts, strict=False)]
         log.info("Running transformers in float32")
@@ -132,7 +132,7 @@ def _compare(report: Report, served: Served, settings: Settings, files: Checkpoi
 
     judge = Judge(_logits(right), _logits(rough) if rough else None, served.alone)
     report.checks += _agreements(judge, served, probed)
-    report.checks += [*judge.logits(_logits(probed.traces)), judge.as_served()]
+    report.checks += [*judge.logits(_logits(probed.traces)), judge.as_served(), judge.draws()]
     names = [case.name for case in served.cases]
     ours = [inputs.ours(prompt, vision) for prompt in served.prompts]
     report.checks += components.judge(names, ours, [inputs.theirs(own, vision) for own in given])

@@ -1,0 +1,45 @@
+"""Ways to make the server hold more than its queue allows."""
+
+import asyncio
+import json
+import socket
+
+from vlm_server.api.http.service import _serialised
+
+PROBE = b"GET /health HTTP/1.1\r\nHost: here\r\n\r\n"
+
+
+def test_a_pipeline_ends_after_one_waiting_request(tight):
+    with socket.create_connection(tight.address, 30) as link:
+        link.sendall(PROBE * 200)
+        assert link.makefile("rb").read().count(b"HTTP/1.1 200") == 2
+    assert tight.raw("/health")[0] == 200
+
+
+def test_an_unread_answer_keeps_its_place(server):
+    many = {"n": 8, "max_tokens": 500, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], **many}).encode()
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n\r\n"
+    with socket.socket() as link:
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        link.settimeout(120)
+        link.connect(server.address)
+        link.sendall(head % len(body) + body)
+        assert link.recv(12) == b"HTTP/1.1 200"
+        assert server.metric("vlm_server:queued_bytes") > 5e6
+    server.wait_until_idle(30)
+
+
+def test_other_work_goes_on_while_a_large_reply_is_serialised():
+    reply = {"rows": [{"token": "é", "logprob": -n / 7} for n in range(20_000)]}
+
+    async def count_turns():
+        work, turns = asyncio.ensure_future(_serialised(reply)), 0
+        while not work.done():
+            turns += 1
+            await asyncio.sleep(0)
+        return work.result(), turns
+
+    body, turns = asyncio.run(count_turns())
+    assert json.loads(body) == reply
+    assert turns > 2
