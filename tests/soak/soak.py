@@ -75,7 +75,7 @@ class Soak:
         print(f"/health, {probe.summary(probes)}", flush=True)
         self.expect(free + cached == PAGES, "pages are missing")
         self.expect(preemptions and self.counts["overloaded"], "the load was too light")
-        taken = sent - self.counts["overloaded"]
+        taken = sent - self.counts["overloaded"] - self.counts["left"]
         self.expect(taken >= REQUESTS_PER_MINUTE * seconds / 60, f"only {taken} requests got in")
         self.expect({status for status, _ in probes} == {200}, "/health failed")
         self.expect(not server.total("vlm_server:error_responses_total", status="500"), "a 500")
