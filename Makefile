@@ -4,7 +4,7 @@ BIN := .venv/bin
 IN_PAIRS := --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
-.PHONY: serve test test-slow test-image test-ray test-clients test-trainium check-device soak sanitize fuzz lint
+.PHONY: serve test test-slow test-image test-ray test-clients test-trainium check-device soak test-load sanitize fuzz lint
 
 serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
@@ -33,6 +33,10 @@ check-device:
 
 soak: .venv/has-dev
 	$(BIN)/python tests/soak/soak.py $(ARGS)
+
+test-load: .venv/has-dev
+	$(BIN)/python tests/soak/crowd.py
+	$(BIN)/python tests/soak/scale.py
 
 sanitize: .venv/has-dev
 	$(BIN)/python tests/kernels/sanitize.py $(ARGS)

@@ -22,7 +22,7 @@ GROUPS = {
     "max_model_len": "capacity and scheduling",
     "vision_buckets": "buckets",
     "limit_mm_per_prompt": "media",
-    "additional_config": "AWS Neuron",
+    "additional_config": "accelerators",
     "trust_remote_code": "vLLM's others, for accelerators or without effect",
 }
 BRIEF = ("model", "api_key")

@@ -138,7 +138,7 @@ class Settings(BaseSettings, Keys):
     """Seconds that open requests get to finish after SIGTERM."""
 
     device: Literal["auto", "cpu", "cuda", "neuron"] = "auto"
-    """Where the model runs."""
+    """Where the model runs. auto is Trainium if there is one, then a GPU, then the CPU."""
     dtype: DtypeOrAuto = "auto"
     """The type of the weights and KV cache. auto is bfloat16; float32 uses the reference ops."""
     vision_dtype: DtypeOrAuto = "auto"
@@ -148,7 +148,7 @@ class Settings(BaseSettings, Keys):
     vision_reduce_dtype: Dtype | None = None
     """The same for the vision encoder."""
     quantization: Literal["int8"] | None = None
-    """Rounds the decoder's weights at load time, and with VNNI the vision blocks' products."""
+    """On a CPU, rounds the decoder's weights, and with VNNI the vision blocks' products."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     """The KV cache's type. auto is the decoder's; the other two are the same."""
     cpu_kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "reference"] = "auto"
@@ -170,13 +170,13 @@ class Settings(BaseSettings, Keys):
     max_num_seqs: PositiveInt = 32
     """The most requests that run at once. Others wait."""
     max_num_batched_tokens: PositiveInt | None = None
-    """The most tokens computed in one step. By default the largest prefill bucket given, or 512."""
+    """The most tokens in a step. By default the largest prefill bucket: 512 on a CPU, or 2,048."""
     max_image_patches: PositiveInt | None = None
     """The most patches in one view. By default the largest vision bucket given, or 16,384."""
     block_size: int = Field(16, gt=0, multiple_of=16)
     """Tokens in a KV page: a multiple of 16."""
     kv_cache_memory_bytes: PositiveInt | None = None
-    """Each rank's KV cache. By default up to 4 GiB over all ranks, and at least one context."""
+    """Each rank's KV cache. On a CPU, by default up to 4 GiB in all, and at least one context."""
     enable_prefix_caching: bool = True
     """Reuse the KV pages of a prompt's beginning that was seen before."""
     enable_chunked_prefill: bool = True
@@ -209,17 +209,17 @@ class Settings(BaseSettings, Keys):
     compiled_artifacts: str | None = Field(
         default_factory=lambda: os.environ.get("NEURON_COMPILED_ARTIFACTS")
     )
-    """The cache of compiled graphs, by default NEURON_COMPILED_ARTIFACTS. No effect on a CPU."""
+    """The cache of Trainium's compiled graphs, by default NEURON_COMPILED_ARTIFACTS."""
+    enforce_eager: bool = False
+    """On a GPU, do without CUDA graphs."""
+    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
+    """The share of an accelerator's memory to use. By default 0.9, and 0.7 on Trainium."""
+    optimization_level: NonNegativeInt | None = None
+    """The level of Neuron's compiler, from 1 to 3."""
+    async_scheduling: bool | None = None
+    """On a GPU, launch a step before the last is read. On by default."""
     trust_remote_code: bool = False
     """No effect: a model's own code is never run."""
-    enforce_eager: bool = False
-    """No effect: compiling takes no time to speak of on a CPU."""
-    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
-    """No effect on a CPU; see kv_cache_memory_bytes."""
-    optimization_level: NonNegativeInt | None = None
-    """No effect on a CPU."""
-    async_scheduling: bool | None = None
-    """No effect on a CPU."""
     enable_auto_tool_choice: bool = False
     """No effect: tool calls are always read."""
     tool_call_parser: str | None = None
