@@ -19,6 +19,13 @@ from vlm_server.kernels.reference.backend import ReferenceBackend
 from vlm_server.types.errors import StartError
 
 
+@pytest.fixture(scope="module")
+def all_chosen(tmp_path_factory):
+    """For bfloat16. Rounding swaps experts that nearly tie, in transformers too, so a model that
+    leaves some out has no bound on its worst token. The choice is held in float32, and op by op."""
+    return write_qwen(tmp_path_factory.mktemp("all"), moe=True, text={"num_experts_per_tok": 12})
+
+
 def worst_gap(model, answers):
     return max(oracle.gap(model, *pair) for pair in zip(CHATS.values(), answers, strict=True))
 
@@ -28,17 +35,21 @@ def test_the_reference_agrees_for_few_rows_and_for_many(qwen_moe):
     assert worst_gap(qwen_moe, [rig.answer(chat) for chat in CHATS.values()]) < 2e-4
 
 
-def test_the_kernels_agree_with_the_same_bits_in_any_batch(qwen_moe, variant):
+def test_the_kernels_give_the_same_bits_in_any_batch(qwen_moe, variant):
     alone = Rig(qwen_moe, cpu_kernels=variant)
     answers = Rig(qwen_moe, cpu_kernels=variant, max_num_batched_tokens=40).answers(*CHATS.values())
     assert answers == [alone.answer(chat) for chat in CHATS.values()]
-    assert worst_gap(qwen_moe, answers) < 0.12
 
 
-def test_two_ranks_split_every_expert(qwen_moe):
-    with LLM(qwen_moe, max_model_len=1024, tensor_parallel_size=2) as llm:
+def test_the_kernels_agree(all_chosen, variant):
+    answers = Rig(all_chosen, cpu_kernels=variant).answers(*CHATS.values())
+    assert worst_gap(all_chosen, answers) < 0.12
+
+
+def test_two_ranks_split_every_expert(all_chosen):
+    with LLM(all_chosen, max_model_len=1024, tensor_parallel_size=2) as llm:
         outputs = llm.chat(list(CHATS.values()), GREEDY, use_tqdm=False)
-    assert worst_gap(qwen_moe, map(oracle.tokens_of, outputs)) < 0.12
+    assert worst_gap(all_chosen, map(oracle.tokens_of, outputs)) < 0.12
 
 
 def test_experts_may_be_stored_either_way_round_also_when_square(tmp_path):

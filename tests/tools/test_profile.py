@@ -122,7 +122,7 @@ def test_a_failed_launch_leaves_its_spec_and_no_process(qwen, tmp_path, monkeypa
 
 @pytest.mark.slow
 def test_an_empty_trace_is_a_failure(qwen, tmp_path):
-    one_request = "--max-model-len", 256, "--kv-cache-memory-bytes", 256 * 1024, "--isl", 200
+    one_request = "--max-model-len", 512, "--kv-cache-memory-bytes", 512 * 1024, "--isl", 400
     failed = run(
         "profile", qwen, "--phase=decode", "--conc=2", *one_request, "--output-dir", tmp_path
     )
