@@ -67,6 +67,7 @@ def test_logits_batched_and_chunked_through_images(model):
     assert any(len(plan.chunks) > 1 for plan in rig.plans)
 
 
+@pytest.mark.slow
 def test_logits_after_preemption(model):
     room = {"max_model_len": 512, "kv_cache_memory_bytes": kv_bytes(model, 512, "float32")}
     rig = Rig(model, dtype="float32", **room)

@@ -82,7 +82,7 @@ def test_decode_is_captured_at_its_batch_size_and_repeated_from_its_spec(qwen, t
     ("phase", "settings", "graphs", "op"),
     [
         ("prefill", ["-tp", 2], {"prefill", "head"}, "all_reduce"),
-        ("vision", [], {"vision"}, "packed_attention"),
+        pytest.param("vision", [], {"vision"}, "packed_attention", marks=pytest.mark.slow),
         pytest.param(
             "vision", ["--dtype=float32"], {"vision"}, "aten::gelu", marks=pytest.mark.slow
         ),
