@@ -98,6 +98,8 @@ def test_sigterm_ends_the_ranks_before_the_server(qwen):
         ranks = server.process.children()
         for rank in ranks:
             rank.suspend()  # so that none can leave by itself
+        server.process.terminate()
+        server.process.wait(60)
     left = [rank for rank in ranks if rank.is_running()]
     for rank in left:
         rank.kill()
