@@ -115,6 +115,22 @@ def test_a_bad_prompt_is_named_and_the_model_goes_on(llm, prompt, cause):
     assert llm.chat(TEXT)[0].finished
 
 
+def test_whole_numbers_of_other_types_do_not_stop_the_engine(llm):
+    def answer(whole):
+        params = {"seed": whole(7), "max_tokens": whole(4), "logprobs": whole(1)}
+        return llm.generate("Hi", SamplingParams(**params, logit_bias={whole(40): 1}))[0].outputs
+
+    assert answer(np.int64) == answer(float) == answer(int)
+
+
+@pytest.mark.parametrize(
+    "given", [{"temperature": None}, {"top_k": None}, {"max_tokens": 2.5}, {"stop_token_ids": "a"}]
+)
+def test_a_value_that_the_engine_cannot_use_is_refused(given):
+    with pytest.raises(ValueError, match=f"^{min(given)}: "):
+        SamplingParams(**given)
+
+
 def test_it_works_inside_a_running_loop(llm):
     async def notebook_cell():
         return llm.generate("Hi", GREEDY)[0].outputs[0].text

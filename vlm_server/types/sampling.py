@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from vlm_server.types.errors import RequestError
@@ -24,6 +25,8 @@ RANGES = {
     "logprobs": (0, 20),
     "prompt_logprobs": (0, 20),
 }
+OPTIONAL = "seed", "max_tokens", "thinking_token_budget", "logprobs", "prompt_logprobs"
+WHOLE = "n", "top_k", "min_tokens", *OPTIONAL
 
 
 @dataclass(kw_only=True)  # not frozen, because scripts for vLLM change theirs
@@ -51,8 +54,13 @@ class SamplingParams:
     structured_outputs: Mapping[str, Any] | None = None  # json, json_object, regex, choice, grammar
 
     def __post_init__(self) -> None:
+        """The engine trusts these values, and one of another type would stop it."""
         for name, (low, high) in RANGES.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
+            if (value := getattr(self, name)) is None and name in OPTIONAL:
+                continue
+            if name in WHOLE:
+                setattr(self, name, value := _whole(value, name))
+            if not (_is_number(value) and low <= value <= high):
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise RequestError(f"must be {allowed}", name)
         if not 0 < self.repetition_penalty < math.inf:
@@ -66,8 +74,21 @@ class SamplingParams:
             limit = f"at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
             raise RequestError(f"takes {limit}", "stop")
         self.stop = tuple(text for text in stop if text)
-        self.stop_token_ids = tuple(self.stop_token_ids or ())
+        self.stop_token_ids = tuple(_whole(n, "stop_token_ids") for n in self.stop_token_ids or ())
+        if self.logit_bias:
+            self.logit_bias = {_whole(n, "logit_bias"): bias for n, bias in self.logit_bias.items()}
 
     @property
     def has_penalties(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+def _whole(value: Any, name: str) -> int:
+    """Also from numpy's integers, and from 1e3."""
+    if not _is_number(value) or value % 1:
+        raise RequestError(f"takes whole numbers, not {value!r:.40}", name)
+    return int(value)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real)
