@@ -131,6 +131,16 @@ def test_a_value_that_the_engine_cannot_use_is_refused(given):
         SamplingParams(**given)
 
 
+def test_a_thought_keeps_to_its_budget_and_without_one_the_grammar_begins_at_once(qwen_thinking):
+    form = {"temperature": 0, "structured_outputs": {"choice": ["left"]}}
+    params = [SamplingParams(thinking_token_budget=budget, **form) for budget in (3, None)]
+    with LLM(qwen_thinking, max_model_len=256) as llm:
+        limited, plain = (result.outputs[0] for result in llm.chat([TEXT, TEXT], params))
+        assert limited.token_ids[3] == llm.get_tokenizer().convert_tokens_to_ids("</think>")
+    assert limited.text.endswith("left")
+    assert plain.text == "left"
+
+
 def test_it_works_inside_a_running_loop(llm):
     async def notebook_cell():
         return llm.generate("Hi", GREEDY)[0].outputs[0].text

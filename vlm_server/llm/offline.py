@@ -94,7 +94,7 @@ class AsyncLLM(_Model):
         try:
             draft = await draft_of(prompt, pipeline.prompts)
             result = outputs.blank(request_id, text_of(prompt), draft.token_ids, sampling)
-            job = await pipeline.text_job([draft], sampling)
+            job = await pipeline.offline_job(draft, sampling)
             async with contextlib.aclosing(pipeline.generate(job, inbox)) as pieces:
                 async for piece in pieces:
                     outputs.extend(result, piece, sampling)
@@ -178,7 +178,7 @@ class LLM(_Model):
             result = outputs.blank(str(number), texts[number], token_ids, sampling)
             async with places:
                 with _noting(number):
-                    job = await pipeline.text_job([drafts[number]], sampling)
+                    job = await pipeline.offline_job(drafts[number], sampling)
                     async for piece in pipeline.generate(job):
                         outputs.extend(result, piece, sampling)
             bar.update()

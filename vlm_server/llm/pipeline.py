@@ -91,6 +91,14 @@ class Pipeline:
         rules = await self._rules.for_text(sampling, format_param, claim or Claim())
         return await self._job(drafts, sampling, rules, "prompt")
 
+    async def offline_job(self, draft: Draft, sampling: SamplingParams) -> Job:
+        """A thought is looked for only if it has a budget. Otherwise a grammar begins at once."""
+        if sampling.thinking_token_budget is None:
+            return await self.text_job([draft], sampling)
+        param = "structured_outputs"
+        rules = await self._rules.for_chat(draft.token_ids, sampling, None, param, Claim())
+        return await self._job([draft], sampling, rules, "prompt")
+
     def truncated(self, draft: Draft, length: int | None, sampling: SamplingParams) -> Draft:
         """Its last `length` tokens. -1 leaves room for the answer, up to half of the context."""
         if length == -1:
