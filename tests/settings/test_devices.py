@@ -106,6 +106,11 @@ def test_each_device_names_the_settings_that_it_does_without(qwen, caplog, devic
     assert got.limits.runs_ahead == (device == "cuda")
 
 
+def test_a_setting_without_effect_is_named_also_when_it_is_zero_or_off(qwen, caplog):
+    resolve(qwen, device="cpu", optimization_level=0, async_scheduling=False, enforce_eager=False)
+    assert caplog.text.endswith(": optimization_level, async_scheduling\n")
+
+
 def test_trainium_refuses_what_it_has_no_layout_for(qwen):
     with pytest.raises(StartError, match="powers of two, not 3"):
         resolve(qwen, False, device="neuron", world_size=3)

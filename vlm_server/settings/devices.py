@@ -15,7 +15,12 @@ NKI_SWITCHES = {
     "attention": "attn_kernel_enabled",
 }
 CORE_KEYS = "logical_nc_config", "logical_neuron_cores"
-# Of the settings and keys that mean nothing to a CPU.
+# They have no effect on one engine, unless its device honours them.
+IDLE = (
+    *("trust_remote_code", "compiled_artifacts", "enforce_eager", "gpu_memory_utilization"),
+    *("optimization_level", "async_scheduling", "enable_auto_tool_choice", "tool_call_parser"),
+    *("reasoning_parser", "enable_prompt_tokens_details", "ray_address", "data_parallel_size"),
+)
 HONOURED = {
     "cpu": (),
     "cuda": ("gpu_memory_utilization", "enforce_eager", "async_scheduling"),
@@ -37,11 +42,10 @@ def choose_device(settings: Settings) -> Device:
 
 def for_device(settings: Settings, device: Device, unused: list[str]) -> tuple[Settings, list[str]]:
     """The settings without those that the device declines, and all that have no effect on it."""
-    defaults = {name: Settings.model_fields[name].default for name in DECLINED[device]}
-    declined = [name for name, default in defaults.items() if getattr(settings, name) != default]
-    idle = [*settings.without_effect(), *declined, *unused]
-    idle = [name for name in idle if name.rpartition(".")[2] not in HONOURED[device]]
-    return settings.model_copy(update=defaults), idle
+    defaults = {name: Settings.model_fields[name].default for name in (*IDLE, *DECLINED[device])}
+    given = [name for name in defaults if getattr(settings, name) not in (None, defaults[name])]
+    idle = [name for name in (*given, *unused) if name.rpartition(".")[2] not in HONOURED[device]]
+    return settings.model_copy(update={name: defaults[name] for name in DECLINED[device]}), idle
 
 
 def target(settings: Settings, device: Device) -> Target:

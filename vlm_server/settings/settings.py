@@ -23,18 +23,6 @@ from vlm_server.types.errors import StartError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_LOOKUP = 5
-WITHOUT_EFFECT = (
-    "trust_remote_code",
-    "compiled_artifacts",
-    "enforce_eager",
-    "gpu_memory_utilization",
-    "optimization_level",
-    "async_scheduling",
-    "enable_auto_tool_choice",
-    "tool_call_parser",
-    "reasoning_parser",
-    "enable_prompt_tokens_details",
-)
 
 
 class MediaLimits(Keys):
@@ -238,11 +226,6 @@ class Settings(BaseSettings, Keys):
             raise StartError(f"a VLM_SERVER_ variable is not valid JSON: {error}") from None
         except ValidationError as error:
             raise StartError(": ".join(filter(None, first_fault(error)))) from None
-
-    def without_effect(self) -> list[str]:
-        """On one engine. `serve` keeps those for replicas to itself."""
-        idle = [name for name in (*WITHOUT_EFFECT, "ray_address") if getattr(self, name)]
-        return idle + ["data_parallel_size"] * (self.data_parallel_size > 1)
 
     @field_validator("model", "tokenizer", mode="before")
     @classmethod
