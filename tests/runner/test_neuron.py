@@ -14,7 +14,7 @@ from live import run
 from rig import GREEDY, Rig, deploy
 from vlm_server import LLM, SamplingParams
 from vlm_server.kernels.reference.backend import EagerGraph
-from vlm_server.runner.manifest import Manifest
+from vlm_server.runner.manifest import Manifest, _sources
 
 FEW_GRAPHS = {
     "device": "neuron",
@@ -158,6 +158,10 @@ def test_the_key_follows_the_graphs_and_not_the_paths(sdk, wide, tmp_path, caplo
         manifest(prefill_buckets=[256]).announce()
     assert [message.split()[0] for message in caplog.messages] == ["Loading", "Compiling", "The"]
     assert caplog.messages[-1].endswith("differs in: buckets")
+
+
+def test_the_key_follows_the_code_that_joins_the_ranks_parts():
+    assert any("def summed(" in source for source in _sources())
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from vlm_server.families.deployment import Deployment
 
 FORMAT_VERSION = 1
 PACKAGES = "torch", "torch-neuronx", "neuronx-cc", "nki"
-GRAPH_SOURCES = "encoders", "text_decoder", "kernels/reference", "kernels/neuron"
+GRAPH_SOURCES = "encoders", "text_decoder", "kernels", "kernels/reference", "kernels/neuron"
 
 log = logging.getLogger("vlm_server.engine")
 
