@@ -44,7 +44,7 @@ def check_pages(scheduler):
 
 
 def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
-    happened = Counter()
+    happened = Counter({"pixels sent late": 0})
     for seed in range(300):
         dice = random.Random(seed)
         limits = random_limits(dice)

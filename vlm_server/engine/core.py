@@ -20,6 +20,7 @@ class Engine:
         self._ahead: tuple[StepPlan, Collect] | None = None
 
     def step(self) -> list[Progress]:
+        """Schedule, run, record. Where it can, the next step is launched before this is read."""
         plan, collect = self._ahead or self._run(self.scheduler.schedule())
         following = self.scheduler.schedule_after(plan)
         self._ahead = self._run(following) if following else None

@@ -1,1 +1,1 @@
-"""One short file for each architecture. None imports torch: the front end reads them too."""
+"""A short file for each architecture, and a model's fit to the settings. All without torch."""

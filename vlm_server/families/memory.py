@@ -58,15 +58,9 @@ def pages_that_fit(deployment: "Deployment", utilization: float | None) -> int:
         return limits.pages
     share = int(min(sizes) * (utilization or USUAL_UTILIZATION[target.device]))
     held = rank_memory(deployment, 0)
-    page_bytes, rest = (
-        held.kv_cache // limits.pages,
-        held.weights + held.activations + RUNTIME_BYTES,
-    )
-    pages, context_pages = (
-        (share - rest) // page_bytes,
-        math.ceil(limits.context / limits.page_size),
-    )
-    if pages <= context_pages:
+    page_bytes, context_pages = held.kv_cache // limits.pages, limits.context_pages
+    rest = held.weights + held.activations + RUNTIME_BYTES
+    if (pages := (share - rest) // page_bytes) <= context_pages:
         raise StartError(
             f"a rank needs {rest / 2**30:.1f} GiB, and {context_pages * page_bytes / 2**30:.1f} "
             f"more for a max_model_len of {limits.context}, but gpu_memory_utilization allows "

@@ -50,11 +50,8 @@ def _vision(deployment: Deployment) -> Iterator[tuple[str, str, list[str]]]:
 
 
 def _text(deployment: Deployment) -> Iterator[tuple[str, str, list[str]]]:
-    config, degree, buckets = (
-        deployment.architecture.decoder,
-        deployment.mesh.text,
-        deployment.buckets,
-    )
+    config, buckets = deployment.architecture.decoder, deployment.buckets
+    degree = deployment.mesh.text
     limits, heads = nki_limits(deployment, deployment.text), config.heads // degree
     outputs = (heads + 2 * config.kv_heads_per_rank(degree)) * config.head_dim
     inner = math.ceil(config.mlp_width / degree)

@@ -1,7 +1,6 @@
 """Fits a model on the CPU into the memory that there is, or says why it cannot."""
 
 import logging
-import math
 from dataclasses import replace
 
 from vlm_server.families.deployment import Deployment
@@ -26,8 +25,7 @@ def fitted_to_memory(deployment: Deployment, settings: Settings) -> Deployment:
     weights = sum(rank.weights for rank in ranks)
     spare, pages = memory - weights - mesh.world * RANK_BYTES, limits.pages
     if settings.kv_cache_memory_bytes is None:
-        one_context = 1 + math.ceil(limits.context / limits.page_size)
-        pages = max(one_context, min(pages, int(spare * KV_SHARE / page_bytes)))
+        pages = max(1 + limits.context_pages, min(pages, int(spare * KV_SHARE / page_bytes)))
     if pages * page_bytes > spare:
         setting = "kv_cache_memory_bytes" if settings.kv_cache_memory_bytes else "max_model_len"
         raise StartError(

@@ -32,9 +32,7 @@ class PixelReader:
 
     def __init__(self, patch_size: int) -> None:
         self._patch_size = patch_size
-        self._digests: OrderedDict[Hashable, list[bytes]] = (
-            OrderedDict()
-        )  # the longest unused first
+        self._digests = OrderedDict[Hashable, list[bytes]]()  # the longest unused first
         self._lock = threading.Lock()
         # Text waits for neither, and a picture never waits for a clip or a PDF.
         self._quick_threads = ThreadPoolExecutor(DECODERS, "pictures")

@@ -59,10 +59,8 @@ class BatchBuffers:
             self._positions[row : row + 1 + chunk.guesses] = chunk.positions
             for index, token_id in enumerate(chunk.token_ids.tolist(), chunk.start):
                 held = 0 <= token_id - self._vocab.start < self._vocab.length
-                self._ids[row, 0], self._shares[row, 0] = (
-                    (token_id - self._vocab.start) * held,
-                    held,
-                )
+                self._ids[row, 0] = (token_id - self._vocab.start) * held
+                self._shares[row, 0] = held
                 page, offset = divmod(index, self._page_size)
                 self._slots[row] = chunk.pages[page] * self._page_size + offset
                 self._place(row, chunk.pages, index)

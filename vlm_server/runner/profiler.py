@@ -91,10 +91,8 @@ class Profiler:
                 others = plan.encode_until or any(chunk.is_decode for chunk in plan.chunks)
                 return bool(plan.chunks) and not others
             case "decode":
-                return _only_decodes(plan) and self._profiling.batch_size in (
-                    None,
-                    len(plan.chunks),
-                )
+                wanted = self._profiling.batch_size
+                return _only_decodes(plan) and wanted in (None, len(plan.chunks))
         return True
 
     def _pause(self) -> None:

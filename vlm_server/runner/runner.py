@@ -61,7 +61,7 @@ class Runner:
                 encoded = self._advance_round(plan.encode_until)
                 self._ops.download()()
         if not self._rank.mesh.has_decoder(self._rank.index):
-            return list
+            return list  # no draws
         self.features |= encoded
         for digest in plan.evict:
             del self.features[digest]

@@ -1,5 +1,6 @@
 """The capacities that the scheduler keeps to."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,6 +37,10 @@ class Limits:
     lookup_lengths: tuple[int, int] = (1, 1)  # of the n-grams that guesses are found by
     runs_ahead: bool = False  # launches a step before the last one is read
     costs: Costs = Costs()  # noqa: RUF009
+
+    @property
+    def context_pages(self) -> int:
+        return math.ceil(self.context / self.page_size)
 
     @property
     def decode_rows(self) -> int:

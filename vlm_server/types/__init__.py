@@ -1,1 +1,1 @@
-"""The records that cross floors."""
+"""The records that cross folders."""

@@ -17,7 +17,7 @@ class Stats(NamedTuple):
 
 
 class Report(NamedTuple):
-    """After each step."""
+    """After a step, or after several quick ones."""
 
     progress: list[Progress]
     stats: Stats

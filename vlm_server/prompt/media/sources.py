@@ -28,9 +28,8 @@ async def load(attachments: list[Attachment], settings: Settings, claim: Claim) 
         return loaded
     # The import is slow, and many servers never need it.
     module = await asyncio.to_thread(importlib.import_module, f"{__package__}.links")
-    fetched = await module.Download(settings.allowed_media_domains, MAX_BYTES, claim).fetch_all(
-        links
-    )
+    download = module.Download(settings.allowed_media_domains, MAX_BYTES, claim)
+    fetched = await download.fetch_all(links)
     return [
         each._replace(source=fetched[each.source]) if isinstance(each.source, str) else each
         for each in loaded
@@ -54,12 +53,12 @@ def _load_local(
                 elif scheme in ("http", "https"):
                     attachment = attachment._replace(source=url.strip())
                 else:
-                    attachment = attachment._replace(source=inline_bytes(url, scheme))
+                    attachment = attachment._replace(source=_inline_bytes(url, scheme))
         loaded.append(attachment)
     return loaded
 
 
-def inline_bytes(url: str, scheme: str | None) -> bytes:
+def _inline_bytes(url: str, scheme: str | None) -> bytes:
     """From a data URL, or from base64 alone. The label is not read: the bytes decide."""
     expected = "a data:, http:, https: or file: URL, or base64"
     if scheme is None:
