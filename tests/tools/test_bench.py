@@ -22,7 +22,7 @@ from vlm_server.api.cli.main import main
 from vlm_server.families.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.client import Reply
-from vlm_server.tools.bench.costs import Demands
+from vlm_server.tools.bench.demands import Demands
 from vlm_server.tools.bench.shares import Ideal
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 20, "completion_tokens": 6}}
@@ -45,7 +45,7 @@ def counts(result):
     return {name: spread["count"] for name, spread in result["latency"].items() if spread}
 
 
-def costs_of(model, image_size=None, **settings):
+def demands_of(model, image_size=None, **settings):
     return Demands.of(Deployment.resolve(Settings(model=model, **settings)), image_size)
 
 
@@ -90,7 +90,7 @@ def test_a_sweep_on_its_own_server(qwen, tmp_path):
     report = bench(qwen, *words, *loads, "--block-size", 32, "--plot", tmp_path / "sweep.png")
     assert (report["version"], report["settings"]["seed"]) == (1, 1)
     assert report["server_settings"] == {"model": str(qwen), "block_size": 32}
-    assert report["costs"]["image_operations"] == costs_of(qwen, (256, 128)).image_operations
+    assert report["costs"]["image_operations"] == demands_of(qwen, (256, 128)).image_operations
     assert [result["load"]["max_concurrency"] for result in report["results"]] == [1, 3]
     for result in report["results"]:
         assert (result["completed"], result["failed"], result["tokens"]["output"]) == (9, 0, 45)
@@ -228,26 +228,30 @@ def test_the_arithmetic_and_bytes_are_those_of_transformers(family, request):
     with FlopCounterMode(display=False) as step:
         model(torch.tensor([[5]]), cache=cache)
 
-    costs, tokens = costs_of(path, (300, 200)), inputs["input_ids"].shape[1]
+    demands, tokens = demands_of(path, (300, 200)), inputs["input_ids"].shape[1]
     text = model.config.text_config
     # transformers also multiplies the pairs that its mask then hides.
     hidden = tokens * (tokens - 1) // 2 * text.num_hidden_layers * text.num_attention_heads
     needed = prefill.get_total_flops() - hidden * 4 * text.head_dim
-    assert costs.image_operations + costs.text_operations(0, tokens) == pytest.approx(needed, 1e-3)
-    assert costs.text_operations(tokens, tokens + 1) == pytest.approx(step.get_total_flops(), 1e-3)
+    assert demands.image_operations + demands.text_operations(0, tokens) == pytest.approx(
+        needed, 1e-3
+    )
+    assert demands.text_operations(tokens, tokens + 1) == pytest.approx(
+        step.get_total_flops(), 1e-3
+    )
 
     linear = [m for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear)]
-    assert costs.weight_bytes == 2 * sum(m.weight.numel() for m in [*linear, model.lm_head])
-    assert costs_of(path, dtype="float32").weight_bytes == 2 * costs.weight_bytes
+    assert demands.weight_bytes == 2 * sum(m.weight.numel() for m in [*linear, model.lm_head])
+    assert demands_of(path, dtype="float32").weight_bytes == 2 * demands.weight_bytes
     cached = sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
-    assert costs.kv_bytes(tokens, tokens + 1) == 2 * cached
+    assert demands.kv_bytes(tokens, tokens + 1) == 2 * cached
 
 
 def test_shares_are_ideal_times_over_real_ones(qwen):
-    costs = costs_of(qwen, (64, 64))
-    weights, kv = costs.weight_bytes, costs.kv_bytes_per_token
-    first = costs.image_operations + costs.text_operations(0, 100)
-    ideal = Ideal(costs, bytes_per_second=1e3, operations_per_second=1e9)
+    demands = demands_of(qwen, (64, 64))
+    weights, kv = demands.weight_bytes, demands.kv_bytes_per_token
+    first = demands.image_operations + demands.text_operations(0, 100)
+    ideal = Ideal(demands, bytes_per_second=1e3, operations_per_second=1e9)
 
     def reply(sent, **more):
         times = {"sent": sent, "arrivals": [sent + 2, sent + 5, sent + 8]}
@@ -264,4 +268,4 @@ def test_shares_are_ideal_times_over_real_ones(qwen):
     }
     assert ideal.shares([reply(0), reply(1)], 20)["throughput"] == run_of(steps=2)
     followup = ideal.shares([reply(0, turn=1, cached_tokens=96)], 20)["followup_ttft"]
-    assert followup == pytest.approx(costs.text_operations(96, 100) / 1e9 / 2)
+    assert followup == pytest.approx(demands.text_operations(96, 100) / 1e9 / 2)

@@ -15,7 +15,7 @@ from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.ceilings import ceilings_of
 from vlm_server.tools.bench.client import Client, Json, open_session
 from vlm_server.tools.bench.content import Author
-from vlm_server.tools.bench.costs import Demands
+from vlm_server.tools.bench.demands import Demands
 from vlm_server.tools.bench.server import serving
 from vlm_server.tools.bench.shares import Ideal
 from vlm_server.tools.bench.summary import summarise

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from vlm_server.tools.bench.client import Reply
-from vlm_server.tools.bench.costs import Demands
+from vlm_server.tools.bench.demands import Demands
 
 
 @dataclass(frozen=True)

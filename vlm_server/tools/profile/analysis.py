@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vlm_server.families.deployment import Deployment
 from vlm_server.families.sizing import BYTES_PER_VALUE
 from vlm_server.tools.bench.client import Json
-from vlm_server.tools.bench.costs import Demands
+from vlm_server.tools.bench.demands import Demands
 from vlm_server.tools.profile.spec import SCHEMA_VERSION, RunSpec
 
 COLLECTIVES = "all_reduce", "all_gather", "nccl", "wait_tensor"
@@ -89,7 +89,7 @@ def _of_products(calls: list[Json], bytes_per_weight: float) -> Work:
 
 def _demanded(demands: Demands, steps: list[Json], vision_bytes: int) -> tuple[Work, Work]:
     """Over the ranks that split the tower: attention's work, and that of the whole phase."""
-    costs = demands.layers
+    costs = demands.costs
     chunks = [chunk for step in steps for chunk in step["chunks"]]
     views = [patches for step in steps for patches in step["views"]]
     everything = sum(costs.of_tokens(*chunk) for chunk in chunks) + sum(map(costs.of_view, views))

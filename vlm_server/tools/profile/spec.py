@@ -19,7 +19,7 @@ VARIABLES = "NEURON_", "TORCH_NEURONX_", "XLA_", "OMP_NUM_THREADS", "CUDA_VISIBL
 NOT_KEPT = {"host", "port", "api_key", "ssl_keyfile", "ssl_certfile", "profiler_config"}
 
 
-class Workload(Keys):
+class Sizes(Keys):
     isl: PositiveInt
     osl: int = Field(gt=0, le=MOST_STEPS)
     conc: int = Field(gt=0, le=4096)
@@ -36,7 +36,7 @@ class RunSpec(Keys):
     recipe: str
     serve_config: dict[str, Any]
     model_env: dict[str, str]
-    workload: Workload
+    workload: Sizes
 
     @classmethod
     def of(cls, name: str, phase: Phase, settings: Settings, **sizes: Any) -> Self:

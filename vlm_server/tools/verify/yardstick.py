@@ -22,7 +22,7 @@ def precision(deployment: Deployment) -> str | None:
     """None if the settings round nothing."""
     towers = deployment.towers if deployment.architecture.vision else [deployment.text]
     narrow = any("bfloat16" in (tower.dtype, tower.reduce_dtype) for tower in towers)
-    further = ["int8"] * bool(deployment.quantization) + ["fp8"] * _caches_bytes(deployment)
+    further = ["int8"] * bool(deployment.quantization) + ["fp8"] * _has_fp8_cache(deployment)
     return "+".join(["bfloat16", *further]) if narrow or further else None
 
 
@@ -42,7 +42,7 @@ def run(
                 layer.weight.data = _spread_through_int8(layer.weight.data)
                 layer.register_forward_pre_hook(lambda _, given: _spread_through_int8(given[0]))
     with Arithmetic() as arithmetic:
-        if _caches_bytes(deployment):
+        if _has_fp8_cache(deployment):
             decoder.register_forward_pre_hook(lambda *_: arithmetic.round_cache(True))
             decoder.register_forward_hook(lambda *_: arithmetic.round_cache(False))
         return [reference.run(model, deployment, *script) for script in scripts]
@@ -67,7 +67,7 @@ class Arithmetic(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _caches_bytes(deployment: Deployment) -> bool:
+def _has_fp8_cache(deployment: Deployment) -> bool:
     return deployment.kv_dtype.startswith("float8")
 
 

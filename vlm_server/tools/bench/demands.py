@@ -14,7 +14,7 @@ from vlm_server.types.errors import StartError
 @dataclass(frozen=True)
 class Demands:
     decoder: DecoderConfig
-    layers: Costs
+    costs: Costs  # of the layers alone
     image_operations: int
     bytes_per_weight: float
     bytes_per_kv_value: float
@@ -32,7 +32,7 @@ class Demands:
     @property
     def weight_bytes(self) -> float:
         """What every decode step reads."""
-        return (self.layers.token + self._head_weights) * self.bytes_per_weight
+        return (self.costs.token + self._head_weights) * self.bytes_per_weight
 
     @property
     def kv_bytes_per_token(self) -> float:
@@ -40,7 +40,7 @@ class Demands:
 
     def text_operations(self, start: int, end: int, logit_rows: int = 1) -> int:
         """For the tokens from `start` up to `end`."""
-        return 2 * (round(self.layers.of_tokens(start, end)) + logit_rows * self._head_weights)
+        return 2 * (round(self.costs.of_tokens(start, end)) + logit_rows * self._head_weights)
 
     def kv_bytes(self, start: int, end: int) -> float:
         """What the decode steps that take in these tokens read of the cache."""
@@ -57,7 +57,7 @@ def _pairs(start: int, end: int) -> int:
 
 
 def _image_operations(deployment: Deployment, size: tuple[int, int]) -> int:
-    model, blocks = deployment.architecture, deployment.limits.costs
+    model, costs = deployment.architecture, deployment.limits.costs
     if not (model.vision and model.geometry):
         raise StartError("this is a text model, and takes no images: use --workload text")
     try:
@@ -72,4 +72,4 @@ def _image_operations(deployment: Deployment, size: tuple[int, int]) -> int:
         for merger in config.mergers
     )
     ends = sum(grid.patches * per_patch + grid.tokens * per_token for grid in grids)
-    return 2 * (ends + round(sum(blocks.of_view(grid.patches) for grid in grids)))
+    return 2 * (ends + round(sum(costs.of_view(grid.patches) for grid in grids)))
