@@ -84,7 +84,9 @@ def foreign_server(script=()):
             server.shutdown()
 
 
-def test_a_sweep_on_its_own_server(qwen, tmp_path):
+def test_a_sweep_on_its_own_server(qwen, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLM_SERVER_SSL_CERTFILE", __file__)  # these two are meant for `serve`
+    monkeypatch.setenv("VLM_SERVER_API_KEY", "secret")
     words = "--workload", "multi-turn", "--image-size", "256x128", "--output-len", 5, "--seed", 1
     loads = "--max-concurrency", 1, 3, "--num-prompts", 3
     report = bench(qwen, *words, *loads, "--block-size", 32, "--plot", tmp_path / "sweep.png")

@@ -10,7 +10,7 @@ import pytest
 
 from chats import ONE_IMAGE, TEXT
 from live import run, serving
-from rig import Rig, deploy
+from rig import Rig, deploy, settings_for
 from vlm_server.runner.profiler import Profiler
 from vlm_server.runner.recorders import NativeRecorder
 from vlm_server.tools.profile.analysis import analyse
@@ -56,7 +56,10 @@ def profiled(folder, *words):
     return done.stdout
 
 
-def test_decode_is_captured_at_its_batch_size_and_repeated_from_its_spec(qwen, tmp_path):
+def test_decode_is_captured_at_its_batch_size_and_repeated_from_its_spec(
+    qwen, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
     words = "--phase", "decode", "--isl", 200, "--osl", 5, "--conc", 3, "--api-key", "secret"
     done = run("profile", os.path.relpath(qwen, tmp_path), *words, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -165,6 +168,13 @@ def test_a_step_that_another_ran_ahead_of_ends_before_the_recorder_pauses(
     rig.answer(TEXT)
     steps = of_kind(profiler.switch(on=False).trace, "step")
     assert [step["dur"] < 100 for step in steps] == [True] * 3
+
+
+def test_a_spec_keeps_nothing_of_tls_or_replicas():
+    tls = {"ssl_certfile": __file__, "ssl_ca_certs": __file__, "ssl_cert_reqs": 2}
+    settings = settings_for("m", **tls, data_parallel_size=2, ray_address="auto")
+    spec = RunSpec.of("run", "prefill", settings, isl=1, conc=1)
+    assert spec.serve_config.keys() == {"model", "max_model_len", "device"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -16,7 +16,7 @@ from vlm_server.tools.bench.ceilings import ceilings_of
 from vlm_server.tools.bench.client import Client, Json, open_session
 from vlm_server.tools.bench.content import Author
 from vlm_server.tools.bench.demands import Demands
-from vlm_server.tools.bench.server import serving
+from vlm_server.tools.bench.server import PLAIN_LOOPBACK, serving
 from vlm_server.tools.bench.shares import Ideal
 from vlm_server.tools.bench.summary import summarise
 from vlm_server.tools.bench.traffic import Trial, press, warm_up
@@ -40,17 +40,17 @@ def bench_url(job: Job, url: str, api_key: str | None, model: str | None) -> Jso
 
 
 def bench_model(job: Job, settings: Settings) -> Json:
-    deployment = Deployment.resolve(settings)
+    one_replica = {"data_parallel_size": 1, "ray_address": None}
+    deployment = Deployment.resolve(settings.model_copy(update=one_replica))
     demands = Demands.of(deployment, job.workload.image_size)
-    given = settings.model_dump(mode="json", exclude_unset=True)
+    given = settings.model_dump(mode="json", exclude_unset=True, exclude={*PLAIN_LOOPBACK})
     before = ceilings_of(deployment)  # a server would leave a GPU no room for it
     log.info("Starting a server for %s", settings.model)
-    with serving(given) as url:
-        _, trials = asyncio.run(_trials(job, f"{url}/v1", settings.api_key, None))
+    with serving(given) as server:
+        _, trials = asyncio.run(_trials(job, f"{server.url()}/v1", server.key, None))
     after = ceilings_of(deployment)
     means = np.mean([before, after], axis=0).tolist() if before and after else None
     report = _report(job, settings.model, trials, Ideal(demands, *means) if means else None)
-    given.pop("api_key", None)
     return report | {"server_settings": given, "device": deployment.target.device}
 
 

@@ -1,8 +1,9 @@
-"""A real server in a child process, on a free loopback port."""
+"""A real server in a child process, on a free loopback port, with a key of its own."""
 
 import contextlib
 import json
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -19,12 +20,17 @@ from vlm_server.types.errors import StartError
 COMMAND = [sys.executable, "-P", "-m", "vlm_server.api.cli.main", "serve"]
 READY = re.compile(r"Serving .* on (http://\S+)\n")
 STOP_SECONDS = 10
+# "" turns TLS off. A null would leave it to the variables.
+PLAIN_LOOPBACK = {"host": "127.0.0.1", "port": 0, "ssl_cert_reqs": 0}
+PLAIN_LOOPBACK |= dict.fromkeys(["ssl_certfile", "ssl_keyfile", "ssl_ca_certs"], "")
 
 
 class Server:
     def __init__(self, settings: dict[str, Any], log: Path) -> None:
         self._log, self._config = log, tempfile.NamedTemporaryFile("w", encoding="utf-8")  # noqa: SIM115
-        json.dump(settings | {"host": "127.0.0.1", "port": 0}, self._config, ensure_ascii=False)
+        self.key = secrets.token_urlsafe()
+        settings = settings | PLAIN_LOOPBACK | {"api_key": self.key}
+        json.dump(settings, self._config, ensure_ascii=False)
         self._config.flush()
         with log.open("wb") as file:
             command = [*COMMAND, "--config", self._config.name]
@@ -64,12 +70,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(settings: dict[str, Any]) -> Iterator[str]:
-    """Gives its URL. Warnings and errors that it logs while serving are passed on at the end."""
+def serving(settings: dict[str, Any]) -> Iterator[Server]:
+    """Warnings and errors that it logs while serving are passed on at the end."""
     with tempfile.NamedTemporaryFile() as log:
         server = Server(settings, Path(log.name))
         try:
-            yield server.url()
+            yield server
             later = READY.split(server.said(), 1)[-1].splitlines(keepends=True)
             sys.stderr.writelines(line for line in later if " INFO " not in line)
         finally:

@@ -80,7 +80,7 @@ def _run(spec: RunSpec, paths: dict[str, Path]) -> Json:
     log.info("Starting a server; its log is %s", paths["log"])
     server = Server(given, paths["log"])
     try:
-        result, trace = asyncio.run(_capture(server.url(), spec, workload))
+        result, trace = asyncio.run(_capture(server.url(), server.key, spec, workload))
     finally:
         _write(paths["teardown"], server.stop())
     _write(paths["bench_result_json"], result)
@@ -115,11 +115,11 @@ def _workload(spec: RunSpec, deployment: Deployment) -> Workload:
     return Workload(sizes.isl, max(sizes.osl, min(sizes.osl + head_start, room)))
 
 
-async def _capture(url: str, spec: RunSpec, workload: Workload) -> tuple[Json, str]:
+async def _capture(url: str, key: str, spec: RunSpec, workload: Workload) -> tuple[Json, str]:
     """The benchmark's result, and where the trace is."""
     sizes = spec.workload
     author = Author(np.random.default_rng(sizes.seed))
-    async with open_session(None) as session:
+    async with open_session(key) as session:
         client = Client(session, f"{url}/v1")
 
         async def switch(route: str) -> Any:
