@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import psutil
 import pytest
@@ -18,9 +19,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import oracle
 from chats import picture, user
 from live import COMMAND, run, running, wait_for
+from rig import deploy
 from vlm_server.api.cli.main import main
 from vlm_server.families.deployment import Deployment
 from vlm_server.settings.settings import Settings
+from vlm_server.tools.bench.ceilings import ceilings_of
 from vlm_server.tools.bench.client import Reply
 from vlm_server.tools.bench.demands import Demands
 from vlm_server.tools.bench.shares import Ideal
@@ -247,6 +250,14 @@ def test_the_arithmetic_and_bytes_are_those_of_transformers(family, request):
     assert demands_of(path, dtype="float32").weight_bytes == 2 * demands.weight_bytes
     cached = sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
     assert demands.kv_bytes(tokens, tokens + 1) == 2 * cached
+
+
+def test_ceilings_are_measured_on_the_cores_that_a_quota_pays_for(qwen, monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    monkeypatch.setattr("vlm_server.settings.container.cores", lambda: 1)
+    monkeypatch.setattr("vlm_server.kernels.cpu.ceilings.measure_ceilings", torch.get_num_threads)
+    assert ceilings_of(deploy(qwen)) == 1
 
 
 def test_shares_are_ideal_times_over_real_ones(qwen):

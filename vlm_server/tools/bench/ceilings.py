@@ -1,7 +1,7 @@
 """The limits of the device that a model runs on. Measuring them imports torch."""
 
 from vlm_server.families.deployment import Deployment
-from vlm_server.settings import hardware
+from vlm_server.settings import container, hardware
 
 
 def ceilings_of(deployment: Deployment) -> tuple[float, float] | None:
@@ -13,6 +13,11 @@ def ceilings_of(deployment: Deployment) -> tuple[float, float] | None:
 
         bandwidth, arithmetic = measure_gpu_ceilings()
         return bandwidth * ranks, arithmetic * ranks
+    if device == "neuron":
+        return None
+    import torch
+
     from vlm_server.kernels.cpu.ceilings import measure_ceilings
 
-    return measure_ceilings() if device == "cpu" else None
+    torch.set_num_threads(min(torch.get_num_threads(), container.cores()))  # as the ranks do
+    return measure_ceilings()
