@@ -1,4 +1,4 @@
-"""The ops on a GPU. Embeddings, angles and collectives are the reference's."""
+"""The ops on a GPU. Embeddings, angles, experts and collectives are the reference's."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""All that calls CUDA's runtime: streams, copies and graph capture."""
+"""All that serving asks of CUDA's runtime: streams, copies and graph capture."""
 
 from collections.abc import Callable
 from typing import Any

@@ -56,13 +56,13 @@ def call_every_op(ops):
     ops.sample(blank(1, 151_936), Sampling(controls, floats(1, 151_936), seen))
 
 
-def compile_all(capability=90):
+def compile_all():
     compiled, launch = [], triton.JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_target=lambda: GPUTarget("cuda", 90, 32),
         )
     )
 

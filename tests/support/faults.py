@@ -1,7 +1,6 @@
 """Mistakes that a port can make. Each takes a function like `setattr`, to plant itself with."""
 
 import os
-import sys
 from pathlib import Path
 
 from PIL.Image import Resampling
@@ -16,9 +15,9 @@ HERE = Path(__file__).parent
 
 def plant(name, monkeypatch):
     """In this process and in those that it starts."""
-    getattr(sys.modules[__name__], name)(monkeypatch.setattr)
-    folders = [HERE / "planted", HERE, *filter(None, [os.getenv("PYTHONPATH")])]
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, folders)))
+    globals()[name](monkeypatch.setattr)
+    for folder in HERE, HERE / "planted":
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     monkeypatch.setenv("PLANTED_FAULT", name)
 
 

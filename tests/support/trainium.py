@@ -16,9 +16,7 @@ SDK = Path(__file__).with_name("neuron_sdk")
 def use_the_stand_in(monkeypatch):
     """In this process and in those that it starts."""
     monkeypatch.syspath_prepend(SDK)
-    monkeypatch.setenv(
-        "PYTHONPATH", os.pathsep.join(filter(None, [str(SDK), os.getenv("PYTHONPATH")]))
-    )
+    monkeypatch.setenv("PYTHONPATH", str(SDK), prepend=os.pathsep)
     torch.compiler.reset()
     import torch_neuronx
 
