@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator
-from types import SimpleNamespace
-from typing import Any
 
 import aiohttp
 from fastapi import FastAPI, Request, Response
@@ -16,12 +14,11 @@ from yarl import URL
 from vlm_server.api.cluster.fleet import LOST, Fleet
 from vlm_server.api.cluster.metrics import FleetMetrics
 from vlm_server.api.cluster.routing import marks_of
-from vlm_server.api.http import access
-from vlm_server.api.http.connection import lingering
+from vlm_server.api.http.app import add_guards
 from vlm_server.api.http.door import Door
-from vlm_server.api.http.errors import error_body, handle_errors
+from vlm_server.api.http.errors import error_body
 from vlm_server.api.http.service import EventStream
-from vlm_server.api.http.transport import _read, _while_connected, parsed
+from vlm_server.api.http.transport import parsed, read_body, while_connected
 from vlm_server.prompt.claim import Claim
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import EngineError, RequestError
@@ -32,15 +29,9 @@ METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 
 def create_front(fleet: Fleet, settings: Settings) -> FastAPI:
     app = FastAPI(openapi_url=None, lifespan=lambda _: fleet.watched())
-    # To the door, the fleet is an engine on which each request takes one place.
-    deployment = SimpleNamespace(limits=SimpleNamespace(sequences=1))
-    pipeline: Any = SimpleNamespace(engine=fleet, deployment=deployment)
-    door = app.state.door = Door(pipeline, settings)
+    door = Door(fleet, settings, most_places=1)
     metrics = FleetMetrics(fleet, (settings.served_model_name or [settings.model])[0])
-    refuse = handle_errors(app, metrics.count_failure)
-    app.add_middleware(door.in_turn, refuse)
-    access.guard(app, settings, refuse)
-    app.add_middleware(lingering)
+    add_guards(app, door, settings, metrics.count_failure)
 
     @app.get("/health")
     async def health() -> Response:
@@ -56,11 +47,11 @@ def create_front(fleet: Fleet, settings: Settings) -> FastAPI:
             return await _relayed(fleet, request, bytearray(), set())
         claim, marks = request.scope["claim"], set()
         async with door.entered():
-            body = await _read(request, claim, door.patience)
+            body = await read_body(request, claim, door.patience)
             claim.seat(1)
             with contextlib.suppress(RequestError):
                 marks = marks_of(parsed(body))
-            return await _while_connected(request, _relayed(fleet, request, body, marks))
+            return await while_connected(request, _relayed(fleet, request, body, marks))
 
     return app
 

@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 
 from fastapi import FastAPI, Response
@@ -26,12 +27,9 @@ from vlm_server.settings.settings import Settings
 def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="vlm-server", version=version("vlm-server"), docs_url=None, redoc_url=None)
-    door = app.state.door = Door(pipeline, settings)
+    door = Door(pipeline.engine, settings, pipeline.deployment.limits.sequences)
     service = Service(pipeline, door, settings.served_model_name or [settings.model])
-    refuse = handle_errors(app, service.metrics.count_failure)
-    app.add_middleware(door.in_turn, refuse)  # the last that is added sees a request first
-    access.guard(app, settings, refuse)
-    app.add_middleware(lingering)
+    add_guards(app, door, settings, service.metrics.count_failure)
     for routes in chat, completions, responses, tokens, playground:
         routes.add_routes(app, service)
     models.add_routes(app, service, settings.model)
@@ -47,3 +45,14 @@ def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app
+
+
+def add_guards(
+    app: FastAPI, door: Door, settings: Settings, count_failure: Callable[[int], None]
+) -> None:
+    """All that a request passes before its route. The last that is added sees it first."""
+    app.state.door = door
+    refuse = handle_errors(app, count_failure)
+    app.add_middleware(door.in_turn, refuse)
+    access.guard(app, settings, refuse)
+    app.add_middleware(lingering)

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Protocol
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vlm_server.api.http.errors import Refuse
-from vlm_server.llm.pipeline import Pipeline
 from vlm_server.prompt.claim import Budget, Claim, overloaded
 from vlm_server.settings import container
 from vlm_server.settings.settings import Settings
@@ -18,15 +18,23 @@ REFUSALS_PER_TURN = 16
 SHUTTING_DOWN = "the server is shutting down"
 
 
+class Engine(Protocol):
+    """What is behind the door: one engine, or a fleet of replicas."""
+
+    failure: str | None
+
+    def stop(self, cause: str, /) -> None: ...
+
+
 class Door:
-    def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
+    def __init__(self, engine: Engine, settings: Settings, most_places: int) -> None:
         usual_bytes = min(MOST_QUEUED_BYTES, container.memory_bytes() // 8)
         self.budget = Budget(settings.max_num_queued_reqs, settings.max_queued_bytes or usual_bytes)
         self.patience = settings.client_timeout
-        self.most_places = pipeline.deployment.limits.sequences  # for one request
+        self.most_places = most_places  # for one request
         self.open_requests = self._arriving = 0
         self.is_draining = False
-        self._engine = pipeline.engine
+        self._engine = engine
         self._interruptions: set[asyncio.Timeout] = set()
 
     @property

@@ -35,10 +35,10 @@ def post(app: FastAPI, path: str, shape: type[Asked]) -> Callable[[Handler[Asked
         async def endpoint(request: Request) -> Response:
             claim: Claim = request.scope["claim"]
             async with door.entered():
-                body = validated(shape, parsed(await _read(request, claim, door.patience)))
+                body = validated(shape, parsed(await read_body(request, claim, door.patience)))
                 body.claim = claim
                 claim.seat(min(max(1, body.choices), door.most_places))  # a slow upload has none
-                return await _while_connected(request, handler(body))
+                return await while_connected(request, handler(body))
 
         schema = shape.model_json_schema()
         content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs", {}))}}
@@ -69,7 +69,7 @@ def validated(shape: type[Shape], fields: dict[str, Any]) -> Shape:
         raise RequestError(cause, param or None) from None
 
 
-async def _read(request: Request, claim: Claim, patience: float) -> bytearray:
+async def read_body(request: Request, claim: Claim, patience: float) -> bytearray:
     """Whatever the Content-Type says: `curl -d` calls JSON a form.
 
     Bytes are claimed as they come, since a length can be declared for nothing.
@@ -100,7 +100,7 @@ def _check_size(size: int) -> None:
         raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
 
 
-async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+async def while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
     working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
