@@ -11,7 +11,7 @@ from vlm_server.api.http.errors import Refuse
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import RequestError
 
-OPEN_PATHS = ("/health", "/metrics", "/", "/playground")
+OPEN_PATHS = ("/health", "/metrics", "/")
 OPEN_FOLDER = "/playground/"
 
 

@@ -30,8 +30,9 @@ def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     door = Door(pipeline.engine, settings, pipeline.deployment.limits.sequences)
     service = Service(pipeline, door, settings.served_model_name or [settings.model])
     add_guards(app, door, settings, service.metrics.count_failure)
-    for routes in chat, completions, responses, tokens, playground:
+    for routes in chat, completions, responses, tokens:
         routes.add_routes(app, service)
+    playground.add_routes(app)
     models.add_routes(app, service, settings.model)
     if settings.profiler_config is not None:
         profiling.add_routes(app, service)

@@ -9,14 +9,7 @@ from vlm_server.api.http.transport import post
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    pipeline = service.pipeline
-
     @post(app, "/v1/chat/completions", ChatRequest)
     async def chat_completions(body: ChatRequest) -> Response:
         reply = ChatReply(service.accept(body), body)
-        chat = body.chat(cache_salt=body.cache_salt)
-        sampling, tools = body.sampling(pipeline.sampling_defaults), body.tool_use()
-        job = pipeline.chat_job(
-            chat, sampling, tools, body.format_param, body.truncate_prompt_tokens
-        )
-        return await service.respond(job, reply, body.stream, body.claim)
+        return await service.respond(body.job(service.pipeline, "response_format"), reply, body)

@@ -1,10 +1,12 @@
 """The body of POST /v1/chat/completions."""
 
+from collections.abc import Awaitable
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import Field, WithJsonSchema, field_validator
 
-from vlm_server.api.http.wire import Body, Generation, Json, Wire
+from vlm_server.api.http.wire import Body, Generation, Json, Unsupported, Wire
+from vlm_server.llm.pipeline import Job, Pipeline
 from vlm_server.llm.prompts import media_options
 from vlm_server.prompt.messages import ROLES, Chat
 from vlm_server.prompt.rules import ToolUse
@@ -55,6 +57,8 @@ class MediaIo(Wire):
 class Conversation(Body):
     """What decides the prompt. Messages are checked where they are read: prompt/messages.py."""
 
+    unsupported: ClassVar[Unsupported] = {"chat_template": ()}
+
     messages: list[Message] = Field(max_length=MAX_MESSAGES, examples=[EXAMPLE])
     tools: list[Tool] = Field([], max_length=1024, fail_fast=True)
     chat_template_kwargs: Json = Field({})
@@ -90,12 +94,12 @@ class Conversation(Body):
 
 
 class ChatRequest(Conversation, Generation):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = Generation.unsupported | {
-        "chat_template": (),
+    unsupported: ClassVar[Unsupported] = {
+        **Conversation.unsupported,
+        **Generation.unsupported,
         "functions": ([],),
         "modalities": (["text"],),
         "echo": (False,),
-        "prompt_logprobs": (),
     }
 
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -113,7 +117,15 @@ class ChatRequest(Conversation, Generation):
             raise ValueError("must be none, auto, required, or an object that names a function")
         return choice
 
-    def sampling(self, defaults: Json) -> SamplingParams:
+    def job(self, pipeline: Pipeline, format_param: str, **naming: Any) -> Awaitable[Job]:
+        """`naming` is how a route with other fields names the messages in a refusal."""
+        chat = self.chat(cache_salt=self.cache_salt, **naming)
+        sampling, tools = self._sampling(pipeline.sampling_defaults), self._tool_use()
+        return pipeline.chat_job(
+            chat, sampling, tools, self.format_param(format_param), self.truncate_prompt_tokens
+        )
+
+    def _sampling(self, defaults: Json) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("needs logprobs to be true", "top_logprobs")
         budget = THOUGHT_TOKENS_BY_EFFORT.get(self.reasoning_effort or "")
@@ -127,7 +139,7 @@ class ChatRequest(Conversation, Generation):
             thinking_token_budget=budget if given in (None, -1) else given,
         )
 
-    def tool_use(self) -> ToolUse | None:
+    def _tool_use(self) -> ToolUse | None:
         schemas = {tool.function.name: tool.function.parameters for tool in self.tools}
         choice = self.tool_choice
         if not schemas and choice in ("none", "auto"):

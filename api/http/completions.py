@@ -9,7 +9,7 @@ from pydantic import field_validator
 from vlm_server.api.http.replies import ChoicesReply, shown
 from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
-from vlm_server.api.http.wire import Generation, Json
+from vlm_server.api.http.wire import Generation, Json, Unsupported
 from vlm_server.llm.pipeline import Job, Pipeline
 from vlm_server.output.answer import Logprob, Piece
 from vlm_server.types.errors import RequestError
@@ -20,11 +20,7 @@ Prompts = str | list[int] | list[str] | list[list[int]]
 
 
 class CompletionRequest(Generation):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = Generation.unsupported | {
-        "suffix": ("",),
-        "best_of": (1,),
-        "prompt_logprobs": (),
-    }
+    unsupported: ClassVar[Unsupported] = Generation.unsupported | {"suffix": ("",), "best_of": (1,)}
 
     prompt: list[Any]  # of strings, or of lists of token ids
     max_tokens: int = 16
@@ -117,7 +113,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @post(app, "/v1/completions", CompletionRequest)
     async def completions(body: CompletionRequest) -> Response:
         reply = CompletionReply(service.accept(body), body, pipeline)
-        return await service.respond(job(body, reply), reply, body.stream, body.claim)
+        return await service.respond(job(body, reply), reply, body)
 
     async def job(body: CompletionRequest, reply: CompletionReply) -> Job:
         sampling = body.sampling_with(
@@ -128,21 +124,19 @@ def add_routes(app: FastAPI, service: Service) -> None:
         )
         if body.choices > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
-        options: Json = {
-            "cache_salt": body.cache_salt,
-            "add_special_tokens": body.add_special_tokens,
-        }
         drafts = []
         for prompt in body.prompt:
             if isinstance(prompt, str):
-                draft = await pipeline.prompts.from_text(prompt, **options)
+                draft = await pipeline.prompts.from_text(
+                    prompt, cache_salt=body.cache_salt, add_special_tokens=body.add_special_tokens
+                )
             else:
                 draft = pipeline.prompts.from_ids(prompt, body.cache_salt)
             drafts.append(draft := pipeline.truncated(draft, body.truncate_prompt_tokens, sampling))
             pipeline.prompts.check_fits(draft, "prompt")
             body.claim.hold(len(draft.token_ids) * TOKEN_BYTES)
         reply.prompt_ids = [draft.token_ids for draft in drafts]
-        return await pipeline.text_job(drafts, sampling, body.format_param, body.claim)
+        return await pipeline.text_job(drafts, sampling, body.format_param(), body.claim)
 
 
 def _is_ids(value: Any) -> bool:

@@ -1,14 +1,9 @@
-"""The page at /, its files under /playground/, and POST /tokenize/media, which it counts with."""
+"""The page at /, and its files under /playground/."""
 
 from pathlib import Path
 
 from fastapi import FastAPI, HTTPException, Response
-from fastapi.responses import FileResponse, JSONResponse
-
-from vlm_server.api.http.chat_request import Conversation
-from vlm_server.api.http.service import Service
-from vlm_server.api.http.transport import post
-from vlm_server.tools.accounting import layout_cost
+from fastapi.responses import FileResponse
 
 STATIC = Path(__file__).with_name("static")
 HEADERS = {
@@ -22,7 +17,7 @@ HEADERS = {
 }
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
+def add_routes(app: FastAPI) -> None:
     files = {path.name: path for path in STATIC.iterdir()}
 
     @app.get("/", include_in_schema=False)
@@ -34,14 +29,3 @@ def add_routes(app: FastAPI, service: Service) -> None:
         if name not in files:
             raise HTTPException(404)
         return FileResponse(files[name], headers=HEADERS)
-
-    # Not under /playground/, which needs no key.
-    @post(app, "/tokenize/media", Conversation)
-    async def tokenize_media(body: Conversation) -> Response:
-        service.accept(body)
-        draft = await service.pipeline.prompts.from_chat(body.chat())
-        media = [
-            {"param": figure.param} | layout_cost(service.pipeline.deployment, figure.layout)
-            for figure in draft.figures
-        ]
-        return JSONResponse({"media": media})

@@ -131,21 +131,14 @@ class ResponsesReply:
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    pipeline = service.pipeline
-
     @post(app, "/v1/responses", ResponsesRequest)
     async def responses(body: ResponsesRequest) -> Response:
         model, (request, places) = service.accept(body), body.as_chat()
         request.refuse_unsupported()
         request.claim = body.claim
-        chat = request.chat(cache_salt=request.cache_salt, param="input", places=places)
-        sampling, tools = request.sampling(pipeline.sampling_defaults), request.tool_use()
-        job = pipeline.chat_job(
-            chat, sampling, tools, "text.format", request.truncate_prompt_tokens
-        )
-        return await service.respond(
-            job, ResponsesReply(model, body, request), request.stream, body.claim
-        )
+        reply = ResponsesReply(model, body, request)
+        job = request.job(service.pipeline, "text.format", param="input", places=places)
+        return await service.respond(job, reply, request)
 
 
 def _usage(usage: Usage) -> Json:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from vlm_server.api.http.chat_request import MAX_MESSAGES, ChatRequest, Effort, Function
 from vlm_server.api.http.transport import validated
-from vlm_server.api.http.wire import Body, Json, ResponseFormat, Wire
+from vlm_server.api.http.wire import Body, Json, ResponseFormat, Unsupported, Wire
 from vlm_server.prompt.messages import Message
 from vlm_server.types.errors import RequestError
 
@@ -27,7 +27,7 @@ class Reasoning(Wire):
 class ResponsesRequest(Body):
     """Other fields mean what they do in a chat request."""
 
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         "background": (False,),
         "prompt": (),
         "truncation": ("disabled",),

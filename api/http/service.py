@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from vlm_server.api.http.door import Door
 from vlm_server.api.http.errors import error_body
 from vlm_server.api.http.metrics import Metrics
-from vlm_server.api.http.wire import Body, Json
+from vlm_server.api.http.wire import Body, Generation, Json
 from vlm_server.llm.pipeline import Job, Pipeline
 from vlm_server.output.answer import Piece
 from vlm_server.prompt.claim import Claim
@@ -67,17 +67,15 @@ class Service:
         body.refuse_unsupported()
         return name
 
-    async def respond(
-        self, job: Awaitable[Job], reply: Reply, stream: bool, claim: Claim
-    ) -> Response:
+    async def respond(self, job: Awaitable[Job], reply: Reply, body: Generation) -> Response:
         arrived, accepted = time.monotonic(), await job
-        pieces = self._pieces(accepted, reply.id, arrived, None if stream else claim)
+        pieces = self._pieces(accepted, reply.id, arrived, None if body.stream else body.claim)
         headers = {"X-Request-Id": reply.id}
-        if stream:
+        if body.stream:
             return EventStream(_stream(reply, pieces), headers)
         async with contextlib.aclosing(pieces):
-            body = await _serialised(await reply.whole(pieces))
-        return Response(body, 200, headers, "application/json")
+            data = await _serialised(await reply.whole(pieces))
+        return Response(data, 200, headers, "application/json")
 
     async def _pieces(
         self, job: Job, request_id: str, arrived: float, claim: Claim | None

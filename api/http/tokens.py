@@ -1,7 +1,6 @@
-"""POST /tokenize and /detokenize. Neither runs the model, nor decodes an image."""
+"""POST /tokenize, /tokenize/media and /detokenize. None runs the model, or decodes an image."""
 
 import asyncio
-from typing import Any, ClassVar
 
 from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
@@ -11,14 +10,13 @@ from vlm_server.api.http.chat_request import MAX_MESSAGES, Conversation, Message
 from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
 from vlm_server.api.http.wire import Body
+from vlm_server.tools.accounting import layout_cost
 from vlm_server.types.errors import RequestError
 
 MAX_TOKENS = 1_000_000
 
 
 class TokenizeRequest(Conversation):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"chat_template": ()}
-
     messages: list[Message] = Field([], max_length=MAX_MESSAGES)
     prompt: str | None = None
     add_special_tokens: bool = True  # for a prompt; a chat template writes its own
@@ -31,6 +29,7 @@ class DetokenizeRequest(Body):
 
 def add_routes(app: FastAPI, service: Service) -> None:
     prompts, vocabulary = service.pipeline.prompts, service.pipeline.vocabulary
+    deployment = service.pipeline.deployment
 
     @post(app, "/tokenize", TokenizeRequest)
     async def tokenize(body: TokenizeRequest) -> Response:
@@ -47,10 +46,17 @@ def add_routes(app: FastAPI, service: Service) -> None:
             if body.return_token_strs
             else None
         )
-        context = service.pipeline.deployment.limits.context
+        context = deployment.limits.context
         return JSONResponse(
             {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": spellings}
         )
+
+    @post(app, "/tokenize/media", Conversation)
+    async def tokenize_media(body: Conversation) -> Response:
+        service.accept(body)
+        figures = (await prompts.from_chat(body.chat())).figures
+        media = [{"param": one.param} | layout_cost(deployment, one.layout) for one in figures]
+        return JSONResponse({"media": media})
 
     @post(app, "/detokenize", DetokenizeRequest)
     async def detokenize(body: DetokenizeRequest) -> Response:

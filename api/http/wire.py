@@ -12,6 +12,8 @@ from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import RANGES, SamplingParams
 
 Json = dict[str, Any]
+# Fields that would give another answer than was asked for if ignored, with their harmless values.
+Unsupported = dict[str, tuple[Any, ...]]
 
 
 class Wire(BaseModel):
@@ -24,8 +26,7 @@ class Wire(BaseModel):
 
 
 class Body(Wire, extra="allow"):
-    # Ignoring these would give another answer than was asked for. Each has its harmless values.
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    unsupported: ClassVar[Unsupported] = {}
 
     model: str | None = None
 
@@ -76,10 +77,11 @@ def _with_ranges(schema: Json) -> None:
 
 
 class Generation(Body, json_schema_extra=_with_ranges):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         "use_beam_search": (False,),
         "bad_words": ([],),
         "allowed_token_ids": (),
+        "prompt_logprobs": (),
         **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
     }
 
@@ -124,16 +126,16 @@ class Generation(Body, json_schema_extra=_with_ranges):
     def choices(self) -> int:
         return self.n
 
-    @property
-    def format_param(self) -> str:
-        return "structured_outputs" if self.structured_outputs else "response_format"
+    def format_param(self, usual: str = "response_format") -> str:
+        """The field to blame for a bad grammar."""
+        return "structured_outputs" if self.structured_outputs else usual
 
     def sampling_with(self, defaults: Json, **own: Any) -> SamplingParams:
         """`own` are the values that the route spells in its own way."""
         names = {field.name for field in fields(SamplingParams)} & Generation.model_fields.keys()
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         form = self.response_format
-        if form and (wanted := form.structured_outputs(self.format_param)):
+        if form and (wanted := form.structured_outputs(self.format_param())):
             if self.structured_outputs:
                 raise RequestError(
                     "cannot be combined with a response format", "structured_outputs"

@@ -16,6 +16,7 @@ GOOD = {
     "/v1/completions": {"prompt": "Hi", "max_tokens": 2},
     "/v1/responses": {"input": "Hi", "max_output_tokens": 2},
     "/tokenize": {"messages": TEXT},
+    "/tokenize/media": {"messages": TEXT},
     "/detokenize": {"tokens": [1]},
 }
 READS = ["/v1/models", "/v1/models/{name}", "/health", "/metrics"]

@@ -83,5 +83,6 @@ REQUESTS = [
     ),
     ("/tokenize", {"messages": TALK, "return_token_strs": True}),
     ("/tokenize", {"prompt": "Hi", "add_special_tokens": False}),
+    ("/tokenize/media", CHATS[4]),
     ("/detokenize", {"tokens": [5, 200]}),
 ]

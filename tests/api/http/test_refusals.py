@@ -70,6 +70,12 @@ def test_an_overlong_prompt(server, parts):
     assert "context_length_exceeded" in refusal.value.body["message"]
 
 
+@pytest.mark.parametrize("path", ["/tokenize", "/tokenize/media"])
+def test_counting_refuses_a_template_as_a_chat_does(server, path):
+    status, reply = server.raw(path, json.dumps({"messages": TEXT, "chat_template": "Hi"}).encode())
+    assert (status, json.loads(reply)["error"]["param"]) == (400, "chat_template")
+
+
 def test_a_refusal_is_logged_without_its_content(server):
     assert server.raw("/detokenize", b'{"model": "Confidential", "tokens": []}')[0] == 404
     assert "failed status=404 route=/detokenize code=model_not_found" in server.log

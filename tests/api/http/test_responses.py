@@ -91,6 +91,7 @@ def test_a_number_too_large_for_a_float_is_not_echoed_as_infinity(server):
             },
             "structured_outputs",
         ),
+        ({"extra_body": {"structured_outputs": {"regex": "(a"}}}, "structured_outputs"),
         ({"tools": [{"type": "web_search", "name": "a"}]}, "tools[0].type"),
     ],
 )
