@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from vlm_server.llm.pipeline import Pipeline
+from vlm_server.llm.pipeline import Job, Pipeline
 from vlm_server.output.answer import Piece, total_usage
 from vlm_server.prompt.claim import Budget
 
@@ -83,9 +83,9 @@ class Metrics:
 
     @contextlib.contextmanager
     def watching(
-        self, request_id: str, choices: int, arrived: float
+        self, request_id: str, job: Job, arrived: float
     ) -> Iterator[Callable[[Piece], None]]:
-        submitted = time.monotonic()
+        submitted, choices = time.monotonic(), job.sampling.n
         latest: dict[int, Piece] = {}
         firsts: dict[int, float] = {}
         lasts: dict[int, float] = {}
@@ -117,13 +117,14 @@ class Metrics:
         try:
             yield watch
         finally:
-            endings = {piece.finish_reason or "abort" for piece in latest.values()} or {"abort"}
-            self._endings["abort"].inc("abort" in endings)
+            endings = [piece.finish_reason or "abort" for piece in latest.values()]
+            endings += ["abort"] * (len(job.prompts) * choices - len(latest))  # without a token
+            self._endings["abort"].inc(endings.count("abort"))
             counts = total_usage(latest, choices)._asdict().items()
             log.info(
                 "%s %s %s first_token=%s total=%.3fs",
                 request_id,
-                ",".join(sorted(endings)),
+                ",".join(sorted(set(endings))),
                 " ".join(f"{name}={count}" for name, count in counts),
                 f"{min(firsts.values()) - arrived:.3f}s" if firsts else "none",
                 time.monotonic() - arrived,
@@ -132,7 +133,8 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         """What the engine last reported."""
         stats, limits = self._pipeline.engine.stats, self._pipeline.deployment.limits
-        usage, pages = stats.pages_in_use / (limits.pages - 1), limits.pages - 1
+        pages = limits.pages - 1  # the first takes the padding's writes
+        usage = stats.pages_in_use / pages
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         yield self._family(gauge, "vllm:num_requests_running", "In the batch.", stats.running)
         yield self._family(gauge, "vllm:num_requests_waiting", "Not yet in it.", stats.waiting)

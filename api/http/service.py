@@ -82,7 +82,7 @@ class Service:
     ) -> AsyncGenerator[Piece]:
         """`claim` is charged with them."""
         turn_ends = 0.0
-        with self.metrics.watching(request_id, job.sampling.n, arrived) as watch:
+        with self.metrics.watching(request_id, job, arrived) as watch:
             async with contextlib.aclosing(self.pipeline.generate(job)) as pieces:
                 async for piece in pieces:
                     watch(piece)

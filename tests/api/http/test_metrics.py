@@ -2,6 +2,10 @@ from chats import TEXT, picture, user
 from live import serving, wait_for
 
 
+def aborted(server):
+    return server.metric("vllm:request_success_total", finished_reason="abort")
+
+
 def test_counts_follow_the_requests(qwen):
     with serving(qwen) as server:
         chat, options = (
@@ -37,5 +41,8 @@ def test_counts_follow_the_requests(qwen):
         with server.chat(TEXT, stream=True, max_tokens=4000, **options) as stream:
             next(stream)
             assert server.metric("vllm:num_requests_running") == 1
-        wait_for(lambda: server.metric("vllm:request_success_total", finished_reason="abort"), 30)
+        assert wait_for(lambda: aborted(server), 30) == 1
+        with server.chat(TEXT, stream=True, max_tokens=4000, n=40, **options) as stream:
+            next(stream)  # more than a batch holds, so some have not begun
+        wait_for(lambda: aborted(server) == 41, 30)
         wait_for(lambda: not server.metric("vllm:kv_cache_usage_perc"), 30)
