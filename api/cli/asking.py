@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from vlm_server.api.cli.flags import flag
+from vlm_server.api.cli.flags import refuse_unused_settings
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
@@ -26,7 +26,7 @@ def add_flags(parser: argparse.ArgumentParser, title: str) -> None:
     add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token.")
     add("--seed", type=int, metavar="N", help="Makes an answer repeatable.")
     add("--detail", choices=("auto", "low", "high"), help="low is quicker, with fewer tokens.")
-    efforts = "none", "minimal", "low", "medium", "high"
+    efforts = "none", "minimal", "low", "medium", "high", "xhigh", "max"
     add("--reasoning-effort", choices=efforts, help="How long a thinking model may think.")
 
 
@@ -44,13 +44,7 @@ def check(arguments: argparse.Namespace) -> None:
     from vlm_server.api.client.connection import Connection
     from vlm_server.types.sampling import SamplingParams
 
-    for_servers = Settings.model_fields.keys() - {"model", "api_key"}
-    given = [name for name in vars(arguments) if name in for_servers]
-    given += ["config"] if arguments.config else []
-    if address := [name for name in given if name in ("host", "port")]:
-        raise StartError(f"{flag(address[0])} is for serve: give a running server's --url")
-    if arguments.url is not None and given:
-        raise StartError(f"{flag(given[0])} is for a model that runs here, not for --url")
+    refuse_unused_settings(arguments)
     drawing = {"max_tokens", "temperature", "seed"}
     try:
         SamplingParams(

@@ -12,13 +12,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vlm_server.api.cli.flags import flag
+from vlm_server.api.cli.flags import refuse_unused_settings
+from vlm_server.api.cli.values import MAX_COUNT, count, image_size
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.workloads import WORKLOADS, Load, Workload
 from vlm_server.types.errors import StartError
 
-MAX_COUNT = 1_000_000
-MAX_SIDE = 8192
 LATENCIES = {
     "ttft": "first token",
     "text_ttft": "first token, no picture",
@@ -51,7 +50,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
-    _check_target(arguments)
+    refuse_unused_settings(arguments)
+    if "api_key" in arguments and not arguments.url:
+        raise StartError("--api-key needs --url")
     workload = _workload(arguments)
     loads = _loads(arguments, workload)
     if arguments.plot:
@@ -77,18 +78,6 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
         save_plot(report, arguments.plot)
     if failures := [pair for result in report["results"] for pair in result["failures"].items()]:
         sys.exit(f"vlm-server: {sum(n for _, n in failures)} failed: {failures[0][0]}")
-
-
-def _check_target(arguments: argparse.Namespace) -> None:
-    for_servers = Settings.model_fields.keys() - {"model", "api_key"}
-    given = [name for name in vars(arguments) if name in for_servers]
-    given += ["config"] if arguments.config else []
-    if address := [name for name in given if name in ("host", "port")]:
-        raise StartError(f"bench takes no {flag(address[0])}: give a running server's --url")
-    if arguments.url and given:
-        raise StartError(f"{flag(given[0])} is for a server that bench starts, not for --url")
-    if "api_key" in arguments and not arguments.url:
-        raise StartError("--api-key needs --url")
 
 
 def _workload(arguments: argparse.Namespace) -> Workload:
@@ -124,7 +113,7 @@ def _lines(report: dict[str, Any]) -> Iterable[str]:
     for result in report["results"]:
         counts = "{completed} completed and {failed} failed in {seconds:,.2f} s".format(**result)
         yield f"\n{Load(**result['load']).label}: {counts}"
-        yield from (f"  {count} failed: {cause}" for cause, count in result["failures"].items())
+        yield from (f"  {n} failed: {cause}" for cause, n in result["failures"].items())
         if result["completed"]:
             yield from _figures(result)
 
@@ -151,12 +140,6 @@ def _row(title: str, cells: Iterable[str]) -> str:
     return f"  {title:24}" + "".join(f" {cell:>9}" for cell in cells)
 
 
-def count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= MAX_COUNT):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_COUNT}")
-    return int(text)
-
-
 def _seed(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
@@ -167,14 +150,6 @@ def _rate(text: str) -> float:
     if not (re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text) and 0 < float(text) < math.inf):
         raise argparse.ArgumentTypeError(f"{text!r} is not a finite rate above 0")
     return float(text)
-
-
-def image_size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([1-9]\d*)[xX\u00d7]([1-9]\d*)", text)
-    if not match or max(map(int, match.groups())) > MAX_SIDE:
-        cause = f"is not a size such as 1024x768, with sides up to {MAX_SIDE}"
-        raise argparse.ArgumentTypeError(f"{text!r} {cause}")
-    return int(match[1]), int(match[2])
 
 
 def _url(text: str) -> str:

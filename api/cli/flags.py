@@ -1,7 +1,8 @@
-"""Makes a flag of each setting."""
+"""Makes a flag of each setting, and reads the settings from the flags."""
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -23,7 +24,7 @@ GROUPS = {
     "vision_buckets": "buckets",
     "limit_mm_per_prompt": "media",
     "additional_config": "accelerators",
-    "trust_remote_code": "vLLM's others, for accelerators or without effect",
+    "trust_remote_code": "vLLM's others, without effect",
 }
 BRIEF = ("model", "api_key")
 IN_FULL = "Each setting is also a variable, as in VLM_SERVER_MAX_NUM_SEQS=8."
@@ -54,8 +55,7 @@ def flag(name: str) -> str:
 
 def underscores_as_dashes(word: str) -> str:
     """vLLM takes either in a flag's name."""
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+    return re.sub(r"^--[\w-]+(?==|$)", lambda name: name[0].replace("_", "-"), word)
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
@@ -63,6 +63,18 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     if (model := arguments.positional_model) and given.setdefault("model", model) != model:
         raise StartError(f"two models are named: {model} and {given['model']}")
     return Settings.read((_read_config(arguments.config) if arguments.config else {}) | given)
+
+
+def refuse_unused_settings(arguments: argparse.Namespace) -> None:
+    """For a command that asks the server at --url, or else starts one on a port of its choice."""
+    for_servers = Settings.model_fields.keys() - {"model", "api_key"}
+    given = [name for name in vars(arguments) if name in for_servers]
+    given += ["config"] if arguments.config else []
+    if address := [name for name in given if name in ("host", "port")]:
+        raise StartError(f"{flag(address[0])} is for serve: give a running server's --url")
+    if arguments.url is not None and given:
+        cause = f"is for a server that {arguments.command} starts, not for --url"
+        raise StartError(f"{flag(given[0])} {cause}")
 
 
 def _read_config(path: str) -> dict[str, Any]:

@@ -3,18 +3,22 @@
 import argparse
 import itertools
 import json
-import re
 import textwrap
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+from vlm_server.api.cli.values import image_size
 from vlm_server.settings.settings import Settings
+
+MAX_SIDE = 999_999  # no picture of that size is made
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     about = "Also show what images of these sizes cost."
     options: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "WxH"}
-    parser.add_argument("--image", type=_size, help=about, **options)
+    size = partial(image_size, max_side=MAX_SIDE)
+    parser.add_argument("--image", type=size, help=about, **options)
     parser.add_argument("--json", action="store_true", help="Print JSON.")
 
 
@@ -31,12 +35,6 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
         print(json.dumps(found, indent=2) if arguments.json else "\n".join(_differences(found)))
         raise
     print(json.dumps(plan, indent=2) if arguments.json else "\n".join(_lines(plan)))
-
-
-def _size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([1-9]\d{0,5})[xX\u00d7]([1-9]\d{0,5})", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 1024x768")
-    return int(match[1]), int(match[2])
 
 
 def _lines(plan: dict[str, Any]) -> Iterable[str]:

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from typing import Any, get_args
 
-from vlm_server.api.cli.bench import count, image_size
 from vlm_server.api.cli.flags import flag
+from vlm_server.api.cli.values import count, image_size
 from vlm_server.settings.profiling import Phase
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError

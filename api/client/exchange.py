@@ -24,7 +24,7 @@ class Options(TypedDict, total=False):
     top_p: float | None
     seed: int | None
     stop: str | list[str] | None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] | None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
     on_reasoning: Callable[[str], object] | None
     extra_body: Json | None
 

@@ -18,7 +18,7 @@ from vlm_server.api.cluster.front import create_front
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import EngineError, StartError
 
-NO_RAY = "replicas need the `ray` extra: in a clone of vlm-server, run pip install '.[ray]'"
+NO_RAY = "replicas need Ray: pip install 'vlm-server[ray]'"
 # Ray reads them when it is imported, so its imports wait.
 ALWAYS = {
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread of Serve's may start a new Ray as this one ends

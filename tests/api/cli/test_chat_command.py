@@ -12,6 +12,7 @@ from chats import picture, saved, user
 from commands import run_here
 from live import COMMAND, run, wait_for
 from relay import refusal, relaying
+from vlm_server.api.cli import main
 from vlm_server.types.errors import StartError
 
 GREEDY = "--temperature", 0, "--max-tokens", 8
@@ -39,6 +40,11 @@ def test_the_question_may_come_first_and_be_long(server, capsys):
     question = "What is in a.png? " * 20
     run_here("chat", question, "my cat.png", "--url", server.url, *GREEDY)
     assert capsys.readouterr().out == shown(server.text([user(PHOTO, question)]))
+
+
+def test_a_question_that_begins_like_a_flag_stays_as_typed():
+    question = "--max_tokens is what, in my_script?"
+    assert main.parse(["chat", question]).words == [question]
 
 
 def test_the_thought_goes_to_stderr(scripted, capsys):

@@ -81,5 +81,5 @@ def test_what_a_replica_asks_for(given, nodes, asked, room):
 
 def test_without_ray_one_line_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(launch, "find_spec", lambda _: None)
-    with pytest.raises(StartError, match=r"^[^\n]*pip install '\.\[ray\]'$"):
+    with pytest.raises(StartError, match=r"^[^\n]*pip install 'vlm-server\[ray\]'$"):
         launch.cluster_app(Settings(data_parallel_size=2)).__enter__()
