@@ -51,7 +51,7 @@ def check(arguments: argparse.Namespace) -> None:
             **{key: value for key, value in options(arguments).items() if key in drawing}
         )
         if arguments.url is not None:
-            Connection(arguments.url, vars(arguments).get("api_key"), None)
+            Connection(arguments.url, vars(arguments).get("api_key"))
     except ValueError as error:
         raise StartError(str(error)) from None
 

@@ -6,14 +6,7 @@ from typing import Self, Unpack
 
 import openai
 
-from vlm_server.api.client.connection import (
-    DEFAULT_URL,
-    DEFAULT_WAIT,
-    POLL,
-    Connection,
-    Patience,
-    first_model,
-)
+from vlm_server.api.client.connection import DEFAULT_URL, DEFAULT_WAIT, POLL, Connection, Patience
 from vlm_server.api.client.exchange import Answer, Exchange, Options, Shape, held_to, parsed
 from vlm_server.api.client.media import Json, Medium
 
@@ -31,11 +24,10 @@ class AsyncClient:
         timeout: float | None = None,
     ) -> None:
         """The first call waits up to `wait` seconds for the server to start."""
-        connection = Connection(url, api_key, timeout)
+        connection = Connection(url, api_key, model, timeout)
         http = openai.DefaultAsyncHttpxClient(mounts=connection.direct_routes)
         self.openai = openai.AsyncOpenAI(**connection.openai_options, http_client=http)
-        self._root, self._wait, self._model = connection.root, wait, model
-        self._has_answered = False
+        self._connection, self._wait = connection, wait
 
     async def ask(self, question: str, *media: Medium, **options: Unpack[Options]) -> Answer:
         """The whole answer. A medium is a path, a URL, bytes, a binary file or a Pillow image."""
@@ -61,15 +53,14 @@ class AsyncClient:
 
     async def model_name(self) -> str:
         """The given name, or else the server's first. Returns once the server has started."""
-        patience = Patience(self._root, self._wait)
-        while not (self._has_answered and self._model):
+        patience = Patience(self._connection.root, self._wait)
+        while not self._connection.model:
             try:
                 listing = await self.openai.with_options(**POLL).get("/models", cast_to=str)
-                served = first_model(listing, self._root)
-                self._model, self._has_answered = self._model or served, True
+                self._connection.read_models(listing)
             except (openai.APIConnectionError, openai.APIStatusError) as error:
                 await asyncio.sleep(patience.pause_after(error))
-        return self._model
+        return self._connection.model
 
     async def close(self) -> None:
         await self.openai.close()
@@ -92,7 +83,7 @@ class AsyncClient:
     async def _count(self, exchange: Exchange) -> int:
         await asyncio.to_thread(exchange.read_media)
         body = {"model": await self.model_name()} | exchange.body
-        reply = await self.openai.post(f"{self._root}/tokenize", body=body, cast_to=Json)
+        reply = await self.openai.post(f"{self._connection.root}/tokenize", body=body, cast_to=Json)
         return int(reply["count"])
 
 

@@ -1,4 +1,4 @@
-"""Where a server is, and how long to wait for it."""
+"""Where a server is, what it serves, and how long to wait for it."""
 
 import json
 import logging
@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 class Connection:
-    def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, model: str | None = None, timeout: float | None = None
+    ) -> None:
+        self._given_model = model
+        self.model: str | None = None  # until the server has answered
         address = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
             raise ValueError(f"the server's address must be such as {DEFAULT_URL}")
@@ -41,6 +45,13 @@ class Connection:
             "api_key": key,
             "timeout": openai.Timeout(timeout, connect=CONNECT_SECONDS),
         }
+
+    def read_models(self, listing: str) -> None:
+        try:
+            first = str(json.loads(listing)["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            raise _no_api(self.root) from None
+        self.model = self._given_model or first
 
 
 class Patience:
@@ -65,13 +76,6 @@ class Patience:
             log.warning("Waiting up to %g s for a server at %s", self._seconds, self._root)
             self._has_warned = True
         return POLL_SECONDS
-
-
-def first_model(listing: str, root: str) -> str:
-    try:
-        return str(json.loads(listing)["data"][0]["id"])
-    except (ValueError, LookupError, TypeError):
-        raise _no_api(root) from None
 
 
 def _no_api(root: str) -> ConnectionError:
