@@ -95,10 +95,11 @@ def test_each_route_is_answered_and_a_bad_line_costs_one_record(server):
         request("hot", temperature=9),
         request("elsewhere", model="other"),
         request("cut")[:40],
+        request("vast", top_p=0.5).replace("0.5", "1e999"),
     )
     run_here("batch", "in.jsonl", "--url", server.url)
     replies = {name: record["response"] for name, record in records().items()}
-    assert replies.pop("<line 6>") is None
+    assert replies.pop("<line 6>") is replies.pop("<line 7>") is None
     assert {name: (r["status_code"], r["body"].get("object")) for name, r in replies.items()} == {
         "chat": (200, "chat.completion"),
         "text": (200, "text_completion"),

@@ -86,6 +86,7 @@ def _item(text: str, number: int, lines_by_id: dict[str, int]) -> Item:
 
     try:
         fields = from_json(text.encode(), allow_inf_nan=False)
+        json.dumps(fields, allow_nan=False)  # 1e999 is read as infinity, which cannot be sent
     except UnicodeEncodeError:
         return refused("invalid_json_line", "it is not UTF-8")
     except ValueError as error:
