@@ -88,7 +88,8 @@ def test_a_seed_repeats_an_answer(server):
 
 
 @pytest.mark.parametrize(
-    "narrow", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-40}]
+    "narrow",
+    [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-40}, {"temperature": 5e-324}],
 )
 def test_narrow_sampling_is_greedy(server, narrow):
     assert server.text(TEXT, extra_body={"temperature": 2} | narrow) == server.text(TEXT)

@@ -103,11 +103,6 @@ def test_every_number_works_at_its_edges(server):
         assert status == 200, (fields, reply)
 
 
-@pytest.mark.parametrize("fields", [{"temperature": TINY}, {"top_p": 0}, {"min_p": 1}])
-def test_a_vanishing_choice_is_greedy(server, fields):
-    assert server.text(TEXT, extra_body={"temperature": 2} | fields) == server.text(TEXT)
-
-
 def test_nesting_is_limited_inside_strings_too(server):
     call = {"function": {"name": "f", "arguments": "[" * 300 + "]" * 300}}
     assert ask(server, messages=[*TEXT, {"role": "assistant", "tool_calls": [call]}])[0] == 200

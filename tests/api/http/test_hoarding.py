@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 
+from live import head
 from vlm_server.api.http.service import _serialised
 
 PROBE = b"GET /health HTTP/1.1\r\nHost: here\r\n\r\n"
@@ -19,12 +20,11 @@ def test_a_pipeline_ends_after_one_waiting_request(tight):
 def test_an_unread_answer_keeps_its_place(server):
     many = {"n": 8, "max_tokens": 500, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
     body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], **many}).encode()
-    head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n\r\n"
     with socket.socket() as link:
         link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         link.settimeout(120)
         link.connect(server.address)
-        link.sendall(head % len(body) + body)
+        link.sendall(head("/v1/chat/completions", len(body)) + body)
         assert link.recv(12) == b"HTTP/1.1 200"
         assert server.metric("vlm_server:queued_bytes") > 5e6
     server.wait_until_idle(30)
