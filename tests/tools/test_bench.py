@@ -163,11 +163,9 @@ def test_failures_are_named_and_left_out():
     "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
 )
 def test_its_server_ends_with_it(qwen, number):
-    process = psutil.Popen(
-        [COMMAND, "bench", qwen, "--workload", "text", "--num-prompts", "1000"],
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    # Not by `preexec_fn`: Python in a forked child can wait forever for a library's lost threads.
+    words = COMMAND, "bench", qwen, "--workload", "text", "--num-prompts", "1000"
+    process = psutil.Popen(["env", "--default-signal=INT", *words], stderr=subprocess.PIPE)
     try:
         if number == signal.SIGTERM:  # in the middle of the load; Ctrl-C comes while it starts
             wait_for(lambda: b"concurrency" in (said := process.stderr.read1()) or not said)
