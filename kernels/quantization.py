@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GROUP = 32  # inputs that share a scale, where the activations are not rounded
+GROUP = 32  # inputs that share a scale, as in cpu/native/tile.h
 ROWS_AT_ONCE = 256  # so that no float32 copy of a whole layer is made
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlm_server.kernels.backend import Linear, Rounding
 from vlm_server.kernels.memory import lazy_zeros
-from vlm_server.kernels.quantization import to_int8
+from vlm_server.kernels.quantization import GROUP, to_int8
 
 SLAB_BYTES = 256 << 20
 CACHE_LINE = 64
@@ -34,7 +34,7 @@ class Packer:
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, rounding: Rounding) -> Linear:
         outputs, inputs = weight.shape
         layout, units, scales = self._units(weight, rounding)
-        per_step = self._lanes if layout == Format.INT8 else self._lanes // 2
+        per_step = (GROUP if layout == Format.INT8 else self._lanes) // 2
         blocks = self._panels(units, gated).unflatten(3, (-1, per_step))
         blocks = self._kept(blocks.permute(0, 3, 1, 4, 2))  # [panel, step, half, unit, column]
         if scales is not None:
@@ -47,7 +47,7 @@ class Packer:
         """A unit is what one lane takes in at once."""
         if rounding == "weights":
             integers, scales = to_int8(weight)
-            return Format.INT8, integers.flatten(1), scales
+            return Format.INT8, integers.flatten(1).view(torch.int16), scales
         if rounding == "both" and self._multiplies_bytes:
             whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
             integers, scales = to_int8(weight, whole_row, _spread)

@@ -1,4 +1,4 @@
-"""Every native kernel against the reference op, on the same bfloat16 weights."""
+"""The native kernels against the reference ops, on the same bfloat16 weights."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from rig import finished
 from vlm_server.kernels.backend import Mlp, Norm, Rotary
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import Format
+from vlm_server.kernels.quantization import GROUP
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 FP8 = torch.float8_e4m3fn
@@ -16,10 +17,22 @@ BYTES = 2**-5  # likewise, to bytes
 EXACT = 2e-5
 
 
+class Reference(ReferenceBackend):
+    """What meets int8 weights is rounded to 16 bits first, as the kernels round it."""
+
+    def _product(self, x, layer):
+        if layer.scales is not None:
+            groups = [(some, some.abs().amax(1, True) / 32767) for some in x.split(GROUP, 1)]
+            x = torch.cat(
+                [(some / scale).nan_to_num().round() * scale for some, scale in groups], 1
+            )
+        return super()._product(x, layer)
+
+
 @pytest.fixture
 def backends(variant):
     torch.manual_seed(0)
-    return CpuBackend(variant, 3), ReferenceBackend(torch.float32)
+    return CpuBackend(variant, 3), Reference(torch.float32)
 
 
 @pytest.fixture
@@ -111,6 +124,27 @@ def test_a_product_of_bytes_withstands_an_outlier(backends, rows, inputs):
     assert (ours - right).square().mean().sqrt() < 0.055  # with no spreading it is 0.07
 
 
+@pytest.mark.parametrize("rows", [1, 13])
+def test_int8_weights_withstand_an_outlier_in_another_group(backends, rows):
+    given, x = weights(150, 590), torch.randn(rows, 590)
+    x[:, 64:96], given[0][:, 64:96] = 1e6, 0
+
+    def make(ops):
+        layer = ops.pack_linear(*given, rounding="weights")
+        return lambda x: ops.linear(x, layer)
+
+    check(backends, make, x)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_int8_weights_hide_no_nan_and_keep_it_in_its_row(backends, value):
+    ops, x = backends[0], torch.zeros(3, 70)
+    x[1, 41], layer = value, ops.pack_linear(*weights(40, 70, bias=False), rounding="weights")
+    out = ops.compile(ops.linear, x, layer)(x, layer)
+    assert out[1].isnan().all()
+    assert not out[::2].any()
+
+
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
 def test_activations_hold_at_huge_values(backends, product_error, activation):
     gated, scale = activation == "gated_silu", Norm(torch.full((32,), 1e4), None, 1e-6)
@@ -187,13 +221,15 @@ def test_cached_attention_in_chunks(
         start += tokens
 
 
-def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant):
+@pytest.mark.parametrize("rounding", ["nothing", "weights"])
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, rounding):
     torch.manual_seed(0)
     up, down, x = weights(200, 300), weights(300, 100), torch.randn(400, 300)
     before, results = norm(300, False), []
     for threads, rows in [(1, 400), *((3, rows) for rows in ROWS)]:
         ops = CpuBackend(variant, threads)
-        layer = Mlp(before, ops.pack_linear(*up, True), ops.pack_linear(*down), "gated_silu")
+        layers = ops.pack_linear(*up, True, rounding), ops.pack_linear(*down, False, rounding)
+        layer = Mlp(before, *layers, "gated_silu")
         results.append(ops.compile(ops.mlp, x, layer)(x, layer, filled=(rows, 400))[:rows])
     assert all(torch.equal(some, results[0][: len(some)]) for some in results[1:])
 

@@ -60,12 +60,14 @@ class Attention {
   }
 
   // `group_at(index)` gives the Group of tokens index * LANES onwards.
-  void run(auto group_at) {
+  // `find_next(first_key, addresses)` may name the keys that are read after that key's stretch.
+  void run(auto group_at, auto find_next) {
     long keys = rows_[count_ - 1].keys, last_group = (keys - 1) / LANES;
     for (long first_key = 0; first_key < keys; first_key += STRETCH) {
       // A panel is two groups. Past the end the last one stands in, and is masked.
       for (long i = 0, index = first_key / LANES; i < STRETCH / LANES; i++, index++)
         groups_[i] = index <= last_group ? group_at(index) : groups_[i - 1];
+      find_next(first_key, next_keys_);
       for (long top = 0; top < count_; top += TILE_ROWS)
         attend(top, std::min<long>(TILE_ROWS, count_ - top), first_key);
     }
@@ -105,7 +107,8 @@ class Attention {
       fades[row] = weigh(rows_[top + row], row, groups, first_key);
     for (long step = 0; step < steps; step += 2) {
       long next = std::min(step + 1, steps - 1);
-      auto blocks = [=, this](long i) {
+      auto blocks = [=, this, cold = top == 0](long i) {
+        if (cold && next_keys_[i]) prefetch(next_keys_[i] + step * BLOCK, 2 * BLOCK * sizeof(Bf16));
         return Blocks<2>{groups_[i].values + step * BLOCK, groups_[i].values + next * BLOCK};
       };
       Floats sums[TILE_ROWS][2];
@@ -144,8 +147,10 @@ class Attention {
   float scale_ = LOG2_E / std::sqrt(float(head_dim_));
   Operands<> queries_;
   Group<> groups_[STRETCH / LANES];
+  const Bf16* next_keys_[STRETCH / LANES] = {};
   Row rows_[QUERIES_PER_TASK];
-  alignas(CACHE_LINE) Operand query_values_[Operands<>::size(QUERIES_PER_TASK, MAX_HEAD_DIM)];
-  alignas(CACHE_LINE) Operand weights_[Operands<>::size(TILE_ROWS, STRETCH)];
+  alignas(CACHE_LINE) Operand
+      query_values_[Operands<>::size(QUERIES_PER_TASK, MAX_HEAD_DIM / LANES)];
+  alignas(CACHE_LINE) Operand weights_[Operands<>::size(TILE_ROWS, STRETCH / LANES)];
   alignas(CACHE_LINE) float scores_[TILE_ROWS][STRETCH];
 };

@@ -42,21 +42,15 @@ struct ExpertsOp {
   }
 
   void add(Workshop& shop, long expert, const std::vector<Visit>& visits) const {
-    long rows = visits.size(), width = up.inputs, vectors = down.inputs / LANES;
-    Operands<> a = to_operands(shop, rows, width, norm,
-                               [&](long row) { return flow.x + visits[row].row * width; });
-    Operands<> hidden{shop.more_scratch.take<Operand>(a.size(rows, down.inputs)), vectors,
-                      a.height};
-    activate(shop.pool, a, rows, only(up, expert), GATED_SILU, vectors,
-             [=](long row, long i, Floats some) { store_operands(hidden.at(row, i), some); });
-    multiply(
-        shop.pool, hidden, rows, only(down, expert),
+    long width = up.inputs;
+    Mlp{norm, only(up, expert), only(down, expert), GATED_SILU}.apply(
+        shop, visits.size(), [&](long row) { return flow.x + visits[row].row * width; },
         [&](long row, long panel, Floats left, Floats right) {
           float* sums = flow.out + visits[row].row * width + panel * PANEL;
           store(sums, fma(left, splat(visits[row].share), load(sums)));
           store(sums + LANES, fma(right, splat(visits[row].share), load(sums + LANES)));
         },
-        [](long, long) {});
+        expect_nothing);
   }
 
   Linear only(const Linear& all, long expert) const {

@@ -6,23 +6,22 @@
 
 enum Activation : long { GELU, GELU_TANH, GATED_SILU };
 
-void project(Pool& pool, const auto& a, long rows, const Linear& layer, const float* residual,
-             float* out) {
-  multiply(
-      pool, a, rows, layer,
-      [=, width = layer.outputs](long row, long panel, Floats left, Floats right) {
-        auto put = [&](long column, Floats sums) {
-          long at = row * width + column;
-          if (residual) sums += load_first(residual + at, width - column);
-          store_first(out + at, width - column, sums);
-        };
-        put(panel * PANEL, left);
-        put(panel * PANEL + LANES, right);
-      },
-      [=, width = layer.outputs](long row, long panel) {
-        prefetch(out + row * width + panel * PANEL, PANEL * sizeof(float));
-        if (residual) prefetch(residual + row * width + panel * PANEL, PANEL * sizeof(float));
-      });
+struct Rows {
+  const float* first;
+  long stride;
+
+  const float* operator()(long row) const { return first + row * stride; }
+};
+
+// Multiplies the normalised rows, as operands of the kind that the layer's weights meet.
+void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const Linear& layer,
+                 auto put, auto expect) {
+  auto times = [&](const auto& a) { multiply(shop.pool, a, rows, layer, put, expect); };
+#ifdef __AVX512F__
+  if (layer.format == TWINS) return times(to_bytes(shop, rows, layer.inputs, norm, row_at));
+#endif
+  if (layer.format == INT8) return times(to_groups(shop, rows, layer.inputs, norm, row_at));
+  times(to_operands(shop, rows, layer.inputs, norm, row_at));
 }
 
 inline Floats times_sigmoid(Floats x, Floats of) { return x / (1 + exp2(of * -LOG2_E)); }
@@ -35,18 +34,38 @@ inline Floats gelu(Floats x, Activation kind) {
   return x;
 }
 
-// Calls put(row, index, values) with each of a row's `vectors` vectors of an MLP's hidden layer.
-void activate(Pool& pool, const auto& a, long rows, const Linear& up, Activation kind, long vectors,
-              auto put) {
-  multiply(
-      pool, a, rows, up,
-      [=](long row, long panel, Floats left, Floats right) {
-        if (kind == GATED_SILU) return put(row, panel, times_sigmoid(left, left) * right);
-        put(row, 2 * panel, gelu(left, kind));
-        if (2 * panel + 1 < vectors) put(row, 2 * panel + 1, gelu(right, kind));
-      },
-      [](long, long) {});
-}
+constexpr auto expect_nothing = [](long, long) {};
+
+struct Mlp {
+  Norm norm;
+  Linear up, down;
+  Activation activation;
+
+  void apply(Workshop& shop, long rows, auto row_at, auto put, auto expect) const {
+    long vectors = ceil_div(down.inputs, LANES);
+    auto activated = [=, kind = activation](auto keep) {  // keep(row, index, a hidden vector)
+      return [=](long row, long panel, Floats left, Floats right) {
+        if (kind == GATED_SILU) return keep(row, panel, times_sigmoid(left, left) * right);
+        keep(row, 2 * panel, gelu(left, kind));
+        if (2 * panel + 1 < vectors) keep(row, 2 * panel + 1, gelu(right, kind));
+      };
+    };
+    if (up.format == BF16) {
+      auto hidden = blank_operands<Operand>(shop.more_scratch, rows, vectors);
+      auto keep = [=](long row, long i, Floats some) { store_operands(hidden.at(row, i), some); };
+      Operands<> a = to_operands(shop, rows, up.inputs, norm, row_at);
+      multiply(shop.pool, a, rows, up, activated(keep), expect_nothing);
+      return multiply(shop.pool, hidden, rows, down, put, expect);
+    }
+    // The scales for rounding are only known once all of a row is there.
+    float* hidden = shop.more_scratch.take<float>(rows * vectors * LANES);
+    auto keep = [=](long row, long i, Floats some) {
+      store(hidden + (row * vectors + i) * LANES, some);
+    };
+    apply_layer(shop, rows, row_at, norm, up, activated(keep), expect_nothing);
+    apply_layer(shop, rows, Rows{hidden, vectors * LANES}, Norm{}, down, put, expect);
+  }
+};
 
 // The rows that go into a layer and come out of it.
 struct Flow {
@@ -55,6 +74,25 @@ struct Flow {
 
   Flow from(long row, long inputs, long outputs) const {
     return {out + row * outputs, x + row * inputs, residual ? residual + row * outputs : nullptr};
+  }
+
+  auto writer(long width) const {
+    return [=, *this](long row, long panel, Floats left, Floats right) {
+      auto put = [&](long column, Floats sums) {
+        long at = row * width + column;
+        if (residual) sums += load_first(residual + at, width - column);
+        store_first(out + at, width - column, sums);
+      };
+      put(panel * PANEL, left);
+      put(panel * PANEL + LANES, right);
+    };
+  }
+
+  auto fetcher(long width) const {
+    return [=, *this](long row, long panel) {
+      prefetch(out + row * width + panel * PANEL, PANEL * sizeof(float));
+      if (residual) prefetch(residual + row * width + panel * PANEL, PANEL * sizeof(float));
+    };
   }
 };
 
@@ -65,42 +103,20 @@ struct LinearOp {
 
   void run(Workshop& shop, long all_rows, Part part) const {
     auto [first, rows] = part.of(all_rows);
-    auto [out, x, residual] = flow.from(first, layer.inputs, layer.outputs);
-#ifdef __AVX512F__
-    if (layer.format == TWINS)
-      return project(shop.pool, to_bytes(shop, x, rows, layer.inputs, norm), rows, layer, residual,
-                     out);
-#endif
-    project(shop.pool, to_operands(shop, x, rows, layer.inputs, norm), rows, layer, residual, out);
+    Flow own = flow.from(first, layer.inputs, layer.outputs);
+    apply_layer(shop, rows, Rows{own.x, layer.inputs}, norm, layer, own.writer(layer.outputs),
+                own.fetcher(layer.outputs));
   }
 };
 
 struct MlpOp {
   Flow flow;
-  Norm norm;
-  Linear up, down;
-  Activation activation;
+  Mlp mlp;
 
   void run(Workshop& shop, long all_rows, Part part) const {
     auto [first, rows] = part.of(all_rows);
-    auto [out, x, residual] = flow.from(first, up.inputs, down.outputs);
-    long vectors = ceil_div(down.inputs, LANES);
-#ifdef __AVX512F__
-    if (up.format == TWINS) {  // a row's scale is only known once all of it is there
-      float* hidden = shop.more_scratch.take<float>(rows * vectors * LANES);
-      activate(shop.pool, to_bytes(shop, x, rows, up.inputs, norm), rows, up, activation, vectors,
-               [=](long row, long i, Floats some) {
-                 store(hidden + (row * vectors + i) * LANES, some);
-               });
-      ByteOperands bytes = to_bytes(shop, hidden, rows, vectors * LANES, Norm{});
-      return project(shop.pool, bytes, rows, down, residual, out);
-    }
-#endif
-    Operands<> a = to_operands(shop, x, rows, up.inputs, norm);
-    Operands<> hidden{shop.more_scratch.take<Operand>(a.size(rows, down.inputs)), vectors,
-                      a.height};
-    activate(shop.pool, a, rows, up, activation, vectors,
-             [=](long row, long i, Floats some) { store_operands(hidden.at(row, i), some); });
-    project(shop.pool, hidden, rows, down, residual, out);
+    long inputs = mlp.up.inputs, outputs = mlp.down.outputs;
+    Flow own = flow.from(first, inputs, outputs);
+    mlp.apply(shop, rows, Rows{own.x, inputs}, own.writer(outputs), own.fetcher(outputs));
   }
 };

@@ -20,10 +20,14 @@ inline void each_vector(const float* row, long width, const Norm& norm, auto put
       pass(i, width - i >= LANES ? load(row + i) : load_first(row + i, width - i));
 }
 
+template <class Value>
+Operands<Value> blank_operands(Scratch& scratch, long rows, long steps) {
+  return {scratch.take<Value>(Operands<Value>::size(rows, steps)), steps, even_height(rows)};
+}
+
 // `row_at` says where each row lies.
 Operands<> to_operands(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
-  Operand* room = shop.scratch.take<Operand>(Operands<>::size(rows, width));
-  Operands<> a{room, ceil_div(width, LANES), even_height(rows)};
+  auto a = blank_operands<Operand>(shop.scratch, rows, ceil_div(width, LANES));
   shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
     each_vector(row_at(row), width, norm, [first = a.at(row)](long i, Floats some) {
       store_operands(first + i * TILE_ROWS, some);
@@ -32,9 +36,34 @@ Operands<> to_operands(Workshop& shop, long rows, long width, const Norm& norm, 
   return a;
 }
 
-inline Operands<> to_operands(Workshop& shop, const float* x, long rows, long width,
-                              const Norm& norm) {
-  return to_operands(shop, rows, width, norm, [=](long row) { return x + row * width; });
+constexpr float ROUNDER = 3 << 22;  // once this is added, the nearest integer is in the lowest bits
+
+inline void round_group(const Floats* values, Int16Group& group) {
+  using Terms = int16_t __attribute__((vector_size(2 * LANES)));
+  Floats highest = splat(1e-30f), nans = {};
+  for (int i = 0; i < INT8_GROUP / LANES; i++)
+    highest = max(highest, max(values[i], -values[i])), nans += values[i] - values[i];
+  group.scale = lane_max(highest) / INT16_MAX + lane_sum(nans);  // no integer could carry a NaN
+  for (int i = 0; i < INT8_GROUP / LANES; i++) {
+    Floats whole = fma(values[i], splat(1 / group.scale), splat(ROUNDER));
+    Terms terms = __builtin_convertvector(Ints(whole), Terms);
+    std::memcpy(group.terms + i * LANES, &terms, sizeof terms);
+  }
+}
+
+Operands<Int16Group> to_groups(Workshop& shop, long rows, long width, const Norm& norm,
+                               auto row_at) {
+  constexpr long VECTORS = INT8_GROUP / LANES;
+  auto a = blank_operands<Int16Group>(shop.scratch, rows, ceil_div(width, INT8_GROUP));
+  shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
+    Floats values[a.steps * VECTORS];
+    std::fill_n(values + (a.steps - 1) * VECTORS, VECTORS, Floats{});
+    each_vector(row_at(row), width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
+    Int16Group* first = a.at(row);
+    for (long step = 0; step < a.steps; step++)
+      round_group(values + step * VECTORS, first[step * TILE_ROWS]);
+  });
+  return a;
 }
 
 #ifdef __AVX512F__
@@ -64,28 +93,26 @@ struct ByteOperands : Operands<Twins> {
   }
 };
 
-inline ByteOperands to_bytes(Workshop& shop, const float* x, long rows, long width,
-                             const Norm& norm) {
-  long steps = ceil_div(width, 2 * LANES), size = Operands<Twins>::size(rows, steps * LANES);
+ByteOperands to_bytes(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
+  long steps = ceil_div(width, 2 * LANES), size = Operands<Twins>::size(rows, steps);
   Twins* room = shop.scratch.take<Twins>(size + rows * sizeof(ByteOperands::Row));
   ByteOperands a{{room, steps, even_height(rows)}, (ByteOperands::Row*)(room + size)};
   shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
     Floats values[2 * steps], highest = splat(1e-30f);
     values[2 * steps - 1] = Floats{};
-    each_vector(x + row * width, width, norm,
-                [&](long i, Floats some) { values[i / LANES] = some; });
+    each_vector(row_at(row), width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
     for (Floats* pair = values; pair < values + 2 * steps; pair += 2) {
       spread(pair[0], pair[1]);
       highest = max(highest, max(max(pair[0], -pair[0]), max(pair[1], -pair[1])));
     }
     float scale = lane_max(highest) / 127;
-    Floats shrink = splat(1 / scale), rounder = splat(3 << 22), total = {};
+    Floats shrink = splat(1 / scale), total = {};
     Twins* first = a.at(row);
     for (size_t i = 0, end = 2 * steps; i < end; i++) {
-      Floats whole = fma(values[i], shrink, rounder);  // the integer is in its lowest bits
+      Floats whole = fma(values[i], shrink, splat(ROUNDER));
       Bytes bytes = __builtin_convertvector(Ints(whole), Bytes);
       std::memcpy(first + i / 2 * TILE_ROWS * LANES + i % 2 * LANES / 2, &bytes, LANES);
-      total += whole - rounder;
+      total += whole - ROUNDER;
     }
     a.rows[row] = {scale, 128 * int32_t(lane_sum(total))};
   });

@@ -51,7 +51,7 @@ struct PackedAttentionOp {
         float query[MAX_HEAD_DIM];
         attention.add_query(turned(row, head, query), count, out + (row * heads + head) * head_dim);
       }
-      attention.run([&](long index) { return group_at(head, index); });
+      attention.run([&](long index) { return group_at(head, index); }, [](long, auto&) {});
     });
   }
 

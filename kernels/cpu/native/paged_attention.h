@@ -85,25 +85,45 @@ struct PagedAttentionOp {
         long at = (row * query_heads + head * sharers + i % sharers) * cache.head_dim;
         attention.add_query(queries + at, starts[sequence] + token + 1, out + at);
       }
-      attend(attention, page_table + sequence * table_width, head);
+      attend(attention, sequence, head, rows);
     });
   }
 
-  void attend(Attention& attention, const int32_t* pages, long head) const {
-    auto slot_of = [=, size = cache.page_size](long index) {
-      return pages[index * LANES / size] * size + index * LANES % size;
-    };
+  long slot_of(long sequence, long token) const {
+    long page = page_table[sequence * table_width + token / cache.page_size];
+    return page * cache.page_size + token % cache.page_size;
+  }
+
+  // Decoding reads each key once, so it fetches the next stretch, or the next task's first.
+  void find_next(long sequence, long head, long first_key, long rows, auto& keys) const {
+    if ((first_key += STRETCH) > starts[sequence]) {
+      first_key = 0;
+      if (++head == cache.heads) head = 0, sequence++;
+    }
+    for (const Bf16*& some : keys) {
+      bool exists = sequence < rows && first_key <= starts[sequence];
+      some = exists ? cache.group<Bf16>(slot_of(sequence, first_key), head).keys : nullptr;
+      first_key += LANES;
+    }
+  }
+
+  void attend(Attention& attention, long sequence, long head, long rows) const {
     if (!cache.is_fp8)
-      return attention.run([&](long index) { return cache.group<Bf16>(slot_of(index), head); });
+      return attention.run(
+          [&](long index) { return cache.group<Bf16>(slot_of(sequence, index * LANES), head); },
+          [&](long first_key, auto& keys) {
+            if (rows_per_sequence == 1) find_next(sequence, head, first_key, rows, keys);
+          });
     long size = LANES * cache.head_dim;
     alignas(CACHE_LINE) Bf16 stretch[2 * STRETCH * MAX_HEAD_DIM];
-    attention.run([&](long index) {
-      Group<Fp8> stored = cache.group<Fp8>(slot_of(index), head);
+    auto widened = [&](long index) {
+      Group<Fp8> stored = cache.group<Fp8>(slot_of(sequence, index * LANES), head);
       Bf16* keys = stretch + index % (STRETCH / LANES) * 2 * size;
       prefetch(stored.keys, size), prefetch(stored.values, size);
       widen_all(stored.keys, size, keys);
       widen_all(stored.values, size, keys + size);
       return Group<>{keys, keys + size};
-    });
+    };
+    attention.run(widened, [](long, auto&) {});
   }
 };

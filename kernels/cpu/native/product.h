@@ -4,13 +4,11 @@
 #include "tile.h"
 #include "workshop.h"
 
-// int8 weights meet the usual operands, and Twins meet operands that are bytes too.
+// int8 weights meet operands of 16 bits, and Twins meet operands that are bytes too.
 enum Format : long { BF16, INT8, TWINS };
 
-constexpr long INT8_GROUP = 32;  // terms that share a scale
-
 struct Linear {
-  const void* weight;  // [panel][step][2][BLOCK]; when gated, a gate's block and then its value's
+  const void* weight;  // [panel][step][2 blocks]; when gated, a gate's and then its value's
   const float* bias;   // [panel][PANEL], or null
   long inputs, outputs;
   const Bf16* scales;  // [panel][group][column][2]. Twins have one group.
@@ -20,53 +18,38 @@ struct Linear {
 };
 
 constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
-constexpr long STREAM_AHEAD_BYTES = 4 << 10;
 
 template <class Weight>
 struct Panel {
   static constexpr bool IS_INT8 = std::is_same_v<Weight, int8_t>;
-  static constexpr long STEP_BYTES = 2 * BLOCK * sizeof(Weight);
+  static constexpr long STEP = IS_INT8 ? INT8_GROUP : LANES;  // Weights of one column
+  static constexpr long TERM_BYTES = PANEL * sizeof(Weight), STEP_BYTES = STEP * TERM_BYTES;
   const Weight* weights;
   const Bf16* scales = nullptr;
 
   Panel(const Linear& layer, long index) {
-    long groups = ceil_div(layer.inputs, INT8_GROUP), steps = groups * INT8_GROUP / LANES;
-    if (!IS_INT8) steps = ceil_div(layer.inputs, std::is_same_v<Weight, Twins> ? 2 * LANES : LANES);
-    weights = static_cast<const Weight*>(layer.weight) + index * steps * 2 * BLOCK;
-    if (IS_INT8) scales = layer.scales + index * groups * PANEL;
+    long steps = ceil_div(layer.inputs, std::is_same_v<Weight, Twins> ? 2 * STEP : STEP);
+    weights = static_cast<const Weight*>(layer.weight) + index * steps * STEP * PANEL;
+    if (IS_INT8) scales = layer.scales + index * steps * PANEL;
   }
 
-  auto block(unsigned long step, int half) const {
-    const Weight* values = weights + (2 * step + half) * BLOCK;
+  auto block(long step, int half) const {
+    const Weight* values = weights + (2 * step + half) * STEP * LANES;
     if constexpr (IS_INT8)
-      return Int8Block{values, load_term(scales + step * LANES / INT8_GROUP * PANEL, half)};
+      return Int8Block{values, load_term(scales + step * PANEL, half)};
     else
       return values;
   }
 
-  void fetch_scales(unsigned long step) const {
-    if (IS_INT8) prefetch(scales + (step * LANES / INT8_GROUP + 8) * PANEL, 1);
-  }
-
-  // The blocks for many tiles, which share the cost of widening int8 into `room`.
-  auto shared(long steps, Operand* room) const {
-    if constexpr (IS_INT8) {
-      for (long i = 0; i < 2 * steps; i++) {
-        Int8Block narrow = block(i / 2, i % 2);
-        fetch_scales(i / 2);
-#pragma GCC unroll 8
-        for (int term = 0; term < LANES; term += 2) widen_two_terms(narrow, term, room + i * BLOCK);
-      }
-      return static_cast<const Operand*>(room);
-    } else {
-      return weights;
-    }
+  void fetch_scales(long step) const {
+    if (IS_INT8) prefetch(scales + (step + 16) * PANEL, 1);
   }
 };
 
 // For a lone tile, which reads each weight once. Its fetches are spread over the terms.
 template <class Weight, int COUNT>
 struct Streams {
+  static constexpr long AHEAD_BYTES = LANES == 8 && COUNT == 2 ? 1280 : 4096;  // as measured
   Panel<Weight> panels[COUNT];
 
   auto operator()(long step) const {
@@ -78,26 +61,28 @@ struct Streams {
   }
 
   void fetch(long step, int term) const {
-    constexpr long TERM_BYTES = PANEL * sizeof(Weight);
+    constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
     if (term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
-      const char* now = (const char*)panel.weights + (step * LANES + term) * TERM_BYTES;
-      prefetch(now + STREAM_AHEAD_BYTES, 2 * TERM_BYTES);
+      const char* now = (const char*)panel.weights + (step * panel.STEP + term) * TERM_BYTES;
+      prefetch(now + AHEAD_BYTES, 2 * TERM_BYTES);
     }
   }
 };
 
-// For one of a band's tiles, which fetch the next panel between them.
+// For one of several tiles that read the same weights, and fetch the next ones between them.
 template <class Weight>
 struct SharedPanel {
-  const Weight* blocks;
+  Panel<Weight> panel;
   const char* ahead;
   long fetch_bytes;  // in each step
 
   auto operator()(long step) const {
     prefetch(ahead + step * fetch_bytes, fetch_bytes);
-    return std::array{blocks + 2 * step * BLOCK, blocks + (2 * step + 1) * BLOCK};
+    panel.fetch_scales(step);
+    return std::array{panel.block(step, 0), panel.block(step, 1)};
   }
+  void fetch(long, int) const {}
 };
 
 // Very few rows wait on their own sums as well as on memory, so they take two panels at once.
@@ -128,16 +113,14 @@ template <class Weight>
 void multiply_many(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish,
                    auto expect) {
   long panels = layer.panels(), tiles = ceil_div(rows, a.height);
-  long operand_bytes = a.size(rows, a.steps * LANES) * sizeof(*a.values);
+  long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values);
   long bands = std::min(tiles, ceil_div(operand_bytes, OPERAND_BYTES_IN_L2));
   pool.run(bands * panels, [&](long task) {
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
-    constexpr long STEP_BYTES = Panel<Weight>::STEP_BYTES;
-    alignas(CACHE_LINE) Operand room[Panel<Weight>::IS_INT8 ? a.steps * 2 * BLOCK : 1];
-    SharedPanel blocks{Panel<Weight>(layer, panel).shared(a.steps, room),
-                       (const char*)Panel<Weight>(layer, panel + 1).weights,
-                       round_up(ceil_div(STEP_BYTES, count), CACHE_LINE)};
+    SharedPanel<Weight> blocks{{layer, panel},
+                               (const char*)Panel<Weight>(layer, panel + 1).weights,
+                               round_up(ceil_div(Panel<Weight>::STEP_BYTES, count), CACHE_LINE)};
     for (long tile = first; tile < first + count; tile++) {
       long top = tile * a.height, height = std::min(a.height, rows - top);
       Floats sums[TILE_ROWS][2];
@@ -168,7 +151,7 @@ void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto
 void multiply(Pool& pool, const auto& a, long rows, const Linear& layer, auto put, auto expect) {
   if constexpr (std::is_same_v<decltype(a.values), Twins*>)
     multiply_as<Twins>(pool, a, rows, layer, put, expect);
-  else if (layer.format == INT8)
+  else if constexpr (std::is_same_v<decltype(a.values), Int16Group*>)
     multiply_as<int8_t>(pool, a, rows, layer, put, expect);
   else
     multiply_as<Bf16>(pool, a, rows, layer, put, expect);

@@ -25,11 +25,11 @@ struct EmbedOp {
   }
 
   float value(long id, long i) const {
-    auto from = [=](auto panel) {
-      return load_term(panel.block(i / LANES, id / LANES % 2), i % LANES)[id % LANES];
-    };
-    return table.format == INT8 ? from(Panel<int8_t>(table, id / PANEL))
-                                : from(Panel<Bf16>(table, id / PANEL));
+    long panel = id / PANEL, half = id / LANES % 2, column = id % LANES;
+    if (table.format == BF16)
+      return widen(Panel<Bf16>(table, panel).block(i / LANES, half)[in_block(i % LANES, column)]);
+    auto [values, scales] = Panel<int8_t>(table, panel).block(i / INT8_GROUP, half);
+    return values[in_block(i % INT8_GROUP, column)] * scales[column];
   }
 };
 

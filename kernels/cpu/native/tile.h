@@ -23,9 +23,17 @@ constexpr long in_block(long term, long column) {
 template <size_t N, class Block = const Bf16*>
 using Blocks = std::array<Block, N>;
 
+// int8 weights have a scale for each group of terms, and so have the operands that they meet.
+constexpr int INT8_GROUP = 32;
+
 struct Int8Block {
-  const int8_t* values;  // [term][column]
+  const int8_t* values;  // [INT8_GROUP / 2][column][2]
   Floats scales;
+};
+
+struct Int16Group {
+  int16_t terms[INT8_GROUP];
+  float scale;
 };
 
 // Two terms of a byte each. On both sides of a product they take a Bf16's place.
@@ -36,10 +44,6 @@ struct Twins {
 inline Floats load_term(const Bf16* block, int term) {
   Ints pairs = load<Ints>(block + term / 2 * 2 * LANES);
   return Floats(term % 2 ? pairs & ~0xffff : pairs << 16);
-}
-
-inline Floats load_term(Int8Block block, int term) {
-  return __builtin_convertvector(load_bytes(block.values + term * LANES), Floats) * block.scales;
 }
 
 #ifdef __AVX512F__
@@ -68,28 +72,11 @@ inline void store_operands(Operand* to, Floats x) {
   std::memcpy(to, &narrowed, sizeof narrowed);
 }
 
-inline __m512bh load_pair(const Bf16* block, int first) {
-  return load<__m512bh>(block + first * LANES);
-}
-
-inline __m512bh load_pair(Int8Block block, int first) {
-  using Words = uint32_t __attribute__((vector_size(64)));
-  block.scales *= 1.0028f;  // what dropping the low bits loses on average
-  Words low = Words(load_term(block, first)), high = Words(load_term(block, first + 1));
-  return __m512bh(low >> 16 | (high & 0xffff0000));
-}
-
-inline void widen_two_terms(Int8Block block, int first, Operand* to) {
-  __m512bh pair = load_pair(block, first);
-  std::memcpy(to + first * LANES, &pair, sizeof pair);
-}
-
-template <int ROWS, size_t N, class Block>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Block> b,
-                          int first) {
+template <int ROWS, size_t N>
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b, int first) {
   __m512bh pairs[N];
 #pragma GCC unroll 4
-  for (size_t i = 0; i < N; i++) pairs[i] = load_pair(b[i], first);
+  for (size_t i = 0; i < N; i++) pairs[i] = load<__m512bh>(b[i] + first * LANES);
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
     __m512bh terms = __m512bh(_mm512_set1_epi32(load<int32_t>(a + row * LANES + first)));
@@ -103,15 +90,9 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, B
 using Operand = float;
 
 inline void store_operands(Operand* to, Floats x) { store(to, x); }
-inline Floats load_term(const Operand* block, int term) { return load(block + term * LANES); }
 
-inline void widen_two_terms(Int8Block block, int first, Operand* to) {
-  for (int term : {first, first + 1}) store(to + term * LANES, load_term(block, term));
-}
-
-template <int ROWS, size_t N, class Block>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Block> b,
-                          int first) {
+template <int ROWS, size_t N>
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b, int first) {
 #pragma GCC unroll 2
   for (int term = 0; term < 2; term++) {
     asm("" ::: "memory");  // loading again is cheaper than the registers that would hold the pairs
@@ -129,19 +110,20 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, B
 
 #endif
 
-// The left side of a product: [tile][step][TILE_ROWS][LANES terms].
+// The left side of a product: [tile][step][TILE_ROWS][a step's terms].
 template <class Value = Operand>
 struct Operands {
+  static constexpr long PER_STEP = std::is_same_v<Value, Int16Group> ? 1 : LANES;
   Value* values;
   long steps;
   long height = TILE_ROWS;  // the rows of a tile that are used
 
-  static constexpr long size(long rows, long terms) {
-    return round_up(rows, TILE_ROWS) * round_up(terms, LANES);
+  static constexpr long size(long rows, long steps) {
+    return round_up(rows, TILE_ROWS) * steps * PER_STEP;
   }
   Floats restore(long, Floats sums) const { return sums; }
   Value* at(long row, long step = 0) const {
-    return values + ((row / height * steps + step) * TILE_ROWS + row % height) * LANES;
+    return values + ((row / height * steps + step) * TILE_ROWS + row % height) * PER_STEP;
   }
 };
 
@@ -165,6 +147,39 @@ void multiply_rows(const Value* a, long steps, const Source& source, float* out,
     for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, sums[row][i]);
 }
 
+// A step is a group here. It is summed in integers, which fill the registers, and then scaled.
+template <int ROWS, size_t N, class Source>
+void multiply_groups(const Int16Group* a, long steps, const Source& source, float* out,
+                     long stride) {
+  Source blocks_at = source;
+  Floats sums[ROWS][N] = {};
+  for (long step = 0; step < steps; step++, a += TILE_ROWS) {
+    auto b = blocks_at(step);
+    Ints whole[ROWS][N] = {};
+#pragma GCC unroll 2
+    for (int term = 0; term < INT8_GROUP; term += 2) {
+      blocks_at.fetch(step, term);
+      Halves pairs[N];
+#pragma GCC unroll 4
+      for (size_t i = 0; i < N; i++) pairs[i] = to_halves(b[i].values + term * LANES);
+#pragma GCC unroll 12
+      for (int row = 0; row < ROWS; row++) {
+        Ints terms = Ints{} + load<int32_t>(a[row].terms + term);
+#pragma GCC unroll 4
+        for (size_t i = 0; i < N; i++) whole[row][i] += pair_products(pairs[i], terms);
+      }
+    }
+#pragma GCC unroll 12
+    for (int row = 0; row < ROWS; row++)
+#pragma GCC unroll 4
+      for (size_t i = 0; i < N; i++)
+        sums[row][i] = fma(__builtin_convertvector(whole[row][i], Floats) * b[i].scales,
+                           splat(a[row].scale), sums[row][i]);
+  }
+  for (int row = 0; row < ROWS; row++)
+    for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, sums[row][i]);
+}
+
 // A tile of two panels needs twice the registers for each row, and more for its blocks.
 constexpr int WIDE_TILE_ROWS = TILE_ROWS / 3;
 
@@ -174,7 +189,10 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
                    long stride) {
   constexpr size_t N = std::tuple_size_v<decltype(source(0))>;
   static constexpr auto by_rows = []<int... ROW>(std::integer_sequence<int, ROW...>) {
-    return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
+    if constexpr (std::is_same_v<Value, Int16Group>)
+      return std::array{multiply_groups<ROW + 1, N, Source>...};
+    else
+      return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
   }
   (std::make_integer_sequence < int, N == 2 ? TILE_ROWS : WIDE_TILE_ROWS > ());
   by_rows[rows - 1](a, steps, source, out, stride);

@@ -59,7 +59,9 @@ inline Floats load_first(const float* x, long n) { return _mm512_maskz_loadu_ps(
 inline void store_first(float* to, long n, Floats x) { _mm512_mask_storeu_ps(to, mask_of(n), x); }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
-inline Ints load_bytes(const void* x) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(x))); }
+inline Ints pair_products(Halves a, Ints b) {
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
 inline Halves to_halves(const void* x) { return Halves(_mm512_cvtepi8_epi16(load<__m256i>(x))); }
 inline float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
 inline float lane_max(Floats x) { return _mm512_reduce_max_ps(x); }
@@ -81,7 +83,9 @@ inline __m256i mask_of(long count) { return __m256i(first_lanes(count)); }
 inline Floats load_first(const float* x, long n) { return _mm256_maskload_ps(x, mask_of(n)); }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
-inline Ints load_bytes(const void* x) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(x))); }
+inline Ints pair_products(Halves a, Ints b) {
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
 inline Halves to_halves(const void* x) { return Halves(_mm256_cvtepi8_epi16(load<__m128i>(x))); }
 
 inline void store_first(float* to, long n, Floats x) {

@@ -68,7 +68,9 @@ inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   BY_LANE(__m512, add(2 * i, add(2 * i + 1, sums[i])));
 }
 
-inline __m512i _mm512_cvtepi8_epi32(__m128i x) { BY_LANE(__m512i, ((const int8_t*)&x)[i]); }
+inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  BY_LANE(__m512i, int16_t(a[i]) * int16_t(b[i]) + (a[i] >> 16) * (b[i] >> 16));
+}
 
 inline __m512i _mm512_cvtepi8_epi16(__m256i x) {
   __m512bh out;
