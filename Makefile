@@ -13,10 +13,10 @@ test: .venv/has-dev
 	$(BIN)/pytest $(IN_PAIRS) $(ARGS)
 
 test-slow: .venv/has-dev
-	$(BIN)/pytest $(IN_PAIRS) -m slow --ignore tests/deploy $(ARGS)
+	$(BIN)/pytest $(IN_PAIRS) -m slow --ignore tests/deploy/test_image.py $(ARGS)
 
 test-image: .venv/has-dev
-	$(BIN)/pytest -m slow tests/deploy $(ARGS)
+	$(BIN)/pytest -m slow tests/deploy/test_image.py $(ARGS)
 
 test-ray: .venv/has-dev,ray
 	$(BIN)/pytest tests/api/cluster/on_ray.py $(ARGS)

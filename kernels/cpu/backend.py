@@ -28,8 +28,8 @@ from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.shard import Shard
 
-MAX_HEAD_DIM = 256
-SHELF_PAGES = 16
+MAX_HEAD_DIM = 256  # as in native/attention.h
+SHELF_PAGES = 16  # as in native/paged_attention.h
 
 
 class CpuBackend(Backend):
@@ -51,8 +51,10 @@ class CpuBackend(Backend):
     def timing(self) -> Iterator[list[Timed]]:
         """Gives a list that fills with the times of the ops that are replayed meanwhile."""
         self._library.timings = timings = list[Timed]()
-        yield timings
-        self._library.timings = None
+        try:
+            yield timings
+        finally:
+            self._library.timings = None
 
     def pack_linear(
         self,
@@ -173,6 +175,7 @@ class CpuBackend(Backend):
 
 
 def _work(layer: Linear) -> int:
+    """Multiply-adds for a row. Those on bytes count half, as they take half the time."""
     return layer.inputs * layer.outputs // (2 if layer.layout == Format.TWINS else 1)
 
 

@@ -11,7 +11,7 @@ import torch
 AVX2 = ("avx2", "fma3")
 AVX512 = (*AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 FEATURES_BY_VARIANT = {"avx512_bf16": (*AVX512, "avx512_bf16"), "avx512": AVX512, "avx2": AVX2}
-RECORD_WORDS = 24
+RECORD_WORDS = 24  # as in native/library.cpp
 
 
 def runnable_variants() -> list[str]:

@@ -86,14 +86,14 @@ class BatchBuffers:
             raise IndexError(f"tokens {chunk.start} to {chunk.end} are outside {room} slots")
 
     def _upload(self) -> None:
-        if self._pages.view(np.uint32).max() >= self._pool_pages:  # a negative one is then huge
-            raise IndexError(f"a page table leads outside the pool's {self._pool_pages} pages")
         for placed, host in zip(self.batch, self._host, strict=True):
             self._ops.upload(placed, host)
 
     def _place(self, sequence: int, pages: list[int], start: int) -> None:
         """Entries beyond its pages stay as they were, since attention masks them."""
         pages = pages[: self._pages.shape[1]]
+        if min(pages) < 0 or max(pages) >= self._pool_pages:
+            raise IndexError(f"a page table leads outside the pool's {self._pool_pages} pages")
         self._pages[sequence, : len(pages)], self._starts[sequence] = pages, start
 
     def _pad_from(self, row: int) -> None:
