@@ -15,6 +15,7 @@ ROWS = [1, 2, 3, 5, 8, 13, 50]
 ROUNDED = 2**-6  # a few roundings to bfloat16, relative to the largest value
 BYTES = 2**-5  # likewise, to bytes
 EXACT = 2e-5
+TIES = 2**-14  # float noise may tip a rounding to 16 bits by one step
 
 
 class Reference(ReferenceBackend):
@@ -76,7 +77,7 @@ def test_linear(backends, product_error, rows, outputs, inputs, bias, rounding):
         return lambda x, residual: ops.linear(x, layer, residual=residual)
 
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
-    check(backends, make, x, residual, error=product_error)
+    check(backends, make, x, residual, error=EXACT if rounding == "weights" else product_error)
 
 
 @pytest.mark.parametrize(("width", "pieces"), [(75, 1), (48, 4)])
@@ -103,9 +104,8 @@ def test_mlp(backends, product_error, rows, hidden, activation, rounding):
         layers = ops.pack_linear(*up, gated, rounding), ops.pack_linear(*down, False, rounding)
         return lambda x: ops.mlp(x, Mlp(before, *layers, activation), x)
 
-    check(
-        backends, make, torch.randn(rows, 52), error=BYTES if rounding == "both" else product_error
-    )
+    error = {"nothing": product_error, "weights": TIES, "both": BYTES}[rounding]
+    check(backends, make, torch.randn(rows, 52), error=error)
 
 
 @pytest.mark.parametrize("rows", [1, 13, 700])
