@@ -54,5 +54,13 @@ class VisionConfig:
         return self.width * self.merge_size**2
 
     @property
+    def merger_weights(self) -> int:
+        square = self.square_width
+        return sum(
+            square * ((len(merger.layers) - 1) * square + self.output_width)
+            for merger in self.mergers
+        )
+
+    @property
     def degrees(self) -> list[int]:
         return [n for n in range(1, self.heads + 1) if self.heads % n == 0]

@@ -74,7 +74,7 @@ def _lines(plan: dict[str, Any]) -> Iterable[str]:
 
 
 def _choices(kernels: list[dict[str, Any]]) -> Iterable[object]:
-    from vlm_server.families.nki import Choice
+    from vlm_server.planning.nki import Choice
 
     return (Choice(**kernel) for kernel in kernels)
 

@@ -1,6 +1,6 @@
 """What a replica asks of Ray."""
 
-from vlm_server.families import sizing
+from vlm_server.planning import sizing
 from vlm_server.settings import devices
 from vlm_server.settings.neuron import translate
 from vlm_server.settings.settings import Settings

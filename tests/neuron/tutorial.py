@@ -15,8 +15,8 @@ import trainium
 from neuron_configs import nxdi
 from rig import settings_for
 from vlm_server.encoders.tower import Tower
-from vlm_server.families.deployment import Deployment
 from vlm_server.kernels import neuron, weights
+from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.vision import VisionGraphs
 from vlm_server.tools.plan import make_plan

@@ -9,8 +9,8 @@ import pytest
 from live import run
 from neuron_configs import nxdi
 from rig import settings_for
-from vlm_server.families.deployment import Deployment
-from vlm_server.families.memory import RUNTIME_BYTES, rank_memory
+from vlm_server.planning.deployment import Deployment
+from vlm_server.planning.memory import RUNTIME_BYTES, rank_memory
 from vlm_server.settings import hardware
 from vlm_server.settings.hardware import Gpu
 from vlm_server.types.errors import StartError

@@ -15,8 +15,8 @@ sys.path.append(str(Path(__file__).parents[1] / "support"))
 import checkpoints
 from chats import part, picture, user
 from live import response, serving
-from vlm_server.families.deployment import Deployment
-from vlm_server.families.sizing import BYTES_PER_VALUE
+from vlm_server.planning.deployment import Deployment
+from vlm_server.planning.sizing import BYTES_PER_VALUE
 from vlm_server.settings.settings import Settings
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

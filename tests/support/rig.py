@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cache, partial
 
 from vlm_server.engine.core import Engine
-from vlm_server.families.deployment import Deployment
 from vlm_server.families.tokenizer import load_tokenizer
 from vlm_server.kernels.choice import choose_backend
+from vlm_server.planning.deployment import Deployment
 from vlm_server.prompt.builder import PromptBuilder
 from vlm_server.prompt.messages import Chat
 from vlm_server.prompt.tokenizer import GuardedTokenizer

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from checkpoints import write_qwen
-from vlm_server.families.nki import nki_limits
+from vlm_server.planning.nki import nki_limits
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.runner import Runner
 

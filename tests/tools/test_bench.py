@@ -21,7 +21,7 @@ from chats import picture, user
 from live import COMMAND, run, running, wait_for
 from rig import deploy
 from vlm_server.api.cli.main import main
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.ceilings import ceilings_of
 from vlm_server.tools.bench.client import Reply

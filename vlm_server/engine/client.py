@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from vlm_server.engine import wire
 from vlm_server.engine.world import World
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 from vlm_server.types.errors import EngineError
 from vlm_server.types.request import (
     Cancel,

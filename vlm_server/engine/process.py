@@ -14,9 +14,8 @@ from vlm_server.engine.child import outlast_sigterm
 from vlm_server.engine.core import Engine
 from vlm_server.engine.guide import Grammars
 from vlm_server.engine.pulse import Pulse
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.tally import Tally
-from vlm_server.settings import container
 from vlm_server.settings.logs import log_to_stderr
 from vlm_server.types.errors import StartError
 from vlm_server.types.request import Progress
@@ -33,8 +32,6 @@ def main(link: socket.socket, index: int, meeting_file: str, peers: list[socket.
     os.environ.update(deployment.target.environment(index, deployment.mesh.world))
     import torch  # a device's runtime reads its variables when it is imported
 
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), container.cores()))
     with torch.inference_mode():
         run_rank(deployment, link, index, meeting_file, peers)
 

@@ -13,7 +13,7 @@ import time
 from typing import NamedTuple
 
 from vlm_server.engine import wire
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 from vlm_server.types.step import StepPlan
 
 BEAT_SECONDS = 0.5

@@ -13,7 +13,7 @@ from typing import Any
 from vlm_server.engine import wire
 from vlm_server.engine.child import KILL_SECONDS, Child
 from vlm_server.engine.pulse import BEAT_SECONDS, Beat
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 from vlm_server.types.errors import EngineError, StartError
 
 # Pixels and the collectives' buffers would otherwise stay behind as holes in glibc's heap.

@@ -1,1 +1,1 @@
-"""A short file for each architecture, and a model's fit to the settings. All without torch."""
+"""A short file for each architecture, and the reading of its checkpoint. All without torch."""

@@ -12,11 +12,11 @@ from vlm_server.engine.client import EngineClient, Inbox
 from vlm_server.engine.guide import Grammars
 from vlm_server.families import generation
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.families.deployment import Deployment
 from vlm_server.families.tokenizer import load_tokenizer
-from vlm_server.llm.room import fitted_to_memory
 from vlm_server.output.answer import Answer, Piece
 from vlm_server.output.vocabulary import Vocabulary
+from vlm_server.planning.deployment import Deployment
+from vlm_server.planning.room import fitted_to_memory
 from vlm_server.prompt.builder import PromptBuilder
 from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.draft import Draft

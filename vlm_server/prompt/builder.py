@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from vlm_server.encoders.geometry import Geometry
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.draft import Draft
 from vlm_server.prompt.figures import Figure, check_counts, is_slow, lay_out

@@ -2,41 +2,52 @@
 
 import itertools
 import logging
+import os
+from collections.abc import Callable
 from functools import cache
 from typing import NoReturn
 
 import torch
 from tqdm import tqdm
 
-from vlm_server.families.deployment import Deployment
-from vlm_server.families.nki import kernel_choices, nki_limits
+from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.choice import choose_backend
+from vlm_server.planning.deployment import Deployment
+from vlm_server.planning.nki import kernel_choices, nki_limits
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.runner import Runner
+from vlm_server.settings import container
 
 log = logging.getLogger("vlm_server.engine")
 
 
-def load(deployment: Deployment, index: int, meeting_file: str) -> Runner:
+MakeRunner = Callable[[Deployment, Rank, Backend, Backend], Runner]
+
+
+def load(
+    deployment: Deployment, index: int, meeting_file: str, make: MakeRunner = Runner
+) -> Runner:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), container.cores()))
     torch.set_num_threads(max(1, torch.get_num_threads() // deployment.mesh.world))
     on_device = {"cpu": _on_cpu, "cuda": _on_cuda, "neuron": _on_neuron}[deployment.target.device]
-    runner = on_device(deployment, index, meeting_file)
+    runner = on_device(deployment, index, meeting_file, make)
     if not index:
         _describe(deployment, runner)
     return runner
 
 
-def _on_cpu(deployment: Deployment, index: int, meeting_file: str) -> Runner:
+def _on_cpu(deployment: Deployment, index: int, meeting_file: str, make: MakeRunner) -> Runner:
     mesh = deployment.mesh
     rank = Rank(mesh, index, meeting_file, "gloo" if mesh.world > 1 else None)
     backend = cache(lambda dtype: choose_backend(dtype, deployment.target.cpu_kernels))
-    runner = Runner(deployment, rank, *(backend(tower.dtype) for tower in deployment.towers))
+    runner = make(deployment, rank, *(backend(tower.dtype) for tower in deployment.towers))
     if all(backend.has_own_threads for backend in runner.backends):
         torch.set_num_threads(1)  # torch's idle threads would spin on the kernels' cores
     return runner
 
 
-def _on_cuda(deployment: Deployment, index: int, meeting_file: str) -> Runner:
+def _on_cuda(deployment: Deployment, index: int, meeting_file: str, make: MakeRunner) -> Runner:
     from vlm_server.kernels.cuda.backend import CudaBackend
     from vlm_server.kernels.cuda.gpu import Gpu
 
@@ -44,10 +55,10 @@ def _on_cuda(deployment: Deployment, index: int, meeting_file: str) -> Runner:
     rank = Rank(mesh, index, meeting_file, "nccl" if mesh.world > 1 else None)
     with _progress(deployment.graph_count(padded=False), index) as bar:
         dtypes = (getattr(torch, tower.dtype) for tower in deployment.towers)
-        return Runner(deployment, rank, *(CudaBackend(dtype, gpu, bar.update) for dtype in dtypes))
+        return make(deployment, rank, *(CudaBackend(dtype, gpu, bar.update) for dtype in dtypes))
 
 
-def _on_neuron(deployment: Deployment, index: int, meeting_file: str) -> Runner:
+def _on_neuron(deployment: Deployment, index: int, meeting_file: str, make: MakeRunner) -> Runner:
     from torch_neuronx.utils import get_platform_target
 
     from vlm_server.kernels.neuron.backend import NeuronBackend
@@ -69,7 +80,7 @@ def _on_neuron(deployment: Deployment, index: int, meeting_file: str) -> Runner:
                 log.info("Graph %d of %d is ready", next(numbers), total)
 
         limits = (nki_limits(deployment, tower) for tower in deployment.towers)
-        runner = Runner(deployment, rank, *(NeuronBackend(own, on_graph) for own in limits))
+        runner = make(deployment, rank, *(NeuronBackend(own, on_graph) for own in limits))
     if manifest:
         manifest.save()
     return runner

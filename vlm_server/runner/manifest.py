@@ -14,7 +14,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 
 FORMAT_VERSION = 1
 PACKAGES = "torch", "torch-neuronx", "neuronx-cc", "nki"

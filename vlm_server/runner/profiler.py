@@ -7,8 +7,8 @@ import time
 from contextlib import nullcontext
 from dataclasses import replace
 
-from vlm_server.families.deployment import Deployment
 from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.recorders import Event, NativeRecorder, Recorder, TorchRecorder
 from vlm_server.runner.runner import Runner, deal
 from vlm_server.types.request import Sampled

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from vlm_server.encoders.tower import Tower
-from vlm_server.families.deployment import Deployment
 from vlm_server.kernels.backend import Backend, Rounding
 from vlm_server.kernels.graph import Sliced
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.weights import WeightReader
+from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.head import HeadGraphs
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.tally import Tally

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vlm_server.families.deployment import Deployment
 from vlm_server.kernels.graph import Bound
+from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.batches import BatchBuffers
 from vlm_server.runner.tally import Tally
 from vlm_server.settings.buckets import fit

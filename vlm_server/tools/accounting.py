@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlm_server.encoders.geometry import Layout
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.buckets import fit
 
 

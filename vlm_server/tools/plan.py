@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from vlm_server.families.deployment import Deployment
-from vlm_server.families.memory import rank_memory
-from vlm_server.families.nki import kernel_choices
 from vlm_server.kernels.choice import choose_backend
+from vlm_server.planning.deployment import Deployment
+from vlm_server.planning.memory import rank_memory
+from vlm_server.planning.nki import kernel_choices
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.accounting import layout_cost
 from vlm_server.types.errors import StartError

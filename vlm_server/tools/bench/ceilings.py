@@ -1,6 +1,6 @@
 """The limits of the device that a model runs on. Measuring them imports torch."""
 
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 from vlm_server.settings import container, hardware
 
 

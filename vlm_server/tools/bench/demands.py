@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from vlm_server.families.deployment import Deployment
-from vlm_server.families.memory import bytes_per_decoder_weight
-from vlm_server.families.sizing import BYTES_PER_VALUE
+from vlm_server.planning.deployment import Deployment
+from vlm_server.planning.memory import bytes_per_decoder_weight
+from vlm_server.planning.sizing import BYTES_PER_VALUE
 from vlm_server.settings.limits import Costs
 from vlm_server.text_decoder.config import DecoderConfig
 from vlm_server.types.errors import StartError
@@ -66,10 +66,5 @@ def _image_operations(deployment: Deployment, size: tuple[int, int]) -> int:
         raise StartError(f"the image is refused: {error}") from None
     config = model.vision
     per_patch = config.width * config.values_per_patch
-    square = config.square_width
-    per_token = sum(
-        square * ((len(merger.layers) - 1) * square + config.output_width)
-        for merger in config.mergers
-    )
-    ends = sum(grid.patches * per_patch + grid.tokens * per_token for grid in grids)
+    ends = sum(grid.patches * per_patch + grid.tokens * config.merger_weights for grid in grids)
     return 2 * (ends + round(sum(costs.of_view(grid.patches) for grid in grids)))

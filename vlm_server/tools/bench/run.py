@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.ceilings import ceilings_of
 from vlm_server.tools.bench.client import Client, Json, open_session

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from vlm_server.families.deployment import Deployment
-from vlm_server.families.sizing import BYTES_PER_VALUE
+from vlm_server.planning.deployment import Deployment
+from vlm_server.planning.sizing import BYTES_PER_VALUE
 from vlm_server.tools.bench.client import Json
 from vlm_server.tools.bench.demands import Demands
 from vlm_server.tools.profile.spec import SCHEMA_VERSION, RunSpec

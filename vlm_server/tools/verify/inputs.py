@@ -9,10 +9,10 @@ from torch import Tensor
 
 from vlm_server.encoders import patches
 from vlm_server.encoders.config import VisionConfig
-from vlm_server.families import sizing
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.families.deployment import Deployment
 from vlm_server.families.tokenizer import transformers_tokenizer
+from vlm_server.planning import sizing
+from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.verify import trace
 from vlm_server.tools.verify.cases import Case

@@ -4,15 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import cast
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from vlm_server.engine.core import Engine
-from vlm_server.families.deployment import Deployment
 from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.planning.deployment import Deployment
 from vlm_server.runner import loading
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.runner import Runner
@@ -33,8 +32,7 @@ def probe(deployment: Deployment, index: int, meeting_file: str, scripts: list[S
     def tapped(deployment: Deployment, rank: Rank, *backends: Backend) -> Runner:
         return Runner(deployment, rank, *(cast(Backend, Tapped(ops)) for ops in backends))
 
-    with patch.object(loading, "Runner", tapped):  # the device is set up just as for serving
-        runner = loading.load(deployment, index, meeting_file)
+    runner = loading.load(deployment, index, meeting_file, tapped)
     text, vision = cast(tuple[Tapped, Tapped], runner.backends)
     traces = []
     for script in scripts:

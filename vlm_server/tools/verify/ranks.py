@@ -10,7 +10,7 @@ import tempfile
 from vlm_server.engine import wire
 from vlm_server.engine.child import Child
 from vlm_server.engine.world import BRIEF_SPINS
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 from vlm_server.tools.verify.trace import Probed, Script
 from vlm_server.types.errors import EngineError
 

@@ -9,7 +9,7 @@ import transformers as hf
 from torch import Tensor, nn
 
 from vlm_server.encoders.config import VisionConfig
-from vlm_server.families.deployment import Deployment
+from vlm_server.planning.deployment import Deployment
 from vlm_server.text_decoder.positions import AXES
 from vlm_server.tools.verify import trace
 from vlm_server.tools.verify.inputs import Inputs, by_squares

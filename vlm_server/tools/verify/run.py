@@ -15,8 +15,8 @@ from starlette.types import ASGIApp
 
 from vlm_server.families import registry
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.families.deployment import Deployment
 from vlm_server.llm.pipeline import Pipeline
+from vlm_server.planning.deployment import Deployment
 from vlm_server.settings import container
 from vlm_server.settings.neuron import translate
 from vlm_server.settings.settings import Settings

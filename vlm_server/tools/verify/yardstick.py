@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from vlm_server.families.deployment import Deployment
 from vlm_server.kernels.quantization import GROUP
+from vlm_server.planning.deployment import Deployment
 from vlm_server.tools.verify import reference
 from vlm_server.tools.verify.inputs import Inputs
 from vlm_server.tools.verify.trace import Trace

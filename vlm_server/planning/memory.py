@@ -4,13 +4,13 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from vlm_server.encoders.config import VisionConfig
-from vlm_server.families.sizing import BYTES_PER_VALUE
+from vlm_server.planning.sizing import BYTES_PER_VALUE
 from vlm_server.settings import hardware
 from vlm_server.text_decoder.config import DecoderConfig
 from vlm_server.types.errors import StartError
 
 if TYPE_CHECKING:
-    from vlm_server.families.deployment import Deployment
+    from vlm_server.planning.deployment import Deployment
 
 ACTIVATION_BYTES = 4
 INT8_BYTES = 1 + 2 / 32  # 32 weights share a bfloat16 scale
@@ -100,12 +100,7 @@ def _inner_width(config: DecoderConfig, degree: int) -> int:
 def _tower_weights(config: VisionConfig, degree: int) -> int:
     stem = config.width * (config.values_per_patch + config.position_table_side**2)
     block = config.width * (4 * config.width // degree + 2 * math.ceil(config.mlp_width / degree))
-    square = config.square_width
-    mergers = sum(
-        square * ((len(merger.layers) - 1) * square + config.output_width) // degree
-        for merger in config.mergers
-    )
-    return stem + config.blocks * block + mergers
+    return stem + config.blocks * block + config.merger_weights // degree
 
 
 def _tower_values_per_patch(config: VisionConfig, degree: int) -> int:

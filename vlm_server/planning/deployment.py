@@ -4,9 +4,10 @@ import logging
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from vlm_server.families import memory, registry, sizing
+from vlm_server.families import registry
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.planning import memory, sizing
 from vlm_server.settings import hardware
 from vlm_server.settings.buckets import Buckets
 from vlm_server.settings.limits import Limits

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vlm_server.families.deployment import Deployment
 from vlm_server.kernels.neuron.limits import NkiLimits
+from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.target import TowerSetup
 
 

@@ -3,8 +3,8 @@
 import logging
 from dataclasses import replace
 
-from vlm_server.families.deployment import Deployment
-from vlm_server.families.memory import rank_memory
+from vlm_server.planning.deployment import Deployment
+from vlm_server.planning.memory import rank_memory
 from vlm_server.settings import container
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
