@@ -18,6 +18,7 @@ struct Linear {
 };
 
 constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
+constexpr long STREAM_AHEAD_BYTES = 4 << 10;
 
 template <class Weight>
 struct Panel {
@@ -49,12 +50,11 @@ struct Panel {
 // For a lone tile, which reads each weight once. Its fetches are spread over the terms.
 template <class Weight, int COUNT>
 struct Streams {
-  static constexpr long AHEAD_BYTES = LANES == 8 && COUNT == 2 ? 1280 : 4096;  // as measured
   Panel<Weight> panels[COUNT];
 
   auto operator()(long step) const {
     Blocks<2 * COUNT, decltype(panels[0].block(0, 0))> blocks;
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int i = 0; i < 2 * COUNT; i++) blocks[i] = panels[i / 2].block(step, i % 2);
     for (auto& panel : panels) panel.fetch_scales(step);
     return blocks;
@@ -62,10 +62,11 @@ struct Streams {
 
   void fetch(long step, int term) const {
     constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
+    if (COUNT > 2) return;  // so many streams go faster by the processor's own prefetching
     if (term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
       const char* now = (const char*)panel.weights + (step * panel.STEP + term) * TERM_BYTES;
-      prefetch(now + AHEAD_BYTES, 2 * TERM_BYTES);
+      prefetch(now + STREAM_AHEAD_BYTES, 2 * TERM_BYTES);
     }
   }
 };
@@ -85,26 +86,20 @@ struct SharedPanel {
   void fetch(long, int) const {}
 };
 
-// Very few rows wait on their own sums as well as on memory, so they take two panels at once.
-template <class Weight>
+// The panels are dealt into COUNT runs, and a task takes one from each.
+template <class Weight, int COUNT>
 void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish) {
-  long panels = layer.panels(), half = ceil_div(panels, 2);
-  if (rows > WIDE_TILE_ROWS)
-    return pool.run(panels, [&](long panel) {
-      Floats sums[TILE_ROWS][2];
-      Streams<Weight, 1> blocks{{{layer, panel}}};
-      multiply_tile(rows, a.values, a.steps, blocks, reinterpret_cast<float*>(sums), PANEL);
-      for (long row = 0; row < rows; row++) finish(row, panel, sums[row]);
-    });
-  pool.run(half, [&](long panel) {
-    long other = std::min(panel + half, panels - 1);
-    Streams<Weight, 2> blocks{{{layer, panel}, {layer, other}}};
-    Floats sums[WIDE_TILE_ROWS][4];
-    multiply_tile(rows, a.values, a.steps, blocks, reinterpret_cast<float*>(sums), 2 * PANEL);
-    for (long row = 0; row < rows; row++) {
-      finish(row, panel, sums[row]);
-      if (other == panel + half) finish(row, other, sums[row] + 2);
+  long panels = layer.panels(), tasks = ceil_div(panels, COUNT);
+  pool.run(tasks, [&](long task) {
+    auto blocks = [&]<int... RUN>(std::integer_sequence<int, RUN...>) {
+      return Streams<Weight, COUNT>{{{layer, std::min(task + RUN * tasks, panels - 1)}...}};
     }
+    (std::make_integer_sequence<int, COUNT>());
+    Floats sums[most_rows(COUNT)][COUNT][2];
+    multiply_tile(rows, a.values, a.steps, blocks, reinterpret_cast<float*>(sums), COUNT * PANEL);
+    for (long row = 0; row < rows; row++)
+      for (long run = 0; run < COUNT && task + run * tasks < panels; run++)
+        finish(row, task + run * tasks, sums[row][run]);
   });
 }
 
@@ -142,7 +137,11 @@ void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto
     };
     put(row, panel, whole(0), whole(1));
   };
-  if (rows <= TILE_ROWS) return multiply_few<Weight>(pool, a, rows, layer, finish);
+  // Very few rows wait on their own sums as well as on memory, so they take more panels at once.
+  if constexpr (LANES == 8)
+    if (rows == 1) return multiply_few<Weight, 4>(pool, a, rows, layer, finish);
+  if (rows <= most_rows(2)) return multiply_few<Weight, 2>(pool, a, rows, layer, finish);
+  if (rows <= most_rows(1)) return multiply_few<Weight, 1>(pool, a, rows, layer, finish);
   multiply_many<Weight>(pool, a, rows, layer, finish, expect);
 }
 

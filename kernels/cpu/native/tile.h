@@ -55,7 +55,7 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Twins* a, Blocks<N, con
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
     __m512i terms = _mm512_set1_epi32(load<int32_t>(a + row * LANES + first));
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (size_t i = 0; i < N; i++)
       sums[row][i] = add_byte_products(sums[row][i], load<__m512i>(b[i] + first * LANES), terms);
   }
@@ -75,12 +75,12 @@ inline void store_operands(Operand* to, Floats x) {
 template <int ROWS, size_t N>
 inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b, int first) {
   __m512bh pairs[N];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (size_t i = 0; i < N; i++) pairs[i] = load<__m512bh>(b[i] + first * LANES);
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
     __m512bh terms = __m512bh(_mm512_set1_epi32(load<int32_t>(a + row * LANES + first)));
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (size_t i = 0; i < N; i++) sums[row][i] = _mm512_dpbf16_ps(sums[row][i], terms, pairs[i]);
   }
 }
@@ -97,12 +97,12 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b
   for (int term = 0; term < 2; term++) {
     asm("" ::: "memory");  // loading again is cheaper than the registers that would hold the pairs
     Floats widened[N];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (size_t i = 0; i < N; i++) widened[i] = load_term(b[i], first + term);
 #pragma GCC unroll 12
     for (int row = 0; row < ROWS; row++) {
       Floats factor = splat(a[row * LANES + first + term]);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (size_t i = 0; i < N; i++) sums[row][i] = fma(factor, widened[i], sums[row][i]);
     }
   }
@@ -143,7 +143,7 @@ void multiply_rows(const Value* a, long steps, const Source& source, float* out,
   }
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, sums[row][i]);
 }
 
@@ -160,18 +160,18 @@ void multiply_groups(const Int16Group* a, long steps, const Source& source, floa
     for (int term = 0; term < INT8_GROUP; term += 2) {
       blocks_at.fetch(step, term);
       Halves pairs[N];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (size_t i = 0; i < N; i++) pairs[i] = to_halves(b[i].values + term * LANES);
 #pragma GCC unroll 12
       for (int row = 0; row < ROWS; row++) {
         Ints terms = Ints{} + load<int32_t>(a[row].terms + term);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (size_t i = 0; i < N; i++) whole[row][i] += pair_products(pairs[i], terms);
       }
     }
 #pragma GCC unroll 12
     for (int row = 0; row < ROWS; row++)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (size_t i = 0; i < N; i++)
         sums[row][i] = fma(__builtin_convertvector(whole[row][i], Floats) * b[i].scales,
                            splat(a[row].scale), sums[row][i]);
@@ -180,8 +180,10 @@ void multiply_groups(const Int16Group* a, long steps, const Source& source, floa
     for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, sums[row][i]);
 }
 
-// A tile of two panels needs twice the registers for each row, and more for its blocks.
-constexpr int WIDE_TILE_ROWS = TILE_ROWS / 3;
+// A tile of several panels needs more registers for each row, and for its blocks.
+constexpr int most_rows(int panels) {
+  return panels == 1 ? TILE_ROWS : panels == 2 ? TILE_ROWS / 3 : 1;
+}
 
 // out[rows][N * LANES] = one tile of operands, times the Blocks<N> that `source(step)` gives.
 template <class Value, class Source>
@@ -194,7 +196,7 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
     else
       return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
   }
-  (std::make_integer_sequence < int, N == 2 ? TILE_ROWS : WIDE_TILE_ROWS > ());
+  (std::make_integer_sequence<int, most_rows(N / 2)>());
   by_rows[rows - 1](a, steps, source, out, stride);
 }
 
