@@ -5,7 +5,7 @@ import os
 import pytest
 
 from rig import deploy, kv_bytes, settings_for
-from vlm_server.llm import room
+from vlm_server.planning import room
 from vlm_server.settings import container
 from vlm_server.types.errors import StartError
 
