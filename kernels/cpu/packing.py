@@ -29,31 +29,44 @@ class Packer:
 
     def __init__(self, lanes: int, multiplies_bytes: bool) -> None:
         self._lanes, self._multiplies_bytes = lanes, multiplies_bytes
+        self._abreast = 1 if lanes == 16 else 4
         self._room = torch.empty(0)
 
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, rounding: Rounding) -> Linear:
         outputs, inputs = weight.shape
-        layout, units, scales = self._units(weight, rounding)
-        per_step = (GROUP if layout == Format.INT8 else self._lanes) // 2
-        blocks = self._panels(units, gated).unflatten(3, (-1, per_step))
-        blocks = self._kept(blocks.permute(0, 3, 1, 4, 2))  # [panel, step, half, unit, column]
+        layout, values, scales = self._values(weight, rounding)
+        blocks = self._blocks(self._panels(values, gated), layout)
         if scales is not None:
-            scales = self._kept(self._panels(scales, gated).permute(0, 3, 2, 1))
+            scales = torch.unflatten(self._panels(scales, gated), 2, (-1, self._abreast))
+            scales = scales.permute(0, 4, 2, 1, 3)  # as a block's terms, with a half for a term
+            scales = self._blank(scales).copy_(scales)
         if bias is not None:
             bias = self._panels(bias.float()[:, None], gated).flatten().clone()
         return Linear(blocks, bias, inputs, outputs, scales, layout)
 
-    def _units(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor, Tensor | None]:
-        """A unit is what one lane takes in at once."""
+    def _values(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor, Tensor | None]:
         if rounding == "weights":
             integers, scales = to_int8(weight)
-            return Format.INT8, integers.flatten(1).view(torch.int16), scales
+            return Format.INT8, integers.flatten(1), scales
         if rounding == "both" and self._multiplies_bytes:
             whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
             integers, scales = to_int8(weight, whole_row, _spread)
-            return Format.TWINS, (integers.flatten(1) ^ -128).view(torch.int32), scales
-        pairs = _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32)
-        return Format.BF16, pairs, None
+            return Format.TWINS, integers.flatten(1) ^ -128, scales
+        return Format.BF16, _padded(weight.bfloat16(), 1, self._lanes), None
+
+    def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
+        """Gathers each panel's values, which is four times as quick as a permuted copy."""
+        abreast, units, terms = {  # a unit is the terms that a lane takes in at once
+            Format.BF16: (self._abreast, self._lanes // 2, 2),
+            Format.INT8: (1, GROUP // 2, 2),
+            Format.TWINS: (1, self._lanes // 2, 4),
+        }[layout]
+        rows = panels.flatten(1)
+        order = torch.arange(rows.shape[1]).view(
+            2, self._lanes // abreast, abreast, -1, units, terms
+        )
+        order = order.permute(3, 0, 4, 1, 5, 2)  # [step, half, unit, columns, term, abreast]
+        return torch.gather(rows, 1, order.flatten().expand_as(rows), out=self._blank(rows))
 
     def _panels(self, rows: Tensor, gated: bool) -> Tensor:
         """[panel, half, column, ...]. A gate shares its panel with the values that it gates."""
@@ -62,12 +75,12 @@ class Packer:
             return torch.unflatten(halves, 1, (-1, self._lanes)).transpose(0, 1)
         return torch.unflatten(_padded(rows, 0, 2 * self._lanes), 0, (-1, 2, self._lanes))
 
-    def _kept(self, tensor: Tensor) -> Tensor:
-        size = tensor.nbytes
+    def _blank(self, like: Tensor) -> Tensor:
+        size = like.nbytes
         if size > len(self._room):
             self._room = lazy_zeros(max(size, SLAB_BYTES), dtype=torch.uint8, huge_pages=True)
         taken, self._room = self._room[:size], self._room[size + -size % CACHE_LINE :]
-        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return taken.view(like.dtype).view(like.shape)
 
 
 def _spread(rows: Tensor) -> Tensor:

@@ -26,8 +26,7 @@ struct Group {
         narrow_to(narrow_key[i], some_key[i]), narrow_to(narrow_value[i], some_value[i]);
       Stored* key_column = keys + first * LANES + in_block(0, token);
       Stored* value_term = values + first * LANES + in_block(token, 0);
-      for (int i = 0; i < LANES; i += 2)
-        std::memcpy(key_column + in_block(i, 0), narrow_key + i, 2 * sizeof(Stored));
+      for (int i = 0; i < LANES; i++) key_column[in_block(i, 0)] = narrow_key[i];
       for (int i = 0; i < LANES; i++) value_term[in_block(0, i)] = narrow_value[i];
     }
   }
@@ -108,7 +107,7 @@ class Attention {
     for (long step = 0; step < steps; step += 2) {
       long next = std::min(step + 1, steps - 1);
       auto blocks = [=, this, cold = top == 0](long i) {
-        if (cold && next_keys_[i]) prefetch(next_keys_[i] + step * BLOCK, 2 * BLOCK * sizeof(Bf16));
+        if (cold) fetch_next_keys(step / 2 * groups + i);
         return Blocks<2>{groups_[i].values + step * BLOCK, groups_[i].values + next * BLOCK};
       };
       Floats sums[TILE_ROWS][2];
@@ -119,6 +118,13 @@ class Attention {
           store(mix, fma(load(mix), splat(fades[row]), sums[row][half]));
         }
     }
+  }
+
+  // Two blocks at each turn, in the order that they lie in memory.
+  void fetch_next_keys(unsigned turn) const {
+    unsigned turns_per_group = ceil_div(queries_.steps, 2);
+    if (const Bf16* keys = next_keys_[turn / turns_per_group])
+      prefetch(keys + turn % turns_per_group * 2 * BLOCK, 2 * BLOCK * sizeof(Bf16));
   }
 
   // Turns a row of scores into weights, and gives the factor by which the earlier ones shrink.

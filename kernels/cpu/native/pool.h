@@ -24,18 +24,27 @@ class alignas(64) Signal {
     if (sleepers_) syscall(SYS_futex, &value_, FUTEX_WAKE_PRIVATE, INT_MAX);
   }
 
+  // Spins between ops, gives way between steps, and sleeps when there is no next step.
   void wait_while(uint32_t old) {
-    auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+    using namespace std::chrono;
+    auto began = steady_clock::now();
     for (int spins = 1; value_ == old; spins++) {
       _mm_pause();
-      if (spins % 32 || std::chrono::steady_clock::now() < patience) continue;
-      sleepers_++;
-      while (value_ == old) syscall(SYS_futex, &value_, FUTEX_WAIT_PRIVATE, old, nullptr);
-      sleepers_--;
+      if (spins % 32) continue;
+      if (auto waited = steady_clock::now() - began; waited > 3ms)
+        sleep_while(old);
+      else if (waited > 100us)
+        std::this_thread::yield();
     }
   }
 
  private:
+  void sleep_while(uint32_t old) {
+    sleepers_++;
+    while (value_ == old) syscall(SYS_futex, &value_, FUTEX_WAIT_PRIVATE, old, nullptr);
+    sleepers_--;
+  }
+
   std::atomic<uint32_t> value_ = 0, sleepers_ = 0;
 };
 

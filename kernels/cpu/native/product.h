@@ -11,7 +11,7 @@ struct Linear {
   const void* weight;  // [panel][step][2 blocks]; when gated, a gate's and then its value's
   const float* bias;   // [panel][PANEL], or null
   long inputs, outputs;
-  const Bf16* scales;  // [panel][group][column][2]. Twins have one group.
+  const Bf16* scales;  // [panel][group], the halves laid out as two terms. Twins have one group.
   Format format;
 
   long panels() const { return ceil_div(outputs, PANEL); }

@@ -29,7 +29,7 @@ struct EmbedOp {
     if (table.format == BF16)
       return widen(Panel<Bf16>(table, panel).block(i / LANES, half)[in_block(i % LANES, column)]);
     auto [values, scales] = Panel<int8_t>(table, panel).block(i / INT8_GROUP, half);
-    return values[in_block(i % INT8_GROUP, column)] * scales[column];
+    return values[in_block(i % INT8_GROUP, column, 1)] * scales[column];
   }
 };
 

@@ -13,10 +13,12 @@ constexpr int TILE_ROWS = LANES == 16 ? 12 : 6;  // as many as the registers hol
 constexpr int PANEL = 2 * LANES;                 // a tile's columns
 
 // The right side of a product is made of blocks of LANES terms for LANES columns. The terms come in
-// pairs, as the BF16 instruction takes them: [LANES / 2][column][2].
+// pairs: [LANES / 2][column / ABREAST][2][ABREAST]. The BF16 instruction takes a column's two terms
+// side by side, and AVX2 widens four columns of each half vector as it loads them.
 constexpr int BLOCK = LANES * LANES;
-constexpr long in_block(long term, long column) {
-  return term / 2 * 2 * LANES + column * 2 + term % 2;
+constexpr int ABREAST = LANES == 16 ? 1 : 4;
+constexpr long in_block(long term, long column, long abreast = ABREAST) {
+  return term / 2 * 2 * LANES + (column / abreast * 2 + term % 2) * abreast + column % abreast;
 }
 
 // The blocks that hold the same terms for N vectors of columns.
@@ -41,12 +43,12 @@ struct Twins {
   int8_t first, second;
 };
 
+#ifdef __AVX512F__
+
 inline Floats load_term(const Bf16* block, int term) {
   Ints pairs = load<Ints>(block + term / 2 * 2 * LANES);
   return Floats(term % 2 ? pairs & ~0xffff : pairs << 16);
 }
-
-#ifdef __AVX512F__
 
 // The sums are integers here, and the weights unsigned.
 template <int ROWS, size_t N>
@@ -59,6 +61,14 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Twins* a, Blocks<N, con
     for (size_t i = 0; i < N; i++)
       sums[row][i] = add_byte_products(sums[row][i], load<__m512i>(b[i] + first * LANES), terms);
   }
+}
+
+#else
+
+inline Floats load_term(const Bf16* block, int term) {
+  __m256i zeros = {}, pairs = load<__m256i>(block + term / 2 * 2 * LANES);
+  return Floats(term % 2 ? _mm256_unpackhi_epi16(zeros, pairs)
+                         : _mm256_unpacklo_epi16(zeros, pairs));
 }
 
 #endif
