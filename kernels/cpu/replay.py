@@ -3,9 +3,10 @@
 import ctypes
 import math
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -108,10 +109,10 @@ class NativeGraph(Graph):
         if (timings := self._library.timings) is None:
             self._library.replay(*stretch)
             return
-        times = (ctypes.c_int64 * (end - first + 1))()
-        self._library.replay(*stretch, ctypes.addressof(times))
+        times = array("q", bytes(8 * (end - first + 1)))
+        self._library.replay(*stretch, times.buffer_info()[0])
         share = filled[0] / filled[1] / part[1]
-        timings.append(Timed(self._recording.calls[first:end], share, cast(Any, times)))
+        timings.append(Timed(self._recording.calls[first:end], share, times))
 
     def _bind(self, flat: list[Any], arena: Tensor) -> Any:
         """Makes the results, and points the records at them, the inputs and the arena."""

@@ -48,9 +48,11 @@ class HeadGraphs:
         """`states` have a row for each draw. Each is read before the next is asked for."""
         most, launched, filled = self._sizes[-1], list[Draws](), 0
         for hidden in states:
-            while count := min(len(hidden), most - filled):
-                self._hidden[filled : filled + count].copy_(hidden[:count])
-                hidden, filled = hidden[count:], filled + count
+            rows, done = hidden.shape[0], 0
+            while count := min(rows - done, most - filled):
+                some = hidden if count == rows else hidden[done : done + count]
+                self._hidden[filled : filled + count].copy_(some)
+                done, filled = done + count, filled + count
                 if filled in (most, len(draws)):
                     launched.append(self._run(draws[:filled]))
                     draws, filled = draws[filled:], 0

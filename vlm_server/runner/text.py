@@ -74,7 +74,7 @@ class TextGraphs:
         buffers.fill_decode(chunks, drawn)
         with self._tally.span("decode"):
             hidden: Tensor = graph((rows, size))
-        return hidden[:rows]
+        return hidden if rows == size else hidden[:rows]
 
     def _run_prefill(self, chunk: Chunk, features: Features) -> Tensor:
         start, count = chunk.start, len(chunk.token_ids)
