@@ -99,9 +99,11 @@ def test_another_phase_is_captured_alone(qwen, tmp_path, phase, settings, graphs
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("phase", ["vision", "prefill", "decode"])
-def test_the_ops_of_a_real_model_add_up_to_its_steps(tmp_path, phase):
-    profiled(tmp_path, "--phase", phase, "--mm-processor-kwargs", '{"do_image_splitting": false}')
+@pytest.mark.parametrize(("phase", "users"), [("vision", 1), ("prefill", 1), ("decode", 8)])
+def test_the_ops_of_a_real_model_add_up_to_its_steps(tmp_path, phase, users):
+    """For a lone user of so small a model, the host really takes a tenth of a decode step."""
+    one_tile = "--mm-processor-kwargs", '{"do_image_splitting": false}'
+    profiled(tmp_path, "--phase", phase, "--conc", users, *one_tile)
     trace = tmp_path / "trace.json"
     ops, steps = (sum(event["dur"] for event in of_kind(trace, kind)) for kind in ("op", "step"))
     assert 0.9 * steps < ops < steps
