@@ -34,39 +34,37 @@ class Packer:
 
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, rounding: Rounding) -> Linear:
         outputs, inputs = weight.shape
-        layout, values, scales = self._values(weight, rounding)
-        blocks = self._blocks(self._panels(values, gated), layout)
+        layout, units, scales = self._units(weight, rounding)
+        blocks = self._blocks(self._panels(units, gated), layout)
         if scales is not None:
             scales = torch.unflatten(self._panels(scales, gated), 2, (-1, self._abreast))
-            scales = scales.permute(0, 4, 2, 1, 3)  # as a block's terms, with a half for a term
-            scales = self._blank(scales).copy_(scales)
+            scales = self._kept(scales.permute(0, 4, 2, 1, 3))  # the halves lie as two terms do
         if bias is not None:
             bias = self._panels(bias.float()[:, None], gated).flatten().clone()
         return Linear(blocks, bias, inputs, outputs, scales, layout)
 
-    def _values(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor, Tensor | None]:
+    def _units(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor, Tensor | None]:
+        """A unit is what one lane takes in at once."""
         if rounding == "weights":
             integers, scales = to_int8(weight)
-            return Format.INT8, integers.flatten(1), scales
+            return Format.INT8, integers.flatten(1).view(torch.int16), scales
         if rounding == "both" and self._multiplies_bytes:
             whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
             integers, scales = to_int8(weight, whole_row, _spread)
-            return Format.TWINS, integers.flatten(1) ^ -128, scales
-        return Format.BF16, _padded(weight.bfloat16(), 1, self._lanes), None
+            return Format.TWINS, (integers.flatten(1) ^ -128).view(torch.int32), scales
+        pairs = _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32)
+        return Format.BF16, pairs, None
 
     def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
-        """Gathers each panel's values, which is four times as quick as a permuted copy."""
-        abreast, units, terms = {  # a unit is the terms that a lane takes in at once
-            Format.BF16: (self._abreast, self._lanes // 2, 2),
-            Format.INT8: (1, GROUP // 2, 2),
-            Format.TWINS: (1, self._lanes // 2, 4),
-        }[layout]
-        rows = panels.flatten(1)
-        order = torch.arange(rows.shape[1]).view(
-            2, self._lanes // abreast, abreast, -1, units, terms
-        )
-        order = order.permute(3, 0, 4, 1, 5, 2)  # [step, half, unit, columns, term, abreast]
-        return torch.gather(rows, 1, order.flatten().expand_as(rows), out=self._blank(rows))
+        per_step = (GROUP if layout == Format.INT8 else self._lanes) // 2
+        if layout != Format.BF16 or self._abreast == 1:
+            blocks = torch.unflatten(panels, 3, (-1, per_step))
+            return self._kept(blocks.permute(0, 3, 1, 4, 2))  # [panel, step, half, unit, column]
+        # With runs this short, a gather is four times as quick as a permuted copy.
+        rows = panels.flatten(1).view(torch.int16)
+        shape = 2, self._lanes // self._abreast, self._abreast, -1, per_step, 2
+        order = torch.arange(rows.shape[1]).view(shape).permute(3, 0, 4, 1, 5, 2).flatten()
+        return torch.gather(rows, 1, order.expand_as(rows), out=self._blank(rows))
 
     def _panels(self, rows: Tensor, gated: bool) -> Tensor:
         """[panel, half, column, ...]. A gate shares its panel with the values that it gates."""
@@ -74,6 +72,9 @@ class Packer:
             halves = _padded(rows.unflatten(0, (2, -1)), 1, self._lanes)
             return torch.unflatten(halves, 1, (-1, self._lanes)).transpose(0, 1)
         return torch.unflatten(_padded(rows, 0, 2 * self._lanes), 0, (-1, 2, self._lanes))
+
+    def _kept(self, tensor: Tensor) -> Tensor:
+        return self._blank(tensor).copy_(tensor)
 
     def _blank(self, like: Tensor) -> Tensor:
         size = like.nbytes
