@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import json
 import os
@@ -13,8 +14,10 @@ from live import run, serving
 from rig import Rig, deploy, settings_for
 from vlm_server.runner.profiler import Profiler
 from vlm_server.runner.recorders import NativeRecorder
+from vlm_server.tools.bench.client import Client
 from vlm_server.tools.profile.analysis import analyse
 from vlm_server.tools.profile.report import as_html
+from vlm_server.tools.profile.run import profile
 from vlm_server.tools.profile.spec import RunSpec
 from vlm_server.types.errors import StartError
 
@@ -79,6 +82,26 @@ def test_decode_is_captured_at_its_batch_size_and_repeated_from_its_spec(
         chunks = [step["args"]["chunks"] for step in of_kind(trace, "step")]
         assert [[end - start for start, end in step] for step in chunks] == [[1, 1, 1]] * 5
         assert Counter(op["name"] for op in of_kind(trace, "op"))["mlp"] == 5 * 4
+
+
+def test_decode_is_captured_though_a_request_arrives_late(qwen, tmp_path, monkeypatch):
+    ask, lead, replies = Client.ask, 40, []
+
+    async def ask_behind_the_last(client, opening, messages, reply):
+        replies.append(reply)
+        for ahead in replies[-2:-1]:
+            while ahead.output_tokens < lead and not ahead.finished:
+                await asyncio.sleep(0)
+        return await ask(client, opening, messages, reply)
+
+    monkeypatch.setattr(Client, "ask", ask_behind_the_last)
+    # A run takes these for its own, as it has its process to itself.
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    profile(RunSpec.of("late", "decode", settings_for(qwen), isl=50, osl=5, conc=2), tmp_path)
+    steps = of_kind(tmp_path / "trace.json", "step")
+    assert [len(step["args"]["chunks"]) for step in steps] == [2] * 5
+    assert [file.name for file in tmp_path.glob("trace*")] == ["trace.json"]
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ FILES = {
     "neuron_profile": "neuron",
 }
 MISCOUNT = 1.1  # a prompt may come out somewhat longer than was asked for
+LATEST_ARRIVAL_SECONDS = 10  # among requests that are sent at once
 
 log = logging.getLogger(__name__)
 
@@ -74,13 +75,13 @@ def _run(spec: RunSpec, paths: dict[str, Path]) -> Json:
     capture = {"torch_profiler_dir": str(folder), "phase": spec.phase, **steps}
     given = spec.serve_config | {"profiler_config": capture | {"batch_size": sizes.steady_state_bs}}
     deployment = Deployment.resolve(Settings.read(given), weights=False)
-    workload = _workload(spec, deployment)
+    workloads = _workloads(spec, deployment)
 
     ceilings = ceilings_of(deployment)
     log.info("Starting a server; its log is %s", paths["log"])
     server = Server(given, paths["log"])
     try:
-        result, trace = asyncio.run(_capture(server.url(), server.key, spec, workload))
+        result, trace = asyncio.run(_capture(server.url(), server.key, spec, workloads))
     finally:
         _write(paths["teardown"], server.stop())
     _write(paths["bench_result_json"], result)
@@ -99,23 +100,29 @@ def _run(spec: RunSpec, paths: dict[str, Path]) -> Json:
     return analysis
 
 
-def _workload(spec: RunSpec, deployment: Deployment) -> Workload:
+def _workloads(spec: RunSpec, deployment: Deployment) -> list[Workload]:
+    """To try in turn. A quick decoder can end a short answer before the last request arrives."""
     sizes, limits = spec.workload, deployment.limits
     if spec.phase == "vision" and not deployment.architecture.vision:
         raise StartError("this is a text model, and has no vision phase")
     if sizes.isl + sizes.osl > limits.context:
         raise StartError(f"isl and osl together are beyond the max_model_len of {limits.context}")
     if spec.phase != "decode":
-        return Workload(sizes.isl, sizes.osl, sizes.image_size)
+        return [Workload(sizes.isl, sizes.osl, sizes.image_size)]
     if sizes.conc > limits.sequences:
         raise StartError(f"conc is {sizes.conc}, but max_num_seqs is {limits.sequences}")
     # The first answers must still be running when the last prompt is through, and for osl steps on.
     head_start = 1 + (sizes.conc - 1) * (4 + math.ceil(sizes.isl / limits.least_step_tokens))
     room = int(limits.context - sizes.isl * MISCOUNT)
-    return Workload(sizes.isl, max(sizes.osl, min(sizes.osl + head_start, room)))
+    lengths = [max(sizes.osl, min(sizes.osl + head_start, room))]
+    while lengths[-1] < room:
+        lengths.append(min(4 * lengths[-1], room))
+    return [Workload(sizes.isl, length) for length in lengths]
 
 
-async def _capture(url: str, key: str, spec: RunSpec, workload: Workload) -> tuple[Json, str]:
+async def _capture(
+    url: str, key: str, spec: RunSpec, workloads: list[Workload]
+) -> tuple[Json, str]:
     """The benchmark's result, and where the trace is."""
     sizes = spec.workload
     author = Author(np.random.default_rng(sizes.seed))
@@ -132,10 +139,17 @@ async def _capture(url: str, key: str, spec: RunSpec, workload: Workload) -> tup
                 raise StartError(f"the server was lost before {route}: {error}") from None
 
         client.model = await client.first_model()
-        await warm_up(client, author, workload)
-        await switch("start_profile")
-        trial = await press(client, author, workload, Load(sizes.nprompts, sizes.conc))
-        return summarise(trial, None), (await switch("stop_profile"))["trace"]
+        await warm_up(client, author, workloads[0])
+        for workload in workloads:
+            await switch("start_profile")
+            trial = await press(client, author, workload, Load(sizes.nprompts, sizes.conc))
+            result, capture = summarise(trial, None), await switch("stop_profile")
+            may_help = workload is not workloads[-1] and trial.seconds < LATEST_ARRIVAL_SECONDS
+            if capture["steps"] >= sizes.osl or result["failed"] or not may_help:
+                break
+            log.info("The answers overlapped for too few steps; trying longer ones")
+            Path(capture["trace"]).unlink()
+        return result, capture["trace"]
 
 
 def _write(file: Path, record: object) -> None:
