@@ -11,7 +11,11 @@ NATIVE = Path("kernels/cpu/native")
 COMMON = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-FLAGS_BY_VARIANT = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+FLAGS_BY_VARIANT = {
+    "avx2": [*AVX2, "-fira-loop-pressure"],  # or GCC 12 keeps one of a tile's sums in memory
+    "avx512": AVX512,
+    "avx512_bf16": [*AVX512, "-mavx512bf16"],
+}
 
 libraries = [
     Extension(
