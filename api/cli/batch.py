@@ -95,18 +95,19 @@ def _answer(
 
     async def send(client: AsyncClient) -> None:
         async with client:
-            model = await client.model_name()
+            model, sender = await client.model_name(), Sender(client, concurrency)
             if earlier := {record.model for record in results.records.values()} - {model, None}:
                 _tell(f"The earlier answers are by {earlier.pop()}, and this model is {model}.")
             pause = 0.1 if sys.stderr.isatty() else QUIET_SECONDS
             with tqdm(total=total, initial=len(results.records), mininterval=pause) as bar:
                 rest = (item for item in items if item.custom_id not in results.records)
                 failed = sum(bool(record.failure) for record in results.records.values())
-                async for item, response, fault in Sender(client, concurrency).outcomes(rest):
-                    results.add(item, response, fault)
-                    if fault:
-                        bar.set_postfix_str(f"{(failed := failed + 1):,} failed", refresh=False)
-                    bar.update()
+                async with contextlib.aclosing(sender.outcomes(rest)) as outcomes:
+                    async for item, response, fault in outcomes:
+                        results.add(item, response, fault)
+                        if fault:
+                            bar.set_postfix_str(f"{(failed := failed + 1):,} failed", refresh=False)
+                        bar.update()
 
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket for each end

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import NamedTuple
 
 import openai
@@ -28,20 +28,25 @@ class Sender:
         self._client, self._concurrency = client, concurrency
         self._openai = client.openai.with_options(max_retries=0)
 
-    async def outcomes(self, items: Iterator[Item]) -> AsyncIterator[Outcome]:
+    async def outcomes(self, items: Iterator[Item]) -> AsyncGenerator[Outcome]:
         """As they come. If the server fails, those under way may finish, and then it raises."""
         sizes: dict[asyncio.Task[Outcome], int] = {}
         item, failure = next(items, None), None
-        while sizes or (item and not failure):
-            while item and not failure and self._has_room(list(sizes.values()), item):
-                sizes[asyncio.create_task(self._outcome(item))] = item.size
-                item = next(items, None)
-            for task in (await asyncio.wait(sizes, return_when=asyncio.FIRST_COMPLETED))[0]:
-                del sizes[task]
-                if error := task.exception():
-                    failure = failure or error
-                else:
-                    yield task.result()
+        try:
+            while sizes or (item and not failure):
+                while item and not failure and self._has_room(list(sizes.values()), item):
+                    sizes[asyncio.create_task(self._outcome(item))] = item.size
+                    item = next(items, None)
+                for task in (await asyncio.wait(sizes, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    del sizes[task]
+                    if error := task.exception():
+                        failure = failure or error
+                    else:
+                        yield task.result()
+        finally:  # the client is closed next
+            for task in sizes:
+                task.cancel()
+            await asyncio.gather(*sizes, return_exceptions=True)
         if failure:
             raise failure
 

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import json
 import os
@@ -12,6 +13,9 @@ from commands import run_here
 from files import pdf
 from live import COMMAND, Server, running, serving, wait_for
 from relay import refusal, relaying
+from vlm_server.api.cli.batch_sender import Sender
+from vlm_server.api.client.asynchronous import AsyncClient
+from vlm_server.tools.batch.inputs import read_lines
 from vlm_server.types.errors import StartError
 
 GREEDY = "--temperature", 0, "--max-tokens", 8
@@ -162,6 +166,26 @@ def test_it_stops_with_a_word_on_what_is_left(qwen, fate):
     assert [name for name, record in records().items() if record["error"]] == ["<line 1>"]
     assert f"{201 - len(records())} are left" in (log := Path("log").read_text())
     assert "Traceback" not in log
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "closed"])
+def test_no_request_outlives_the_sending(server, ending):
+    write("not json", *(request(name, max_tokens=60, ignore_eos=True) for name in "abc"))
+
+    async def tasks_left():
+        async with AsyncClient(url=server.url) as client:
+            outcomes = Sender(client, 4).outcomes(iter(read_lines(Path("in.jsonl"))))
+            assert (await anext(outcomes)).fault
+            assert len(asyncio.all_tasks()) > 1
+            if ending == "closed":
+                await outcomes.aclose()
+            else:
+                with pytest.raises(TimeoutError):
+                    async with asyncio.timeout(0):
+                        await anext(outcomes)
+            return asyncio.all_tasks() - {asyncio.current_task()}
+
+    assert not asyncio.run(tasks_left())
 
 
 @pytest.mark.slow
