@@ -67,6 +67,7 @@ class Nki:
         )
 
     def attention_within(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+        """The kernel takes each bound as [heads, rows, 1]; its early releases had no head axis."""
         begins, ends = (x.expand(len(q), -1, 1).contiguous() for x in bounds.float().chunk(2, 1))
         return self._attend(q, k, v, causal_mask=False, bound_min=begins, bound_max=ends)
 
