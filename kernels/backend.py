@@ -12,8 +12,9 @@ from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.shard import Shard
 
 Activation = Literal["gelu", "gelu_tanh", "gated_silu"]
-# What may be rounded to bytes in a product. A back end that gains nothing by it may decline.
-Rounding = Literal["nothing", "weights", "both"]
+# What may be rounded in a product: both sides finely, to 16-bit integers; the weights to bytes; or
+# both sides to bytes. A back end that gains nothing by it may decline.
+Rounding = Literal["nothing", "finely", "weights", "both"]
 MAX_TOP_LOGPROBS = 20
 NO_TOKEN = -1  # drawn from logits that are not numbers
 

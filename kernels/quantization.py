@@ -1,4 +1,4 @@
-"""Rounds a layer's weights to bytes."""
+"""Rounds a layer's weights to integers."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GROUP = 32  # inputs that share a scale, as in cpu/native/tile.h
+GROUP = 32  # inputs that share a scale, as in cpu/native/groups.h
+INT16_GROUP = 64  # inputs that are summed in one integer, likewise
+INT16_LENGTH = 65400  # of a group, at most: see cpu/native/operands.h
 ROWS_AT_ONCE = 256  # so that no float32 copy of a whole layer is made
 
 
@@ -23,4 +25,23 @@ def to_int8(
         rows = prepare(F.pad(weight[some].float(), (0, missing))).view(-1, groups, group)
         scales[some] = rows.abs().amax(2).clamp(min=1e-30) / 127
         integers[some] = (rows / scales[some, :, None]).round_().clamp_(-127, 127)
+    return integers, scales
+
+
+def to_int16(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[outputs, inputs] integers, padded with zeros to whole groups, and [outputs, 1] scales.
+
+    The scales are powers of two, so only the weights far below their row's size lose any bits.
+    """
+    outputs, missing = len(weight), -weight.shape[1] % INT16_GROUP
+    integers = torch.empty(outputs, weight.shape[1] + missing, dtype=torch.int16)
+    scales = torch.empty(outputs, 1, dtype=torch.bfloat16)
+    for first in range(0, outputs, ROWS_AT_ONCE):
+        some = slice(first, first + ROWS_AT_ONCE)
+        rows = (F.pad(weight[some], (0, missing)) if missing else weight[some]).float()
+        lengths = torch.linalg.vector_norm(rows.unflatten(1, (-1, INT16_GROUP)), dim=2)
+        largest = torch.maximum(rows.amax(1), -rows.amin(1))
+        least = torch.maximum(lengths.amax(1) / INT16_LENGTH, largest / 32700).clamp(min=1e-30)
+        scales[some] = scale = least.log2().ceil().exp2()[:, None]
+        integers[some] = rows.div_(scale).round_()
     return integers, scales

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlm_server.kernels.backend import Linear, Rounding
 from vlm_server.kernels.memory import lazy_zeros
-from vlm_server.kernels.quantization import GROUP, to_int8
+from vlm_server.kernels.quantization import to_int8, to_int16
 
 SLAB_BYTES = 256 << 20
 CACHE_LINE = 64
@@ -22,6 +22,7 @@ class Format(IntEnum):
     BF16 = 0
     INT8 = 1
     TWINS = 2  # bytes in pairs, for activations that are rounded to bytes too
+    INT16 = 3  # for AVX2, which multiplies these faster than floats
 
 
 class Packer:
@@ -52,19 +53,20 @@ class Packer:
             whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
             integers, scales = to_int8(weight, whole_row, _spread)
             return Format.TWINS, (integers.flatten(1) ^ -128).view(torch.int32), scales
+        if rounding != "nothing" and self._lanes == 8:
+            integers, scales = to_int16(weight.bfloat16())
+            return Format.INT16, integers.view(torch.int32), scales
         pairs = _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32)
         return Format.BF16, pairs, None
 
     def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
-        per_step = (GROUP if layout == Format.INT8 else self._lanes) // 2
-        if layout != Format.BF16 or self._abreast == 1:
-            blocks = torch.unflatten(panels, 3, (-1, per_step))
-            return self._kept(blocks.permute(0, 3, 1, 4, 2))  # [panel, step, half, unit, column]
-        # With runs this short, a gather is four times as quick as a permuted copy.
-        rows = panels.flatten(1).view(torch.int16)
-        shape = 2, self._lanes // self._abreast, self._abreast, -1, per_step, 2
-        order = torch.arange(rows.shape[1]).view(shape).permute(3, 0, 4, 1, 5, 2).flatten()
-        return torch.gather(rows, 1, order.expand_as(rows), out=self._blank(rows))
+        if layout in (Format.INT8, Format.INT16):
+            return self._kept(panels.permute(0, 3, 1, 2))  # [panel, unit, half, column]
+        # [panel, step, half, unit, column], and each `abreast` columns' first terms go first.
+        units = panels.view(torch.int16) if self._abreast > 1 else panels
+        shape = len(panels), 2, self._lanes // self._abreast, self._abreast
+        steps = units.reshape(*shape, -1, self._lanes // 2, 4 // units.itemsize)
+        return self._kept(steps.permute(0, 4, 1, 5, 2, 6, 3))
 
     def _panels(self, rows: Tensor, gated: bool) -> Tensor:
         """[panel, half, column, ...]. A gate shares its panel with the values that it gates."""

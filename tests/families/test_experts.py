@@ -61,7 +61,7 @@ def test_experts_may_be_stored_either_way_round_also_when_square(tmp_path):
     assert Rig(tmp_path / "m").answer(ONE_IMAGE) == Rig(qwen_moe).answer(ONE_IMAGE)
 
 
-@pytest.mark.parametrize("rounding", ["nothing", "weights"])
+@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
 @pytest.mark.parametrize("rows", [1, 30])
 def test_an_expert_that_nobody_chose_is_not_read(variant, rounding, rows):
     torch.manual_seed(0)

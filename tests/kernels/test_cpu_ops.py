@@ -7,7 +7,7 @@ from rig import finished
 from vlm_server.kernels.backend import Mlp, Norm, Rotary
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import Format
-from vlm_server.kernels.quantization import GROUP
+from vlm_server.kernels.quantization import GROUP, INT16_GROUP, to_int16
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 FP8 = torch.float8_e4m3fn
@@ -19,26 +19,41 @@ TIES = 2**-14  # float noise may tip a rounding to 16 bits by one step
 
 
 class Reference(ReferenceBackend):
-    """What meets int8 weights is rounded to 16 bits first, as the kernels round it."""
+    """Where the kernels multiply integers, it first rounds as they do."""
+
+    def __init__(self, variant):
+        super().__init__(torch.float32)
+        self._has_int16 = variant == "avx2"
+
+    def pack_linear(self, weight, bias, gated=False, rounding="nothing"):
+        if not (self._has_int16 and rounding == "finely"):
+            return super().pack_linear(weight, bias, gated, rounding)
+        integers, scales = to_int16(weight)
+        layer = super().pack_linear(integers[:, : weight.shape[1]] * scales.float(), bias)
+        return layer._replace(layout=Format.INT16)
 
     def _product(self, x, layer):
         if layer.scales is not None:
-            groups = [(some, some.abs().amax(1, True) / 32767) for some in x.split(GROUP, 1)]
-            x = torch.cat(
-                [(some / scale).nan_to_num().round() * scale for some, scale in groups], 1
-            )
+            x = rounded(x, GROUP, lambda some: some.abs().amax(1, True) / 32767)
+        elif layer.layout == Format.INT16:
+            x = rounded(x, INT16_GROUP, lambda some: some.norm(dim=1, keepdim=True) / 32700)
         return super()._product(x, layer)
+
+
+def rounded(x, group, scale_of):
+    groups = [(some, scale_of(some)) for some in x.split(group, 1)]
+    return torch.cat([(some / scale).nan_to_num().round() * scale for some, scale in groups], 1)
 
 
 @pytest.fixture
 def backends(variant):
     torch.manual_seed(0)
-    return CpuBackend(variant, 3), Reference(torch.float32)
+    return CpuBackend(variant, 3), Reference(variant)
 
 
 @pytest.fixture
 def product_error(variant):
-    """Only the BF16 instruction rounds a product's activations."""
+    """The BF16 instruction rounds a product's activations, and the reference does not."""
     return ROUNDED if variant == "avx512_bf16" else EXACT
 
 
@@ -68,7 +83,7 @@ def check(backends, make_function, *inputs, error=EXACT):
 @pytest.mark.parametrize("rows", [*ROWS, 700])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (96, 64), (150, 590)])
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("rounding", ["nothing", "weights"])
+@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
 def test_linear(backends, product_error, rows, outputs, inputs, bias, rounding):
     given = weights(outputs, inputs, bias)
 
@@ -95,7 +110,7 @@ def test_norm_before_linear(backends, product_error, width, pieces, bias):
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize("hidden", [7, 48, 172])
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
-@pytest.mark.parametrize("rounding", ["nothing", "weights", "both"])
+@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights", "both"])
 def test_mlp(backends, product_error, rows, hidden, activation, rounding):
     gated = activation == "gated_silu"
     up, down, before = weights((1 + gated) * hidden, 52), weights(52, hidden), norm(52, not gated)
@@ -104,8 +119,8 @@ def test_mlp(backends, product_error, rows, hidden, activation, rounding):
         layers = ops.pack_linear(*up, gated, rounding), ops.pack_linear(*down, False, rounding)
         return lambda x: ops.mlp(x, Mlp(before, *layers, activation), x)
 
-    error = {"nothing": product_error, "weights": TIES, "both": BYTES}[rounding]
-    check(backends, make, torch.randn(rows, 52), error=error)
+    errors = {"finely": max(TIES, product_error), "weights": TIES, "both": BYTES}
+    check(backends, make, torch.randn(rows, 52), error=errors.get(rounding, product_error))
 
 
 @pytest.mark.parametrize("rows", [1, 13, 700])
@@ -136,13 +151,51 @@ def test_int8_weights_withstand_an_outlier_in_another_group(backends, rows):
     check(backends, make, x)
 
 
+def product(ops, x, matrix, rounding="finely"):
+    layer = ops.pack_linear(matrix, None, rounding=rounding)
+    return ops.compile(ops.linear, x, layer)(x, layer)
+
+
+@pytest.mark.parametrize("inputs", [64, 590, 12288])
+@pytest.mark.parametrize(("tails", "gain"), [(1, 20), (3, 8)], ids=["normal", "heavy"])
+@pytest.mark.parametrize("size", [1e-9, 1, 1e9])
+def test_16_bit_products_are_finer_than_those_of_bfloat16_activations(inputs, tails, gain, size):
+    torch.manual_seed(0)
+    x, matrix = size * torch.randn(50, inputs) ** tails, torch.randn(150, inputs) ** tails / size
+    matrix = matrix.bfloat16()
+    right = x.double() @ matrix.double().T
+    usual = x.bfloat16().double() @ matrix.double().T
+    ours = product(CpuBackend("avx2", 2), x, matrix)
+    assert (ours - right).norm() < (usual - right).norm() / gain
+
+
+@pytest.mark.parametrize("filled", [1, 2, 4, 5, 63, 64, 640])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_16_bit_sums_do_not_overflow_where_both_sides_point_one_way(filled, sign):
+    matrix, x = torch.zeros(128, 640), torch.zeros(1, 640)
+    matrix[:, :filled], x[:, :filled] = sign * (1 + torch.arange(128)[:, None] / 128), 1
+    ours = product(CpuBackend("avx2", 2), x, matrix.bfloat16())
+    torch.testing.assert_close(ours, x @ matrix.T, rtol=2**-12, atol=0)
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_int8_weights_hide_no_nan_and_keep_it_in_its_row(backends, value):
-    ops, x = backends[0], torch.zeros(3, 70)
-    x[1, 41], layer = value, ops.pack_linear(*weights(40, 70, bias=False), rounding="weights")
-    out = ops.compile(ops.linear, x, layer)(x, layer)
-    assert out[1].isnan().all()
+@pytest.mark.parametrize("rounding", ["finely", "weights"])
+def test_a_product_hides_no_nan_and_keeps_it_in_its_row(backends, value, rounding):
+    x = torch.zeros(3, 70)
+    x[1, 41] = value
+    out = product(backends[0], x, weights(40, 70)[0], rounding)
+    assert not out[1].isfinite().any()
+    assert out[1].isnan().all() or rounding == "finely"  # floats keep an infinity
     assert not out[::2].any()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_weight_that_is_no_number_spoils_its_own_output(backends, value):
+    matrix = weights(40, 70)[0]
+    matrix[7, 41], matrix[8] = value, 0
+    out = product(backends[0], torch.randn(3, 70), matrix)
+    assert out.isfinite().all(0).tolist() == [index != 7 for index in range(40)]
+    assert not out[:, 8].any()
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
@@ -158,7 +211,7 @@ def test_activations_hold_at_huge_values(backends, product_error, activation):
 
 
 @pytest.mark.parametrize("mixed", [1, 4])
-@pytest.mark.parametrize("rounding", ["nothing", "weights"])
+@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
 def test_embed(backends, mixed, rounding):
     given = weights(101, 43, bias=False)
 
@@ -221,7 +274,7 @@ def test_cached_attention_in_chunks(
         start += tokens
 
 
-@pytest.mark.parametrize("rounding", ["nothing", "weights"])
+@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, rounding):
     torch.manual_seed(0)
     up, down, x = weights(200, 300), weights(300, 100), torch.randn(400, 300)
@@ -252,7 +305,7 @@ def test_an_fp8_cache_gives_back_what_torch_would_round_to(variant):
     )
 
 
-@pytest.mark.parametrize("rounding", ["nothing", "both"])
+@pytest.mark.parametrize("rounding", ["nothing", "finely", "both"])
 def test_a_graph_in_slices_gives_the_same_bits_whatever_runs_in_its_pauses(variant, rounding):
     torch.manual_seed(0)
     ops, rows = CpuBackend(variant, 2), 3300

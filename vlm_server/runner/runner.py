@@ -32,7 +32,7 @@ class Runner:
         mesh = deployment.mesh
 
         def weights(ops: Backend, shard: Shard, rounding: Rounding) -> WeightReader:
-            rounding = rounding if deployment.quantization else "nothing"
+            rounding = rounding if deployment.quantization else "finely"
             return WeightReader(deployment.checkpoint.weight_files(), ops, shard, rounding)
 
         self.tally = Tally()

@@ -54,11 +54,12 @@ struct ExpertsOp {
   }
 
   Linear only(const Linear& all, long expert) const {
+    long first = expert * all.panels() / count;
     auto from = [&](auto panel) {
       return Linear{panel.weights,       nullptr,      all.inputs,
                     all.outputs / count, panel.scales, all.format};
     };
-    long first = expert * all.panels() / count;
+    if (all.format == INT16) return from(Panel<int16_t>(all, first));
     return all.format == INT8 ? from(Panel<int8_t>(all, first)) : from(Panel<Bf16>(all, first));
   }
 };

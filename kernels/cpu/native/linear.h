@@ -17,11 +17,14 @@ struct Rows {
 void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const Linear& layer,
                  auto put, auto expect) {
   auto times = [&](const auto& a) { multiply(shop.pool, a, rows, layer, put, expect); };
+  long width = layer.inputs;
+  if (layer.format == INT8) return times(to_groups<Int8Block>(shop, rows, width, norm, row_at));
 #ifdef __AVX512F__
-  if (layer.format == TWINS) return times(to_bytes(shop, rows, layer.inputs, norm, row_at));
+  if (layer.format == TWINS) return times(to_bytes(shop, rows, width, norm, row_at));
+#else
+  if (layer.format == INT16) return times(to_groups<Int16Block>(shop, rows, width, norm, row_at));
 #endif
-  if (layer.format == INT8) return times(to_groups(shop, rows, layer.inputs, norm, row_at));
-  times(to_operands(shop, rows, layer.inputs, norm, row_at));
+  times(to_operands(shop, rows, width, norm, row_at));
 }
 
 inline Floats times_sigmoid(Floats x, Floats of) { return x / (1 + exp2(of * -LOG2_E)); }

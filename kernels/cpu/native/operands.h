@@ -38,30 +38,45 @@ Operands<> to_operands(Workshop& shop, long rows, long width, const Norm& norm, 
 
 constexpr float ROUNDER = 3 << 22;  // once this is added, the nearest integer is in the lowest bits
 
-inline void round_group(const Floats* values, Int16Group& group) {
-  using Terms = int16_t __attribute__((vector_size(2 * LANES)));
+inline float scale_of(const Floats* values, Int8Block) {
   Floats highest = splat(1e-30f), nans = {};
-  for (int i = 0; i < INT8_GROUP / LANES; i++)
+  for (int i = 0; i < Int8Block::TERMS / LANES; i++)
     highest = max(highest, max(values[i], -values[i])), nans += values[i] - values[i];
-  group.scale = lane_max(highest) / INT16_MAX + lane_sum(nans);  // no integer could carry a NaN
-  for (int i = 0; i < INT8_GROUP / LANES; i++) {
-    Floats whole = fma(values[i], splat(1 / group.scale), splat(ROUNDER));
-    Terms terms = __builtin_convertvector(Ints(whole), Terms);
-    std::memcpy(group.terms + i * LANES, &terms, sizeof terms);
-  }
+  return lane_max(highest) / INT16_MAX + lane_sum(nans);  // no integer could carry a NaN
 }
 
-Operands<Int16Group> to_groups(Workshop& shop, long rows, long width, const Norm& norm,
-                               auto row_at) {
-  constexpr long VECTORS = INT8_GROUP / LANES;
-  auto a = blank_operands<Int16Group>(shop.scratch, rows, ceil_div(width, INT8_GROUP));
+// A sum of products is at most the product of its sides' lengths. The weights' is below 2^16, and
+// this one below 2^15, so no sum overflows.
+inline float scale_of(const Floats* values, Int16Block) {
+  constexpr float LENGTH = 32700;
+  Floats squares[] = {splat(1e-35f), {}};
+  for (int i = 0; i < Int16Block::TERMS / LANES; i++)
+    squares[i % 2] = fma(values[i], values[i], squares[i % 2]);
+  return std::sqrt(lane_sum(squares[0] + squares[1])) * (1 / LENGTH);
+}
+
+template <class Block>
+Operands<TermGroup<Block>> to_groups(Workshop& shop, long rows, long width, const Norm& norm,
+                                     auto row_at) {
+  using Terms = int16_t __attribute__((vector_size(2 * LANES)));
+  constexpr long VECTORS = Block::TERMS / LANES;
+  auto a = blank_operands<TermGroup<Block>>(shop.scratch, rows, ceil_div(width, Block::TERMS));
   shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
     Floats values[a.steps * VECTORS];
     std::fill_n(values + (a.steps - 1) * VECTORS, VECTORS, Floats{});
     each_vector(row_at(row), width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
-    Int16Group* first = a.at(row);
+    TermGroup<Block>* first = a.at(row);
     for (long step = 0; step < a.steps; step++)
-      round_group(values + step * VECTORS, first[step * TILE_ROWS]);
+      first[step * TILE_ROWS].scale = scale_of(values + step * VECTORS, Block{});
+    for (long step = 0; step < a.steps; step++) {
+      auto& group = first[step * TILE_ROWS];
+      Floats shrink = splat(1 / group.scale);
+      for (int i = 0; i < VECTORS; i++) {
+        Floats whole = fma(values[step * VECTORS + i], shrink, splat(ROUNDER));
+        Terms terms = __builtin_convertvector(Ints(whole), Terms);
+        std::memcpy(group.terms + i * LANES, &terms, sizeof terms);
+      }
+    }
   });
   return a;
 }

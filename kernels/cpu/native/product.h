@@ -4,14 +4,14 @@
 #include "tile.h"
 #include "workshop.h"
 
-// int8 weights meet operands of 16 bits, and Twins meet operands that are bytes too.
-enum Format : long { BF16, INT8, TWINS };
+// INT8 and INT16 meet operands of 16 bits, and Twins meet operands that are bytes too.
+enum Format : long { BF16, INT8, TWINS, INT16 };
 
 struct Linear {
   const void* weight;  // [panel][step][2 blocks]; when gated, a gate's and then its value's
   const float* bias;   // [panel][PANEL], or null
   long inputs, outputs;
-  const Bf16* scales;  // [panel][group], the halves laid out as two terms. Twins have one group.
+  const Bf16* scales;  // [panel][group], the halves laid out as two terms. Only INT8 has groups.
   Format format;
 
   long panels() const { return ceil_div(outputs, PANEL); }
@@ -23,7 +23,9 @@ constexpr long STREAM_AHEAD_BYTES = 4 << 10;
 template <class Weight>
 struct Panel {
   static constexpr bool IS_INT8 = std::is_same_v<Weight, int8_t>;
-  static constexpr long STEP = IS_INT8 ? INT8_GROUP : LANES;  // Weights of one column
+  static constexpr bool IS_INT16 = std::is_same_v<Weight, int16_t>;
+  // Weights of one column.
+  static constexpr long STEP = IS_INT8 ? Int8Block::TERMS : IS_INT16 ? Int16Block::TERMS : LANES;
   static constexpr long TERM_BYTES = PANEL * sizeof(Weight), STEP_BYTES = STEP * TERM_BYTES;
   const Weight* weights;
   const Bf16* scales = nullptr;
@@ -31,15 +33,17 @@ struct Panel {
   Panel(const Linear& layer, long index) {
     long steps = ceil_div(layer.inputs, std::is_same_v<Weight, Twins> ? 2 * STEP : STEP);
     weights = static_cast<const Weight*>(layer.weight) + index * steps * STEP * PANEL;
-    if (IS_INT8) scales = layer.scales + index * steps * PANEL;
+    if (IS_INT8 || IS_INT16) scales = layer.scales + index * (IS_INT8 ? steps : 1) * PANEL;
   }
 
   auto block(long step, int half) const {
-    const Weight* values = weights + (2 * step + half) * STEP * LANES;
+    const Weight* first = weights + step * STEP * PANEL;
     if constexpr (IS_INT8)
-      return Int8Block{values, load_term(scales + step * PANEL, half)};
+      return Int8Block{first + half * 2 * LANES, load_term(scales + step * PANEL, half)};
+    else if constexpr (IS_INT16)
+      return Int16Block{first + half * 2 * LANES};
     else
-      return values;
+      return first + half * BLOCK;
   }
 
   void fetch_scales(long step) const {
@@ -60,12 +64,12 @@ struct Streams {
     return blocks;
   }
 
-  void fetch(long step, int term) const {
+  void fetch(long step, long first, int term) const {
     constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
     if (COUNT > 2) return;  // so many streams go faster by the processor's own prefetching
     if (term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
-      const char* now = (const char*)panel.weights + (step * panel.STEP + term) * TERM_BYTES;
+      const char* now = (const char*)panel.weights + (step * panel.STEP + first + term) * TERM_BYTES;
       prefetch(now + STREAM_AHEAD_BYTES, 2 * TERM_BYTES);
     }
   }
@@ -79,11 +83,17 @@ struct SharedPanel {
   long fetch_bytes;  // in each step
 
   auto operator()(long step) const {
-    prefetch(ahead + step * fetch_bytes, fetch_bytes);
+    if (!std::is_signed_v<Weight>) prefetch(ahead + step * fetch_bytes, fetch_bytes);
     panel.fetch_scales(step);
     return std::array{panel.block(step, 0), panel.block(step, 1)};
   }
-  void fetch(long, int) const {}
+
+  // A step of integers is long, and a burst of fetches would stall it.
+  void fetch(long step, long first, int term) const {
+    constexpr long STEP = Panel<Weight>::STEP;
+    if (std::is_signed_v<Weight> && term % 4 == 0)
+      prefetch(ahead + size_t((step * STEP + first + term) * fetch_bytes) / STEP, 1);
+  }
 };
 
 // The panels are dealt into COUNT runs, and a task takes one from each.
@@ -132,7 +142,8 @@ void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto
   auto finish = [=, bias = layer.bias, scales = layer.scales](long row, long panel, Floats* sums) {
     auto whole = [&](int half) {
       Floats x = a.restore(row, sums[half]);
-      if constexpr (std::is_same_v<Weight, Twins>) x *= load_term(scales + panel * PANEL, half);
+      if constexpr (std::is_same_v<Weight, Twins> || std::is_same_v<Weight, int16_t>)
+        x *= load_term(scales + panel * PANEL, half);
       return bias ? x + load(bias + panel * PANEL + half * LANES) : x;
     };
     put(row, panel, whole(0), whole(1));
@@ -150,8 +161,10 @@ void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto
 void multiply(Pool& pool, const auto& a, long rows, const Linear& layer, auto put, auto expect) {
   if constexpr (std::is_same_v<decltype(a.values), Twins*>)
     multiply_as<Twins>(pool, a, rows, layer, put, expect);
-  else if constexpr (std::is_same_v<decltype(a.values), Int16Group*>)
+  else if constexpr (std::is_same_v<decltype(a.values), TermGroup<Int8Block>*>)
     multiply_as<int8_t>(pool, a, rows, layer, put, expect);
+  else if constexpr (std::is_same_v<decltype(a.values), TermGroup<Int16Block>*>)
+    multiply_as<int16_t>(pool, a, rows, layer, put, expect);
   else
     multiply_as<Bf16>(pool, a, rows, layer, put, expect);
 }

@@ -7,10 +7,7 @@
 #include <array>
 #include <utility>
 
-#include "vector.h"
-
-constexpr int TILE_ROWS = LANES == 16 ? 12 : 6;  // as many as the registers hold
-constexpr int PANEL = 2 * LANES;                 // a tile's columns
+#include "groups.h"
 
 // The right side of a product is made of blocks of LANES terms for LANES columns. The terms come in
 // pairs: [LANES / 2][column / ABREAST][2][ABREAST]. The BF16 instruction takes a column's two terms
@@ -24,19 +21,6 @@ constexpr long in_block(long term, long column, long abreast = ABREAST) {
 // The blocks that hold the same terms for N vectors of columns.
 template <size_t N, class Block = const Bf16*>
 using Blocks = std::array<Block, N>;
-
-// int8 weights have a scale for each group of terms, and so have the operands that they meet.
-constexpr int INT8_GROUP = 32;
-
-struct Int8Block {
-  const int8_t* values;  // [INT8_GROUP / 2][column][2]
-  Floats scales;
-};
-
-struct Int16Group {
-  int16_t terms[INT8_GROUP];
-  float scale;
-};
 
 // Two terms of a byte each. On both sides of a product they take a Bf16's place.
 struct Twins {
@@ -123,7 +107,7 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b
 // The left side of a product: [tile][step][TILE_ROWS][a step's terms].
 template <class Value = Operand>
 struct Operands {
-  static constexpr long PER_STEP = std::is_same_v<Value, Int16Group> ? 1 : LANES;
+  static constexpr long PER_STEP = IS_TERM_GROUP<Value> ? 1 : LANES;
   Value* values;
   long steps;
   long height = TILE_ROWS;  // the rows of a tile that are used
@@ -145,8 +129,8 @@ void multiply_rows(const Value* a, long steps, const Source& source, float* out,
     auto b = blocks_at(step);
 #pragma GCC unroll 8
     for (int term = 0; term < LANES; term += 2) {
-      if constexpr (requires { blocks_at.fetch(step, term); }) {
-        blocks_at.fetch(step, term);
+      if constexpr (requires { blocks_at.fetch(step, 0, term); }) {
+        blocks_at.fetch(step, 0, term);
       }
       add_two_terms(sums, a, b, term);
     }
@@ -154,39 +138,6 @@ void multiply_rows(const Value* a, long steps, const Source& source, float* out,
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++)
 #pragma GCC unroll 8
-    for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, sums[row][i]);
-}
-
-// A step is a group here. It is summed in integers, which fill the registers, and then scaled.
-template <int ROWS, size_t N, class Source>
-void multiply_groups(const Int16Group* a, long steps, const Source& source, float* out,
-                     long stride) {
-  Source blocks_at = source;
-  Floats sums[ROWS][N] = {};
-  for (long step = 0; step < steps; step++, a += TILE_ROWS) {
-    auto b = blocks_at(step);
-    Ints whole[ROWS][N] = {};
-#pragma GCC unroll 2
-    for (int term = 0; term < INT8_GROUP; term += 2) {
-      blocks_at.fetch(step, term);
-      Halves pairs[N];
-#pragma GCC unroll 8
-      for (size_t i = 0; i < N; i++) pairs[i] = to_halves(b[i].values + term * LANES);
-#pragma GCC unroll 12
-      for (int row = 0; row < ROWS; row++) {
-        Ints terms = Ints{} + load<int32_t>(a[row].terms + term);
-#pragma GCC unroll 8
-        for (size_t i = 0; i < N; i++) whole[row][i] += pair_products(pairs[i], terms);
-      }
-    }
-#pragma GCC unroll 12
-    for (int row = 0; row < ROWS; row++)
-#pragma GCC unroll 8
-      for (size_t i = 0; i < N; i++)
-        sums[row][i] = fma(__builtin_convertvector(whole[row][i], Floats) * b[i].scales,
-                           splat(a[row].scale), sums[row][i]);
-  }
-  for (int row = 0; row < ROWS; row++)
     for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, sums[row][i]);
 }
 
@@ -201,8 +152,8 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
                    long stride) {
   constexpr size_t N = std::tuple_size_v<decltype(source(0))>;
   static constexpr auto by_rows = []<int... ROW>(std::integer_sequence<int, ROW...>) {
-    if constexpr (std::is_same_v<Value, Int16Group>)
-      return std::array{multiply_groups<ROW + 1, N, Source>...};
+    if constexpr (IS_TERM_GROUP<Value>)
+      return std::array{multiply_groups<ROW + 1, N, Value, Source>...};
     else
       return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
   }

@@ -21,6 +21,8 @@ using Halves = int16_t __attribute__((vector_size(4 * LANES)));
 using Bytes = int8_t __attribute__((vector_size(LANES)));
 using Bf16 = uint16_t;
 
+constexpr int TILE_ROWS = LANES == 16 ? 12 : 6;  // as many as the registers hold
+constexpr int PANEL = 2 * LANES;                 // a tile's columns
 constexpr long CACHE_LINE = 64;
 constexpr float LOG2_E = 1.44269504f;
 
@@ -59,8 +61,11 @@ inline Floats load_first(const float* x, long n) { return _mm512_maskz_loadu_ps(
 inline void store_first(float* to, long n, Floats x) { _mm512_mask_storeu_ps(to, mask_of(n), x); }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
-inline Ints pair_products(Halves a, Ints b) {
-  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+inline void add_pair_products(Ints& sums, Halves a, Ints b) {
+  sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#ifdef __AVX512VL__
+  asm("" : "+v"(sums));  // or GCC reorders the additions, and runs out of registers
+#endif
 }
 inline Halves to_halves(const void* x) { return Halves(_mm512_cvtepi8_epi16(load<__m256i>(x))); }
 inline float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
@@ -83,8 +88,9 @@ inline __m256i mask_of(long count) { return __m256i(first_lanes(count)); }
 inline Floats load_first(const float* x, long n) { return _mm256_maskload_ps(x, mask_of(n)); }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
-inline Ints pair_products(Halves a, Ints b) {
-  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+inline void add_pair_products(Ints& sums, Halves a, Ints b) {
+  Ints products;  // as assembly, or GCC reorders the additions and runs out of registers
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(b), "xm"(a));
 }
 inline Halves to_halves(const void* x) { return Halves(_mm256_cvtepi8_epi16(load<__m128i>(x))); }
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from vlm_server.engine.core import Engine
 from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.cpu.packing import Format
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner import loading
 from vlm_server.runner.rank import Rank
@@ -118,4 +119,5 @@ def _joined(seen: list[tuple[Place, Tensor]]) -> dict[Place, trace.Array]:
 def _rounds_products(ops: Backend, deployment: Deployment) -> bool:
     if not deployment.quantization:
         return False
-    return ops.pack_linear(torch.ones(32, 32), None, rounding="both").scales is not None
+    layer = ops.pack_linear(torch.ones(32, 32), None, rounding="both")
+    return isinstance(ops, CpuBackend) and layer.layout == Format.TWINS

@@ -1,0 +1,69 @@
+// The tile for integer weights. A group of terms is summed exactly, in integers, and then scaled.
+#pragma once
+
+#include "vector.h"
+
+// Two terms of each column lie side by side: [pair][PANEL][2].
+struct Int8Block {
+  static constexpr int TERMS = 32;
+  const int8_t* values;
+  Floats scales;
+
+  Halves pair(int term) const { return to_halves(values + term * PANEL); }
+  Floats scaled(Floats sums) const { return sums * scales; }
+};
+
+// A column has one scale for all of its groups, which is applied at the end.
+struct Int16Block {
+  static constexpr int TERMS = 64;
+  const int16_t* values;
+
+  Halves pair(int term) const { return load<Halves>(values + term * PANEL); }
+  Floats scaled(Floats sums) const { return sums; }
+};
+
+// What one row brings to a block.
+template <class Block>
+struct TermGroup {
+  static constexpr int TERMS = Block::TERMS;
+  int16_t terms[TERMS];
+  float scale;
+};
+
+template <class Value>
+constexpr bool IS_TERM_GROUP = requires(Value group) { group.terms; };
+
+template <int ROWS, size_t N, class Value, class Source>
+void multiply_groups(const Value* a, long steps, const Source& source, float* out, long stride) {
+  constexpr int UNROLLED = 16;  // terms
+  Source blocks_at = source;
+  for (int row = 0; row < ROWS; row++)
+    for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, Floats{});
+  for (long step = 0; step < steps; step++, a += TILE_ROWS) {
+    auto b = blocks_at(step);
+    Ints whole[ROWS][N] = {};
+#pragma GCC unroll 1
+    for (long first = 0; first < Value::TERMS; first += UNROLLED)
+#pragma GCC unroll 8
+      for (int term = 0; term < UNROLLED; term += 2) {
+        blocks_at.fetch(step, first, term);
+        Halves pairs[N];
+#pragma GCC unroll 8
+        for (size_t i = 0; i < N; i++) pairs[i] = b[i].pair(first + term);
+#pragma GCC unroll 12
+        for (int row = 0; row < ROWS; row++) {
+          Ints terms = Ints{} + load<int32_t>(a[row].terms + first + term);
+#pragma GCC unroll 8
+          for (size_t i = 0; i < N; i++) add_pair_products(whole[row][i], pairs[i], terms);
+        }
+      }
+#pragma GCC unroll 12
+    for (int row = 0; row < ROWS; row++)
+#pragma GCC unroll 8
+      for (size_t i = 0; i < N; i++) {
+        float* sums = out + row * stride + i * LANES;
+        Floats group = b[i].scaled(__builtin_convertvector(whole[row][i], Floats));
+        store(sums, fma(group, splat(a[row].scale), load(sums)));
+      }
+  }
+}
