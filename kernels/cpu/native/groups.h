@@ -1,6 +1,8 @@
 // The tile for integer weights. A group of terms is summed exactly, in integers, and then scaled.
 #pragma once
 
+#include <array>
+
 #include "vector.h"
 
 // Two terms of each column lie side by side: [pair][PANEL][2].
@@ -33,37 +35,52 @@ struct TermGroup {
 template <class Value>
 constexpr bool IS_TERM_GROUP = requires(Value group) { group.terms; };
 
-template <int ROWS, size_t N, class Value, class Source>
-void multiply_groups(const Value* a, long steps, const Source& source, float* out, long stride) {
-  constexpr int UNROLLED = 16;  // terms
-  Source blocks_at = source;
+// Adds one group of each row, times the blocks, to `out`. Calls fetch(first, term) on the way.
+template <int ROWS, class Value, class Block, size_t N>
+[[gnu::always_inline]] inline void add_group(const Value* a, const std::array<Block, N>& b,
+                                             auto fetch, float* out, long stride) {
+  constexpr int UNROLLED = 8;  // terms; a longer loop is slower
+  Ints whole[ROWS][N] = {};
+#pragma GCC unroll 1
+  for (size_t first = 0; first < Block::TERMS; first += UNROLLED)
+#pragma GCC unroll 8
+    for (int term = 0; term < UNROLLED; term += 2) {
+      fetch(first, term);
+      Halves pairs[N];
+#pragma GCC unroll 8
+      for (size_t i = 0; i < N; i++) pairs[i] = b[i].pair(first + term);
+#pragma GCC unroll 12
+      for (int row = 0; row < ROWS; row++) {
+        Ints terms = Ints{} + load<int32_t>(a[row].terms + first + term);
+#pragma GCC unroll 8
+        for (size_t i = 0; i < N; i++) add_pair_products(whole[row][i], pairs[i], terms);
+      }
+    }
+#pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++)
+#pragma GCC unroll 8
+    for (size_t i = 0; i < N; i++) {
+      float* sums = out + row * stride + i * LANES;
+      Floats group = b[i].scaled(__builtin_convertvector(whole[row][i], Floats));
+      store(sums, fma(group, splat(a[row].scale), load(sums)));
+    }
+}
+
+// Several tiles take turns with each step's blocks, and share its fetches.
+template <int ROWS, size_t N, class Value, class Source, int TILES = 1>
+void multiply_groups(const Value* a, long steps, const Source& source, float* out, long stride) {
+  Source blocks_at = source;
+  for (int row = 0; row < TILES * ROWS; row++)
     for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, Floats{});
   for (long step = 0; step < steps; step++, a += TILE_ROWS) {
     auto b = blocks_at(step);
-    Ints whole[ROWS][N] = {};
-#pragma GCC unroll 1
-    for (long first = 0; first < Value::TERMS; first += UNROLLED)
-#pragma GCC unroll 8
-      for (int term = 0; term < UNROLLED; term += 2) {
-        blocks_at.fetch(step, first, term);
-        Halves pairs[N];
-#pragma GCC unroll 8
-        for (size_t i = 0; i < N; i++) pairs[i] = b[i].pair(first + term);
-#pragma GCC unroll 12
-        for (int row = 0; row < ROWS; row++) {
-          Ints terms = Ints{} + load<int32_t>(a[row].terms + first + term);
-#pragma GCC unroll 8
-          for (size_t i = 0; i < N; i++) add_pair_products(whole[row][i], pairs[i], terms);
-        }
-      }
-#pragma GCC unroll 12
-    for (int row = 0; row < ROWS; row++)
-#pragma GCC unroll 8
-      for (size_t i = 0; i < N; i++) {
-        float* sums = out + row * stride + i * LANES;
-        Floats group = b[i].scaled(__builtin_convertvector(whole[row][i], Floats));
-        store(sums, fma(group, splat(a[row].scale), load(sums)));
-      }
+#pragma GCC unroll 2
+    for (int tile = 0; tile < TILES; tile++) {
+      auto fetch = [&](size_t first, int term) {
+        if (term % (2 * TILES) == 0)
+          blocks_at.fetch(step, (tile * Value::TERMS + first) / TILES, term / TILES);
+      };
+      add_group<ROWS>(a + tile * steps * TILE_ROWS, b, fetch, out + tile * ROWS * stride, stride);
+    }
   }
 }

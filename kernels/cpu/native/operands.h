@@ -61,7 +61,7 @@ Operands<TermGroup<Block>> to_groups(Workshop& shop, long rows, long width, cons
   using Terms = int16_t __attribute__((vector_size(2 * LANES)));
   constexpr long VECTORS = Block::TERMS / LANES;
   auto a = blank_operands<TermGroup<Block>>(shop.scratch, rows, ceil_div(width, Block::TERMS));
-  shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
+  shop.pool.run_rows(rows, a.height, [&](long row) {
     Floats values[a.steps * VECTORS];
     std::fill_n(values + (a.steps - 1) * VECTORS, VECTORS, Floats{});
     each_vector(row_at(row), width, norm, [&](long i, Floats some) { values[i / LANES] = some; });

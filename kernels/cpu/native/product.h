@@ -66,11 +66,13 @@ struct Streams {
 
   void fetch(long step, long first, int term) const {
     constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
-    if (COUNT > 2) return;  // so many streams go faster by the processor's own prefetching
+    // So many streams go faster by the processor's own prefetching, and int8 by a short lead on it.
+    constexpr long AHEAD = COUNT <= 2 ? STREAM_AHEAD_BYTES : Panel<Weight>::IS_INT8 ? 384 : 0;
+    if (!AHEAD) return;
     if (term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
       const char* now = (const char*)panel.weights + (step * panel.STEP + first + term) * TERM_BYTES;
-      prefetch(now + STREAM_AHEAD_BYTES, 2 * TERM_BYTES);
+      prefetch(now + AHEAD, 2 * TERM_BYTES);
     }
   }
 };
@@ -110,6 +112,23 @@ void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, aut
     for (long row = 0; row < rows; row++)
       for (long run = 0; run < COUNT && task + run * tasks < panels; run++)
         finish(row, task + run * tasks, sums[row][run]);
+  });
+}
+
+// Two tiles of integers still read the weights as one stream.
+template <class Weight, class Value>
+void multiply_two_tiles(Pool& pool, const Operands<Value>& a, long rows, const Linear& layer,
+                        auto finish) {
+  using Source = Streams<Weight, 1>;
+  static constexpr auto by_height = []<int... MORE>(std::integer_sequence<int, MORE...>) {
+    return std::array{multiply_groups<TILE_ROWS - MORE, 2, Value, Source, 2>...};
+  }
+  (std::make_integer_sequence<int, TILE_ROWS / 2>());
+  pool.run(layer.panels(), [&](long panel) {
+    Floats sums[2 * TILE_ROWS][2];
+    by_height[TILE_ROWS - a.height](a.values, a.steps, Source{{{layer, panel}}},
+                                    reinterpret_cast<float*>(sums), PANEL);
+    for (long row = 0; row < rows; row++) finish(row, panel, sums[row]);
   });
 }
 
@@ -153,6 +172,8 @@ void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto
     if (rows == 1) return multiply_few<Weight, 4>(pool, a, rows, layer, finish);
   if (rows <= most_rows(2)) return multiply_few<Weight, 2>(pool, a, rows, layer, finish);
   if (rows <= most_rows(1)) return multiply_few<Weight, 1>(pool, a, rows, layer, finish);
+  if constexpr (LANES == 8 && std::is_signed_v<Weight>)
+    if (rows <= 2 * TILE_ROWS) return multiply_two_tiles<Weight>(pool, a, rows, layer, finish);
   multiply_many<Weight>(pool, a, rows, layer, finish, expect);
 }
 

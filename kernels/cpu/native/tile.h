@@ -160,9 +160,3 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
   (std::make_integer_sequence<int, most_rows(N / 2)>());
   by_rows[rows - 1](a, steps, source, out, stride);
 }
-
-// As assembly, because GCC drops a call of any function that does nothing but prefetch.
-inline void prefetch(const void* first, long bytes) {
-  for (long byte = 0; byte < bytes; byte += CACHE_LINE)
-    asm volatile("prefetcht0 %a0" ::"p"(static_cast<const char*>(first) + byte));
-}

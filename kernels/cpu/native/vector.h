@@ -128,3 +128,9 @@ inline Floats exp2(Floats x) {
     series = fma(series, fraction, splat(term));
   return times_two_to_floor(series, x);
 }
+
+// As assembly, because GCC drops a call of any function that does nothing but prefetch.
+inline void prefetch(const void* first, long bytes) {
+  for (long byte = 0; byte < bytes; byte += CACHE_LINE)
+    asm volatile("prefetcht0 %a0" ::"p"(static_cast<const char*>(first) + byte));
+}
