@@ -35,10 +35,10 @@ struct TermGroup {
 template <class Value>
 constexpr bool IS_TERM_GROUP = requires(Value group) { group.terms; };
 
-// Adds one group of each row, times the blocks, to `out`. Calls fetch(first, term) on the way.
+// Adds one group of each row, times the blocks, to out[ROWS][N * LANES].
 template <int ROWS, class Value, class Block, size_t N>
 [[gnu::always_inline]] inline void add_group(const Value* a, const std::array<Block, N>& b,
-                                             auto fetch, float* out, long stride) {
+                                             auto fetch, float* out) {
   constexpr int UNROLLED = 8;  // terms; a longer loop is slower
   Ints whole[ROWS][N] = {};
 #pragma GCC unroll 1
@@ -60,7 +60,7 @@ template <int ROWS, class Value, class Block, size_t N>
   for (int row = 0; row < ROWS; row++)
 #pragma GCC unroll 8
     for (size_t i = 0; i < N; i++) {
-      float* sums = out + row * stride + i * LANES;
+      float* sums = out + (row * N + i) * LANES;
       Floats group = b[i].scaled(__builtin_convertvector(whole[row][i], Floats));
       store(sums, fma(group, splat(a[row].scale), load(sums)));
     }
@@ -68,10 +68,10 @@ template <int ROWS, class Value, class Block, size_t N>
 
 // Several tiles take turns with each step's blocks, and share its fetches.
 template <int ROWS, size_t N, class Value, class Source, int TILES = 1>
-void multiply_groups(const Value* a, long steps, const Source& source, float* out, long stride) {
+void multiply_groups(const Value* a, long steps, const Source& source, float* out) {
   Source blocks_at = source;
   for (int row = 0; row < TILES * ROWS; row++)
-    for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, Floats{});
+    for (size_t i = 0; i < N; i++) store(out + (row * N + i) * LANES, Floats{});
   for (long step = 0; step < steps; step++, a += TILE_ROWS) {
     auto b = blocks_at(step);
 #pragma GCC unroll 2
@@ -80,7 +80,7 @@ void multiply_groups(const Value* a, long steps, const Source& source, float* ou
         if (term % (2 * TILES) == 0)
           blocks_at.fetch(step, (tile * Value::TERMS + first) / TILES, term / TILES);
       };
-      add_group<ROWS>(a + tile * steps * TILE_ROWS, b, fetch, out + tile * ROWS * stride, stride);
+      add_group<ROWS>(a + tile * steps * TILE_ROWS, b, fetch, out + tile * ROWS * N * LANES);
     }
   }
 }

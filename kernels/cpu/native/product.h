@@ -127,7 +127,7 @@ void multiply_two_tiles(Pool& pool, const Operands<Value>& a, long rows, const L
   pool.run(layer.panels(), [&](long panel) {
     Floats sums[2 * TILE_ROWS][2];
     by_height[TILE_ROWS - a.height](a.values, a.steps, Source{{{layer, panel}}},
-                                    reinterpret_cast<float*>(sums), PANEL);
+                                    reinterpret_cast<float*>(sums));
     for (long row = 0; row < rows; row++) finish(row, panel, sums[row]);
   });
 }

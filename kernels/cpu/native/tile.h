@@ -158,5 +158,8 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
       return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
   }
   (std::make_integer_sequence<int, most_rows(N / 2)>());
-  by_rows[rows - 1](a, steps, source, out, stride);
+  if constexpr (IS_TERM_GROUP<Value>)
+    by_rows[rows - 1](a, steps, source, out);  // no linear layer leaves gaps between rows
+  else
+    by_rows[rows - 1](a, steps, source, out, stride);
 }
