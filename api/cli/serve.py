@@ -20,7 +20,6 @@ import uvicorn
 import uvloop
 from fastapi import FastAPI
 
-from vlm_server.api.cluster.launch import cluster_app
 from vlm_server.api.http.app import create_app
 from vlm_server.api.http.connection import drop_stalled_peers, with_limited_heads
 from vlm_server.api.http.lifetime import serve_to_the_end
@@ -44,8 +43,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
     sys.setswitchinterval(SWITCH_SECONDS)
     tls = _tls_options(settings)
     with _bind(settings) as listener, contextlib.ExitStack() as parts:
-        has_replicas = settings.data_parallel_size > 1 or settings.ray_address
-        app = parts.enter_context((cluster_app if has_replicas else _single_app)(settings))
+        app = parts.enter_context(_app(settings))
         config = uvicorn.Config(
             app,
             http=with_limited_heads(settings.client_timeout),
@@ -79,9 +77,15 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _single_app(settings: Settings) -> Iterator[FastAPI]:
-    with contextlib.closing(Pipeline(settings)) as pipeline:
-        yield create_app(pipeline, settings)
+def _app(settings: Settings) -> Iterator[FastAPI]:
+    if settings.data_parallel_size > 1 or settings.ray_address:
+        from vlm_server.api.cluster.launch import cluster_app  # slow to import
+
+        with cluster_app(settings) as app:
+            yield app
+    else:
+        with contextlib.closing(Pipeline(settings)) as pipeline:
+            yield create_app(pipeline, settings)
 
 
 def _tls_options(settings: Settings) -> dict[str, Any]:
