@@ -38,6 +38,7 @@ Operands<> to_operands(Workshop& shop, long rows, long width, const Norm& norm, 
 
 constexpr float ROUNDER = 3 << 22;  // once this is added, the nearest integer is in the lowest bits
 
+// Of the values that meet a block of this kind.
 inline float scale_of(const Floats* values, Int8Block) {
   Floats highest = splat(1e-30f), nans = {};
   for (int i = 0; i < Int8Block::TERMS / LANES; i++)
@@ -66,7 +67,7 @@ Operands<TermGroup<Block>> to_groups(Workshop& shop, long rows, long width, cons
     std::fill_n(values + (a.steps - 1) * VECTORS, VECTORS, Floats{});
     each_vector(row_at(row), width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
     TermGroup<Block>* first = a.at(row);
-    for (long step = 0; step < a.steps; step++)
+    for (long step = 0; step < a.steps; step++)  // apart, so that their divisions overlap
       first[step * TILE_ROWS].scale = scale_of(values + step * VECTORS, Block{});
     for (long step = 0; step < a.steps; step++) {
       auto& group = first[step * TILE_ROWS];

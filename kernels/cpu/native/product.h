@@ -8,7 +8,7 @@
 enum Format : long { BF16, INT8, TWINS, INT16 };
 
 struct Linear {
-  const void* weight;  // [panel][step][2 blocks]; when gated, a gate's and then its value's
+  const void* weight;  // [panel][step]; when gated, a panel is half gates and half their values
   const float* bias;   // [panel][PANEL], or null
   long inputs, outputs;
   const Bf16* scales;  // [panel][group], the halves laid out as two terms. Only INT8 has groups.
@@ -24,6 +24,7 @@ template <class Weight>
 struct Panel {
   static constexpr bool IS_INT8 = std::is_same_v<Weight, int8_t>;
   static constexpr bool IS_INT16 = std::is_same_v<Weight, int16_t>;
+  static constexpr bool IN_GROUPS = IS_INT8 || IS_INT16;
   // Weights of one column.
   static constexpr long STEP = IS_INT8 ? Int8Block::TERMS : IS_INT16 ? Int16Block::TERMS : LANES;
   static constexpr long TERM_BYTES = PANEL * sizeof(Weight), STEP_BYTES = STEP * TERM_BYTES;
@@ -33,7 +34,7 @@ struct Panel {
   Panel(const Linear& layer, long index) {
     long steps = ceil_div(layer.inputs, std::is_same_v<Weight, Twins> ? 2 * STEP : STEP);
     weights = static_cast<const Weight*>(layer.weight) + index * steps * STEP * PANEL;
-    if (IS_INT8 || IS_INT16) scales = layer.scales + index * (IS_INT8 ? steps : 1) * PANEL;
+    if (IN_GROUPS) scales = layer.scales + index * (IS_INT8 ? steps : 1) * PANEL;
   }
 
   auto block(long step, int half) const {
@@ -64,15 +65,15 @@ struct Streams {
     return blocks;
   }
 
+  // The term is given as a sum, of which the second part is known to the compiler.
   void fetch(long step, long first, int term) const {
     constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
     // So many streams go faster by the processor's own prefetching, and int8 by a short lead on it.
     constexpr long AHEAD = COUNT <= 2 ? STREAM_AHEAD_BYTES : Panel<Weight>::IS_INT8 ? 384 : 0;
-    if (!AHEAD) return;
-    if (term * TERM_BYTES % CACHE_LINE) return;
+    if (!AHEAD || term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
-      const char* now = (const char*)panel.weights + (step * panel.STEP + first + term) * TERM_BYTES;
-      prefetch(now + AHEAD, 2 * TERM_BYTES);
+      const Weight* now = panel.weights + (step * panel.STEP + first + term) * PANEL;
+      prefetch((const char*)now + AHEAD, 2 * TERM_BYTES);
     }
   }
 };
@@ -85,7 +86,7 @@ struct SharedPanel {
   long fetch_bytes;  // in each step
 
   auto operator()(long step) const {
-    if (!std::is_signed_v<Weight>) prefetch(ahead + step * fetch_bytes, fetch_bytes);
+    if (!Panel<Weight>::IN_GROUPS) prefetch(ahead + step * fetch_bytes, fetch_bytes);
     panel.fetch_scales(step);
     return std::array{panel.block(step, 0), panel.block(step, 1)};
   }
@@ -93,7 +94,7 @@ struct SharedPanel {
   // A step of integers is long, and a burst of fetches would stall it.
   void fetch(long step, long first, int term) const {
     constexpr long STEP = Panel<Weight>::STEP;
-    if (std::is_signed_v<Weight> && term % 4 == 0)
+    if (Panel<Weight>::IN_GROUPS && term % 4 == 0)
       prefetch(ahead + size_t((step * STEP + first + term) * fetch_bytes) / STEP, 1);
   }
 };
@@ -172,7 +173,7 @@ void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto
     if (rows == 1) return multiply_few<Weight, 4>(pool, a, rows, layer, finish);
   if (rows <= most_rows(2)) return multiply_few<Weight, 2>(pool, a, rows, layer, finish);
   if (rows <= most_rows(1)) return multiply_few<Weight, 1>(pool, a, rows, layer, finish);
-  if constexpr (LANES == 8 && std::is_signed_v<Weight>)
+  if constexpr (LANES == 8 && Panel<Weight>::IN_GROUPS)
     if (rows <= 2 * TILE_ROWS) return multiply_two_tiles<Weight>(pool, a, rows, layer, finish);
   multiply_many<Weight>(pool, a, rows, layer, finish, expect);
 }

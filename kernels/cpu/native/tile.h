@@ -1,4 +1,4 @@
-// The one matrix kernel, behind every linear layer and both halves of attention.
+// The matrix kernel behind linear layers and both halves of attention. See also groups.h.
 //
 // Each sum runs over its terms in order, in one lane. So a result has the same bits whichever tile,
 // batch or thread it is computed in.
