@@ -9,6 +9,8 @@ from torch import Tensor
 GROUP = 32  # inputs that share a scale, as in cpu/native/groups.h
 INT16_GROUP = 64  # inputs that are summed in one integer, likewise
 INT16_LENGTH = 65400  # of a group, at most: see cpu/native/operands.h
+INT16_LARGEST = 32700  # with room for the error of a logarithm
+LEAST_SCALE = 1e-20  # the squares of smaller weights underflow, and their length would be missed
 ROWS_AT_ONCE = 256  # so that no float32 copy of a whole layer is made
 
 
@@ -33,15 +35,11 @@ def to_int16(weight: Tensor) -> tuple[Tensor, Tensor]:
 
     The scales are powers of two, so only the weights far below their row's size lose any bits.
     """
-    outputs, missing = len(weight), -weight.shape[1] % INT16_GROUP
-    integers = torch.empty(outputs, weight.shape[1] + missing, dtype=torch.int16)
-    scales = torch.empty(outputs, 1, dtype=torch.bfloat16)
-    for first in range(0, outputs, ROWS_AT_ONCE):
-        some = slice(first, first + ROWS_AT_ONCE)
-        rows = (F.pad(weight[some], (0, missing)) if missing else weight[some]).float()
-        lengths = torch.linalg.vector_norm(rows.unflatten(1, (-1, INT16_GROUP)), dim=2)
-        largest = torch.maximum(rows.amax(1), -rows.amin(1))
-        least = torch.maximum(lengths.amax(1) / INT16_LENGTH, largest / 32700).clamp(min=1e-30)
-        scales[some] = scale = least.log2().ceil().exp2()[:, None]
-        integers[some] = rows.div_(scale).round_()
-    return integers, scales
+    rows = weight.to(torch.float32, copy=True)
+    if missing := -weight.shape[1] % INT16_GROUP:
+        rows = F.pad(rows, (0, missing))
+    lengths = torch.linalg.vector_norm(rows.unflatten(1, (-1, INT16_GROUP)), dim=2)
+    largest = torch.maximum(rows.amax(1), -rows.amin(1))
+    least = torch.maximum(lengths.amax(1) / INT16_LENGTH, largest / INT16_LARGEST)
+    scales = least.clamp(min=LEAST_SCALE).log2().ceil().exp2()[:, None]
+    return rows.div_(scales).round_().to(torch.int16), scales.bfloat16()

@@ -17,7 +17,9 @@ ROUNDS = 100_000
 
 class Ceilings(NamedTuple):
     bytes_per_second: float
-    operations_per_second: float  # floating point, with the fastest instructions there are
+    operations_per_second: (
+        float  # with the fastest floating-point instructions; integers are faster
+    )
 
 
 def measure_ceilings() -> Ceilings | None:

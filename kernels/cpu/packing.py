@@ -13,6 +13,7 @@ from vlm_server.kernels.quantization import to_int8, to_int16
 
 SLAB_BYTES = 256 << 20
 CACHE_LINE = 64
+PANELS_AT_ONCE = 32
 SPREAD = 32  # inputs that are mixed before they are rounded: see native/operands.h
 
 
@@ -35,14 +36,30 @@ class Packer:
 
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, rounding: Rounding) -> Linear:
         outputs, inputs = weight.shape
-        layout, units, scales = self._units(weight, rounding)
-        blocks = self._blocks(self._panels(units, gated), layout)
+        layout, blocks, scales = self._pack_panels(self._panels(weight, gated), rounding)
         if scales is not None:
-            scales = torch.unflatten(self._panels(scales, gated), 2, (-1, self._abreast))
-            scales = self._kept(scales.permute(0, 4, 2, 1, 3))  # the halves lie as two terms do
+            scales = torch.unflatten(scales, 2, (-1, self._abreast))
+            scales = scales.permute(0, 4, 2, 1, 3)  # the halves lie as two terms do
+            scales = self._blank(scales).copy_(scales)
         if bias is not None:
             bias = self._panels(bias.float()[:, None], gated).flatten().clone()
         return Linear(blocks, bias, inputs, outputs, scales, layout)
+
+    def _pack_panels(
+        self, panels: Tensor, rounding: Rounding
+    ) -> tuple[Format, Tensor, Tensor | None]:
+        """Some at a time, so that no rounded copy of a whole layer is made."""
+        all_scales = []
+        for first in range(0, len(panels), PANELS_AT_ONCE):
+            some = panels[first : first + PANELS_AT_ONCE]
+            layout, units, scales = self._units(some.flatten(0, 2), rounding)
+            blocks = self._blocks(units.view(*some.shape[:3], -1), layout)
+            if not first:
+                kept = self._blank(blocks[:1].expand(len(panels), *blocks.shape[1:]))
+            kept[first : first + len(some)] = blocks
+            if scales is not None:
+                all_scales.append(scales.view(*some.shape[:3], -1))
+        return layout, kept, torch.cat(all_scales) if all_scales else None
 
     def _units(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor, Tensor | None]:
         """A unit is what one lane takes in at once."""
@@ -61,12 +78,12 @@ class Packer:
 
     def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
         if layout in (Format.INT8, Format.INT16):
-            return self._kept(panels.permute(0, 3, 1, 2))  # [panel, unit, half, column]
+            return panels.permute(0, 3, 1, 2)  # [panel, unit, half, column]
         # [panel, step, half, unit, column], and each `abreast` columns' first terms go first.
         units = panels.view(torch.int16) if self._abreast > 1 else panels
         shape = len(panels), 2, self._lanes // self._abreast, self._abreast
         steps = units.reshape(*shape, -1, self._lanes // 2, 4 // units.itemsize)
-        return self._kept(steps.permute(0, 4, 1, 5, 2, 6, 3))
+        return steps.permute(0, 4, 1, 5, 2, 6, 3)
 
     def _panels(self, rows: Tensor, gated: bool) -> Tensor:
         """[panel, half, column, ...]. A gate shares its panel with the values that it gates."""
@@ -74,9 +91,6 @@ class Packer:
             halves = _padded(rows.unflatten(0, (2, -1)), 1, self._lanes)
             return torch.unflatten(halves, 1, (-1, self._lanes)).transpose(0, 1)
         return torch.unflatten(_padded(rows, 0, 2 * self._lanes), 0, (-1, 2, self._lanes))
-
-    def _kept(self, tensor: Tensor) -> Tensor:
-        return self._blank(tensor).copy_(tensor)
 
     def _blank(self, like: Tensor) -> Tensor:
         size = like.nbytes

@@ -66,7 +66,7 @@ def test_experts_may_be_stored_either_way_round_also_when_square(tmp_path):
 def test_an_expert_that_nobody_chose_is_not_read(variant, rounding, rows):
     torch.manual_seed(0)
     x, router = torch.randn(rows, 64).abs(), torch.randn(6, 64).bfloat16() / 8
-    up, down = torch.randn(2, 6, 32, 64) / 8, torch.randn(6, 64, 32) / 6
+    up, down = torch.randn(2, 6, 96, 64) / 8, torch.randn(6, 64, 96) / 10
     router[2] = -1
 
     def result(ops):

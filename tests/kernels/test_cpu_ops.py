@@ -1,9 +1,11 @@
 """The native kernels against the reference ops, on the same bfloat16 weights."""
 
+from collections import Counter
+
 import pytest
 import torch
 
-from rig import finished
+from rig import Rig, finished
 from vlm_server.kernels.backend import Mlp, Norm, Rotary
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import Format
@@ -11,7 +13,7 @@ from vlm_server.kernels.quantization import GROUP, INT16_GROUP, to_int16
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 FP8 = torch.float8_e4m3fn
-ROWS = [1, 2, 3, 5, 8, 13, 50]
+ROWS = [1, 2, 3, 5, 8, 9, 12, 13, 50]
 ROUNDED = 2**-6  # a few roundings to bfloat16, relative to the largest value
 BYTES = 2**-5  # likewise, to bytes
 EXACT = 2e-5
@@ -81,7 +83,7 @@ def check(backends, make_function, *inputs, error=EXACT):
 
 
 @pytest.mark.parametrize("rows", [*ROWS, 700])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (96, 64), (150, 590)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (96, 64), (150, 590), (1100, 40)])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
 def test_linear(backends, product_error, rows, outputs, inputs, bias, rounding):
@@ -167,6 +169,34 @@ def test_16_bit_products_are_finer_than_those_of_bfloat16_activations(inputs, ta
     usual = x.bfloat16().double() @ matrix.double().T
     ours = product(CpuBackend("avx2", 2), x, matrix)
     assert (ours - right).norm() < (usual - right).norm() / gain
+
+
+def test_an_outlier_of_100_leaves_its_neighbours_finer_than_bfloat16_would():
+    torch.manual_seed(0)
+    x, matrix = torch.randn(50, 64), weights(150, 64)[0]
+    x[:, 5], matrix[:, 5] = 100, 0
+    right, usual = x @ matrix.float().T, x.bfloat16().float() @ matrix.float().T
+    ours = product(CpuBackend("avx2", 2), x, matrix)
+    assert (ours - right).norm() < (usual - right).norm()
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e-23, 1e-21, 1e-19])
+def test_16_bit_sums_of_tiny_weights_do_not_overflow(size):
+    ours = product(CpuBackend("avx2", 2), torch.ones(1, 64), torch.full((1, 64), size).bfloat16())
+    assert 0 <= ours.item() < 2 * 64 * size
+
+
+def test_a_model_is_served_in_16_bits_but_for_its_small_layers(qwen, monkeypatch):
+    ops, layouts = CpuBackend("avx2", 2), Counter()
+    pack = ops.pack_linear
+
+    def noting(*arguments):
+        layouts[(layer := pack(*arguments)).layout] += 1
+        return layer
+
+    monkeypatch.setattr(ops, "pack_linear", noting)
+    Rig(qwen, ops)
+    assert layouts[Format.INT16] > layouts[Format.BF16] > 0
 
 
 @pytest.mark.parametrize("filled", [1, 2, 4, 5, 63, 64, 640])

@@ -35,7 +35,9 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
         weights += _tower_weights(vision, mesh.vision) * BYTES_PER_VALUE[deployment.vision.dtype]
         passing = buckets.vision[-1] * _tower_values_per_patch(vision, mesh.vision)
     if mesh.has_decoder(rank):
-        weights += int(_decoder_weights(decoder, mesh.text) * bytes_per_decoder_weight(deployment))
+        in_int16 = deployment.target.device == "cpu" and not deployment.quantization  # perhaps
+        count = _decoder_weights(decoder, mesh.text, 64 if in_int16 else 32)
+        weights += int(count * bytes_per_decoder_weight(deployment))
         slots = limits.pages * limits.page_size
         kv_cache = (
             slots * decoder.kv_values_per_token(mesh.text) * BYTES_PER_VALUE[deployment.kv_dtype]
@@ -79,9 +81,11 @@ def _attention_widths(config: DecoderConfig, degree: int) -> tuple[int, int]:
     return queries, 2 * config.kv_heads_per_rank(degree) * config.head_dim
 
 
-def _decoder_weights(config: DecoderConfig, degree: int) -> int:
+def _decoder_weights(config: DecoderConfig, degree: int, input_step: int) -> int:
+    """An expert's inputs are padded to a multiple of `input_step`."""
     queries, keys_and_values = _attention_widths(config, degree)
-    layer = 2 * queries + keys_and_values + config.experts + 3 * _inner_width(config, degree)
+    inner = 2 * _inner_width(config, degree) + _inner_width(config, degree, input_step)
+    layer = 2 * queries + keys_and_values + config.experts + inner
     tables = (1 if config.tied else 2) * math.ceil(config.vocab_size / degree)
     return config.width * (config.layers * layer + tables)
 
@@ -91,10 +95,10 @@ def _decoder_values_per_token(config: DecoderConfig, degree: int) -> int:
     return 4 * config.width + 2 * queries + keys_and_values + _inner_width(config, degree)
 
 
-def _inner_width(config: DecoderConfig, degree: int) -> int:
-    """Of a layer's MLP, or of all its experts, which are padded to multiples of 32."""
+def _inner_width(config: DecoderConfig, degree: int, step: int = 32) -> int:
+    """Of a layer's MLP, or of all its experts, which are padded to multiples of `step`."""
     own = math.ceil(config.mlp_width / degree)
-    return config.experts * (own + -own % 32) or own
+    return config.experts * (own + -own % step) or own
 
 
 def _tower_weights(config: VisionConfig, degree: int) -> int:

@@ -38,7 +38,7 @@ Operands<> to_operands(Workshop& shop, long rows, long width, const Norm& norm, 
 
 constexpr float ROUNDER = 3 << 22;  // once this is added, the nearest integer is in the lowest bits
 
-// Of the values that meet a block of this kind.
+// What a group of activations is divided by before it is rounded.
 inline float scale_of(const Floats* values, Int8Block) {
   Floats highest = splat(1e-30f), nans = {};
   for (int i = 0; i < Int8Block::TERMS / LANES; i++)

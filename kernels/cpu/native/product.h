@@ -65,7 +65,7 @@ struct Streams {
     return blocks;
   }
 
-  // The term is given as a sum, of which the second part is known to the compiler.
+  // For the step's term `first + term`, of which only `term` is known to the compiler.
   void fetch(long step, long first, int term) const {
     constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
     // So many streams go faster by the processor's own prefetching, and int8 by a short lead on it.
@@ -116,7 +116,8 @@ void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, aut
   });
 }
 
-// Two tiles of integers still read the weights as one stream.
+// Two tiles of integers still read the weights as one stream. They are equally high, so with an odd
+// count a stale row is multiplied and dropped.
 template <class Weight, class Value>
 void multiply_two_tiles(Pool& pool, const Operands<Value>& a, long rows, const Linear& layer,
                         auto finish) {
