@@ -35,7 +35,7 @@ def to_int16(weight: Tensor) -> tuple[Tensor, Tensor]:
 
     The scales are powers of two, so only the weights far below their row's size lose any bits.
     """
-    rows = weight.to(torch.float32, copy=True)
+    rows = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     if missing := -weight.shape[1] % INT16_GROUP:
         rows = F.pad(rows, (0, missing))
     lengths = torch.linalg.vector_norm(rows.unflatten(1, (-1, INT16_GROUP)), dim=2)

@@ -158,6 +158,14 @@ def product(ops, x, matrix, rounding="finely"):
     return ops.compile(ops.linear, x, layer)(x, layer)
 
 
+@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights", "both"])
+@pytest.mark.parametrize("shape", [(64, 128), (40, 70)])
+def test_weights_may_lie_in_either_order(backends, rounding, shape):
+    ops, matrix, x = backends[0], weights(*shape)[0], torch.randn(3, shape[1])
+    turned = matrix.T.contiguous().T
+    assert torch.equal(product(ops, x, turned, rounding), product(ops, x, matrix, rounding))
+
+
 @pytest.mark.parametrize("inputs", [64, 590, 12288])
 @pytest.mark.parametrize(("tails", "gain"), [(1, 20), (3, 8)], ids=["normal", "heavy"])
 @pytest.mark.parametrize("size", [1e-9, 1, 1e9])
