@@ -17,9 +17,7 @@ ROUNDS = 100_000
 
 class Ceilings(NamedTuple):
     bytes_per_second: float
-    operations_per_second: (
-        float  # with the fastest floating-point instructions; integers are faster
-    )
+    operations_per_second: float  # with the fastest floating-point instructions
 
 
 def measure_ceilings() -> Ceilings | None:

@@ -14,8 +14,8 @@
 // side by side, and AVX2 widens four columns of each half vector as it loads them.
 constexpr int BLOCK = LANES * LANES;
 constexpr int ABREAST = LANES == 16 ? 1 : 4;
-constexpr long in_block(long term, long column, long abreast = ABREAST) {
-  return term / 2 * 2 * LANES + (column / abreast * 2 + term % 2) * abreast + column % abreast;
+constexpr long in_block(long term, long column) {
+  return term / 2 * 2 * LANES + (column / ABREAST * 2 + term % 2) * ABREAST + column % ABREAST;
 }
 
 // The blocks that hold the same terms for N vectors of columns.
