@@ -15,6 +15,7 @@ FLAGS_BY_VARIANT = {
     "avx2": [*AVX2, "-fira-loop-pressure"],  # or GCC 12 keeps one of a tile's sums in memory
     "avx512": AVX512,
     "avx512_bf16": [*AVX512, "-mavx512bf16"],
+    "amx": [*AVX512, "-mavx512bf16", "-mamx-tile", "-mamx-bf16", "-mamx-int8"],
 }
 
 libraries = [

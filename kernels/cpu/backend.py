@@ -40,8 +40,8 @@ class CpuBackend(Backend):
 
     def __init__(self, variant: str, threads: int) -> None:
         self.name = f"the {variant} kernels"
-        self._library = Library(variant, threads)
-        self._packer = Packer(self._library.lanes, self._library.multiplies_bytes)
+        self._library = library = Library(variant, threads)
+        self._packer = Packer(library.lanes, library.depth, library.multiplies_bytes)
         self._arena = Arena()
 
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:

@@ -10,7 +10,13 @@ import torch
 
 AVX2 = ("avx2", "fma3")
 AVX512 = (*AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
-FEATURES_BY_VARIANT = {"avx512_bf16": (*AVX512, "avx512_bf16"), "avx512": AVX512, "avx2": AVX2}
+FEATURES_BY_VARIANT = {
+    "amx": (*AVX512, "avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"),
+    "avx512_bf16": (*AVX512, "avx512_bf16"),
+    "avx512": AVX512,
+    "avx2": AVX2,
+}
+AMX_REQUEST = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 RECORD_WORDS = 24  # as in native/library.cpp
 
 
@@ -20,7 +26,7 @@ def runnable_variants() -> list[str]:
     return [
         variant
         for variant, features in FEATURES_BY_VARIANT.items()
-        if all(map(has.get, features)) and _path(variant)
+        if all(map(has.get, features)) and _path(variant) and (variant != "amx" or _may_use_amx())
     ]
 
 
@@ -40,6 +46,7 @@ class Library:
         native.measure_reading.restype = native.measure_arithmetic.restype = c_long
         self.timings: list[Any] | None = None  # of replays, while a profiler wants them
         self.lanes: int = native.lanes()
+        self.depth: int = native.depth()
         self.multiplies_bytes = self.lanes == 16 and has_vnni()
         self._workshop = c_void_p(native.open_workshop(c_long(threads)))
         weakref.finalize(self, native.close_workshop, self._workshop)
@@ -70,6 +77,11 @@ class Library:
 
     def multiply_in_registers(self, rounds: int) -> int:
         return int(self._native.measure_arithmetic(self._workshop, c_long(rounds)))
+
+
+def _may_use_amx() -> bool:
+    """Each process must ask. Linux before 5.16, and some sandboxes, refuse."""
+    return not ctypes.CDLL(None).syscall(*map(c_long, AMX_REQUEST))
 
 
 def _path(variant: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Lays weights out as the matrix kernel reads them: see native/tile.h."""
+"""Lays weights out as the matrix kernel reads them: see native/layout.h."""
 
 from enum import IntEnum
 from functools import cache
@@ -18,7 +18,7 @@ SPREAD = 32  # inputs that are mixed before they are rounded: see native/operand
 
 
 class Format(IntEnum):
-    """As in native/product.h."""
+    """As in native/panel.h."""
 
     BF16 = 0
     INT8 = 1
@@ -29,8 +29,9 @@ class Format(IntEnum):
 class Packer:
     """Layers lie one after another in huge pages, in the order that they are read."""
 
-    def __init__(self, lanes: int, multiplies_bytes: bool) -> None:
+    def __init__(self, lanes: int, depth: int, multiplies_bytes: bool) -> None:
         self._lanes, self._multiplies_bytes = lanes, multiplies_bytes
+        self._terms = lanes * depth  # of a column that lie together
         self._abreast = 1 if lanes == 16 else 4
         self._room = torch.empty(0)
 
@@ -67,13 +68,13 @@ class Packer:
             integers, scales = to_int8(weight)
             return Format.INT8, integers.flatten(1).view(torch.int16), scales
         if rounding == "both" and self._multiplies_bytes:
-            whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
+            whole_row = weight.shape[1] + -weight.shape[1] % (2 * self._terms)
             integers, scales = to_int8(weight, whole_row, _spread)
             return Format.TWINS, (integers.flatten(1) ^ -128).view(torch.int32), scales
         if rounding != "nothing" and self._lanes == 8:
             integers, scales = to_int16(weight.bfloat16())
             return Format.INT16, integers.view(torch.int32), scales
-        pairs = _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32)
+        pairs = _padded(weight.bfloat16(), 1, self._terms).contiguous().view(torch.int32)
         return Format.BF16, pairs, None
 
     def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
@@ -82,7 +83,7 @@ class Packer:
         # [panel, step, half, unit, column], and each `abreast` columns' first terms go first.
         units = panels.view(torch.int16) if self._abreast > 1 else panels
         shape = len(panels), 2, self._lanes // self._abreast, self._abreast
-        steps = units.reshape(*shape, -1, self._lanes // 2, 4 // units.itemsize)
+        steps = units.reshape(*shape, -1, self._terms // 2, 4 // units.itemsize)
         return steps.permute(0, 4, 1, 5, 2, 6, 3)
 
     def _panels(self, rows: Tensor, gated: bool) -> Tensor:

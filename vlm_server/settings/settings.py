@@ -139,7 +139,7 @@ class Settings(BaseSettings, Keys):
     """On a CPU, rounds the decoder's weights, and with VNNI the vision blocks' products."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     """The KV cache's type. auto is the decoder's; the other two are the same."""
-    cpu_kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "reference"] = "auto"
+    cpu_kernels: Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "reference"] = "auto"
     """The instruction set to use. auto is the best that the processor has."""
 
     tensor_parallel_size: PositiveInt = 1

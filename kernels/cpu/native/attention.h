@@ -13,6 +13,7 @@ constexpr int STRETCH = 256;
 
 // One head's keys and values for LANES tokens. Both are rows of blocks: the keys' columns are
 // tokens, and the values' terms are. A token that is not there yet must have zeros as its values.
+// The values follow the keys, so that a step past the keys' end meets numbers with its zeros.
 template <class Stored = Bf16>
 struct Group {
   Stored *keys, *values;
@@ -46,11 +47,11 @@ inline void rotate(const float* x, const float* rotation, long head_dim, float* 
 class Attention {
  public:
   explicit Attention(long head_dim)
-      : head_dim_(head_dim), queries_{query_values_, ceil_div(head_dim, LANES)} {}
+      : head_dim_(head_dim), queries_{query_values_, steps_for(head_dim)} {}
 
   // The query sees the first `keys` keys, and no fewer than the query before it.
   void add_query(const float* query, long keys, float* out) {
-    for (long i = 0; i < head_dim_; i += LANES) {
+    for (long i = 0; i < queries_.steps * LANES; i += LANES) {
       store_operands(queries_.at(count_, i / LANES), load_first(query + i, head_dim_ - i));
       store(rows_[count_].mix + i, Floats{});
     }
@@ -67,6 +68,7 @@ class Attention {
       for (long i = 0, index = first_key / LANES; i < STRETCH / LANES; i++, index++)
         groups_[i] = index <= last_group ? group_at(index) : groups_[i - 1];
       find_next(first_key, next_keys_);
+      paired_groups_ = 0;
       for (long top = 0; top < count_; top += TILE_ROWS)
         attend(top, std::min<long>(TILE_ROWS, count_ - top), first_key);
     }
@@ -89,13 +91,13 @@ class Attention {
   void attend(long top, long height, long first_key) {
     long keys = std::min<long>(STRETCH, rows_[top + height - 1].keys - first_key);
     if (keys <= 0) return;
-    long groups = ceil_div(keys, LANES), steps = queries_.steps;
+    long groups = steps_for(keys), steps = ceil_div(head_dim_, LANES);
     for (long i = 0; i < groups; i += 2) {
       const Group<>*now = groups_ + i, *next = groups_ + std::min(i + 2, (groups - 1) & ~1);
       auto blocks = [=, cold = top == 0](long step) {
         for (int half = 0; cold && half < 2; half++) {
-          prefetch(next[half].keys + step * BLOCK, BLOCK * sizeof(Bf16));
-          prefetch(now[half].values + step * BLOCK, BLOCK * sizeof(Bf16));
+          prefetch(next[half].keys + step * BLOCK, DEPTH * BLOCK * sizeof(Bf16));
+          prefetch(now[half].values + step * BLOCK, DEPTH * BLOCK * sizeof(Bf16));
         }
         return Blocks<2>{now[0].keys + step * BLOCK, now[1].keys + step * BLOCK};
       };
@@ -104,11 +106,13 @@ class Attention {
     float fades[TILE_ROWS];
     for (long row = 0; row < height; row++)
       fades[row] = weigh(rows_[top + row], row, groups, first_key);
+    if (HAS_AMX) pair_values(groups, steps);
     for (long step = 0; step < steps; step += 2) {
       long next = std::min(step + 1, steps - 1);
       auto blocks = [=, this, cold = top == 0](long i) {
-        if (cold) fetch_next_keys(step / 2 * groups + i);
-        return Blocks<2>{groups_[i].values + step * BLOCK, groups_[i].values + next * BLOCK};
+        for (long own = i; cold && own < i + DEPTH; own++) fetch_next_keys(step / 2 * groups + own);
+        const Bf16* values = HAS_AMX ? paired_ + i * steps * BLOCK : groups_[i].values;
+        return Blocks<2>{values + step * DEPTH * BLOCK, values + next * DEPTH * BLOCK};
       };
       Floats sums[TILE_ROWS][2];
       multiply_tile(height, weights_, groups, blocks, reinterpret_cast<float*>(sums), PANEL);
@@ -118,6 +122,15 @@ class Attention {
           store(mix, fma(load(mix), splat(fades[row]), sums[row][half]));
         }
     }
+  }
+
+  // The matrix unit takes two groups' values at once, and their pages may lie anywhere.
+  void pair_values(long groups, long steps) {
+    for (long& i = paired_groups_; i < groups; i++)
+      for (long step = 0; step < steps; step++)
+        for (long at = 0; at < BLOCK; at += 2 * LANES)
+          store((float*)(paired_ + in_turns(i, step, steps) * BLOCK + at),
+                load(groups_[i].values + step * BLOCK + at));
   }
 
   // Two blocks at each turn, in the order that they lie in memory.
@@ -140,7 +153,7 @@ class Attention {
     float highest = std::max(row.highest, lane_max(highests) * scale_);
     for (long i = 0; i < groups; i++) {
       Floats weights = exp2(fma(load(scores + i * LANES), scale, splat(-highest)));
-      store_operands(weights_ + (i * TILE_ROWS + index) * LANES, weights);
+      store_operands(weights_ + in_turns(i, index, TILE_ROWS) * LANES, weights);
       total += weights;
     }
     Floats fade = exp2(splat(row.highest - highest));
@@ -149,7 +162,7 @@ class Attention {
     return fade[0];
   }
 
-  long head_dim_, count_ = 0;
+  long head_dim_, count_ = 0, paired_groups_;
   float scale_ = LOG2_E / std::sqrt(float(head_dim_));
   Operands<> queries_;
   Group<> groups_[STRETCH / LANES];
@@ -158,5 +171,6 @@ class Attention {
   alignas(CACHE_LINE) Operand
       query_values_[Operands<>::size(QUERIES_PER_TASK, MAX_HEAD_DIM / LANES)];
   alignas(CACHE_LINE) Operand weights_[Operands<>::size(TILE_ROWS, STRETCH / LANES)];
+  alignas(CACHE_LINE) Bf16 paired_[HAS_AMX ? STRETCH * MAX_HEAD_DIM : 1];
   alignas(CACHE_LINE) float scores_[TILE_ROWS][STRETCH];
 };

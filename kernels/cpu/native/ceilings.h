@@ -22,6 +22,17 @@ inline long read_through(Workshop& shop, const char* memory, long bytes) {
 
 // Independent sums that never leave the registers. Gives the operations that were done.
 inline long multiply_in_registers(Workshop& shop, long rounds) {
+#ifdef __AMX_BF16__
+  shop.pool.run(CEILING_TASKS, [=](long) {
+    for (long round = 0; round < rounds / 8; round++) {
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_dpbf16ps(1, 4, 7);
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+    }
+  });
+  return CEILING_TASKS * (rounds / 8) * TILE_ROWS * PANEL * DEPTH * LANES * 2;
+#else
   constexpr int SUMS = 12, TERMS = sizeof(float) / sizeof(Operand);
   shop.pool.run(CEILING_TASKS, [=](long) {
     volatile Floats unknown = splat(0.01f);
@@ -38,4 +49,5 @@ inline long multiply_in_registers(Workshop& shop, long rounds) {
     for (Floats sum : sums) unknown = sum;
   });
   return CEILING_TASKS * rounds * SUMS * TERMS * LANES * 2;
+#endif
 }

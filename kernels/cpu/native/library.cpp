@@ -43,6 +43,7 @@ KERNEL(packed_attention, PackedAttentionOp)
 KERNEL(sample, SampleOp)
 
 EXPORT long lanes() { return LANES; }
+EXPORT long depth() { return DEPTH; }
 EXPORT Workshop* open_workshop(long threads) { return new Workshop(threads); }
 EXPORT void close_workshop(Workshop* shop) { delete shop; }
 
@@ -50,13 +51,14 @@ EXPORT long measure_reading(Workshop* shop, const char* memory, long bytes) {
   return read_through(*shop, memory, bytes);
 }
 EXPORT long measure_arithmetic(Workshop* shop, long rounds) {
+  KernelMode mode;
   return multiply_in_registers(*shop, rounds);
 }
 
 // Runs a part of each op on the first `real` of every `bucket` rows. False when memory ran out.
 EXPORT bool replay(Workshop* shop, const Record* records, long count, long real, long bucket,
                    long part, long parts) try {
-  DenormalsAsZero mode;
+  KernelMode mode;
   for (const Record* record = records; record < records + count; record++)
     record->kernel(*shop, ceil_div(record->bucket_rows * real, bucket), {part, parts},
                    record->fields);

@@ -18,7 +18,9 @@ void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const
                  auto put, auto expect) {
   auto times = [&](const auto& a) { multiply(shop.pool, a, rows, layer, put, expect); };
   long width = layer.inputs;
+#ifndef __AMX_BF16__
   if (layer.format == INT8) return times(to_groups<Int8Block>(shop, rows, width, norm, row_at));
+#endif
 #ifdef __AVX512F__
   if (layer.format == TWINS) return times(to_bytes(shop, rows, width, norm, row_at));
 #else
@@ -53,8 +55,10 @@ struct Mlp {
         if (2 * panel + 1 < vectors) keep(row, 2 * panel + 1, gelu(right, kind));
       };
     };
-    if (up.format == BF16) {
-      auto hidden = blank_operands<Operand>(shop.more_scratch, rows, vectors);
+    if (up.format == BF16 || (HAS_AMX && up.format == INT8)) {
+      auto hidden = blank_operands<Operand>(shop.more_scratch, rows, steps_for(down.inputs));
+      for (long row = 0; vectors < hidden.steps && row < rows; row++)
+        store_operands(hidden.at(row, vectors), Floats{});
       auto keep = [=](long row, long i, Floats some) { store_operands(hidden.at(row, i), some); };
       Operands<> a = to_operands(shop, rows, up.inputs, norm, row_at);
       multiply(shop.pool, a, rows, up, activated(keep), expect_nothing);

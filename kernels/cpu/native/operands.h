@@ -6,7 +6,7 @@
 #include "workshop.h"
 
 inline long even_height(long rows) {  // a low tile runs at half speed
-  return ceil_div(rows, ceil_div(rows, TILE_ROWS));
+  return HAS_AMX ? TILE_ROWS : ceil_div(rows, ceil_div(rows, TILE_ROWS));
 }
 
 // Calls put(index, values) for each vector of a row, and fetches the next row.
@@ -27,10 +27,11 @@ Operands<Value> blank_operands(Scratch& scratch, long rows, long steps) {
 
 // `row_at` says where each row lies.
 Operands<> to_operands(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
-  auto a = blank_operands<Operand>(shop.scratch, rows, ceil_div(width, LANES));
-  shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
-    each_vector(row_at(row), width, norm, [first = a.at(row)](long i, Floats some) {
-      store_operands(first + i * TILE_ROWS, some);
+  auto a = blank_operands<Operand>(shop.scratch, rows, steps_for(width));
+  shop.pool.run_rows(rows, 2 * TILE_ROWS / DEPTH, [&](long row) {
+    if (DEPTH > 1) store_operands(a.at(row, a.steps - 1), Floats{});
+    each_vector(row_at(row), width, norm, [first = a.at(row)](size_t i, Floats some) {
+      store_operands(first + Operands<>::offset(i / LANES), some);
     });
   });
   return a;
@@ -110,12 +111,12 @@ struct ByteOperands : Operands<Twins> {
 };
 
 ByteOperands to_bytes(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
-  long steps = ceil_div(width, 2 * LANES), size = Operands<Twins>::size(rows, steps);
+  long steps = steps_for(ceil_div(width, 2)), size = Operands<Twins>::size(rows, steps);
   Twins* room = shop.scratch.take<Twins>(size + rows * sizeof(ByteOperands::Row));
   ByteOperands a{{room, steps, even_height(rows)}, (ByteOperands::Row*)(room + size)};
-  shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
+  shop.pool.run_rows(rows, 2 * TILE_ROWS / DEPTH, [&](long row) {
     Floats values[2 * steps], highest = splat(1e-30f);
-    values[2 * steps - 1] = Floats{};
+    std::fill_n(values + 2 * (steps - DEPTH), 2 * DEPTH, Floats{});
     each_vector(row_at(row), width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
     for (Floats* pair = values; pair < values + 2 * steps; pair += 2) {
       spread(pair[0], pair[1]);
@@ -127,7 +128,7 @@ ByteOperands to_bytes(Workshop& shop, long rows, long width, const Norm& norm, a
     for (size_t i = 0, end = 2 * steps; i < end; i++) {
       Floats whole = fma(values[i], shrink, splat(ROUNDER));
       Bytes bytes = __builtin_convertvector(Ints(whole), Bytes);
-      std::memcpy(first + i / 2 * TILE_ROWS * LANES + i % 2 * LANES / 2, &bytes, LANES);
+      std::memcpy(first + a.offset(i / 2) + i % 2 * LANES / 2, &bytes, LANES);
       total += whole - ROUNDER;
     }
     a.rows[row] = {scale, 128 * int32_t(lane_sum(total))};

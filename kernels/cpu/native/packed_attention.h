@@ -22,8 +22,8 @@ struct PackedAttentionOp {
     long groups = ceil_div(count, LANES), size = round_up(head_dim, LANES) * LANES;
     Bf16* memory = shop.scratch.take<Bf16>(own_heads * 2 * groups * size);
     auto group_at = [&](long head, long index) {
-      Bf16* keys = memory + (2 * (head - first_head) * groups + index) * size;
-      return Group<>{keys, keys + groups * size};
+      Bf16* keys = memory + 2 * ((head - first_head) * groups + index) * size;
+      return Group<>{keys, keys + size};
     };
 
     shop.pool.run(groups, [&](long index) {

@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "vector.h"
+#include "tile.h"
 
 // A number that threads can wait on.
 class alignas(64) Signal {
@@ -48,11 +48,11 @@ class alignas(64) Signal {
   std::atomic<uint32_t> value_ = 0, sleepers_ = 0;
 };
 
-// Denormal numbers cost some processors a hundred cycles each.
-struct DenormalsAsZero {
+// What a thread sets up to run kernels. Denormal numbers cost some processors 100 cycles each.
+struct KernelMode : MatrixUnit {
   unsigned saved = _mm_getcsr();
-  DenormalsAsZero() { _mm_setcsr(saved | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
-  ~DenormalsAsZero() { _mm_setcsr(saved); }
+  KernelMode() { _mm_setcsr(saved | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  ~KernelMode() { _mm_setcsr(saved); }
 };
 
 class Pool {
@@ -101,7 +101,7 @@ class Pool {
   };
 
   void serve(int thread) {
-    DenormalsAsZero mode;
+    KernelMode mode;
     for (uint32_t seen = 0; !closing_;) {
       posted_.wait_while(seen);
       seen = posted_.value();

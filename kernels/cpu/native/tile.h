@@ -1,4 +1,4 @@
-// The matrix kernel behind linear layers and both halves of attention. See also groups.h.
+// The matrix kernel behind linear layers and both halves of attention. See also groups.h and amx.h.
 //
 // Each sum runs over its terms in order, in one lane. So a result has the same bits whichever tile,
 // batch or thread it is computed in.
@@ -7,32 +7,15 @@
 #include <array>
 #include <utility>
 
-#include "groups.h"
+#include "layout.h"
 
-// The right side of a product is made of blocks of LANES terms for LANES columns. The terms come in
-// pairs: [LANES / 2][column / ABREAST][2][ABREAST]. The BF16 instruction takes a column's two terms
-// side by side, and AVX2 widens four columns of each half vector as it loads them.
-constexpr int BLOCK = LANES * LANES;
-constexpr int ABREAST = LANES == 16 ? 1 : 4;
-constexpr long in_block(long term, long column) {
-  return term / 2 * 2 * LANES + (column / ABREAST * 2 + term % 2) * ABREAST + column % ABREAST;
-}
+#ifdef __AMX_BF16__
+#include "amx.h"
+#else
 
-// The blocks that hold the same terms for N vectors of columns.
-template <size_t N, class Block = const Bf16*>
-using Blocks = std::array<Block, N>;
-
-// Two terms of a byte each. On both sides of a product they take a Bf16's place.
-struct Twins {
-  int8_t first, second;
-};
+struct MatrixUnit {};
 
 #ifdef __AVX512F__
-
-inline Floats load_term(const Bf16* block, int term) {
-  Ints pairs = load<Ints>(block + term / 2 * 2 * LANES);
-  return Floats(term % 2 ? pairs & ~0xffff : pairs << 16);
-}
 
 // The sums are integers here, and the weights unsigned.
 template <int ROWS, size_t N>
@@ -47,24 +30,9 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Twins* a, Blocks<N, con
   }
 }
 
-#else
-
-inline Floats load_term(const Bf16* block, int term) {
-  __m256i zeros = {}, pairs = load<__m256i>(block + term / 2 * 2 * LANES);
-  return Floats(term % 2 ? _mm256_unpackhi_epi16(zeros, pairs)
-                         : _mm256_unpacklo_epi16(zeros, pairs));
-}
-
 #endif
 
 #ifdef __AVX512BF16__
-
-using Operand = Bf16;
-
-inline void store_operands(Operand* to, Floats x) {
-  __m256bh narrowed = _mm512_cvtneps_pbh(x);
-  std::memcpy(to, &narrowed, sizeof narrowed);
-}
 
 template <int ROWS, size_t N>
 inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b, int first) {
@@ -80,10 +48,6 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b
 }
 
 #else
-
-using Operand = float;
-
-inline void store_operands(Operand* to, Floats x) { store(to, x); }
 
 template <int ROWS, size_t N>
 inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b, int first) {
@@ -103,23 +67,6 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b
 }
 
 #endif
-
-// The left side of a product: [tile][step][TILE_ROWS][a step's terms].
-template <class Value = Operand>
-struct Operands {
-  static constexpr long PER_STEP = IS_TERM_GROUP<Value> ? 1 : LANES;
-  Value* values;
-  long steps;
-  long height = TILE_ROWS;  // the rows of a tile that are used
-
-  static constexpr long size(long rows, long steps) {
-    return round_up(rows, TILE_ROWS) * steps * PER_STEP;
-  }
-  Floats restore(long, Floats sums) const { return sums; }
-  Value* at(long row, long step = 0) const {
-    return values + ((row / height * steps + step) * TILE_ROWS + row % height) * PER_STEP;
-  }
-};
 
 template <int ROWS, size_t N, class Value, class Source>
 void multiply_rows(const Value* a, long steps, const Source& source, float* out, long stride) {
@@ -163,3 +110,5 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
   else
     by_rows[rows - 1](a, steps, source, out, stride);
 }
+
+#endif

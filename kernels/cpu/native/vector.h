@@ -21,8 +21,15 @@ using Halves = int16_t __attribute__((vector_size(4 * LANES)));
 using Bytes = int8_t __attribute__((vector_size(LANES)));
 using Bf16 = uint16_t;
 
-constexpr int TILE_ROWS = LANES == 16 ? 12 : 6;  // as many as the registers hold
-constexpr int PANEL = 2 * LANES;                 // a tile's columns
+#ifdef __AMX_BF16__
+constexpr bool HAS_AMX = true;
+#else
+constexpr bool HAS_AMX = false;
+#endif
+
+constexpr int TILE_ROWS = HAS_AMX ? 32 : LANES == 16 ? 12 : 6;  // as many as the registers hold
+constexpr int PANEL = 2 * LANES;                                // a tile's columns
+constexpr int DEPTH = HAS_AMX ? 2 : 1;  // the steps of LANES terms that a tile takes at once
 constexpr long CACHE_LINE = 64;
 constexpr float LOG2_E = 1.44269504f;
 
@@ -68,6 +75,9 @@ inline void add_pair_products(Ints& sums, Halves a, Ints b) {
 #endif
 }
 inline Halves to_halves(const void* x) { return Halves(_mm512_cvtepi8_epi16(load<__m256i>(x))); }
+inline Floats to_floats(const int8_t* x) {
+  return __builtin_convertvector(Ints(_mm512_cvtepi8_epi32(load<__m128i>(x))), Floats);
+}
 inline float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
 inline float lane_max(Floats x) { return _mm512_reduce_max_ps(x); }
 inline Floats above_floor(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR); }
@@ -133,4 +143,9 @@ inline Floats exp2(Floats x) {
 inline void prefetch(const void* first, long bytes) {
   for (long byte = 0; byte < bytes; byte += CACHE_LINE)
     asm volatile("prefetcht0 %a0" ::"p"(static_cast<const char*>(first) + byte));
+}
+
+inline void prefetch_to_l2(const void* first, long bytes) {
+  for (long byte = 0; byte < bytes; byte += CACHE_LINE)
+    asm volatile("prefetcht1 %a0" ::"p"(static_cast<const char*>(first) + byte));
 }

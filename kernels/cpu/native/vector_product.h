@@ -1,0 +1,128 @@
+// Which tiles meet which panels, and on which thread, where vector registers hold the sums.
+#pragma once
+
+#include "panel.h"
+#include "tile.h"
+#include "workshop.h"
+
+constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
+constexpr long STREAM_AHEAD_BYTES = 4 << 10;
+
+// For a lone tile, which reads each weight once. Its fetches are spread over the terms.
+template <class Weight, int COUNT>
+struct Streams {
+  Panel<Weight> panels[COUNT];
+
+  auto operator()(long step) const {
+    Blocks<2 * COUNT, decltype(panels[0].block(0, 0))> blocks;
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * COUNT; i++) blocks[i] = panels[i / 2].block(step, i % 2);
+    for (auto& panel : panels) panel.fetch_scales(step);
+    return blocks;
+  }
+
+  // For the step's term `first + term`, of which only `term` is known to the compiler.
+  void fetch(long step, long first, int term) const {
+    constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
+    // So many streams go faster by the processor's own prefetching, and int8 by a short lead on it.
+    constexpr long AHEAD = COUNT <= 2 ? STREAM_AHEAD_BYTES : Panel<Weight>::IS_INT8 ? 384 : 0;
+    if (!AHEAD || term * TERM_BYTES % CACHE_LINE) return;
+    for (auto& panel : panels) {
+      const Weight* now = panel.weights + (step * panel.STEP + first + term) * PANEL;
+      prefetch((const char*)now + AHEAD, 2 * TERM_BYTES);
+    }
+  }
+};
+
+// For one of several tiles that read the same weights, and fetch the next ones between them.
+template <class Weight>
+struct SharedPanel {
+  Panel<Weight> panel;
+  const char* ahead;
+  long fetch_bytes;  // in each step
+
+  auto operator()(long step) const {
+    if (!Panel<Weight>::IN_GROUPS) prefetch(ahead + step * fetch_bytes, fetch_bytes);
+    panel.fetch_scales(step);
+    return std::array{panel.block(step, 0), panel.block(step, 1)};
+  }
+
+  // A step of integers is long, and a burst of fetches would stall it.
+  void fetch(long step, long first, int term) const {
+    constexpr long STEP = Panel<Weight>::STEP;
+    if (Panel<Weight>::IN_GROUPS && term % 4 == 0)
+      prefetch(ahead + size_t((step * STEP + first + term) * fetch_bytes) / STEP, 1);
+  }
+};
+
+// The panels are dealt into COUNT runs, and a task takes one from each.
+template <class Weight, int COUNT>
+void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish) {
+  long panels = layer.panels(), tasks = ceil_div(panels, COUNT);
+  pool.run(tasks, [&](long task) {
+    auto blocks = [&]<int... RUN>(std::integer_sequence<int, RUN...>) {
+      return Streams<Weight, COUNT>{{{layer, std::min(task + RUN * tasks, panels - 1)}...}};
+    }
+    (std::make_integer_sequence<int, COUNT>());
+    Floats sums[most_rows(COUNT)][COUNT][2];
+    multiply_tile(rows, a.values, a.steps, blocks, reinterpret_cast<float*>(sums), COUNT * PANEL);
+    for (long row = 0; row < rows; row++)
+      for (long run = 0; run < COUNT && task + run * tasks < panels; run++)
+        finish(row, task + run * tasks, sums[row][run]);
+  });
+}
+
+// Two tiles of integers still read the weights as one stream. They are equally high, so with an odd
+// count a stale row is multiplied and dropped.
+template <class Weight, class Value>
+void multiply_two_tiles(Pool& pool, const Operands<Value>& a, long rows, const Linear& layer,
+                        auto finish) {
+  using Source = Streams<Weight, 1>;
+  static constexpr auto by_height = []<int... MORE>(std::integer_sequence<int, MORE...>) {
+    return std::array{multiply_groups<TILE_ROWS - MORE, 2, Value, Source, 2>...};
+  }
+  (std::make_integer_sequence<int, TILE_ROWS / 2>());
+  pool.run(layer.panels(), [&](long panel) {
+    Floats sums[2 * TILE_ROWS][2];
+    by_height[TILE_ROWS - a.height](a.values, a.steps, Source{{{layer, panel}}},
+                                    reinterpret_cast<float*>(sums));
+    for (long row = 0; row < rows; row++) finish(row, panel, sums[row]);
+  });
+}
+
+// A band of operands stays in the cache while the panels go by.
+template <class Weight>
+void multiply_many(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish,
+                   auto expect) {
+  long panels = layer.panels(), tiles = ceil_div(rows, a.height);
+  long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values);
+  long bands = std::min(tiles, ceil_div(operand_bytes, OPERAND_BYTES_IN_L2));
+  pool.run(bands * panels, [&](long task) {
+    long band = task / panels, panel = task % panels;
+    long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
+    SharedPanel<Weight> blocks{{layer, panel},
+                               (const char*)Panel<Weight>(layer, panel + 1).weights,
+                               round_up(ceil_div(Panel<Weight>::STEP_BYTES, count), CACHE_LINE)};
+    for (long tile = first; tile < first + count; tile++) {
+      long top = tile * a.height, height = std::min(a.height, rows - top);
+      Floats sums[TILE_ROWS][2];
+      for (long row = 0; row < height; row++) expect(top + row, panel);
+      multiply_tile(height, a.at(top), a.steps, blocks, reinterpret_cast<float*>(sums), PANEL);
+      for (long row = 0; row < height; row++) finish(top + row, panel, sums[row]);
+      blocks.ahead += a.steps * blocks.fetch_bytes;
+    }
+  });
+}
+
+template <class Weight>
+void multiply_panels(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish,
+                     auto expect) {
+  // Very few rows wait on their own sums as well as on memory, so they take more panels at once.
+  if constexpr (LANES == 8)
+    if (rows == 1) return multiply_few<Weight, 4>(pool, a, rows, layer, finish);
+  if (rows <= most_rows(2)) return multiply_few<Weight, 2>(pool, a, rows, layer, finish);
+  if (rows <= most_rows(1)) return multiply_few<Weight, 1>(pool, a, rows, layer, finish);
+  if constexpr (LANES == 8 && Panel<Weight>::IN_GROUPS)
+    if (rows <= 2 * TILE_ROWS) return multiply_two_tiles<Weight>(pool, a, rows, layer, finish);
+  multiply_many<Weight>(pool, a, rows, layer, finish, expect);
+}
