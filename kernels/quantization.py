@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GROUP = 32  # inputs that share a scale, as in cpu/native/groups.h
-INT16_GROUP = 64  # inputs that are summed in one integer, likewise
+GROUP = 64  # inputs that are summed in one integer, as in cpu/native/groups.h
+SPREAD = 32  # inputs that are mixed before both sides are rounded: see cpu/native/operands.h
 INT16_LENGTH = 65400  # of a group, at most: see cpu/native/operands.h
 INT16_LARGEST = 32700  # with room for the error of a logarithm
 LEAST_SCALE = 1e-20  # the squares of smaller weights underflow, and their length would be missed
@@ -36,9 +36,9 @@ def to_int16(weight: Tensor) -> tuple[Tensor, Tensor]:
     The scales are powers of two, so only the weights far below their row's size lose any bits.
     """
     rows = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    if missing := -weight.shape[1] % INT16_GROUP:
+    if missing := -weight.shape[1] % GROUP:
         rows = F.pad(rows, (0, missing))
-    lengths = torch.linalg.vector_norm(rows.unflatten(1, (-1, INT16_GROUP)), dim=2)
+    lengths = torch.linalg.vector_norm(rows.unflatten(1, (-1, GROUP)), dim=2)
     largest = torch.maximum(rows.amax(1), -rows.amin(1))
     least = torch.maximum(lengths.amax(1) / INT16_LENGTH, largest / INT16_LARGEST)
     scales = least.clamp(min=LEAST_SCALE).log2().ceil().exp2()[:, None]

@@ -21,7 +21,7 @@ from vlm_server.kernels.backend import (
 )
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import Library
-from vlm_server.kernels.cpu.packing import Format, Packer
+from vlm_server.kernels.cpu.packing import AmxPacker, Format, Packer
 from vlm_server.kernels.cpu.recording import blank, record
 from vlm_server.kernels.cpu.replay import NativeGraph, Timed
 from vlm_server.kernels.graph import Graph
@@ -41,7 +41,8 @@ class CpuBackend(Backend):
     def __init__(self, variant: str, threads: int) -> None:
         self.name = f"the {variant} kernels"
         self._library = library = Library(variant, threads)
-        self._packer = Packer(library.lanes, library.depth, library.multiplies_bytes)
+        packer = AmxPacker if variant == "amx" else Packer
+        self._packer = packer(library.lanes, library.multiplies_bytes)
         self._arena = Arena()
 
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
@@ -180,7 +181,8 @@ def _work(layer: Linear) -> int:
 
 
 def _layer(layer: Linear) -> tuple[Any, ...]:
-    return layer.weight, layer.bias, layer.inputs, layer.outputs, layer.scales, layer.layout
+    sizes, plane_bytes = (layer.inputs, layer.outputs), layer.weight.shape[-1]
+    return layer.weight, layer.bias, *sizes, layer.scales, layer.layout, plane_bytes
 
 
 def _cache(cache: Tensor) -> tuple[Any, ...]:

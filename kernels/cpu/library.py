@@ -17,7 +17,7 @@ FEATURES_BY_VARIANT = {
     "avx2": AVX2,
 }
 AMX_REQUEST = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
-RECORD_WORDS = 24  # as in native/library.cpp
+RECORD_WORDS = 26  # as in native/library.cpp
 
 
 def runnable_variants() -> list[str]:
@@ -46,7 +46,6 @@ class Library:
         native.measure_reading.restype = native.measure_arithmetic.restype = c_long
         self.timings: list[Any] | None = None  # of replays, while a profiler wants them
         self.lanes: int = native.lanes()
-        self.depth: int = native.depth()
         self.multiplies_bytes = self.lanes == 16 and has_vnni()
         self._workshop = c_void_p(native.open_workshop(c_long(threads)))
         weakref.finalize(self, native.close_workshop, self._workshop)

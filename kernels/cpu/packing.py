@@ -9,16 +9,17 @@ from torch import Tensor
 
 from vlm_server.kernels.backend import Linear, Rounding
 from vlm_server.kernels.memory import lazy_zeros
-from vlm_server.kernels.quantization import to_int8, to_int16
+from vlm_server.kernels.quantization import SPREAD, to_int8, to_int16
 
 SLAB_BYTES = 256 << 20
 CACHE_LINE = 64
 PANELS_AT_ONCE = 32
-SPREAD = 32  # inputs that are mixed before they are rounded: see native/operands.h
+PLANES = 16
+PLANE_STAGGER = 4096 + 256  # so that the planes fall into different sets of both caches
 
 
 class Format(IntEnum):
-    """As in native/panel.h."""
+    """As in native/layer.h."""
 
     BF16 = 0
     INT8 = 1
@@ -29,9 +30,8 @@ class Format(IntEnum):
 class Packer:
     """Layers lie one after another in huge pages, in the order that they are read."""
 
-    def __init__(self, lanes: int, depth: int, multiplies_bytes: bool) -> None:
+    def __init__(self, lanes: int, multiplies_bytes: bool) -> None:
         self._lanes, self._multiplies_bytes = lanes, multiplies_bytes
-        self._terms = lanes * depth  # of a column that lie together
         self._abreast = 1 if lanes == 16 else 4
         self._room = torch.empty(0)
 
@@ -56,8 +56,8 @@ class Packer:
             layout, units, scales = self._units(some.flatten(0, 2), rounding)
             blocks = self._blocks(units.view(*some.shape[:3], -1), layout)
             if not first:
-                kept = self._blank(blocks[:1].expand(len(panels), *blocks.shape[1:]))
-            kept[first : first + len(some)] = blocks
+                kept, by_panel = self._layer_like(blocks[:1].expand(len(panels), *blocks.shape[1:]))
+            by_panel[first : first + len(some)] = blocks
             if scales is not None:
                 all_scales.append(scales.view(*some.shape[:3], -1))
         return layout, kept, torch.cat(all_scales) if all_scales else None
@@ -68,13 +68,13 @@ class Packer:
             integers, scales = to_int8(weight)
             return Format.INT8, integers.flatten(1).view(torch.int16), scales
         if rounding == "both" and self._multiplies_bytes:
-            whole_row = weight.shape[1] + -weight.shape[1] % (2 * self._terms)
+            whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
             integers, scales = to_int8(weight, whole_row, _spread)
             return Format.TWINS, (integers.flatten(1) ^ -128).view(torch.int32), scales
         if rounding != "nothing" and self._lanes == 8:
             integers, scales = to_int16(weight.bfloat16())
             return Format.INT16, integers.view(torch.int32), scales
-        pairs = _padded(weight.bfloat16(), 1, self._terms).contiguous().view(torch.int32)
+        pairs = _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32)
         return Format.BF16, pairs, None
 
     def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
@@ -83,7 +83,7 @@ class Packer:
         # [panel, step, half, unit, column], and each `abreast` columns' first terms go first.
         units = panels.view(torch.int16) if self._abreast > 1 else panels
         shape = len(panels), 2, self._lanes // self._abreast, self._abreast
-        steps = units.reshape(*shape, -1, self._terms // 2, 4 // units.itemsize)
+        steps = units.reshape(*shape, -1, self._lanes // 2, 4 // units.itemsize)
         return steps.permute(0, 4, 1, 5, 2, 6, 3)
 
     def _panels(self, rows: Tensor, gated: bool) -> Tensor:
@@ -93,12 +93,37 @@ class Packer:
             return torch.unflatten(halves, 1, (-1, self._lanes)).transpose(0, 1)
         return torch.unflatten(_padded(rows, 0, 2 * self._lanes), 0, (-1, 2, self._lanes))
 
+    def _layer_like(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's memory, and a view of it in the shape of `blocks`."""
+        return (kept := self._blank(blocks)), kept
+
     def _blank(self, like: Tensor) -> Tensor:
         size = like.nbytes
         if size > len(self._room):
             self._room = lazy_zeros(max(size, SLAB_BYTES), dtype=torch.uint8, huge_pages=True)
         taken, self._room = self._room[:size], self._room[size + -size % CACHE_LINE :]
         return taken.view(like.dtype).view(like.shape)
+
+
+class AmxPacker(Packer):
+    """See native/amx_product.h."""
+
+    def _units(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor, Tensor | None]:
+        layout, units, scales = super()._units(weight, rounding)
+        if layout == Format.TWINS:  # signed again
+            units = units.view(torch.int8) ^ -128
+        return layout, _padded(units.view(torch.int32), 1, PLANES), scales
+
+    def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
+        """[panel, plane, turn, half, column]"""
+        return torch.unflatten(panels, 3, (-1, PLANES)).permute(0, 4, 3, 1, 2)
+
+    def _layer_like(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        used = blocks[:, 0].nbytes
+        size = used + (PLANE_STAGGER - used) % 8192
+        planes = self._blank(torch.empty(PLANES, size, dtype=torch.uint8, device="meta"))
+        by_plane = planes[:, :used].view(blocks.dtype).view(blocks.transpose(0, 1).shape)
+        return planes, by_plane.transpose(0, 1)
 
 
 def _spread(rows: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from rig import Rig, finished
 from vlm_server.kernels.backend import Mlp, Norm, Rotary
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import Format
-from vlm_server.kernels.quantization import GROUP, INT16_GROUP, to_int16
+from vlm_server.kernels.quantization import GROUP, to_int16
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 FP8 = torch.float8_e4m3fn
@@ -36,9 +36,9 @@ class Reference(ReferenceBackend):
 
     def _product(self, x, layer):
         if layer.scales is not None:
-            x = rounded(x, GROUP, lambda some: some.abs().amax(1, True) / 32767)
+            x = rounded(x, GROUP, lambda some: some.abs().amax(1, True) / 32512)
         elif layer.layout == Format.INT16:
-            x = rounded(x, INT16_GROUP, lambda some: some.norm(dim=1, keepdim=True) / 32700)
+            x = rounded(x, GROUP, lambda some: some.norm(dim=1, keepdim=True) / 32700)
         return super()._product(x, layer)
 
 
@@ -57,12 +57,6 @@ def backends(variant):
 def product_error(variant):
     """The BF16 instruction rounds a product's activations, and the reference does not."""
     return ROUNDED if variant in ("avx512_bf16", "amx") else EXACT
-
-
-@pytest.fixture
-def int8_error(variant):
-    """AMX takes int8 weights as bfloat16. The others' integer sums are exact."""
-    return ROUNDED if variant == "amx" else EXACT
 
 
 def weights(outputs, inputs, bias=True):
@@ -92,7 +86,7 @@ def check(backends, make_function, *inputs, error=EXACT):
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (96, 64), (150, 590), (1100, 40)])
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
-def test_linear(backends, product_error, int8_error, rows, outputs, inputs, bias, rounding):
+def test_linear(backends, product_error, rows, outputs, inputs, bias, rounding):
     given = weights(outputs, inputs, bias)
 
     def make(ops):
@@ -100,7 +94,7 @@ def test_linear(backends, product_error, int8_error, rows, outputs, inputs, bias
         return lambda x, residual: ops.linear(x, layer, residual=residual)
 
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
-    check(backends, make, x, residual, error=int8_error if rounding == "weights" else product_error)
+    check(backends, make, x, residual, error=EXACT if rounding == "weights" else product_error)
 
 
 @pytest.mark.parametrize(("width", "pieces"), [(75, 1), (48, 4)])
@@ -119,7 +113,7 @@ def test_norm_before_linear(backends, product_error, width, pieces, bias):
 @pytest.mark.parametrize("hidden", [7, 48, 172])
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
 @pytest.mark.parametrize("rounding", ["nothing", "finely", "weights", "both"])
-def test_mlp(backends, product_error, int8_error, rows, hidden, activation, rounding):
+def test_mlp(backends, product_error, rows, hidden, activation, rounding):
     gated = activation == "gated_silu"
     up, down, before = weights((1 + gated) * hidden, 52), weights(52, hidden), norm(52, not gated)
 
@@ -127,7 +121,7 @@ def test_mlp(backends, product_error, int8_error, rows, hidden, activation, roun
         layers = ops.pack_linear(*up, gated, rounding), ops.pack_linear(*down, False, rounding)
         return lambda x: ops.mlp(x, Mlp(before, *layers, activation), x)
 
-    errors = {"finely": max(TIES, product_error), "weights": max(TIES, int8_error), "both": BYTES}
+    errors = {"finely": max(TIES, product_error), "weights": TIES, "both": BYTES}
     check(backends, make, torch.randn(rows, 52), error=errors.get(rounding, product_error))
 
 
@@ -148,15 +142,15 @@ def test_a_product_of_bytes_withstands_an_outlier(backends, rows, inputs):
 
 
 @pytest.mark.parametrize("rows", [1, 13])
-def test_int8_weights_withstand_an_outlier_in_another_group(backends, int8_error, rows):
+def test_int8_weights_withstand_an_outlier_in_another_group(backends, rows):
     given, x = weights(150, 590), torch.randn(rows, 590)
-    x[:, 64:96], given[0][:, 64:96] = 1e6, 0
+    x[:, 64:128], given[0][:, 64:128] = 1e6, 0
 
     def make(ops):
         layer = ops.pack_linear(*given, rounding="weights")
         return lambda x: ops.linear(x, layer)
 
-    check(backends, make, x, error=int8_error)
+    check(backends, make, x)
 
 
 def product(ops, x, matrix, rounding="finely"):
@@ -224,13 +218,12 @@ def test_16_bit_sums_do_not_overflow_where_both_sides_point_one_way(filled, sign
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("rounding", ["finely", "weights"])
-def test_a_product_hides_no_nan_and_keeps_it_in_its_row(backends, variant, value, rounding):
+def test_a_product_hides_no_nan_and_keeps_it_in_its_row(backends, value, rounding):
     x = torch.zeros(3, 70)
     x[1, 41] = value
     out = product(backends[0], x, weights(40, 70)[0], rounding)
     assert not out[1].isfinite().any()
-    in_floats = rounding == "finely" or variant == "amx"  # which keep an infinity
-    assert out[1].isnan().all() or (in_floats and value == torch.inf)
+    assert out[1].isnan().all() or rounding == "finely"  # floats keep an infinity
     assert not out[::2].any()
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vlm_server.planning.deployment import Deployment
 
 ACTIVATION_BYTES = 4
-INT8_BYTES = 1 + 2 / 32  # 32 weights share a bfloat16 scale
+INT8_BYTES = 1 + 2 / 64  # 64 weights share a bfloat16 scale
 NEURON_CORE_BYTES = 12 * 10**9  # a Trainium2 chip's, for each physical core
 RUNTIME_BYTES = 2 << 30  # a device's context, its collectives' buffers and the graphs' own
 # Trainium's compiled graphs bring scratch memory that we cannot count beforehand.

@@ -1,99 +1,140 @@
 // Which tiles meet which panels, and on which thread, where the matrix unit holds the sums.
 #pragma once
 
-#include "panel.h"
-#include "tile.h"
+#include "amx.h"
+#include "layer.h"
 #include "workshop.h"
 
 #ifndef BAND
 #define BAND 1024
 #endif
 #ifndef AHEAD
-#define AHEAD 4
+#define AHEAD 256
 #endif
 constexpr long OPERAND_BYTES_IN_L2 = BAND << 10;
-constexpr long STREAM_AHEAD_BYTES = AHEAD << 10;
+constexpr long STREAM_AHEAD_BYTES = AHEAD;  // in each plane
 
-// Int8 weights as bfloat16. The unit waits for recent stores, so they are widened a little early.
-struct Widener {
-  static constexpr long SLOT = DEPTH * 2 * BLOCK, LEAD = 2, FEW_SLOTS = 4, MOST_SLOTS = 256;
-  Panel<int8_t> panel;
-  long groups;
-  Bf16* room;
-  size_t slots;  // a power of two
-  long done = 0;
+// A block's rows lie in 16 planes of [panel][turn][half][CACHE_LINE]. Memory delivers so many
+// streams a fifth faster than one.
+template <class Weight>
+struct Panel {
+  static constexpr long PLANES = 16, TURN_BYTES = 2 * CACHE_LINE;
+  static constexpr bool IS_BF16 = std::is_same_v<Weight, Bf16>;
+  static constexpr long UNIT = IS_BF16 ? 2 : 4;  // a column's terms in one row of a block
+  long turns, plane_bytes;
+  const char* weights;
+  const Bf16* scales = nullptr;
 
-  Blocks<2> operator()(long step) {
-    long group = step / DEPTH;
-    if (!group && slots < size_t(groups)) done = 0;
-    for (; done < std::min(group + 1 + LEAD, groups); done++) widen_group(done);
-    return {slot(group), slot(group) + SLOT / 2};
+  Panel(const Linear& layer, long index)
+      : turns(ceil_div(layer.inputs, PLANES * UNIT)),
+        plane_bytes(layer.plane_bytes),
+        weights(static_cast<const char*>(layer.weight) + index * turns * TURN_BYTES) {
+    if (std::is_same_v<Weight, int8_t>) scales = layer.scales + index * turns * PANEL;
   }
 
-  Bf16* slot(long group) const { return room + (group & (slots - 1)) * SLOT; }
+  auto operator()(size_t step) const {
+    const char* left = weights + step / DEPTH * TURN_BYTES;
+    return std::array{left, left + CACHE_LINE};
+  }
 
-  void widen_group(long group) const {
-    constexpr Ints TWICE = {0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7};
-    panel.fetch_scales(group);
-    for (int half = 0; half < 2; half++) {
-      auto [values, scales] = panel.block(group, half);
-      Floats low = __builtin_shuffle(scales, TWICE), high = __builtin_shuffle(scales, TWICE + 8);
-      Bf16* to = slot(group) + half * SLOT / 2;
-#pragma GCC unroll 16
-      for (int term = 0; term < Int8Block::TERMS; term += 2) {
-        const int8_t* pair = values + term * PANEL;
-        store_operands(to + term * LANES, to_floats(pair) * low, to_floats(pair + LANES) * high);
-      }
-    }
+  float value(size_t term, size_t output) const {
+    size_t turn = term / UNIT / PLANES, plane = term / UNIT % PLANES;
+    const char* row = weights + plane * plane_bytes + turn * TURN_BYTES;
+    Weight stored = reinterpret_cast<const Weight*>(row)[output * UNIT + term % UNIT];
+    if constexpr (IS_BF16) return widen(stored);
+    return stored * load_term(scales + turn * PANEL, output / LANES)[output % LANES];
   }
 };
 
-// A band of operands stays in the cache while the panels go by. The vector units are free while a
-// tile is multiplied, so between its steps they finish the rows of the tile before.
+// A lone tile fetches just ahead of itself. Several that share a panel fetch the next between them.
+struct Fetcher {
+  const char* ahead;
+  long plane_bytes, tiles, credit = 0;
+
+  Fetcher(const auto& panel, long tiles)
+      : ahead(panel.weights + (tiles > 1 ? panel.turns * panel.TURN_BYTES : STREAM_AHEAD_BYTES)),
+        plane_bytes(panel.plane_bytes),
+        tiles(tiles) {}
+
+  void turn() {
+    for (credit += 2; credit >= tiles; credit -= tiles, ahead += CACHE_LINE)
+      for (long plane = 0; plane < 16; plane++)
+        (tiles > 1 ? prefetch_to_l2 : prefetch)(ahead + plane * plane_bytes, 1);
+  }
+};
+
+// Each tile's rows are finished while the next tile is multiplied.
+template <class Weight>
+void multiply_band(const auto& a, long first, long end, Panel<Weight> panel, auto finish,
+                   auto expect) {
+  Fetcher fetcher(panel, ceil_div(end - first, TILE_ROWS));
+  Floats sums[2 * TILE_ROWS][2];
+  long rows_per_turn = ceil_div(TILE_ROWS, panel.turns), done = first, expected = first;
+  auto finish_up_to = [&](long row) {
+    for (; done < row; done++) finish(done, sums[done % std::size(sums)]);
+  };
+  for (long top = first; top < end; top += TILE_ROWS) {
+    auto meanwhile = [&] {
+      fetcher.turn();
+      finish_up_to(std::min(top, done + rows_per_turn));
+      long last = std::min({end, top + TILE_ROWS, expected + rows_per_turn});
+      while (expected < last) expect(expected++);
+    };
+    multiply_tile(end - top, a.at(top), a.steps, {panel.plane_bytes, false}, panel, meanwhile,
+                  sums[top % std::size(sums)]);
+  }
+  finish_up_to(end);
+}
+
+// The same sums as groups.h. Each group's are scaled while the next is multiplied.
+void multiply_band(const auto& a, long first, long end, Panel<int8_t> panel, auto finish,
+                   auto expect) {
+  constexpr long HEIGHT = TILE_ROWS / 2;
+  Fetcher fetcher(panel, ceil_div(end - first, HEIGHT));
+  for (long top = first; top < end; top += HEIGHT) {
+    long rows = std::min(HEIGHT, end - top), groups = panel.turns;
+    Ints whole[2][HEIGHT][2][2];  // [group % 2][row][high, low][half]
+    Floats sums[HEIGHT][2];
+    for (long row = 0; row < rows; row++) sums[row][0] = sums[row][1] = Floats{}, expect(top + row);
+    auto add = [&](long group) {
+      const Bf16* both = panel.scales + group * PANEL;
+      Floats scales[] = {load_term(both, 0), load_term(both, 1)};
+      prefetch(both + 16 * PANEL, 1);
+      for (long row = 0; row < rows; row++)
+        for (int half = 0; half < 2; half++) {
+          auto& [high, low] = whole[group % 2][row];
+          Floats sum = __builtin_convertvector(high[half] * 256 + low[half], Floats);
+          Floats own = splat(a.scales[(top + row) * groups + group]);
+          sums[row][half] = fma(sum * scales[half], own, sums[row][half]);
+        }
+    };
+    for (long group = 0; group < groups; group++) {
+      auto meanwhile = [&] {
+        fetcher.turn();
+        if (group) add(group - 1);
+      };
+      multiply_tile(
+          2 * rows, a.at(2 * top, DEPTH * group), DEPTH, {panel.plane_bytes, false},
+          [&](long) { return panel(DEPTH * group); }, meanwhile, whole[group % 2]);
+    }
+    add(groups - 1);
+    for (long row = 0; row < rows; row++) finish(top + row, sums[row]);
+  }
+}
+
+// A band of operands stays in the cache while the panels go by.
 template <class Weight>
 void multiply_panels(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish,
                      auto expect) {
-  constexpr long TURN_BYTES = DEPTH * LANES * Panel<Weight>::TERM_BYTES;
-  long panels = layer.panels(), tiles = ceil_div(rows, TILE_ROWS), turns = a.steps / DEPTH;
-  long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values);
+  long panels = layer.panels(), tiles = ceil_div(rows, TILE_ROWS);
+  long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values) * TILE_ROWS / a.height;
   long bands = std::min(tiles, ceil_div(operand_bytes, OPERAND_BYTES_IN_L2));
-  long rows_per_turn = ceil_div(TILE_ROWS, turns);
-
-  auto run = [&](long band, long panel, auto&& blocks_at) {
-    long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
-    long finished = first * TILE_ROWS, expected = finished;
-    long end = std::min(rows, finished + count * TILE_ROWS);
-    long lead = count > 1 ? turns * TURN_BYTES : STREAM_AHEAD_BYTES;
-    long fetch_bytes = round_up(ceil_div(TURN_BYTES, count), CACHE_LINE);
-    auto ahead = reinterpret_cast<const char*>(Panel<Weight>(layer, panel).weights) + lead;
-    Floats sums[2 * TILE_ROWS][2];
-    auto finish_up_to = [&](long row) {
-      for (; finished < row; finished++) finish(finished, panel, sums[finished % size_t(2 * TILE_ROWS)]);
-    };
-    for (long top = finished; top < end; top += TILE_ROWS) {
-      auto meanwhile = [&](long step) {
-        prefetch_to_l2(std::exchange(ahead, ahead + fetch_bytes), fetch_bytes);
-        finish_up_to(std::min(top, finished + rows_per_turn));
-        for (long last = std::min({end, top + TILE_ROWS, expected + rows_per_turn}); expected < last;)
-          expect(expected++, panel);
-        return blocks_at(step);
-      };
-      auto own = reinterpret_cast<float*>(sums[top % (2 * TILE_ROWS)]);
-      multiply_tile(end - top, a.at(top), a.steps, meanwhile, own, PANEL);
-    }
-    finish_up_to(end);
-  };
-
   pool.run(bands * panels, [&](long task) {
-    long band = task / panels, index = task % panels;
-    Panel<Weight> panel(layer, index);
-    if constexpr (Panel<Weight>::IS_INT8) {
-      bool kept = tiles > 1 && turns <= Widener::MOST_SLOTS;
-      size_t slots = kept ? std::bit_ceil(size_t(turns)) : Widener::FEW_SLOTS;
-      Floats room[slots * Widener::SLOT * sizeof(Bf16) / sizeof(Floats)];
-      run(band, index, Widener{panel, turns, reinterpret_cast<Bf16*>(room), slots});
-    } else {
-      run(band, index, [=](long step) { return std::array{panel.block(step, 0), panel.block(step, 1)}; });
-    }
+    long band = task / panels, panel = task % panels;
+    long first = tiles * band / bands * TILE_ROWS, end = tiles * (band + 1) / bands * TILE_ROWS;
+    multiply_band(
+        a, first, std::min(end, rows), Panel<Weight>(layer, panel),
+        [=](long row, Floats* sums) { finish(row, panel, sums); },
+        [=](long row) { expect(row, panel); });
   });
 }

@@ -1,7 +1,7 @@
 // Work that does nothing but read, or nothing but multiply, to find this machine's limits.
 #pragma once
 
-#include "tile.h"
+#include "layout.h"
 #include "workshop.h"
 
 constexpr long CEILING_TASKS = 256;

@@ -55,11 +55,11 @@ struct ExpertsOp {
 
   Linear only(const Linear& all, long expert) const {
     long first = expert * all.panels() / count;
-    auto from = [&](auto panel) {
-      return Linear{panel.weights,       nullptr,      all.inputs,
-                    all.outputs / count, panel.scales, all.format};
-    };
-    if (all.format == INT16) return from(Panel<int16_t>(all, first));
-    return all.format == INT8 ? from(Panel<int8_t>(all, first)) : from(Panel<Bf16>(all, first));
+    return with_weight_type(all.format, [&]<class Weight>(Weight) {
+      Panel<Weight> panel(all, first);
+      Linear own = all;
+      own.weight = panel.weights, own.scales = panel.scales, own.outputs /= count;
+      return own;
+    });
   }
 };

@@ -7,7 +7,7 @@
 
 // Two terms of each column lie side by side: [pair][PANEL][2].
 struct Int8Block {
-  static constexpr int TERMS = 32;
+  static constexpr int TERMS = 64;
   const int8_t* values;
   Floats scales;
 

@@ -12,7 +12,7 @@
 struct Record {
   void (*kernel)(Workshop&, long rows, Part, const void* fields);
   long bucket_rows;
-  long fields[22];
+  long fields[24];
 };
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -43,7 +43,6 @@ KERNEL(packed_attention, PackedAttentionOp)
 KERNEL(sample, SampleOp)
 
 EXPORT long lanes() { return LANES; }
-EXPORT long depth() { return DEPTH; }
 EXPORT Workshop* open_workshop(long threads) { return new Workshop(threads); }
 EXPORT void close_workshop(Workshop* shop) { delete shop; }
 

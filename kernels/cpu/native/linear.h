@@ -16,17 +16,19 @@ struct Rows {
 // Multiplies the normalised rows, as operands of the kind that the layer's weights meet.
 void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const Linear& layer,
                  auto put, auto expect) {
-  auto times = [&](const auto& a) { multiply(shop.pool, a, rows, layer, put, expect); };
+  auto times = [&]<class Weight>(Weight, const auto& a) {
+    multiply<Weight>(shop.pool, a, rows, layer, put, expect);
+  };
   long width = layer.inputs;
-#ifndef __AMX_BF16__
-  if (layer.format == INT8) return times(to_groups<Int8Block>(shop, rows, width, norm, row_at));
-#endif
+  if (layer.format == INT8)
+    return times(int8_t{}, to_groups<Int8Operands>(shop, rows, width, norm, row_at));
 #ifdef __AVX512F__
-  if (layer.format == TWINS) return times(to_bytes(shop, rows, width, norm, row_at));
+  if (layer.format == TWINS) return times(Twins{}, to_bytes(shop, rows, width, norm, row_at));
 #else
-  if (layer.format == INT16) return times(to_groups<Int16Block>(shop, rows, width, norm, row_at));
+  if (layer.format == INT16)
+    return times(int16_t{}, to_groups<GroupOperands<Int16Block>>(shop, rows, width, norm, row_at));
 #endif
-  times(to_operands(shop, rows, width, norm, row_at));
+  times(Bf16{}, to_operands(shop, rows, width, norm, row_at));
 }
 
 inline Floats times_sigmoid(Floats x, Floats of) { return x / (1 + exp2(of * -LOG2_E)); }
@@ -55,14 +57,14 @@ struct Mlp {
         if (2 * panel + 1 < vectors) keep(row, 2 * panel + 1, gelu(right, kind));
       };
     };
-    if (up.format == BF16 || (HAS_AMX && up.format == INT8)) {
+    if (up.format == BF16) {
       auto hidden = blank_operands<Operand>(shop.more_scratch, rows, steps_for(down.inputs));
       for (long row = 0; vectors < hidden.steps && row < rows; row++)
         store_operands(hidden.at(row, vectors), Floats{});
       auto keep = [=](long row, long i, Floats some) { store_operands(hidden.at(row, i), some); };
       Operands<> a = to_operands(shop, rows, up.inputs, norm, row_at);
-      multiply(shop.pool, a, rows, up, activated(keep), expect_nothing);
-      return multiply(shop.pool, hidden, rows, down, put, expect);
+      multiply<Bf16>(shop.pool, a, rows, up, activated(keep), expect_nothing);
+      return multiply<Bf16>(shop.pool, hidden, rows, down, put, expect);
     }
     // The scales for rounding are only known once all of a row is there.
     float* hidden = shop.more_scratch.take<float>(rows * vectors * LANES);

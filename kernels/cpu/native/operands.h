@@ -1,8 +1,8 @@
 // Rows of activations, normalised and laid out as the left side of a product.
 #pragma once
 
+#include "layout.h"
 #include "norm.h"
-#include "tile.h"
 #include "workshop.h"
 
 inline long even_height(long rows) {  // a low tile runs at half speed
@@ -41,10 +41,11 @@ constexpr float ROUNDER = 3 << 22;  // once this is added, the nearest integer i
 
 // What a group of activations is divided by before it is rounded.
 inline float scale_of(const Floats* values, Int8Block) {
+  constexpr float LARGEST = 127 * 256;  // two signed bytes can hold it
   Floats highest = splat(1e-30f), nans = {};
   for (int i = 0; i < Int8Block::TERMS / LANES; i++)
     highest = max(highest, max(values[i], -values[i])), nans += values[i] - values[i];
-  return lane_max(highest) / INT16_MAX + lane_sum(nans);  // no integer could carry a NaN
+  return lane_max(highest) / LARGEST + lane_sum(nans);  // no integer could carry a NaN
 }
 
 // A sum of products is at most the product of its sides' lengths. The weights' is below 2^16, and
@@ -57,26 +58,72 @@ inline float scale_of(const Floats* values, Int16Block) {
   return std::sqrt(lane_sum(squares[0] + squares[1])) * (1 / LENGTH);
 }
 
-template <class Block>
-Operands<TermGroup<Block>> to_groups(Workshop& shop, long rows, long width, const Norm& norm,
-                                     auto row_at) {
-  using Terms = int16_t __attribute__((vector_size(2 * LANES)));
+template <class Kind>
+struct GroupOperands : Operands<TermGroup<Kind>> {
+  using Block = Kind;
+
+  GroupOperands(Scratch& scratch, long rows, long groups)
+      : Operands<TermGroup<Block>>(blank_operands<TermGroup<Block>>(scratch, rows, groups)) {}
+
+  auto writer(long row) const {
+    return [first = this->at(row)](long group, float scale, long i, Ints whole) {
+      using Terms = int16_t __attribute__((vector_size(2 * LANES)));
+      Terms terms = __builtin_convertvector(whole, Terms);
+      std::memcpy(first[group * TILE_ROWS].terms + i * LANES, &terms, sizeof terms);
+      first[group * TILE_ROWS].scale = scale;
+    };
+  }
+};
+
+#ifdef __AMX_BF16__
+
+// The matrix unit multiplies bytes, so a row's high and low bytes become two rows.
+struct Int8Operands : Operands<Twins> {
+  using Block = Int8Block;
+  float* scales;  // [row][group]
+
+  Int8Operands(Scratch& scratch, long rows, long groups) {
+    steps = DEPTH * groups, height = TILE_ROWS / 2;
+    values = scratch.take<Twins>(size(2 * rows, steps) + rows * groups * 2);
+    scales = reinterpret_cast<float*>(values + size(2 * rows, steps));
+  }
+
+  auto writer(long row) const {
+    return [first = at(2 * row), own = scales + row * steps / DEPTH](long group, float scale,
+                                                                      long i, Ints whole) {
+      Bytes high = __builtin_convertvector((whole + 128) >> 8, Bytes);
+      Bytes low = __builtin_convertvector(whole, Bytes);
+      char* bytes = reinterpret_cast<char*>(first + offset(DEPTH * group)) + i * LANES;
+      std::memcpy(bytes, &high, LANES);
+      std::memcpy(bytes + CACHE_LINE, &low, LANES);
+      own[group] = scale;
+    };
+  }
+};
+
+#else
+using Int8Operands = GroupOperands<Int8Block>;
+#endif
+
+template <class Rounded>
+Rounded to_groups(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
+  using Block = typename Rounded::Block;
   constexpr long VECTORS = Block::TERMS / LANES;
-  auto a = blank_operands<TermGroup<Block>>(shop.scratch, rows, ceil_div(width, Block::TERMS));
+  long groups = ceil_div(width, Block::TERMS);
+  Rounded a(shop.scratch, rows, groups);
   shop.pool.run_rows(rows, a.height, [&](long row) {
-    Floats values[a.steps * VECTORS];
-    std::fill_n(values + (a.steps - 1) * VECTORS, VECTORS, Floats{});
+    Floats values[groups * VECTORS];
+    float scales[groups];
+    std::fill_n(values + (groups - 1) * VECTORS, VECTORS, Floats{});
     each_vector(row_at(row), width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
-    TermGroup<Block>* first = a.at(row);
-    for (long step = 0; step < a.steps; step++)  // apart, so that their divisions overlap
-      first[step * TILE_ROWS].scale = scale_of(values + step * VECTORS, Block{});
-    for (long step = 0; step < a.steps; step++) {
-      auto& group = first[step * TILE_ROWS];
-      Floats shrink = splat(1 / group.scale);
+    for (long group = 0; group < groups; group++)  // apart, so that their divisions overlap
+      scales[group] = scale_of(values + group * VECTORS, Block{});
+    auto put = a.writer(row);
+    for (long group = 0; group < groups; group++) {
+      Floats shrink = splat(1 / scales[group]);
       for (int i = 0; i < VECTORS; i++) {
-        Floats whole = fma(values[step * VECTORS + i], shrink, splat(ROUNDER));
-        Terms terms = __builtin_convertvector(Ints(whole), Terms);
-        std::memcpy(group.terms + i * LANES, &terms, sizeof terms);
+        Floats whole = fma(values[group * VECTORS + i], shrink, splat(ROUNDER));
+        put(group, scales[group], i, Ints(whole));
       }
     }
   });
@@ -102,7 +149,7 @@ inline void spread(Floats& low, Floats& high) {
 struct ByteOperands : Operands<Twins> {
   struct Row {
     float scale;
-    int32_t excess;  // what its sums gain because the weights are stored with 128 added
+    int32_t excess;  // what its sums gain where the weights are stored with 128 added
   } * rows;
 
   Floats restore(long row, Floats sums) const {
@@ -131,7 +178,7 @@ ByteOperands to_bytes(Workshop& shop, long rows, long width, const Norm& norm, a
       std::memcpy(first + a.offset(i / 2) + i % 2 * LANES / 2, &bytes, LANES);
       total += whole - ROUNDER;
     }
-    a.rows[row] = {scale, 128 * int32_t(lane_sum(total))};
+    a.rows[row] = {scale, HAS_AMX ? 0 : 128 * int32_t(lane_sum(total))};
   });
   return a;
 }

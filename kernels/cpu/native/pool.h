@@ -12,7 +12,13 @@
 #include <thread>
 #include <vector>
 
-#include "tile.h"
+#include "vector.h"
+
+#ifdef __AMX_BF16__
+#include "amx.h"
+#else
+struct MatrixUnit {};
+#endif
 
 // A number that threads can wait on.
 class alignas(64) Signal {

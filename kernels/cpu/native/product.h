@@ -7,8 +7,10 @@
 #include "vector_product.h"
 #endif
 
+// Calls put(row, panel, left, right) with each row's two vectors of each panel of the result.
+// A while before, it may call expect(row, panel), to fetch the memory that `put` will need.
 template <class Weight>
-void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto put, auto expect) {
+void multiply(Pool& pool, const auto& a, long rows, const Linear& layer, auto put, auto expect) {
   auto finish = [=, bias = layer.bias, scales = layer.scales](long row, long panel, Floats* sums) {
     auto whole = [&](int half) {
       Floats x = a.restore(row, sums[half]);
@@ -19,19 +21,4 @@ void multiply_as(Pool& pool, const auto& a, long rows, const Linear& layer, auto
     put(row, panel, whole(0), whole(1));
   };
   multiply_panels<Weight>(pool, a, rows, layer, finish, expect);
-}
-
-// Calls put(row, panel, left, right) with each row's two vectors of each panel of the result.
-// A while before, it may call expect(row, panel), to fetch the memory that `put` will need.
-void multiply(Pool& pool, const auto& a, long rows, const Linear& layer, auto put, auto expect) {
-  if constexpr (std::is_same_v<decltype(a.values), Twins*>)
-    multiply_as<Twins>(pool, a, rows, layer, put, expect);
-  else if constexpr (std::is_same_v<decltype(a.values), TermGroup<Int8Block>*>)
-    multiply_as<int8_t>(pool, a, rows, layer, put, expect);
-  else if constexpr (std::is_same_v<decltype(a.values), TermGroup<Int16Block>*>)
-    multiply_as<int16_t>(pool, a, rows, layer, put, expect);
-  else if (HAS_AMX && layer.format == INT8)
-    multiply_as<std::conditional_t<HAS_AMX, int8_t, Bf16>>(pool, a, rows, layer, put, expect);
-  else
-    multiply_as<Bf16>(pool, a, rows, layer, put, expect);
 }

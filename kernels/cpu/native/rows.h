@@ -25,16 +25,9 @@ struct EmbedOp {
   }
 
   float value(long id, long i) const {
-    long panel = id / PANEL, half = id / LANES % 2, column = id % LANES;
-    if (table.format == BF16)
-      return widen(Panel<Bf16>(table, panel).block(i / LANES, half)[in_block(i % LANES, column)]);
-    auto at = [=](long term) { return term / 2 * 2 * PANEL + 2 * column + term % 2; };
-    if (table.format == INT16) {
-      Floats scales = load_term(table.scales + panel * PANEL, half);
-      return Panel<int16_t>(table, panel).block(0, half).values[at(i)] * scales[column];
-    }
-    auto [values, scales] = Panel<int8_t>(table, panel).block(i / Int8Block::TERMS, half);
-    return values[at(i % Int8Block::TERMS)] * scales[column];
+    return with_weight_type(table.format, [&]<class Weight>(Weight) {
+      return Panel<Weight>(table, id / PANEL).value(i, id % PANEL);
+    });
   }
 };
 

@@ -9,12 +9,6 @@
 
 #include "layout.h"
 
-#ifdef __AMX_BF16__
-#include "amx.h"
-#else
-
-struct MatrixUnit {};
-
 #ifdef __AVX512F__
 
 // The sums are integers here, and the weights unsigned.
@@ -110,5 +104,3 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
   else
     by_rows[rows - 1](a, steps, source, out, stride);
 }
-
-#endif

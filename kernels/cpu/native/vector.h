@@ -75,8 +75,8 @@ inline void add_pair_products(Ints& sums, Halves a, Ints b) {
 #endif
 }
 inline Halves to_halves(const void* x) { return Halves(_mm512_cvtepi8_epi16(load<__m256i>(x))); }
-inline Floats to_floats(const int8_t* x) {
-  return __builtin_convertvector(Ints(_mm512_cvtepi8_epi32(load<__m128i>(x))), Floats);
+inline bool any_above(Floats x, float limit) {
+  return _mm512_cmp_ps_mask(x, splat(limit), _CMP_GT_OQ);
 }
 inline float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
 inline float lane_max(Floats x) { return _mm512_reduce_max_ps(x); }

@@ -1,12 +1,55 @@
 // Which tiles meet which panels, and on which thread, where vector registers hold the sums.
 #pragma once
 
-#include "panel.h"
+#include "layer.h"
 #include "tile.h"
 #include "workshop.h"
 
 constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
 constexpr long STREAM_AHEAD_BYTES = 4 << 10;
+
+template <class Weight>
+struct Panel {
+  static constexpr bool IS_INT8 = std::is_same_v<Weight, int8_t>;
+  static constexpr bool IS_INT16 = std::is_same_v<Weight, int16_t>;
+  static constexpr bool IN_GROUPS = IS_INT8 || IS_INT16;
+  // Weights of one column.
+  static constexpr long STEP = IS_INT8 ? Int8Block::TERMS : IS_INT16 ? Int16Block::TERMS : LANES;
+  static constexpr long TERM_BYTES = PANEL * sizeof(Weight), STEP_BYTES = STEP * TERM_BYTES;
+  const Weight* weights;
+  const Bf16* scales = nullptr;
+
+  Panel(const Linear& layer, long index) {
+    long steps = ceil_div(layer.inputs, std::is_same_v<Weight, Twins> ? 2 * STEP : STEP);
+    weights = static_cast<const Weight*>(layer.weight) + index * steps * STEP * PANEL;
+    if (IN_GROUPS) scales = layer.scales + index * (IS_INT8 ? steps : 1) * PANEL;
+  }
+
+  auto block(long step, int half) const {
+    const Weight* first = weights + step * STEP * PANEL;
+    if constexpr (IS_INT8)
+      return Int8Block{first + half * 2 * LANES, load_term(scales + step * PANEL, half)};
+    else if constexpr (IS_INT16)
+      return Int16Block{first + half * 2 * LANES};
+    else
+      return first + half * BLOCK;
+  }
+
+  float value(long term, long output) const {
+    long half = output / LANES, column = output % LANES;
+    if constexpr (IN_GROUPS) {
+      long own = term % STEP, group = IS_INT8 ? term / STEP : 0;
+      return block(term / STEP, half).values[own / 2 * 2 * PANEL + 2 * column + own % 2] *
+             load_term(scales + group * PANEL, half)[column];
+    } else {
+      return widen(block(term / STEP, half)[in_block(term % STEP, column)]);
+    }
+  }
+
+  void fetch_scales(long step) const {
+    if (IS_INT8) prefetch(scales + (step + 16) * PANEL, 1);
+  }
+};
 
 // For a lone tile, which reads each weight once. Its fetches are spread over the terms.
 template <class Weight, int COUNT>

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from vlm_server.kernels.quantization import GROUP
+from vlm_server.kernels.quantization import GROUP, SPREAD
 from vlm_server.planning.deployment import Deployment
 from vlm_server.tools.verify import reference
 from vlm_server.tools.verify.inputs import Inputs
@@ -84,10 +84,10 @@ def _through_int8(x: Tensor, group: int) -> Tensor:
 
 def _spread_through_int8(x: Tensor) -> Tensor:
     """One scale for a row, after a Hadamard transform, which is its own inverse."""
-    signs = [[(-1.0) ** (a & b).bit_count() for a in range(GROUP)] for b in range(GROUP)]
-    hadamard = torch.tensor(signs) / GROUP**0.5
-    spread = (_in_groups(x, GROUP) @ hadamard).flatten(-2)
-    restored = _in_groups(_through_int8(spread, spread.shape[-1]), GROUP) @ hadamard
+    signs = [[(-1.0) ** (a & b).bit_count() for a in range(SPREAD)] for b in range(SPREAD)]
+    hadamard = torch.tensor(signs) / SPREAD**0.5
+    spread = (_in_groups(x, SPREAD) @ hadamard).flatten(-2)
+    restored = _in_groups(_through_int8(spread, spread.shape[-1]), SPREAD) @ hadamard
     return torch.flatten(restored, -2)[..., : x.shape[-1]].to(x.dtype)
 
 

@@ -1,0 +1,41 @@
+// Heads of attention: how they turn, and how keys and values lie in memory.
+#pragma once
+
+#include "fp8.h"
+#include "layout.h"
+
+constexpr int MAX_HEAD_DIM = 256;
+constexpr int STRETCH = 256;  // keys that are read together
+
+// One head's keys and values for LANES tokens. Both are rows of blocks: the keys' columns are
+// tokens, and the values' terms are. A token that is not there yet must have zeros as its values.
+// The values follow the keys, so that a step past the keys' end still meets numbers.
+template <class Stored = Bf16>
+struct Group {
+  Stored *keys, *values;
+
+  void put(long token, const float* key, const float* value, long head_dim) const {
+    for (long first = 0; first < head_dim; first += LANES) {
+      Stored narrow_key[LANES], narrow_value[LANES];
+      Floats some_key = load_first(key + first, head_dim - first);
+      Floats some_value = load_first(value + first, head_dim - first);
+      for (int i = 0; i < LANES; i++)
+        narrow_to(narrow_key[i], some_key[i]), narrow_to(narrow_value[i], some_value[i]);
+      Stored* key_column = keys + first * LANES + in_block(0, token);
+      Stored* value_term = values + first * LANES + in_block(token, 0);
+      for (int i = 0; i < LANES; i++) key_column[in_block(i, 0)] = narrow_key[i];
+      for (int i = 0; i < LANES; i++) value_term[in_block(0, i)] = narrow_value[i];
+    }
+  }
+};
+
+// Value i turns with value i + head_dim / 2. `rotation` is the cosines, then the sines.
+inline void rotate(const float* x, const float* rotation, long head_dim, float* out) {
+  long half = head_dim / 2;
+  for (long i = 0; i < half; i += LANES) {
+    auto some = [&](const float* values) { return load_first(values + i, half - i); };
+    Floats low = some(x), high = some(x + half), cos = some(rotation), sin = some(rotation + half);
+    store_first(out + i, half - i, low * cos - high * sin);
+    store_first(out + half + i, half - i, high * cos + low * sin);
+  }
+}
