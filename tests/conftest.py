@@ -16,7 +16,8 @@ from vlm_server.settings.hardware import best_device
 
 ROOT = Path(__file__).parent.parent
 RUNNABLE = library.runnable_variants()
-EMULATED = {"avx512": ["-D__AVX512F__"], "avx512_bf16": ["-D__AVX512F__", "-D__AVX512BF16__"]}
+MACROS = ["-D__AVX512F__", "-D__AVX512BF16__", "-D__AMX_BF16__"]
+EMULATED = {"avx512": MACROS[:1], "avx512_bf16": MACROS[:2], "amx": MACROS}
 
 if best_device() != "cpu":  # which is for `make check-device`
     os.environ.setdefault("VLM_SERVER_DEVICE", "cpu")
@@ -90,6 +91,7 @@ def variant(request, emulate, monkeypatch):
     if request.param not in RUNNABLE:
         monkeypatch.setattr(library, "_path", lambda _: emulate(request.param))
         monkeypatch.setattr(library, "FEATURES_BY_VARIANT", {request.param: ()})
+        monkeypatch.setattr(library, "_may_use_amx", lambda: True)
     return request.param
 
 

@@ -280,6 +280,18 @@ def test_packed_attention(backends, head_dim, rotated, lengths):
     check(backends, lambda ops: ops.packed_attention, qkv, 3, turns, bounds, error=ROUNDED)
 
 
+@pytest.mark.parametrize("slope", [-40, -0.3, 0.05, 0.3, 40])
+def test_attention_follows_scores_that_drift_far_from_the_first(backends, slope):
+    """Each score is the key's place times the slope and the query's own factor."""
+    rows, places = 600, torch.arange(600)
+    queries, keys, values = torch.zeros(rows, 64), torch.zeros(rows, 64), torch.randn(rows, 64)
+    factors = (8 * slope * torch.rand(rows)).bfloat16().float()
+    queries[:, 0], queries[:, 1] = 16 * factors, factors
+    keys[:, 0], keys[:, 1] = places // 16, places % 16  # exact in bfloat16
+    qkv, bounds = torch.cat([queries, keys, values], 1), ints([[0, rows]] * rows)
+    check(backends, lambda ops: ops.packed_attention, qkv, 1, None, bounds, error=ROUNDED)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 128), (5, 1, 48)])
 @pytest.mark.parametrize("page_size", [16, 48])
 @pytest.mark.parametrize("normalised", [False, True])

@@ -54,12 +54,12 @@ template <class Value>
   for (long step = 0; step < steps; step += DEPTH, a += TILE_ROWS * DEPTH * LANES) {
     auto [left, right] = blocks_at(step);
     _tile_stream_loadd(6, left, options.stride);  // a panel would overflow the first cache
-    _tile_stream_loadd(4, a, CACHE_LINE);
+    _tile_loadd(4, a, CACHE_LINE);
     ADD_PRODUCT(Value, 0, 4, 6);
     _tile_stream_loadd(7, right, options.stride);
     ADD_PRODUCT(Value, 1, 4, 7);
     if (tall) {
-      _tile_stream_loadd(5, a + LANES * DEPTH * LANES, CACHE_LINE);
+      _tile_loadd(5, a + LANES * DEPTH * LANES, CACHE_LINE);
       ADD_PRODUCT(Value, 2, 5, 6);
       ADD_PRODUCT(Value, 3, 5, 7);
     }

@@ -1,8 +1,7 @@
 // attention.h on the matrix unit, where the softmax takes longer than the products.
 //
-// So scores are weighed a panel at a time, while the next is multiplied, and not against the highest
-// but against a base that is only raised when one goes far beyond it. That depends on the query's own
-// scores alone.
+// So a panel of scores is weighed while the next is multiplied. The weights are not relative to the
+// highest score, but to a base that is raised only when one of the query's goes far beyond it.
 #pragma once
 
 #include "amx.h"
@@ -73,8 +72,8 @@ class Attention {
         long first = std::exchange(weighed, std::min(height, weighed + rows_per_turn));
         if (panel) weigh(top, first, weighed, panel - 1, first_key);
       };
-      multiply_tile(height, queries_.at(top), queries_.steps, {CACHE_LINE, false}, blocks, meanwhile,
-                    scores_[panel % 2][0]);
+      multiply_tile(height, queries_.at(top), queries_.steps, {CACHE_LINE, false}, blocks,
+                    meanwhile, scores_[panel % 2][0]);
     }
     pair_values(2 * panels, steps);
     weigh(top, 0, height, panels - 1, first_key);
@@ -84,14 +83,16 @@ class Attention {
         return Blocks<2>{values + step * DEPTH * BLOCK,
                          values + std::min(step + 1, steps - 1) * DEPTH * BLOCK};
       };
-      multiply_tile(height, weights_[0][0], 2 * panels, {CACHE_LINE, true}, blocks, [] {},
-                    mix(top, step * LANES));
+      multiply_tile(
+          height, weights_[0][0], 2 * panels, {CACHE_LINE, true}, blocks, [] {},
+          mix(top, step * LANES));
     }
   }
 
   void fetch(long group, long groups, long step) const {
     for (long i = group; i < group + 2; i++) {
-      if (i + 2 < groups) prefetch(groups_[i + 2].keys + step * BLOCK, DEPTH * BLOCK * sizeof(Bf16));
+      if (i + 2 < groups)
+        prefetch(groups_[i + 2].keys + step * BLOCK, DEPTH * BLOCK * sizeof(Bf16));
       prefetch(groups_[i].values + step * BLOCK, DEPTH * BLOCK * sizeof(Bf16));
     }
   }
@@ -120,7 +121,7 @@ class Attention {
         left = first_lanes(visible) ? left : none;
         right = first_lanes(visible - LANES) ? right : none;
       }
-      auto weight = [&](Floats some) { return exp2(fma(some, scale, splat(-row.base))); };
+      auto weight = [&](Floats some) { return rough_exp2(fma(some, scale, splat(-row.base))); };
       Floats low = weight(left), high = weight(right);
       if (any_above(low + high, HEAVIEST)) [[unlikely]] {
         raise_base(top + index, panel, lane_max(max(left, right)) * scale_);

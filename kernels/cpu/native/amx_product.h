@@ -5,20 +5,14 @@
 #include "layer.h"
 #include "workshop.h"
 
-#ifndef BAND
-#define BAND 1024
-#endif
-#ifndef AHEAD
-#define AHEAD 256
-#endif
-constexpr long OPERAND_BYTES_IN_L2 = BAND << 10;
-constexpr long STREAM_AHEAD_BYTES = AHEAD;  // in each plane
+constexpr long OPERAND_BYTES_IN_L2 = 1 << 20;
+constexpr long STREAM_AHEAD_BYTES = 256;  // in each plane
+constexpr long PLANES = 16, TURN_BYTES = 2 * CACHE_LINE;
 
-// A block's rows lie in 16 planes of [panel][turn][half][CACHE_LINE]. Memory delivers so many
+// A block's rows lie in planes of [panel][turn][half][CACHE_LINE]. Memory delivers so many
 // streams a fifth faster than one.
 template <class Weight>
 struct Panel {
-  static constexpr long PLANES = 16, TURN_BYTES = 2 * CACHE_LINE;
   static constexpr bool IS_BF16 = std::is_same_v<Weight, Bf16>;
   static constexpr long UNIT = IS_BF16 ? 2 : 4;  // a column's terms in one row of a block
   long turns, plane_bytes;
@@ -52,14 +46,17 @@ struct Fetcher {
   long plane_bytes, tiles, credit = 0;
 
   Fetcher(const auto& panel, long tiles)
-      : ahead(panel.weights + (tiles > 1 ? panel.turns * panel.TURN_BYTES : STREAM_AHEAD_BYTES)),
+      : ahead(panel.weights + (tiles > 1 ? panel.turns * TURN_BYTES : STREAM_AHEAD_BYTES)),
         plane_bytes(panel.plane_bytes),
         tiles(tiles) {}
 
   void turn() {
     for (credit += 2; credit >= tiles; credit -= tiles, ahead += CACHE_LINE)
-      for (long plane = 0; plane < 16; plane++)
-        (tiles > 1 ? prefetch_to_l2 : prefetch)(ahead + plane * plane_bytes, 1);
+#pragma GCC unroll 16
+      for (long plane = 0; plane < PLANES; plane++) {
+        const char* line = ahead + plane * plane_bytes;
+        tiles > 1 ? prefetch_to_l2(line, 1) : prefetch(line, 1);
+      }
   }
 };
 

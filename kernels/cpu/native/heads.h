@@ -7,6 +7,37 @@
 constexpr int MAX_HEAD_DIM = 256;
 constexpr int STRETCH = 256;  // keys that are read together
 
+template <class Stored>
+void put_column(Stored* block, long column, Floats terms) {
+  Stored narrowed[LANES], *first = block + in_block(0, column);
+  for (int i = 0; i < LANES; i++) narrow_to(narrowed[i], terms[i]);
+  for (int i = 0; i < LANES; i++) first[in_block(i, 0)] = narrowed[i];
+}
+
+template <class Stored>
+void put_term(Stored* block, long term, Floats columns) {
+  Stored narrowed[LANES], *first = block + in_block(term, 0);
+  for (int i = 0; i < LANES; i++) narrow_to(narrowed[i], columns[i]);
+  for (int i = 0; i < LANES; i++) first[in_block(0, i)] = narrowed[i];
+}
+
+#ifdef __AVX512BF16__
+
+inline void put_column(Bf16* block, long column, Floats terms) {
+  Bf16 narrowed[LANES];
+  store_operands(narrowed, terms);
+  for (int i = 0; i < LANES; i += 2) std::memcpy(block + in_block(i, column), narrowed + i, 4);
+}
+
+// Masked, since another thread may be writing the pair's other term.
+inline void put_term(Bf16* block, size_t term, Floats columns) {
+  Ints low = Ints(_mm512_cvtepu16_epi32(__m256i(_mm512_cvtneps_pbh(columns))));
+  _mm512_mask_storeu_epi16(block + in_block(term & ~1, 0), 0x55555555u << term % 2,
+                           __m512i(low << int(term % 2 * 16)));
+}
+
+#endif
+
 // One head's keys and values for LANES tokens. Both are rows of blocks: the keys' columns are
 // tokens, and the values' terms are. A token that is not there yet must have zeros as its values.
 // The values follow the keys, so that a step past the keys' end still meets numbers.
@@ -16,15 +47,8 @@ struct Group {
 
   void put(long token, const float* key, const float* value, long head_dim) const {
     for (long first = 0; first < head_dim; first += LANES) {
-      Stored narrow_key[LANES], narrow_value[LANES];
-      Floats some_key = load_first(key + first, head_dim - first);
-      Floats some_value = load_first(value + first, head_dim - first);
-      for (int i = 0; i < LANES; i++)
-        narrow_to(narrow_key[i], some_key[i]), narrow_to(narrow_value[i], some_value[i]);
-      Stored* key_column = keys + first * LANES + in_block(0, token);
-      Stored* value_term = values + first * LANES + in_block(token, 0);
-      for (int i = 0; i < LANES; i++) key_column[in_block(i, 0)] = narrow_key[i];
-      for (int i = 0; i < LANES; i++) value_term[in_block(0, i)] = narrow_value[i];
+      put_column(keys + first * LANES, token, load_first(key + first, head_dim - first));
+      put_term(values + first * LANES, token, load_first(value + first, head_dim - first));
     }
   }
 };

@@ -26,7 +26,7 @@ void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const
   if (layer.format == TWINS) return times(Twins{}, to_bytes(shop, rows, width, norm, row_at));
 #else
   if (layer.format == INT16)
-    return times(int16_t{}, to_groups<GroupOperands<Int16Block>>(shop, rows, width, norm, row_at));
+    return times(int16_t{}, to_groups<GroupOperands<Int16Block> >(shop, rows, width, norm, row_at));
 #endif
   times(Bf16{}, to_operands(shop, rows, width, norm, row_at));
 }

@@ -90,7 +90,7 @@ struct Int8Operands : Operands<Twins> {
 
   auto writer(long row) const {
     return [first = at(2 * row), own = scales + row * steps / DEPTH](long group, float scale,
-                                                                      long i, Ints whole) {
+                                                                     long i, Ints whole) {
       Bytes high = __builtin_convertvector((whole + 128) >> 8, Bytes);
       Bytes low = __builtin_convertvector(whole, Bytes);
       char* bytes = reinterpret_cast<char*>(first + offset(DEPTH * group)) + i * LANES;
@@ -150,7 +150,7 @@ struct ByteOperands : Operands<Twins> {
   struct Row {
     float scale;
     int32_t excess;  // what its sums gain where the weights are stored with 128 added
-  } * rows;
+  }* rows;
 
   Floats restore(long row, Floats sums) const {
     return __builtin_convertvector(Ints(sums) - rows[row].excess, Floats) * rows[row].scale;

@@ -97,8 +97,7 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
       return std::array{multiply_groups<ROW + 1, N, Value, Source>...};
     else
       return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
-  }
-  (std::make_integer_sequence<int, most_rows(N / 2)>());
+  }(std::make_integer_sequence<int, most_rows(N / 2)>());
   if constexpr (IS_TERM_GROUP<Value>)
     by_rows[rows - 1](a, steps, source, out);  // no linear layer leaves gaps between rows
   else

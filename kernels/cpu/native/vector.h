@@ -139,6 +139,13 @@ inline Floats exp2(Floats x) {
   return times_two_to_floor(series, x);
 }
 
+// Within 9e-5, for what is then rounded to bfloat16.
+inline Floats rough_exp2(Floats x) {
+  Floats fraction = above_floor(x), series = splat(0.0770670420f);
+  for (float term : {0.227644991f, 0.695116786f, 1.f}) series = fma(series, fraction, splat(term));
+  return times_two_to_floor(series, x);
+}
+
 // As assembly, because GCC drops a call of any function that does nothing but prefetch.
 inline void prefetch(const void* first, long bytes) {
   for (long byte = 0; byte < bytes; byte += CACHE_LINE)

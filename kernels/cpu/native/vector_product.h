@@ -105,8 +105,7 @@ void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, aut
   pool.run(tasks, [&](long task) {
     auto blocks = [&]<int... RUN>(std::integer_sequence<int, RUN...>) {
       return Streams<Weight, COUNT>{{{layer, std::min(task + RUN * tasks, panels - 1)}...}};
-    }
-    (std::make_integer_sequence<int, COUNT>());
+    }(std::make_integer_sequence<int, COUNT>());
     Floats sums[most_rows(COUNT)][COUNT][2];
     multiply_tile(rows, a.values, a.steps, blocks, reinterpret_cast<float*>(sums), COUNT * PANEL);
     for (long row = 0; row < rows; row++)
@@ -123,8 +122,7 @@ void multiply_two_tiles(Pool& pool, const Operands<Value>& a, long rows, const L
   using Source = Streams<Weight, 1>;
   static constexpr auto by_height = []<int... MORE>(std::integer_sequence<int, MORE...>) {
     return std::array{multiply_groups<TILE_ROWS - MORE, 2, Value, Source, 2>...};
-  }
-  (std::make_integer_sequence<int, TILE_ROWS / 2>());
+  }(std::make_integer_sequence<int, TILE_ROWS / 2>());
   pool.run(layer.panels(), [&](long panel) {
     Floats sums[2 * TILE_ROWS][2];
     by_height[TILE_ROWS - a.height](a.values, a.steps, Source{{{layer, panel}}},

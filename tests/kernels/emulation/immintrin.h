@@ -1,4 +1,4 @@
-// The AVX-512 instructions that the kernels use, lane by lane, for processors without them.
+// The AVX-512 and AMX instructions that the kernels use, for processors without them.
 // This tests the kernels' layouts and rounding at 16 lanes, not the compiler's code for them.
 #pragma once
 
@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 using __m512 = float __attribute__((vector_size(64)));
 using __m512i = int32_t __attribute__((vector_size(64)));
@@ -16,6 +17,7 @@ using __m256bh = uint16_t __attribute__((vector_size(32)));
 using __mmask16 = uint16_t;
 
 #define _MM_FROUND_FLOOR 1
+#define _CMP_GT_OQ 30
 #define BY_LANE(Vector, value)                    \
   Vector out;                                     \
   for (int i = 0; i < 16; i++) out[i] = (value);  \
@@ -83,4 +85,57 @@ inline __m512 add_byte_products(__m512 sums, __m512i unsigned_bytes, __m512i sig
   for (int i = 0; i < 64; i++)
     out[i / 4] += ((const uint8_t*)&unsigned_bytes)[i] * ((const int8_t*)&signed_bytes)[i];
   return __m512(out);
+}
+
+inline __mmask16 _mm512_cmp_ps_mask(__m512 a, __m512 b, int) {
+  __mmask16 out = 0;
+  for (int i = 0; i < 16; i++) out |= (a[i] > b[i]) << i;
+  return out;
+}
+
+inline __m512i _mm512_cvtepu16_epi32(__m256i x) { BY_LANE(__m512i, __m256bh(x)[i]); }
+
+inline void _mm512_mask_storeu_epi16(uint16_t* to, uint32_t mask, __m512i x) {
+  for (int i = 0; i < 32; i++)
+    if (mask >> i & 1) to[i] = __m512bh(x)[i];
+}
+
+inline __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
+  __m256bh halves[] = {_mm512_cvtneps_pbh(low), _mm512_cvtneps_pbh(high)};
+  return std::bit_cast<__m512bh>(halves);
+}
+
+inline thread_local __m512i tiles[8][16];
+
+inline void _tile_loadconfig(const void*) {}
+inline void _tile_release() {}
+inline void _tile_zero(int tile) { std::memset(tiles[tile], 0, sizeof tiles[tile]); }
+
+inline void _tile_loadd(int tile, const void* from, long stride) {
+  for (int row = 0; row < 16; row++)
+    std::memcpy(&tiles[tile][row], (const char*)from + row * stride, 64);
+}
+#define _tile_stream_loadd _tile_loadd
+
+inline void _tile_stored(int tile, void* to, long stride) {
+  for (int row = 0; row < 16; row++) std::memcpy((char*)to + row * stride, &tiles[tile][row], 64);
+}
+
+inline void _tile_dpbf16ps(int sums, int left, int right) {
+  for (int row = 0; row < 16; row++)
+    for (int pair = 0; pair < 16; pair++) {
+      __m512i own = _mm512_set1_epi32(tiles[left][row][pair]), other = tiles[right][pair];
+      __m512 first = __m512(own << 16) * __m512(other << 16);
+      __m512 second = __m512(own & ~0xffff) * __m512(other & ~0xffff);
+      tiles[sums][row] = __m512i(__m512(tiles[sums][row]) + first + second);
+    }
+}
+
+inline void _tile_dpbssd(int sums, int left, int right) {
+  for (int row = 0; row < 16; row++)
+    for (int term = 0; term < 64; term++) {
+      int shift = 24 - term % 4 * 8;
+      int own = tiles[left][row][term / 4] << shift >> 24;
+      tiles[sums][row] += own * (tiles[right][term / 4] << shift >> 24);
+    }
 }
