@@ -11,8 +11,10 @@ import gpu  # noqa: F401  (it must come before Triton does)
 import checkpoints
 from live import serving
 from tools import SCRIPT
+from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.kernels.cpu import library
 from vlm_server.settings.hardware import best_device
+from vlm_server.types.errors import StartError
 
 ROOT = Path(__file__).parent.parent
 RUNNABLE = library.runnable_variants()
@@ -51,6 +53,16 @@ def qwen3(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return checkpoints.write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """Real weights of a text model. Not every mirror of the hub has them."""
+    try:
+        Checkpoint.find(checkpoints.SMOLLM)
+    except StartError as error:
+        pytest.skip(str(error))
+    return checkpoints.SMOLLM
 
 
 @pytest.fixture(params=["qwen", "qwen_thinking", "smolvlm"])

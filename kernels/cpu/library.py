@@ -23,11 +23,13 @@ RECORD_WORDS = 26  # as in native/library.cpp
 def runnable_variants() -> list[str]:
     """Those that were built and that this processor has the instructions for, fastest first."""
     has = torch.cpu.get_capabilities()
-    return [
+    found = [
         variant
         for variant, features in FEATURES_BY_VARIANT.items()
         if all(map(has.get, features)) and _path(variant) and (variant != "amx" or _may_use_amx())
     ]
+    # Where AMX has the silicon, the vector units' BF16 instruction is slower than float32.
+    return sorted(found, key=lambda variant: variant == "avx512_bf16" and bool(has.get("amx_bf16")))
 
 
 def has_vnni() -> bool:
@@ -46,7 +48,8 @@ class Library:
         native.measure_reading.restype = native.measure_arithmetic.restype = c_long
         self.timings: list[Any] | None = None  # of replays, while a profiler wants them
         self.lanes: int = native.lanes()
-        self.multiplies_bytes = self.lanes == 16 and has_vnni()
+        # With AMX, rounding the activations would cost more than the bytes save.
+        self.multiplies_bytes = variant.startswith("avx512") and has_vnni()
         self._workshop = c_void_p(native.open_workshop(c_long(threads)))
         weakref.finalize(self, native.close_workshop, self._workshop)
 

@@ -110,8 +110,6 @@ class AmxPacker(Packer):
 
     def _units(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor, Tensor | None]:
         layout, units, scales = super()._units(weight, rounding)
-        if layout == Format.TWINS:  # signed again
-            units = units.view(torch.int8) ^ -128
         return layout, _padded(units.view(torch.int32), 1, PLANES), scales
 
     def _blocks(self, panels: Tensor, layout: Format) -> Tensor:

@@ -5,7 +5,6 @@ import transformers as hf
 
 import oracle
 from chats import ONE_IMAGE, user
-from checkpoints import SMOLLM
 from rig import GREEDY, Prompts, Rig
 from vlm_server import LLM, SamplingParams
 from vlm_server.families import registry
@@ -66,9 +65,9 @@ def test_one_kv_head_on_four_ranks(llama):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 0.002), ("bfloat16", 0.25)])
-def test_smollm2_with_real_weights(dtype, tolerance):
+def test_smollm2_with_real_weights(smollm, dtype, tolerance):
     chat = [{"role": "user", "content": "What is the capital of France?"}]
-    with LLM(SMOLLM, dtype=dtype, max_model_len=256) as llm:
+    with LLM(smollm, dtype=dtype, max_model_len=256) as llm:
         (output,) = llm.chat(chat, SamplingParams(temperature=0, logprobs=20), use_tqdm=False)
     assert "Paris" in output.outputs[0].text
-    assert oracle.gap(SMOLLM, chat, oracle.tokens_of(output)) < tolerance
+    assert oracle.gap(smollm, chat, oracle.tokens_of(output)) < tolerance

@@ -337,6 +337,15 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, roundi
     assert all(torch.equal(some, results[0][: len(some)]) for some in results[1:])
 
 
+def test_kernels_run_between_torchs_own_bfloat16_products(backends):
+    """Which set the matrix unit up in their own way, on the same thread."""
+    matrix, x = weights(150, 590)[0], torch.randn(40, 590)
+    first = product(backends[0], x, matrix)
+    theirs = x[:5].bfloat16() @ matrix.T
+    assert torch.equal(product(backends[0], x, matrix), first)
+    assert torch.equal(x[:5].bfloat16() @ matrix.T, theirs)
+
+
 def test_an_fp8_cache_gives_back_what_torch_would_round_to(variant):
     ops, exact = CpuBackend(variant, 2), torch.arange(127, dtype=torch.uint8).view(FP8).float()
     ties, huge = (exact[1:] + exact[:-1]) / 2, torch.tensor([449, 1e9, torch.inf])

@@ -4,6 +4,7 @@ import torch
 from vlm_server.kernels.choice import choose_backend
 from vlm_server.kernels.cpu import library
 from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.cpu.packing import PLANE_STAGGER, PLANES
 
 X = torch.arange(12.0).view(4, 3)
 
@@ -47,5 +48,6 @@ def test_another_processor_gets_the_reference_ops(monkeypatch, caplog):
         choose_backend("bfloat16", "avx2")
 
 
-def test_weights_stay_two_bytes_each(ops):
-    assert ops.pack_linear(torch.zeros(64, 64), None).weight.nbytes == 2 * 64 * 64
+def test_weights_stay_two_bytes_each(ops, variant):
+    gaps = PLANES * PLANE_STAGGER if variant == "amx" else 0
+    assert ops.pack_linear(torch.zeros(256, 256), None).weight.nbytes == 2 * 256 * 256 + gaps

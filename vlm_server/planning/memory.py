@@ -35,8 +35,8 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
         weights += _tower_weights(vision, mesh.vision) * BYTES_PER_VALUE[deployment.vision.dtype]
         passing = buckets.vision[-1] * _tower_values_per_patch(vision, mesh.vision)
     if mesh.has_decoder(rank):
-        in_int16 = deployment.target.device == "cpu" and not deployment.quantization  # perhaps
-        count = _decoder_weights(decoder, mesh.text, 64 if in_int16 else 32)
+        in_groups = deployment.target.device == "cpu"  # perhaps, as integers
+        count = _decoder_weights(decoder, mesh.text, 64 if in_groups else 32)
         weights += int(count * bytes_per_decoder_weight(deployment))
         slots = limits.pages * limits.page_size
         kv_cache = (

@@ -136,7 +136,7 @@ class Settings(BaseSettings, Keys):
     vision_reduce_dtype: Dtype | None = None
     """The same for the vision encoder."""
     quantization: Literal["int8"] | None = None
-    """On a CPU, rounds the decoder's weights, and with VNNI the vision blocks' products."""
+    """On a CPU, rounds the decoder's weights, and the vision blocks with VNNI but no AMX."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     """The KV cache's type. auto is the decoder's; the other two are the same."""
     cpu_kernels: Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "reference"] = "auto"

@@ -23,7 +23,7 @@ struct Panel {
       : turns(ceil_div(layer.inputs, PLANES * UNIT)),
         plane_bytes(layer.plane_bytes),
         weights(static_cast<const char*>(layer.weight) + index * turns * TURN_BYTES) {
-    if (std::is_same_v<Weight, int8_t>) scales = layer.scales + index * turns * PANEL;
+    if (!IS_BF16) scales = layer.scales + index * turns * PANEL;
   }
 
   auto operator()(size_t step) const {
@@ -61,8 +61,7 @@ struct Fetcher {
 };
 
 // Each tile's rows are finished while the next tile is multiplied.
-template <class Weight>
-void multiply_band(const auto& a, long first, long end, Panel<Weight> panel, auto finish,
+void multiply_band(const auto& a, long first, long end, Panel<Bf16> panel, auto finish,
                    auto expect) {
   Fetcher fetcher(panel, ceil_div(end - first, TILE_ROWS));
   Floats sums[2 * TILE_ROWS][2];

@@ -149,7 +149,7 @@ inline void spread(Floats& low, Floats& high) {
 struct ByteOperands : Operands<Twins> {
   struct Row {
     float scale;
-    int32_t excess;  // what its sums gain where the weights are stored with 128 added
+    int32_t excess;  // what its sums gain because the weights are stored with 128 added
   }* rows;
 
   Floats restore(long row, Floats sums) const {
@@ -158,12 +158,12 @@ struct ByteOperands : Operands<Twins> {
 };
 
 ByteOperands to_bytes(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
-  long steps = steps_for(ceil_div(width, 2)), size = Operands<Twins>::size(rows, steps);
+  long steps = ceil_div(width, 2 * LANES), size = Operands<Twins>::size(rows, steps);
   Twins* room = shop.scratch.take<Twins>(size + rows * sizeof(ByteOperands::Row));
   ByteOperands a{{room, steps, even_height(rows)}, (ByteOperands::Row*)(room + size)};
-  shop.pool.run_rows(rows, 2 * TILE_ROWS / DEPTH, [&](long row) {
+  shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
     Floats values[2 * steps], highest = splat(1e-30f);
-    std::fill_n(values + 2 * (steps - DEPTH), 2 * DEPTH, Floats{});
+    values[2 * steps - 1] = Floats{};
     each_vector(row_at(row), width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
     for (Floats* pair = values; pair < values + 2 * steps; pair += 2) {
       spread(pair[0], pair[1]);
@@ -175,10 +175,10 @@ ByteOperands to_bytes(Workshop& shop, long rows, long width, const Norm& norm, a
     for (size_t i = 0, end = 2 * steps; i < end; i++) {
       Floats whole = fma(values[i], shrink, splat(ROUNDER));
       Bytes bytes = __builtin_convertvector(Ints(whole), Bytes);
-      std::memcpy(first + a.offset(i / 2) + i % 2 * LANES / 2, &bytes, LANES);
+      std::memcpy(first + i / 2 * TILE_ROWS * LANES + i % 2 * LANES / 2, &bytes, LANES);
       total += whole - ROUNDER;
     }
-    a.rows[row] = {scale, HAS_AMX ? 0 : 128 * int32_t(lane_sum(total))};
+    a.rows[row] = {scale, 128 * int32_t(lane_sum(total))};
   });
   return a;
 }

@@ -9,7 +9,7 @@ import transformers as hf
 import faults
 import trainium
 from chats import picture
-from checkpoints import HALVES, SMOLLM, SMOLVLM
+from checkpoints import HALVES, SMOLVLM
 from commands import run_here
 from live import run
 from vlm_server.tools.verify.probe import probe
@@ -170,15 +170,19 @@ def test_on_trainiums_stand_in(verify, tmp_path, monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize("model", [SMOLVLM, SMOLLM])
-def test_real_weights_pass(verify, model):
-    assert verify(model)["failed"] == []
+def test_real_weights_pass(verify):
+    assert verify(SMOLVLM)["failed"] == []
+
+
+@slow
+def test_real_weights_of_a_text_model_pass(verify, smollm):
+    assert verify(smollm)["failed"] == []
 
 
 @slow
 def test_the_command_names_a_fault_deep_in_real_weights(monkeypatch):
     faults.plant("transposed_decoder_weight", monkeypatch)
-    result = run("verify", SMOLLM)
+    result = run("verify", SMOLVLM)
     assert result.returncode == 1
     assert result.stderr.endswith("the first component to diverge is: decoder layer 17 attention\n")
     assert "decoder layer 17 attention  FAILED" in result.stdout

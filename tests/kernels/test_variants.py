@@ -1,0 +1,28 @@
+"""Which kernels a processor gets."""
+
+import pytest
+import torch
+
+from vlm_server.kernels.cpu import library
+
+ZEN_3, ICE_LAKE, ZEN_4, SAPPHIRE_RAPIDS = (
+    library.FEATURES_BY_VARIANT[name] for name in ("avx2", "avx512", "avx512_bf16", "amx")
+)
+
+
+@pytest.mark.parametrize(
+    ("features", "allowed", "best"),
+    [
+        (ZEN_3, False, "avx2"),
+        (ICE_LAKE, False, "avx512"),
+        (ZEN_4, False, "avx512_bf16"),
+        (SAPPHIRE_RAPIDS, True, "amx"),
+        (SAPPHIRE_RAPIDS, False, "avx512"),
+    ],
+)
+def test_the_fastest_that_the_system_allows_comes_first(monkeypatch, features, allowed, best):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
+    monkeypatch.setattr(library, "_may_use_amx", lambda: allowed)
+    variants = library.runnable_variants()
+    assert variants[0] == best
+    assert ("amx" in variants) == allowed
