@@ -44,13 +44,14 @@ class ChoicesReply(ABC):
         )
         return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
-    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json]:
+    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json | None]:
         head = self._head | {"object": self.chunk_kind}
         async for piece in pieces:
             self._latest[piece.choice] = piece
             usage = {"usage": self._usage()} if self._options.continuous_usage_stats else {}
             for choice in self._streamed_choices(piece):
                 yield head | {"choices": [choice]} | usage
+            yield None
         if self._options.include_usage:
             yield head | {"choices": [], "usage": self._usage()}
 

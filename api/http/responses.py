@@ -22,6 +22,7 @@ HEADS: dict[str, Json] = {
     "arguments": {"id": "fc_", "type": "function_call"},
 }
 TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text"}
+WAITING: tuple[str, Json] = "", {}  # for the next piece
 
 
 class Item:
@@ -96,14 +97,18 @@ class ResponsesReply:
             response: Json = fields.get("response", {})
         return response
 
-    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json]:
+    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json | None]:
         numbers = itertools.count()
         async for name, fields in self._happenings(pieces):
-            yield {"type": f"response.{name}", "sequence_number": next(numbers)} | fields
+            if name:
+                yield {"type": f"response.{name}", "sequence_number": next(numbers)} | fields
+            else:
+                yield None
 
     async def _happenings(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[tuple[str, Any]]:
         yield "created", {"response": self._response}
         yield "in_progress", {"response": self._response}
+        yield WAITING
         output: list[Json] = []
         item: Item | None = None
 
@@ -121,6 +126,7 @@ class ResponsesReply:
                         yield event
                 if delta.kind != "name":
                     yield item.add(delta.text)
+            yield WAITING
         cut_off = piece.finish_reason == "length"
         status = "incomplete" if cut_off else "completed"
         for event in closed(status):

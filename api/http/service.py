@@ -16,6 +16,7 @@ from vlm_server.api.http.door import Door
 from vlm_server.api.http.errors import error_body
 from vlm_server.api.http.metrics import Metrics
 from vlm_server.api.http.wire import Body, Generation, Json
+from vlm_server.engine.client import Inbox
 from vlm_server.llm.pipeline import Job, Pipeline
 from vlm_server.output.answer import Piece
 from vlm_server.prompt.claim import Claim
@@ -23,6 +24,7 @@ from vlm_server.types.errors import EngineError, RequestError
 
 ENTRY_BYTES = 512  # a token or a logprob, while it waits for the rest of its reply
 TURN_SECONDS = 0.001
+MOST_EVENTS_AT_ONCE = 16
 UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 log = logging.getLogger(__name__)
@@ -33,7 +35,8 @@ class Reply(Protocol):
 
     async def whole(self, pieces: AsyncIterator[Piece]) -> Json: ...
 
-    def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json]: ...
+    def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json | None]:
+        """None comes before each wait for a piece."""
 
 
 class EventStream(StreamingResponse):
@@ -68,22 +71,23 @@ class Service:
         return name
 
     async def respond(self, job: Awaitable[Job], reply: Reply, body: Generation) -> Response:
-        arrived, accepted = time.monotonic(), await job
-        pieces = self._pieces(accepted, reply.id, arrived, None if body.stream else body.claim)
+        arrived, accepted, inbox = time.monotonic(), await job, Inbox()
+        claim = None if body.stream else body.claim
+        pieces = self._pieces(accepted, inbox, reply.id, arrived, claim)
         headers = {"X-Request-Id": reply.id}
         if body.stream:
-            return EventStream(_stream(reply, pieces), headers)
+            return EventStream(_stream(reply, pieces, inbox), headers)
         async with contextlib.aclosing(pieces):
             data = await _serialised(await reply.whole(pieces))
         return Response(data, 200, headers, "application/json")
 
     async def _pieces(
-        self, job: Job, request_id: str, arrived: float, claim: Claim | None
+        self, job: Job, inbox: Inbox, request_id: str, arrived: float, claim: Claim | None
     ) -> AsyncGenerator[Piece]:
         """`claim` is charged with them."""
         turn_ends = 0.0
         with self.metrics.watching(request_id, job, arrived) as watch:
-            async with contextlib.aclosing(self.pipeline.generate(job)) as pieces:
+            async with contextlib.aclosing(self.pipeline.generate(job, inbox)) as pieces:
                 async for piece in pieces:
                     watch(piece)
                     if claim:
@@ -106,25 +110,32 @@ async def _serialised(reply: Json) -> bytes:
     return bytes(body)
 
 
-async def _stream(reply: Reply, pieces: AsyncGenerator[Piece]) -> AsyncGenerator[str]:
-    """An event with a type is named by it, as in /v1/responses. Other streams end in [DONE]."""
-    event: Json = {}
+async def _stream(reply: Reply, pieces: AsyncGenerator[Piece], inbox: Inbox) -> AsyncGenerator[str]:
+    """An event with a type is named by it, as in /v1/responses. Other streams end in [DONE].
+
+    Tokens that came together leave together, since a write costs as much as shaping a token.
+    """
+    last: Json = {}
+    frames: list[str] = []
     try:
         async with contextlib.aclosing(pieces):
             async for event in reply.events(pieces):
-                yield _framed(event)
+                if event:
+                    frames.append(_framed(last := event))
+                elif frames and (inbox.is_empty or len(frames) >= MOST_EVENTS_AT_ONCE):
+                    yield "".join(frames)
+                    frames.clear()
     except Exception as error:
         if not isinstance(error, EngineError | RequestError):
             log.exception("%s failed", reply.id)
         failure = error_body(error)[1]
-        if "type" in event:
+        if "type" in last:
             failure |= failure["error"] | {
                 "type": "error",
-                "sequence_number": event["sequence_number"] + 1,
+                "sequence_number": last["sequence_number"] + 1,
             }
-        yield _framed(failure)
-    if "type" not in event:
-        yield "data: [DONE]\n\n"
+        frames.append(_framed(failure))
+    yield "".join(frames) + ("" if "type" in last else "data: [DONE]\n\n")
 
 
 def _framed(event: Json) -> str:

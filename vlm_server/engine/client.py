@@ -43,6 +43,10 @@ class Inbox:
         self._failure: str | None = None
         self._paused: set[int] = set()
 
+    @property
+    def is_empty(self) -> bool:
+        return self._queue.empty()
+
     def put(self, progress: Progress | None) -> None:
         """None tells the reader to leave."""
         with contextlib.suppress(RuntimeError):  # the loop has closed

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 import socket
 import sys
@@ -24,6 +25,7 @@ from vlm_server.types.step import Collect, StepPlan
 
 # Waking the front end costs a quick step a tenth of its time, and no screen shows tokens faster.
 REPORT_SECONDS = 0.02
+MOST_STRETCH = 3  # of that time, in a crowd, where each report costs a write for every stream
 
 
 def main(link: socket.socket, index: int, meeting_file: str, peers: list[socket.socket]) -> None:
@@ -92,9 +94,10 @@ def serve(arrivals: Arrivals, engine: Engine, tally: Tally, pulse: Pulse) -> Non
             news += engine.step()
             pulse.rest()
         can_wait = scheduler.only_answers and not any(n.is_first or n.finish_reason for n in news)
-        if can_wait and time.monotonic() < reported_at + REPORT_SECONDS:
-            continue
         running = len(scheduler.running)
+        interval = REPORT_SECONDS * min(math.sqrt(running), MOST_STRETCH)
+        if can_wait and time.monotonic() < reported_at + interval:
+            continue
         waiting = len(scheduler.waiting) + len(scheduler.lacking_pixels) + len(scheduler.paused)
         totals = {**scheduler.totals, **tally.seconds}
         pages = len(pool.holders), len(pool.free), len(pool.idle)

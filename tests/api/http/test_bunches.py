@@ -1,0 +1,75 @@
+"""Which of a stream's events share a write."""
+
+import asyncio
+import re
+
+import pytest
+
+from vlm_server.api.http.chat_reply import ChatReply
+from vlm_server.api.http.chat_request import ChatRequest
+from vlm_server.api.http.responses import ResponsesReply
+from vlm_server.api.http.responses_request import ResponsesRequest
+from vlm_server.api.http.service import MOST_EVENTS_AT_ONCE, _stream
+from vlm_server.engine.client import Inbox
+from vlm_server.output.answer import Piece, Usage
+from vlm_server.output.tool_call import Delta
+from vlm_server.types.errors import EngineError
+
+HELD_BACK, FAULT = "", "fault"
+
+
+def chat():
+    return ChatReply("tiny", ChatRequest(messages=[{"role": "user", "content": "Hi"}]))
+
+
+def responses():
+    body = ResponsesRequest(input="Hi")
+    return ResponsesReply("tiny", body, body.as_chat()[0])
+
+
+async def writes_after(reply, reports):
+    """For each report, the tokens of each write that has left before the next one comes."""
+    inbox, writes, seen = Inbox(), [], []
+
+    async def pieces():
+        while (text := await inbox.get()) != FAULT:
+            deltas = [Delta("content", text)] if text else []
+            yield Piece(0, 0, text, deltas, [], [], None, None, Usage(completion_tokens=2), 0)
+        raise EngineError("@lost")
+
+    async def write():
+        async for data in _stream(reply, pieces(), inbox):
+            writes.append(list(dict.fromkeys(re.findall(r"@\w+", data))))
+
+    writing = asyncio.create_task(write())
+    for report in [[], *reports]:
+        writes.clear()
+        for text in report:
+            inbox.put(text)
+        for _ in range(5):
+            await asyncio.sleep(0)
+        seen.append(writes[:])
+    writing.cancel()
+    return seen
+
+
+@pytest.mark.parametrize("reply", [chat, responses])
+@pytest.mark.parametrize(
+    ("report", "write"),
+    [
+        (["@b", "@c", "@d"], ["@b", "@c", "@d"]),
+        (["@b", HELD_BACK], ["@b"]),
+        (["@b", FAULT], ["@b", "@lost"]),
+    ],
+)
+def test_a_report_leaves_in_one_write_and_waits_for_no_other(reply, report, write):
+    assert asyncio.run(writes_after(reply(), [["@a"], report]))[1:] == [[["@a"]], [write]]
+
+
+def test_a_response_is_announced_before_its_first_token():
+    assert asyncio.run(writes_after(responses(), [])) == [[[]]]
+
+
+def test_a_backlog_leaves_in_parts_so_that_a_slow_reader_holds_it_up():
+    backlog = [f"@{n}" for n in range(MOST_EVENTS_AT_ONCE + 1)]
+    assert asyncio.run(writes_after(chat(), [backlog]))[1] == [backlog[:-1], backlog[-1:]]
