@@ -104,6 +104,7 @@ def variant(request, emulate, monkeypatch):
         monkeypatch.setattr(library, "_path", lambda _: emulate(request.param))
         monkeypatch.setattr(library, "FEATURES_BY_VARIANT", {request.param: ()})
         monkeypatch.setattr(library, "_may_use_amx", lambda: True)
+        monkeypatch.setattr(library, "has_vnni", lambda: True)
     return request.param
 
 

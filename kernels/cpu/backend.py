@@ -28,7 +28,7 @@ from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.shard import Shard
 
-MAX_HEAD_DIM = 256  # as in native/attention.h
+MAX_HEAD_DIM = 256  # as in native/heads.h
 SHELF_PAGES = 16  # as in native/paged_attention.h
 
 

@@ -1,5 +1,11 @@
 """Which kernels a processor gets."""
 
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 
@@ -26,3 +32,14 @@ def test_the_fastest_that_the_system_allows_comes_first(monkeypatch, features, a
     variants = library.runnable_variants()
     assert variants[0] == best
     assert ("amx" in variants) == allowed
+
+
+@pytest.mark.parametrize("march", ["x86-64", "znver3", "sapphirerapids"])
+def test_a_builders_own_march_changes_no_variants_layout(march):
+    with mock.patch.dict(sys.modules, setuptools=mock.Mock()):
+        flags = runpy.run_path(Path(__file__).parents[2] / "setup.py")["FLAGS_BY_VARIANT"]
+    deciding = ["__AVX512F__", "__AVX512BF16__", "__AMX_BF16__"]
+    for count, variant in enumerate(["avx2", "avx512", "avx512_bf16", "amx"]):
+        command = "c++", f"-march={march}", *flags[variant], "-dM", "-E", "-xc++", "/dev/null"
+        macros = subprocess.check_output(command, text=True).split()
+        assert [name for name in deciding if name in macros] == deciding[:count]

@@ -27,7 +27,7 @@ class RankMemory(NamedTuple):
 
 
 def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
-    """Norms and biases are left out: they are a thousandth of the weights."""
+    """Norms and biases are left out, and with AMX up to 128 KiB of padding in each layer."""
     mesh, limits, buckets = deployment.mesh, deployment.limits, deployment.buckets
     decoder, vision = deployment.architecture.decoder, deployment.architecture.vision
     weights = kv_cache = lasting = passing = 0

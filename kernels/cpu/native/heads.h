@@ -29,13 +29,6 @@ inline void put_column(Bf16* block, long column, Floats terms) {
   for (int i = 0; i < LANES; i += 2) std::memcpy(block + in_block(i, column), narrowed + i, 4);
 }
 
-// Masked, since another thread may be writing the pair's other term.
-inline void put_term(Bf16* block, size_t term, Floats columns) {
-  Ints low = Ints(_mm512_cvtepu16_epi32(__m256i(_mm512_cvtneps_pbh(columns))));
-  _mm512_mask_storeu_epi16(block + in_block(term & ~1, 0), 0x55555555u << term % 2,
-                           __m512i(low << int(term % 2 * 16)));
-}
-
 #endif
 
 // One head's keys and values for LANES tokens. Both are rows of blocks: the keys' columns are

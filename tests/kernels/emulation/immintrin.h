@@ -93,22 +93,24 @@ inline __mmask16 _mm512_cmp_ps_mask(__m512 a, __m512 b, int) {
   return out;
 }
 
-inline __m512i _mm512_cvtepu16_epi32(__m256i x) { BY_LANE(__m512i, __m256bh(x)[i]); }
-
-inline void _mm512_mask_storeu_epi16(uint16_t* to, uint32_t mask, __m512i x) {
-  for (int i = 0; i < 32; i++)
-    if (mask >> i & 1) to[i] = __m512bh(x)[i];
-}
-
 inline __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
   __m256bh halves[] = {_mm512_cvtneps_pbh(low), _mm512_cvtneps_pbh(high)};
   return std::bit_cast<__m512bh>(halves);
 }
 
-inline thread_local __m512i tiles[8][16];
+// As on the processor, a thread must configure its registers before it uses one.
+inline thread_local struct {
+  bool configured;
+  __m512i rows[8][16];
 
-inline void _tile_loadconfig(const void*) {}
-inline void _tile_release() {}
+  auto& operator[](int tile) {
+    if (!configured) __builtin_trap();
+    return rows[tile];
+  }
+} tiles;
+
+inline void _tile_loadconfig(const void*) { tiles.configured = true; }
+inline void _tile_release() { tiles.configured = false; }
 inline void _tile_zero(int tile) { std::memset(tiles[tile], 0, sizeof tiles[tile]); }
 
 inline void _tile_loadd(int tile, const void* from, long stride) {
