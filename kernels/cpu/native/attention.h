@@ -63,10 +63,9 @@ class Attention {
     for (long i = 0; i < groups; i += 2) {
       const Group<>*now = groups_ + i, *next = groups_ + std::min(i + 2, (groups - 1) & ~1);
       auto blocks = [=, cold = top == 0](long step) {
-        for (int half = 0; cold && half < 2; half++) {
-          prefetch(next[half].keys + step * BLOCK, BLOCK * sizeof(Bf16));
-          prefetch(now[half].values + step * BLOCK, BLOCK * sizeof(Bf16));
-        }
+        // In the order of memory, which sets the processor's own prefetching going.
+        long half = 2 * step >= steps, first = 4 * step - half * 2 * steps;
+        if (cold) prefetch(next[half].keys + first * BLOCK, 4 * BLOCK * sizeof(Bf16));
         return Blocks<2>{now[0].keys + step * BLOCK, now[1].keys + step * BLOCK};
       };
       multiply_tile(height, queries_.at(top), steps, blocks, scores_[0] + i * LANES, STRETCH);
@@ -77,7 +76,7 @@ class Attention {
     for (long step = 0; step < steps; step += 2) {
       long next = std::min(step + 1, steps - 1);
       auto blocks = [=, this, cold = top == 0](long i) {
-        if (cold) fetch_next_keys(step / 2 * groups + i);
+        if (cold) fetch_next_stretch(step / 2 * groups + i);
         return Blocks<2>{groups_[i].values + step * BLOCK, groups_[i].values + next * BLOCK};
       };
       Floats sums[TILE_ROWS][2];
@@ -90,9 +89,9 @@ class Attention {
     }
   }
 
-  // Two blocks at each turn, in the order that they lie in memory.
-  void fetch_next_keys(unsigned turn) const {
-    unsigned turns_per_group = ceil_div(queries_.steps, 2);
+  // Two blocks at each turn, which comes to the first half of the next stretch.
+  void fetch_next_stretch(unsigned turn) const {
+    unsigned turns_per_group = queries_.steps;
     if (const Bf16* keys = next_keys_[turn / turns_per_group])
       prefetch(keys + turn % turns_per_group * 2 * BLOCK, 2 * BLOCK * sizeof(Bf16));
   }

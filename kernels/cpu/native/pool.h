@@ -83,7 +83,7 @@ class Pool {
     uint32_t target = finished_.value() + count;
     long threads = shares_.size();
     for (long thread = 0; thread < threads; thread++) {
-      Range range(count * thread / threads, count * (thread + 1) / threads);
+      Range range(ceil_div(count * thread, threads), ceil_div(count * (thread + 1), threads));
       shares_[thread].range.store(range, std::memory_order_release);
     }
     posted_.add(1);
