@@ -65,7 +65,19 @@ class Inbox:
             raise EngineError(self._failure)
         return progress
 
+    def drop(self, request_id: int) -> None:
+        """Its reader has ended it, and gets no more of its progress, queued or on the way."""
+        self.request_ids.discard(request_id)
+        for progress in [self._queue.get_nowait() for _ in range(self._queue.qsize())]:
+            if self._is_wanted(progress):
+                self._queue.put_nowait(progress)
+
+    def _is_wanted(self, progress: Progress | None) -> bool:
+        return progress is None or progress.request_id in self.request_ids
+
     def _arrive(self, progress: Progress | None) -> None:
+        if not self._is_wanted(progress):
+            return
         self._queue.put_nowait(progress)
         if progress and self._queue.qsize() > BACKLOG_TOKENS:
             self._paused.add(progress.request_id)

@@ -124,15 +124,15 @@ class Pipeline:
                     answers.update([self._start(job, unstarted.popleft(), inbox)])
                 if not (progress := await inbox.get()):
                     return
-                if progress.request_id not in answers:
-                    continue
                 piece = answers[progress.request_id].add(progress)
                 if piece.is_first and piece.choice % choices == 0:
                     # Only now, so that they find the prompt's pages and images in the caches.
                     unstarted.extendleft(range(piece.choice + choices - 1, piece.choice, -1))
                 if piece.finish_reason:
                     del answers[progress.request_id]
+                if piece.finish_reason and not progress.finish_reason:  # the engine is going on
                     self.engine.cancel(progress.request_id)
+                    inbox.drop(progress.request_id)
                 yield piece
 
     async def _job(

@@ -14,8 +14,9 @@ from vlm_server.engine.client import Inbox
 from vlm_server.output.answer import Piece, Usage
 from vlm_server.output.tool_call import Delta
 from vlm_server.types.errors import EngineError
+from vlm_server.types.request import Progress
 
-HELD_BACK, FAULT = "", "fault"
+HELD_BACK, FAULT, STOP, STALE = "", "fault", "@stop", "@stale"  # the last two are a second choice's
 
 
 def chat():
@@ -30,9 +31,12 @@ def responses():
 async def writes_after(reply, reports):
     """For each report, the tokens of each write that has left before the next one comes."""
     inbox, writes, seen = Inbox(), [], []
+    inbox.request_ids |= {0, 1}
 
     async def pieces():
-        while (text := await inbox.get()) != FAULT:
+        while (text := (await inbox.get()).sampled) != FAULT:
+            if text == STOP:
+                inbox.drop(1)
             deltas = [Delta("content", text)] if text else []
             yield Piece(0, 0, text, deltas, [], [], None, None, Usage(completion_tokens=2), 0)
         raise EngineError("@lost")
@@ -45,7 +49,7 @@ async def writes_after(reply, reports):
     for report in [[], *reports]:
         writes.clear()
         for text in report:
-            inbox.put(text)
+            inbox.put(Progress(int(text in (STOP, STALE)), text, 0, None))
         for _ in range(5):
             await asyncio.sleep(0)
         seen.append(writes[:])
@@ -59,11 +63,16 @@ async def writes_after(reply, reports):
     [
         (["@b", "@c", "@d"], ["@b", "@c", "@d"]),
         (["@b", HELD_BACK], ["@b"]),
+        ([STOP, "@b", STALE], [STOP, "@b"]),
         (["@b", FAULT], ["@b", "@lost"]),
     ],
 )
 def test_a_report_leaves_in_one_write_and_waits_for_no_other(reply, report, write):
     assert asyncio.run(writes_after(reply(), [["@a"], report]))[1:] == [[["@a"]], [write]]
+
+
+def test_tokens_that_were_on_their_way_to_an_ended_choice_are_dropped():
+    assert asyncio.run(writes_after(chat(), [[STOP], ["@a", STALE]]))[1:] == [[[STOP]], [["@a"]]]
 
 
 def test_a_response_is_announced_before_its_first_token():
