@@ -6,13 +6,13 @@ import json
 import math
 import random
 import re
-import signal
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from vlm_server.api.cli.flags import refuse_unused_settings
+from vlm_server.api.cli.interrupts import interrupt_on_sigterm
 from vlm_server.api.cli.values import MAX_COUNT, count, image_size
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.workloads import WORKLOADS, Load, Workload
@@ -63,8 +63,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
         check_plot(arguments.plot)
     from vlm_server.tools.bench.run import Job, bench_model, bench_url
 
-    # So that being terminated stops the server too, as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_sigterm()
     seed = random.randrange(2**32) if arguments.seed is None else arguments.seed
     job = Job(arguments.workload, workload, loads, seed)
     if arguments.url:

@@ -1,13 +1,13 @@
 """vlm-server profile"""
 
 import argparse
-import signal
 import sys
 import time
 from pathlib import Path
 from typing import Any, get_args
 
 from vlm_server.api.cli.flags import flag
+from vlm_server.api.cli.interrupts import interrupt_on_sigterm
 from vlm_server.api.cli.values import count, image_size
 from vlm_server.settings.profiling import Phase
 from vlm_server.settings.settings import Settings
@@ -46,7 +46,6 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
     else:
         raise StartError("give --phase vision, prefill or decode, or --run-spec FILE")
     folder = (arguments.output_dir or Path(f"profile-{spec.phase}-{now}")).expanduser()
-    # So that being terminated stops the server too, as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_sigterm()
     print(as_text(profile(spec, folder.absolute())))
     print(f"The trace, report.html and the other records are in {folder}", file=sys.stderr)
