@@ -11,13 +11,15 @@ NATIVE = Path("kernels/cpu/native")
 COMMON = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+VNNI = [*AVX512, "-mavx512vnni"]
 # Each rules out the later ones, since a -march in CXXFLAGS would change its layout of the weights.
 FLAGS_BY_VARIANT = {
     # Without the last, GCC 12 keeps one of a tile's sums in memory.
     "avx2": [*AVX2, "-mno-avx512f", "-mno-amx-bf16", "-fira-loop-pressure"],
-    "avx512": [*AVX512, "-mno-avx512bf16", "-mno-amx-bf16"],
-    "avx512_bf16": [*AVX512, "-mavx512bf16", "-mno-amx-bf16"],
-    "amx": [*AVX512, "-mavx512bf16", "-mamx-tile", "-mamx-bf16", "-mamx-int8"],
+    "avx512": [*AVX512, "-mno-avx512vnni", "-mno-avx512bf16", "-mno-amx-bf16"],
+    "avx512_vnni": [*VNNI, "-mno-avx512bf16", "-mno-amx-bf16"],
+    "avx512_bf16": [*VNNI, "-mavx512bf16", "-mno-amx-bf16"],
+    "amx": [*VNNI, "-mavx512bf16", "-mamx-tile", "-mamx-bf16", "-mamx-int8"],
 }
 
 libraries = [

@@ -18,8 +18,13 @@ from vlm_server.types.errors import StartError
 
 ROOT = Path(__file__).parent.parent
 RUNNABLE = library.runnable_variants()
-MACROS = ["-D__AVX512F__", "-D__AVX512BF16__", "-D__AMX_BF16__"]
-EMULATED = {"avx512": MACROS[:1], "avx512_bf16": MACROS[:2], "amx": MACROS}
+MACROS = ["-D__AVX512F__", "-D__AVX512VNNI__", "-D__AVX512BF16__", "-D__AMX_BF16__"]
+EMULATED = {
+    "avx512": MACROS[:1],
+    "avx512_vnni": MACROS[:2],
+    "avx512_bf16": MACROS[:3],
+    "amx": MACROS,
+}
 
 if best_device() != "cpu":  # which is for `make check-device`
     os.environ.setdefault("VLM_SERVER_DEVICE", "cpu")
@@ -104,7 +109,6 @@ def variant(request, emulate, monkeypatch):
         monkeypatch.setattr(library, "_path", lambda _: emulate(request.param))
         monkeypatch.setattr(library, "FEATURES_BY_VARIANT", {request.param: ()})
         monkeypatch.setattr(library, "_may_use_amx", lambda: True)
-        monkeypatch.setattr(library, "has_vnni", lambda: True)
     return request.param
 
 

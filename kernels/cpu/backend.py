@@ -42,7 +42,7 @@ class CpuBackend(Backend):
         self.name = f"the {variant} kernels"
         self._library = library = Library(variant, threads)
         packer = AmxPacker if variant == "amx" else Packer
-        self._packer = packer(library.lanes, library.multiplies_bytes)
+        self._packer = packer(library.lanes, variant)
         self._arena = Arena()
 
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:

@@ -10,9 +10,11 @@ import torch
 
 AVX2 = ("avx2", "fma3")
 AVX512 = (*AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
+VNNI = (*AVX512, "avx512_vnni")
 FEATURES_BY_VARIANT = {
-    "amx": (*AVX512, "avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"),
-    "avx512_bf16": (*AVX512, "avx512_bf16"),
+    "amx": (*VNNI, "avx512_bf16", "amx_tile", "amx_bf16", "amx_int8"),
+    "avx512_bf16": (*VNNI, "avx512_bf16"),
+    "avx512_vnni": VNNI,
     "avx512": AVX512,
     "avx2": AVX2,
 }
@@ -32,10 +34,6 @@ def runnable_variants() -> list[str]:
     return sorted(found, key=lambda variant: variant == "avx512_bf16" and bool(has.get("amx_bf16")))
 
 
-def has_vnni() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
-
-
 class Library:
     """The kernels, with threads of their own. One replay runs at a time."""
 
@@ -48,8 +46,6 @@ class Library:
         native.measure_reading.restype = native.measure_arithmetic.restype = c_long
         self.timings: list[Any] | None = None  # of replays, while a profiler wants them
         self.lanes: int = native.lanes()
-        # With AMX, rounding the activations would cost more than the bytes save.
-        self.multiplies_bytes = variant.startswith("avx512") and has_vnni()
         self._workshop = c_void_p(native.open_workshop(c_long(threads)))
         weakref.finalize(self, native.close_workshop, self._workshop)
 

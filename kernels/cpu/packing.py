@@ -24,14 +24,17 @@ class Format(IntEnum):
     BF16 = 0
     INT8 = 1
     TWINS = 2  # bytes in pairs, for activations that are rounded to bytes too
-    INT16 = 3  # for AVX2, which multiplies these faster than floats
+    INT16 = 3  # faster than floats, where there is no BF16 instruction
 
 
 class Packer:
     """Layers lie one after another in huge pages, in the order that they are read."""
 
-    def __init__(self, lanes: int, multiplies_bytes: bool) -> None:
-        self._lanes, self._multiplies_bytes = lanes, multiplies_bytes
+    def __init__(self, lanes: int, variant: str) -> None:
+        self._lanes = lanes
+        self._prefers_int16 = variant in ("avx2", "avx512", "avx512_vnni")
+        # With AMX, rounding the activations would cost more than the bytes save.
+        self._multiplies_bytes = variant in ("avx512_vnni", "avx512_bf16")
         self._abreast = 1 if lanes == 16 else 4
         self._room = torch.empty(0)
 
@@ -71,7 +74,7 @@ class Packer:
             whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
             integers, scales = to_int8(weight, whole_row, _spread)
             return Format.TWINS, (integers.flatten(1) ^ -128).view(torch.int32), scales
-        if rounding != "nothing" and self._lanes == 8:
+        if rounding != "nothing" and self._prefers_int16:
             integers, scales = to_int16(weight.bfloat16())
             return Format.INT16, integers.view(torch.int32), scales
         pairs = _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32)

@@ -12,6 +12,7 @@ from vlm_server.kernels.cpu.packing import Format
 from vlm_server.kernels.quantization import GROUP, to_int16
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
+WITH_INT16 = "avx2", "avx512", "avx512_vnni"
 FP8 = torch.float8_e4m3fn
 ROWS = [1, 2, 3, 5, 8, 9, 12, 13, 17, 50]
 ROUNDED = 2**-6  # a few roundings to bfloat16, relative to the largest value
@@ -25,7 +26,7 @@ class Reference(ReferenceBackend):
 
     def __init__(self, variant):
         super().__init__(torch.float32)
-        self._has_int16 = variant == "avx2"
+        self._has_int16 = variant in WITH_INT16
 
     def pack_linear(self, weight, bias, gated=False, rounding="nothing"):
         if not (self._has_int16 and rounding == "finely"):
@@ -51,6 +52,14 @@ def rounded(x, group, scale_of):
 def backends(variant):
     torch.manual_seed(0)
     return CpuBackend(variant, 3), Reference(variant)
+
+
+@pytest.fixture
+def int16_ops(variant):
+    if variant not in WITH_INT16:
+        pytest.skip("these kernels multiply bfloat16")
+    torch.manual_seed(0)
+    return CpuBackend(variant, 2)
 
 
 @pytest.fixture
@@ -169,33 +178,33 @@ def test_weights_may_lie_in_either_order(backends, rounding, shape):
 @pytest.mark.parametrize("inputs", [64, 590, 12288])
 @pytest.mark.parametrize(("tails", "gain"), [(1, 20), (3, 8)], ids=["normal", "heavy"])
 @pytest.mark.parametrize("size", [1e-9, 1, 1e9])
-def test_16_bit_products_are_finer_than_those_of_bfloat16_activations(inputs, tails, gain, size):
-    torch.manual_seed(0)
+def test_16_bit_products_are_finer_than_those_of_bfloat16_activations(
+    int16_ops, inputs, tails, gain, size
+):
     x, matrix = size * torch.randn(50, inputs) ** tails, torch.randn(150, inputs) ** tails / size
     matrix = matrix.bfloat16()
     right = x.double() @ matrix.double().T
     usual = x.bfloat16().double() @ matrix.double().T
-    ours = product(CpuBackend("avx2", 2), x, matrix)
+    ours = product(int16_ops, x, matrix)
     assert (ours - right).norm() < (usual - right).norm() / gain
 
 
-def test_an_outlier_of_100_leaves_its_neighbours_finer_than_bfloat16_would():
-    torch.manual_seed(0)
+def test_an_outlier_of_100_leaves_its_neighbours_finer_than_bfloat16_would(int16_ops):
     x, matrix = torch.randn(50, 64), weights(150, 64)[0]
     x[:, 5], matrix[:, 5] = 100, 0
     right, usual = x @ matrix.float().T, x.bfloat16().float() @ matrix.float().T
-    ours = product(CpuBackend("avx2", 2), x, matrix)
+    ours = product(int16_ops, x, matrix)
     assert (ours - right).norm() < (usual - right).norm()
 
 
 @pytest.mark.parametrize("size", [1e-25, 1e-23, 1e-21, 1e-19])
-def test_16_bit_sums_of_tiny_weights_do_not_overflow(size):
-    ours = product(CpuBackend("avx2", 2), torch.ones(1, 64), torch.full((1, 64), size).bfloat16())
+def test_16_bit_sums_of_tiny_weights_do_not_overflow(int16_ops, size):
+    ours = product(int16_ops, torch.ones(1, 64), torch.full((1, 64), size).bfloat16())
     assert 0 <= ours.item() < 2 * 64 * size
 
 
-def test_a_model_is_served_in_16_bits_but_for_its_small_layers(qwen, monkeypatch):
-    ops, layouts = CpuBackend("avx2", 2), Counter()
+def test_a_model_is_served_in_16_bits_but_for_its_small_layers(int16_ops, qwen, monkeypatch):
+    ops, layouts = int16_ops, Counter()
     pack = ops.pack_linear
 
     def noting(*arguments):
@@ -209,10 +218,10 @@ def test_a_model_is_served_in_16_bits_but_for_its_small_layers(qwen, monkeypatch
 
 @pytest.mark.parametrize("filled", [1, 2, 4, 5, 63, 64, 640])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_16_bit_sums_do_not_overflow_where_both_sides_point_one_way(filled, sign):
+def test_16_bit_sums_do_not_overflow_where_both_sides_point_one_way(int16_ops, filled, sign):
     matrix, x = torch.zeros(128, 640), torch.zeros(1, 640)
     matrix[:, :filled], x[:, :filled] = sign * (1 + torch.arange(128)[:, None] / 128), 1
-    ours = product(CpuBackend("avx2", 2), x, matrix.bfloat16())
+    ours = product(int16_ops, x, matrix.bfloat16())
     torch.testing.assert_close(ours, x @ matrix.T, rtol=2**-12, atol=0)
 
 
@@ -290,6 +299,74 @@ def test_attention_follows_scores_that_drift_far_from_the_first(backends, slope)
     keys[:, 0], keys[:, 1] = places // 16, places % 16  # exact in bfloat16
     qkv, bounds = torch.cat([queries, keys, values], 1), ints([[0, rows]] * rows)
     check(backends, lambda ops: ops.packed_attention, qkv, 1, None, bounds, error=ROUNDED)
+
+
+def attention_errors(ops, qkv):
+    """Ours, and that of rounding the inputs and the weights to bfloat16."""
+
+    def attention(queries, keys, values, rounded=lambda x: x):
+        scores = queries @ keys.T / queries.shape[1] ** 0.5
+        return rounded(scores.softmax(1)) @ values
+
+    def coarse(x):
+        return x.bfloat16().double()
+
+    right = attention(*qkv.double().chunk(3, 1))
+    usual = attention(*coarse(qkv).chunk(3, 1), coarse)
+    return (one_view(ops, qkv) - right).norm(), (usual - right).norm()
+
+
+def one_view(ops, qkv):
+    inputs = qkv, 1, None, ints([[0, len(qkv)]] * len(qkv))
+    return ops.compile(ops.packed_attention, *inputs)(*inputs)
+
+
+@pytest.mark.parametrize("head_dim", [64, 72, 256])
+@pytest.mark.parametrize("sharpness", [0.1, 1, 3, 30])
+@pytest.mark.parametrize("size", [1e-9, 1, 1e9])
+def test_16_bit_attention_is_finer_than_bfloat16(int16_ops, head_dim, sharpness, size):
+    factors = torch.tensor([sharpness * size, 1 / size, size]).repeat_interleave(head_dim)
+    ours, usual = attention_errors(int16_ops, torch.randn(700, 3 * head_dim) * factors)
+    assert ours < usual / 2
+
+
+@pytest.mark.parametrize("lead", [4, 8, 10, 12])
+def test_16_bit_attention_keeps_the_many_keys_behind_one_that_leads(int16_ops, lead):
+    qkv = torch.randn(4000, 192)
+    qkv[:, 0], qkv[:, 64], qkv[:, 128:] = 8, 0, qkv[:, 128:] + 1
+    qkv[3, 64], qkv[3, 128:] = lead, -qkv[3, 128:]
+    ours, usual = attention_errors(int16_ops, qkv)
+    assert ours < usual
+
+
+@pytest.mark.parametrize("column", [5, 69, 133], ids=["query", "key", "value"])
+@pytest.mark.parametrize("rows", [slice(7, 8), slice(None)], ids=["token", "channel"])
+def test_16_bit_attention_withstands_outliers_of_50(int16_ops, column, rows):
+    qkv = torch.randn(600, 192)
+    qkv[rows, column] *= 50
+    ours, usual = attention_errors(int16_ops, qkv)
+    assert ours < usual
+
+
+@pytest.mark.parametrize("head_dim", [16, 256])
+@pytest.mark.parametrize("opposed", [0, 1, 128])
+@pytest.mark.parametrize("size", [0, 1, 1e6])
+def test_attention_does_not_overflow_where_all_point_one_way(backends, head_dim, opposed, size):
+    qkv = torch.full((512, 3 * head_dim), 1.0)
+    qkv[:opposed, head_dim : 2 * head_dim] = -1
+    qkv[:, :head_dim] *= size
+    torch.testing.assert_close(one_view(backends[0], qkv), qkv[:, -head_dim:], rtol=ROUNDED, atol=0)
+
+
+@pytest.mark.parametrize("column", [5, 69, 133], ids=["query", "key", "value"])
+@pytest.mark.parametrize("row", [7, 299])
+def test_attention_hides_no_nan_and_keeps_it_in_its_view(backends, column, row):
+    ops, qkv = backends[0], torch.randn(340, 192)
+    qkv[row, column] = torch.nan
+    inputs = qkv, 1, None, ints([[0, 300]] * 300 + [[300, 340]] * 40)
+    out = ops.compile(ops.packed_attention, *inputs)(*inputs)
+    assert out[row, 5].isnan()
+    assert out[300:].isfinite().all()
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 128), (5, 1, 48)])

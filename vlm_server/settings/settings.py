@@ -139,7 +139,9 @@ class Settings(BaseSettings, Keys):
     """On a CPU, rounds the decoder's weights, and the vision blocks with VNNI but no AMX."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     """The KV cache's type. auto is the decoder's; the other two are the same."""
-    cpu_kernels: Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "reference"] = "auto"
+    cpu_kernels: Literal[
+        "auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "reference"
+    ] = "auto"
     """The instruction set to use. auto is the best that the processor has."""
 
     tensor_parallel_size: PositiveInt = 1

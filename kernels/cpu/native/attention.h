@@ -13,6 +13,25 @@
 
 constexpr int QUERIES_PER_TASK = 4 * TILE_ROWS;
 
+// One query's result so far.
+struct Mixture {
+  float mix[MAX_HEAD_DIM];  // values, weighted by exp2(score - highest)
+  Floats total;             // of those weights, lane by lane
+  float highest;
+  float* out;
+
+  void begin(long head_dim, float* where) {
+    for (long i = 0; i < head_dim; i += LANES) store(mix + i, Floats{});
+    total = Floats{}, highest = -INFINITY, out = where;
+  }
+
+  void finish(long head_dim) const {
+    float scale = 1 / lane_sum(total);
+    for (long i = 0; i < head_dim; i += LANES)
+      store_first(out + i, head_dim - i, load(mix + i) * scale);
+  }
+};
+
 class Attention {
  public:
   explicit Attention(long head_dim)
@@ -20,12 +39,10 @@ class Attention {
 
   // The query sees the first `keys` keys, and no fewer than the query before it.
   void add_query(const float* query, long keys, float* out) {
-    for (long i = 0; i < head_dim_; i += LANES) {
+    for (long i = 0; i < head_dim_; i += LANES)
       store_operands(queries_.at(count_, i / LANES), load_first(query + i, head_dim_ - i));
-      store(rows_[count_].mix + i, Floats{});
-    }
-    Row& row = rows_[count_++];
-    row.total = Floats{}, row.highest = -INFINITY, row.keys = keys, row.out = out;
+    rows_[count_].keys = keys;
+    rows_[count_++].begin(head_dim_, out);
   }
 
   // `group_at(index)` gives the Group of tokens index * LANES onwards.
@@ -40,20 +57,12 @@ class Attention {
       for (long top = 0; top < count_; top += TILE_ROWS)
         attend(top, std::min<long>(TILE_ROWS, count_ - top), first_key);
     }
-    for (Row* row = rows_; row < rows_ + count_; row++) {
-      float scale = 1 / lane_sum(row->total);
-      for (long i = 0; i < head_dim_; i += LANES)
-        store_first(row->out + i, head_dim_ - i, load(row->mix + i) * scale);
-    }
+    for (long row = 0; row < count_; row++) rows_[row].finish(head_dim_);
   }
 
  private:
-  struct Row {
-    float mix[MAX_HEAD_DIM];  // values, weighted by exp2(score - highest)
-    Floats total;             // of those weights, lane by lane
-    float highest;
+  struct Row : Mixture {
     long keys;
-    float* out;
   };
 
   void attend(long top, long height, long first_key) {

@@ -40,12 +40,14 @@ template <int ROWS, class Value, class Block, size_t N>
 [[gnu::always_inline]] inline void add_group(const Value* a, const std::array<Block, N>& b,
                                              auto fetch, float* out) {
   constexpr int UNROLLED = 8;  // terms; a longer loop is slower
+  constexpr long TILE_BYTES_A_TERM = ceil_div(TILE_ROWS * sizeof(Value), Block::TERMS);
   Ints whole[ROWS][N] = {};
 #pragma GCC unroll 1
   for (size_t first = 0; first < Block::TERMS; first += UNROLLED)
 #pragma GCC unroll 8
     for (int term = 0; term < UNROLLED; term += 2) {
       fetch(first, term);
+      if (ROWS > 8) prefetch((const char*)(a + TILE_ROWS) + (first + term) * TILE_BYTES_A_TERM, 1);
       Halves pairs[N];
 #pragma GCC unroll 8
       for (size_t i = 0; i < N; i++) pairs[i] = b[i].pair(first + term);
@@ -56,12 +58,13 @@ template <int ROWS, class Value, class Block, size_t N>
         for (size_t i = 0; i < N; i++) add_pair_products(whole[row][i], pairs[i], terms);
       }
     }
+  if (LANES == 16) asm("" ::: "memory");  // or GCC moves `out` into registers, and spills them
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++)
 #pragma GCC unroll 8
     for (size_t i = 0; i < N; i++) {
       float* sums = out + (row * N + i) * LANES;
-      Floats group = b[i].scaled(__builtin_convertvector(whole[row][i], Floats));
+      Floats group = b[i].scaled(to_floats(whole[row][i]));
       store(sums, fma(group, splat(a[row].scale), load(sums)));
     }
 }

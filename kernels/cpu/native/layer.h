@@ -19,7 +19,8 @@ struct Linear {
 
 // For the layers that are never TWINS.
 auto with_weight_type(Format format, auto use) {
-  if constexpr (LANES == 8)
-    if (format == INT16) return use(int16_t{});
+#ifndef __AVX512BF16__
+  if (format == INT16) return use(int16_t{});
+#endif
   return format == INT8 ? use(int8_t{}) : use(Bf16{});
 }

@@ -22,10 +22,11 @@ void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const
   long width = layer.inputs;
   if (layer.format == INT8)
     return times(int8_t{}, to_groups<Int8Operands>(shop, rows, width, norm, row_at));
-#ifndef __AVX512F__
+#ifndef __AVX512BF16__
   if (layer.format == INT16)
     return times(int16_t{}, to_groups<GroupOperands<Int16Block> >(shop, rows, width, norm, row_at));
-#elif !defined(__AMX_BF16__)
+#endif
+#if defined(__AVX512VNNI__) && !defined(__AMX_BF16__)
   if (layer.format == TWINS) return times(Twins{}, to_bytes(shop, rows, width, norm, row_at));
 #endif
   times(Bf16{}, to_operands(shop, rows, width, norm, row_at));

@@ -39,6 +39,21 @@ Operands<> to_operands(Workshop& shop, long rows, long width, const Norm& norm, 
 
 constexpr float ROUNDER = 3 << 22;  // once this is added, the nearest integer is in the lowest bits
 
+inline void store_low_halves(int16_t* to, Ints x) {
+  using Terms = int16_t __attribute__((vector_size(2 * LANES)));
+  Terms terms = __builtin_convertvector(x, Terms);
+  std::memcpy(to, &terms, sizeof terms);
+}
+
+inline void store_rounded(int16_t* to, Floats x) { store_low_halves(to, Ints(x + ROUNDER)); }
+
+// Never zero.
+inline float length_of(const Floats* values, long count) {
+  Floats squares[] = {splat(1e-35f), {}};
+  for (long i = 0; i < count; i++) squares[i % 2] = fma(values[i], values[i], squares[i % 2]);
+  return std::sqrt(lane_sum(squares[0] + squares[1]));
+}
+
 // What a group of activations is divided by before it is rounded.
 inline float scale_of(const Floats* values, Int8Block) {
   constexpr float LARGEST = 127 * 256;  // two signed bytes can hold it
@@ -52,10 +67,7 @@ inline float scale_of(const Floats* values, Int8Block) {
 // this one below 2^15, so no sum overflows.
 inline float scale_of(const Floats* values, Int16Block) {
   constexpr float LENGTH = 32700;
-  Floats squares[] = {splat(1e-35f), {}};
-  for (int i = 0; i < Int16Block::TERMS / LANES; i++)
-    squares[i % 2] = fma(values[i], values[i], squares[i % 2]);
-  return std::sqrt(lane_sum(squares[0] + squares[1])) * (1 / LENGTH);
+  return length_of(values, Int16Block::TERMS / LANES) * (1 / LENGTH);
 }
 
 template <class Kind>
@@ -67,9 +79,7 @@ struct GroupOperands : Operands<TermGroup<Kind>> {
 
   auto writer(long row) const {
     return [first = this->at(row)](long group, float scale, long i, Ints whole) {
-      using Terms = int16_t __attribute__((vector_size(2 * LANES)));
-      Terms terms = __builtin_convertvector(whole, Terms);
-      std::memcpy(first[group * TILE_ROWS].terms + i * LANES, &terms, sizeof terms);
+      store_low_halves(first[group * TILE_ROWS].terms + i * LANES, whole);
       first[group * TILE_ROWS].scale = scale;
     };
   }
@@ -130,7 +140,7 @@ Rounded to_groups(Workshop& shop, long rows, long width, const Norm& norm, auto 
   return a;
 }
 
-#ifdef __AVX512F__
+#ifdef __AVX512VNNI__
 
 // Hadamard's transform. It spreads an outlier over its 32 neighbours, so that one scale suits a
 // whole row. The weights were given the inverse.
@@ -153,7 +163,7 @@ struct ByteOperands : Operands<Twins> {
   }* rows;
 
   Floats restore(long row, Floats sums) const {
-    return __builtin_convertvector(Ints(sums) - rows[row].excess, Floats) * rows[row].scale;
+    return to_floats(Ints(sums) - rows[row].excess) * rows[row].scale;
   }
 };
 

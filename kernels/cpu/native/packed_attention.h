@@ -4,6 +4,13 @@
 #include "attention.h"
 #include "workshop.h"
 
+#ifdef __AVX512BF16__
+using ViewAttention = Attention;
+#else
+#include "int16_attention.h"
+using ViewAttention = Int16Attention;
+#endif
+
 struct PackedAttentionOp {
   float* out;
   const float *qkv, *rotations;
@@ -17,15 +24,15 @@ struct PackedAttentionOp {
       attend_within(shop, first, bounds[2 * first + 1] - first, first_head, own_heads);
   }
 
-  void attend_within(Workshop& shop, long first, long count, long first_head,
-                     long own_heads) const {
+  // Gives a function that runs an attention over one head's keys and values.
+  auto lay_out_keys(Workshop& shop, long first, long count, long first_head, long own_heads) const {
+#ifdef __AVX512BF16__
     long groups = ceil_div(count, LANES), size = round_up(head_dim, LANES) * LANES;
     Bf16* memory = shop.scratch.take<Bf16>(own_heads * 2 * groups * size);
-    auto group_at = [&](long head, long index) {
+    auto group_at = [=](long head, long index) {
       Bf16* keys = memory + 2 * ((head - first_head) * groups + index) * size;
       return Group<>{keys, keys + size};
     };
-
     shop.pool.run(groups, [&](long index) {
       long tokens = std::min<long>(LANES, count - index * LANES), end = first_head + own_heads;
       for (long head = first_head; tokens < LANES && head < end; head++)
@@ -33,17 +40,44 @@ struct PackedAttentionOp {
       for (long token = 0, row = first + index * LANES; token < tokens; token++, row++)
         for (long head = first_head; head < end; head++) {
           float key[MAX_HEAD_DIM];
-          for (long third = 1; third < 3; third++)
-            prefetch(head_of(row + 1, third * heads + head), head_dim * sizeof(float));
+          fetch_key_and_value(row + 1, head);
           group_at(head, index)
               .put(token, turned(row, heads + head, key), head_of(row, 2 * heads + head), head_dim);
         }
     });
+    return [=](Attention& attention, long head) {
+      attention.run([&](long index) { return group_at(head, index); }, [](long, auto&) {});
+    };
+#else
+    long each = ceil_div(count, STRETCH), size = round_up(head_dim, LANES) * STRETCH;
+    auto* stretches = shop.more_scratch.take<Int16Stretch>(own_heads * each);
+    int16_t* memory = shop.scratch.take<int16_t>(own_heads * each * 2 * size);
+    shop.pool.run(own_heads * each, [&](long task) {
+      long head = first_head + task / each, top = task % each * STRETCH;
+      Int16Stretch& stretch = stretches[task];
+      stretch.count = std::min<long>(STRETCH, count - top);
+      stretch.keys = memory + 2 * task * size, stretch.values = stretch.keys + size;
+      stretch.put_keys([&](long token) {
+        float key[MAX_HEAD_DIM];
+        fetch_key_and_value(first + top + token + 4, head);
+        return Head(turned(first + top + token, heads + head, key), head_dim);
+      });
+      stretch.put_values(
+          head_dim, [&](long token) { return head_of(first + top + token, 2 * heads + head); });
+    });
+    return [=](Int16Attention& attention, long head) {
+      attention.run(stretches + (head - first_head) * each, each);
+    };
+#endif
+  }
 
+  void attend_within(Workshop& shop, long first, long count, long first_head,
+                     long own_heads) const {
+    auto attend = lay_out_keys(shop, first, count, first_head, own_heads);
     long parts = ceil_div(count, QUERIES_PER_TASK);
     shop.pool.run(own_heads * parts, [&](long task) {
       long head = first_head + task / parts, top = first + task % parts * QUERIES_PER_TASK;
-      Attention attention(head_dim);
+      ViewAttention attention(head_dim);
       long end = std::min(first + count, top + QUERIES_PER_TASK), bytes = head_dim * sizeof(float);
       for (long row = top; row < end; row++) prefetch(head_of(row, head), bytes);
       for (long row = top; row < end; row++) {
@@ -51,8 +85,13 @@ struct PackedAttentionOp {
         float query[MAX_HEAD_DIM];
         attention.add_query(turned(row, head, query), count, out + (row * heads + head) * head_dim);
       }
-      attention.run([&](long index) { return group_at(head, index); }, [](long, auto&) {});
+      attend(attention, head);
     });
+  }
+
+  void fetch_key_and_value(long row, long head) const {
+    for (long third = 1; third < 3; third++)
+      prefetch(head_of(row, third * heads + head), head_dim * sizeof(float));
   }
 
   const float* head_of(long row, long index) const {

@@ -9,22 +9,24 @@
 
 #include "layout.h"
 
-#ifdef __AVX512F__
-
-// The sums are integers here, and the weights unsigned.
-template <int ROWS, size_t N>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Twins* a, Blocks<N, const Twins*> b,
+// For 16-bit integers, or for Twins, whose weights are unsigned.
+template <int ROWS, size_t N, class Value>
+inline void add_two_terms(Ints (&sums)[ROWS][N], const Value* a, Blocks<N, const Value*> b,
                           int first) {
+  Ints pairs[N];
+#pragma GCC unroll 8
+  for (size_t i = 0; i < N; i++) pairs[i] = load<Ints>(b[i] + first * LANES);
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
-    __m512i terms = _mm512_set1_epi32(load<int32_t>(a + row * LANES + first));
+    auto terms = Ints{} + load<int32_t>(a + row * LANES + first);
 #pragma GCC unroll 8
     for (size_t i = 0; i < N; i++)
-      sums[row][i] = add_byte_products(sums[row][i], load<__m512i>(b[i] + first * LANES), terms);
+      if constexpr (std::is_same_v<Value, Twins>)
+        add_byte_products(sums[row][i], pairs[i], terms);
+      else
+        add_pair_products(sums[row][i], Halves(pairs[i]), terms);
   }
 }
-
-#endif
 
 #ifdef __AVX512BF16__
 
@@ -65,7 +67,7 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b
 template <int ROWS, size_t N, class Value, class Source>
 void multiply_rows(const Value* a, long steps, const Source& source, float* out, long stride) {
   Source blocks_at = source;  // a copy can stay in registers
-  Floats sums[ROWS][N] = {};
+  std::conditional_t<std::is_same_v<Value, Operand>, Floats, Ints> sums[ROWS][N] = {};
   for (long step = 0; step < steps; step++, a += TILE_ROWS * LANES) {
     auto b = blocks_at(step);
 #pragma GCC unroll 8
@@ -79,7 +81,7 @@ void multiply_rows(const Value* a, long steps, const Source& source, float* out,
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++)
 #pragma GCC unroll 8
-    for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, sums[row][i]);
+    for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, Floats(sums[row][i]));
 }
 
 // A tile of several panels needs more registers for each row, and for its blocks.

@@ -54,6 +54,8 @@ inline Vector load(const void* from) {
 
 inline void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 inline Floats splat(float x) { return x - Floats{}; }
+inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+inline Ints max(Ints a, Ints b) { return a > b ? a : b; }
 
 // All ones in the first `count` lanes.
 inline Ints first_lanes(long count) {
@@ -68,27 +70,29 @@ inline Floats load_first(const float* x, long n) { return _mm512_maskz_loadu_ps(
 inline void store_first(float* to, long n, Floats x) { _mm512_mask_storeu_ps(to, mask_of(n), x); }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
-inline void add_pair_products(Ints& sums, Halves a, Ints b) {
-  sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#ifdef __AVX512VL__
-  asm("" : "+v"(sums));  // or GCC reorders the additions, and runs out of registers
-#endif
-}
 inline Halves to_halves(const void* x) { return Halves(_mm512_cvtepi8_epi16(load<__m256i>(x))); }
 inline bool any_above(Floats x, float limit) {
   return _mm512_cmp_ps_mask(x, splat(limit), _CMP_GT_OQ);
 }
 inline float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
 inline float lane_max(Floats x) { return _mm512_reduce_max_ps(x); }
+inline int32_t lane_max(Ints x) { return _mm512_reduce_max_epi32(__m512i(x)); }
 inline Floats above_floor(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR); }
 inline Floats times_two_to_floor(Floats x, Floats power) { return _mm512_scalef_ps(x, power); }
 
-// Only called where the processor has VNNI. As assembly, it needs no leave for the compiler to use
-// those instructions elsewhere.
+#ifdef __AVX512VNNI__
+inline void add_pair_products(Ints& sums, Halves a, Ints b) {
+  sums = Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+inline void add_byte_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
+  sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(unsigned_bytes), __m512i(signed_bytes)));
+}
+#else
+inline void add_pair_products(Ints& sums, Halves a, Ints b) {
+  sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #ifdef __AVX512VL__
-inline Floats add_byte_products(Floats sums, __m512i unsigned_bytes, __m512i signed_bytes) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
-  return sums;
+  asm("" : "+v"(sums));  // or GCC reorders the additions, and runs out of registers
+#endif
 }
 #endif
 
@@ -109,7 +113,7 @@ inline void store_first(float* to, long n, Floats x) {
   _mm256_maskstore_ps(to, mask_of(n), x);
 }
 
-inline float fold_lanes(Floats x, auto join) {
+inline auto fold_lanes(auto x, auto join) {
   x = join(x, __builtin_shuffle(x, Ints{4, 5, 6, 7, 0, 1, 2, 3}));
   x = join(x, __builtin_shuffle(x, Ints{2, 3, 0, 1, 6, 7, 4, 5}));
   return join(x, __builtin_shuffle(x, Ints{1, 0, 3, 2, 5, 4, 7, 6}))[0];
@@ -118,10 +122,12 @@ inline float fold_lanes(Floats x, auto join) {
 inline float lane_sum(Floats x) {
   return fold_lanes(x, [](Floats a, Floats b) { return a + b; });
 }
-inline float lane_max(Floats x) { return fold_lanes(x, max); }
+inline auto lane_max(auto x) {
+  return fold_lanes(x, [](auto a, auto b) { return max(a, b); });
+}
 
-// Within these, the ends give the exponents of zero and infinity.
-inline Floats bounded(Floats power) { return _mm256_min_ps(max(power, splat(-127)), splat(128)); }
+// Within these, the ends give the exponents of zero and infinity. A NaN stays if it comes second.
+inline Floats bounded(Floats power) { return _mm256_min_ps(splat(128), max(splat(-127), power)); }
 inline Floats above_floor(Floats x) { return bounded(x) - _mm256_floor_ps(bounded(x)); }
 
 inline Floats times_two_to_floor(Floats x, Floats power) {
@@ -139,7 +145,7 @@ inline Floats exp2(Floats x) {
   return times_two_to_floor(series, x);
 }
 
-// Within 9e-5, for what is then rounded to bfloat16.
+// Within 9e-5, for what is then rounded to 16 bits.
 inline Floats rough_exp2(Floats x) {
   Floats fraction = above_floor(x), series = splat(0.0770670420f);
   for (float term : {0.227644991f, 0.695116786f, 1.f}) series = fma(series, fraction, splat(term));

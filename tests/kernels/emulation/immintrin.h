@@ -51,6 +51,11 @@ inline float _mm512_reduce_max_ps(__m512 x) {
   return x[0];
 }
 
+inline int32_t _mm512_reduce_max_epi32(__m512i x) {
+  for (int i = 1; i < 16; i++) x[0] = x[0] > x[i] ? x[0] : x[i];
+  return x[0];
+}
+
 inline __m512 _mm512_reduce_ps(__m512 x, int) {
   BY_LANE(__m512, std::isinf(x[i]) ? 0 : x[i] - std::floor(x[i]));
 }
@@ -74,17 +79,20 @@ inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
   BY_LANE(__m512i, int16_t(a[i]) * int16_t(b[i]) + (a[i] >> 16) * (b[i] >> 16));
 }
 
+inline __m512i _mm512_dpwssd_epi32(__m512i sums, __m512i a, __m512i b) {
+  return sums + _mm512_madd_epi16(a, b);
+}
+
 inline __m512i _mm512_cvtepi8_epi16(__m256i x) {
   __m512bh out;
   for (int i = 0; i < 32; i++) out[i] = x[i];
   return __m512i(out);
 }
 
-inline __m512 add_byte_products(__m512 sums, __m512i unsigned_bytes, __m512i signed_bytes) {
-  __m512i out = __m512i(sums);
+inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i unsigned_bytes, __m512i signed_bytes) {
   for (int i = 0; i < 64; i++)
-    out[i / 4] += ((const uint8_t*)&unsigned_bytes)[i] * ((const int8_t*)&signed_bytes)[i];
-  return __m512(out);
+    sums[i / 4] += ((const uint8_t*)&unsigned_bytes)[i] * ((const int8_t*)&signed_bytes)[i];
+  return sums;
 }
 
 inline __mmask16 _mm512_cmp_ps_mask(__m512 a, __m512 b, int) {
