@@ -8,6 +8,7 @@
 #include "amx_attention.h"
 #else
 
+#include "across_pages.h"
 #include "heads.h"
 #include "tile.h"
 
@@ -53,7 +54,8 @@ class Attention {
       // A panel is two groups. Past the end the last one stands in, and is masked.
       for (long i = 0, index = first_key / LANES; i < STRETCH / LANES; i++, index++)
         groups_[i] = index <= last_group ? group_at(index) : groups_[i - 1];
-      find_next(first_key, next_keys_);
+      find_next(first_key, next_.keys);
+      if (FETCHES_ACROSS_PAGES) next_.begin();
       for (long top = 0; top < count_; top += TILE_ROWS)
         attend(top, std::min<long>(TILE_ROWS, count_ - top), first_key);
     }
@@ -69,27 +71,34 @@ class Attention {
     long keys = std::min<long>(STRETCH, rows_[top + height - 1].keys - first_key);
     if (keys <= 0) return;
     long groups = ceil_div(keys, LANES), steps = queries_.steps;
+    bool cold = top == 0 && !next_.count;
+    auto multiply = [&]<class Source>(const Operand* a, long steps, Source blocks, auto... out) {
+      if constexpr (FETCHES_ACROSS_PAGES)
+        if (top == 0 && next_.count)
+          return multiply_tile(height, a, steps, WithNextGroups<Source>{blocks, &next_}, out...);
+      multiply_tile(height, a, steps, blocks, out...);
+    };
     for (long i = 0; i < groups; i += 2) {
       const Group<>*now = groups_ + i, *next = groups_ + std::min(i + 2, (groups - 1) & ~1);
-      auto blocks = [=, cold = top == 0](long step) {
+      auto blocks = [=](long step) {
         // In the order of memory, which sets the processor's own prefetching going.
         long half = 2 * step >= steps, first = 4 * step - half * 2 * steps;
         if (cold) prefetch(next[half].keys + first * BLOCK, 4 * BLOCK * sizeof(Bf16));
         return Blocks<2>{now[0].keys + step * BLOCK, now[1].keys + step * BLOCK};
       };
-      multiply_tile(height, queries_.at(top), steps, blocks, scores_[0] + i * LANES, STRETCH);
+      multiply(queries_.at(top), steps, blocks, scores_[0] + i * LANES, STRETCH);
     }
     float fades[TILE_ROWS];
     for (long row = 0; row < height; row++)
       fades[row] = weigh(rows_[top + row], row, groups, first_key);
     for (long step = 0; step < steps; step += 2) {
       long next = std::min(step + 1, steps - 1);
-      auto blocks = [=, this, cold = top == 0](long i) {
-        if (cold) fetch_next_stretch(step / 2 * groups + i);
+      auto blocks = [=, this](long i) {
+        if (cold && !FETCHES_ACROSS_PAGES) fetch_next_stretch(step / 2 * groups + i);
         return Blocks<2>{groups_[i].values + step * BLOCK, groups_[i].values + next * BLOCK};
       };
       Floats sums[TILE_ROWS][2];
-      multiply_tile(height, weights_, groups, blocks, reinterpret_cast<float*>(sums), PANEL);
+      multiply(weights_, groups, blocks, reinterpret_cast<float*>(sums), PANEL);
       for (long row = 0; row < height; row++)
         for (long half = 0; half <= next - step; half++) {
           float* mix = rows_[top + row].mix + (step + half) * LANES;
@@ -101,7 +110,7 @@ class Attention {
   // Two blocks at each turn, which comes to the first half of the next stretch.
   void fetch_next_stretch(unsigned turn) const {
     unsigned turns_per_group = queries_.steps;
-    if (const Bf16* keys = next_keys_[turn / turns_per_group])
+    if (const Bf16* keys = next_.keys[turn / turns_per_group])
       prefetch(keys + turn % turns_per_group * 2 * BLOCK, 2 * BLOCK * sizeof(Bf16));
   }
 
@@ -131,7 +140,7 @@ class Attention {
   float scale_ = LOG2_E / std::sqrt(float(head_dim_));
   Operands<> queries_;
   Group<> groups_[STRETCH / LANES];
-  const Bf16* next_keys_[STRETCH / LANES] = {};
+  NextGroups next_;
   Row rows_[QUERIES_PER_TASK];
   alignas(CACHE_LINE) Operand
       query_values_[Operands<>::size(QUERIES_PER_TASK, MAX_HEAD_DIM / LANES)];

@@ -1,6 +1,7 @@
 // Work that does nothing but read, or nothing but multiply, to find this machine's limits.
 #pragma once
 
+#include "across_pages.h"
 #include "layout.h"
 #include "workshop.h"
 
@@ -8,13 +9,18 @@ constexpr long CEILING_TASKS = 256;
 
 // Several streams at once, as the matrix kernel reads. Gives the bytes that were read.
 inline long read_through(Workshop& shop, const char* memory, long bytes) {
-  constexpr long STREAMS = 4;
-  long stream_bytes = bytes / CEILING_TASKS / STREAMS / sizeof(Ints) * sizeof(Ints);
+  constexpr long STREAMS = FETCHES_ACROSS_PAGES ? 1 : 4, RUN = FETCHES_ACROSS_PAGES ? 8 : 1;
+  constexpr long RUN_BYTES = RUN * sizeof(Ints);
+  long stream_bytes = bytes / CEILING_TASKS / STREAMS / RUN_BYTES * RUN_BYTES;
   shop.pool.run(CEILING_TASKS, [=](long task) {
     Ints seen = {};
-    for (long at = 0; at < stream_bytes; at += sizeof(Ints))
+    for (long at = 0; at < stream_bytes; at += RUN_BYTES)
       for (long stream = 0; stream < STREAMS; stream++)
-        seen |= load<Ints>(memory + (stream * CEILING_TASKS + task) * stream_bytes + at);
+        for (long i = 0; i < RUN; i++) {
+          const char* run = memory + (stream * CEILING_TASKS + task) * stream_bytes + at;
+          if constexpr (FETCHES_ACROSS_PAGES) fetch_across_pages<8 * CACHE_LINE>(run, i);
+          seen |= load<Ints>(run + i * sizeof(Ints));
+        }
     [[maybe_unused]] volatile Ints kept = seen;
   });
   return CEILING_TASKS * STREAMS * stream_bytes;

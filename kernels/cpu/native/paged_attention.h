@@ -1,6 +1,7 @@
 // The decoder's attention, over the KV cache.
 #pragma once
 
+#include "across_pages.h"
 #include "attention.h"
 #include "norm.h"
 #include "workshop.h"
@@ -107,12 +108,29 @@ struct PagedAttentionOp {
     }
   }
 
+  // Or as many groups as it reads now, a whole stretch further on, so that short stretches leave no
+  // gap in the fetching.
+  void find_as_many(long sequence, long head, long first_key, long rows, auto& keys) const {
+    auto groups_of = [this](long sequence) { return starts[sequence] / LANES + 1; };
+    long left = groups_of(sequence) - first_key / LANES, index = (first_key + STRETCH) / LANES;
+    for (const Bf16*& some : keys) {
+      while (sequence < rows && index >= groups_of(sequence)) {
+        index -= groups_of(sequence);
+        if (++head == cache.heads) head = 0, sequence++;
+      }
+      bool exists = sequence < rows && left-- > 0;
+      some = exists ? cache.group<Bf16>(slot_of(sequence, index++ * LANES), head).keys : nullptr;
+    }
+  }
+
   void attend(Attention& attention, long sequence, long head, long rows) const {
     if (!cache.is_fp8)
       return attention.run(
           [&](long index) { return cache.group<Bf16>(slot_of(sequence, index * LANES), head); },
           [&](long first_key, auto& keys) {
-            if (rows_per_sequence == 1) find_next(sequence, head, first_key, rows, keys);
+            if (rows_per_sequence > 1) return;
+            if (FETCHES_ACROSS_PAGES) return find_as_many(sequence, head, first_key, rows, keys);
+            find_next(sequence, head, first_key, rows, keys);
           });
     long size = LANES * cache.head_dim;
     alignas(CACHE_LINE) Bf16 stretch[2 * STRETCH * MAX_HEAD_DIM];

@@ -1,6 +1,7 @@
 // Which tiles meet which panels, and on which thread, where vector registers hold the sums.
 #pragma once
 
+#include "across_pages.h"
 #include "layer.h"
 #include "tile.h"
 #include "workshop.h"
@@ -67,6 +68,15 @@ struct Streams {
   // For the step's term `first + term`, of which only `term` is known to the compiler.
   void fetch(long step, long first, int term) const {
     constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
+    if constexpr (FETCHES_ACROSS_PAGES) {
+      constexpr long RUN = 8;  // terms
+      long start = step * Panel<Weight>::STEP + first + term / RUN * RUN;
+      for (long byte = 0; byte < 2 * TERM_BYTES; byte += CACHE_LINE)
+        for (auto& panel : panels)
+          fetch_across_pages<RUN * TERM_BYTES>(panel.weights + start * PANEL,
+                                               (term % RUN * TERM_BYTES + byte) / CACHE_LINE);
+      return;
+    }
     // So many streams go faster by the processor's own prefetching, and int8 by a short lead on it.
     constexpr long AHEAD = COUNT <= 2 ? STREAM_AHEAD_BYTES : Panel<Weight>::IS_INT8 ? 384 : 0;
     if (!AHEAD || term * TERM_BYTES % CACHE_LINE) return;
@@ -161,7 +171,8 @@ void multiply_panels(Pool& pool, const auto& a, long rows, const Linear& layer, 
   // Very few rows wait on their own sums as well as on memory, so they take more panels at once.
   if constexpr (LANES == 8)
     if (rows == 1) return multiply_few<Weight, 4>(pool, a, rows, layer, finish);
-  if (rows <= most_rows(2)) return multiply_few<Weight, 2>(pool, a, rows, layer, finish);
+  if constexpr (!FETCHES_ACROSS_PAGES || Panel<Weight>::IS_INT8)  // eight pages are enough
+    if (rows <= most_rows(2)) return multiply_few<Weight, 2>(pool, a, rows, layer, finish);
   if (rows <= most_rows(1)) return multiply_few<Weight, 1>(pool, a, rows, layer, finish);
   if constexpr (LANES == 8 && Panel<Weight>::IN_GROUPS)
     if (rows <= 2 * TILE_ROWS) return multiply_two_tiles<Weight>(pool, a, rows, layer, finish);

@@ -1,0 +1,46 @@
+// Fetching from several 4 KiB pages at once. Intel's prefetcher follows each page on its own, so
+// eight of them come a quarter faster than one.
+#pragma once
+
+#include "heads.h"
+
+// Only Intel has AVX-512 without BF16. With AMX, the weights' layout has the same effect.
+#if defined(__AVX512F__) && !defined(__AVX512BF16__)
+constexpr bool FETCHES_ACROSS_PAGES = true;
+#else
+constexpr bool FETCHES_ACROSS_PAGES = false;
+#endif
+
+// For a reader that goes through memory in runs of RUN bytes, and calls this for each line. Every
+// line is fetched once, but each of a run's lines stands for another of the next pages.
+template <size_t RUN>
+void fetch_across_pages(const void* run, size_t line) {
+  constexpr size_t PAGE = 4096, PAGES = RUN / CACHE_LINE, SLICE = PAGE / PAGES;
+  size_t within = size_t(run) % PAGE;
+  prefetch((const char*)run - within + (line + 1) * (PAGE - SLICE) + within / PAGES, 1);
+}
+
+// The groups of keys and values that a thread will read next. They take turns to be fetched.
+struct NextGroups {
+  const Bf16* keys[STRETCH / LANES] = {};
+  long count = 0, turn = 0, done = 0;
+
+  void begin() {
+    count = std::find(keys, std::end(keys), nullptr) - keys;
+    turn = done = 0;
+  }
+
+  // As much as a tile reads for two terms.
+  void fetch_some() {
+    prefetch(keys[turn] + done, 2 * PANEL * sizeof(Bf16));
+    if (++turn == count) turn = 0, done += 2 * PANEL;
+  }
+};
+
+// A tile's blocks, during whose terms the next groups are fetched.
+template <class Source>
+struct WithNextGroups : Source {
+  NextGroups* next;
+
+  void fetch(long, long, int) const { next->fetch_some(); }
+};
