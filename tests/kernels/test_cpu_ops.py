@@ -339,6 +339,23 @@ def test_16_bit_attention_keeps_the_many_keys_behind_one_that_leads(int16_ops, l
     assert ours < usual
 
 
+@pytest.mark.parametrize("keys", [256, 1024])
+@pytest.mark.parametrize("lead", [8, 10, 10.5, 12])
+def test_a_sink_with_no_value_costs_at_most_half_a_step_of_each_weight(int16_ops, keys, lead):
+    qkv = torch.zeros(keys, 192)
+    qkv[:, 0], qkv[3, 64], qkv[:, 128:], qkv[3, 128:] = 8, lead, 1, 0
+    right = 1 - qkv[:, 64].softmax(0)[3]
+    assert (one_view(int16_ops, qkv) - right).abs().max() < 256 * 2**-15
+
+
+def test_a_long_view_has_the_same_bits_beside_others_and_on_any_threads(variant):
+    torch.manual_seed(0)
+    ops, qkv = CpuBackend(variant, 3), torch.randn(831, 192)
+    inputs = qkv, 1, None, ints([[0, 300]] * 300 + [[300, 831]] * 531)
+    beside = ops.compile(ops.packed_attention, *inputs)(*inputs)[300:]
+    assert torch.equal(beside, one_view(CpuBackend(variant, 1), qkv[300:].clone()))
+
+
 @pytest.mark.parametrize("column", [5, 69, 133], ids=["query", "key", "value"])
 @pytest.mark.parametrize("rows", [slice(7, 8), slice(None)], ids=["token", "channel"])
 def test_16_bit_attention_withstands_outliers_of_50(int16_ops, column, rows):
@@ -399,6 +416,25 @@ def test_cached_attention_in_chunks(
         turns = rotations(2 * tokens, head_dim)
         check(backends, make, qkv, turns, slots, table, ints([start] * 2), error=ROUNDED)
         start += tokens
+
+
+def test_decoding_at_uneven_lengths_up_to_a_full_page_table(backends):
+    starts, pages = [0, 15, 255, 256, 703], 44
+    table = ints(torch.randperm(len(starts) * pages)).view(-1, pages)
+    slots = ints(table[:, :, None] * 16 + torch.arange(16)).flatten()
+    qkv, turns = torch.randn(len(slots), 4 * 64), rotations(len(slots), 64)
+
+    def make(ops):
+        cache = ops.new_kv_cache(table.numel(), 1, 16, 64, ops.dtype)
+
+        def attend(qkv, turns, slots, queries, table, starts):
+            ops.rotate_and_cache(qkv, None, turns, cache, slots)
+            return ops.paged_attention(queries, cache, table, starts)
+
+        return attend
+
+    queries = torch.randn(len(starts), 2 * 64)
+    check(backends, make, qkv, turns, slots, queries, table, ints(starts), error=ROUNDED)
 
 
 @pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])

@@ -11,11 +11,11 @@ constexpr bool FETCHES_ACROSS_PAGES = true;
 constexpr bool FETCHES_ACROSS_PAGES = false;
 #endif
 
-// For a reader that goes through memory in runs of RUN bytes, and calls this for each line. Every
-// line is fetched once, but each of a run's lines stands for another of the next pages.
-template <size_t RUN>
+// For a reader that goes through memory in runs, and calls this for each line of a run. Line i
+// fetches from i pages ahead, in such a way that every line of memory is fetched once.
+template <size_t RUN_BYTES>
 void fetch_across_pages(const void* run, size_t line) {
-  constexpr size_t PAGE = 4096, PAGES = RUN / CACHE_LINE, SLICE = PAGE / PAGES;
+  constexpr size_t PAGE = 4096, PAGES = RUN_BYTES / CACHE_LINE, SLICE = PAGE / PAGES;
   size_t within = size_t(run) % PAGE;
   prefetch((const char*)run - within + (line + 1) * (PAGE - SLICE) + within / PAGES, 1);
 }

@@ -11,6 +11,9 @@ constexpr float KEY_LENGTH = 32700;    // a query's too, so that the gap between
 constexpr float COLUMN_LENGTH = 8170;  // of a stretch's values
 constexpr float WEIGHT_BITS = 14;      // so the length of a stretch's weights is at most 2^18
 static_assert(STRETCH <= 256);
+// Rounding adds at most 8 to the length of 256 terms.
+static_assert(2 * (KEY_LENGTH + 8) * (KEY_LENGTH + 8) < 0x1p31);
+static_assert((COLUMN_LENGTH + 8) * ((16 << int(WEIGHT_BITS)) + 8) < 0x1p31);
 
 struct Head {
   Floats vectors[MAX_HEAD_DIM / LANES];

@@ -108,9 +108,9 @@ struct PagedAttentionOp {
     }
   }
 
-  // Or as many groups as it reads now, a whole stretch further on, so that short stretches leave no
-  // gap in the fetching.
-  void find_as_many(long sequence, long head, long first_key, long rows, auto& keys) const {
+  // As many groups as the thread reads now, a whole stretch further on, so that short stretches
+  // leave no gap in the fetching.
+  void find_a_stretch_on(long sequence, long head, long first_key, long rows, auto& keys) const {
     auto groups_of = [this](long sequence) { return starts[sequence] / LANES + 1; };
     long left = groups_of(sequence) - first_key / LANES, index = (first_key + STRETCH) / LANES;
     for (const Bf16*& some : keys) {
@@ -129,8 +129,8 @@ struct PagedAttentionOp {
           [&](long index) { return cache.group<Bf16>(slot_of(sequence, index * LANES), head); },
           [&](long first_key, auto& keys) {
             if (rows_per_sequence > 1) return;
-            if (FETCHES_ACROSS_PAGES) return find_as_many(sequence, head, first_key, rows, keys);
-            find_next(sequence, head, first_key, rows, keys);
+            if (FETCHES_ACROSS_PAGES) find_a_stretch_on(sequence, head, first_key, rows, keys);
+            else find_next(sequence, head, first_key, rows, keys);
           });
     long size = LANES * cache.head_dim;
     alignas(CACHE_LINE) Bf16 stretch[2 * STRETCH * MAX_HEAD_DIM];
