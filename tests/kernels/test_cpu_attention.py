@@ -1,0 +1,196 @@
+"""The native kernels' attention, over views and over the KV cache."""
+
+import pytest
+import torch
+
+from cpu_kernels import ROUNDED, check, ints, norm
+from vlm_server.kernels.cpu.backend import CpuBackend
+
+FP8 = torch.float8_e4m3fn
+
+
+def rotations(rows, head_dim):
+    angles = 7 * torch.rand(rows, head_dim // 2)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+def bounds_of(lengths):
+    lengths = torch.tensor(lengths)
+    ends = lengths.cumsum(0)
+    return ints(torch.stack([ends - lengths, ends], 1).repeat_interleave(lengths, 0))
+
+
+@pytest.mark.parametrize(("head_dim", "rotated"), [(16, False), (64, False), (72, True)])
+@pytest.mark.parametrize("lengths", [[1], [17, 4, 64], [300, 531]])
+def test_packed_attention(backends, head_dim, rotated, lengths):
+    rows, bounds = sum(lengths), bounds_of(lengths)
+    qkv, turns = torch.randn(rows, 9 * head_dim), rotations(rows, head_dim) if rotated else None
+    check(backends, lambda ops: ops.packed_attention, qkv, 3, turns, bounds, error=ROUNDED)
+
+
+@pytest.mark.parametrize("slope", [-40, -0.3, 0.05, 0.3, 40])
+def test_attention_follows_scores_that_drift_far_from_the_first(backends, slope):
+    """Each score is the key's place times the slope and the query's own factor."""
+    rows, places = 600, torch.arange(600)
+    queries, keys, values = torch.zeros(rows, 64), torch.zeros(rows, 64), torch.randn(rows, 64)
+    factors = (8 * slope * torch.rand(rows)).bfloat16().float()
+    queries[:, 0], queries[:, 1] = 16 * factors, factors
+    keys[:, 0], keys[:, 1] = places // 16, places % 16  # exact in bfloat16
+    qkv, bounds = torch.cat([queries, keys, values], 1), bounds_of([rows])
+    check(backends, lambda ops: ops.packed_attention, qkv, 1, None, bounds, error=ROUNDED)
+
+
+def attention_errors(ops, qkv):
+    """Ours, and that of rounding the inputs and the weights to bfloat16."""
+
+    def attention(queries, keys, values, rounded=lambda x: x):
+        scores = queries @ keys.T / queries.shape[1] ** 0.5
+        return rounded(scores.softmax(1)) @ values
+
+    def coarse(x):
+        return x.bfloat16().double()
+
+    right = attention(*qkv.double().chunk(3, 1))
+    usual = attention(*coarse(qkv).chunk(3, 1), coarse)
+    return (one_view(ops, qkv) - right).norm(), (usual - right).norm()
+
+
+def in_views(ops, qkv, lengths):
+    inputs = qkv, 1, None, bounds_of(lengths)
+    return ops.compile(ops.packed_attention, *inputs)(*inputs)
+
+
+def one_view(ops, qkv):
+    return in_views(ops, qkv, [len(qkv)])
+
+
+@pytest.mark.parametrize("head_dim", [64, 72, 256])
+@pytest.mark.parametrize("sharpness", [0.1, 1, 3, 30])
+@pytest.mark.parametrize("size", [1e-9, 1, 1e9])
+def test_16_bit_attention_is_finer_than_bfloat16(int16_ops, head_dim, sharpness, size):
+    factors = torch.tensor([sharpness * size, 1 / size, size]).repeat_interleave(head_dim)
+    ours, usual = attention_errors(int16_ops, torch.randn(700, 3 * head_dim) * factors)
+    assert ours < usual / 2
+
+
+@pytest.mark.parametrize("lead", [4, 8, 10, 12])
+def test_16_bit_attention_keeps_the_many_keys_behind_one_that_leads(int16_ops, lead):
+    qkv = torch.randn(4000, 192)
+    qkv[:, 0], qkv[:, 64], qkv[:, 128:] = 8, 0, qkv[:, 128:] + 1
+    qkv[3, 64], qkv[3, 128:] = lead, -qkv[3, 128:]
+    ours, usual = attention_errors(int16_ops, qkv)
+    assert ours < usual
+
+
+@pytest.mark.parametrize("keys", [256, 1024])
+@pytest.mark.parametrize("lead", [8, 10, 10.5, 12])
+def test_a_sink_with_no_value_costs_at_most_half_a_step_of_each_weight(int16_ops, keys, lead):
+    qkv = torch.zeros(keys, 192)
+    qkv[:, 0], qkv[3, 64], qkv[:, 128:], qkv[3, 128:] = 8, lead, 1, 0
+    right = 1 - qkv[:, 64].softmax(0)[3]
+    assert (one_view(int16_ops, qkv) - right).abs().max() < 256 * 2**-15
+
+
+def test_a_long_view_has_the_same_bits_beside_others_and_on_any_threads(variant):
+    torch.manual_seed(0)
+    ops, qkv = CpuBackend(variant, 3), torch.randn(831, 192)
+    beside = in_views(ops, qkv, [300, 531])[300:]
+    assert torch.equal(beside, one_view(CpuBackend(variant, 1), qkv[300:].clone()))
+
+
+@pytest.mark.parametrize("column", [5, 69, 133], ids=["query", "key", "value"])
+@pytest.mark.parametrize("rows", [slice(7, 8), slice(None)], ids=["token", "channel"])
+def test_16_bit_attention_withstands_outliers_of_50(int16_ops, column, rows):
+    qkv = torch.randn(600, 192)
+    qkv[rows, column] *= 50
+    ours, usual = attention_errors(int16_ops, qkv)
+    assert ours < usual
+
+
+@pytest.mark.parametrize("head_dim", [16, 256])
+@pytest.mark.parametrize("opposed", [0, 1, 128])
+@pytest.mark.parametrize("size", [0, 1, 1e6])
+def test_attention_does_not_overflow_where_all_point_one_way(backends, head_dim, opposed, size):
+    qkv = torch.full((512, 3 * head_dim), 1.0)
+    qkv[:opposed, head_dim : 2 * head_dim] = -1
+    qkv[:, :head_dim] *= size
+    torch.testing.assert_close(one_view(backends[0], qkv), qkv[:, -head_dim:], rtol=ROUNDED, atol=0)
+
+
+@pytest.mark.parametrize("column", [5, 69, 133], ids=["query", "key", "value"])
+@pytest.mark.parametrize("row", [7, 299])
+def test_attention_hides_no_nan_and_keeps_it_in_its_view(backends, column, row):
+    ops, qkv = backends[0], torch.randn(340, 192)
+    qkv[row, column] = torch.nan
+    out = in_views(ops, qkv, [300, 40])
+    assert out[row, 5].isnan()
+    assert out[300:].isfinite().all()
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 128), (5, 1, 48)])
+@pytest.mark.parametrize("page_size", [16, 48])
+@pytest.mark.parametrize("normalised", [False, True])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_cached_attention_in_chunks(
+    backends, heads, kv_heads, head_dim, page_size, normalised, fp8
+):
+    norms = (norm(head_dim, False), norm(head_dim, False)) if normalised else None
+    table = ints(torch.randperm(60)).view(2, 30)
+    caches = {
+        ops: ops.new_kv_cache(60, kv_heads, page_size, head_dim, FP8 if fp8 else ops.dtype)
+        for ops in backends
+    }
+    caches[backends[0]].fill_(torch.nan)  # what a page's last owner left must not matter
+
+    def make(ops):
+        def attend(qkv, turns, slots, table, starts):
+            queries = ops.rotate_and_cache(qkv, norms, turns, caches[ops], slots)
+            return ops.paged_attention(queries, caches[ops], table, starts)
+
+        return attend
+
+    start = 0
+    for tokens in (1, 20, 1, 260, 1, 1):
+        places = torch.arange(start, start + tokens)
+        slots = ints(table[:, places // page_size] * page_size + places % page_size).flatten()
+        qkv = torch.randn(2 * tokens, (heads + 2 * kv_heads) * head_dim)
+        turns = rotations(2 * tokens, head_dim)
+        check(backends, make, qkv, turns, slots, table, ints([start] * 2), error=ROUNDED)
+        start += tokens
+
+
+def test_decoding_at_uneven_lengths_up_to_a_full_page_table(backends):
+    starts, pages = [0, 15, 255, 256, 703], 44
+    table = ints(torch.randperm(len(starts) * pages)).view(-1, pages)
+    slots = ints(table[:, :, None] * 16 + torch.arange(16)).flatten()
+    qkv, turns = torch.randn(len(slots), 4 * 64), rotations(len(slots), 64)
+
+    def make(ops):
+        cache = ops.new_kv_cache(table.numel(), 1, 16, 64, ops.dtype)
+
+        def attend(qkv, turns, slots, queries, table, starts):
+            ops.rotate_and_cache(qkv, None, turns, cache, slots)
+            return ops.paged_attention(queries, cache, table, starts)
+
+        return attend
+
+    queries = torch.randn(len(starts), 2 * 64)
+    check(backends, make, qkv, turns, slots, queries, table, ints(starts), error=ROUNDED)
+
+
+def test_an_fp8_cache_gives_back_what_torch_would_round_to(variant):
+    ops, exact = CpuBackend(variant, 2), torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties, huge = (exact[1:] + exact[:-1]) / 2, torch.tensor([449, 1e9, torch.inf])
+    values = torch.cat([exact, ties, huge, ties * 1.001, ties * 0.999, torch.zeros(4)])
+    values = torch.cat([values, -values]).view(-1, 64)
+    cache, pages = ops.new_kv_cache(16, 1, 16, 64, FP8), ints(torch.arange(16))
+
+    def attend(qkv, turns, slots, table, starts):  # each row to itself alone
+        queries = ops.rotate_and_cache(qkv, None, turns, cache, slots)
+        return ops.paged_attention(queries, cache, table, starts)
+
+    qkv = torch.cat([torch.zeros(16, 128), values], 1)
+    inputs = qkv, rotations(16, 64), 16 * pages, pages[:, None].clone(), 0 * pages
+    assert torch.equal(
+        ops.compile(attend, *inputs)(*inputs), values.clamp(-448, 448).to(FP8).float()
+    )

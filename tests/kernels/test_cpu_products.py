@@ -1,0 +1,210 @@
+"""The native kernels' linear layers and MLPs."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from cpu_kernels import EXACT, ROUNDED, check, norm, weights
+from rig import Rig
+from vlm_server.kernels.backend import Mlp, Norm
+from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.cpu.packing import Format
+
+ROWS = [1, 2, 3, 5, 8, 9, 12, 13, 17, 50]
+BYTES = 2**-5  # likewise, to bytes
+TIES = 2**-14  # float noise may tip a rounding to 16 bits by one step
+
+
+@pytest.fixture
+def product_error(variant):
+    """The BF16 instruction rounds a product's activations, and the reference does not."""
+    return ROUNDED if variant in ("avx512_bf16", "amx") else EXACT
+
+
+@pytest.mark.parametrize("rows", [*ROWS, 700])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (96, 64), (150, 590), (1100, 40)])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
+def test_linear(backends, product_error, rows, outputs, inputs, bias, rounding):
+    given = weights(outputs, inputs, bias)
+
+    def make(ops):
+        layer = ops.pack_linear(*given, rounding=rounding)
+        return lambda x, residual: ops.linear(x, layer, residual=residual)
+
+    x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+    check(backends, make, x, residual, error=EXACT if rounding == "weights" else product_error)
+
+
+@pytest.mark.parametrize(("width", "pieces"), [(75, 1), (48, 4)])
+@pytest.mark.parametrize("bias", [False, True], ids=["rms", "layer"])
+def test_norm_before_linear(backends, product_error, width, pieces, bias):
+    given, before = weights(40, width * pieces), norm(width, bias)
+
+    def make(ops):
+        layer = ops.pack_linear(*given)
+        return lambda x: ops.linear(x, layer, before)
+
+    check(backends, make, 3 + 5 * torch.randn(9, width * pieces), error=product_error)
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize("hidden", [7, 48, 172])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
+@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights", "both"])
+def test_mlp(backends, product_error, rows, hidden, activation, rounding):
+    gated = activation == "gated_silu"
+    up, down, before = weights((1 + gated) * hidden, 52), weights(52, hidden), norm(52, not gated)
+
+    def make(ops):
+        layers = ops.pack_linear(*up, gated, rounding), ops.pack_linear(*down, False, rounding)
+        return lambda x: ops.mlp(x, Mlp(before, *layers, activation), x)
+
+    errors = {"finely": max(TIES, product_error), "weights": TIES, "both": BYTES}
+    check(backends, make, torch.randn(rows, 52), error=errors.get(rounding, product_error))
+
+
+@pytest.mark.parametrize("rows", [1, 13, 700])
+@pytest.mark.parametrize("inputs", [7, 590])
+def test_a_product_of_bytes_withstands_an_outlier(backends, rows, inputs):
+    given, x = weights(150, inputs), torch.randn(rows, inputs)
+    x[:, 3] += 30
+    given[0][:, 3] = 0
+    layers = [ops.pack_linear(*given, rounding="both") for ops in backends]
+    if layers[0].layout != Format.TWINS:
+        pytest.skip("these kernels do not multiply bytes")
+    ours, right = (
+        ops.compile(ops.linear, x, layer)(x, layer)
+        for ops, layer in zip(backends, layers, strict=True)
+    )
+    assert (ours - right).square().mean().sqrt() < 0.055  # with no spreading it is 0.07
+
+
+@pytest.mark.parametrize("rows", [1, 13])
+def test_int8_weights_withstand_an_outlier_in_another_group(backends, rows):
+    given, x = weights(150, 590), torch.randn(rows, 590)
+    x[:, 64:128], given[0][:, 64:128] = 1e6, 0
+
+    def make(ops):
+        layer = ops.pack_linear(*given, rounding="weights")
+        return lambda x: ops.linear(x, layer)
+
+    check(backends, make, x)
+
+
+def product(ops, x, matrix, rounding="finely"):
+    layer = ops.pack_linear(matrix, None, rounding=rounding)
+    return ops.compile(ops.linear, x, layer)(x, layer)
+
+
+@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights", "both"])
+@pytest.mark.parametrize("shape", [(64, 128), (40, 70)])
+def test_weights_may_lie_in_either_order(backends, rounding, shape):
+    ops, matrix, x = backends[0], weights(*shape)[0], torch.randn(3, shape[1])
+    turned = matrix.T.contiguous().T
+    assert torch.equal(product(ops, x, turned, rounding), product(ops, x, matrix, rounding))
+
+
+@pytest.mark.parametrize("inputs", [64, 590, 12288])
+@pytest.mark.parametrize(("tails", "gain"), [(1, 20), (3, 8)], ids=["normal", "heavy"])
+@pytest.mark.parametrize("size", [1e-9, 1, 1e9])
+def test_16_bit_products_are_finer_than_those_of_bfloat16_activations(
+    int16_ops, inputs, tails, gain, size
+):
+    x, matrix = size * torch.randn(50, inputs) ** tails, torch.randn(150, inputs) ** tails / size
+    matrix = matrix.bfloat16()
+    right = x.double() @ matrix.double().T
+    usual = x.bfloat16().double() @ matrix.double().T
+    ours = product(int16_ops, x, matrix)
+    assert (ours - right).norm() < (usual - right).norm() / gain
+
+
+def test_an_outlier_of_100_leaves_its_neighbours_finer_than_bfloat16_would(int16_ops):
+    x, matrix = torch.randn(50, 64), weights(150, 64)[0]
+    x[:, 5], matrix[:, 5] = 100, 0
+    right, usual = x @ matrix.float().T, x.bfloat16().float() @ matrix.float().T
+    ours = product(int16_ops, x, matrix)
+    assert (ours - right).norm() < (usual - right).norm()
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e-23, 1e-21, 1e-19])
+def test_16_bit_sums_of_tiny_weights_do_not_overflow(int16_ops, size):
+    ours = product(int16_ops, torch.ones(1, 64), torch.full((1, 64), size).bfloat16())
+    assert 0 <= ours.item() < 2 * 64 * size
+
+
+def test_a_model_is_served_in_16_bits_but_for_its_small_layers(int16_ops, qwen, monkeypatch):
+    ops, layouts = int16_ops, Counter()
+    pack = ops.pack_linear
+
+    def noting(*arguments):
+        layouts[(layer := pack(*arguments)).layout] += 1
+        return layer
+
+    monkeypatch.setattr(ops, "pack_linear", noting)
+    Rig(qwen, ops)
+    assert layouts[Format.INT16] > layouts[Format.BF16] > 0
+
+
+@pytest.mark.parametrize("filled", [1, 2, 4, 5, 63, 64, 640])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_16_bit_sums_do_not_overflow_where_both_sides_point_one_way(int16_ops, filled, sign):
+    matrix, x = torch.zeros(128, 640), torch.zeros(1, 640)
+    matrix[:, :filled], x[:, :filled] = sign * (1 + torch.arange(128)[:, None] / 128), 1
+    ours = product(int16_ops, x, matrix.bfloat16())
+    torch.testing.assert_close(ours, x @ matrix.T, rtol=2**-12, atol=0)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("rounding", ["finely", "weights"])
+def test_a_product_hides_no_nan_and_keeps_it_in_its_row(backends, value, rounding):
+    x = torch.zeros(3, 70)
+    x[1, 41] = value
+    out = product(backends[0], x, weights(40, 70)[0], rounding)
+    assert not out[1].isfinite().any()
+    assert out[1].isnan().all() or rounding == "finely"  # floats keep an infinity
+    assert not out[::2].any()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_weight_that_is_no_number_spoils_its_own_output(backends, value):
+    matrix = weights(40, 70)[0]
+    matrix[7, 41], matrix[8] = value, 0
+    out = product(backends[0], torch.randn(3, 70), matrix)
+    assert out.isfinite().all(0).tolist() == [index != 7 for index in range(40)]
+    assert not out[:, 8].any()
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
+def test_activations_hold_at_huge_values(backends, product_error, activation):
+    gated, scale = activation == "gated_silu", Norm(torch.full((32,), 1e4), None, 1e-6)
+    up, down = weights((1 + gated) * 32, 32), weights(32, 32)
+
+    def make(ops):
+        layer = Mlp(scale, ops.pack_linear(*up, gated), ops.pack_linear(*down), activation)
+        return lambda x: ops.mlp(x, layer)
+
+    check(backends, make, torch.randn(5, 32), error=product_error)
+
+
+@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, rounding):
+    torch.manual_seed(0)
+    up, down, x = weights(200, 300), weights(300, 100), torch.randn(400, 300)
+    before, results = norm(300, False), []
+    for threads, rows in [(1, 400), *((3, rows) for rows in ROWS)]:
+        ops = CpuBackend(variant, threads)
+        layers = ops.pack_linear(*up, True, rounding), ops.pack_linear(*down, False, rounding)
+        layer = Mlp(before, *layers, "gated_silu")
+        results.append(ops.compile(ops.mlp, x, layer)(x, layer, filled=(rows, 400))[:rows])
+    assert all(torch.equal(some, results[0][: len(some)]) for some in results[1:])
+
+
+def test_kernels_run_between_torchs_own_bfloat16_products(backends):
+    """Which set the matrix unit up in their own way, on the same thread."""
+    matrix, x = weights(150, 590)[0], torch.randn(40, 590)
+    first = product(backends[0], x, matrix)
+    theirs = x[:5].bfloat16() @ matrix.T
+    assert torch.equal(product(backends[0], x, matrix), first)
+    assert torch.equal(x[:5].bfloat16() @ matrix.T, theirs)

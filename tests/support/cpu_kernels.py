@@ -1,0 +1,57 @@
+"""Holds the native kernels against the reference ops, on the same bfloat16 weights."""
+
+import torch
+
+from vlm_server.kernels.backend import Norm
+from vlm_server.kernels.cpu.packing import Format
+from vlm_server.kernels.quantization import GROUP, to_int16
+from vlm_server.kernels.reference.backend import ReferenceBackend
+
+WITH_INT16 = "avx2", "avx512", "avx512_vnni"
+ROUNDED = 2**-6  # a few roundings to bfloat16, relative to the largest value
+EXACT = 2e-5
+
+
+class Reference(ReferenceBackend):
+    """Where the kernels multiply integers, it first rounds as they do."""
+
+    def __init__(self, variant):
+        super().__init__(torch.float32)
+        self._has_int16 = variant in WITH_INT16
+
+    def pack_linear(self, weight, bias, gated=False, rounding="nothing"):
+        if not (self._has_int16 and rounding == "finely"):
+            return super().pack_linear(weight, bias, gated, rounding)
+        integers, scales = to_int16(weight)
+        layer = super().pack_linear(integers[:, : weight.shape[1]] * scales.float(), bias)
+        return layer._replace(layout=Format.INT16)
+
+    def _product(self, x, layer):
+        if layer.scales is not None:
+            x = rounded(x, GROUP, lambda some: some.abs().amax(1, True) / 32512)
+        elif layer.layout == Format.INT16:
+            x = rounded(x, GROUP, lambda some: some.norm(dim=1, keepdim=True) / 32700)
+        return super()._product(x, layer)
+
+
+def rounded(x, group, scale_of):
+    groups = [(some, scale_of(some)) for some in x.split(group, 1)]
+    return torch.cat([(some / scale).nan_to_num().round() * scale for some, scale in groups], 1)
+
+
+def weights(outputs, inputs, bias=True):
+    matrix = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    return matrix, torch.randn(outputs).bfloat16() if bias else None
+
+
+def norm(width, bias):
+    return Norm(1 + torch.randn(width) / 4, torch.randn(width) if bias else None, 1e-5)
+
+
+def ints(values):
+    return torch.as_tensor(values, dtype=torch.int32)
+
+
+def check(backends, make_function, *inputs, error=EXACT):
+    ours, right = (ops.compile(make_function(ops), *inputs)(*inputs) for ops in backends)
+    torch.testing.assert_close(ours, right, rtol=0, atol=error * right.abs().max().item())
