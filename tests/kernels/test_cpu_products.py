@@ -1,6 +1,7 @@
 """The native kernels' linear layers and MLPs."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -199,6 +200,22 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, roundi
         layer = Mlp(before, *layers, "gated_silu")
         results.append(ops.compile(ops.mlp, x, layer)(x, layer, filled=(rows, 400))[:rows])
     assert all(torch.equal(some, results[0][: len(some)]) for some in results[1:])
+
+
+@pytest.mark.parametrize("rounding", ["finely", "weights"])
+def test_threads_that_come_late_multiply_no_earlier_rows(variant, rounding):
+    """Each thread keeps its own copy of a few rows, and with so many most sit a product out."""
+    torch.manual_seed(0)
+    up, down, x = weights(1024, 192), weights(192, 512), torch.randn(6, 192)
+    before, graphs = norm(192, False), []
+    for ops in CpuBackend(variant, 1), CpuBackend(variant, 7):
+        layers = ops.pack_linear(*up, True, rounding), ops.pack_linear(*down, False, rounding)
+        layer = Mlp(before, *layers, "gated_silu")
+        graphs.append(partial(ops.compile(ops.mlp, x, layer), x, layer))
+    for rows in [1, 2, 1, 6] * 25:
+        x.normal_()
+        alone, shared = (graph(filled=(rows, 6))[:rows] for graph in graphs)
+        assert torch.equal(alone, shared)
 
 
 def test_kernels_run_between_torchs_own_bfloat16_products(backends):

@@ -20,11 +20,16 @@ void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const
     multiply<Weight>(shop.pool, a, rows, layer, put, expect);
   };
   long width = layer.inputs;
-  if (layer.format == INT8)
-    return times(int8_t{}, to_groups<Int8Operands>(shop, rows, width, norm, row_at));
+  auto in_groups = [&]<class Weight>(Weight weight) {
+    using Rounded = std::conditional_t<sizeof weight == 1, Int8Operands, GroupOperands<Int16Block>>;
+    if constexpr (!HAS_AMX)
+      if (rows <= TILE_ROWS)
+        return times(weight, to_own_tiles<Rounded>(shop, rows, width, norm, row_at));
+    times(weight, to_groups<Rounded>(shop, rows, width, norm, row_at));
+  };
+  if (layer.format == INT8) return in_groups(int8_t{});
 #ifndef __AVX512BF16__
-  if (layer.format == INT16)
-    return times(int16_t{}, to_groups<GroupOperands<Int16Block> >(shop, rows, width, norm, row_at));
+  if (layer.format == INT16) return in_groups(int16_t{});
 #endif
 #if defined(__AVX512VNNI__) && !defined(__AMX_BF16__)
   if (layer.format == TWINS) return times(Twins{}, to_bytes(shop, rows, width, norm, row_at));
@@ -72,7 +77,10 @@ struct Mlp {
     auto keep = [=](long row, long i, Floats some) {
       store(hidden + (row * vectors + i) * LANES, some);
     };
-    apply_layer(shop, rows, row_at, norm, up, activated(keep), expect_nothing);
+    auto claim = [=, each = activation == GATED_SILU ? LANES : PANEL](long row, long panel) {
+      prefetch_to_write(hidden + row * vectors * LANES + panel * each, each * sizeof(float));
+    };
+    apply_layer(shop, rows, row_at, norm, up, activated(keep), claim);
     apply_layer(shop, rows, Rows{hidden, vectors * LANES}, Norm{}, down, put, expect);
   }
 };
@@ -100,7 +108,7 @@ struct Flow {
 
   auto fetcher(long width) const {
     return [=, *this](long row, long panel) {
-      prefetch(out + row * width + panel * PANEL, PANEL * sizeof(float));
+      prefetch_to_write(out + row * width + panel * PANEL, PANEL * sizeof(float));
       if (residual) prefetch(residual + row * width + panel * PANEL, PANEL * sizeof(float));
     };
   }

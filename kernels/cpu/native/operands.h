@@ -115,29 +115,58 @@ struct Int8Operands : Operands<Twins> {
 using Int8Operands = GroupOperands<Int8Block>;
 #endif
 
+template <class Block>
+void round_row(const float* row, long width, const Norm& norm, auto put) {
+  constexpr long VECTORS = Block::TERMS / LANES;
+  long groups = ceil_div(width, Block::TERMS);
+  Floats values[groups * VECTORS];
+  float scales[groups];
+  std::fill_n(values + (groups - 1) * VECTORS, VECTORS, Floats{});
+  each_vector(row, width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
+  for (long group = 0; group < groups; group++)  // apart, so that their divisions overlap
+    scales[group] = scale_of(values + group * VECTORS, Block{});
+  for (long group = 0; group < groups; group++) {
+    Floats shrink = splat(1 / scales[group]);
+    for (int i = 0; i < VECTORS; i++) {
+      Floats whole = fma(values[group * VECTORS + i], shrink, splat(ROUNDER));
+      put(group, scales[group], i, Ints(whole));
+    }
+  }
+}
+
 template <class Rounded>
 Rounded to_groups(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
   using Block = typename Rounded::Block;
-  constexpr long VECTORS = Block::TERMS / LANES;
-  long groups = ceil_div(width, Block::TERMS);
-  Rounded a(shop.scratch, rows, groups);
-  shop.pool.run_rows(rows, a.height, [&](long row) {
-    Floats values[groups * VECTORS];
-    float scales[groups];
-    std::fill_n(values + (groups - 1) * VECTORS, VECTORS, Floats{});
-    each_vector(row_at(row), width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
-    for (long group = 0; group < groups; group++)  // apart, so that their divisions overlap
-      scales[group] = scale_of(values + group * VECTORS, Block{});
-    auto put = a.writer(row);
-    for (long group = 0; group < groups; group++) {
-      Floats shrink = splat(1 / scales[group]);
-      for (int i = 0; i < VECTORS; i++) {
-        Floats whole = fma(values[group * VECTORS + i], shrink, splat(ROUNDER));
-        put(group, scales[group], i, Ints(whole));
-      }
-    }
-  });
+  Rounded a(shop.scratch, rows, ceil_div(width, Block::TERMS));
+  shop.pool.run_rows(rows, a.height,
+                     [&](long row) { round_row<Block>(row_at(row), width, norm, a.writer(row)); });
   return a;
+}
+
+// At most a tile of rows, which each thread rounds for itself. That is quicker than fetching them
+// from another core.
+template <class Rounded, class RowAt>
+struct OwnTiles : Rounded {
+  long rows, width;
+  Norm norm;
+  RowAt row_at;
+
+  const auto* tile_for(Turn turn) const {
+    long top = turn.thread * TILE_ROWS;
+    for (long row = 0; turn.is_first && row < rows; row++) {
+      prefetch(row_at(row), width * sizeof(float));
+      if (norm.weight) prefetch(norm.weight, norm.width * sizeof(float));
+      round_row<typename Rounded::Block>(row_at(row), width, norm, this->writer(top + row));
+    }
+    return this->at(top);
+  }
+};
+
+template <class Rounded, class RowAt>
+auto to_own_tiles(Workshop& shop, long rows, long width, const Norm& norm, RowAt row_at) {
+  long groups = ceil_div(width, Rounded::Block::TERMS);
+  Rounded room(shop.scratch, shop.pool.threads() * TILE_ROWS, groups);
+  return OwnTiles<Rounded, RowAt>{room, rows, width, norm, row_at};
 }
 
 #ifdef __AVX512VNNI__

@@ -61,6 +61,12 @@ struct KernelMode : MatrixUnit {
   ~KernelMode() { _mm_setcsr(saved); }
 };
 
+// Which thread has a task, and whether this may be its first of the run.
+struct Turn {
+  int thread;
+  bool is_first;
+};
+
 class Pool {
  public:
   explicit Pool(int threads) : shares_(threads) {
@@ -74,21 +80,25 @@ class Pool {
     for (auto& worker : workers_) worker.join();
   }
 
-  // Calls task(0) to task(count - 1). Each thread starts on a run of neighbouring tasks.
+  long threads() const { return shares_.size(); }
+
+  // Calls task(0) to task(count - 1), each with its Turn if it takes one. Each thread starts on a
+  // run of neighbouring tasks.
   template <class Task>
   void run(long count, const Task& task) {
-    if (count == 1) return task(0);
-    task_ = &task;
-    call_ = [](const void* task, long index) { (*static_cast<const Task*>(task))(index); };
-    uint32_t target = finished_.value() + count;
-    long threads = shares_.size();
-    for (long thread = 0; thread < threads; thread++) {
-      Range range(ceil_div(count * thread, threads), ceil_div(count * (thread + 1), threads));
-      shares_[thread].range.store(range, std::memory_order_release);
+    if (count == 1) return call<Task>(&task, 0, {0, true});
+    const Apart<Task> apart{task};
+    for (auto& share : shares_) prefetch_to_write(&share, 1);
+    prefetch_to_write(&posted_, 1);
+    for (long thread = 0; thread < threads(); thread++) {
+      Share& share = shares_[thread];
+      share.task = &apart.task, share.call = call<Task>;
+      Range range(ceil_div(count * thread, threads()), ceil_div(count * (thread + 1), threads()));
+      share.range.store(range, std::memory_order_release);
     }
     posted_.add(1);
-    work(0);
-    for (uint32_t seen; (seen = finished_.value()) != target;) finished_.wait_while(seen);
+    left_to_workers_ += count - work(0);
+    for (uint32_t seen; (seen = finished_.value()) != left_to_workers_;) finished_.wait_while(seen);
   }
 
   // Calls each(row) for every row, `batch` rows to a task.
@@ -102,40 +112,59 @@ class Pool {
   struct alignas(8) Range {
     uint32_t first, end;
   };
-  struct alignas(64) Share {
+  // One cache line, since each that passes between distant cores takes a quarter of a microsecond.
+  struct alignas(CACHE_LINE) Share {
     std::atomic<Range> range;
+    const void* task;
+    void (*call)(const void*, long, Turn);
   };
+
+  // In lines of its own, which this thread's stack does not keep taking back from the others.
+  template <class Task>
+  struct alignas(CACHE_LINE) Apart {
+    Task task;
+  };
+
+  template <class Task>
+  static void call(const void* erased, long index, Turn turn) {
+    if (turn.is_first) prefetch(erased, sizeof(Task));
+    const Task& task = *static_cast<const Task*>(erased);
+    if constexpr (std::is_invocable_v<const Task&, long, Turn>)
+      task(index, turn);
+    else
+      task(index);
+  }
 
   void serve(int thread) {
     KernelMode mode;
     for (uint32_t seen = 0; !closing_;) {
       posted_.wait_while(seen);
       seen = posted_.value();
-      work(thread);
+      if (uint32_t done = work(thread)) finished_.add(done);
     }
   }
 
-  // A thread takes its own share from the front, then the others' from the back. It reads `task_`
-  // only while it holds a task, which keeps `run` from returning.
-  void work(int thread) {
+  // A thread takes its own share from the front, then the others' from the back, and says how many
+  // tasks it did. It reads a share's `task` only once it has taken one, which keeps `run` from
+  // returning.
+  uint32_t work(int thread) {
+    prefetch_to_write(&shares_[thread], 1);
     uint32_t done = 0;
-    for (size_t turn = 0; turn < shares_.size(); turn++) {
-      auto& share = shares_[(thread + turn) % shares_.size()].range;
-      for (Range left = share; left.first < left.end;) {
-        Range rest = turn ? Range(left.first, left.end - 1) : Range(left.first + 1, left.end);
-        if (!share.compare_exchange_weak(left, rest)) continue;
-        call_(task_, turn ? rest.end : left.first);
-        done++;
-        left = share;
+    for (long other = 0; other < threads(); other++) {
+      Share& share = shares_[(thread + other) % threads()];
+      for (Range left = share.range; left.first < left.end;) {
+        Range rest = other ? Range(left.first, left.end - 1) : Range(left.first + 1, left.end);
+        if (!share.range.compare_exchange_weak(left, rest)) continue;
+        share.call(share.task, other ? rest.end : left.first, {thread, done++ == 0});
+        left = share.range;
       }
     }
-    if (done) finished_.add(done);
+    return done;
   }
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
-  const void* task_;
-  void (*call_)(const void*, long);
   std::atomic<bool> closing_ = false;
   Signal posted_, finished_;
+  uint32_t left_to_workers_ = 0;  // over all runs, as `finished_` counts
 };

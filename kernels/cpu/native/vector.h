@@ -162,3 +162,15 @@ inline void prefetch_to_l2(const void* first, long bytes) {
   for (long byte = 0; byte < bytes; byte += CACHE_LINE)
     asm volatile("prefetcht1 %a0" ::"p"(static_cast<const char*>(first) + byte));
 }
+
+// Takes the lines from other cores' caches, so that the stores to come need not wait in turn.
+inline void prefetch_to_write(const void* first, long bytes) {
+  for (long byte = 0; byte < bytes; byte += CACHE_LINE)
+    asm volatile("prefetchw %a0" ::"p"(static_cast<const char*>(first) + byte));
+}
+
+// AMD then keeps the lines out of the last cache. The hint means other things to Intel.
+inline void prefetch_for_one_use(const void* first, long bytes) {
+  for (long byte = 0; byte < bytes; byte += CACHE_LINE)
+    asm volatile("prefetchnta %a0" ::"p"(static_cast<const char*>(first) + byte));
+}

@@ -53,7 +53,7 @@ struct Panel {
 };
 
 // For a lone tile, which reads each weight once. Its fetches are spread over the terms.
-template <class Weight, int COUNT>
+template <class Weight, int COUNT, auto FETCH = prefetch>
 struct Streams {
   Panel<Weight> panels[COUNT];
 
@@ -77,12 +77,12 @@ struct Streams {
                                                (term % RUN * TERM_BYTES + byte) / CACHE_LINE);
       return;
     }
-    // So many streams go faster by the processor's own prefetching, and int8 by a short lead on it.
-    constexpr long AHEAD = COUNT <= 2 ? STREAM_AHEAD_BYTES : Panel<Weight>::IS_INT8 ? 384 : 0;
-    if (!AHEAD || term * TERM_BYTES % CACHE_LINE) return;
+    // With three streams, a short lead on the processor's own prefetching is enough.
+    constexpr long AHEAD = COUNT <= 2 ? STREAM_AHEAD_BYTES : Panel<Weight>::IS_INT8 ? 768 : 384;
+    if (term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
       const Weight* now = panel.weights + (step * panel.STEP + first + term) * PANEL;
-      prefetch((const char*)now + AHEAD, 2 * TERM_BYTES);
+      FETCH((const char*)now + AHEAD, 2 * TERM_BYTES);
     }
   }
 };
@@ -108,16 +108,22 @@ struct SharedPanel {
   }
 };
 
-// The panels are dealt into COUNT runs, and a task takes one from each.
-template <class Weight, int COUNT>
-void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish) {
+// The panels are dealt into COUNT runs, and a task takes one from each. It captures by value, so
+// that another core fetches all that it needs at once.
+template <class Weight, int COUNT, auto FETCH = prefetch>
+void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish,
+                  auto expect) {
   long panels = layer.panels(), tasks = ceil_div(panels, COUNT);
-  pool.run(tasks, [&](long task) {
+  pool.run(tasks, [=](long task, Turn turn) {
+    const auto* tile = a.values;
+    if constexpr (requires { a.tile_for(turn); }) tile = a.tile_for(turn);
+    for (long row = 0; row < rows; row++)
+      for (long panel = task; panel < panels; panel += tasks) expect(row, panel);
     auto blocks = [&]<int... RUN>(std::integer_sequence<int, RUN...>) {
-      return Streams<Weight, COUNT>{{{layer, std::min(task + RUN * tasks, panels - 1)}...}};
+      return Streams<Weight, COUNT, FETCH>{{{layer, std::min(task + RUN * tasks, panels - 1)}...}};
     }(std::make_integer_sequence<int, COUNT>());
     Floats sums[most_rows(COUNT)][COUNT][2];
-    multiply_tile(rows, a.values, a.steps, blocks, reinterpret_cast<float*>(sums), COUNT * PANEL);
+    multiply_tile(rows, tile, a.steps, blocks, reinterpret_cast<float*>(sums), COUNT * PANEL);
     for (long row = 0; row < rows; row++)
       for (long run = 0; run < COUNT && task + run * tasks < panels; run++)
         finish(row, task + run * tasks, sums[row][run]);
@@ -128,12 +134,13 @@ void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, aut
 // count a stale row is multiplied and dropped.
 template <class Weight, class Value>
 void multiply_two_tiles(Pool& pool, const Operands<Value>& a, long rows, const Linear& layer,
-                        auto finish) {
+                        auto finish, auto expect) {
   using Source = Streams<Weight, 1>;
   static constexpr auto by_height = []<int... MORE>(std::integer_sequence<int, MORE...>) {
     return std::array{multiply_groups<TILE_ROWS - MORE, 2, Value, Source, 2>...};
   }(std::make_integer_sequence<int, TILE_ROWS / 2>());
-  pool.run(layer.panels(), [&](long panel) {
+  pool.run(layer.panels(), [=](long panel) {
+    for (long row = 0; row < rows; row++) expect(row, panel);
     Floats sums[2 * TILE_ROWS][2];
     by_height[TILE_ROWS - a.height](a.values, a.steps, Source{{{layer, panel}}},
                                     reinterpret_cast<float*>(sums));
@@ -169,12 +176,16 @@ template <class Weight>
 void multiply_panels(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish,
                      auto expect) {
   // Very few rows wait on their own sums as well as on memory, so they take more panels at once.
-  if constexpr (LANES == 8)
-    if (rows == 1) return multiply_few<Weight, 4>(pool, a, rows, layer, finish);
+  if constexpr (LANES == 8) {
+    if (rows == 1 && __builtin_cpu_is("amd"))  // so that the KV cache and Python stay cached
+      return multiply_few<Weight, 3, prefetch_for_one_use>(pool, a, rows, layer, finish, expect);
+    if (rows == 1) return multiply_few<Weight, 3>(pool, a, rows, layer, finish, expect);
+  }
   if constexpr (!FETCHES_ACROSS_PAGES || Panel<Weight>::IS_INT8)  // eight pages are enough
-    if (rows <= most_rows(2)) return multiply_few<Weight, 2>(pool, a, rows, layer, finish);
-  if (rows <= most_rows(1)) return multiply_few<Weight, 1>(pool, a, rows, layer, finish);
+    if (rows <= most_rows(2)) return multiply_few<Weight, 2>(pool, a, rows, layer, finish, expect);
+  if (rows <= most_rows(1)) return multiply_few<Weight, 1>(pool, a, rows, layer, finish, expect);
   if constexpr (LANES == 8 && Panel<Weight>::IN_GROUPS)
-    if (rows <= 2 * TILE_ROWS) return multiply_two_tiles<Weight>(pool, a, rows, layer, finish);
+    if (rows <= 2 * TILE_ROWS)
+      return multiply_two_tiles<Weight>(pool, a, rows, layer, finish, expect);
   multiply_many<Weight>(pool, a, rows, layer, finish, expect);
 }
