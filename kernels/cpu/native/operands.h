@@ -147,26 +147,30 @@ Rounded to_groups(Workshop& shop, long rows, long width, const Norm& norm, auto 
 // from another core.
 template <class Rounded, class RowAt>
 struct OwnTiles : Rounded {
-  long rows, width;
+  long rows, width, room;
   Norm norm;
   RowAt row_at;
 
   const auto* tile_for(Turn turn) const {
-    long top = turn.thread * TILE_ROWS;
+    Rounded own = *this;
+    own.values += turn.thread * room * TILE_ROWS;
     for (long row = 0; turn.is_first && row < rows; row++) {
       prefetch(row_at(row), width * sizeof(float));
       if (norm.weight) prefetch(norm.weight, norm.width * sizeof(float));
-      round_row<typename Rounded::Block>(row_at(row), width, norm, this->writer(top + row));
+      round_row<typename Rounded::Block>(row_at(row), width, norm, own.writer(row));
     }
-    return this->at(top);
+    return own.values;
   }
 };
 
 template <class Rounded, class RowAt>
 auto to_own_tiles(Workshop& shop, long rows, long width, const Norm& norm, RowAt row_at) {
   long groups = ceil_div(width, Rounded::Block::TERMS);
-  Rounded room(shop.scratch, shop.pool.threads() * TILE_ROWS, groups);
-  return OwnTiles<Rounded, RowAt>{room, rows, width, norm, row_at};
+  // A thread's room is whole cache lines, and stays in one place from layer to layer.
+  long room = shop.groups_per_thread = std::max(shop.groups_per_thread, round_up(groups + 1, 16));
+  Rounded all(shop.scratch, shop.pool.threads() * TILE_ROWS, room);
+  all.steps = groups;
+  return OwnTiles<Rounded, RowAt>{all, rows, width, room, norm, row_at};
 }
 
 #ifdef __AVX512VNNI__

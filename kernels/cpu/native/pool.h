@@ -61,7 +61,8 @@ struct KernelMode : MatrixUnit {
   ~KernelMode() { _mm_setcsr(saved); }
 };
 
-// Which thread has a task, and whether this may be its first of the run.
+// Which thread has a task. `is_first` is always set on its first of each run, because it reports
+// its tasks only when it finds no more, and no run ends before that.
 struct Turn {
   int thread;
   bool is_first;

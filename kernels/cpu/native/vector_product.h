@@ -177,12 +177,14 @@ void multiply_panels(Pool& pool, const auto& a, long rows, const Linear& layer, 
                      auto expect) {
   // Very few rows wait on their own sums as well as on memory, so they take more panels at once.
   if constexpr (LANES == 8) {
-    if (rows == 1 && __builtin_cpu_is("amd"))  // so that the KV cache and Python stay cached
+    // So that the KV cache and Python stay cached. Many cores' caches could hold weights as well.
+    if (rows == 1 && pool.threads() <= 4 && __builtin_cpu_is("amd"))
       return multiply_few<Weight, 3, prefetch_for_one_use>(pool, a, rows, layer, finish, expect);
     if (rows == 1) return multiply_few<Weight, 3>(pool, a, rows, layer, finish, expect);
   }
   if constexpr (!FETCHES_ACROSS_PAGES || Panel<Weight>::IS_INT8)  // eight pages are enough
     if (rows <= most_rows(2)) return multiply_few<Weight, 2>(pool, a, rows, layer, finish, expect);
+  static_assert(most_rows(1) == TILE_ROWS, "only multiply_few fills OwnTiles");
   if (rows <= most_rows(1)) return multiply_few<Weight, 1>(pool, a, rows, layer, finish, expect);
   if constexpr (LANES == 8 && Panel<Weight>::IN_GROUPS)
     if (rows <= 2 * TILE_ROWS)
