@@ -1,6 +1,8 @@
 """The ops as calls of our C++ kernels. Fields are given in the order of the structs in native/."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
@@ -25,11 +27,13 @@ from vlm_server.kernels.cpu.packing import AmxPacker, Format, Packer
 from vlm_server.kernels.cpu.recording import blank, record
 from vlm_server.kernels.cpu.replay import NativeGraph, Timed
 from vlm_server.kernels.graph import Graph
-from vlm_server.kernels.memory import lazy_zeros
+from vlm_server.kernels.memory import HUGE_PAGE, lazy_zeros
 from vlm_server.kernels.shard import Shard
 
 MAX_HEAD_DIM = 256  # as in native/heads.h
 SHELF_PAGES = 16  # as in native/paged_attention.h
+# A fresh huge page takes milliseconds, so the layers' caches reach theirs at different tokens.
+CACHE_STAGGER = 316 * 4096  # the golden section of one
 
 
 class CpuBackend(Backend):
@@ -44,6 +48,7 @@ class CpuBackend(Backend):
         packer = AmxPacker if variant == "amx" else Packer
         self._packer = packer(library.lanes, variant)
         self._arena = Arena()
+        self._staggers = itertools.count(0, CACHE_STAGGER)
 
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
         return NativeGraph(function, examples, self._library, self._arena)
@@ -73,7 +78,10 @@ class CpuBackend(Backend):
         self._require_whole_vectors(head_dim, "a decoder's head size")
         self._require_whole_vectors(page_size, "a page size")
         pages += -pages % SHELF_PAGES
-        return lazy_zeros(pages, 2, heads, page_size, head_dim, dtype=dtype, huge_pages=True)
+        shape, skipped = (pages, 2, heads, page_size, head_dim), next(self._staggers) % HUGE_PAGE
+        size = skipped + math.prod(shape) * dtype.itemsize
+        memory = lazy_zeros(size, dtype=torch.uint8, huge_pages=True)
+        return memory[skipped:].view(dtype).view(shape)
 
     def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
         out = blank(ids, table.inputs)

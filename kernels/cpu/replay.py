@@ -19,7 +19,7 @@ from vlm_server.kernels.graph import Bound, Graph, Sliced, leaves, map_leaves
 from vlm_server.kernels.memory import HUGE_PAGE, lazy_zeros
 
 FIRST_FIELD = 2  # after the kernel's address and its rows
-ROWS_PER_SLICE = 1024
+ROWS_PER_SLICE = 512
 
 
 class Timed(NamedTuple):
