@@ -55,7 +55,7 @@ struct Fetcher {
 #pragma GCC unroll 16
       for (long plane = 0; plane < PLANES; plane++) {
         const char* line = ahead + plane * plane_bytes;
-        tiles > 1 ? prefetch_to_l2(line, 1) : prefetch(line, 1);
+        tiles > 1 ? prefetch<TO_L2>(line, 1) : prefetch(line, 1);
       }
   }
 };

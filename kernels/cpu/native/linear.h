@@ -78,7 +78,7 @@ struct Mlp {
       store(hidden + (row * vectors + i) * LANES, some);
     };
     auto claim = [=, each = activation == GATED_SILU ? LANES : PANEL](long row, long panel) {
-      prefetch_to_write(hidden + row * vectors * LANES + panel * each, each * sizeof(float));
+      prefetch<TO_WRITE>(hidden + row * vectors * LANES + panel * each, each * sizeof(float));
     };
     apply_layer(shop, rows, row_at, norm, up, activated(keep), claim);
     apply_layer(shop, rows, Rows{hidden, vectors * LANES}, Norm{}, down, put, expect);
@@ -108,7 +108,7 @@ struct Flow {
 
   auto fetcher(long width) const {
     return [=, *this](long row, long panel) {
-      prefetch_to_write(out + row * width + panel * PANEL, PANEL * sizeof(float));
+      prefetch<TO_WRITE>(out + row * width + panel * PANEL, PANEL * sizeof(float));
       if (residual) prefetch(residual + row * width + panel * PANEL, PANEL * sizeof(float));
     };
   }

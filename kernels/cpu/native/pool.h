@@ -89,8 +89,8 @@ class Pool {
   void run(long count, const Task& task) {
     if (count == 1) return call<Task>(&task, 0, {0, true});
     const Apart<Task> apart{task};
-    for (auto& share : shares_) prefetch_to_write(&share, 1);
-    prefetch_to_write(&posted_, 1);
+    for (auto& share : shares_) prefetch<TO_WRITE>(&share, 1);
+    prefetch<TO_WRITE>(&posted_, 1);
     for (long thread = 0; thread < threads(); thread++) {
       Share& share = shares_[thread];
       share.task = &apart.task, share.call = call<Task>;
@@ -149,7 +149,7 @@ class Pool {
   // tasks it did. It reads a share's `task` only once it has taken one, which keeps `run` from
   // returning.
   uint32_t work(int thread) {
-    prefetch_to_write(&shares_[thread], 1);
+    prefetch<TO_WRITE>(&shares_[thread], 1);
     uint32_t done = 0;
     for (long other = 0; other < threads(); other++) {
       Share& share = shares_[(thread + other) % threads()];

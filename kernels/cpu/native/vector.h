@@ -152,25 +152,21 @@ inline Floats rough_exp2(Floats x) {
   return times_two_to_floor(series, x);
 }
 
+enum Hint {
+  TO_L1,
+  TO_L2,
+  TO_WRITE,  // takes the lines from other cores, so that the stores to come need not wait in turn
+  ONE_USE,   // AMD keeps the lines out of the last cache; it means other things to Intel
+};
+
 // As assembly, because GCC drops a call of any function that does nothing but prefetch.
+template <Hint HINT = TO_L1>
 inline void prefetch(const void* first, long bytes) {
-  for (long byte = 0; byte < bytes; byte += CACHE_LINE)
-    asm volatile("prefetcht0 %a0" ::"p"(static_cast<const char*>(first) + byte));
-}
-
-inline void prefetch_to_l2(const void* first, long bytes) {
-  for (long byte = 0; byte < bytes; byte += CACHE_LINE)
-    asm volatile("prefetcht1 %a0" ::"p"(static_cast<const char*>(first) + byte));
-}
-
-// Takes the lines from other cores' caches, so that the stores to come need not wait in turn.
-inline void prefetch_to_write(const void* first, long bytes) {
-  for (long byte = 0; byte < bytes; byte += CACHE_LINE)
-    asm volatile("prefetchw %a0" ::"p"(static_cast<const char*>(first) + byte));
-}
-
-// AMD then keeps the lines out of the last cache. The hint means other things to Intel.
-inline void prefetch_for_one_use(const void* first, long bytes) {
-  for (long byte = 0; byte < bytes; byte += CACHE_LINE)
-    asm volatile("prefetchnta %a0" ::"p"(static_cast<const char*>(first) + byte));
+  for (long byte = 0; byte < bytes; byte += CACHE_LINE) {
+    const char* line = static_cast<const char*>(first) + byte;
+    if constexpr (HINT == TO_L1) asm volatile("prefetcht0 %a0" ::"p"(line));
+    if constexpr (HINT == TO_L2) asm volatile("prefetcht1 %a0" ::"p"(line));
+    if constexpr (HINT == TO_WRITE) asm volatile("prefetchw %a0" ::"p"(line));
+    if constexpr (HINT == ONE_USE) asm volatile("prefetchnta %a0" ::"p"(line));
+  }
 }

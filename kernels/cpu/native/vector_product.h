@@ -53,7 +53,7 @@ struct Panel {
 };
 
 // For a lone tile, which reads each weight once. Its fetches are spread over the terms.
-template <class Weight, int COUNT, auto FETCH = prefetch>
+template <class Weight, int COUNT, Hint HINT = TO_L1>
 struct Streams {
   Panel<Weight> panels[COUNT];
 
@@ -82,7 +82,7 @@ struct Streams {
     if (term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
       const Weight* now = panel.weights + (step * panel.STEP + first + term) * PANEL;
-      FETCH((const char*)now + AHEAD, 2 * TERM_BYTES);
+      prefetch<HINT>((const char*)now + AHEAD, 2 * TERM_BYTES);
     }
   }
 };
@@ -110,7 +110,7 @@ struct SharedPanel {
 
 // The panels are dealt into COUNT runs, and a task takes one from each. It captures by value, so
 // that another core fetches all that it needs at once.
-template <class Weight, int COUNT, auto FETCH = prefetch>
+template <class Weight, int COUNT, Hint HINT = TO_L1>
 void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish,
                   auto expect) {
   long panels = layer.panels(), tasks = ceil_div(panels, COUNT);
@@ -120,7 +120,7 @@ void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, aut
     for (long row = 0; row < rows; row++)
       for (long panel = task; panel < panels; panel += tasks) expect(row, panel);
     auto blocks = [&]<int... RUN>(std::integer_sequence<int, RUN...>) {
-      return Streams<Weight, COUNT, FETCH>{{{layer, std::min(task + RUN * tasks, panels - 1)}...}};
+      return Streams<Weight, COUNT, HINT>{{{layer, std::min(task + RUN * tasks, panels - 1)}...}};
     }(std::make_integer_sequence<int, COUNT>());
     Floats sums[most_rows(COUNT)][COUNT][2];
     multiply_tile(rows, tile, a.steps, blocks, reinterpret_cast<float*>(sums), COUNT * PANEL);
@@ -179,7 +179,7 @@ void multiply_panels(Pool& pool, const auto& a, long rows, const Linear& layer, 
   if constexpr (LANES == 8) {
     // So that the KV cache and Python stay cached. Many cores' caches could hold weights as well.
     if (rows == 1 && pool.threads() <= 4 && __builtin_cpu_is("amd"))
-      return multiply_few<Weight, 3, prefetch_for_one_use>(pool, a, rows, layer, finish, expect);
+      return multiply_few<Weight, 3, ONE_USE>(pool, a, rows, layer, finish, expect);
     if (rows == 1) return multiply_few<Weight, 3>(pool, a, rows, layer, finish, expect);
   }
   if constexpr (!FETCHES_ACROSS_PAGES || Panel<Weight>::IS_INT8)  // eight pages are enough
