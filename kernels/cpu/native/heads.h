@@ -29,6 +29,12 @@ inline void put_column(Bf16* block, long column, Floats terms) {
   for (int i = 0; i < LANES; i += 2) std::memcpy(block + in_block(i, column), narrowed + i, 4);
 }
 
+inline void put_term(Bf16* block, long term, Floats columns) {
+  Bf16 narrowed[LANES], *first = block + in_block(term, 0);
+  store_operands(narrowed, columns);
+  for (int i = 0; i < LANES; i++) first[in_block(0, i)] = narrowed[i];
+}
+
 #endif
 
 // One head's keys and values for LANES tokens. Both are rows of blocks: the keys' columns are

@@ -101,11 +101,9 @@ struct Int8Operands : Operands<Twins> {
   auto writer(long row) const {
     return [first = at(2 * row), own = scales + row * steps / DEPTH](long group, float scale,
                                                                      long i, Ints whole) {
-      Bytes high = __builtin_convertvector((whole + 128) >> 8, Bytes);
-      Bytes low = __builtin_convertvector(whole, Bytes);
       char* bytes = reinterpret_cast<char*>(first + offset(DEPTH * group)) + i * LANES;
-      std::memcpy(bytes, &high, LANES);
-      std::memcpy(bytes + CACHE_LINE, &low, LANES);
+      store_low_bytes(bytes, (whole + 128) >> 8);
+      store_low_bytes(bytes + CACHE_LINE, whole);
       own[group] = scale;
     };
   }
@@ -206,19 +204,21 @@ ByteOperands to_bytes(Workshop& shop, long rows, long width, const Norm& norm, a
   ByteOperands a{{room, steps, even_height(rows)}, (ByteOperands::Row*)(room + size)};
   shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
     Floats values[2 * steps], highest = splat(1e-30f);
-    values[2 * steps - 1] = Floats{};
-    each_vector(row_at(row), width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
-    for (Floats* pair = values; pair < values + 2 * steps; pair += 2) {
-      spread(pair[0], pair[1]);
-      highest = max(highest, max(max(pair[0], -pair[0]), max(pair[1], -pair[1])));
-    }
+    auto keep = [&](size_t i, Floats some) {  // the next row arrives meanwhile
+      if (i % PANEL == 0) return void(values[i / LANES] = some);
+      Floats low = values[i / LANES - 1];
+      spread(low, some);
+      values[i / LANES - 1] = low, values[i / LANES] = some;
+      highest = max(highest, max(max(low, -low), max(some, -some)));
+    };
+    each_vector(row_at(row), width, norm, keep);
+    if (ceil_div(width, LANES) % 2) keep(round_up(width, LANES), Floats{});
     float scale = lane_max(highest) / 127;
     Floats shrink = splat(1 / scale), total = {};
     Twins* first = a.at(row);
     for (size_t i = 0, end = 2 * steps; i < end; i++) {
       Floats whole = fma(values[i], shrink, splat(ROUNDER));
-      Bytes bytes = __builtin_convertvector(Ints(whole), Bytes);
-      std::memcpy(first + i / 2 * TILE_ROWS * LANES + i % 2 * LANES / 2, &bytes, LANES);
+      store_low_bytes(first + i / 2 * TILE_ROWS * LANES + i % 2 * LANES / 2, Ints(whole));
       total += whole - ROUNDER;
     }
     a.rows[row] = {scale, 128 * int32_t(lane_sum(total))};

@@ -18,7 +18,6 @@ constexpr int LANES = 8;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Halves = int16_t __attribute__((vector_size(4 * LANES)));
-using Bytes = int8_t __attribute__((vector_size(LANES)));
 using Bf16 = uint16_t;
 
 #ifdef __AMX_BF16__
@@ -79,6 +78,11 @@ inline float lane_max(Floats x) { return _mm512_reduce_max_ps(x); }
 inline int32_t lane_max(Ints x) { return _mm512_reduce_max_epi32(__m512i(x)); }
 inline Floats above_floor(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR); }
 inline Floats times_two_to_floor(Floats x, Floats power) { return _mm512_scalef_ps(x, power); }
+
+inline void store_low_bytes(void* to, Ints x) {
+  __m128i bytes = _mm512_cvtepi32_epi8(__m512i(x));  // GCC's own conversion takes a lane at a time
+  std::memcpy(to, &bytes, sizeof bytes);
+}
 
 #ifdef __AVX512VNNI__
 inline void add_pair_products(Ints& sums, Halves a, Ints b) {

@@ -89,6 +89,11 @@ inline __m512i _mm512_cvtepi8_epi16(__m256i x) {
   return __m512i(out);
 }
 
+inline __m128i _mm512_cvtepi32_epi8(__m512i x) {
+  using Bytes = int8_t __attribute__((vector_size(16)));
+  return __m128i(__builtin_convertvector(x, Bytes));
+}
+
 inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i unsigned_bytes, __m512i signed_bytes) {
   for (int i = 0; i < 64; i++)
     sums[i / 4] += ((const uint8_t*)&unsigned_bytes)[i] * ((const int8_t*)&signed_bytes)[i];
