@@ -20,6 +20,9 @@ void fetch_across_pages(const void* run, size_t line) {
   prefetch((const char*)run - within + (line + 1) * (PAGE - SLICE) + within / PAGES, 1);
 }
 
+// For the KV cache it pays on AMD's AVX-512 as well.
+constexpr bool FETCHES_GROUPS_IN_TURNS = LANES == 16 && !HAS_AMX;
+
 // The groups of keys and values that a thread will read next. They take turns to be fetched.
 struct NextGroups {
   const Bf16* keys[STRETCH / LANES] = {};

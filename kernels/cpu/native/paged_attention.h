@@ -129,8 +129,10 @@ struct PagedAttentionOp {
           [&](long index) { return cache.group<Bf16>(slot_of(sequence, index * LANES), head); },
           [&](long first_key, auto& keys) {
             if (rows_per_sequence > 1) return;
-            if (FETCHES_ACROSS_PAGES) find_a_stretch_on(sequence, head, first_key, rows, keys);
-            else find_next(sequence, head, first_key, rows, keys);
+            if (FETCHES_GROUPS_IN_TURNS)
+              find_a_stretch_on(sequence, head, first_key, rows, keys);
+            else
+              find_next(sequence, head, first_key, rows, keys);
           });
     long size = LANES * cache.head_dim;
     alignas(CACHE_LINE) Bf16 stretch[2 * STRETCH * MAX_HEAD_DIM];

@@ -176,7 +176,7 @@ template <class Weight>
 void multiply_panels(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish,
                      auto expect) {
   // Very few rows wait on their own sums as well as on memory, so they take more panels at once.
-  if constexpr (LANES == 8) {
+  if constexpr (!FETCHES_ACROSS_PAGES) {
     // So that the KV cache and Python stay cached. Many cores' caches could hold weights as well.
     if (rows == 1 && pool.threads() <= 4 && __builtin_cpu_is("amd"))
       return multiply_few<Weight, 3, ONE_USE>(pool, a, rows, layer, finish, expect);
