@@ -46,6 +46,7 @@ class Projection(NamedTuple):
 class Tower:
     def __init__(self, config: VisionConfig, weights: WeightReader) -> None:
         self.config, self.ops, self.shard = config, weights.backend, weights.shard
+        self.rounding = weights.rounding
         exact, places = weights.unrounded(), config.position_table_side**2
         self.stem = Stem(
             exact.whole(config.patch_embedding, config.width),
@@ -65,7 +66,8 @@ class Tower:
     def block(self, block: Block, x: Tensor, rotations: Tensor | None, bounds: Tensor) -> Tensor:
         ops, shard = self.ops, self.shard
         qkv = ops.qkv(x, block.qkv, block.norm)
-        attended = ops.packed_attention(qkv, self.config.heads // shard.count, rotations, bounds)
+        heads = self.config.heads // shard.count
+        attended = ops.packed_attention(qkv, heads, rotations, bounds, self.rounding)
         x = ops.summed(partial(ops.linear, attended, block.output), shard, residual=x)
         return ops.summed(partial(ops.mlp, x, block.mlp), shard, residual=x)
 

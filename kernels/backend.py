@@ -174,9 +174,17 @@ class Backend(ABC):
 
     @abstractmethod
     def packed_attention(
-        self, qkv: Tensor, heads: int, rotations: Tensor | None, bounds: Tensor
+        self,
+        qkv: Tensor,
+        heads: int,
+        rotations: Tensor | None,
+        bounds: Tensor,
+        rounding: Rounding = "nothing",
     ) -> Tensor:
-        """Attention within runs of rows. `bounds` is [rows, 2]: where each row's run lies."""
+        """Attention within runs of rows. `bounds` is [rows, 2]: where each row's run lies.
+
+        With `both`, queries and keys may be rounded to bytes.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ class WeightReader:
     def __init__(
         self, files: Iterable[Path], backend: Backend, shard: Shard, rounding: Rounding = "nothing"
     ) -> None:
-        self.backend, self.shard, self._rounding = backend, shard, rounding
+        self.backend, self.shard, self.rounding = backend, shard, rounding
         opened = [_open(file) for file in files]
         self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
 
@@ -36,14 +36,14 @@ class WeightReader:
     def unrounded(self) -> Self:
         """For small layers that all the rest depends on."""
         exact = copy.copy(self)
-        exact._rounding = "nothing"
+        exact.rounding = "nothing"
         return exact
 
     def whole(self, name: str, outputs: int) -> Linear:
         return self.by_outputs((name, Cut(0, outputs, outputs)))
 
     def table(self, name: str, cut: Cut) -> Linear:
-        return self.backend.pack_table(self._cut(f"{name}.weight", 0, cut), False, self._rounding)
+        return self.backend.pack_table(self._cut(f"{name}.weight", 0, cut), False, self.rounding)
 
     def by_outputs(self, *parts: tuple[str, Cut], gated: bool = False) -> Linear:
         """Some outputs of each part, stacked into one layer. A convolution is flattened."""
@@ -53,7 +53,7 @@ class WeightReader:
             return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
         bias = stacked("bias") if self._has_bias(parts[0][0]) else None
-        return self.backend.pack_linear(stacked("weight").flatten(1), bias, gated, self._rounding)
+        return self.backend.pack_linear(stacked("weight").flatten(1), bias, gated, self.rounding)
 
     def by_inputs(self, name: str, cut: Cut) -> Linear:
         """A layer whose results are summed over the ranks, so only the first adds the bias."""
@@ -61,7 +61,7 @@ class WeightReader:
         if bias is not None and self.shard.index:
             bias = torch.zeros_like(bias)
         return self.backend.pack_linear(
-            self._cut(f"{name}.weight", 1, cut), bias, False, self._rounding
+            self._cut(f"{name}.weight", 1, cut), bias, False, self.rounding
         )
 
     def mlp(self, norm: Norm, up: Iterable[str], down: str, width: int, kind: Activation) -> Mlp:
@@ -80,9 +80,9 @@ class WeightReader:
             norm,
             self.unrounded().whole(f"{name}.gate", count),
             self.backend.pack_table(
-                F.pad(up, (0, 0, 0, missing)).flatten(0, 2), True, self._rounding
+                F.pad(up, (0, 0, 0, missing)).flatten(0, 2), True, self.rounding
             ),
-            self.backend.pack_table(F.pad(down, (0, missing)).flatten(0, 1), False, self._rounding),
+            self.backend.pack_table(F.pad(down, (0, missing)).flatten(0, 1), False, self.rounding),
             chosen,
         )
 

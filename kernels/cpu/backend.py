@@ -144,12 +144,19 @@ class CpuBackend(Backend):
         return record("paged_attention", blank(queries, width), *fields)
 
     def packed_attention(
-        self, qkv: Tensor, heads: int, rotations: Tensor | None, bounds: Tensor
+        self,
+        qkv: Tensor,
+        heads: int,
+        rotations: Tensor | None,
+        bounds: Tensor,
+        rounding: Rounding = "nothing",
     ) -> Tensor:
         width = qkv.shape[1] // 3
         _require(width // heads <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
-        fields = qkv, rotations, bounds, heads, width // heads
-        return record("packed_attention", blank(qkv, width), *fields, work=2 * width * qkv.shape[0])
+        in_bytes = rounding == "both" and self._packer.multiplies_bytes
+        fields = qkv, rotations, bounds, heads, width // heads, in_bytes
+        work = width * qkv.shape[0] * (3 if in_bytes else 4) // 2
+        return record("packed_attention", blank(qkv, width), *fields, work=work)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         ids = blank(logits, 1 + MAX_TOP_LOGPROBS, torch.int32)

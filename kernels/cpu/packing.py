@@ -34,7 +34,7 @@ class Packer:
         self._lanes = lanes
         self._prefers_int16 = variant in ("avx2", "avx512", "avx512_vnni")
         # With AMX, rounding the activations would cost more than the bytes save.
-        self._multiplies_bytes = variant in ("avx512_vnni", "avx512_bf16")
+        self.multiplies_bytes = variant in ("avx512_vnni", "avx512_bf16")
         self._abreast = 1 if lanes == 16 else 4
         self._room = torch.empty(0)
 
@@ -70,7 +70,7 @@ class Packer:
         if rounding == "weights":
             integers, scales = to_int8(weight)
             return Format.INT8, integers.flatten(1).view(torch.int16), scales
-        if rounding == "both" and self._multiplies_bytes:
+        if rounding == "both" and self.multiplies_bytes:
             whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
             integers, scales = to_int8(weight, whole_row, _spread)
             return Format.TWINS, (integers.flatten(1) ^ -128).view(torch.int32), scales

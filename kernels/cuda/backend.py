@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm_server.kernels.backend import Linear, Mlp, Norm, Sampling
+from vlm_server.kernels.backend import Linear, Mlp, Norm, Rounding, Sampling
 from vlm_server.kernels.cuda import layers, rotary
 from vlm_server.kernels.cuda.gpu import Gpu
 from vlm_server.kernels.cuda.graph import CapturedGraph
@@ -78,7 +78,12 @@ class CudaBackend(ReferenceBackend):
         return paged_attention(queries, cache, page_table, starts)
 
     def packed_attention(
-        self, qkv: Tensor, heads: int, rotations: Tensor | None, bounds: Tensor
+        self,
+        qkv: Tensor,
+        heads: int,
+        rotations: Tensor | None,
+        bounds: Tensor,
+        rounding: Rounding = "nothing",
     ) -> Tensor:
         q, k, v = qkv.chunk(3, 1)
         if rotations is not None:

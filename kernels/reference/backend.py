@@ -135,7 +135,12 @@ class ReferenceBackend(Backend):
         return attention.paged(queries, cache, page_table, starts)
 
     def packed_attention(
-        self, qkv: Tensor, heads: int, rotations: Tensor | None, bounds: Tensor
+        self,
+        qkv: Tensor,
+        heads: int,
+        rotations: Tensor | None,
+        bounds: Tensor,
+        rounding: Rounding = "nothing",
     ) -> Tensor:
         q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
         if rotations is not None:

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from cpu_kernels import ROUNDED, check, ints, norm
+from cpu_kernels import BYTES, ROUNDED, WITH_BYTES, check, ints, norm
 from vlm_server.kernels.cpu.backend import CpuBackend
 
 FP8 = torch.float8_e4m3fn
+either_rounding = pytest.mark.parametrize("rounding", ["nothing", "both"])
 
 
 def rotations(rows, head_dim):
@@ -26,6 +27,14 @@ def test_packed_attention(backends, head_dim, rotated, lengths):
     rows, bounds = sum(lengths), bounds_of(lengths)
     qkv, turns = torch.randn(rows, 9 * head_dim), rotations(rows, head_dim) if rotated else None
     check(backends, lambda ops: ops.packed_attention, qkv, 3, turns, bounds, error=ROUNDED)
+
+
+@pytest.mark.parametrize("head_dim", [16, 64, 72, 256])
+@pytest.mark.parametrize("lengths", [[1], [17, 4, 64], [300, 531]])
+def test_packed_attention_with_scores_in_bytes(backends, head_dim, lengths):
+    rows = sum(lengths)
+    inputs = torch.randn(rows, 9 * head_dim), 3, rotations(rows, head_dim), bounds_of(lengths)
+    check(backends, lambda ops: ops.packed_attention, *inputs, "both", error=BYTES)
 
 
 @pytest.mark.parametrize("slope", [-40, -0.3, 0.05, 0.3, 40])
@@ -55,13 +64,41 @@ def attention_errors(ops, qkv):
     return (one_view(ops, qkv) - right).norm(), (usual - right).norm()
 
 
-def in_views(ops, qkv, lengths):
-    inputs = qkv, 1, None, bounds_of(lengths)
+def in_views(ops, qkv, lengths, rounding="nothing"):
+    inputs = qkv, 1, None, bounds_of(lengths), rounding
     return ops.compile(ops.packed_attention, *inputs)(*inputs)
 
 
-def one_view(ops, qkv):
-    return in_views(ops, qkv, [len(qkv)])
+def one_view(ops, qkv, rounding="nothing"):
+    return in_views(ops, qkv, [len(qkv)], rounding)
+
+
+@pytest.mark.parametrize("rounding", ["finely", "weights", "both"])
+def test_scores_are_in_bytes_only_where_products_are(backends, variant, rounding):
+    ops, qkv = backends[0], torch.randn(40, 192)
+    is_rounded = not torch.equal(one_view(ops, qkv, rounding), one_view(ops, qkv))
+    assert is_rounded == (rounding == "both" and variant in WITH_BYTES)
+
+
+def error_of_bytes(backends, qkv):
+    ours, right = (one_view(ops, qkv, "both") for ops in backends)
+    return (ours - right).norm() / right.norm()
+
+
+@pytest.mark.parametrize("size", [1e-9, 1, 1e9])
+def test_scores_in_bytes_agree_between_stretches_of_other_scales(backends, size):
+    qkv = torch.randn(700, 192)
+    qkv[:256, 64:128] /= 4
+    qkv[:, :64] *= size
+    qkv[:, 64:128] /= size
+    assert error_of_bytes(backends, qkv) < 2**-6
+
+
+@pytest.mark.parametrize(("outlier", "partner"), [(5, 69), (69, 5)], ids=["query", "key"])
+def test_scores_in_bytes_withstand_an_outlying_channel(backends, outlier, partner):
+    qkv = torch.randn(600, 192)
+    qkv[:, outlier], qkv[:, partner] = 30, 0
+    assert error_of_bytes(backends, qkv) < 0.05  # with no spreading it is 0.07
 
 
 @pytest.mark.parametrize("head_dim", [64, 72, 256])
@@ -91,11 +128,12 @@ def test_a_sink_with_no_value_costs_at_most_half_a_step_of_each_weight(int16_ops
     assert (one_view(int16_ops, qkv) - right).abs().max() < 256 * 2**-15
 
 
-def test_a_long_view_has_the_same_bits_beside_others_and_on_any_threads(variant):
+@either_rounding
+def test_a_long_view_has_the_same_bits_beside_others_and_on_any_threads(variant, rounding):
     torch.manual_seed(0)
     ops, qkv = CpuBackend(variant, 3), torch.randn(831, 192)
-    beside = in_views(ops, qkv, [300, 531])[300:]
-    assert torch.equal(beside, one_view(CpuBackend(variant, 1), qkv[300:].clone()))
+    beside = in_views(ops, qkv, [300, 531], rounding)[300:]
+    assert torch.equal(beside, one_view(CpuBackend(variant, 1), qkv[300:].clone(), rounding))
 
 
 @pytest.mark.parametrize("column", [5, 69, 133], ids=["query", "key", "value"])
@@ -110,19 +148,24 @@ def test_16_bit_attention_withstands_outliers_of_50(int16_ops, column, rows):
 @pytest.mark.parametrize("head_dim", [16, 256])
 @pytest.mark.parametrize("opposed", [0, 1, 128])
 @pytest.mark.parametrize("size", [0, 1, 1e6])
-def test_attention_does_not_overflow_where_all_point_one_way(backends, head_dim, opposed, size):
+@either_rounding
+def test_attention_does_not_overflow_where_all_point_one_way(
+    backends, head_dim, opposed, size, rounding
+):
     qkv = torch.full((512, 3 * head_dim), 1.0)
     qkv[:opposed, head_dim : 2 * head_dim] = -1
     qkv[:, :head_dim] *= size
-    torch.testing.assert_close(one_view(backends[0], qkv), qkv[:, -head_dim:], rtol=ROUNDED, atol=0)
+    out = one_view(backends[0], qkv, rounding)
+    torch.testing.assert_close(out, qkv[:, -head_dim:], rtol=ROUNDED, atol=0)
 
 
 @pytest.mark.parametrize("column", [5, 69, 133], ids=["query", "key", "value"])
 @pytest.mark.parametrize("row", [7, 299])
-def test_attention_hides_no_nan_and_keeps_it_in_its_view(backends, column, row):
+@either_rounding
+def test_attention_hides_no_nan_and_keeps_it_in_its_view(backends, column, row, rounding):
     ops, qkv = backends[0], torch.randn(340, 192)
     qkv[row, column] = torch.nan
-    out = in_views(ops, qkv, [300, 40])
+    out = in_views(ops, qkv, [300, 40], rounding)
     assert out[row, 5].isnan()
     assert out[300:].isfinite().all()
 

@@ -42,7 +42,7 @@ def test_a_graph_in_slices_gives_the_same_bits_whatever_runs_in_its_pauses(varia
     layer = Mlp(norm(48, True), up, down, "gelu_tanh")
 
     def block(x, bounds):
-        attended = ops.packed_attention(ops.linear(x, qkv), 3, None, bounds)
+        attended = ops.packed_attention(ops.linear(x, qkv), 3, None, bounds, rounding)
         return ops.mlp(ops.add(attended, x), layer, x)
 
     x, bounds = (

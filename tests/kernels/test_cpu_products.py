@@ -6,14 +6,13 @@ from functools import partial
 import pytest
 import torch
 
-from cpu_kernels import EXACT, ROUNDED, check, norm, weights
+from cpu_kernels import BYTES, EXACT, ROUNDED, check, norm, weights
 from rig import Rig
 from vlm_server.kernels.backend import Mlp, Norm
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import Format
 
 ROWS = [1, 2, 3, 5, 8, 9, 12, 13, 17, 50]
-BYTES = 2**-5  # likewise, to bytes
 TIES = 2**-14  # float noise may tip a rounding to 16 bits by one step
 
 

@@ -8,7 +8,9 @@ from vlm_server.kernels.quantization import GROUP, to_int16
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 WITH_INT16 = "avx2", "avx512", "avx512_vnni"
+WITH_BYTES = "avx512_vnni", "avx512_bf16"
 ROUNDED = 2**-6  # a few roundings to bfloat16, relative to the largest value
+BYTES = 2**-5  # likewise, to bytes
 EXACT = 2e-5
 
 

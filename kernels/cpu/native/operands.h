@@ -54,13 +54,18 @@ inline float length_of(const Floats* values, long count) {
   return std::sqrt(lane_sum(squares[0] + squares[1]));
 }
 
+// Never zero.
+inline float largest_of(const Floats* values, long count) {
+  Floats highest = splat(1e-30f), nans = {};
+  for (long i = 0; i < count; i++)
+    highest = max(highest, max(values[i], -values[i])), nans += values[i] - values[i];
+  return lane_max(highest) + lane_sum(nans);  // no integer could carry a NaN
+}
+
 // What a group of activations is divided by before it is rounded.
 inline float scale_of(const Floats* values, Int8Block) {
   constexpr float LARGEST = 127 * 256;  // two signed bytes can hold it
-  Floats highest = splat(1e-30f), nans = {};
-  for (int i = 0; i < Int8Block::TERMS / LANES; i++)
-    highest = max(highest, max(values[i], -values[i])), nans += values[i] - values[i];
-  return lane_max(highest) / LARGEST + lane_sum(nans);  // no integer could carry a NaN
+  return largest_of(values, Int8Block::TERMS / LANES) / LARGEST;
 }
 
 // A sum of products is at most the product of its sides' lengths. The weights' is below 2^16, and
@@ -186,6 +191,19 @@ inline void spread(Floats& low, Floats& high) {
   low = both[0], high = both[1];
 }
 
+constexpr float SPREAD_UNDONE = 0.176776695f;  // spreading makes a length sqrt(32) times as great
+
+// Rounds two vectors to a step of bytes, and gives the sum of the two.
+inline Floats store_twins(Twins* to, const Floats* values, float shrink, float added = 0) {
+  Floats total = {};
+  for (int half = 0; half < 2; half++) {
+    Floats whole = fma(values[half], splat(shrink), splat(ROUNDER + added));
+    store_low_bytes(to + half * LANES / 2, Ints(whole));
+    total += whole - ROUNDER;
+  }
+  return total;
+}
+
 // Rows rounded to bytes, each with a scale of its own.
 struct ByteOperands : Operands<Twins> {
   struct Row {
@@ -214,13 +232,10 @@ ByteOperands to_bytes(Workshop& shop, long rows, long width, const Norm& norm, a
     each_vector(row_at(row), width, norm, keep);
     if (ceil_div(width, LANES) % 2) keep(round_up(width, LANES), Floats{});
     float scale = lane_max(highest) / 127;
-    Floats shrink = splat(1 / scale), total = {};
+    Floats total = {};
     Twins* first = a.at(row);
-    for (size_t i = 0, end = 2 * steps; i < end; i++) {
-      Floats whole = fma(values[i], shrink, splat(ROUNDER));
-      store_low_bytes(first + i / 2 * TILE_ROWS * LANES + i % 2 * LANES / 2, Ints(whole));
-      total += whole - ROUNDER;
-    }
+    for (long step = 0; step < steps; step++)
+      total += store_twins(first + a.offset(step), values + 2 * step, 1 / scale);
     a.rows[row] = {scale, 128 * int32_t(lane_sum(total))};
   });
   return a;

@@ -4,29 +4,42 @@
 #include "attention.h"
 #include "workshop.h"
 
-#ifdef __AVX512BF16__
-using ViewAttention = Attention;
-#else
-#include "int16_attention.h"
-using ViewAttention = Int16Attention;
+#ifndef __AMX_BF16__
+#include "integer_attention.h"
 #endif
+
+// Some heads of one view.
+struct ViewPart {
+  long first, count, first_head, own_heads;
+};
 
 struct PackedAttentionOp {
   float* out;
   const float *qkv, *rotations;
   const int32_t* bounds;
-  long heads, head_dim;
+  long heads, head_dim, scores_in_bytes;
 
   // A part is some of the heads, so nothing has to be kept between parts.
   void run(Workshop& shop, long rows, Part part) const {
     auto [first_head, own_heads] = part.of(heads);
     for (long first = 0; own_heads && first < rows; first = bounds[2 * first + 1])
-      attend_within(shop, first, bounds[2 * first + 1] - first, first_head, own_heads);
+      attend(shop, {first, bounds[2 * first + 1] - first, first_head, own_heads});
   }
 
-  // Gives a function that runs an attention over one head's keys and values.
-  auto lay_out_keys(Workshop& shop, long first, long count, long first_head, long own_heads) const {
+  void attend(Workshop& shop, ViewPart view) const {
+#if defined(__AVX512VNNI__) && !defined(__AMX_BF16__)
+    if (scores_in_bytes) return attend_in_integers<Twins>(shop, view);
+#endif
 #ifdef __AVX512BF16__
+    attend_in_bfloat16(shop, view);
+#else
+    attend_in_integers<int16_t>(shop, view);
+#endif
+  }
+
+#ifdef __AVX512BF16__
+  void attend_in_bfloat16(Workshop& shop, ViewPart view) const {
+    auto [first, count, first_head, own_heads] = view;
     long groups = ceil_div(count, LANES), size = round_up(head_dim, LANES) * LANES;
     Bf16* memory = shop.scratch.take<Bf16>(own_heads * 2 * groups * size);
     auto group_at = [=](long head, long index) {
@@ -45,35 +58,42 @@ struct PackedAttentionOp {
               .put(token, turned(row, heads + head, key), head_of(row, 2 * heads + head), head_dim);
         }
     });
-    return [=](Attention& attention, long head) {
+    share_queries<Attention>(shop, view, [=](Attention& attention, long head) {
       attention.run([&](long index) { return group_at(head, index); }, [](long, auto&) {});
-    };
-#else
+    });
+  }
+#endif
+
+#ifndef __AMX_BF16__
+  template <class Term>
+  void attend_in_integers(Workshop& shop, ViewPart view) const {
+    auto [first, count, first_head, own_heads] = view;
     long each = ceil_div(count, STRETCH), size = round_up(head_dim, LANES) * STRETCH;
-    auto* stretches = shop.more_scratch.take<Int16Stretch>(own_heads * each);
+    auto* stretches = shop.more_scratch.take<Stretch<Term>>(own_heads * each);
     int16_t* memory = shop.scratch.take<int16_t>(own_heads * each * 2 * size);
     shop.pool.run(own_heads * each, [&](long task) {
       long head = first_head + task / each, top = task % each * STRETCH;
-      Int16Stretch& stretch = stretches[task];
+      Stretch<Term>& stretch = stretches[task];
       stretch.count = std::min<long>(STRETCH, count - top);
-      stretch.keys = memory + 2 * task * size, stretch.values = stretch.keys + size;
+      stretch.values = memory + 2 * task * size, stretch.keys = (Term*)(stretch.values + size);
       stretch.put_keys([&](long token) {
         float key[MAX_HEAD_DIM];
         fetch_key_and_value(first + top + token + 4, head);
-        return Head(turned(first + top + token, heads + head, key), head_dim);
+        return Head<Term>(turned(first + top + token, heads + head, key), head_dim);
       });
       stretch.put_values(
           head_dim, [&](long token) { return head_of(first + top + token, 2 * heads + head); });
     });
-    return [=](Int16Attention& attention, long head) {
+    share_queries<IntegerAttention<Term>>(shop, view, [=](auto& attention, long head) {
       attention.run(stretches + (head - first_head) * each, each);
-    };
-#endif
+    });
   }
+#endif
 
-  void attend_within(Workshop& shop, long first, long count, long first_head,
-                     long own_heads) const {
-    auto attend = lay_out_keys(shop, first, count, first_head, own_heads);
+  // `attend(attention, head)` runs a task's queries over that head's keys and values.
+  template <class ViewAttention>
+  void share_queries(Workshop& shop, ViewPart view, auto attend) const {
+    auto [first, count, first_head, own_heads] = view;
     long parts = ceil_div(count, QUERIES_PER_TASK);
     shop.pool.run(own_heads * parts, [&](long task) {
       long head = first_head + task / parts, top = first + task % parts * QUERIES_PER_TASK;

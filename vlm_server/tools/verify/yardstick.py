@@ -36,15 +36,13 @@ def run(
         for name, weight in nn.ModuleList([decoder, model.lm_head]).named_parameters():
             if weight.dim() > 1 and not name.endswith(".gate.weight"):
                 weight.data = _through_int8(weight.data, GROUP)
+    arithmetic = Arithmetic()
     if rounds_vision and architecture.vision:
-        for layer in reference.blocks_of(model, architecture.vision).modules():
-            if isinstance(layer, nn.Linear):
-                layer.weight.data = _spread_through_int8(layer.weight.data)
-                layer.register_forward_pre_hook(lambda _, given: _spread_through_int8(given[0]))
-    with Arithmetic() as arithmetic:
-        if _has_fp8_cache(deployment):
-            decoder.register_forward_pre_hook(lambda *_: arithmetic.round_cache(True))
-            decoder.register_forward_hook(lambda *_: arithmetic.round_cache(False))
+        for block in reference.blocks_of(model, architecture.vision):
+            _round_block(block, arithmetic)
+    if _has_fp8_cache(deployment):
+        arithmetic.round_attention(decoder, _unchanged, _through_fp8, _through_fp8)
+    with arithmetic:
         return [reference.run(model, deployment, *script) for script in scripts]
 
 
@@ -52,23 +50,38 @@ class Arithmetic(TorchFunctionMode):
     """Multiplies bfloat16 as hardware does, summing in float32. Many CPUs take 4 times as long
     when they are left to it."""
 
-    _rounds_cache = False
+    _roundings: tuple[Callable[[Tensor], Tensor], ...] = ()
 
-    def round_cache(self, rounds: bool) -> None:
-        self._rounds_cache = rounds
+    def round_attention(self, within: nn.Module, *roundings: Callable[[Tensor], Tensor]) -> None:
+        """The roundings are for queries, keys and values."""
+        within.register_forward_pre_hook(lambda *_: setattr(self, "_roundings", roundings))
+        within.register_forward_hook(lambda *_: setattr(self, "_roundings", ()))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is F.linear and not kwargs:
             return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
-        if func is F.scaled_dot_product_attention and self._rounds_cache:
-            args = args[0], *map(_through_fp8, args[1:3]), *args[3:]
+        if func is F.scaled_dot_product_attention and self._roundings:
+            rounded = (through(x) for through, x in zip(self._roundings, args[:3], strict=True))
+            args = *rounded, *args[3:]
         return func(*args, **kwargs or {})
+
+
+def _round_block(block: nn.Module, arithmetic: Arithmetic) -> None:
+    arithmetic.round_attention(block, _spread_through_int8, _spread_through_int8, _unchanged)
+    for layer in block.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight.data = _spread_through_int8(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, given: _spread_through_int8(given[0]))
 
 
 def _has_fp8_cache(deployment: Deployment) -> bool:
     return deployment.kv_dtype.startswith("float8")
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 def _through_fp8(x: Tensor) -> Tensor:
