@@ -4,11 +4,14 @@
 
 #include "heads.h"
 
-// Only Intel has AVX-512 without BF16. With AMX, the weights' layout has the same effect.
+// With AMX, the weights' layout has the same effect.
+constexpr bool FETCHES_ACROSS_PAGES = LANES == 16 && !HAS_AMX;
+
+// Only Intel has AVX-512 without BF16. AMD reads three streams in order faster still.
 #if defined(__AVX512F__) && !defined(__AVX512BF16__)
-constexpr bool FETCHES_ACROSS_PAGES = true;
+constexpr bool ALWAYS_ACROSS_PAGES = true;
 #else
-constexpr bool FETCHES_ACROSS_PAGES = false;
+constexpr bool ALWAYS_ACROSS_PAGES = false;
 #endif
 
 // For a reader that goes through memory in runs, and calls this for each line of a run. Line i
@@ -19,9 +22,6 @@ void fetch_across_pages(const void* run, size_t line) {
   size_t within = size_t(run) % PAGE;
   prefetch((const char*)run - within + (line + 1) * (PAGE - SLICE) + within / PAGES, 1);
 }
-
-// For the KV cache it pays on AMD's AVX-512 as well.
-constexpr bool FETCHES_GROUPS_IN_TURNS = LANES == 16 && !HAS_AMX;
 
 // The groups of keys and values that a thread will read next. They take turns to be fetched.
 struct NextGroups {

@@ -55,7 +55,7 @@ class Attention {
       for (long i = 0, index = first_key / LANES; i < STRETCH / LANES; i++, index++)
         groups_[i] = index <= last_group ? group_at(index) : groups_[i - 1];
       find_next(first_key, next_.keys);
-      if (FETCHES_GROUPS_IN_TURNS) next_.begin();
+      if (FETCHES_ACROSS_PAGES) next_.begin();
       for (long top = 0; top < count_; top += TILE_ROWS)
         attend(top, std::min<long>(TILE_ROWS, count_ - top), first_key);
     }
@@ -73,7 +73,7 @@ class Attention {
     long groups = ceil_div(keys, LANES), steps = queries_.steps;
     bool cold = top == 0 && !next_.count;
     auto multiply = [&]<class Source>(const Operand* a, long steps, Source blocks, auto... out) {
-      if constexpr (FETCHES_GROUPS_IN_TURNS)
+      if constexpr (FETCHES_ACROSS_PAGES)
         if (top == 0 && next_.count)
           return multiply_tile(height, a, steps, WithNextGroups<Source>{blocks, &next_}, out...);
       multiply_tile(height, a, steps, blocks, out...);
@@ -94,7 +94,7 @@ class Attention {
     for (long step = 0; step < steps; step += 2) {
       long next = std::min(step + 1, steps - 1);
       auto blocks = [=, this](long i) {
-        if (cold && !FETCHES_GROUPS_IN_TURNS) fetch_next_stretch(step / 2 * groups + i);
+        if (cold && !FETCHES_ACROSS_PAGES) fetch_next_stretch(step / 2 * groups + i);
         return Blocks<2>{groups_[i].values + step * BLOCK, groups_[i].values + next * BLOCK};
       };
       Floats sums[TILE_ROWS][2];

@@ -9,7 +9,7 @@ constexpr long CEILING_TASKS = 256;
 
 // Several streams at once, as the matrix kernel reads. Gives the bytes that were read.
 inline long read_through(Workshop& shop, const char* memory, long bytes) {
-  constexpr long STREAMS = FETCHES_ACROSS_PAGES ? 1 : 4, RUN = FETCHES_ACROSS_PAGES ? 8 : 1;
+  constexpr long STREAMS = ALWAYS_ACROSS_PAGES ? 1 : 4, RUN = ALWAYS_ACROSS_PAGES ? 8 : 1;
   constexpr long RUN_BYTES = RUN * sizeof(Ints);
   long stream_bytes = bytes / CEILING_TASKS / STREAMS / RUN_BYTES * RUN_BYTES;
   shop.pool.run(CEILING_TASKS, [=](long task) {
@@ -18,7 +18,7 @@ inline long read_through(Workshop& shop, const char* memory, long bytes) {
       for (long stream = 0; stream < STREAMS; stream++)
         for (long i = 0; i < RUN; i++) {
           const char* run = memory + (stream * CEILING_TASKS + task) * stream_bytes + at;
-          if constexpr (FETCHES_ACROSS_PAGES) fetch_across_pages<8 * CACHE_LINE>(run, i);
+          if constexpr (ALWAYS_ACROSS_PAGES) fetch_across_pages<8 * CACHE_LINE>(run, i);
           seen |= load<Ints>(run + i * sizeof(Ints));
         }
     [[maybe_unused]] volatile Ints kept = seen;

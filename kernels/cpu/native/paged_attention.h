@@ -129,7 +129,7 @@ struct PagedAttentionOp {
           [&](long index) { return cache.group<Bf16>(slot_of(sequence, index * LANES), head); },
           [&](long first_key, auto& keys) {
             if (rows_per_sequence > 1) return;
-            if (FETCHES_GROUPS_IN_TURNS)
+            if (FETCHES_ACROSS_PAGES)
               find_a_stretch_on(sequence, head, first_key, rows, keys);
             else
               find_next(sequence, head, first_key, rows, keys);

@@ -68,7 +68,7 @@ struct Streams {
   // For the step's term `first + term`, of which only `term` is known to the compiler.
   void fetch(long step, long first, int term) const {
     constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
-    if constexpr (FETCHES_ACROSS_PAGES) {
+    if constexpr (FETCHES_ACROSS_PAGES && COUNT <= 2) {
       constexpr long RUN = 8;  // terms
       long start = step * Panel<Weight>::STEP + first + term / RUN * RUN;
       for (long byte = 0; byte < 2 * TERM_BYTES; byte += CACHE_LINE)
@@ -77,8 +77,9 @@ struct Streams {
                                                (term % RUN * TERM_BYTES + byte) / CACHE_LINE);
       return;
     }
-    // With three streams, a short lead on the processor's own prefetching is enough.
-    constexpr long AHEAD = COUNT <= 2 ? STREAM_AHEAD_BYTES : Panel<Weight>::IS_INT8 ? 768 : 384;
+    // With three streams, the processor's own prefetching does best after a short lead.
+    constexpr long SHORT = LANES == 16 ? 256 : Panel<Weight>::IS_INT8 ? 768 : 384;
+    constexpr long AHEAD = COUNT <= 2 ? STREAM_AHEAD_BYTES : SHORT;
     if (term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
       const Weight* now = panel.weights + (step * panel.STEP + first + term) * PANEL;
@@ -176,7 +177,7 @@ template <class Weight>
 void multiply_panels(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish,
                      auto expect) {
   // Very few rows wait on their own sums as well as on memory, so they take more panels at once.
-  if constexpr (!FETCHES_ACROSS_PAGES) {
+  if constexpr (!ALWAYS_ACROSS_PAGES) {
     // So that the KV cache and Python stay cached. Many cores' caches could hold weights as well.
     if (rows == 1 && pool.threads() <= 4 && __builtin_cpu_is("amd"))
       return multiply_few<Weight, 3, ONE_USE>(pool, a, rows, layer, finish, expect);
