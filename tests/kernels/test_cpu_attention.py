@@ -94,6 +94,12 @@ def test_scores_in_bytes_agree_between_stretches_of_other_scales(backends, size)
     assert error_of_bytes(backends, qkv) < 2**-6
 
 
+def test_long_keys_coarsen_the_bytes_of_their_own_stretch_alone(backends):
+    qkv = torch.randn(600, 192)
+    qkv[:, 0], qkv[:256, 64] = 1, -200  # no query attends to the first stretch
+    assert error_of_bytes(backends, qkv) < 2**-6
+
+
 @pytest.mark.parametrize(("outlier", "partner"), [(5, 69), (69, 5)], ids=["query", "key"])
 def test_scores_in_bytes_withstand_an_outlying_channel(backends, outlier, partner):
     qkv = torch.randn(600, 192)

@@ -7,7 +7,8 @@
 // With AMX, the weights' layout has the same effect.
 constexpr bool FETCHES_ACROSS_PAGES = LANES == 16 && !HAS_AMX;
 
-// Only Intel has AVX-512 without BF16. AMD reads three streams in order faster still.
+// Even where registers allow three streams or more, which AMD reads faster in order. Only Intel has
+// AVX-512 without BF16.
 #if defined(__AVX512F__) && !defined(__AVX512BF16__)
 constexpr bool ALWAYS_ACROSS_PAGES = true;
 #else

@@ -1,8 +1,8 @@
 // Attention in integers, for queries that all see every key. Queries and keys have 16 bits or are
 // Twins; the softmax's weights and the values have 16 bits.
 //
-// A sum of products is at most the product of its sides' lengths. So each side is scaled by its
-// length, and no 32-bit sum can overflow.
+// A sum of products is at most the product of its sides' lengths. So each side of 16 bits is scaled
+// by its length, and no 32-bit sum can overflow. Sums of bytes stay far below that.
 #pragma once
 
 #include "attention.h"
@@ -52,7 +52,7 @@ struct Head<Twins> {
 
   Head(const float* x, long head_dim) : steps(steps_for(head_dim)) {
     auto some = [=](long i) {
-      return load_first(x + i * LANES, head_dim - i * LANES) * SPREAD_UNDONE;
+      return load_first(x + i * LANES, head_dim - i * LANES) * KEEPS_LENGTH;
     };
     for (long i = 0; i < 2 * steps; i += 2)
       spread(vectors[i] = some(i), vectors[i + 1] = some(i + 1));

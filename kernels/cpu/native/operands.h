@@ -191,9 +191,9 @@ inline void spread(Floats& low, Floats& high) {
   low = both[0], high = both[1];
 }
 
-constexpr float SPREAD_UNDONE = 0.176776695f;  // spreading makes a length sqrt(32) times as great
+constexpr float KEEPS_LENGTH = 0.176776695f;  // spreading makes a length sqrt(32) times as great
 
-// Rounds two vectors to a step of bytes, and gives the sum of the two.
+// Rounds two vectors to a step of bytes, and gives the sum of what they became, lane by lane.
 inline Floats store_twins(Twins* to, const Floats* values, float shrink, float added = 0) {
   Floats total = {};
   for (int half = 0; half < 2; half++) {

@@ -4,6 +4,7 @@ It shares no rounding code with the kernels, so that a fault in theirs does not 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from vlm_server.planning.deployment import Deployment
 from vlm_server.tools.verify import reference
 from vlm_server.tools.verify.inputs import Inputs
 from vlm_server.tools.verify.trace import Trace
+
+KEYS_PER_SCALE = 256
 
 
 def precision(deployment: Deployment) -> str | None:
@@ -69,7 +72,8 @@ class Arithmetic(TorchFunctionMode):
 
 
 def _round_block(block: nn.Module, arithmetic: Arithmetic) -> None:
-    arithmetic.round_attention(block, _spread_through_int8, _spread_through_int8, _unchanged)
+    for_keys = partial(_spread_through_int8, rows=KEYS_PER_SCALE)
+    arithmetic.round_attention(block, _spread_through_int8, for_keys, _unchanged)
     for layer in block.modules():
         if isinstance(layer, nn.Linear):
             layer.weight.data = _spread_through_int8(layer.weight.data)
@@ -95,12 +99,13 @@ def _through_int8(x: Tensor, group: int) -> Tensor:
     return ((groups / step).round() * step).flatten(-2)[..., : x.shape[-1]].to(x.dtype)
 
 
-def _spread_through_int8(x: Tensor) -> Tensor:
-    """One scale for a row, after a Hadamard transform, which is its own inverse."""
+def _spread_through_int8(x: Tensor, rows: int = 1) -> Tensor:
+    """One scale for so many rows, after a Hadamard transform, which is its own inverse."""
     signs = [[(-1.0) ** (a & b).bit_count() for a in range(SPREAD)] for b in range(SPREAD)]
     hadamard = torch.tensor(signs) / SPREAD**0.5
     spread = (_in_groups(x, SPREAD) @ hadamard).flatten(-2)
-    restored = _in_groups(_through_int8(spread, spread.shape[-1]), SPREAD) @ hadamard
+    rounded = _through_int8(spread.flatten(-2), rows * spread.shape[-1]).reshape_as(spread)
+    restored = _in_groups(rounded, SPREAD) @ hadamard
     return torch.flatten(restored, -2)[..., : x.shape[-1]].to(x.dtype)
 
 
