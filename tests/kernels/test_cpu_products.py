@@ -157,13 +157,13 @@ def test_16_bit_sums_do_not_overflow_where_both_sides_point_one_way(int16_ops, f
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-@pytest.mark.parametrize("rounding", ["finely", "weights"])
+@pytest.mark.parametrize("rounding", ["finely", "weights", "both"])
 def test_a_product_hides_no_nan_and_keeps_it_in_its_row(backends, value, rounding):
     x = torch.zeros(3, 70)
     x[1, 41] = value
     out = product(backends[0], x, weights(40, 70)[0], rounding)
     assert not out[1].isfinite().any()
-    assert out[1].isnan().all() or rounding == "finely"  # floats keep an infinity
+    assert out[1].isnan().all() or rounding != "weights"  # floats keep an infinity
     assert not out[::2].any()
 
 

@@ -64,10 +64,10 @@ struct Head<Twins> {
   }
 
   int32_t put_query(float shrink, auto step_at) const {
-    Floats total = {};
+    Ints total = {};
     for (long step = 0; step < steps; step++)
       total += store_twins(step_at(step), vectors + 2 * step, shrink);
-    return 128 * int32_t(lane_sum(total));
+    return excess_of(total);
   }
 };
 

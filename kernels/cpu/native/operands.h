@@ -193,22 +193,25 @@ inline void spread(Floats& low, Floats& high) {
 
 constexpr float KEEPS_LENGTH = 0.176776695f;  // spreading makes a length sqrt(32) times as great
 
-// Rounds two vectors to a step of bytes, and gives the sum of what they became, lane by lane.
-inline Floats store_twins(Twins* to, const Floats* values, float shrink, float added = 0) {
-  Floats total = {};
+// Rounds two vectors to a step of bytes, and gives the sum of those as signed, lane by lane.
+inline Ints store_twins(Twins* to, const Floats* values, float shrink, float added = 0) {
+  Ints total = {};
   for (int half = 0; half < 2; half++) {
-    Floats whole = fma(values[half], splat(shrink), splat(ROUNDER + added));
-    store_low_bytes(to + half * LANES / 2, Ints(whole));
-    total += whole - ROUNDER;
+    Ints whole = Ints(fma(values[half], splat(shrink), splat(ROUNDER + added)));
+    store_low_bytes(to + half * LANES / 2, whole);
+    total += whole << 24 >> 24;
   }
   return total;
 }
+
+// What a row's sums gain because the other side is stored with 128 added.
+inline int32_t excess_of(Ints total) { return 128 * int32_t(lane_sum(to_floats(total))); }
 
 // Rows rounded to bytes, each with a scale of its own.
 struct ByteOperands : Operands<Twins> {
   struct Row {
     float scale;
-    int32_t excess;  // what its sums gain because the weights are stored with 128 added
+    int32_t excess;
   }* rows;
 
   Floats restore(long row, Floats sums) const {
@@ -221,22 +224,23 @@ ByteOperands to_bytes(Workshop& shop, long rows, long width, const Norm& norm, a
   Twins* room = shop.scratch.take<Twins>(size + rows * sizeof(ByteOperands::Row));
   ByteOperands a{{room, steps, even_height(rows)}, (ByteOperands::Row*)(room + size)};
   shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
-    Floats values[2 * steps], highest = splat(1e-30f);
+    Floats values[2 * steps], highest = splat(1e-30f), nans = {};
     auto keep = [&](size_t i, Floats some) {  // the next row arrives meanwhile
       if (i % PANEL == 0) return void(values[i / LANES] = some);
       Floats low = values[i / LANES - 1];
       spread(low, some);
       values[i / LANES - 1] = low, values[i / LANES] = some;
       highest = max(highest, max(max(low, -low), max(some, -some)));
+      nans += low - low;  // a NaN in `some` has spread to it too
     };
     each_vector(row_at(row), width, norm, keep);
     if (ceil_div(width, LANES) % 2) keep(round_up(width, LANES), Floats{});
-    float scale = lane_max(highest) / 127;
-    Floats total = {};
+    float scale = lane_max(highest) / 127 + lane_sum(nans);
+    Ints total = {};
     Twins* first = a.at(row);
     for (long step = 0; step < steps; step++)
       total += store_twins(first + a.offset(step), values + 2 * step, 1 / scale);
-    a.rows[row] = {scale, 128 * int32_t(lane_sum(total))};
+    a.rows[row] = {scale, excess_of(total)};
   });
   return a;
 }
