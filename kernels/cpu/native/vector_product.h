@@ -68,7 +68,7 @@ struct Streams {
   // For the step's term `first + term`, of which only `term` is known to the compiler.
   void fetch(long step, long first, int term) const {
     constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
-    if constexpr (FETCHES_ACROSS_PAGES && COUNT <= 2) {
+    if constexpr (FETCHES_ACROSS_PAGES && COUNT <= 2 && HINT != ONE_USE) {
       constexpr long RUN = 8;  // terms
       long start = step * Panel<Weight>::STEP + first + term / RUN * RUN;
       for (long byte = 0; byte < 2 * TERM_BYTES; byte += CACHE_LINE)
@@ -176,10 +176,16 @@ void multiply_many(Pool& pool, const auto& a, long rows, const Linear& layer, au
 template <class Weight>
 void multiply_panels(Pool& pool, const auto& a, long rows, const Linear& layer, auto finish,
                      auto expect) {
+  // So that the KV cache and Python stay cached. Many cores' caches could hold weights as well.
+  [[maybe_unused]] bool bypasses_cache = pool.threads() <= 4 && __builtin_cpu_is("amd");
+#ifdef __AVX512BF16__
+  // Zen 5, the first with this instruction, reads fastest from one stream in order.
+  if (bypasses_cache && rows <= TILE_ROWS && __builtin_cpu_supports("avx512vp2intersect"))
+    return multiply_few<Weight, 1, ONE_USE>(pool, a, rows, layer, finish, expect);
+#endif
   // Very few rows wait on their own sums as well as on memory, so they take more panels at once.
   if constexpr (!ALWAYS_ACROSS_PAGES) {
-    // So that the KV cache and Python stay cached. Many cores' caches could hold weights as well.
-    if (rows == 1 && pool.threads() <= 4 && __builtin_cpu_is("amd"))
+    if (rows == 1 && bypasses_cache)
       return multiply_few<Weight, 3, ONE_USE>(pool, a, rows, layer, finish, expect);
     if (rows == 1) return multiply_few<Weight, 3>(pool, a, rows, layer, finish, expect);
   }
