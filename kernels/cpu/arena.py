@@ -1,6 +1,10 @@
-"""The memory that all graphs share for their intermediate values."""
+"""The memory that all graphs share for their intermediate values, and for large results."""
+
+import weakref
+from collections import deque
 
 import torch
+from torch import Tensor
 
 from vlm_server.kernels.cpu.recording import Recording, Symbol
 from vlm_server.kernels.memory import lazy_zeros
@@ -11,6 +15,17 @@ ALIGNMENT = 64
 class Arena:
     def __init__(self) -> None:
         self._reserve(ALIGNMENT)
+        self._returned: deque[Tensor] = deque(maxlen=2)  # a vision block's input and its output
+
+    def lend(self, size: int) -> Tensor:
+        """Bytes that come back when their last view goes. Fresh pages would have to be zeroed, and
+        the heap would be left with hundreds of megabytes of holes."""
+        memory = self._returned.pop() if self._returned else None
+        if memory is None or len(memory) < size:
+            memory = lazy_zeros(size, dtype=torch.uint8, huge_pages=True)
+        loan = memory.numpy()[:size]
+        weakref.finalize(loan, self._returned.append, memory)
+        return torch.from_numpy(loan)
 
     def _reserve(self, size: int) -> None:
         self.memory = lazy_zeros(size, dtype=torch.uint8, huge_pages=True)

@@ -16,7 +16,7 @@ from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import RECORD_WORDS, Library
 from vlm_server.kernels.cpu.recording import Call, Recording, Symbol, address_of, word
 from vlm_server.kernels.graph import Bound, Graph, Sliced, leaves, map_leaves
-from vlm_server.kernels.memory import HUGE_PAGE, lazy_zeros
+from vlm_server.kernels.memory import HUGE_PAGE
 
 FIRST_FIELD = 2  # after the kernel's address and its rows
 ROWS_PER_SLICE = 512
@@ -116,12 +116,19 @@ class NativeGraph(Graph):
 
     def _bind(self, flat: list[Any], arena: Tensor) -> Any:
         """Makes the results, and points the records at them, the inputs and the arena."""
-        results = map_leaves(_allocate, self._recording.results)
+        results = map_leaves(self._allocate, self._recording.results)
         tensors = (*flat, *leaves(results), arena)
         bases = np.array([address_of(tensor) for tensor in tensors if isinstance(tensor, Tensor)])
         records, columns, base, offset = self._pointers
         self._records[records, columns] = bases[base] + offset
         return results
+
+    def _allocate(self, symbol: Symbol | None) -> Tensor | None:
+        if symbol is None:
+            return None
+        if (size := symbol.recording.sizes[symbol.buffer]) < HUGE_PAGE:
+            return torch.empty(symbol.shape, dtype=symbol.dtype)
+        return self._arena.lend(size).view(symbol.dtype).view(symbol.shape)
 
     def _call_host(self, index: int, filled: tuple[int, int]) -> None:
         symbols, addresses = self._recording.calls[index].fields, self._records[index, FIRST_FIELD:]
@@ -130,15 +137,6 @@ class NativeGraph(Graph):
         if (timings := self._library.timings) is not None:
             call = self._recording.calls[index]
             timings.append(Timed([call], filled[0] / filled[1], (began, time.time_ns())))
-
-
-def _allocate(symbol: Symbol | None) -> Tensor | None:
-    if symbol is None:
-        return None
-    if symbol.recording.sizes[symbol.buffer] < HUGE_PAGE:
-        return torch.empty(symbol.shape, dtype=symbol.dtype)
-    # On the heap, these would leave hundreds of megabytes of holes.
-    return lazy_zeros(*symbol.shape, dtype=symbol.dtype, huge_pages=True)
 
 
 def _real_rows(filled: tuple[int, int]) -> Callable[[Symbol, int], Tensor]:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import torch
+
 from vlm_server.kernels.memory import HUGE_PAGE
 
 
@@ -10,3 +12,26 @@ def test_layers_caches_reach_fresh_huge_pages_at_different_tokens(backends):
     caches = [ops.new_kv_cache(400, 3, 16, 64, ops.dtype) for _ in range(30)]
     tenths = Counter(cache.data_ptr() % HUGE_PAGE * 10 // HUGE_PAGE for cache in caches)
     assert max(tenths.values()) <= 4
+
+
+def test_a_large_result_takes_the_place_of_one_that_is_gone(backends):
+    ops, x = backends[0], torch.ones(1024, 1024)
+    graph = ops.compile(ops.add, x, x)
+    graph(x, x)
+    padded = graph(0 * x, 0 * x, filled=(1, 2))
+    assert padded[:512].eq(0).all()
+    assert padded[512:].eq(2).all()  # fresh pages would be zero
+
+
+def test_a_view_keeps_a_large_result_from_being_overwritten(backends):
+    ops, x = backends[0], torch.ones(1024, 1024)
+    graph = ops.compile(ops.add, x, x)
+    rows = [graph(x, count * x)[-1] for count in range(4)]
+    assert [row.unique().item() for row in rows] == [1, 2, 3, 4]
+
+
+def test_a_larger_result_outgrows_the_place_of_a_smaller(backends):
+    ops = backends[0]
+    for rows in (1024, 3072, 512):
+        x = torch.randn(rows, 1024)
+        assert torch.equal(ops.compile(ops.add, x, x)(x, x), 2 * x)
