@@ -12,6 +12,10 @@ from vlm_server.kernels.memory import lazy_zeros
 ALIGNMENT = 64
 
 
+def fresh_bytes(size: int) -> Tensor:
+    return lazy_zeros(size, dtype=torch.uint8, huge_pages=True)
+
+
 class Arena:
     def __init__(self) -> None:
         self._reserve(ALIGNMENT)
@@ -22,14 +26,14 @@ class Arena:
         the heap would be left with hundreds of megabytes of holes."""
         memory = self._returned.pop() if self._returned else None
         if memory is None or len(memory) < size:
-            memory = lazy_zeros(size, dtype=torch.uint8, huge_pages=True)
+            memory = fresh_bytes(size)
         loan = memory.numpy()[:size]
         weakref.finalize(loan, self._returned.append, memory)
         return torch.from_numpy(loan)
 
     def _reserve(self, size: int) -> None:
-        self.memory = lazy_zeros(size, dtype=torch.uint8, huge_pages=True)
-        self.aside = lazy_zeros(size, dtype=torch.uint8, huge_pages=True)  # for a graph that pauses
+        self.memory = fresh_bytes(size)
+        self.aside = fresh_bytes(size)  # for a graph that pauses
 
     def place(self, recording: Recording, elsewhere: set[int]) -> dict[int, int]:
         """An offset for every other buffer: the lowest that is free for all of its life."""

@@ -5,14 +5,14 @@ import math
 import time
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.cpu.arena import Arena
+from vlm_server.kernels.cpu.arena import Arena, fresh_bytes
 from vlm_server.kernels.cpu.library import RECORD_WORDS, Library
 from vlm_server.kernels.cpu.recording import Call, Recording, Symbol, address_of, word
 from vlm_server.kernels.graph import Bound, Graph, Sliced, leaves, map_leaves
@@ -64,8 +64,8 @@ class NativeGraph(Graph):
 
     def bound(self, *inputs: Any) -> Bound:
         """It binds them at its first call, when the arena has its final size, and is not to be
-        called in any other way after that."""
-        bind = cache(lambda: self._bind(self._checked(inputs), self._arena.memory))
+        called in any other way after that. It keeps its results, so it borrows none."""
+        bind = cache(lambda: self._bind(self._checked(inputs), self._arena.memory, fresh_bytes))
 
         def run(filled: tuple[int, int]) -> Any:
             results = bind()
@@ -75,7 +75,7 @@ class NativeGraph(Graph):
         return run
 
     def in_slices(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Sliced[Any]:
-        results = self._bind(self._checked(inputs), self._arena.aside)
+        results = self._bind(self._checked(inputs), self._arena.aside, self._arena.lend)
         calls, done = self._recording.calls, 0.0
         whole = sum(call.rows * call.work for call in calls) or 1
         for index, call in enumerate(calls):
@@ -90,7 +90,7 @@ class NativeGraph(Graph):
         return results
 
     def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any:
-        results = self._bind(flat, self._arena.memory)
+        results = self._bind(flat, self._arena.memory, self._arena.lend)
         self._replay(filled)
         return results
 
@@ -114,21 +114,14 @@ class NativeGraph(Graph):
         share = filled[0] / filled[1] / part[1]
         timings.append(Timed(self._recording.calls[first:end], share, times))
 
-    def _bind(self, flat: list[Any], arena: Tensor) -> Any:
+    def _bind(self, flat: list[Any], arena: Tensor, large: Callable[[int], Tensor]) -> Any:
         """Makes the results, and points the records at them, the inputs and the arena."""
-        results = map_leaves(self._allocate, self._recording.results)
+        results = map_leaves(partial(_allocate, large), self._recording.results)
         tensors = (*flat, *leaves(results), arena)
         bases = np.array([address_of(tensor) for tensor in tensors if isinstance(tensor, Tensor)])
         records, columns, base, offset = self._pointers
         self._records[records, columns] = bases[base] + offset
         return results
-
-    def _allocate(self, symbol: Symbol | None) -> Tensor | None:
-        if symbol is None:
-            return None
-        if (size := symbol.recording.sizes[symbol.buffer]) < HUGE_PAGE:
-            return torch.empty(symbol.shape, dtype=symbol.dtype)
-        return self._arena.lend(size).view(symbol.dtype).view(symbol.shape)
 
     def _call_host(self, index: int, filled: tuple[int, int]) -> None:
         symbols, addresses = self._recording.calls[index].fields, self._records[index, FIRST_FIELD:]
@@ -137,6 +130,14 @@ class NativeGraph(Graph):
         if (timings := self._library.timings) is not None:
             call = self._recording.calls[index]
             timings.append(Timed([call], filled[0] / filled[1], (began, time.time_ns())))
+
+
+def _allocate(large: Callable[[int], Tensor], symbol: Symbol | None) -> Tensor | None:
+    if symbol is None:
+        return None
+    if (size := symbol.recording.sizes[symbol.buffer]) < HUGE_PAGE:
+        return torch.empty(symbol.shape, dtype=symbol.dtype)
+    return large(size).view(symbol.dtype).view(symbol.shape)
 
 
 def _real_rows(filled: tuple[int, int]) -> Callable[[Symbol, int], Tensor]:

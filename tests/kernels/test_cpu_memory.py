@@ -35,3 +35,13 @@ def test_a_larger_result_outgrows_the_place_of_a_smaller(backends):
     for rows in (1024, 3072, 512):
         x = torch.randn(rows, 1024)
         assert torch.equal(ops.compile(ops.add, x, x)(x, x), 2 * x)
+
+
+def test_a_bound_graph_does_not_keep_the_place_of_a_larger_result(backends):
+    ops, picture, prompt = backends[0], torch.ones(4096, 1024), torch.ones(512, 1024)
+    encode = ops.compile(ops.add, picture, picture)
+    place = encode(picture, picture).data_ptr()
+    kept = ops.compile(ops.add, prompt, prompt).bound(prompt, prompt)((1, 1))
+    assert kept.data_ptr() != place
+    assert encode(picture, picture).data_ptr() == place
+    assert kept.eq(2).all()
