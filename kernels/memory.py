@@ -19,3 +19,7 @@ def lazy_zeros(*shape: int, dtype: torch.dtype, huge_pages: bool = False) -> Ten
     raw = torch.frombuffer(memory, dtype=torch.uint8)
     start = -raw.data_ptr() % HUGE_PAGE
     return raw[start : start + size].view(dtype).view(shape)
+
+
+def fresh_bytes(size: int) -> Tensor:
+    return lazy_zeros(size, dtype=torch.uint8, huge_pages=True)

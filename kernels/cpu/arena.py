@@ -7,13 +7,9 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.cpu.recording import Recording, Symbol
-from vlm_server.kernels.memory import lazy_zeros
+from vlm_server.kernels.memory import fresh_bytes
 
 ALIGNMENT = 64
-
-
-def fresh_bytes(size: int) -> Tensor:
-    return lazy_zeros(size, dtype=torch.uint8, huge_pages=True)
 
 
 class Arena:

@@ -27,7 +27,7 @@ from vlm_server.kernels.cpu.packing import AmxPacker, Format, Packer
 from vlm_server.kernels.cpu.recording import blank, record
 from vlm_server.kernels.cpu.replay import NativeGraph, Timed
 from vlm_server.kernels.graph import Graph
-from vlm_server.kernels.memory import HUGE_PAGE, lazy_zeros
+from vlm_server.kernels.memory import HUGE_PAGE, fresh_bytes
 from vlm_server.kernels.shard import Shard
 
 MAX_HEAD_DIM = 256  # as in native/heads.h
@@ -80,7 +80,7 @@ class CpuBackend(Backend):
         pages += -pages % SHELF_PAGES
         shape, skipped = (pages, 2, heads, page_size, head_dim), next(self._staggers) % HUGE_PAGE
         size = skipped + math.prod(shape) * dtype.itemsize
-        memory = lazy_zeros(size, dtype=torch.uint8, huge_pages=True)
+        memory = fresh_bytes(size)
         return memory[skipped:].view(dtype).view(shape)
 
     def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:

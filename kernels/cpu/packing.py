@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlm_server.kernels.backend import Linear, Rounding
-from vlm_server.kernels.memory import lazy_zeros
+from vlm_server.kernels.memory import fresh_bytes
 from vlm_server.kernels.quantization import SPREAD, to_int8, to_int16
 
 SLAB_BYTES = 256 << 20
@@ -103,7 +103,7 @@ class Packer:
     def _blank(self, like: Tensor) -> Tensor:
         size = like.nbytes
         if size > len(self._room):
-            self._room = lazy_zeros(max(size, SLAB_BYTES), dtype=torch.uint8, huge_pages=True)
+            self._room = fresh_bytes(max(size, SLAB_BYTES))
         taken, self._room = self._room[:size], self._room[size + -size % CACHE_LINE :]
         return taken.view(like.dtype).view(like.shape)
 

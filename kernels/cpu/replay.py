@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.cpu.arena import Arena, fresh_bytes
+from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import RECORD_WORDS, Library
 from vlm_server.kernels.cpu.recording import Call, Recording, Symbol, address_of, word
 from vlm_server.kernels.graph import Bound, Graph, Sliced, leaves, map_leaves
-from vlm_server.kernels.memory import HUGE_PAGE
+from vlm_server.kernels.memory import HUGE_PAGE, fresh_bytes
 
 FIRST_FIELD = 2  # after the kernel's address and its rows
 ROWS_PER_SLICE = 512
