@@ -15,6 +15,7 @@ Activation = Literal["gelu", "gelu_tanh", "gated_silu"]
 # What may be rounded in a product: both sides finely, to 16-bit integers; the weights to bytes; or
 # both sides to bytes. A back end that gains nothing by it may decline.
 Rounding = Literal["nothing", "finely", "weights", "both"]
+RowCopier = Callable[[int, Tensor, int, int], None]  # to which row, from where, the first, how many
 MAX_TOP_LOGPROBS = 20
 NO_TOKEN = -1  # drawn from logits that are not numbers
 
@@ -100,6 +101,14 @@ class Backend(ABC):
         """Gives a function that waits for the work launched so far, and gives their values then."""
         values = [tensor.tolist() for tensor in tensors]
         return lambda: values
+
+    def row_copier(self, to: Tensor) -> RowCopier:
+        """For rows of the same width and type as its own."""
+
+        def copy(at: int, rows: Tensor, first: int, count: int) -> None:
+            to[at : at + count].copy_(rows[first : first + count])
+
+        return copy
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return self.place(lazy_zeros(*shape, dtype=dtype))

@@ -1,6 +1,7 @@
 """The ops as calls of our C++ kernels. Fields are given in the order of the structs in native/."""
 
 import contextlib
+import ctypes
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -19,12 +20,13 @@ from vlm_server.kernels.backend import (
     Norm,
     Rotary,
     Rounding,
+    RowCopier,
     Sampling,
 )
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import Library
 from vlm_server.kernels.cpu.packing import AmxPacker, Format, Packer
-from vlm_server.kernels.cpu.recording import blank, record
+from vlm_server.kernels.cpu.recording import address_of, blank, record
 from vlm_server.kernels.cpu.replay import NativeGraph, Timed
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import HUGE_PAGE, fresh_bytes
@@ -61,6 +63,21 @@ class CpuBackend(Backend):
             yield timings
         finally:
             self._library.timings = None
+
+    def row_copier(self, to: Tensor) -> RowCopier:
+        """Without torch's ops, whose code the weights have pushed out of every cache."""
+        room, size = to.shape[0], to[0].nbytes
+
+        def copy(at: int, rows: Tensor, first: int, count: int) -> None:
+            if (
+                min(at, first, count) < 0
+                or at + count > room
+                or (first + count) * size > rows.nbytes
+            ):
+                raise IndexError(f"{count} rows do not go from row {first} to row {at}")
+            ctypes.memmove(to.data_ptr() + at * size, address_of(rows) + first * size, count * size)
+
+        return copy
 
     def pack_linear(
         self,
@@ -201,7 +218,7 @@ def _layer(layer: Linear) -> tuple[Any, ...]:
 
 
 def _cache(cache: Tensor) -> tuple[Any, ...]:
-    return cache, *cache.shape[2:], cache.dtype == torch.float8_e4m3fn
+    return cache, cache.shape[0], *cache.shape[2:], cache.dtype == torch.float8_e4m3fn
 
 
 def _require(condition: bool, otherwise: str) -> None:

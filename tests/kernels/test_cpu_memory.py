@@ -1,9 +1,15 @@
 """Where the native back end puts what it allocates."""
 
+import ctypes
+import mmap
+import time
 from collections import Counter
 
+import pytest
 import torch
 
+from cpu_kernels import ints
+from vlm_server.kernels.cpu.backend import SHELF_PAGES
 from vlm_server.kernels.memory import HUGE_PAGE
 
 
@@ -45,3 +51,45 @@ def test_a_bound_graph_does_not_keep_the_place_of_a_larger_result(backends):
     assert kept.data_ptr() != place
     assert encode(picture, picture).data_ptr() == place
     assert kept.eq(2).all()
+
+
+def store_token(ops, cache, slot):
+    inputs = torch.ones(1, 3 * 64), None, torch.ones(1, 64), cache, ints([slot])
+    ops.compile(ops.rotate_and_cache, *inputs)(*inputs)
+
+
+def resident_pages(cache):
+    flags = (ctypes.c_ubyte * (cache.nbytes // mmap.PAGESIZE))()
+    where = ctypes.c_void_p(cache.data_ptr()), ctypes.c_size_t(cache.nbytes)
+    assert not ctypes.CDLL(None).mincore(*where, flags)
+    return sum(flag & 1 for flag in flags)
+
+
+@pytest.mark.parametrize(("shelves", "touched"), [(3, [0, 1, 1]), (2, [0, 1, 0])])
+def test_the_next_shelf_of_a_cache_is_touched_ahead_and_nothing_beyond_it(
+    backends, shelves, touched
+):
+    """In small pages, so that each touch shows."""
+    ops, x = backends[0], torch.ones(64, 16)
+    memory = mmap.mmap(-1, 3 * SHELF_PAGES * 4096, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_NOHUGEPAGE)
+    room = torch.frombuffer(memory, dtype=ops.dtype).view(3, SHELF_PAGES, 2, 1, 16, 64)
+    store_token(ops, room[:shelves].flatten(0, 1), (SHELF_PAGES + 1) * 16)
+    add = ops.compile(ops.add, x, x)
+    for _ in range(200):  # a worker does it after its next turn
+        add(x, x)
+        if resident_pages(room[2]):
+            break
+        time.sleep(0.005)
+    assert [resident_pages(shelf) for shelf in room] == touched
+    assert not room[2].any()
+
+
+def test_rows_are_copied_within_both_tensors(backends):
+    to, rows = torch.zeros(4, 3), torch.arange(15.0).view(5, 3)
+    copy = backends[0].row_copier(to)
+    copy(1, rows, 3, 2)
+    assert to[:, 0].tolist() == [0, 9, 12, 0]
+    for at, first, count in (3, 0, 2), (0, 4, 2), (-1, 0, 1), (0, -1, 1), (0, 0, -1):
+        with pytest.raises(IndexError):
+            copy(at, rows, first, count)

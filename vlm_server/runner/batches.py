@@ -35,6 +35,8 @@ class BatchBuffers:
         self._ops, self._host = ops, Batch(*map(torch.from_numpy, arrays))
         self.batch = Batch(*map(ops.place, self._host))
         self._rows = 0
+        self._cells = [array.data for array in arrays]  # quicker than numpy for single values
+        self._tables: list[list[int]] = [[] for _ in range(sequences)]
 
     def fill_prefill(self, chunk: Chunk) -> None:
         self._check_extent(chunk)
@@ -53,16 +55,16 @@ class BatchBuffers:
 
     def fill_decode(self, chunks: list[Chunk], drawn: Tensor) -> None:
         """A guess takes a row, as if it were another sequence's token."""
-        row = 0
+        (ids, shares, positions, slots, _, _), row = self._cells, 0
         for chunk in chunks:
             self._check_extent(chunk)
-            self._positions[row : row + 1 + chunk.guesses] = chunk.positions
-            for index, token_id in enumerate(chunk.token_ids.tolist(), chunk.start):
+            tokens = zip(chunk.token_ids.tolist(), chunk.positions.tolist(), strict=True)
+            for index, (token_id, position) in enumerate(tokens, chunk.start):
                 held = 0 <= token_id - self._vocab.start < self._vocab.length
-                self._ids[row, 0] = (token_id - self._vocab.start) * held
-                self._shares[row, 0] = held
+                ids[row, 0], shares[row, 0] = (token_id - self._vocab.start) * held, held
+                positions[row, 0], positions[row, 1], positions[row, 2] = position
                 page, offset = divmod(index, self._page_size)
-                self._slots[row] = chunk.pages[page] * self._page_size + offset
+                slots[row] = chunk.pages[page] * self._page_size + offset
                 self._place(row, chunk.pages, index)
                 row += 1
         self._pad_from(row)
@@ -91,10 +93,12 @@ class BatchBuffers:
 
     def _place(self, sequence: int, pages: list[int], start: int) -> None:
         """Entries beyond its pages stay as they were, since attention masks them."""
-        pages = pages[: self._pages.shape[1]]
+        self._cells[-1][sequence] = start
+        if (pages := pages[: self._pages.shape[1]]) == self._tables[sequence]:
+            return
         if min(pages) < 0 or max(pages) >= self._pool_pages:
             raise IndexError(f"a page table leads outside the pool's {self._pool_pages} pages")
-        self._pages[sequence, : len(pages)], self._starts[sequence] = pages, start
+        self._pages[sequence, : len(pages)] = self._tables[sequence] = pages
 
     def _pad_from(self, row: int) -> None:
         if row < self._rows:

@@ -1,15 +1,16 @@
 """Turns hidden states into tokens with the head's graphs."""
 
+import struct
 from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from vlm_server.kernels.backend import Controls, Sampling
 from vlm_server.kernels.graph import Bound
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.runner.tally import Tally
+from vlm_server.runner.text import States
 from vlm_server.settings.buckets import Buckets, fit
 from vlm_server.text_decoder.decoder import Decoder
 from vlm_server.types.request import Sampled
@@ -17,6 +18,7 @@ from vlm_server.types.step import Draw
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 PENALTY_RANGE = (1e-10, 1e10)  # likewise
+CONTROLS_ROW = struct.Struct(f"{len(Controls._fields)}f")
 MASKS_BY_BYTE = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
@@ -35,7 +37,8 @@ class HeadGraphs:
             bias=lazy_zeros(most, self._vocab, dtype=torch.float32),
             seen=lazy_zeros(most, self._vocab, dtype=torch.uint8),
         )
-        self._controls, self._bias, self._seen = (tensor.numpy() for tensor in self._host)
+        controls, self._bias, self._seen = (tensor.numpy() for tensor in self._host)
+        self._controls, self._copy_in = controls.data, ops.row_copier(self._hidden)
         self._placed = Sampling(*map(ops.place, self._host))
         self._penalised: set[int] = set()
         self._graphs: dict[int, Bound] = {}
@@ -44,35 +47,40 @@ class HeadGraphs:
             self._graphs[size] = ops.compile(decoder.next_tokens, *inputs).bound(*inputs)
         self.drawn = torch.empty(0)  # the last graph's ids, on the device
 
-    def launch(self, states: Iterable[Tensor], draws: list[Draw]) -> list[Draws]:
+    def launch(self, states: Iterable[States], draws: list[Draw]) -> list[Draws]:
         """`states` have a row for each draw. Each is read before the next is asked for."""
         most, launched, filled = self._sizes[-1], list[Draws](), 0
-        for hidden in states:
-            rows, done = hidden.shape[0], 0
-            while count := min(rows - done, most - filled):
-                some = hidden if count == rows else hidden[done : done + count]
-                self._hidden[filled : filled + count].copy_(some)
-                done, filled = done + count, filled + count
-                if filled in (most, len(draws)):
-                    launched.append(self._run(draws[:filled]))
+        controls = self._fill(draws[:most])  # now, since the decoder leaves the caches cold
+        for hidden, first, end in states:
+            while (count := min(end - first, most - filled)) > 0:
+                self._copy_in(filled, hidden, first, count)
+                first, filled = first + count, filled + count
+                if filled == len(controls):
+                    launched.append(self._run(controls))
                     draws, filled = draws[filled:], 0
+                    controls = self._fill(draws[:most])
         return launched
 
-    def _run(self, draws: list[Draw]) -> Draws:
-        count, size = len(draws), fit(self._sizes, len(draws))
+    def _run(self, controls: list[Controls]) -> Draws:
+        count, size = len(controls), fit(self._sizes, len(controls))
         self._tally.count("head", size, count)
-        controls = self._fill(draws)
         with self._tally.span("head"):
             self.drawn, logprobs = self._graphs[size]((count, size))
-        values = self._ops.download(self.drawn, logprobs)
-        return lambda: list(map(_sampled, controls, *values()))
+        if any(control.wanted_logprobs for control in controls):
+            values = self._ops.download(self.drawn, logprobs)
+            return lambda: list(map(_sampled, controls, *values()))
+        tokens = self._ops.download(self.drawn)
+        return lambda: [Sampled(ids[0]) for ids in tokens()[0][:count]]
 
     def _fill(self, draws: list[Draw]) -> list[Controls]:
+        if not draws:
+            return []
         stale = self._penalised
         for row in stale:
             self._bias[row] = self._seen[row] = 0
         controls = [self._prepare(row, draw) for row, draw in enumerate(draws)]
-        self._controls[: len(draws)] = controls
+        for row, control in enumerate(controls):
+            CONTROLS_ROW.pack_into(self._controls, row * CONTROLS_ROW.size, *control)
         self._penalised = {row for row, control in enumerate(controls) if control.has_penalties}
         self._ops.upload(self._placed.controls, self._host.controls)
         for row in stale | self._penalised:
@@ -86,18 +94,18 @@ class HeadGraphs:
         wanted = 0 if draw.logprobs is None else 1 + draw.logprobs
         if draw.forced_token is not None:
             return Controls(wanted_logprobs=wanted, forced_token=draw.forced_token)
-        bias, barred = self._bias[row], [n for n in draw.barred_ids if 0 <= n < self._vocab]
+        bias, barred = self._bias, [n for n in draw.barred_ids if 0 <= n < self._vocab]
         if draw.allowed is not None:
             bits = np.frombuffer(draw.allowed, np.uint8)
-            bias[:] = MASKS_BY_BYTE.take(bits, 0).ravel()[: self._vocab]
+            bias[row] = MASKS_BY_BYTE.take(bits, 0).ravel()[: self._vocab]
         if draw.history is not None:
             self._seen[row, draw.history] = 1
             ids, times = np.unique(draw.history[draw.prompt_length :], return_counts=True)
-            bias[ids] -= params.presence_penalty + params.frequency_penalty * times
+            bias[row, ids] -= params.presence_penalty + params.frequency_penalty * times
         if params.logit_bias:
-            bias[list(params.logit_bias)] += list(params.logit_bias.values())
+            bias[row, list(params.logit_bias)] += list(params.logit_bias.values())
         if barred:
-            bias[barred] = -np.inf
+            bias[row, barred] = -np.inf
         greedy = params.temperature < GREEDY_BELOW or params.top_k == 1
         return Controls(
             temperature=0 if greedy else params.temperature,

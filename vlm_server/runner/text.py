@@ -15,6 +15,7 @@ from vlm_server.text_decoder.decoder import Decoder
 from vlm_server.types.step import Chunk
 
 Features = Mapping[bytes, Tensor]
+States = tuple[Tensor, int, int]  # a graph's rows, and where those for draws begin and end
 
 
 class TextGraphs:
@@ -56,7 +57,7 @@ class TextGraphs:
             for size, context in buckets.decode_shapes(ops.pads_context)
         }
 
-    def forward(self, chunks: list[Chunk], features: Features, drawn: Tensor) -> Iterator[Tensor]:
+    def forward(self, chunks: list[Chunk], features: Features, drawn: Tensor) -> Iterator[States]:
         """Hidden states for the chunks' draws, each valid until the next is asked for."""
         answers = [chunk for chunk in chunks if chunk.is_decode]
         if answers:
@@ -64,17 +65,16 @@ class TextGraphs:
         for whole in chunks[len(answers) :]:
             for start, end in self._buckets.prefill_pieces(whole.start, whole.end):
                 hidden = self._run_prefill(whole.piece(start, end), features)
-                yield hidden[max(0, whole.end - len(whole.draws) - start) :]
+                yield hidden, max(0, whole.end - len(whole.draws) - start), end - start
 
-    def _run_decode(self, chunks: list[Chunk], drawn: Tensor) -> Tensor:
+    def _run_decode(self, chunks: list[Chunk], drawn: Tensor) -> States:
         rows = sum(1 + chunk.guesses for chunk in chunks)
         size = fit(self._buckets.decode, rows)
         buffers, graph = self._decode[size, fit(self._contexts, max(each.end for each in chunks))]
         self._tally.count("decode", size, rows)
         buffers.fill_decode(chunks, drawn)
         with self._tally.span("decode"):
-            hidden: Tensor = graph((rows, size))
-        return hidden if rows == size else hidden[:rows]
+            return graph((rows, size)), 0, rows
 
     def _run_prefill(self, chunk: Chunk, features: Features) -> Tensor:
         start, count = chunk.start, len(chunk.token_ids)
@@ -92,4 +92,4 @@ class TextGraphs:
             hidden: Tensor = graph((count, size))
         for rows in written:
             rows.copy_(self._zeros[: len(rows)])
-        return hidden[:count]
+        return hidden

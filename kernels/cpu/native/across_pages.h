@@ -15,6 +15,12 @@ constexpr bool ALWAYS_ACROSS_PAGES = true;
 constexpr bool ALWAYS_ACROSS_PAGES = false;
 #endif
 
+// Zen 5, the first of AMD's with this instruction, reads fastest from one stream in order.
+inline bool prefers_one_stream() {
+  return LANES == 16 && !ALWAYS_ACROSS_PAGES && __builtin_cpu_is("amd") &&
+         __builtin_cpu_supports("avx512vp2intersect");
+}
+
 // For a reader that goes through memory in runs, and calls this for each line of a run. Line i
 // fetches from i pages ahead, in such a way that every line of memory is fetched once.
 template <size_t RUN_BYTES>
@@ -26,18 +32,23 @@ void fetch_across_pages(const void* run, size_t line) {
 
 // The groups of keys and values that a thread will read next. They take turns to be fetched.
 struct NextGroups {
+  static constexpr long PIECE = 2 * PANEL;  // as much as a tile reads for two terms
   const Bf16* keys[STRETCH / LANES] = {};
-  long count = 0, turn = 0, done = 0;
+  long count = 0, turn = 0, done = 0, turn_length = 0, turn_end = 0, size = 0;
 
-  void begin() {
+  void begin(long head_dim) {
     count = std::find(keys, std::end(keys), nullptr) - keys;
     turn = done = 0;
+    size = 2 * LANES * head_dim;
+    turn_end = turn_length = prefers_one_stream() ? size : PIECE;
   }
 
-  // As much as a tile reads for two terms.
   void fetch_some() {
-    prefetch(keys[turn] + done, 2 * PANEL * sizeof(Bf16));
-    if (++turn == count) turn = 0, done += 2 * PANEL;
+    if (done >= size) return;
+    prefetch(keys[turn] + done, PIECE * sizeof(Bf16));
+    if ((done += PIECE) < turn_end) return;
+    if (++turn == count) turn = 0, turn_end += turn_length;
+    done = turn_end - turn_length;
   }
 };
 

@@ -55,7 +55,7 @@ class Attention {
       for (long i = 0, index = first_key / LANES; i < STRETCH / LANES; i++, index++)
         groups_[i] = index <= last_group ? group_at(index) : groups_[i - 1];
       find_next(first_key, next_.keys);
-      if (FETCHES_ACROSS_PAGES) next_.begin();
+      if (FETCHES_ACROSS_PAGES) next_.begin(head_dim_);
       for (long top = 0; top < count_; top += TILE_ROWS)
         attend(top, std::min<long>(TILE_ROWS, count_ - top), first_key);
     }

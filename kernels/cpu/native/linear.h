@@ -13,6 +13,12 @@ struct Rows {
   const float* operator()(long row) const { return first + row * stride; }
 };
 
+void with_operands(Workshop& shop, long rows, long width, const Norm& norm, auto row_at, auto use) {
+  if constexpr (!HAS_AMX)
+    if (rows <= TILE_ROWS) return use(to_own_tiles<Operands<>>(shop, rows, width, norm, row_at));
+  use(to_operands(shop, rows, width, norm, row_at));
+}
+
 // Multiplies the normalised rows, as operands of the kind that the layer's weights meet.
 void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const Linear& layer,
                  auto put, auto expect) {
@@ -34,7 +40,7 @@ void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const
 #if defined(__AVX512VNNI__) && !defined(__AMX_BF16__)
   if (layer.format == TWINS) return times(Twins{}, to_bytes(shop, rows, width, norm, row_at));
 #endif
-  times(Bf16{}, to_operands(shop, rows, width, norm, row_at));
+  with_operands(shop, rows, width, norm, row_at, [&](const auto& a) { times(Bf16{}, a); });
 }
 
 inline Floats times_sigmoid(Floats x, Floats of) { return x / (1 + exp2(of * -LOG2_E)); }
@@ -68,8 +74,12 @@ struct Mlp {
       for (long row = 0; vectors < hidden.steps && row < rows; row++)
         store_operands(hidden.at(row, vectors), Floats{});
       auto keep = [=](long row, long i, Floats some) { store_operands(hidden.at(row, i), some); };
-      Operands<> a = to_operands(shop, rows, up.inputs, norm, row_at);
-      multiply<Bf16>(shop.pool, a, rows, up, activated(keep), expect_nothing);
+      auto claim = [=, each = activation == GATED_SILU ? 1 : 2](long row, long panel) {
+        if (rows <= TILE_ROWS) prefetch<TO_WRITE>(hidden.at(row, panel * each), 1);
+      };
+      with_operands(shop, rows, up.inputs, norm, row_at, [&](const auto& a) {
+        multiply<Bf16>(shop.pool, a, rows, up, activated(keep), claim);
+      });
       return multiply<Bf16>(shop.pool, hidden, rows, down, put, expect);
     }
     // The scales for rounding are only known once all of a row is there.

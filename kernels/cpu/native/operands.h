@@ -25,15 +25,18 @@ Operands<Value> blank_operands(Scratch& scratch, long rows, long steps) {
   return {scratch.take<Value>(Operands<Value>::size(rows, steps)), steps, even_height(rows)};
 }
 
+inline void put_row(const Operands<>& a, long row, const float* x, long width, const Norm& norm) {
+  if (DEPTH > 1) store_operands(a.at(row, a.steps - 1), Floats{});
+  each_vector(x, width, norm, [first = a.at(row)](size_t i, Floats some) {
+    store_operands(first + Operands<>::offset(i / LANES), some);
+  });
+}
+
 // `row_at` says where each row lies.
 Operands<> to_operands(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
   auto a = blank_operands<Operand>(shop.scratch, rows, steps_for(width));
-  shop.pool.run_rows(rows, 2 * TILE_ROWS / DEPTH, [&](long row) {
-    if (DEPTH > 1) store_operands(a.at(row, a.steps - 1), Floats{});
-    each_vector(row_at(row), width, norm, [first = a.at(row)](size_t i, Floats some) {
-      store_operands(first + Operands<>::offset(i / LANES), some);
-    });
-  });
+  shop.pool.run_rows(rows, 2 * TILE_ROWS / DEPTH,
+                     [&](long row) { put_row(a, row, row_at(row), width, norm); });
   return a;
 }
 
@@ -78,7 +81,9 @@ inline float scale_of(const Floats* values, Int16Block) {
 template <class Kind>
 struct GroupOperands : Operands<TermGroup<Kind>> {
   using Block = Kind;
+  static constexpr long TERMS_PER_STEP = Block::TERMS;
 
+  GroupOperands() = default;
   GroupOperands(Scratch& scratch, long rows, long groups)
       : Operands<TermGroup<Block>>(blank_operands<TermGroup<Block>>(scratch, rows, groups)) {}
 
@@ -118,14 +123,15 @@ struct Int8Operands : Operands<Twins> {
 using Int8Operands = GroupOperands<Int8Block>;
 #endif
 
-template <class Block>
-void round_row(const float* row, long width, const Norm& norm, auto put) {
+template <class Rounded, class Block = typename Rounded::Block>
+void put_row(const Rounded& a, long row, const float* x, long width, const Norm& norm) {
   constexpr long VECTORS = Block::TERMS / LANES;
   long groups = ceil_div(width, Block::TERMS);
   Floats values[groups * VECTORS];
   float scales[groups];
   std::fill_n(values + (groups - 1) * VECTORS, VECTORS, Floats{});
-  each_vector(row, width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
+  each_vector(x, width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
+  auto put = a.writer(row);
   for (long group = 0; group < groups; group++)  // apart, so that their divisions overlap
     scales[group] = scale_of(values + group * VECTORS, Block{});
   for (long group = 0; group < groups; group++) {
@@ -139,41 +145,40 @@ void round_row(const float* row, long width, const Norm& norm, auto put) {
 
 template <class Rounded>
 Rounded to_groups(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
-  using Block = typename Rounded::Block;
-  Rounded a(shop.scratch, rows, ceil_div(width, Block::TERMS));
-  shop.pool.run_rows(rows, a.height,
-                     [&](long row) { round_row<Block>(row_at(row), width, norm, a.writer(row)); });
+  Rounded a(shop.scratch, rows, ceil_div(width, Rounded::Block::TERMS));
+  shop.pool.run_rows(rows, a.height, [&](long row) { put_row(a, row, row_at(row), width, norm); });
   return a;
 }
 
-// At most a tile of rows, which each thread rounds for itself. That is quicker than fetching them
+// At most a tile of rows, which each thread lays out for itself. That is quicker than fetching them
 // from another core.
-template <class Rounded, class RowAt>
-struct OwnTiles : Rounded {
+template <class Tile, class RowAt>
+struct OwnTiles : Tile {
   long rows, width, room;
   Norm norm;
   RowAt row_at;
 
   const auto* tile_for(Turn turn) const {
-    Rounded own = *this;
-    own.values += turn.thread * room * TILE_ROWS;
-    for (long row = 0; turn.is_first && row < rows; row++) {
-      prefetch(row_at(row), width * sizeof(float));
-      if (norm.weight) prefetch(norm.weight, norm.width * sizeof(float));
-      round_row<typename Rounded::Block>(row_at(row), width, norm, own.writer(row));
-    }
+    Tile own = *this;
+    own.values = decltype(own.values)((char*)own.values + turn.thread * room);
+    if (!turn.is_first) return own.values;
+    if (norm.weight) prefetch(norm.weight, norm.width * sizeof(float));
+    prefetch(row_at(0), width * sizeof(float));
+    for (long row = 0; row < rows; row++) put_row(own, row, row_at(row), width, norm);
     return own.values;
   }
 };
 
-template <class Rounded, class RowAt>
+template <class Tile, class RowAt>
 auto to_own_tiles(Workshop& shop, long rows, long width, const Norm& norm, RowAt row_at) {
-  long groups = ceil_div(width, Rounded::Block::TERMS);
+  long steps = ceil_div(width, Tile::TERMS_PER_STEP);
+  long bytes = Tile::size(TILE_ROWS, steps + 1) * sizeof(*Tile::values);
   // A thread's room is whole cache lines, and stays in one place from layer to layer.
-  long room = shop.groups_per_thread = std::max(shop.groups_per_thread, round_up(groups + 1, 16));
-  Rounded all(shop.scratch, shop.pool.threads() * TILE_ROWS, room);
-  all.steps = groups;
-  return OwnTiles<Rounded, RowAt>{all, rows, width, room, norm, row_at};
+  long room = shop.tile_bytes = std::max(shop.tile_bytes, round_up(bytes, CACHE_LINE));
+  char* all = shop.scratch.take<char>(shop.pool.threads() * room);
+  Tile first;
+  first.values = decltype(first.values)(all), first.steps = steps;
+  return OwnTiles<Tile, RowAt>{first, rows, width, room, norm, row_at};
 }
 
 #ifdef __AVX512VNNI__

@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "errands.h"
 #include "vector.h"
 
 #ifdef __AMX_BF16__
@@ -66,6 +67,7 @@ struct KernelMode : MatrixUnit {
 struct Turn {
   int thread;
   bool is_first;
+  bool follows = false, leads = false;  // it did the task before; it expects to do the one after
 };
 
 class Pool {
@@ -82,6 +84,10 @@ class Pool {
   }
 
   long threads() const { return shares_.size(); }
+
+  void touch_soon(void* address) {
+    if (threads() > 1) errands_.add(address);
+  }
 
   // Calls task(0) to task(count - 1), each with its Turn if it takes one. Each thread starts on a
   // run of neighbouring tasks.
@@ -142,6 +148,7 @@ class Pool {
       posted_.wait_while(seen);
       seen = posted_.value();
       if (uint32_t done = work(thread)) finished_.add(done);
+      if (thread == 1) errands_.run();
     }
   }
 
@@ -156,7 +163,9 @@ class Pool {
       for (Range left = share.range; left.first < left.end;) {
         Range rest = other ? Range(left.first, left.end - 1) : Range(left.first + 1, left.end);
         if (!share.range.compare_exchange_weak(left, rest)) continue;
-        share.call(share.task, other ? rest.end : left.first, {thread, done++ == 0});
+        Turn turn{thread, !done, !other && done, !other && rest.first < rest.end};
+        share.call(share.task, other ? rest.end : left.first, turn);
+        done++;
         left = share.range;
       }
     }
@@ -167,5 +176,6 @@ class Pool {
   std::vector<std::thread> workers_;
   std::atomic<bool> closing_ = false;
   Signal posted_, finished_;
+  Errands errands_;
   uint32_t left_to_workers_ = 0;  // over all runs, as `finished_` counts
 };

@@ -56,6 +56,7 @@ struct Panel {
 template <class Weight, int COUNT, Hint HINT = TO_L1>
 struct Streams {
   Panel<Weight> panels[COUNT];
+  long lead = STREAM_AHEAD_BYTES;  // of a lone stream that bypasses the cache
 
   auto operator()(long step) const {
     Blocks<2 * COUNT, decltype(panels[0].block(0, 0))> blocks;
@@ -79,11 +80,11 @@ struct Streams {
     }
     // With three streams, the processor's own prefetching does best after a short lead.
     constexpr long SHORT = LANES == 16 ? 256 : Panel<Weight>::IS_INT8 ? 768 : 384;
-    constexpr long AHEAD = COUNT <= 2 ? STREAM_AHEAD_BYTES : SHORT;
+    long ahead = COUNT > 2 ? SHORT : HINT == ONE_USE ? lead : STREAM_AHEAD_BYTES;
     if (term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
       const Weight* now = panel.weights + (step * panel.STEP + first + term) * PANEL;
-      prefetch<HINT>((const char*)now + AHEAD, 2 * TERM_BYTES);
+      prefetch<HINT>((const char*)now + ahead, 2 * TERM_BYTES);
     }
   }
 };
@@ -117,11 +118,20 @@ void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, aut
   long panels = layer.panels(), tasks = ceil_div(panels, COUNT);
   pool.run(tasks, [=](long task, Turn turn) {
     const auto* tile = a.values;
-    if constexpr (requires { a.tile_for(turn); }) tile = a.tile_for(turn);
+    // More rows leave the processor less room to load ahead by itself.
+    long lead = STREAM_AHEAD_BYTES + (rows - 1) * 1024;
+    if (HINT == ONE_USE && COUNT == 1 && !turn.follows)
+      prefetch<HINT>(Panel<Weight>(layer, task).weights, lead);
+    if constexpr (requires { a.tile_for(turn); })
+      tile = a.tile_for(turn);
+    else if (turn.is_first)  // other cores wrote much of it
+      for (long step = 0; step < a.steps; step++)
+        prefetch(tile + a.offset(step), rows * a.PER_STEP * sizeof *tile);
     for (long row = 0; row < rows; row++)
       for (long panel = task; panel < panels; panel += tasks) expect(row, panel);
     auto blocks = [&]<int... RUN>(std::integer_sequence<int, RUN...>) {
-      return Streams<Weight, COUNT, HINT>{{{layer, std::min(task + RUN * tasks, panels - 1)}...}};
+      return Streams<Weight, COUNT, HINT>{{{layer, std::min(task + RUN * tasks, panels - 1)}...},
+                                          lead};
     }(std::make_integer_sequence<int, COUNT>());
     Floats sums[most_rows(COUNT)][COUNT][2];
     multiply_tile(rows, tile, a.steps, blocks, reinterpret_cast<float*>(sums), COUNT * PANEL);
@@ -179,8 +189,7 @@ void multiply_panels(Pool& pool, const auto& a, long rows, const Linear& layer, 
   // So that the KV cache and Python stay cached. Many cores' caches could hold weights as well.
   [[maybe_unused]] bool bypasses_cache = pool.threads() <= 4 && __builtin_cpu_is("amd");
 #ifdef __AVX512BF16__
-  // Zen 5, the first with this instruction, reads fastest from one stream in order.
-  if (bypasses_cache && rows <= TILE_ROWS && __builtin_cpu_supports("avx512vp2intersect"))
+  if (bypasses_cache && rows <= TILE_ROWS && prefers_one_stream())
     return multiply_few<Weight, 1, ONE_USE>(pool, a, rows, layer, finish, expect);
 #endif
   // Very few rows wait on their own sums as well as on memory, so they take more panels at once.

@@ -44,7 +44,7 @@ struct Workshop {
 
   Pool pool;
   Scratch scratch, more_scratch;
-  long groups_per_thread = 0;  // the most that OwnTiles have needed
+  long tile_bytes = 0;  // the most that OwnTiles have needed
 };
 
 // One of the equal parts that an op is run in, with pauses between them.
