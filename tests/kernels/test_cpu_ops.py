@@ -37,7 +37,7 @@ def test_a_graph_in_slices_gives_the_same_bits_whatever_runs_in_its_pauses(varia
     ops, rows = CpuBackend(variant, 2), 3300
     qkv, up, down = (
         ops.pack_linear(*weights(*shape), False, rounding)
-        for shape in [(144, 48), (70, 48), (48, 70)]
+        for shape in [(144, 48), (1030, 48), (48, 1030)]
     )
     layer = Mlp(norm(48, True), up, down, "gelu_tanh")
 
@@ -51,9 +51,16 @@ def test_a_graph_in_slices_gives_the_same_bits_whatever_runs_in_its_pauses(varia
     )
     graph, other = ops.compile(block, x, bounds), ops.compile(block, x, bounds)
     slices, shares = graph.in_slices(x, bounds), []
-    for _ in range(13):
+    for _ in range(9):
         shares.append(next(slices))
         other(-x, bounds)
     assert shares == sorted(shares)
     assert shares[-1] < 1
     assert torch.equal(finished(slices), graph(x, bounds))
+
+
+def test_a_graph_is_cut_into_slices_of_about_the_same_work(backends):
+    ops, x = backends[0], torch.randn(2048, 64)
+    light, heavy = (ops.pack_linear(*weights(outputs, 64), False) for outputs in (64, 256))
+    graph = ops.compile(lambda x: ops.linear(ops.linear(x, light), heavy), x)
+    assert list(graph.in_slices(x)) == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])

@@ -52,6 +52,50 @@ struct Group {
   }
 };
 
+#ifdef __AVX512BF16__
+
+// Four perfect shuffles.
+inline void transpose(Ints (&rows)[LANES]) {
+  constexpr Ints LOW = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; round++) {
+    Ints mixed[LANES];
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++)
+      mixed[i] = __builtin_shuffle(rows[i / 2], rows[LANES / 2 + i / 2], LOW + i % 2 * LANES / 2);
+    std::memcpy(rows, mixed, sizeof mixed);
+  }
+}
+
+// A whole group at once, which takes whole vectors where `put` takes single numbers.
+inline void put_group(Group<> group, const float* const (&keys)[LANES],
+                      const float* const (&values)[LANES], long head_dim) {
+  auto some = [=](const float* head, long first) {
+    return load_first(head + first, head_dim - first);
+  };
+  for (long first = 0; first < head_dim; first += 2 * LANES) {
+    Ints pairs[LANES];
+    for (int token = 0; token < LANES; token++)
+      store_operands((Bf16*)&pairs[token], some(keys[token], first),
+                     some(keys[token], first + LANES));
+    transpose(pairs);
+    std::memcpy(group.keys + first * LANES, pairs, sizeof pairs / 2);
+    if (first + LANES < head_dim)
+      std::memcpy(group.keys + first * LANES + BLOCK, pairs + LANES / 2, sizeof pairs / 2);
+  }
+  constexpr Halves IN_TURNS = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                               8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+  for (int token = 0; token < LANES; token += 2)
+    for (long first = 0; first < head_dim; first += LANES) {
+      Halves both;
+      store_operands((Bf16*)&both, some(values[token], first), some(values[token + 1], first));
+      both = __builtin_shuffle(both, IN_TURNS);
+      std::memcpy(group.values + (first + token) * LANES, &both, sizeof both);
+    }
+}
+
+#endif
+
 // Value i turns with value i + head_dim / 2. `rotation` is the cosines, then the sines.
 inline void rotate(const float* x, const float* rotation, long head_dim, float* out) {
   long half = head_dim / 2;

@@ -47,16 +47,19 @@ struct PackedAttentionOp {
       return Group<>{keys, keys + size};
     };
     shop.pool.run(groups, [&](long index) {
-      long tokens = std::min<long>(LANES, count - index * LANES), end = first_head + own_heads;
-      for (long head = first_head; tokens < LANES && head < end; head++)
-        std::fill_n(group_at(head, index).values, size, 0);
-      for (long token = 0, row = first + index * LANES; token < tokens; token++, row++)
-        for (long head = first_head; head < end; head++) {
-          float key[MAX_HEAD_DIM];
-          fetch_key_and_value(row + 1, head);
-          group_at(head, index)
-              .put(token, turned(row, heads + head, key), head_of(row, 2 * heads + head), head_dim);
+      static constexpr float NOTHING[MAX_HEAD_DIM] = {};
+      long top = first + index * LANES, end = first_head + own_heads;
+      for (long head = first_head; head < end; head++) {
+        float room[LANES][MAX_HEAD_DIM];
+        const float *keys[LANES], *values[LANES];
+        for (long token = 0, row = top; token < LANES; token++, row++) {
+          bool exists = row < first + count, is_last = head + 1 == end;
+          fetch_key_and_value(is_last ? row + LANES : row, is_last ? first_head : head + 1);
+          keys[token] = exists ? turned(row, heads + head, room[token]) : NOTHING;
+          values[token] = exists ? head_of(row, 2 * heads + head) : NOTHING;
         }
+        put_group(group_at(head, index), keys, values, head_dim);
+      }
     });
     share_queries<Attention>(shop, view, [=](Attention& attention, long head) {
       attention.run([&](long index) { return group_at(head, index); }, [](long, auto&) {});
