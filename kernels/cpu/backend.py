@@ -66,14 +66,13 @@ class CpuBackend(Backend):
 
     def row_copier(self, to: Tensor) -> RowCopier:
         """Without torch's ops, whose code the weights have pushed out of every cache."""
-        room, size = to.shape[0], to[0].nbytes
+        room, kind, size = len(to), (to.shape[1], to.dtype), to[0].nbytes
 
         def copy(at: int, rows: Tensor, first: int, count: int) -> None:
-            if (
-                min(at, first, count) < 0
-                or at + count > room
-                or (first + count) * size > rows.nbytes
-            ):
+            height, width = rows.shape
+            if (width, rows.dtype) != kind:
+                raise TypeError(f"rows of {width} {rows.dtype} do not go into rows of {kind}")
+            if min(at, first, count) < 0 or at + count > room or first + count > height:
                 raise IndexError(f"{count} rows do not go from row {first} to row {at}")
             ctypes.memmove(to.data_ptr() + at * size, address_of(rows) + first * size, count * size)
 

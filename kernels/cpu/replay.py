@@ -19,7 +19,7 @@ from vlm_server.kernels.graph import Bound, Graph, Sliced, leaves, map_leaves
 from vlm_server.kernels.memory import HUGE_PAGE, fresh_bytes
 
 FIRST_FIELD = 2  # after the kernel's address and its rows
-ROWS_PER_SLICE = 512  # of the op with the most work; the others take more
+ROWS_PER_SLICE = 512  # of the heaviest product; lighter ops take more
 
 
 class Timed(NamedTuple):
@@ -78,13 +78,14 @@ class NativeGraph(Graph):
         results = self._bind(self._checked(inputs), self._arena.aside, self._arena.lend)
         calls, done = self._recording.calls, 0.0
         whole = sum(call.rows * call.work for call in calls) or 1
-        heaviest = max(1, *(call.work for call in calls))
+        # Attention's work grows with the bucket, and an MLP's scratch memory must not.
+        heaviest = max([1, *(call.work for call in calls if call.kernel != "packed_attention")])
         for index, call in enumerate(calls):
             if index in self._host_calls:
                 self._call_host(index, filled)
                 continue
             rows = call.rows * filled[0] / filled[1]
-            parts = math.ceil(rows / ROWS_PER_SLICE * max(call.work, 1) / heaviest)
+            parts = math.ceil(rows / ROWS_PER_SLICE * min(max(call.work, 1) / heaviest, 1))
             for part in range(parts):
                 self._replay_records(index, index + 1, filled, (part, parts))
                 done += call.rows * call.work / parts

@@ -93,3 +93,6 @@ def test_rows_are_copied_within_both_tensors(backends):
     for at, first, count in (3, 0, 2), (0, 4, 2), (-1, 0, 1), (0, -1, 1), (0, 0, -1):
         with pytest.raises(IndexError):
             copy(at, rows, first, count)
+    for other in rows.int(), rows.view(3, 5):
+        with pytest.raises(TypeError):
+            copy(0, other, 0, 1)

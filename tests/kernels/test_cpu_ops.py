@@ -64,3 +64,12 @@ def test_a_graph_is_cut_into_slices_of_about_the_same_work(backends):
     light, heavy = (ops.pack_linear(*weights(outputs, 64), False) for outputs in (64, 256))
     graph = ops.compile(lambda x: ops.linear(ops.linear(x, light), heavy), x)
     assert list(graph.in_slices(x)) == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
+
+
+def test_a_products_slices_do_not_grow_with_the_attention_beside_it(backends):
+    ops, x = backends[0], torch.randn(2048, 16)
+    qkv, bounds = ops.pack_linear(*weights(48, 16), False), ints([[0, 2048]] * 2048)
+    graph = ops.compile(
+        lambda x, b: ops.packed_attention(ops.linear(x, qkv), 1, None, b), x, bounds
+    )
+    assert len(list(graph.in_slices(x, bounds))) == 4 + 4

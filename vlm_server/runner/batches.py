@@ -35,7 +35,8 @@ class BatchBuffers:
         self._ops, self._host = ops, Batch(*map(torch.from_numpy, arrays))
         self.batch = Batch(*map(ops.place, self._host))
         self._rows = 0
-        self._cells = [array.data for array in arrays]  # quicker than numpy for single values
+        # Quicker than numpy for single values.
+        *self._row_cells, _, self._start_cells = (array.data for array in arrays)
         self._tables: list[list[int]] = [[] for _ in range(sequences)]
 
     def fill_prefill(self, chunk: Chunk) -> None:
@@ -55,14 +56,15 @@ class BatchBuffers:
 
     def fill_decode(self, chunks: list[Chunk], drawn: Tensor) -> None:
         """A guess takes a row, as if it were another sequence's token."""
-        (ids, shares, positions, slots, _, _), row = self._cells, 0
+        (ids, shares, positions, slots), row = self._row_cells, 0
         for chunk in chunks:
             self._check_extent(chunk)
             tokens = zip(chunk.token_ids.tolist(), chunk.positions.tolist(), strict=True)
             for index, (token_id, position) in enumerate(tokens, chunk.start):
                 held = 0 <= token_id - self._vocab.start < self._vocab.length
                 ids[row, 0], shares[row, 0] = (token_id - self._vocab.start) * held, held
-                positions[row, 0], positions[row, 1], positions[row, 2] = position
+                for axis, place in enumerate(position):
+                    positions[row, axis] = place
                 page, offset = divmod(index, self._page_size)
                 slots[row] = chunk.pages[page] * self._page_size + offset
                 self._place(row, chunk.pages, index)
@@ -93,7 +95,7 @@ class BatchBuffers:
 
     def _place(self, sequence: int, pages: list[int], start: int) -> None:
         """Entries beyond its pages stay as they were, since attention masks them."""
-        self._cells[-1][sequence] = start
+        self._start_cells[sequence] = start
         if (pages := pages[: self._pages.shape[1]]) == self._tables[sequence]:
             return
         if min(pages) < 0 or max(pages) >= self._pool_pages:

@@ -40,6 +40,8 @@ class HeadGraphs:
         controls, self._bias, self._seen = (tensor.numpy() for tensor in self._host)
         self._controls, self._copy_in = controls.data, ops.row_copier(self._hidden)
         self._placed = Sampling(*map(ops.place, self._host))
+        # A CPU's decoder leaves the caches cold, whereas a device's can run meanwhile.
+        self._fills_early = ops.device.type == "cpu"
         self._penalised: set[int] = set()
         self._graphs: dict[int, Bound] = {}
         for size in self._sizes:
@@ -50,15 +52,14 @@ class HeadGraphs:
     def launch(self, states: Iterable[States], draws: list[Draw]) -> list[Draws]:
         """`states` have a row for each draw. Each is read before the next is asked for."""
         most, launched, filled = self._sizes[-1], list[Draws](), 0
-        controls = self._fill(draws[:most])  # now, since the decoder leaves the caches cold
+        controls = self._fill(draws[:most]) if self._fills_early else []
         for hidden, first, end in states:
             while (count := min(end - first, most - filled)) > 0:
                 self._copy_in(filled, hidden, first, count)
                 first, filled = first + count, filled + count
-                if filled == len(controls):
-                    launched.append(self._run(controls))
-                    draws, filled = draws[filled:], 0
-                    controls = self._fill(draws[:most])
+                if filled in (most, len(draws)):
+                    launched.append(self._run(controls or self._fill(draws[:filled])))
+                    draws, filled, controls = draws[filled:], 0, []
         return launched
 
     def _run(self, controls: list[Controls]) -> Draws:

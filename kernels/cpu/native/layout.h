@@ -65,7 +65,7 @@ constexpr long in_turns(size_t step, long neighbour, long count) {
 template <class Value = Operand>
 struct Operands {
   static constexpr long PER_STEP = IS_TERM_GROUP<Value> ? 1 : LANES;
-  static constexpr long TERMS_PER_STEP = LANES;
+  static constexpr long TERMS_PER_STEP = std::is_same_v<Value, Twins> ? 2 * LANES : LANES;
   Value* values;
   long steps;
   long height = TILE_ROWS;  // the rows of a tile that are used

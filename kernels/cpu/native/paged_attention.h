@@ -26,12 +26,16 @@ struct Cache {
     return group<Stored>(slot / page_size, slot % page_size, head);
   }
 
-  // Pages are first used in rising order. Page 0 takes the padding, so page 1 begins its shelf.
+  // Pages are first used in rising order. A shelf's second page asks for the next shelf, since
+  // page 0 only takes padding.
   template <class Stored>
   void prepare_next_shelf(Pool& pool, long slot) const {
     if (slot % (SHELF_PAGES * page_size) != page_size) return;
-    if (long last = slot / page_size + 2 * SHELF_PAGES - 2; last < pages)
-      pool.touch_soon(group<Stored>(last, page_size - 1, heads - 1).values);
+    long first = slot / page_size - 1 + SHELF_PAGES;
+    if (first + SHELF_PAGES > pages) return;
+    char* shelf = (char*)group<Stored>(first, 0, 0).keys;
+    long bytes = SHELF_PAGES * heads * 2 * page_size * head_dim * sizeof(Stored);
+    for (long at = bytes - 1; at >= 0; at -= HUGE_PAGE) pool.touch_soon(shelf + at);
   }
 };
 
@@ -134,7 +138,8 @@ struct PagedAttentionOp {
   }
 
   // As many groups as the thread reads now, a whole stretch further on, so that short stretches
-  // leave no gap in the fetching. They may be those of later tasks, among the first `rows` rows.
+  // leave no gap in the fetching. They may be those of later tasks in the first `rows` rows, so
+  // with 0 they are its own task's.
   void find_a_stretch_on(long sequence, long head, long first_key, long rows, auto& keys) const {
     auto groups_of = [this](long sequence) { return starts[sequence] / LANES + 1; };
     long left = groups_of(sequence) - first_key / LANES, index = (first_key + STRETCH) / LANES;

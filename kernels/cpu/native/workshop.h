@@ -12,6 +12,8 @@
 
 #include "pool.h"
 
+constexpr long HUGE_PAGE = 2 << 20;
+
 class Scratch {
  public:
   ~Scratch() { std::free(memory_); }
@@ -34,7 +36,6 @@ class Scratch {
   }
 
  private:
-  static constexpr long HUGE_PAGE = 2 << 20;
   void* memory_ = nullptr;
   long bytes_ = 0;
 };
