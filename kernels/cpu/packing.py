@@ -81,13 +81,12 @@ class Packer:
         return Format.BF16, pairs, None
 
     def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
-        if layout in (Format.INT8, Format.INT16):
-            return panels.permute(0, 3, 1, 2)  # [panel, unit, half, column]
-        # [panel, step, half, unit, column], and each `abreast` columns' first terms go first.
-        units = panels.view(torch.int16) if self._abreast > 1 else panels
-        shape = len(panels), 2, self._lanes // self._abreast, self._abreast
-        steps = units.reshape(*shape, -1, self._lanes // 2, 4 // units.itemsize)
-        return steps.permute(0, 4, 1, 5, 2, 6, 3)
+        """[panel, unit, half, column]"""
+        if layout != Format.BF16 or self._abreast == 1:
+            return panels.permute(0, 3, 1, 2)
+        # Each `abreast` columns' first terms go first.
+        shape = len(panels), 2, self._lanes // self._abreast, self._abreast, -1, 2
+        return panels.view(torch.int16).reshape(shape).permute(0, 4, 1, 2, 5, 3)
 
     def _panels(self, rows: Tensor, gated: bool) -> Tensor:
         """[panel, half, column, ...]. A gate shares its panel with the values that it gates."""

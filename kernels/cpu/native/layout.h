@@ -16,19 +16,35 @@ constexpr long in_block(long term, long column) {
 template <size_t N, class Block = const Bf16*>
 using Blocks = std::array<Block, N>;
 
+// A block of a layer's weights. A panel's halves take turns, pair by pair, so that a tile reads
+// them in the order of memory.
+template <class Value>
+struct PanelHalf {
+  const Value* values;
+};
+
+// Where the pair of terms that begins with `first` lies.
+template <class Value>
+const Value* pair_in(const Value* block, int first) {
+  return block + first * LANES;
+}
+template <class Value>
+const Value* pair_in(PanelHalf<Value> block, int first) {
+  return block.values + first * PANEL;
+}
+
 // Two terms of a byte each. On both sides of a product they take a Bf16's place.
 struct Twins {
   int8_t first, second;
 };
 
-inline Floats load_term(const Bf16* block, int term) {
+inline Floats load_term(const Bf16* pair, int term) {
 #ifdef __AVX512F__
-  Ints pairs = load<Ints>(block + term / 2 * 2 * LANES);
-  return Floats(term % 2 ? pairs & ~0xffff : pairs << 16);
+  Ints pairs = load<Ints>(pair);
+  return Floats(term ? pairs & ~0xffff : pairs << 16);
 #else
-  __m256i zeros = {}, pairs = load<__m256i>(block + term / 2 * 2 * LANES);
-  return Floats(term % 2 ? _mm256_unpackhi_epi16(zeros, pairs)
-                         : _mm256_unpacklo_epi16(zeros, pairs));
+  __m256i zeros = {}, pairs = load<__m256i>(pair);
+  return Floats(term ? _mm256_unpackhi_epi16(zeros, pairs) : _mm256_unpacklo_epi16(zeros, pairs));
 #endif
 }
 

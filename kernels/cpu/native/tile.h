@@ -10,12 +10,11 @@
 #include "layout.h"
 
 // For 16-bit integers, or for Twins, whose weights are unsigned.
-template <int ROWS, size_t N, class Value>
-inline void add_two_terms(Ints (&sums)[ROWS][N], const Value* a, Blocks<N, const Value*> b,
-                          int first) {
+template <int ROWS, size_t N, class Value, class Block>
+inline void add_two_terms(Ints (&sums)[ROWS][N], const Value* a, Blocks<N, Block> b, int first) {
   Ints pairs[N];
 #pragma GCC unroll 8
-  for (size_t i = 0; i < N; i++) pairs[i] = load<Ints>(b[i] + first * LANES);
+  for (size_t i = 0; i < N; i++) pairs[i] = load<Ints>(pair_in(b[i], first));
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
     auto terms = Ints{} + load<int32_t>(a + row * LANES + first);
@@ -30,11 +29,12 @@ inline void add_two_terms(Ints (&sums)[ROWS][N], const Value* a, Blocks<N, const
 
 #ifdef __AVX512BF16__
 
-template <int ROWS, size_t N>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b, int first) {
+template <int ROWS, size_t N, class Block>
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Block> b,
+                          int first) {
   __m512bh pairs[N];
 #pragma GCC unroll 8
-  for (size_t i = 0; i < N; i++) pairs[i] = load<__m512bh>(b[i] + first * LANES);
+  for (size_t i = 0; i < N; i++) pairs[i] = load<__m512bh>(pair_in(b[i], first));
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
     __m512bh terms = __m512bh(_mm512_set1_epi32(load<int32_t>(a + row * LANES + first)));
@@ -45,14 +45,15 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b
 
 #else
 
-template <int ROWS, size_t N>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N> b, int first) {
+template <int ROWS, size_t N, class Block>
+inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Block> b,
+                          int first) {
 #pragma GCC unroll 2
   for (int term = 0; term < 2; term++) {
     asm("" ::: "memory");  // loading again is cheaper than the registers that would hold the pairs
     Floats widened[N];
 #pragma GCC unroll 8
-    for (size_t i = 0; i < N; i++) widened[i] = load_term(b[i], first + term);
+    for (size_t i = 0; i < N; i++) widened[i] = load_term(pair_in(b[i], first), term);
 #pragma GCC unroll 12
     for (int row = 0; row < ROWS; row++) {
       Floats factor = splat(a[row * LANES + first + term]);

@@ -7,7 +7,7 @@
 #include "workshop.h"
 
 constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
-constexpr long STREAM_AHEAD_BYTES = 4 << 10;
+constexpr long STREAM_AHEAD_BYTES = 4 << 10, ONE_USE_AHEAD_BYTES = 7 << 10, SCALES_AHEAD_STEPS = 16;
 
 template <class Weight>
 struct Panel {
@@ -27,13 +27,13 @@ struct Panel {
   }
 
   auto block(long step, int half) const {
-    const Weight* first = weights + step * STEP * PANEL;
+    const Weight* first = weights + step * STEP * PANEL + half * 2 * LANES;
     if constexpr (IS_INT8)
-      return Int8Block{first + half * 2 * LANES, load_term(scales + step * PANEL, half)};
+      return Int8Block{first, load_term(scales + step * PANEL, half)};
     else if constexpr (IS_INT16)
-      return Int16Block{first + half * 2 * LANES};
+      return Int16Block{first};
     else
-      return first + half * BLOCK;
+      return PanelHalf<Weight>{first};
   }
 
   float value(long term, long output) const {
@@ -43,12 +43,18 @@ struct Panel {
       return block(term / STEP, half).values[own / 2 * 2 * PANEL + 2 * column + own % 2] *
              load_term(scales + group * PANEL, half)[column];
     } else {
-      return widen(block(term / STEP, half)[in_block(term % STEP, column)]);
+      return widen(pair_in(block(0, half), term / 2 * 2)[in_block(term % 2, column)]);
     }
   }
 
   void fetch_scales(long step) const {
-    if (IS_INT8) prefetch(scales + (step + 16) * PANEL, 1);
+    if (IS_INT8) prefetch(scales + (step + SCALES_AHEAD_STEPS) * PANEL, 1);
+  }
+
+  // What a stream would have fetched by now, had it come through the panel before.
+  void start_one_use() const {
+    if (IS_INT8) prefetch(scales, SCALES_AHEAD_STEPS * PANEL * sizeof(Bf16));
+    prefetch<ONE_USE>(weights, ONE_USE_AHEAD_BYTES);
   }
 };
 
@@ -56,7 +62,6 @@ struct Panel {
 template <class Weight, int COUNT, Hint HINT = TO_L1>
 struct Streams {
   Panel<Weight> panels[COUNT];
-  long lead = STREAM_AHEAD_BYTES;  // of a lone stream that bypasses the cache
 
   auto operator()(long step) const {
     Blocks<2 * COUNT, decltype(panels[0].block(0, 0))> blocks;
@@ -80,7 +85,7 @@ struct Streams {
     }
     // With three streams, the processor's own prefetching does best after a short lead.
     constexpr long SHORT = LANES == 16 ? 256 : Panel<Weight>::IS_INT8 ? 768 : 384;
-    long ahead = COUNT > 2 ? SHORT : HINT == ONE_USE ? lead : STREAM_AHEAD_BYTES;
+    long ahead = COUNT > 2 ? SHORT : HINT == ONE_USE ? ONE_USE_AHEAD_BYTES : STREAM_AHEAD_BYTES;
     if (term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
       const Weight* now = panel.weights + (step * panel.STEP + first + term) * PANEL;
@@ -118,20 +123,16 @@ void multiply_few(Pool& pool, const auto& a, long rows, const Linear& layer, aut
   long panels = layer.panels(), tasks = ceil_div(panels, COUNT);
   pool.run(tasks, [=](long task, Turn turn) {
     const auto* tile = a.values;
-    // More rows leave the processor less room to load ahead by itself.
-    long lead = STREAM_AHEAD_BYTES + (rows - 1) * 1024;
-    if (HINT == ONE_USE && COUNT == 1 && !turn.follows)
-      prefetch<HINT>(Panel<Weight>(layer, task).weights, lead);
     if constexpr (requires { a.tile_for(turn); })
       tile = a.tile_for(turn);
     else if (turn.is_first)  // other cores wrote much of it
       for (long step = 0; step < a.steps; step++)
         prefetch(tile + a.offset(step), rows * a.PER_STEP * sizeof *tile);
+    if (HINT == ONE_USE && COUNT == 1 && !turn.follows) Panel<Weight>(layer, task).start_one_use();
     for (long row = 0; row < rows; row++)
       for (long panel = task; panel < panels; panel += tasks) expect(row, panel);
     auto blocks = [&]<int... RUN>(std::integer_sequence<int, RUN...>) {
-      return Streams<Weight, COUNT, HINT>{{{layer, std::min(task + RUN * tasks, panels - 1)}...},
-                                          lead};
+      return Streams<Weight, COUNT, HINT>{{{layer, std::min(task + RUN * tasks, panels - 1)}...}};
     }(std::make_integer_sequence<int, COUNT>());
     Floats sums[most_rows(COUNT)][COUNT][2];
     multiply_tile(rows, tile, a.steps, blocks, reinterpret_cast<float*>(sums), COUNT * PANEL);
