@@ -201,7 +201,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, roundi
     assert all(torch.equal(some, results[0][: len(some)]) for some in results[1:])
 
 
-@pytest.mark.parametrize("rounding", ["finely", "weights"])
+@pytest.mark.parametrize("rounding", ["finely", "weights", "both"])
 def test_threads_that_come_late_multiply_no_earlier_rows(variant, rounding):
     """Each thread keeps its own copy of a few rows, and with so many most sit a product out."""
     torch.manual_seed(0)

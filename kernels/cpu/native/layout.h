@@ -5,7 +5,8 @@
 
 // The right side of a product is made of blocks of LANES terms for LANES columns. The terms come in
 // pairs: [LANES / 2][column / ABREAST][2][ABREAST]. The BF16 instruction takes a column's two terms
-// side by side, and AVX2 widens four columns of each half vector as it loads them.
+// side by side, and AVX2 widens four columns of each half vector as it loads them. Only keys and
+// values have a block's pairs next to one another; for weights, see PanelHalf.
 constexpr int BLOCK = LANES * LANES;
 constexpr int ABREAST = LANES == 16 ? 1 : 4;
 constexpr long in_block(long term, long column) {
@@ -38,6 +39,7 @@ struct Twins {
   int8_t first, second;
 };
 
+// `term` is 0 or 1.
 inline Floats load_term(const Bf16* pair, int term) {
 #ifdef __AVX512F__
   Ints pairs = load<Ints>(pair);

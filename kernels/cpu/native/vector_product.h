@@ -51,7 +51,7 @@ struct Panel {
     if (IS_INT8) prefetch(scales + (step + SCALES_AHEAD_STEPS) * PANEL, 1);
   }
 
-  // What a stream would have fetched by now, had it come through the panel before.
+  // What a stream would have fetched by now, had it come through the previous panel.
   void start_one_use() const {
     if (IS_INT8) prefetch(scales, SCALES_AHEAD_STEPS * PANEL * sizeof(Bf16));
     prefetch<ONE_USE>(weights, ONE_USE_AHEAD_BYTES);
