@@ -11,7 +11,7 @@ import pytest
 import oracle
 from chats import CHATS, picture, user
 from checkpoints import write_qwen
-from live import COMMAND, running, serving, wait_for
+from live import COMMAND, ranks_of, running, serving, wait_for
 from neuron_configs import nxdi
 from rig import GREEDY
 from vlm_server import LLM
@@ -109,8 +109,8 @@ def test_sigterm_ends_the_ranks_before_the_server(qwen):
 def failed_start(model, meddle):
     words = [COMMAND, "serve", model, "--port", "0", "--world-size", "2"]
     process = psutil.Popen(words, stderr=subprocess.PIPE, text=True)
-    wait_for(lambda: len(process.children()) == 2)
-    meddle(ranks := process.children())
+    wait_for(lambda: len(ranks_of(process)) == 2)
+    meddle(ranks := ranks_of(process))
     (line,) = process.communicate(timeout=120)[1].splitlines()
     assert process.returncode == 1
     assert not any(map(running, ranks))

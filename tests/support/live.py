@@ -68,18 +68,11 @@ class Server:
 
     @property
     def ranks(self):
-        return self._children("vlm_server.engine.process")
+        return ranks_of(self.process)
 
     @property
     def workers(self):
-        return self._children("vlm_server.prompt.workers")
-
-    def _children(self, module):
-        found = []
-        for child in self.process.children():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                found += [child] * (module in child.cmdline())
-        return found
+        return _children(self.process, "vlm_server.prompt.workers")
 
     def begin(self, path="/v1/chat/completions", **fields):
         """Sends a request, and gives its socket with nothing read."""
@@ -128,6 +121,19 @@ def fetching(server, **fields):
             fetch.settimeout(30)
             assert fetch.recv(9999).startswith(b"GET")
             yield client, fetch
+
+
+def ranks_of(process):
+    return _children(process, "vlm_server.engine.process")
+
+
+def _children(process, module):
+    """Only those that run it already: a child suspended before its exec freezes its parent."""
+    found = []
+    for child in process.children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [child] * (module in child.cmdline())
+    return found
 
 
 def wait_for(condition, seconds=PATIENCE):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from live import COMMAND, run, wait_for
+from live import COMMAND, ranks_of, run, wait_for
 from vlm_server.api.cli import flags, main
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
@@ -107,7 +107,7 @@ def test_a_port_is_taken_while_the_model_loads_and_sigterm_ends_that(qwen):
     words = [COMMAND, "serve", qwen, "--port", str(port)]
     with psutil.Popen(words, stderr=subprocess.PIPE, text=True) as first:
         try:
-            (rank,) = wait_for(first.children)
+            (rank,) = wait_for(lambda: ranks_of(first))
             rank.suspend()
             assert "already in use" in failure(qwen, "--port", port)
         finally:
