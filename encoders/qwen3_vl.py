@@ -32,6 +32,21 @@ class WholeImage:
     num_frames: int | None = None
     max_patches: int = 1 << 30
 
+    @classmethod
+    def parse(
+        cls, images: dict[str, Any], clips: dict[str, Any], patch_size: int, merge_size: int
+    ) -> Self:
+        """From the configs of the image processor and the video processor."""
+        size = clips.get("size")
+        return cls(
+            patch_size,
+            merge_size,
+            # Despite their names, both edges are areas.
+            min_pixels=images.get("min_pixels") or images["size"]["shortest_edge"],
+            max_pixels=images.get("max_pixels") or images["size"]["longest_edge"],
+            clip_pixels=(size["shortest_edge"], size["longest_edge"]) if size else CLIP_PIXELS,
+        )
+
     @property
     def view_patches(self) -> tuple[int, int]:
         return 64 * self.merge_size**2, self.max_patches

@@ -29,6 +29,19 @@ class Tiles:
     fps: float = 1
     num_frames: int | None = None
 
+    @classmethod
+    def parse(
+        cls, images: dict[str, Any], clips: dict[str, Any], chat_template: str, grid: Grid
+    ) -> Self:
+        """From the configs of the image processor and the video processor."""
+        return cls(
+            grid,
+            tile_side=images["max_image_size"]["longest_edge"],
+            longest_side=images["size"]["longest_edge"],
+            resample=Resampling(images.get("resample", Resampling.LANCZOS)),
+            do_image_splitting=images.get("do_image_splitting", True),
+        )
+
     @property
     def view_patches(self) -> tuple[int, int]:
         return self.grid.patches, self.grid.patches

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from chats import data_url, picture, saved, turn, user
 from rig import Prompts, Rig, finished, views
-from vlm_server.settings.settings import ProcessorOptions
+from vlm_server.settings.media import ProcessorOptions
 from vlm_server.types.errors import RequestError
 
 PNG = saved(picture(64, 64))

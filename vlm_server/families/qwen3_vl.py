@@ -3,7 +3,7 @@
 import math
 
 from vlm_server.encoders.config import BlockNames, MergerNames, VisionConfig
-from vlm_server.encoders.qwen3_vl import CLIP_PIXELS, WholeImage
+from vlm_server.encoders.qwen3_vl import WholeImage
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.text_decoder.config import DecoderConfig
@@ -22,7 +22,7 @@ BLOCK = BlockNames(
 def describe(checkpoint: Checkpoint) -> Architecture:
     config, images = checkpoint.json("config.json"), checkpoint.processor("image")
     tower = config["vision_config"]
-    clips = checkpoint.processor("video", optional=True).get("size")
+    clips = checkpoint.processor("video", optional=True)
     deepstack = enumerate(tower["deepstack_visual_indexes"])
     return Architecture(
         DecoderConfig.parse(
@@ -53,14 +53,7 @@ def describe(checkpoint: Checkpoint) -> Architecture:
                 *(_merger(f"deepstack_merger_list.{index}", block) for index, block in deepstack),
             ),
         ),
-        WholeImage(
-            tower["patch_size"],
-            tower["spatial_merge_size"],
-            # Despite their names, both edges are areas.
-            min_pixels=images.get("min_pixels") or images["size"]["shortest_edge"],
-            max_pixels=images.get("max_pixels") or images["size"]["longest_edge"],
-            clip_pixels=(clips["shortest_edge"], clips["longest_edge"]) if clips else CLIP_PIXELS,
-        ),
+        WholeImage.parse(images, clips, tower["patch_size"], tower["spatial_merge_size"]),
     )
 
 

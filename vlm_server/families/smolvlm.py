@@ -1,7 +1,5 @@
 """SmolVLM and Idefics3: a SigLIP tower over tiles, on a Llama decoder."""
 
-from PIL.Image import Resampling
-
 from vlm_server.encoders.config import BlockNames, MergerNames, VisionConfig
 from vlm_server.encoders.geometry import Grid
 from vlm_server.encoders.smolvlm import Tiles
@@ -62,11 +60,10 @@ def describe(checkpoint: Checkpoint) -> Architecture:
             block_names=BLOCK,
             mergers=(connector,),
         ),
-        Tiles(
+        Tiles.parse(
+            images,
+            checkpoint.processor("video", optional=True),
+            checkpoint.chat_template() or "",
             Grid(side, side, merge_size),
-            tile_side=images["max_image_size"]["longest_edge"],
-            longest_side=images["size"]["longest_edge"],
-            resample=Resampling(images.get("resample", Resampling.LANCZOS)),
-            do_image_splitting=images.get("do_image_splitting", True),
         ),
     )

@@ -13,7 +13,7 @@ from vlm_server.prompt.builder import PromptBuilder
 from vlm_server.prompt.draft import Draft
 from vlm_server.prompt.messages import Attachment
 from vlm_server.settings.keys import first_fault, unknown
-from vlm_server.settings.settings import ProcessorOptions
+from vlm_server.settings.media import ProcessorOptions
 from vlm_server.types.errors import RequestError
 
 PromptInput = str | list[int] | Mapping[str, Any]

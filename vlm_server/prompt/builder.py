@@ -4,20 +4,22 @@ import asyncio
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from vlm_server.encoders.geometry import Geometry
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.planning.deployment import Deployment
 from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.draft import Draft
-from vlm_server.prompt.figures import Figure, check_counts, is_slow, lay_out
+from vlm_server.prompt.figures import Figure
+from vlm_server.prompt.layout import check_counts, is_slow, lay_out
 from vlm_server.prompt.media import sources
 from vlm_server.prompt.messages import Attachment, Chat, Message, attachments, normalised
 from vlm_server.prompt.pixels import PixelReader
 from vlm_server.prompt.template import ChatTemplate
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.prompt.workers import Workers
-from vlm_server.settings.settings import ProcessorOptions, Settings
+from vlm_server.settings.media import ProcessorOptions
+from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import RequestError, StartError
 from vlm_server.types.request import Prompt
 
@@ -111,11 +113,11 @@ class PromptBuilder:
             raise RequestError("this is a text model, and takes no images or video", media[0].param)
         limits = self._settings.limit_mm_per_prompt
         check_counts(media, limits)
-        geometry = _narrowed(self._model.geometry, options)
         loaded = await sources.load(media, self._settings, claim)
         threads = self._reader.slow_threads if any(map(is_slow, loaded)) else None
+        work = partial(lay_out, loaded, self._model.geometry, options, limits, self._context)
         return await asyncio.get_running_loop().run_in_executor(
-            threads, lay_out, loaded, geometry, limits, self._context, self._renderers, claim
+            threads, work, self._renderers, claim
         )
 
     def _render(self, messages: list[Message], figures: list[Figure], chat: Chat) -> str:
@@ -169,13 +171,6 @@ class PromptBuilder:
             param,
             "context_length_exceeded",
         )
-
-
-def _narrowed(geometry: Geometry, options: ProcessorOptions) -> Geometry:
-    try:
-        return geometry.narrowed(options.model_dump(include={*geometry.options}, exclude_none=True))
-    except ValueError as error:
-        raise RequestError(str(error), "mm_processor_kwargs") from None
 
 
 def _showing(message: Message, figures: list[Figure]) -> Message:

@@ -8,11 +8,12 @@ from PIL.Image import Image
 from pydantic_core import from_json
 
 from vlm_server.prompt.claim import Claim
-from vlm_server.settings.settings import ProcessorOptions
+from vlm_server.settings.media import ProcessorOptions
 from vlm_server.types.errors import RequestError
 
 Message = dict[str, Any]
 Kind = Literal["image", "video", "file"]
+Source = str | bytes | Image  # a URL, what that leads to, or an image in memory
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 DETAILS = (None, "auto", "low", "high", "original")
@@ -49,8 +50,9 @@ class Chat:
 class Attachment(NamedTuple):
     param: str  # its place in the request
     kind: Kind
-    source: str | bytes | Image  # a URL, what that leads to, or an image in memory
+    source: Source | tuple[Source, ...]  # a tuple holds a clip's frames
     low_detail: bool = False
+    options: ProcessorOptions | None = None  # the part's own, which win over the request's
 
 
 def normalised(chat: Chat) -> list[Message]:

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
     DirectoryPath,
@@ -18,45 +18,12 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from vlm_server.settings.keys import Keys, first_fault
+from vlm_server.settings.media import MediaLimits, ProcessorOptions
 from vlm_server.settings.neuron_keys import AdditionalConfig, Dtype, DtypeOrAuto, Sizes
 from vlm_server.types.errors import StartError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_LOOKUP = 5
-
-
-class MediaLimits(Keys):
-    image: NonNegativeInt = 100
-    video: NonNegativeInt = 4
-
-
-Count = Annotated[int, Field(gt=0, lt=2**40)]
-
-
-class ProcessorOptions(Keys):
-    min_pixels: Count | None = None
-    max_pixels: Count | None = None
-    do_image_splitting: bool | None = None
-    fps: float | None = Field(None, gt=0, le=1000)
-    num_frames: Count | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_transformers_spells_it(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        given, names = dict(given), {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
-        if given.get("do_sample_frames") is True:
-            del given["do_sample_frames"]
-        if isinstance(size := given.get("size"), dict) and size.keys() == names.keys():
-            given = {names[key]: area for key, area in given.pop("size").items()} | given
-        return given
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
-            raise ValueError(f"min_pixels {self.min_pixels} is above max_pixels {self.max_pixels}")
-        return self
 
 
 class Speculation(Keys):

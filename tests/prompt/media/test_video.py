@@ -10,7 +10,7 @@ from chats import picture, user, video
 from files import clip, frame_number, numbered_frame
 from rig import Prompts, Rig
 from vlm_server.prompt.media.video import Clip
-from vlm_server.settings.settings import ProcessorOptions
+from vlm_server.settings.media import ProcessorOptions
 from vlm_server.types.errors import RequestError
 
 SHORT = clip([numbered_frame(0)] * 9)

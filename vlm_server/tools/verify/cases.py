@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from vlm_server.prompt.media.failures import refusing
 from vlm_server.prompt.media.images import Picture
 from vlm_server.prompt.messages import Chat, Message
-from vlm_server.settings.settings import ProcessorOptions
+from vlm_server.settings.media import ProcessorOptions
 from vlm_server.types.errors import RequestError, StartError
 
 QUESTION = "Où est la gare? Answer in English, and explain how to get there from platform 12."

@@ -1,0 +1,63 @@
+"""Lays a request's attachments out for a model, from their headers alone, within the limits."""
+
+from vlm_server.encoders.geometry import Geometry
+from vlm_server.prompt.claim import Claim
+from vlm_server.prompt.clips import clip_figure
+from vlm_server.prompt.figures import Figure
+from vlm_server.prompt.media.failures import refusing
+from vlm_server.prompt.messages import Attachment
+from vlm_server.prompt.stills import is_slow_still, still_figures
+from vlm_server.prompt.workers import Workers
+from vlm_server.settings.media import MediaLimits, ProcessorOptions
+from vlm_server.types.errors import RequestError
+
+MAX_PIXELS = 6_000_000_000  # over all of a request's pictures
+
+
+def check_counts(attachments: list[Attachment], limits: MediaLimits) -> None:
+    for kind, most in limits:
+        same = [each for each in attachments if (each.kind == "video") == (kind == "video")]
+        if len(same) > most:
+            cause = f"the request has {len(same)} {kind}s, and this server takes at most {most}"
+            raise RequestError(cause, same[most].param)
+
+
+def is_slow(attachment: Attachment) -> bool:
+    return attachment.kind == "video" or is_slow_still(attachment)
+
+
+def lay_out(
+    attachments: list[Attachment],
+    geometry: Geometry,
+    options: ProcessorOptions,
+    limits: MediaLimits,
+    context: int,
+    workers: Workers,
+    claim: Claim,
+) -> list[Figure]:
+    """The attachments' sources must have been loaded. `options` are the whole request's."""
+    clips = sum(attachment.kind == "video" for attachment in attachments)
+    spare_images = limits.image - (len(attachments) - clips)
+    geometry = _narrowed(geometry, options, "mm_processor_kwargs")
+    figures: list[Figure] = []
+    for attachment in attachments:
+        claim.check_open()
+        param = attachment.param
+        own = _narrowed(geometry, attachment.options, param) if attachment.options else geometry
+        own = own.low_detail() if attachment.low_detail else own
+        with refusing(param, f"the {attachment.kind}"):
+            if attachment.kind == "video":
+                figures.append(clip_figure(attachment, own, context // 2 // clips, claim))
+                continue
+            figures += (pages := still_figures(attachment, own, 1 + spare_images, workers, claim))
+            spare_images -= len(pages) - 1
+        if sum(figure.source_pixels for figure in figures) > MAX_PIXELS:
+            raise RequestError(f"the images have more than {MAX_PIXELS:,} pixels together", param)
+    return figures
+
+
+def _narrowed(geometry: Geometry, options: ProcessorOptions, param: str) -> Geometry:
+    try:
+        return geometry.narrowed(options.model_dump(include={*geometry.options}, exclude_none=True))
+    except ValueError as error:
+        raise RequestError(str(error), param) from None
