@@ -10,23 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from vlm_server.prompt.media.containers import is_animation, is_clip
 from vlm_server.prompt.media.failures import MediaError, require_extra
 
+__all__ = ["Clip", "is_animation", "is_clip"]
+
 # Named, because FFmpeg's playlist formats would open other files and links.
-CONTAINERS = "mov,matroska,avi,gif"
+CONTAINERS = "mov,matroska,avi,gif,apng"
 MAX_FRAME_PIXELS = 8192 * 4352
 MAX_FRAMES = 1_000_000
 MAX_DECODED_PIXELS = 500_000_000_000  # two hours of 1080p at 30 frames a second
-
-
-def is_clip(data: object) -> bool:
-    """Whether a file's first bytes are a video container's. A GIF counts as an image."""
-    if not isinstance(data, bytes):
-        return False
-    if data[4:8] == b"ftyp":  # HEIC and AVIF pictures have MP4's container too
-        brands = data[8 : min(256, int.from_bytes(data[:4]))]
-        return not any(brand in brands for brand in (b"mif1", b"msf1", b"heic", b"avif", b"avis"))
-    return data[:4] == b"\x1a\x45\xdf\xa3" or (data[:4], data[8:12]) == (b"RIFF", b"AVI ")
 
 
 class Clip:
@@ -47,6 +40,7 @@ class Clip:
         self.size = (height, width) if self._rotation % 180 else (width, height)
         self.decode_bytes = 8 * self._pixels_per_frame  # a frame, and the same turned
         frames, span = len(self._stamps), float(self._stamps[-1] - self._stamps[0]) * self._tick
+        self.frame_count = frames
         # The last frame lasts as long as the others. A container rounds its times to milliseconds.
         self.seconds = span * frames / max(1, frames - 1) + 0.002
 
