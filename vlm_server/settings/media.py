@@ -13,6 +13,10 @@ class MediaLimits(Keys):
 
 
 Count = Annotated[int, Field(gt=0, lt=2**40)]
+# The keys of a content part that are options for its picture or clip.
+OPTION_NAMES = frozenset(
+    {"min_pixels", "max_pixels", "do_image_splitting", "fps", "num_frames", "do_sample_frames"}
+)
 
 
 class ProcessorOptions(Keys):
