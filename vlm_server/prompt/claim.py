@@ -1,7 +1,9 @@
 """What each open request holds of the front end, and the bound on all of them together."""
 
+import contextlib
 import math
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from vlm_server.types.errors import RequestError
@@ -16,7 +18,8 @@ class Budget:
     places: int = 0
     bytes: int = 0
     released: int = 0  # bytes, since the start
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    borrowed: int = 0  # bytes of working memory, which have `most_bytes` to themselves
+    lock: threading.Condition = field(default_factory=threading.Condition)
 
 
 class Claim:
@@ -47,6 +50,35 @@ class Claim:
             self._bytes += size
             self._budget.bytes += size
 
+    def check_borrowable(self, size: int, param: str | None = None) -> None:
+        """Refuses work that would not fit even on an idle server."""
+        if size > (most := self._budget.most_bytes):
+            cause = f"processing it needs {size:,} bytes of memory, "
+            cause += f"more than the {most:,} of --max-queued-bytes"
+            raise RequestError(cause, param, "request_too_large")
+
+    @contextlib.contextmanager
+    def borrowed(self, size: int, param: str | None = None) -> Iterator[None]:
+        """Reserves working memory for a block, and waits on a worker thread until there is room.
+
+        It waits only for other such blocks, never for held bytes, whose owners may be waiting too.
+        So there is no deadlock, provided that these blocks are not nested.
+        """
+        self.check_borrowable(size, param)
+        budget = self._budget
+        with budget.lock:
+            budget.lock.wait_for(
+                lambda: self._closed or budget.borrowed + size <= budget.most_bytes
+            )
+            self.check_open()
+            budget.borrowed += size
+        try:
+            yield
+        finally:
+            with budget.lock:
+                budget.borrowed -= size
+                budget.lock.notify_all()
+
     def check_open(self) -> None:
         if self._closed:
             raise RequestError("the request has ended")
@@ -58,6 +90,7 @@ class Claim:
             self._budget.released += self._bytes
             self._places = self._bytes = 0
             self._closed = True
+            self._budget.lock.notify_all()
 
     def _check_bytes(self, size: int, most_together: float) -> None:
         if self._bytes + size > (most := self._budget.most_bytes):

@@ -40,6 +40,8 @@ class PixelReader:
 
     async def read(self, figures: Sequence[Figure], salt: bytes, claim: Claim) -> Views:
         """A figure at a time, so that requests take turns, and one that has ended stops."""
+        for figure in figures:
+            claim.check_borrowable(figure.decode_bytes, figure.param)
         claim.hold(sum(map(self._bytes_of, figures)))
         loop = asyncio.get_running_loop()
         digests, skipped = [], []
@@ -71,9 +73,11 @@ class PixelReader:
     def _decode(
         self, figure: Figure, salt: bytes, claim: Claim
     ) -> list[tuple[bytes, NDArray[np.uint8]]]:
-        claim.check_open()
         views = []
-        with refusing(figure.param, f"the {figure.kind}"):
+        with (
+            claim.borrowed(figure.decode_bytes, figure.param),
+            refusing(figure.param, f"the {figure.kind}"),
+        ):
             for frames, grid in zip(figure.views(), figure.layout.grids, strict=True):
                 patches = cut(frames, grid, self._patch_size)
                 digest = hashlib.sha256(salt + repr(grid).encode())

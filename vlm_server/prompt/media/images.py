@@ -49,6 +49,7 @@ class Picture:
             raise MediaError("the image has no pixels")
         self._turn = _turn(image)
         self.size = (height, width) if self._turn in SIDEWAYS else (width, height)
+        self.decode_bytes = 8 * width * height
 
     def pixels(self) -> Image.Image:
         """Upright sRGB, with white behind any transparency. It may be smaller than `size`."""
