@@ -35,5 +35,5 @@ def test_held_and_borrowed_bytes_do_not_block_each_other():
 
 
 def test_what_can_never_fit_is_refused():
-    with pytest.raises(RequestError, match=r"part: .*101 bytes.*--max-queued-bytes"):
+    with pytest.raises(RequestError, match=r"part needs 101 bytes.*--max-queued-bytes"):
         borrow(Claim(Budget(most_bytes=100)), 101)

@@ -53,7 +53,7 @@ class Claim:
     def check_borrowable(self, size: int, param: str | None = None) -> None:
         """Refuses work that would not fit even on an idle server."""
         if size > (most := self._budget.most_bytes):
-            cause = f"processing it needs {size:,} bytes of memory, "
+            cause = f"{param or 'the request'} needs {size:,} bytes of memory to be processed, "
             cause += f"more than the {most:,} of --max-queued-bytes"
             raise RequestError(cause, param, "request_too_large")
 
