@@ -13,6 +13,7 @@ from yarl import URL
 
 from vlm_server.api.cluster.routing import Replica, choose
 from vlm_server.api.http.connection import drop_stalled_peers
+from vlm_server.api.http.request_log import RELAYED_ID
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import EngineError
 
@@ -45,7 +46,7 @@ class Fleet:
 
     @contextlib.asynccontextmanager
     async def asking(
-        self, method: str, path: str, body: bytes | bytearray, marks: set[int]
+        self, request_id: str, method: str, path: str, body: bytes | bytearray, marks: set[int]
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving closes the connection, and that stops the replica's work."""
         tried: list[Replica] = []
@@ -55,10 +56,12 @@ class Fleet:
             async with contextlib.AsyncExitStack() as held:
                 held.enter_context(_counted(replica))
                 url = URL(replica.url + path, encoded=True)
+                headers = {RELAYED_ID: request_id}
+                sending = self._session.request(
+                    method, url, data=body or None, headers=headers, allow_redirects=False
+                )
                 try:
-                    answer = await held.enter_async_context(
-                        self._session.request(method, url, data=body or None, allow_redirects=False)
-                    )
+                    answer = await held.enter_async_context(sending)
                 except aiohttp.ClientError:
                     replica.is_up = False
                     continue

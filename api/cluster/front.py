@@ -16,14 +16,14 @@ from vlm_server.api.cluster.metrics import FleetMetrics
 from vlm_server.api.cluster.routing import marks_of
 from vlm_server.api.http.app import add_guards
 from vlm_server.api.http.door import Door
-from vlm_server.api.http.errors import error_body
+from vlm_server.api.http.errors import report
 from vlm_server.api.http.service import EventStream
 from vlm_server.api.http.transport import parsed, read_body, while_connected
 from vlm_server.prompt.claim import Claim
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import EngineError, RequestError
 
-OWN_HEADERS = ("connection", "content-length", "date", "server", "transfer-encoding")
+OWN_HEADERS = "connection", "content-length", "date", "server", "transfer-encoding", "x-request-id"
 METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 
 
@@ -60,7 +60,7 @@ class RelayedStream(EventStream):
     def __init__(
         self, events: AsyncGenerator[str], headers: dict[str, str], held: contextlib.AsyncExitStack
     ) -> None:
-        super().__init__(events, {})
+        super().__init__(events)
         self.headers.update(headers)
         self._held = held
 
@@ -70,15 +70,16 @@ class RelayedStream(EventStream):
 
 
 async def _relayed(fleet: Fleet, request: Request, body: bytearray, marks: set[int]) -> Response:
-    path = request.scope["raw_path"].decode()
+    path, request_id = request.scope["raw_path"].decode(), request.scope["request_id"]
     async with contextlib.AsyncExitStack() as held:
-        answer = await held.enter_async_context(fleet.asking(request.method, path, body, marks))
+        asking = fleet.asking(request_id, request.method, path, body, marks)
+        answer = await held.enter_async_context(asking)
         headers = {name.lower(): value for name, value in answer.headers.items()}
         headers = {name: value for name, value in headers.items() if name not in OWN_HEADERS}
         if "location" in headers:  # it names the replica
             headers["location"] = URL(headers["location"]).raw_path
         if answer.content_type == "text/event-stream":
-            return RelayedStream(_events(fleet, answer), headers, held.pop_all())
+            return RelayedStream(_events(fleet, answer, request_id), headers, held.pop_all())
         request.scope.get("claim", Claim()).hold(answer.content_length or 0, is_answer=True)
         try:
             return Response(await answer.read(), answer.status, headers)
@@ -86,7 +87,9 @@ async def _relayed(fleet: Fleet, request: Request, body: bytearray, marks: set[i
             raise EngineError(fleet.failure or LOST) from None
 
 
-async def _events(fleet: Fleet, answer: aiohttp.ClientResponse) -> AsyncGenerator[str]:
+async def _events(
+    fleet: Fleet, answer: aiohttp.ClientResponse, request_id: str
+) -> AsyncGenerator[str]:
     """Whole events only, so that an error can follow wherever the replica breaks off."""
     rest = b""
     try:
@@ -96,4 +99,5 @@ async def _events(fleet: Fleet, answer: aiohttp.ClientResponse) -> AsyncGenerato
                 yield (events + gap).decode()
             await asyncio.sleep(0)  # nothing else awaits while a backlog lasts
     except aiohttp.ClientError:
-        yield f"data: {json.dumps(error_body(EngineError(fleet.failure or LOST))[1])}\n\n"
+        failure = report(request_id, EngineError(fleet.failure or LOST), None)[1]
+        yield f"data: {json.dumps(failure)}\n\n"

@@ -18,7 +18,7 @@ from vlm_server.api.http import (
 )
 from vlm_server.api.http.connection import lingering
 from vlm_server.api.http.door import Door
-from vlm_server.api.http.errors import handle_errors
+from vlm_server.api.http.errors import handle_errors, with_request_ids
 from vlm_server.api.http.service import Service
 from vlm_server.llm.pipeline import Pipeline
 from vlm_server.settings.settings import Settings
@@ -57,3 +57,4 @@ def add_guards(
     app.add_middleware(door.in_turn, refuse)
     access.guard(app, settings, refuse)
     app.add_middleware(lingering)
+    app.add_middleware(with_request_ids, refuse)

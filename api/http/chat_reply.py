@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 
 from vlm_server.api.http.chat_request import ChatRequest
-from vlm_server.api.http.replies import ChoicesReply, new_id, shown
+from vlm_server.api.http.replies import ChoicesReply, shown
+from vlm_server.api.http.request_log import new_id
 from vlm_server.api.http.wire import Json
 from vlm_server.output.answer import Logprob, Piece
 from vlm_server.output.tool_call import Delta, joined
 
 
 class ChatReply(ChoicesReply):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: str, body: ChatRequest) -> None:
         super().__init__(model, body)

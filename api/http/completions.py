@@ -49,7 +49,7 @@ class CompletionRequest(Generation):
 
 
 class CompletionReply(ChoicesReply):
-    id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+    whole_kind, chunk_kind = "text_completion", "text_completion"
 
     def __init__(self, model: str, body: CompletionRequest, pipeline: Pipeline) -> None:
         super().__init__(model, body)

@@ -1,20 +1,22 @@
 """Failures in OpenAI's shape."""
 
 import json
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Scope
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from vlm_server.api.http.request_log import log_crash, log_failure, request_id_for
 from vlm_server.types.errors import EngineError, RequestError
 
 CLIENT_LEFT = 499  # nginx's status; only a log can show it
 STATUS_BY_CODE = {
     "invalid_api_key": 401,
+    "host_not_allowed": 403,
+    "origin_not_allowed": 403,
     "model_not_found": 404,
     "request_too_large": 413,
     "nan_logits": 500,
@@ -25,10 +27,9 @@ HEADERS_BY_STATUS = {
     408: {"Connection": "close"},
     503: {"Retry-After": "1"},
 }
+EXPECTED = RequestError, HTTPException, ClientDisconnect, EngineError
 
 Refuse = Callable[[Scope, Exception], Response]
-
-log = logging.getLogger(__name__)
 
 
 def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -50,14 +51,24 @@ def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def report(request_id: str, error: Exception, route: str | None) -> tuple[int, dict[str, Any]]:
+    """Logs a failure, and returns its status and body. `route` is None once a stream has begun."""
+    status, body = error_body(error)
+    if not isinstance(error, EXPECTED):
+        log_crash(request_id, error)
+    fields = body["error"]
+    where = f"status={status} route={route}" if route else "in mid-stream"
+    message = fields["message"].removesuffix(f" ({fields['code']})")
+    log_failure(request_id, where, message, fields["param"], fields["code"])
+    return status, body
+
+
 def handle_errors(app: FastAPI, count: Callable[[int], None]) -> Refuse:
     """Gives the way to answer with an error outside a route. `count` is told each status."""
 
     def refuse(scope: Scope, error: Exception) -> Response:
-        status, body = error_body(error)
-        # Not the message, nor the path as it was sent: either can quote the user.
-        route = getattr(scope.get("route"), "path", "unknown")
-        log.info("failed status=%d route=%s code=%s", status, route, body["error"]["code"])
+        route = getattr(scope.get("route"), "path", "unknown")  # the path as sent is user text
+        status, body = report(scope["request_id"], error, route)
         count(status)
         headers = getattr(error, "headers", None) or HEADERS_BY_STATUS.get(status)
         return Response(json.dumps(body), status, headers, "application/json")
@@ -65,6 +76,36 @@ def handle_errors(app: FastAPI, count: Callable[[int], None]) -> Refuse:
     async def respond(request: Request, error: Exception) -> Response:
         return refuse(request.scope, error)
 
-    for kind in (RequestError, HTTPException, ClientDisconnect, EngineError, Exception):
+    for kind in EXPECTED:
         app.add_exception_handler(kind, respond)
     return refuse
+
+
+def with_request_ids(app: ASGIApp, refuse: Refuse) -> ASGIApp:
+    """A middleware that gives each request its id, and sends the id with any response.
+
+    It also handles unexpected exceptions, since uvicorn would log their messages and no id.
+    """
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        request_id = scope["request_id"] = request_id_for(scope)
+        has_started = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal has_started
+            if message["type"] == "http.response.start":
+                has_started = True
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        try:
+            await app(scope, receive, send_with_id)
+        except Exception as error:
+            if has_started:
+                report(request_id, error, None)
+            else:
+                await refuse(scope, error)(scope, receive, send_with_id)
+
+    return serve

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
 
@@ -14,12 +13,11 @@ FEW_LOGPROBS = 1000  # more are not shaped on the event loop
 
 
 class ChoicesReply(ABC):
-    id_prefix: str
     whole_kind: str
     chunk_kind: str
 
     def __init__(self, model: str, body: Generation) -> None:
-        self.id = new_id(self.id_prefix)
+        self.id = body.request_id
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
         self._choices, self._options = body.n, body.stream_options
         self._latest: dict[int, Piece] = {}
@@ -68,10 +66,6 @@ class ChoicesReply(ABC):
             },
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
-
-
-def new_id(prefix: str) -> str:
-    return prefix + uuid.uuid4().hex
 
 
 def shown(logprob: Logprob) -> tuple[str, float]:

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Response
 
 from vlm_server.api.http.chat_request import ChatRequest
-from vlm_server.api.http.replies import new_id
+from vlm_server.api.http.request_log import new_id
 from vlm_server.api.http.responses_request import ResponsesRequest
 from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
@@ -73,7 +73,7 @@ class Item:
 
 class ResponsesReply:
     def __init__(self, model: str, body: ResponsesRequest, chat: ChatRequest) -> None:
-        self.id = new_id("resp_")
+        self.id = body.request_id
         self._hidden_kind = None if chat.include_reasoning else "reasoning"
         self._response: Json = {
             "id": self.id,

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import Protocol
@@ -13,21 +12,19 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from vlm_server.api.http.door import Door
-from vlm_server.api.http.errors import error_body
+from vlm_server.api.http.errors import report
 from vlm_server.api.http.metrics import Metrics
 from vlm_server.api.http.wire import Body, Generation, Json
 from vlm_server.engine.client import Inbox
 from vlm_server.llm.pipeline import Job, Pipeline
 from vlm_server.output.answer import Piece
 from vlm_server.prompt.claim import Claim
-from vlm_server.types.errors import EngineError, RequestError
+from vlm_server.types.errors import RequestError
 
 ENTRY_BYTES = 512  # a token or a logprob, while it waits for the rest of its reply
 TURN_SECONDS = 0.001
 MOST_EVENTS_AT_ONCE = 16
 UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-
-log = logging.getLogger(__name__)
 
 
 class Reply(Protocol):
@@ -42,8 +39,8 @@ class Reply(Protocol):
 class EventStream(StreamingResponse):
     """It sends no pings, which load testers take for broken chunks."""
 
-    def __init__(self, events: AsyncGenerator[str], headers: dict[str, str]) -> None:
-        super().__init__(events, 200, headers | UNBUFFERED, "text/event-stream")
+    def __init__(self, events: AsyncGenerator[str]) -> None:
+        super().__init__(events, 200, UNBUFFERED, "text/event-stream")
         self._events = events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -74,12 +71,11 @@ class Service:
         arrived, accepted, inbox = time.monotonic(), await job, Inbox()
         claim = None if body.stream else body.claim
         pieces = self._pieces(accepted, inbox, reply.id, arrived, claim)
-        headers = {"X-Request-Id": reply.id}
         if body.stream:
-            return EventStream(_stream(reply, pieces, inbox), headers)
+            return EventStream(_stream(reply, pieces, inbox))
         async with contextlib.aclosing(pieces):
             data = await _serialised(await reply.whole(pieces))
-        return Response(data, 200, headers, "application/json")
+        return Response(data, media_type="application/json")
 
     async def _pieces(
         self, job: Job, inbox: Inbox, request_id: str, arrived: float, claim: Claim | None
@@ -126,9 +122,7 @@ async def _stream(reply: Reply, pieces: AsyncGenerator[Piece], inbox: Inbox) -> 
                     yield "".join(frames)
                     frames.clear()
     except Exception as error:
-        if not isinstance(error, EngineError | RequestError):
-            log.exception("%s failed", reply.id)
-        failure = error_body(error)[1]
+        failure = report(reply.id, error, None)[1]
         if "type" in last:
             failure |= failure["error"] | {
                 "type": "error",

@@ -36,7 +36,7 @@ def post(app: FastAPI, path: str, shape: type[Asked]) -> Callable[[Handler[Asked
             claim: Claim = request.scope["claim"]
             async with door.entered():
                 body = validated(shape, parsed(await read_body(request, claim, door.patience)))
-                body.claim = claim
+                body.claim, body.request_id = claim, request.scope["request_id"]
                 claim.seat(min(max(1, body.choices), door.most_places))  # a slow upload has none
                 return await while_connected(request, handler(body))
 

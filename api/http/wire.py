@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
+from vlm_server.api.http.request_log import new_id
 from vlm_server.prompt.claim import Claim
 from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import RANGES, SamplingParams
@@ -34,6 +35,11 @@ class Body(Wire, extra="allow"):
     def claim(self) -> Claim:
         """A route puts its request's in this one's place."""
         return Claim()
+
+    @cached_property
+    def request_id(self) -> str:
+        """A route replaces it with the id that the request got on arrival."""
+        return new_id()
 
     @property
     def choices(self) -> int:

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import openai
 import psutil
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = Path(sys.executable).with_name("vlm-server")
@@ -99,8 +101,18 @@ class Server:
             return error.code, error.read()
 
 
+def ask(server, method, path, headers=None, body=None):
+    if trust := getattr(server, "trust", None):
+        link = http.client.HTTPSConnection(*server.address, timeout=PATIENCE, context=trust)
+    else:
+        link = http.client.HTTPConnection(*server.address, timeout=PATIENCE)
+    link.request(method, path, body, {"Connection": "close"} | (headers or {}))
+    reply = link.getresponse()
+    return reply.status, reply.headers, reply.read()
+
+
 def head(path, length):
-    return f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n\r\n".encode()
+    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
 
 
 def response(link):
@@ -162,6 +174,20 @@ def serving(*arguments, command=COMMAND, **options):
             if process.poll() is None:
                 process.kill()  # its children leave with it
             process.wait(30)
+
+
+@contextlib.contextmanager
+def hosting(app):
+    """Serves an application on a thread of this process."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            yield Server(None, None, f"http://127.0.0.1:{listener.getsockname()[1]}")
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 def run(*arguments, **options):

@@ -10,7 +10,11 @@ class EngineError(Exception):
 
 
 class RequestError(ValueError):
-    """The request is refused, or has failed alone."""
+    """The request is refused, or has failed alone.
+
+    The log shows the message without its quoted parts, and only up to its first colon. So put the
+    user's text in `!r`, and a library's message after a colon.
+    """
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(f"{param}: {message}" if param and not code else message)

@@ -1,16 +1,14 @@
 """The front without Ray. A replica is the shared server, or a socket that the test speaks on."""
 
-import contextlib
 import json
+import logging
 import socket
-import threading
 import urllib.request
 
 import pytest
-import uvicorn
 
 from chats import TEXT
-from live import Server, head, response, wait_for
+from live import ask, head, hosting, response, wait_for
 from vlm_server.api.cluster.fleet import Fleet
 from vlm_server.api.cluster.front import create_front
 from vlm_server.settings.settings import Settings
@@ -23,22 +21,12 @@ def url_of(listener):
     return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
-@contextlib.contextmanager
 def front(*urls, **given):
     async def locate(_):
         raise EngineError("it never comes back")
 
     settings = Settings(**given)
-    app = create_front(Fleet(urls, locate, "inner", settings), settings)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        try:
-            yield Server(None, None, url_of(listener))
-        finally:
-            server.should_exit = True
-            thread.join()
+    return hosting(create_front(Fleet(urls, locate, "inner", settings), settings))
 
 
 @pytest.fixture
@@ -93,6 +81,15 @@ def test_it_guards(server):
             assert "default-src" in reply.headers["Content-Security-Policy"]
 
 
+def test_the_replica_answers_and_logs_under_the_fronts_id(server):
+    with front(server.url) as one:
+        fields = json.dumps({"messages": TEXT, "max_tokens": 1})
+        _, headers, body = ask(one, "POST", "/v1/chat/completions", body=fields)
+        assert headers.get_all("X-Request-Id") == [json.loads(body)["id"]]
+        _, headers, _ = ask(one, "POST", "/tokenize", body=b"{")
+        assert f"{headers['X-Request-Id']} failed status=400 route=/tokenize" in server.log
+
+
 def test_limits_and_a_client_that_leaves(fake):
     with front(url_of(fake), max_num_queued_reqs=1, max_queued_bytes=9999) as one:
         with socket.create_connection(one.address) as large:
@@ -112,12 +109,15 @@ def test_a_full_replica_is_passed_over(server, fake):
         assert response(client)[0] == 200
 
 
-def test_a_stream_that_breaks_off_ends_in_an_error(fake):
+def test_a_stream_that_breaks_off_ends_in_an_error(fake, caplog):
+    caplog.set_level(logging.INFO)
     with front(url_of(fake)) as one, one.begin() as client:
         with asked(fake) as work:
             work.sendall(STREAM + b'data: {"n": 1}\n\ndata: {"n"')
             wait_for(lambda: b'"n": 1' in client.recv(9999, socket.MSG_PEEK), 30)
-        whole, failure = response(client)[2].removesuffix(b"\n\n").split(b"\n\n")
+        _, headers, body = response(client)
+        assert f"{headers['X-Request-Id']} failed in mid-stream" in caplog.text
+        whole, failure = body.removesuffix(b"\n\n").split(b"\n\n")
         assert whole == b'data: {"n": 1}'
         assert "replica has stopped" in json.loads(failure[6:])["error"]["message"]
 

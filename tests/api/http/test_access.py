@@ -1,6 +1,5 @@
 """The API key, CORS and TLS, all on one server."""
 
-import http.client
 import json
 import ssl
 import subprocess
@@ -9,7 +8,7 @@ import openai
 import pytest
 
 from chats import TEXT
-from live import serving
+from live import ask, serving
 from vlm_server.settings.settings import Settings
 
 KEY, FRIEND = "open-sesame", "https://friend.example"
@@ -28,16 +27,6 @@ def guarded(qwen, tmp_path_factory):
     with serving(qwen, "--api-key", KEY, *flags) as server:
         server.trust = ssl.create_default_context(cafile=certificate)
         yield server
-
-
-def ask(server, method, path, headers=None, body=None):
-    if trust := getattr(server, "trust", None):
-        link = http.client.HTTPSConnection(*server.address, context=trust)
-    else:
-        link = http.client.HTTPConnection(*server.address)
-    link.request(method, path, body, {"Connection": "close"} | (headers or {}))
-    reply = link.getresponse()
-    return reply.status, reply.headers, reply.read()
 
 
 def test_the_client_needs_the_key_which_is_never_logged(guarded):
