@@ -1,6 +1,14 @@
 """A vision tower's sizes, and where a checkpoint keeps its weights."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+class Normalization(NamedTuple):
+    """Each channel's mean and standard deviation, for pixels from 0 to 1."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,9 @@ class VisionConfig:
     position_table: str
     block_names: BlockNames
     mergers: tuple[MergerNames, ...]  # the embeddings' first, then one for each deepstack layer
+    activation: Literal["gelu", "gelu_tanh"] = "gelu_tanh"  # of the blocks' MLPs
+    layer_norms: bool = False  # every norm must have a bias; otherwise one without is an RMSNorm
+    clip_normalization: Normalization | None = None  # for patches that hold several frames
 
     @property
     def values_per_patch(self) -> int:

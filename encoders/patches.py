@@ -27,8 +27,9 @@ def cut(frames: list[Image], grid: Grid, patch_size: int) -> NDArray[np.uint8]:
 
 def normalise(patches: NDArray[np.uint8], config: VisionConfig, out: NDArray[np.float32]) -> None:
     """Into [patches, values_per_patch]. A still image fills every frame of a patch."""
-    mean, std = np.array(config.mean)[:, None], np.array(config.std)[:, None]
     pixels = patches.shape[2]
+    for_clip = config.clip_normalization if pixels > config.patch_size**2 else None
+    mean, std = np.array(for_clip or (config.mean, config.std))[:, :, None]
     scale, shift = (x.repeat(pixels).astype(np.float32) for x in (1 / (255 * std), mean / std))
     frames = out.reshape(len(patches), 3, -1, pixels)
     np.multiply(patches[:, :, None], scale.reshape(3, 1, pixels), out=frames)

@@ -105,7 +105,7 @@ def _read_block(config: VisionConfig, weights: WeightReader, index: int) -> Bloc
             [prefix + names.up],
             prefix + names.down,
             config.mlp_width,
-            "gelu_tanh",
+            config.activation,
         ),
     )
 

@@ -25,6 +25,17 @@ class WeightReader:
         self.backend, self.shard, self.rounding = backend, shard, rounding
         opened = [_open(file) for file in files]
         self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+        self._biased_layers: tuple[str, ...] | None = None
+        self.unread = set(self._files)  # tensor names; copies of this reader share the set
+
+    def has(self, name: str) -> bool:
+        return f"{name}.weight" in self._files
+
+    def with_biases_in(self, layers: tuple[str, ...] | None) -> Self:
+        """A reader that takes a bias only where a name ends in one of `layers`. None takes all."""
+        reader = copy.copy(self)
+        reader._biased_layers = layers
+        return reader
 
     def norm(self, name: str, eps: float) -> Norm:
         def own(tensor: Tensor) -> Tensor:
@@ -52,7 +63,7 @@ class WeightReader:
             pieces = [self._cut(f"{name}.{kind}", 0, cut) for name, cut in parts]
             return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
-        bias = stacked("bias") if self._has_bias(parts[0][0]) else None
+        bias = stacked("bias") if any(self._has_bias(name) for name, _ in parts) else None
         return self.backend.pack_linear(stacked("weight").flatten(1), bias, gated, self.rounding)
 
     def by_inputs(self, name: str, cut: Cut) -> Linear:
@@ -100,7 +111,8 @@ class WeightReader:
         raise ValueError(f"{name} is {shapes}, but the config implies {implied}")
 
     def _has_bias(self, name: str) -> bool:
-        return f"{name}.bias" in self._files
+        is_allowed = self._biased_layers is None or name.endswith(self._biased_layers)
+        return is_allowed and f"{name}.bias" in self._files
 
     def _cut(self, name: str, dim: int, cut: Cut) -> Tensor:
         tensor = self._read(name)
@@ -115,6 +127,7 @@ class WeightReader:
         """A view of the mapped file: only the parts that are used get read."""
         if name not in self._files:
             raise ValueError(f"the checkpoint has no tensor named {name}")
+        self.unread.discard(name)
         tensor: Tensor = self._files[name].get_tensor(name)
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(f"{name} is {tensor.dtype}: quantised checkpoints are not supported")

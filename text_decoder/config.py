@@ -1,8 +1,15 @@
 """A decoder's sizes, and where a checkpoint keeps its weights."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
+
+HEAD = "lm_head"
+ATTENTION_LAYERS: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
+MLP_LAYERS: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+
+log = logging.getLogger(__name__)
 
 
 class RopeStretch(NamedTuple):
@@ -33,20 +40,21 @@ class DecoderConfig:
     tied: bool  # the head is the embedding table
     experts: int = 0  # MLPs in a layer that a router chooses among, each of `mlp_width`
     chosen_experts: int = 1
+    biased_layers: tuple[str, ...] | None = None  # None: all layers that have a stored bias
 
     @classmethod
     def parse(
         cls, config: dict[str, Any], *, prefix: str, tied: bool, normalises_heads: bool
     ) -> Self:
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        if kind not in ("default", "mrope", "llama3"):
-            raise ValueError(f"rope scaling of type {kind!r} is not supported")
-        if (activation := config.get("hidden_act", "silu")) != "silu":
-            raise ValueError(f"a decoder with the activation {activation!r} is not supported")
-        if config.get("use_sliding_window"):
-            raise ValueError("sliding-window attention is not supported")
-        stretch = [rope[key] for key in RopeStretch._fields] if kind == "llama3" else None
+        _check_layers(config)
+        rope = rope_parameters(config, ("default", "mrope", "llama3"))
+        stretch = None
+        if rope["rope_type"] == "llama3":
+            context = "original_max_position_embeddings"
+            rope[context] = config.get(
+                context, rope.get(context, config["max_position_embeddings"])
+            )
+            stretch = [rope[key] for key in RopeStretch._fields]
         heads = config.get("num_attention_heads", 32)
         return cls(
             vocab_size=config["vocab_size"],
@@ -58,13 +66,18 @@ class DecoderConfig:
             head_dim=config.get("head_dim") or config["hidden_size"] // heads,
             norm_eps=config.get("rms_norm_eps", 1e-6),
             max_positions=config["max_position_embeddings"],
-            rope_theta=rope.get("rope_theta") or config.get("rope_theta", 10_000),
+            rope_theta=rope["rope_theta"],
             rope_stretch=RopeStretch(*stretch) if stretch else None,
             mrope_sections=tuple(rope.get("mrope_section", ())) or None,
             normalises_heads=normalises_heads,
             prefix=prefix,
             tied=tied,
         )
+
+    @property
+    def embeddings(self) -> str:
+        """The name of the embedding table in the checkpoint."""
+        return f"{self.prefix}.embed_tokens"
 
     @property
     def degrees(self) -> list[int]:
@@ -77,3 +90,41 @@ class DecoderConfig:
 
     def kv_values_per_token(self, degree: int) -> int:
         return 2 * self.layers * self.kv_heads_per_rank(degree) * self.head_dim
+
+
+def rope_parameters(config: dict[str, Any], supported_types: tuple[str, ...]) -> dict[str, Any]:
+    """A decoder's or a tower's rotary settings. As in transformers, `rope_scaling` comes first."""
+    newer = config.get("rope_parameters") or {}
+    rope = dict(config.get("rope_scaling") or newer)
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    rope["rope_theta"] = rope.get("rope_theta") or config.get("rope_theta") or 10_000
+    if rope["rope_type"] not in supported_types:
+        raise ValueError(f"rope scaling of type {rope['rope_type']!r} is not supported")
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise ValueError("rope_parameters for each layer type are not supported")
+    # transformers ignores these two keys and other servers obey them, so the meaning is unclear.
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+        raise ValueError("a partial_rotary_factor other than 1 is not supported")
+    if rope.get("mrope_interleaved") is False:
+        raise ValueError("mrope_interleaved is false; only interleaved M-RoPE is supported")
+    if "mrope_section" in rope and len(rope["mrope_section"]) != 3:
+        raise ValueError("mrope_section must have three numbers")
+    if lost := sorted(key for key, value in newer.items() if rope.get(key) != value):
+        log.warning("rope_scaling replaces rope_parameters, as in transformers. Unused: %s", lost)
+    return rope
+
+
+def _check_layers(config: dict[str, Any]) -> None:
+    """Every layer must have full causal attention and a SiLU gate."""
+    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
+        raise ValueError(f"a decoder with hidden_act {activation!r} is not supported")
+    window, context = config.get("sliding_window"), config["max_position_embeddings"]
+    if config.get("use_sliding_window", window and window < context):
+        key = "use_sliding_window" if "use_sliding_window" in config else "sliding_window"
+        raise ValueError(f"{key} is set, and sliding-window attention is not supported")
+    if others := set(config.get("layer_types") or ()) - {"full_attention", "attention"}:
+        raise ValueError(f"layer_types has {min(others)!r}; only full_attention is supported")
+    if config.get("is_causal") is False:
+        raise ValueError("is_causal is false; only causal attention is supported")
+    if config.get("per_layer_config"):
+        raise ValueError("per_layer_config is not supported")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlm_server.kernels.backend import Experts, Linear, Mlp, Norm, Rotary, Sampling
 from vlm_server.kernels.weights import WeightReader
-from vlm_server.text_decoder.config import DecoderConfig
+from vlm_server.text_decoder.config import HEAD, DecoderConfig
 from vlm_server.text_decoder.positions import frequencies, frequency_axes
 
 
@@ -36,10 +36,13 @@ class Decoder:
     def __init__(self, config: DecoderConfig, weights: WeightReader) -> None:
         self.config, self.ops, self.shard = config, weights.backend, weights.shard
         self.own_vocab = own = self.shard.of_width(config.vocab_size)
-        self.embeddings = weights.table(f"{config.prefix}.embed_tokens", own)
+        weights = weights.with_biases_in(config.biased_layers)
+        # A checkpoint may store a tied table under either name.
+        only_head = config.tied and weights.has(HEAD) and not weights.has(config.embeddings)
+        self.embeddings = weights.table(HEAD if only_head else config.embeddings, own)
         self.layers = [_read_layer(config, weights, index) for index in range(config.layers)]
         self.final_norm = weights.norm(f"{config.prefix}.norm", config.norm_eps)
-        self.head = self.embeddings if config.tied else weights.by_outputs(("lm_head", own))
+        self.head = self.embeddings if config.tied else weights.by_outputs((HEAD, own))
         rotary = frequencies(config), frequency_axes(config.head_dim, config.mrope_sections)
         self.rotary = Rotary(*(self.ops.place(torch.from_numpy(array)) for array in rotary))
 

@@ -1,5 +1,6 @@
 """Small checkpoints with random weights, saved by transformers. They show agreement, not sense."""
 
+import functools
 import itertools
 import json
 
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GONE = object()
 SPARE_IDS = 11  # real heads have more rows than their tokenizers have tokens
 CORPUS = [
     "What is in this picture? Compare the left one with the right one, please.",
@@ -171,6 +173,20 @@ def write_llama(folder):
         **DECODER | {"num_key_value_heads": 1}, vocab_size=330, rope_parameters=rope
     )
     _save(hf.LlamaForCausalLM, config, hf.AutoTokenizer.from_pretrained(folder), folder)
+    return folder
+
+
+def edited(folder, file, changes):
+    """Sets dotted keys in a JSON file, which need not exist. The value GONE removes a key."""
+    path = folder / file
+    config = json.loads(path.read_text()) if path.exists() else {}
+    for dotted, value in changes.items():
+        *parents, key = dotted.split(".")
+        section = functools.reduce(dict.get, parents, config)
+        section[key] = value
+        if value is GONE:
+            del section[key]
+    path.write_text(json.dumps(config))
     return folder
 
 

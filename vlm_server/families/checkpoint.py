@@ -8,6 +8,10 @@ from typing import Any, Self
 from vlm_server.types.errors import StartError
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+STANDARD_TOKENS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}  # that tokenizer class's defaults
+
+Token = str | dict[str, Any]  # its spelling, or a record with `content` and flags
 
 
 @dataclass(frozen=True)
@@ -57,12 +61,26 @@ class Checkpoint:
 
     def named_tokens(self) -> dict[str, str]:
         """Such as `eos_token`, with their spellings."""
+        named, _ = self.special_tokens()
+        return {name: t if isinstance(t, str) else t["content"] for name, t in named.items()}
+
+    def special_tokens(self) -> tuple[dict[str, Token], list[Token]]:
+        """The tokens that have a name and those that have none, in transformers' order."""
         config = self.json("tokenizer_config.json", optional=True)
-        return {
-            name: token if isinstance(token, str) else token["content"]
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+        is_older = "added_tokens_decoder" not in config
+        older = self.json("special_tokens_map.json", optional=True) if is_older else {}
+        is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+        given = dict.fromkeys(STANDARD_TOKENS) | (LLAMA_TOKENS if is_llama else {}) | config | older
+        named = {name: token for name, token in given.items() if name.endswith("_token")}
+        unnamed: list[Token] = []
+        own = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+        for extra in own, older.get("extra_special_tokens"):
+            if isinstance(extra, dict):
+                named |= extra
+            else:
+                unnamed += extra or ()
+        tokens = {name: token for name, token in named.items() if isinstance(token, str | dict)}
+        return tokens, unnamed or older.get("additional_special_tokens") or []
 
     def chat_template(self) -> str | None:
         if self.has("chat_template.jinja"):

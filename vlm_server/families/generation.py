@@ -1,14 +1,36 @@
 """What a checkpoint says about generating with it."""
 
+import logging
 from typing import Any
 
 from vlm_server.families.checkpoint import Checkpoint
 
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# These keys change what transformers generates. Each maps to its value that changes nothing.
+UNAPPLIED_KEYS = {
+    "max_length": 20,  # the default, which older versions wrote into every file
+    **dict.fromkeys(["num_beams", "num_beam_groups", "num_return_sequences", "typical_p"], 1),
+    **dict.fromkeys(["guidance_scale", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["max_new_tokens", "min_new_tokens", "min_length", "max_time"], 0),
+    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "top_h"], 0),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"], 0),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty"], 0),  # not transformers', but seen
+    **dict.fromkeys(["stop_strings", "bad_words_ids", "force_words_ids", "sequence_bias"]),
+    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "dola_layers"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "watermarking_config"]),
+    "exponential_decay_length_penalty": None,
+}
+
+log = logging.getLogger(__name__)
 
 
 def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.json("generation_config.json", optional=True)
+    unapplied = [
+        key for key, neutral in UNAPPLIED_KEYS.items() if config.get(key) not in (None, [], neutral)
+    ]
+    if unapplied:
+        log.warning("Not applied from generation_config.json: %s", ", ".join(unapplied))
     defaults = {key: config[key] for key in SAMPLING_KEYS if config.get(key) is not None}
     return defaults | ({"temperature": 0} if config.get("do_sample") is False else {})
 

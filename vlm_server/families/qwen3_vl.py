@@ -1,13 +1,35 @@
 """Qwen3-VL: a tower with 2-D rotary positions and deepstack, on a Qwen3 decoder with M-RoPE."""
 
 import math
+from typing import Any
 
-from vlm_server.encoders.config import BlockNames, MergerNames, VisionConfig
+from PIL.Image import Resampling
+
+from vlm_server.encoders.config import BlockNames, MergerNames, Normalization, VisionConfig
 from vlm_server.encoders.qwen3_vl import WholeImage
+from vlm_server.families import towers
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.text_decoder.config import DecoderConfig
+from vlm_server.families.decoders import parse_decoder
+from vlm_server.text_decoder.config import rope_parameters
 
+# Saved configs may leave out the values that are transformers' defaults.
+TOWER_DEFAULTS = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "patch_size": 16,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+    "out_hidden_size": 3584,
+    "num_position_embeddings": 2304,
+    "deepstack_visual_indexes": (8, 16, 24),
+}
+TOWER_ALIASES = {"num_attention_heads": "num_heads", "num_hidden_layers": "depth"}
+OPENAI_CLIP = Normalization(  # the image processor's default
+    (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+)
 BLOCK = BlockNames(
     prefix="model.visual.blocks.{}",
     attention_norm="norm1",
@@ -19,18 +41,18 @@ BLOCK = BlockNames(
 )
 
 
-def describe(checkpoint: Checkpoint) -> Architecture:
+def describe(checkpoint: Checkpoint, model_type: str = "qwen3_vl") -> Architecture:
     config, images = checkpoint.json("config.json"), checkpoint.processor("image")
-    tower = config["vision_config"]
+    tower = TOWER_DEFAULTS | config["vision_config"]
+    tower |= {key: tower[alias] for alias, key in TOWER_ALIASES.items() if alias in tower}
     clips = checkpoint.processor("video", optional=True)
-    deepstack = enumerate(tower["deepstack_visual_indexes"])
+    _check(tower, images, clips)
+    mean, std = towers.normalization(images, OPENAI_CLIP)
+    # The decoder gets the features in the order of the blocks, whatever the order of the list.
+    taps = tower["deepstack_visual_indexes"]
+    deepstack = ((taps.index(block), block) for block in range(tower["depth"]) if block in taps)
     return Architecture(
-        DecoderConfig.parse(
-            config["text_config"],
-            prefix="model.language_model",
-            tied=config.get("tie_word_embeddings", False),
-            normalises_heads=True,
-        ),
+        parse_decoder(config, model_type, prefix="model.language_model"),
         VisionConfig(
             width=tower["hidden_size"],
             mlp_width=tower["intermediate_size"],
@@ -42,9 +64,9 @@ def describe(checkpoint: Checkpoint) -> Architecture:
             frames_per_patch=tower["temporal_patch_size"],
             merge_size=tower["spatial_merge_size"],
             position_table_side=math.isqrt(tower["num_position_embeddings"]),
-            rope_theta=(tower.get("rope_parameters") or {}).get("rope_theta", 10_000),
-            mean=tuple(images["image_mean"]),
-            std=tuple(images["image_std"]),
+            rope_theta=rope_parameters(tower, ("default", "axial"))["rope_theta"],
+            mean=mean,
+            std=std,
             patch_embedding="model.visual.patch_embed.proj",
             position_table="model.visual.pos_embed",
             block_names=BLOCK,
@@ -52,9 +74,26 @@ def describe(checkpoint: Checkpoint) -> Architecture:
                 _merger("merger", tower["depth"] - 1),
                 *(_merger(f"deepstack_merger_list.{index}", block) for index, block in deepstack),
             ),
+            activation=towers.activation(tower),
+            layer_norms=True,
+            clip_normalization=towers.normalization(clips or images, towers.HALVES),
         ),
         WholeImage.parse(images, clips, tower["patch_size"], tower["spatial_merge_size"]),
     )
+
+
+def _check(tower: dict[str, Any], images: dict[str, Any], clips: dict[str, Any]) -> None:
+    towers.require(tower, "vision_config", in_channels=3)
+    for kind, processor in ("image", images), ("video", clips):
+        towers.require(
+            processor,
+            f"the {kind} processor's config",
+            do_resize=True,
+            resample=Resampling.BICUBIC.value,
+            patch_size=tower["patch_size"],
+            merge_size=tower["spatial_merge_size"],
+            temporal_patch_size=tower["temporal_patch_size"],
+        )
 
 
 def _merger(name: str, after_block: int) -> MergerNames:

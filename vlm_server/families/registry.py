@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from vlm_server.families import qwen3_vl, qwen3_vl_moe, smolvlm, text
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.families.stored import matched_to_weights
 from vlm_server.types.errors import StartError
 
 Describe = Callable[[Checkpoint], Architecture]
@@ -31,12 +32,19 @@ def model_types() -> list[str]:
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:
+    if checkpoint.has("adapter_config.json"):
+        raise StartError(
+            f"{checkpoint.folder} has an adapter_config.json, and adapters are not supported: "
+            "merge the adapter into the weights, and keep its files in another folder"
+        )
     config = checkpoint.json("config.json")
+    if config.get("transformers_weights"):
+        raise StartError("transformers_weights in config.json is not supported")
     if config.get("quantization_config"):
         raise StartError(f"{checkpoint.folder} is quantised, which is not supported")
     if not isinstance(model_type := config.get("model_type"), str):
         raise UnknownFamily(checkpoint, model_type)
-    return describe_as(model_type, checkpoint)
+    return matched_to_weights(describe_as(model_type, checkpoint), checkpoint)
 
 
 def describe_as(model_type: str, checkpoint: Checkpoint) -> Architecture:

@@ -4,6 +4,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from vlm_server.families.added_tokens import add_listed_tokens
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.types.errors import StartError
 
@@ -13,9 +14,15 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         return _converted(checkpoint)
     definition = checkpoint.text("tokenizer.json")
     try:
-        return Tokenizer.from_str(definition)
+        tokenizer = Tokenizer.from_str(definition)
     except Exception as error:  # the library raises nothing narrower
         raise StartError(f"the model's tokenizer.json does not load: {error}") from error
+    try:
+        add_listed_tokens(tokenizer, checkpoint)
+    except (LookupError, TypeError, ValueError) as error:
+        files = "tokenizer_config.json, special_tokens_map.json or added_tokens.json"
+        raise StartError(f"a token in the model's {files} is malformed: {error!r}") from error
+    return tokenizer
 
 
 def transformers_tokenizer(checkpoint: Checkpoint) -> Any:

@@ -1,5 +1,6 @@
 """Carries out one rank's part of a step plan."""
 
+import logging
 from itertools import islice, zip_longest
 
 import torch
@@ -16,9 +17,14 @@ from vlm_server.runner.rank import Rank
 from vlm_server.runner.tally import Tally
 from vlm_server.runner.text import TextGraphs
 from vlm_server.runner.vision import VisionGraphs
+from vlm_server.text_decoder.config import HEAD, DecoderConfig
 from vlm_server.text_decoder.decoder import Decoder
 from vlm_server.types.request import Sampled
 from vlm_server.types.step import Collect, StepPlan, View
+
+MAX_NAMES_LOGGED = 20
+
+log = logging.getLogger("vlm_server.engine")
 
 
 class Runner:
@@ -30,10 +36,12 @@ class Runner:
         """Reads the weights and compiles every graph. Nothing is compiled later."""
         model, limits, buckets = deployment.architecture, deployment.limits, deployment.buckets
         mesh = deployment.mesh
+        readers: list[WeightReader] = []
 
         def weights(ops: Backend, shard: Shard, rounding: Rounding) -> WeightReader:
             rounding = rounding if deployment.quantization else "finely"
-            return WeightReader(deployment.checkpoint.weight_files(), ops, shard, rounding)
+            readers.append(WeightReader(deployment.checkpoint.weight_files(), ops, shard, rounding))
+            return readers[-1]
 
         self.tally = Tally()
         self._rank, self._buckets, self._step_patches = rank, buckets, limits.step_patches
@@ -50,6 +58,8 @@ class Runner:
             decoder = Decoder(model.decoder, weights(text_ops, shard, "weights"))
             self.text = TextGraphs(decoder, deployment, self._mergers, self.tally)
             self.head = HeadGraphs(decoder, buckets, self.tally)
+        if not rank.index:  # only rank 0 is sure to read a part of every tensor of both towers
+            _warn_of_unread(readers, model.decoder)
 
     def launch(self, plan: StepPlan) -> Collect:
         """A device may still be at work when this returns."""
@@ -104,6 +114,19 @@ class Runner:
                     encoded[digest] = torch.empty(shape, dtype=dtype, device=device)
                 self._rank.spread(encoded[digest], encoder)
         return encoded
+
+
+def _warn_of_unread(readers: list[WeightReader], decoder: DecoderConfig) -> None:
+    unread = set.intersection(*(reader.unread for reader in readers))
+    if decoder.tied:  # a stored head was found equal to the embeddings
+        unread.discard(f"{HEAD}.weight")
+    if names := sorted(unread):
+        log.warning(
+            "The model that config.json describes leaves %d of the stored tensors unused: %s%s",
+            len(names),
+            ", ".join(map(repr, names[:MAX_NAMES_LOGGED])),
+            ", ..." if len(names) > MAX_NAMES_LOGGED else "",
+        )
 
 
 def deal(views: list[View], encoders: int) -> list[list[View]]:

@@ -1,0 +1,103 @@
+"""Compares a checkpoint's weight files with its config, from their headers and without torch."""
+
+import hashlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from vlm_server.encoders.config import VisionConfig
+from vlm_server.families.architecture import Architecture
+from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.text_decoder.config import HEAD
+from vlm_server.types.errors import StartError
+
+MAX_HEADER_BYTES = 100_000_000  # the safetensors library's limit
+CHUNK_BYTES = 1 << 18
+SAMPLE_BYTES = 4096
+
+log = logging.getLogger(__name__)
+
+
+class StoredTensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: list[int]
+    file: Path
+    offset: int
+    size: int  # in bytes
+
+    def chunks(self, chunk_bytes: int = CHUNK_BYTES) -> Iterator[bytes]:
+        with self.file.open("rb", buffering=0) as file:
+            file.seek(self.offset)
+            for done in range(0, self.size, chunk_bytes):
+                yield file.read(min(chunk_bytes, self.size - done))
+
+    def equals(self, other: "StoredTensor") -> bool:
+        if (self.dtype, self.shape, self.size) != (other.dtype, other.shape, other.size):
+            return False
+        return all(own == theirs for own, theirs in zip(self.chunks(), other.chunks(), strict=True))
+
+
+def matched_to_weights(model: Architecture, checkpoint: Checkpoint) -> Architecture:
+    """Unties a head that has values of its own, and warns of weights that will not be loaded."""
+    if not (stored := _stored_tensors(checkpoint)):
+        return model
+    files = set(checkpoint.folder.glob("*.safetensors")) - set(checkpoint.weight_files())
+    if others := sorted(file.name for file in files):
+        log.warning("These files are not part of the model, and are not read: %s", others)
+    if repeated := [name for name, n in Counter(each.name for each in stored).items() if n > 1]:
+        log.warning(
+            "%d tensors are in several files, and only the last copy is read, such as %r",
+            len(repeated),
+            repeated[0],
+        )
+    tensors = {tensor.name: tensor for tensor in stored}
+    for norm in _norms(model.vision) if model.vision and model.vision.layer_norms else ():
+        # A norm without a bias would be run as an RMSNorm.
+        if f"{norm}.weight" in tensors and f"{norm}.bias" not in tensors:
+            raise StartError(f"the checkpoint has no tensor named {norm}.bias")
+    head, table = (tensors.get(f"{name}.weight") for name in (HEAD, model.decoder.embeddings))
+    if model.decoder.tied and head and table and not head.equals(table):
+        log.warning("tie_word_embeddings is set, but %s has values of its own: they are used", HEAD)
+        return replace(model, decoder=replace(model.decoder, tied=False))
+    return model
+
+
+def fingerprint(checkpoint: Checkpoint) -> str | None:
+    """A digest of the first bytes of every tensor. None if the weights cannot be read."""
+    digest, tensors = hashlib.sha256(), sorted(_stored_tensors(checkpoint))
+    for tensor in tensors:
+        digest.update(tensor.name.encode() + next(tensor.chunks(SAMPLE_BYTES), b""))
+    return digest.hexdigest()[:16] if tensors else None
+
+
+def _norms(vision: VisionConfig) -> list[str]:
+    names = vision.block_names
+    blocks = [names.prefix.format(index) for index in range(vision.blocks)]
+    norms = [f"{block}.{own}" for block in blocks for own in (names.attention_norm, names.mlp_norm)]
+    return norms + [merger.norm for merger in vision.mergers]
+
+
+def _stored_tensors(checkpoint: Checkpoint) -> list[StoredTensor]:
+    """Empty if a file is absent or damaged. `plan` needs no weights, and loading reports both."""
+    try:
+        return [tensor for file in checkpoint.weight_files() for tensor in _read_header(file)]
+    except (StartError, OSError, ValueError, LookupError, TypeError, AttributeError):
+        return []
+
+
+def _read_header(path: Path) -> Iterator[StoredTensor]:
+    """The safetensors library gives no offsets, and cannot read bfloat16 without torch."""
+    with path.open("rb") as file:
+        if (length := int.from_bytes(file.read(8), "little")) > MAX_HEADER_BYTES:
+            raise ValueError("not a safetensors file")
+        header = json.loads(file.read(length))
+    for name, entry in header.items():
+        if name != "__metadata__":
+            start, end = entry["data_offsets"]
+            offset = 8 + length + start
+            yield StoredTensor(name, entry["dtype"], entry["shape"], path, offset, end - start)

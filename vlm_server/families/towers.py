@@ -1,0 +1,50 @@
+"""Reads the settings that all vision towers and their processors share, as transformers does."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from vlm_server.encoders.config import Normalization
+
+ACTIVATIONS: dict[str, Literal["gelu", "gelu_tanh"]] = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+}
+HALVES = Normalization((0.5,) * 3, (0.5,) * 3)
+
+
+def activation(tower: dict[str, Any]) -> Literal["gelu", "gelu_tanh"]:
+    if (name := tower.get("hidden_act", "gelu_pytorch_tanh")) not in ACTIVATIONS:
+        raise ValueError(f"hidden_act {name!r} in vision_config is not supported")
+    return ACTIVATIONS[name]
+
+
+def require(config: dict[str, Any], where: str, **supported: object) -> None:
+    """Refuses a key that is set to any value but the supported one."""
+    for key, value in supported.items():
+        if config.get(key, value) != value:
+            raise ValueError(f"{key} is {config[key]!r} in {where}; only {value!r} is supported")
+
+
+def normalization(processor: dict[str, Any], default: Normalization) -> Normalization:
+    """A processor's rescaling and normalizing as one step, for pixels from 0 to 1."""
+    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    mean = processor.get("image_mean", default.mean)
+    std = processor.get("image_std", default.std)
+    if not processor.get("do_normalize", True):
+        mean, std = 0, 1
+    if not factor or not np.all(std):
+        raise ValueError("the processor's rescale_factor and image_std must not be 0 or null")
+
+    def per_channel(key: str, values: float | Sequence[float] | None) -> tuple[float, ...]:
+        if values is None or np.shape(values) not in ((), (3,)):
+            raise ValueError(f"the processor's {key} must be one number or three")
+        return tuple((np.broadcast_to(values, 3) / (255 * factor)).tolist())
+
+    return Normalization(per_channel("image_mean", mean), per_channel("image_std", std))
