@@ -1,9 +1,13 @@
 """The address rule as a pure function, and fetching from a mock on loopback."""
 
 import asyncio
+import base64
 import contextlib
 import gzip
+import os
+import socket
 import threading
+import tracemalloc
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -15,6 +19,7 @@ from vlm_server.prompt.media.links import Download
 from vlm_server.types.errors import RequestError
 
 PNG = saved(picture(64, 64))
+LARGE = bytes(16 << 20)
 INSIDE = """127.0.0.1 127.9.9.9 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1
     224.0.0.1 255.255.255.255 :: ::1 fe80::1%eth0 fc00::1 fec0::1 ff02::1 ::ffff:10.0.0.1
     ::127.0.0.1 64:ff9b::a00:1 2002:7f00:1::"""
@@ -44,6 +49,9 @@ class Mock(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.agents.append(self.headers["User-Agent"])
         self.server.paths.append(self.path)
+        self.server.logins.append(
+            (self.headers["Proxy-Authorization"], self.headers["Authorization"])
+        )
         name, _, rest = self.path[1:].partition("/")
         if name == "together":
             self.server.barrier.wait(20)
@@ -54,6 +62,7 @@ class Mock(BaseHTTPRequestHandler):
             "away": (301, {"Location": f"http://localhost:{self.server.server_port}/a"}, b""),
             "to-file": (302, {"Location": "file:///picture.png"}, b""),
             "zipped": (200, {"Content-Encoding": "gzip"}, gzip.compress(bytes(10**6))),
+            "large": (200, {}, LARGE),
             "short": (200, {"Content-Length": "5000"}, b"abc"),
         }.get(name, (200, {"Content-Type": "text/html"}, PNG))
         self.send_response(status)
@@ -65,15 +74,26 @@ class Mock(BaseHTTPRequestHandler):
             while name == "drip" and not self.server.closing.wait(0.02):
                 self.wfile.write(b".")
 
+    def do_CONNECT(self):
+        self.server.paths.append(self.path)
+        self.server.logins.append((self.headers["Proxy-Authorization"], None))
+        self.send_error(403)
+
     def log_message(self, *_):
         pass
+
+
+@pytest.fixture(autouse=True)
+def no_proxies(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture
 def mock():
     with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as server:
         server.agents, server.barrier, server.closing = [], threading.Barrier(3), threading.Event()
-        server.paths = []
+        server.paths, server.logins = [], []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -123,6 +143,68 @@ def test_a_bad_link_is_named_without_its_url(mock, path, cause):
     download = Download(["127.0.0.1"], max_bytes=100_000, seconds=2)
     with pytest.raises(RequestError, match=f"^there: .*{cause}") as refusal:
         asyncio.run(download.fetch_all({f"{mock.url}/{path}/secret": "there"}))
+    assert "secret" not in str(refusal.value)
+
+
+def fetched(url, domains=("127.0.0.1",)):
+    return asyncio.run(Download(domains, max_bytes=len(LARGE)).fetch_all({url: "there"}))[url]
+
+
+def test_a_links_bytes_are_held_once(mock):
+    tracemalloc.start()
+    try:
+        assert fetched(f"{mock.url}/large") == LARGE
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * len(LARGE)
+    finally:
+        tracemalloc.stop()
+
+
+# The mock is the proxy too. A proxy is asked for a whole URL, and a link's own server for a path.
+
+
+@pytest.mark.parametrize(("name", "scheme"), [("http_proxy", "http://"), ("HTTP_PROXY", "")])
+def test_an_allowed_host_is_reached_through_the_proxy(mock, monkeypatch, tmp_path, name, scheme):
+    (netrc := tmp_path / "netrc").write_text("default login other password private")
+    monkeypatch.setenv("NETRC", str(netrc))
+    monkeypatch.setenv(name, f"{scheme}me:p%40ss@127.0.0.1:{mock.server_port}")
+    assert fetched(url := f"{mock.url}/a%2Fb?key=%7E") == PNG
+    assert mock.paths == [url]
+    assert mock.logins == [("Basic " + base64.b64encode(b"me:p@ss").decode(), None)]
+
+
+def test_an_https_link_asks_the_proxy_for_a_tunnel(mock, monkeypatch):
+    address = f"127.0.0.1:{mock.server_port}"
+    monkeypatch.setenv("https_proxy", f"http://me:secret@{address}")
+    with pytest.raises(RequestError, match=r"^there: the server's proxy answered with status 403$"):
+        fetched(f"https://{address}/a")
+    assert mock.paths == [address]
+    assert mock.logins[0][0] == "Basic " + base64.b64encode(b"me:secret").decode()
+
+
+@pytest.mark.parametrize("exempt", ["*", "a.example, 127.0.0.1", "::1,127.0.0.0/8", "10.0.0.0/8"])
+def test_no_proxy_is_obeyed(mock, monkeypatch, exempt):
+    monkeypatch.setenv("http_proxy", mock.url)
+    monkeypatch.setenv("NO_PROXY", exempt)
+    fetched(f"{mock.url}/a")
+    assert mock.paths == [f"{mock.url}/a" if exempt == "10.0.0.0/8" else "/a"]
+
+
+def test_a_proxy_does_not_open_private_addresses(mock, monkeypatch):
+    monkeypatch.setenv("http_proxy", mock.url)
+    with pytest.raises(RequestError, match="private address"):
+        fetched(f"{mock.url}/a", domains=[])
+    assert not mock.paths
+
+
+@pytest.mark.parametrize(
+    ("scheme", "cause"), [("http", "proxy cannot be reached"), ("socks5", "http_proxy is no http")]
+)
+def test_a_proxy_that_does_not_work_is_named_without_its_password(mock, monkeypatch, scheme, cause):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"{scheme}://me:secret@127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(RequestError, match=cause) as refusal:
+            fetched(f"{mock.url}/a")
     assert "secret" not in str(refusal.value)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import io
 import socket
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from yarl import URL
 from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.media.addresses import is_named, is_public
 from vlm_server.prompt.media.failures import MediaError
+from vlm_server.prompt.media.proxies import proxy_for
 from vlm_server.types.errors import RequestError
 
 SECONDS = 30
@@ -59,17 +61,26 @@ class Download:
 
     async def _follow(self, url: URL) -> bytes:
         for _ in range(1 + MAX_REDIRECTS):
-            async with (
-                self._session(url) as session,
-                session.get(url, allow_redirects=False) as reply,
-            ):
+            async with self._session(url) as session, await self._get(session, url) as reply:
                 if reply.status in REDIRECTS and "Location" in reply.headers:
                     url = _as_written(urljoin(str(url), reply.headers["Location"]))
+                elif reply.status == 407:
+                    raise MediaError("the server's proxy answered with status 407")
                 elif reply.status != 200:
                     raise MediaError(f"the link's server answered with status {reply.status}")
                 else:
                     return await self._read(reply)
         raise MediaError(f"the link redirects more than {MAX_REDIRECTS} times")
+
+    async def _get(self, session: aiohttp.ClientSession, url: URL) -> aiohttp.ClientResponse:
+        # Only allowed hosts go through a proxy, because it hides the address that a name leads to.
+        proxy = proxy_for(url) if self.domains else None
+        try:
+            return await session.get(url, allow_redirects=False, proxy=proxy)
+        except (aiohttp.ClientProxyConnectionError, aiohttp.ClientConnectorDNSError):
+            if proxy is None:
+                raise
+            raise MediaError("the server's proxy cannot be reached") from None
 
     def _session(self, url: URL) -> aiohttp.ClientSession:
         if url.scheme not in ("http", "https") or not url.host:
@@ -93,13 +104,13 @@ class Download:
 
     async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
         self._check_size(self.received + (reply.content_length or 0))
-        blocks = []
+        body = io.BytesIO()  # it grows in place, and `getvalue` makes no copy
         async for block in reply.content.iter_any():
             self.received += len(block)
             self._check_size(self.received)
             self.claim.hold(len(block))
-            blocks.append(block)
-        return b"".join(blocks)
+            body.write(block)
+        return body.getvalue()
 
     def _check_size(self, size: int) -> None:
         if size > self.max_bytes:
@@ -119,6 +130,8 @@ def _cause(error: Exception) -> str:
     """aiohttp's own messages hold the URL, which may hold a secret."""
     if isinstance(error, MediaError):
         return str(error)
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the server's proxy answered with status {error.status}"
     if isinstance(error, aiohttp.ClientSSLError):
         return "the link's server has no valid TLS certificate"
     if isinstance(error, aiohttp.ClientConnectorDNSError):
