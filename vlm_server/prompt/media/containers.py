@@ -1,13 +1,21 @@
 """Reads the outer structure of video and animation files. Nothing is decoded."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from itertools import islice
+
+from vlm_server.prompt.media.failures import MediaError
 
 EBML = b"\x1a\x45\xdf\xa3"
 PNG = b"\x89PNG\r\n\x1a\n"
 GIF = (b"GIF87a", b"GIF89a")
 PICTURE_BRANDS = {b"mif1", b"mif2", b"msf1", b"miaf", b"heic", b"heix", b"avif", b"avis"}
 QUICKTIME_BOXES = (b"moov", b"mdat", b"wide", b"free", b"skip", b"pnot")
+MP4_PARENTS = (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"moof", b"traf")
+SEGMENT, CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
+BLOCKS = (b"\xa3", b"\xa0")  # the Matroska elements that hold frames
+NOT_ZERO = re.compile(rb"[^\0]")
+CUT_SHORT = "the video is cut short: the end of its file is missing"
 MAX_SNIFFED_BLOCKS = 2_000_000  # more than a GIF of 256 MiB has, with blocks of the usual size
 
 
@@ -23,30 +31,84 @@ def is_clip(data: object) -> bool:
 
 
 def is_animation(data: object) -> bool:
-    """Whether a file is a GIF, WebP or PNG with more than one frame."""
+    """Whether a file is a GIF, WebP, PNG or AVIF with more than one frame."""
     if not isinstance(data, bytes):
         return False
     if data.startswith(GIF):
         frames = 0
-        for count, (kind, _) in enumerate(_gif_blocks(data)):
+        for count, (kind, _) in enumerate(gif_blocks(data)):
             frames += kind == b","
             if frames > 1 or count > MAX_SNIFFED_BLOCKS:
                 return True
     elif (data[:4], data[8:16]) == (b"RIFF", b"WEBPVP8X"):
-        return sum(kind == b"ANMF" for kind, _, _ in islice(_riff_chunks(data, 12), 64)) > 1
+        return sum(kind == b"ANMF" for kind, _, _ in islice(riff_chunks(data, 12), 64)) > 1
     elif data.startswith(PNG):
-        for kind, start, _ in islice(_png_chunks(data), MAX_SNIFFED_BLOCKS):
+        for kind, start, _ in islice(png_chunks(data), MAX_SNIFFED_BLOCKS):
             if kind in (b"acTL", b"IDAT"):
                 return kind == b"acTL" and int.from_bytes(data[start : start + 4]) > 1
-    return False
+    return data[4:8] == b"ftyp" and b"avis" in _brands(data)
+
+
+def check_whole(data: bytes, check: Callable[[], None]) -> None:
+    """Refuses a file that ends inside one of its own parts. FFmpeg would read it without a word."""
+    if data.startswith(GIF):
+        ends = (at for _, at in gif_blocks(data))
+    elif data.startswith(PNG):
+        ends = (end for kind, _, end in png_chunks(data) if kind in (b"IDAT", b"fdAT"))
+    elif data.startswith(b"RIFF"):
+        ends = _riff_ends(data)
+    elif data.startswith(EBML):
+        ends = _matroska_ends(data)
+    else:
+        ends = _mp4_ends(data)
+    for end in ends:
+        check()
+        if end > len(data):
+            raise MediaError(CUT_SHORT)
+
+
+def _mp4_ends(data: bytes) -> Iterator[int]:
+    """Where the boxes with frames or their index end. Phones append other data after them."""
+    for kind, _, end in mp4_boxes(data, 0, len(data)):
+        if kind == b"moof":
+            yield end + 8  # its mdat must follow
+        else:
+            yield end if kind in (b"mdat", b"moov") else 0
+
+
+def _riff_ends(data: bytes) -> Iterator[int]:
+    """Where the outer chunks end. An AVI that was written to a pipe has sizes only for frames."""
+    if data[4:8] not in (bytes(4), b"\xff" * 4):
+        return (end if kind == b"RIFF" else 0 for kind, _, end in riff_chunks(data, 0))
+    chunks = riff_chunks(data, data.find(b"movi") + 4)
+    return (end if kind[:2].isdigit() else 0 for kind, _, end in chunks)
+
+
+def _matroska_ends(data: bytes) -> Iterator[int]:
+    """Where the elements end. A live recording gives no size for its segment and clusters."""
+    at = 0
+    while at < len(data) and data[at] >= 0x10:  # a smaller byte begins no element
+        size_at = at + 9 - data[at].bit_length()
+        if size_at >= len(data) or not data[size_at]:
+            return
+        name, width = data[at:size_at], 9 - data[size_at].bit_length()
+        unknown, at = (1 << 7 * width) - 1, size_at + width
+        if (size := int.from_bytes(data[size_at:at]) & unknown) != unknown:
+            at += size
+        yield at if name in (SEGMENT, CLUSTER, *BLOCKS) else 0
+        if name == SEGMENT and size != unknown:
+            return
 
 
 def _brands(data: bytes) -> set[bytes]:
     return {data[at : at + 4] for at in range(8, min(256, int.from_bytes(data[:4])), 4)}
 
 
-def _gif_blocks(data: bytes) -> Iterator[tuple[bytes, int]]:
-    """Each block's first byte and position. A sub-block, which is part of a block, has b""."""
+def gif_blocks(data: bytes) -> Iterator[tuple[bytes, int]]:
+    """Each block's first byte and position. A sub-block, which is part of a block, has b"".
+
+    The last position is past the end of a file that ends inside a block.
+    """
 
     def palette_bytes(at: int) -> int:
         flags = int.from_bytes(data[at : at + 1])
@@ -60,10 +122,38 @@ def _gif_blocks(data: bytes) -> Iterator[tuple[bytes, int]]:
             yield b"", at
             at += 1 + data[at]
         at += 1
+        if data[at : at + 1] == b"\0":  # some encoders write stray zeros; a lost tail is all zeros
+            after = NOT_ZERO.search(data, at)
+            at = after.start() if after else len(data) + 1
     yield b";", at
 
 
-def _riff_chunks(data: bytes, at: int) -> Iterator[tuple[bytes, int, int]]:
+def mp4_boxes(data: bytes, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
+    """Each box's name, and where its content starts and ends."""
+    while at + 8 <= end:
+        size, header = int.from_bytes(data[at : at + 4]) or end - at, 8
+        if size == 1:
+            size, header = int.from_bytes(data[at + 8 : at + 16]), 16
+        if size < header:
+            return
+        yield data[at + 4 : at + 8], at + header, at + size
+        at += size
+
+
+def mp4_leaves(data: bytes, check: Callable[[], None]) -> Iterator[tuple[bytes, int, int]]:
+    """As `mp4_boxes`, for the boxes at any depth of the tracks and fragments."""
+    levels = [mp4_boxes(data, 0, len(data))]
+    while levels:
+        check()
+        if (box := next(levels[-1], None)) is None:
+            levels.pop()
+        elif box[0] in MP4_PARENTS and len(levels) <= len(MP4_PARENTS):
+            levels.append(mp4_boxes(data, box[1], min(box[2], len(data))))
+        else:
+            yield box
+
+
+def riff_chunks(data: bytes, at: int) -> Iterator[tuple[bytes, int, int]]:
     """Each chunk's name, and where its content starts and ends."""
     while at + 8 <= len(data):
         size = int.from_bytes(data[at + 4 : at + 8], "little")
@@ -71,7 +161,7 @@ def _riff_chunks(data: bytes, at: int) -> Iterator[tuple[bytes, int, int]]:
         at += 8 + size + size % 2
 
 
-def _png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+def png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
     """Each chunk's name, and where its content starts and ends."""
     at = len(PNG)
     while at + 8 <= len(data):

@@ -1,0 +1,128 @@
+"""Opens a video file with FFmpeg, and lists its frames without decoding them."""
+
+import contextlib
+import io
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from vlm_server.prompt.media.containers import CUT_SHORT
+from vlm_server.prompt.media.failures import MediaError
+from vlm_server.prompt.media.video_limits import check_frame_count
+from vlm_server.prompt.media.video_timeline import Timeline
+
+OPEN_OPTIONS = {
+    # Named, because FFmpeg's playlist formats would open other files and links.
+    "format_whitelist": "mov,matroska,avi",
+    "protocol_whitelist": "none",
+    "codec_whitelist": "none",  # or opening would decode some frames of every stream
+}
+LOST_TAIL = bytes(1024)
+
+
+@dataclass
+class Index:
+    stamps: NDArray[np.int64]  # of the frames that are shown, in order
+    key_stamps: NDArray[np.int64]  # of the key frames, in order
+    key_packets: NDArray[np.int64]  # their places among the stream's packets
+    hidden_frames: int  # decoded but not shown, as before the start of a trimmed MP4
+    timeline: Timeline
+
+    def key_before(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each frame, which of the key frames its decoding starts from."""
+        return (self.key_stamps.searchsorted(self.stamps[frames], "right") - 1).clip(0)
+
+
+@contextlib.contextmanager
+def opened(data: bytes) -> Iterator[Any]:
+    """The file's main video stream."""
+    try:
+        container: Any = av.open(
+            io.BytesIO(data), "r", container_options=OPEN_OPTIONS, metadata_errors="ignore"
+        )
+    except av.FFmpegError:
+        raise MediaError("the data is not a whole MP4, MOV, WebM, MKV, AVI or GIF") from None
+    with container:
+        stream = container.streams.best("video")
+        if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
+            raise MediaError("the file holds no video, or is cut short")
+        if stream.codec_context is None:
+            raise MediaError("the video's codec is not supported")
+        yield stream
+
+
+def packets(stream: Any, check: Callable[[], None]) -> Iterator[Any]:
+    """The stream's packets, each with a `pts`. Those of AVI are in the order of decoding."""
+    is_avi = stream.container.format.name == "avi"
+    for packet in stream.container.demux():  # of all streams, so that `check` is never far off
+        check()
+        if packet.size and packet.stream_index == stream.index:
+            if is_avi or packet.pts is None:
+                packet.pts = packet.dts
+            if packet.pts is not None:
+                yield packet
+
+
+def read_index(
+    data: bytes, stream: Any, check: Callable[[], None], on_key: Callable[[Any], None]
+) -> Index:
+    """`on_key` is called with each key frame's packet."""
+    stamps, keys = array("q"), array("q")
+    last, duration, codec = -np.inf, 0, stream.codec_context.name
+    for number, packet in enumerate(packets(stream, check)):
+        check_frame_count(number + 1)
+        if packet.is_keyframe and _has_key_header(packet, codec):
+            keys.extend((packet.pts, number))
+            on_key(packet)
+        if not packet.is_discard:
+            stamps.append(packet.pts)
+            if packet.pts >= last:
+                last, duration = packet.pts, packet.duration or 0
+    if not stamps:
+        raise MediaError("the video has no frames")
+    ordered = np.sort(stamps)
+    ordered = ordered[np.append(True, np.diff(ordered) > 0)]
+    key_table = np.array(keys or [ordered[0], 0], np.int64).reshape(-1, 2)
+    key_table = key_table[key_table[:, 0].argsort(kind="stable")]
+
+    tick = float(stream.time_base)
+    end = (last + duration) * tick
+    _check_end(data, stream, end)
+    end = max(end, _stated_seconds(stream)) - ordered[0] * tick
+    timeline = Timeline((ordered - ordered[0]) * tick, float(end))
+    return Index(ordered, key_table[:, 0], key_table[:, 1], number + 1 - len(ordered), timeline)
+
+
+def _has_key_header(packet: Any, codec: str) -> bool:
+    """FFmpeg takes one bit for the mark of a VP8 or VP9 key frame, which damage can set."""
+    header = bytes(memoryview(packet)[:6])
+    if codec == "vp8":
+        return header[3:] == b"\x9d\x01\x2a"
+    if codec == "vp9":  # in profile 3, the sync code is one bit further on
+        return header[1:4] in (b"\x49\x83\x42", b"\x24\xc1\xa1", b"\xa4\xc1\xa1")
+    return True
+
+
+def _stated_seconds(stream: Any) -> float:
+    """The stream's duration in the header. Matroska has the file's, which may be the sound's."""
+    if "matroska" in stream.container.format.name:
+        is_alone = len(stream.container.streams) == 1
+        return float(is_alone * (stream.container.duration or 0) / av.time_base)
+    return float((stream.duration or 0) * stream.time_base)
+
+
+def _check_end(data: bytes, stream: Any, end: float) -> None:
+    """Refuses the files that are cut short although their outer structure is whole."""
+    container = stream.container
+    if "mov" in container.format.name:  # the index may name frames that are not there
+        last = stream.index_entries[len(stream.index_entries) - 1]
+        if last.pos + last.size > len(data):
+            raise MediaError(CUT_SHORT)
+    # A download that stopped may have zeros in place of its rest, which demuxers pass over.
+    elif data.endswith(LOST_TAIL) and (container.duration or 0) / av.time_base > end + 1:
+        raise MediaError(CUT_SHORT)

@@ -1,0 +1,46 @@
+"""The limits on one clip: its frames, their size, and the processor time that it may take."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from vlm_server.prompt.media.failures import MediaError
+
+MAX_FRAMES = 1_000_000
+MAX_FRAME_PIXELS = 8192 * 4352
+BASE_SECONDS = 20
+SECONDS_PER_MIB = 4
+MAX_SECONDS = 300
+
+
+def check_frame_count(frames: int) -> None:
+    if frames > MAX_FRAMES:
+        raise MediaError(f"the video has more than {MAX_FRAMES:,} frames")
+
+
+def check_frame_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_FRAME_PIXELS:
+        raise MediaError(f"a frame must have from 1 to {MAX_FRAME_PIXELS:,} pixels")
+
+
+class Deadline:
+    """It counts the working thread's processor time, so a busy machine refuses no more clips."""
+
+    def __init__(self, file_bytes: int, check_cancelled: Callable[[], None]) -> None:
+        self.seconds = min(MAX_SECONDS, BASE_SECONDS + SECONDS_PER_MIB * (file_bytes >> 20))
+        self._check_cancelled = check_cancelled
+        self._spent = self._started = 0.0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Only these blocks count. Between them, the work may move to another thread."""
+        self._started = time.thread_time()
+        try:
+            yield
+        finally:
+            self._spent += time.thread_time() - self._started
+
+    def check(self) -> None:
+        self._check_cancelled()
+        if self._spent + time.thread_time() - self._started > self.seconds:
+            raise MediaError(f"the video takes more than {self.seconds} s to decode")

@@ -1,0 +1,183 @@
+"""Decodes chosen frames of a video file with FFmpeg, and passes over damaged ones."""
+
+import contextlib
+import heapq
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.codec.context import Flags
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from vlm_server.prompt.media.failures import MediaError
+from vlm_server.prompt.media.video_display import Display, has_alpha
+from vlm_server.prompt.media.video_index import opened, packets, read_index
+from vlm_server.prompt.media.video_limits import MAX_FRAME_PIXELS, check_frame_size
+from vlm_server.prompt.media.video_memory import (
+    FrameSizes,
+    decoder_bytes,
+    padded_pixels,
+)
+
+MOSTLY_DAMAGED = "the video is damaged: most of its frames cannot be decoded"
+NEAR_FRAMES = 4  # how far before a lost frame the frame that replaces it is looked for
+ALPHA_ID = (1).to_bytes(8)  # begins the side data in which WebM keeps a frame's opacity
+
+
+class Decoded(NamedTuple):
+    number: int
+    frame: Any
+    alpha: Any
+
+
+class VideoReader:
+    def __init__(self, data: bytes, check: Callable[[], None]) -> None:
+        self._data, self._check = data, check
+        with opened(data) as stream:
+            sizes = FrameSizes(stream.codec_context)
+            self._index = read_index(data, stream, check, sizes.add_key_frame)
+        self.timeline = self._index.timeline
+        with opened(data) as stream:
+            decoder = stream.codec_context
+            if decoder.codec_tag in ("dvh1", "dvhe"):
+                raise MediaError("Dolby Vision without an HDR10 or HLG layer is not supported")
+            check_frame_size(decoder.width or 1, decoder.height or 1)
+            self.first, frame = self._first_frame(stream)
+            sizes.add(frame.width, frame.height)
+            self._largest = sizes.largest
+            tags = {name.lower(): value for name, value in stream.metadata.items()}
+            self._has_alpha_stream = tags.get("alpha_mode") == "1"
+            # AVI has no times for frames that are reordered, so those are counted from the start.
+            self._is_counted = stream.container.format.name == "avi" and decoder.has_b_frames
+            stretch = float(stream.sample_aspect_ratio or decoder.sample_aspect_ratio or 1)
+            is_clear = self._has_alpha_stream or has_alpha(frame.format)
+            self._display = Display(self._largest, stretch, frame, is_clear)
+            frames = self.timeline.frame_count + self._index.hidden_frames
+            each = decoder_bytes(decoder, frame.format, self._largest, frames)
+        self.size = self._display.size
+        self.peak_bytes = each * (1 + self._has_alpha_stream) + self._display.peak_bytes
+
+    def decoded_pixels(self, wanted: NDArray[np.int64]) -> int:
+        """The pixels of all the frames that must be decoded to reach the wanted ones."""
+        keys = self._index.stamps.searchsorted(self._index.key_stamps[self._keys_for(wanted)])
+        frames = (wanted + 1 - np.maximum(keys, [0, *wanted[:-1] + 1])).clip(0).sum()
+        return int(frames) * self._largest[0] * self._largest[1]
+
+    def images(self, wanted: NDArray[np.int64]) -> Iterator[Image]:
+        """The wanted frames, which are in order and distinct. A lost one is the frame before it."""
+        starts, scaler = self._index.key_packets[self._keys_for(wanted)], VideoReformatter()
+        with opened(self._data) as stream:
+            decoder = Decoder(stream, padded_pixels(self._largest), self._has_alpha_stream)
+            decoded = decoder.run(
+                packets(stream, self._check), self._index.stamps, self._is_counted
+            )
+            shown, ahead, lost = None, None, 0
+            for count, (number, start) in enumerate(zip(wanted, starts, strict=True), 1):
+                decoder.skip_to = start
+                while ahead := ahead or next(decoded, None):
+                    if ahead.number > number:
+                        break
+                    if ahead.number > number - NEAR_FRAMES:
+                        shown = ahead
+                    ahead = None
+                    if shown and shown.number == number:
+                        break
+                shown = shown or ahead
+                lost += shown is None or abs(shown.number - number) >= NEAR_FRAMES
+                is_last = count == len(wanted)
+                if not shown or 2 * lost > len(wanted) or (is_last and decoder.is_mostly_damaged):
+                    raise MediaError(MOSTLY_DAMAGED)
+                yield self._display.image(shown.frame, shown.alpha, scaler)
+
+    def _keys_for(self, wanted: NDArray[np.int64]) -> NDArray[np.int64]:
+        if self._is_counted:
+            wanted = np.full_like(wanted, self.first)
+        return self._index.key_before(wanted)
+
+    def _first_frame(self, stream: Any) -> tuple[int, Any]:
+        """The first key frame that can be decoded, and its number."""
+        decoder, keys = stream.codec_context, set(self._index.key_packets.tolist())
+        _configure(decoder, MAX_FRAME_PIXELS * 9 // 8)  # with room for padding
+        decoder.flags |= Flags.output_corrupt  # with intra refresh, a key frame is only a start
+        for place, packet in enumerate(packets(stream, self._check)):
+            if place not in keys:
+                continue
+            number = int(self._index.stamps.searchsorted(packet.pts))
+            if 2 * number > self.timeline.frame_count:
+                break
+            with contextlib.suppress(av.FFmpegError):
+                if frames := decoder.decode(packet) or decoder.decode(None):
+                    return number, frames[0]
+            decoder.flush_buffers()
+        raise MediaError(MOSTLY_DAMAGED)
+
+
+class Decoder:
+    """One pass over a stream's packets."""
+
+    def __init__(self, stream: Any, max_pixels: int, has_alpha_stream: bool) -> None:
+        self.skip_to = 0  # the packets before this one are not needed any more
+        self._sent = self._damaged = 0
+        self._colour = _configure(stream.codec_context, max_pixels)
+        self._alpha = None
+        if has_alpha_stream:  # FFmpeg's own VP8 and VP9 decoders ignore it
+            self._alpha = _configure(av.CodecContext.create(self._colour.name, "r"), max_pixels)
+
+    @property
+    def is_mostly_damaged(self) -> bool:
+        return 2 * self._damaged > self._sent
+
+    def run(
+        self, source: Iterator[Any], stamps: NDArray[np.int64], is_counted: bool
+    ) -> Iterator[Decoded]:
+        waiting: list[int] = []  # the stamps of the packets whose frames have not come out
+        for packet in self._needed(source):
+            try:
+                frames = self._colour.decode(packet)
+            except av.FFmpegError:
+                self._damaged += 1
+                # From here on, frames that refer to the lost one are shown as well as they can be.
+                self._colour.flags |= Flags.output_corrupt
+                continue
+            alpha = self._opacity(packet)
+            if is_counted and packet is not None:
+                heapq.heappush(waiting, packet.pts)
+            while frames:
+                stamp = heapq.heappop(waiting) if waiting else frames[0].pts
+                # HEVC's decoder also marks the whole frames that refer to a damaged one.
+                self._damaged += frames[0].is_corrupt and self._colour.name != "hevc"
+                yield Decoded(int(stamps.searchsorted(stamp)), frames.pop(0), alpha)
+
+    def _needed(self, source: Iterator[Any]) -> Iterator[Any]:
+        """The packets to decode, and then None, which asks for the delayed frames."""
+        has_skipped = False
+        for place, packet in enumerate(source):
+            if place < self.skip_to:
+                has_skipped = True
+                continue
+            if has_skipped:
+                self._colour.flush_buffers()
+                has_skipped = False
+            self._sent += 1
+            yield packet
+        yield None
+
+    def _opacity(self, packet: Any) -> Any:
+        if self._alpha is None or packet is None:
+            return None
+        extra = bytes(packet.get_sidedata("matroska_block_additional") or b"")
+        with contextlib.suppress(av.FFmpegError):
+            if extra.startswith(ALPHA_ID):
+                return next(iter(self._alpha.decode(av.Packet(extra[len(ALPHA_ID) :]))), None)
+        return None
+
+
+def _configure(decoder: Any, max_pixels: int) -> Any:
+    decoder.thread_count = 1  # the deadline counts this thread, and the engine needs the cores
+    decoder.options = {"max_pixels": str(max_pixels)}
+    if decoder.name == "h264":  # or it guesses how far frames are reordered, and may drop some
+        decoder.options["strict"] = "strict"
+    return decoder
