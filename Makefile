@@ -2,9 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Most of a test's time goes to starting processes, on one core.
 IN_PAIRS := --numprocesses 2 --dist loadfile
+TORCH ?= 2.13.0
+LOWEST ?= .venv/lowest
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
-.PHONY: serve test test-slow test-image test-ray test-clients test-trainium check-device soak test-load sanitize fuzz lint
+.PHONY: serve test test-slow test-lowest test-image test-ray test-clients test-trainium check-device soak test-load sanitize fuzz lint
 
 serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
@@ -14,6 +16,9 @@ test: .venv/has-dev
 
 test-slow: .venv/has-dev
 	$(BIN)/pytest $(IN_PAIRS) -m slow --ignore tests/deploy/test_image.py $(ARGS)
+
+test-lowest: $(LOWEST)/ready
+	$(LOWEST)/bin/pytest $(IN_PAIRS) $(ARGS)
 
 test-image: .venv/has-dev
 	$(BIN)/pytest -m slow tests/deploy/test_image.py $(ARGS)
@@ -53,16 +58,26 @@ lint: .venv/has-dev
 # torch goes first and alone, so that pip's variables decide which build it is.
 .venv/torch:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==$(TORCH)
 	touch $@
 
 .venv/has-%: .venv/torch $(BUILD_INPUTS)
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 
+# The lowest version that pyproject.toml admits of each direct dependency, but for torch.
+$(LOWEST)/ready: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet torch==$(TORCH) 'uv>=0.10'
+	echo torch > $(LOWEST)/excluded.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --upgrade \
+		--excludes $(LOWEST)/excluded.txt --requirements pyproject.toml --extra dev
+	$(LOWEST)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
 # The clients' pins would fight with ours. guidellm needs torch.
 .venv/clients/ready: tests/clients/requirements.txt
 	$(PYTHON) -m venv .venv/clients
-	.venv/clients/bin/pip install --quiet torch==2.13.0
+	.venv/clients/bin/pip install --quiet torch==$(TORCH)
 	.venv/clients/bin/pip install --quiet --requirement $<
 	touch $@
