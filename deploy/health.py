@@ -9,7 +9,7 @@ from pathlib import Path
 from vlm_server.api.cli import flags, main
 
 SECONDS = 5
-LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def check(process: str = "1") -> None:

@@ -68,7 +68,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
     job = Job(arguments.workload, workload, loads, seed)
     if arguments.url:
         named = settings.model if "model" in settings.model_fields_set else None
-        key = settings.api_key if "api_key" in arguments else None  # a variable's stays here
+        key = settings.api_keys[0] if "api_key" in arguments else None  # a variable's stays here
         report = bench_url(job, arguments.url, key, named)
     else:
         report = bench_model(job, settings)

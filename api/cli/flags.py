@@ -2,14 +2,15 @@
 
 import argparse
 import json
+import os
 import re
-from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from vlm_server.api.cli.api_keys import split_off_model
+from vlm_server.api.cli.config_file import read_config
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
@@ -27,14 +28,16 @@ GROUPS = {
     "trust_remote_code": "vLLM's others, without effect",
 }
 BRIEF = ("model", "api_key")
+ONE_KEY = {"help": "The key of the server at --url."}
 IN_FULL = "Each setting is also a variable, as in VLM_SERVER_MAX_NUM_SEQS=8."
 IN_BRIEF = "The model also takes the settings that 'vlm-server serve --help' lists."
 
 
 def add_settings(parser: argparse.ArgumentParser, brief: bool) -> None:
-    """A brief help leaves most of them out."""
+    """A brief help leaves most of them out. It is for commands that ask a server, with one key."""
     parser.epilog = IN_BRIEF if brief else IN_FULL
-    parser.add_argument("--config", metavar="FILE", help="Settings in YAML. Flags win over it.")
+    about = "Settings in YAML. Flags win over it."
+    parser.add_argument("--config", action="append", metavar="FILE", help=about)
     for name, field in Settings.model_fields.items():
         if name in GROUPS and (name in BRIEF or not brief):
             group = parser.add_argument_group(GROUPS[name])
@@ -46,6 +49,8 @@ def add_settings(parser: argparse.ArgumentParser, brief: bool) -> None:
             "default": argparse.SUPPRESS,
             "help": argparse.SUPPRESS if brief and name not in BRIEF else about,
         }
+        if name == "api_key":
+            options |= ONE_KEY if brief else {"nargs": "+"}
         group.add_argument(flag(name), *SHORT.get(name, ()), **options | _form(name, field))
 
 
@@ -62,7 +67,12 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     given = {key: value for key, value in vars(arguments).items() if key in Settings.model_fields}
     if (model := arguments.positional_model) and given.setdefault("model", model) != model:
         raise StartError(f"two models are named: {model} and {given['model']}")
-    return Settings.read((_read_config(arguments.config) if arguments.config else {}) | given)
+    from_file = _read_config(arguments.config) if arguments.config else {}
+    if isinstance(words := given.get("api_key"), list):
+        has_fallback = "model" in from_file or "VLM_SERVER_MODEL" in os.environ
+        given["api_key"], model = split_off_model(words, given.get("model"), has_fallback)
+        given |= {"model": model} if model else {}
+    return Settings.read(from_file | given)
 
 
 def refuse_unused_settings(arguments: argparse.Namespace) -> None:
@@ -77,25 +87,17 @@ def refuse_unused_settings(arguments: argparse.Namespace) -> None:
         raise StartError(f"{flag(given[0])} {cause}")
 
 
-def _read_config(path: str) -> dict[str, Any]:
-    try:
-        entries = yaml.safe_load(Path(path).expanduser().read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise StartError(f"cannot read {path}: {' '.join(str(error).split())}") from None
-    if not isinstance(entries, dict):
-        raise StartError(f"{path} must hold lines such as 'max-model-len: 4096'")
-    given = {}
-    for key, value in entries.items():
-        name = str(key).lstrip("-").replace("-", "_")
-        if name.startswith("no_") and isinstance(value, bool):
-            name, value = name.removeprefix("no_"), not value
+def _read_config(paths: list[str]) -> dict[str, Any]:
+    """A file that is skipped may hold the API key."""
+    if len(paths) > 1 or not (path := paths[0]):
+        raise StartError("--config takes the name of one file")
+    given = read_config(path)
+    for name, value in given.items():
         if name in Settings.model_fields and _takes_json(name) and isinstance(value, str):
             try:
-                value = _json(value)
+                given[name] = _json(value)
             except argparse.ArgumentTypeError as error:
-                raise StartError(f"{path}: {key} is {error}") from None
-        if value is not None:
-            given[name] = value
+                raise StartError(f"{path}: {name} is {error}") from None
     return given
 
 

@@ -7,6 +7,7 @@ import sys
 from types import ModuleType
 from typing import NoReturn
 
+from vlm_server.api.cli.api_keys import hide_keys, refuse_joined_key
 from vlm_server.types.errors import StartError
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
@@ -40,7 +41,7 @@ EXAMPLES = """examples:
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """Without the usage, which would bury the cause under every setting."""
-        self.exit(2, f"{self.prog}: {message}\n")
+        self.exit(2, f"{self.prog}: {hide_keys(message, sys.argv)}\n")
 
 
 def main() -> None:
@@ -53,7 +54,7 @@ def main() -> None:
         _module(arguments.command).run(read_settings(arguments), arguments)
         sys.stdout.flush()
     except StartError as error:
-        sys.exit(f"vlm-server: {error}")
+        sys.exit(f"vlm-server: {hide_keys(str(error), sys.argv)}")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:  # as into `head`; a flush on the way out would raise it again
@@ -61,7 +62,8 @@ def main() -> None:
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    name = _command(words[0] if words else None)
+    refuse_joined_key(words)
+    name = _command(words[0].partition("=")[0] if words else None)
     from vlm_server.api.cli import flags
     from vlm_server.settings.keys import unknown
 

@@ -20,6 +20,7 @@ import uvicorn
 import uvloop
 from fastapi import FastAPI
 
+from vlm_server.api.cli.log_relay import LogRelay
 from vlm_server.api.http.app import create_app
 from vlm_server.api.http.connection import drop_stalled_peers, with_limited_heads
 from vlm_server.api.http.lifetime import serve_to_the_end
@@ -37,13 +38,17 @@ def run(settings: Settings, _: argparse.Namespace) -> NoReturn:
 
 
 def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
+    if not settings.api_keys and "VLLM_API_KEY" in os.environ:
+        raise StartError("VLLM_API_KEY is empty; give it a key, or unset it to serve without one")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while the model loads
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each connection
     sys.setswitchinterval(SWITCH_SECONDS)
+    log_relay = LogRelay()
     tls = _tls_options(settings)
     with _bind(settings) as listener, contextlib.ExitStack() as parts:
-        app = parts.enter_context(_app(settings))
+        with log_relay.progress_bars():
+            app = parts.enter_context(_app(settings))
         config = uvicorn.Config(
             app,
             http=with_limited_heads(settings.client_timeout),
@@ -70,6 +75,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
                     lambda: announce(_url(listener, settings)),
                 )
             parts.close()
+            log_relay.close()
             os._exit(status)  # a usual exit waits for threads, and one may be deep in a decoder
 
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
@@ -108,14 +114,14 @@ def _bind(settings: Settings) -> socket.socket:
     """Takes the port before the model loads. Connections are refused until it has."""
     with _naming_the_address(settings):
         family, kind, protocol, _, address = socket.getaddrinfo(
-            settings.host or None, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+            settings.host, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
         )[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
         # With it, a second server could bind the port too, for as long as neither listens.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    if not settings.api_key and not ipaddress.ip_address(address[0]).is_loopback:
+    if not settings.api_keys and not ipaddress.ip_address(address[0]).is_loopback:
         log.warning("There is no --api-key, so anyone who can reach %s can use it", address[0])
     return listener
 

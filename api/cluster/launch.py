@@ -39,7 +39,7 @@ NEW_RAY = {
 }
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 FRONTS_OWN = {
-    *("port", "allowed_origins", "data_parallel_size", "ray_address"),
+    *("port", "allowed_origins", "allowed_hosts", "data_parallel_size", "ray_address"),
     *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"),
 }
 

@@ -1,4 +1,4 @@
-"""Who may call: the API key, and other origins' pages."""
+"""Who may call: the API keys, and other origins' pages."""
 
 import secrets
 
@@ -8,6 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vlm_server.api.http.errors import Refuse
+from vlm_server.api.http.sites import refusing_other_sites
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import RequestError
 
@@ -16,9 +17,9 @@ OPEN_FOLDER = "/playground/"
 
 
 def guard(app: FastAPI, settings: Settings, refuse: Refuse) -> None:
-    if settings.api_key:
-        app.add_middleware(_wanting_key, settings.api_key, refuse)
-    if settings.allowed_origins:  # outermost: a preflight has no key, and a page may read a 401
+    if settings.api_keys:
+        app.add_middleware(_wanting_key, settings.api_keys, refuse)
+    if settings.allowed_origins:  # before the key: a preflight has none, and a page may read a 401
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
@@ -26,13 +27,14 @@ def guard(app: FastAPI, settings: Settings, refuse: Refuse) -> None:
             allow_headers=["*"],
             expose_headers=["Retry-After", "X-Request-Id"],
         )
+    app.add_middleware(refusing_other_sites, settings, refuse)
 
 
-def _wanting_key(app: ASGIApp, key: str, refuse: Refuse) -> ASGIApp:
+def _wanting_key(app: ASGIApp, keys: list[str], refuse: Refuse) -> ASGIApp:
     """It goes by what is open, so a new route is guarded without a word."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or _is_open(scope) or _has_key(scope, key):
+        if scope["type"] == "lifespan" or _is_open(scope) or _has_key(scope, keys):
             await app(scope, receive, send)
         else:
             cause = "this needs the server's API key, as 'Authorization: Bearer KEY'"
@@ -46,7 +48,7 @@ def _is_open(scope: Scope) -> bool:
     return is_public and scope["method"] in ("GET", "HEAD")  # a POST would take a place
 
 
-def _has_key(scope: Scope, key: str) -> bool:
+def _has_key(scope: Scope, keys: list[str]) -> bool:
     scheme, _, token = Headers(scope=scope).get("authorization", "").strip().partition(" ")
-    matches = secrets.compare_digest(token.strip().encode(), key.encode())
-    return matches and scheme.lower() == "bearer"
+    matches = [secrets.compare_digest(token.strip().encode(), key.encode()) for key in keys]
+    return any(matches) and scheme.lower() == "bearer"

@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     DirectoryPath,
@@ -15,7 +16,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from vlm_server.settings.keys import Keys, first_fault
 from vlm_server.settings.media import MediaLimits, ProcessorOptions
@@ -24,6 +25,7 @@ from vlm_server.types.errors import StartError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_LOOKUP = 5
+HOST_AND_PORT = re.compile(r"\*|([\w.-]+|\[[\da-f:.]+\])(:\d+)?", re.ASCII)
 
 
 class Speculation(Keys):
@@ -62,16 +64,17 @@ class Settings(BaseSettings, Keys):
     """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on. 0 takes a free one."""
-    api_key: str | None = Field(
+    api_key: Annotated[str | list[str] | None, NoDecode] = Field(
         default_factory=lambda: os.environ.get("VLLM_API_KEY") or None,
-        coerce_numbers_to_str=True,
         exclude=True,
         repr=False,
         validate_default=True,
     )
-    """The bearer token that the API wants, by default VLLM_API_KEY."""
+    """The bearer token that the API wants, or several. By default VLLM_API_KEY."""
     allowed_origins: list[str] = []
-    """The origins whose pages may call the API, or *. By default CORS is off."""
+    """The origins whose pages may call the API, or *. By default only the server's own."""
+    allowed_hosts: Annotated[list[str], NoDecode] = []
+    """The names, as NAME or NAME:PORT, under which a proxy or DNS offers this server, or *."""
     ssl_certfile: FilePath | None = None
     """A certificate chain in PEM, which turns TLS on."""
     ssl_keyfile: FilePath | None = None
@@ -186,6 +189,10 @@ class Settings(BaseSettings, Keys):
     enable_prompt_tokens_details: bool = False
     """No effect: they are always sent."""
 
+    @property
+    def api_keys(self) -> list[str]:
+        return [self.api_key] if isinstance(self.api_key, str) else self.api_key or []
+
     @classmethod
     def read(cls, given: dict[str, Any]) -> Self:
         """From the given values, then the variables, then the defaults."""
@@ -201,16 +208,23 @@ class Settings(BaseSettings, Keys):
     def _path_as_text(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value
 
-    @field_validator("api_key")
+    @field_validator("api_key", mode="before")
     @classmethod
-    def _fits_a_header(cls, key: str | None) -> str | None:
-        if key is None:
-            return None
-        if not (key := key.strip()):  # as from an unset variable; the server must not start open
-            raise ValueError("it is empty")
-        if not (key.isascii() and key.isprintable()):
-            raise ValueError("it has a character that cannot go in a header")
-        return key
+    def _fit_a_header(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return [_checked_key(key) for key in given or [""]]
+        return None if given is None else _checked_key(given)
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _as_in_a_host_header(cls, given: Any) -> list[str]:
+        """Takes a list, JSON, or names between commas. A name may be written as a URL."""
+        text = ",".join(map(str, given)) if isinstance(given, list) else str(given)
+        names = json.loads(text) if re.match(r'\s*\[\s*["\]]', text) else text.split(",")
+        hosts = [re.sub(r"^https?://|/$", "", str(name).strip().lower()) for name in names]
+        if given != [] and not all(map(HOST_AND_PORT.fullmatch, hosts)):
+            raise ValueError("each must be a name such as llm.example.com or llm.example.com:8443")
+        return list(filter(None, hosts))
 
     @field_validator("allowed_origins", mode="before")
     @classmethod
@@ -238,9 +252,33 @@ class Settings(BaseSettings, Keys):
         return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
+    def _not_left_empty(self) -> Self:
+        """An empty value, as from an unset variable, must not leave the server more open."""
+        given, domains = self.model_fields_set, self.allowed_media_domains
+        is_private = self.api_keys and self.host == "127.0.0.1"  # bench turns TLS off with ""
+        empty = {
+            "host": not self.host.strip(),
+            "allowed_media_domains": not (domains and all(map(str.strip, domains))),
+            "ssl_certfile": not self.ssl_certfile and not is_private,
+        }
+        for name in filter(empty.get, sorted(given)):
+            raise ValueError(f"{name}: it is empty; give a value, or leave the setting out")
+        return self
+
+    @model_validator(mode="after")
     def _possible(self) -> Self:
         if self.dtype == "float32" and self.cpu_kernels not in ("auto", "reference"):
             raise ValueError(f"the {self.cpu_kernels} kernels take bfloat16 weights, not float32")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise ValueError("the other ssl settings need ssl_certfile")
         return self
+
+
+def _checked_key(given: Any) -> str:
+    if given is not None and type(given) not in (str, int):
+        raise ValueError("a key must be text; in YAML, put it in quotes")
+    if given is None or not (key := str(given).strip()):
+        raise ValueError("it is empty")
+    if not (key.isascii() and key.isprintable()):
+        raise ValueError("it has a character that cannot go in a header")
+    return key

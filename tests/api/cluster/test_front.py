@@ -81,6 +81,16 @@ def test_it_guards(server):
             assert "default-src" in reply.headers["Content-Security-Policy"]
 
 
+def test_it_refuses_other_sites_and_relays_for_its_own(server):
+    def status(headers):
+        return ask(one, "POST", "/tokenize", headers, b'{"prompt": "Hi"}')[0]
+
+    with front(server.url, allowed_hosts=["llm.test"]) as one:
+        assert status({"Origin": "https://a.test"}) == status({"Host": "a.test"}) == 403
+        assert status({"Origin": one.url}) == 200
+        assert status({"Origin": "https://llm.test", "Host": "llm.test"}) == 200
+
+
 def test_the_replica_answers_and_logs_under_the_fronts_id(server):
     with front(server.url) as one:
         fields = json.dumps({"messages": TEXT, "max_tokens": 1})

@@ -1,0 +1,54 @@
+"""Tells the keys after --api-key from the model, and keeps them out of error messages."""
+
+import os
+import re
+from itertools import takewhile
+
+from vlm_server.types.errors import StartError
+
+FLAG = re.compile(r"--[a-z_-]+(=.*)?|-[a-z]{1,2}", re.DOTALL)
+KEY_FLAG = re.compile(r"--api[-_]key(=.*)?", re.DOTALL)
+KEY_FLAG_WITH_VALUE = re.compile(r"\s*--api[-_]key[^\w=-]")
+HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+HIDDEN = "<a word after --api-key>"
+
+
+def refuse_joined_key(words: list[str]) -> None:
+    """argparse would take "--api-key KEY" in one argument for the model, and set no key."""
+    if any(map(KEY_FLAG_WITH_VALUE.match, words)):
+        raise StartError("--api-key and its value must be two arguments, or be joined by =")
+
+
+def split_off_model(
+    words: list[str], named: str | None, has_fallback: bool
+) -> tuple[list[str], str | None]:
+    """The keys and the model, given the words after --api-key.
+
+    `named` is the model elsewhere on the command line. `has_fallback` says whether a config file or
+    a variable names one.
+    """
+    *keys, last = words
+    if not keys or named not in (None, last):
+        return words, named
+    if named or HUB_NAME.fullmatch(last) or os.path.isdir(os.path.expanduser(last)):  # noqa: PTH111, PTH112
+        return keys, last
+    if has_fallback and not last.startswith(("/", "./", "../", "~")):
+        return words, None
+    raise StartError(
+        "the last word after --api-key is no folder and no name on the hub; "
+        "if it is one more key, name the model before --api-key"
+    )
+
+
+def hide_keys(message: str, words: list[str]) -> str:
+    """A second key can be mistaken for a model, a file or a flag, which the message then names."""
+    for index, word in enumerate(words):
+        if not KEY_FLAG.fullmatch(word):
+            continue
+        following = takewhile(lambda later: not FLAG.fullmatch(later), words[index + 1 :])
+        for suspect in list(following)["=" not in word :]:
+            if not os.path.exists(suspect):  # noqa: PTH110  (Path.exists raises on a long word)
+                start = suspect.partition("=")[0][:80] or suspect  # messages cut a word there
+                pattern = rf"(?<![\w-])(?:{re.escape(suspect)}|{re.escape(start)})(?![\w-])"
+                message = re.sub(pattern, HIDDEN, message)
+    return message
