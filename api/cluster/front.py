@@ -17,8 +17,9 @@ from vlm_server.api.cluster.routing import marks_of
 from vlm_server.api.http.app import add_guards
 from vlm_server.api.http.door import Door
 from vlm_server.api.http.errors import report
+from vlm_server.api.http.json_body import parse_body
 from vlm_server.api.http.service import EventStream
-from vlm_server.api.http.transport import parsed, read_body, while_connected
+from vlm_server.api.http.transport import read_body, while_connected
 from vlm_server.prompt.claim import Claim
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import EngineError, RequestError
@@ -50,7 +51,7 @@ def create_front(fleet: Fleet, settings: Settings) -> FastAPI:
             body = await read_body(request, claim, door.patience)
             claim.seat(1)
             with contextlib.suppress(RequestError):
-                marks = marks_of(parsed(body))
+                marks = marks_of(await parse_body(body))
             return await while_connected(request, _relayed(fleet, request, body, marks))
 
     return app

@@ -3,12 +3,13 @@
 from collections.abc import Awaitable
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import Field, WithJsonSchema, field_validator
+from pydantic import AliasChoices, Field, WithJsonSchema, field_validator
 
-from vlm_server.api.http.wire import Body, Generation, Json, Unsupported, Wire
+from vlm_server.api.http import foreign_fields
+from vlm_server.api.http.foreign_fields import Unsupported
+from vlm_server.api.http.wire import Body, Generation, Json, Wire
 from vlm_server.llm.pipeline import Job, Pipeline
-from vlm_server.llm.prompts import media_options
-from vlm_server.prompt.messages import ROLES, Chat
+from vlm_server.prompt.messages import ROLES, Chat, media_options
 from vlm_server.prompt.rules import ToolUse
 from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import SamplingParams
@@ -36,33 +37,42 @@ MESSAGE_SCHEMA = {
     },
 }
 Message = Annotated[Any, WithJsonSchema(MESSAGE_SCHEMA)]
+NOT_IN_PROMPT: Any = {"strict": True, "function": {"strict"}}
 EXAMPLE = [{"role": "user", "content": "Hello"}]
 
 
 class Function(Wire):
     name: str = Field(pattern=r"^[\w.:/ -]{1,128}$")
     description: str | None = None
-    parameters: Json | None = None
+    parameters: Json | None = Field(
+        None, validation_alias=AliasChoices("parameters", "input_schema")
+    )
+    strict: bool | None = None
 
 
 class Tool(Wire):
     type: Literal["function"] = "function"
     function: Function
+    strict: bool | None = None  # some clients put it beside the function
 
 
-class MediaIo(Wire):
+class MediaIo(Wire, extra="forbid"):
     video: Json = Field({})
+    image: Json = Field({}, max_length=0)
 
 
 class Conversation(Body):
     """What decides the prompt. Messages are checked where they are read: prompt/messages.py."""
 
-    unsupported: ClassVar[Unsupported] = {"chat_template": ()}
+    unsupported: ClassVar[Unsupported] = Body.unsupported | foreign_fields.PROMPTS
 
     messages: list[Message] = Field(max_length=MAX_MESSAGES, examples=[EXAMPLE])
     tools: list[Tool] = Field([], max_length=1024, fail_fast=True)
     chat_template_kwargs: Json = Field({})
     reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = Field(
+        None, validation_alias=AliasChoices("enable_thinking", "think")
+    )
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     mm_processor_kwargs: Json = Field({})
@@ -74,6 +84,8 @@ class Conversation(Body):
         implied = (
             {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         )
+        if self.enable_thinking is not None:
+            implied["enable_thinking"] = self.enable_thinking
         return implied | self.chat_template_kwargs
 
     def chat(self, **more: Any) -> Chat:
@@ -83,7 +95,8 @@ class Conversation(Body):
         video = {key: value for key, value in self.media_io_kwargs.video.items() if value != -1}
         return Chat(
             self.messages,
-            [tool.model_dump(exclude_none=True) for tool in self.tools] or None,
+            [tool.model_dump(exclude_none=True, exclude=NOT_IN_PROMPT) for tool in self.tools]
+            or None,
             self.template_variables,
             self.add_generation_prompt is not False and not self.continue_final_message,
             self.continue_final_message,
@@ -94,13 +107,9 @@ class Conversation(Body):
 
 
 class ChatRequest(Conversation, Generation):
-    unsupported: ClassVar[Unsupported] = {
-        **Conversation.unsupported,
-        **Generation.unsupported,
-        "functions": ([],),
-        "modalities": (["text"],),
-        "echo": (False,),
-    }
+    unsupported: ClassVar[Unsupported] = (
+        Conversation.unsupported | Generation.unsupported | foreign_fields.CHAT
+    )
 
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -141,15 +150,16 @@ class ChatRequest(Conversation, Generation):
 
     def _tool_use(self) -> ToolUse | None:
         schemas = {tool.function.name: tool.function.parameters for tool in self.tools}
+        strict = frozenset(t.function.name for t in self.tools if t.function.strict or t.strict)
         choice = self.tool_choice
         if not schemas and choice in ("none", "auto"):
             return None
         if not schemas:
             raise RequestError("needs tools", "tool_choice")
         if isinstance(choice, str):
-            return ToolUse(schemas, choice, self.parallel_tool_calls)
+            return ToolUse(schemas, choice, self.parallel_tool_calls, strict)
         function = choice.get("function", choice)
         name = function.get("name") if isinstance(function, dict) else None
         if not isinstance(name, str) or name not in schemas:
             raise RequestError("must name one of the tools", "tool_choice")
-        return ToolUse({name: schemas[name]}, "required", several=False)
+        return ToolUse({name: schemas[name]}, "required", several=False, strict=strict)

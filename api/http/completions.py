@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 from fastapi import FastAPI, Response
 from pydantic import field_validator
 
+from vlm_server.api.http import foreign_fields
+from vlm_server.api.http.foreign_fields import Unsupported
 from vlm_server.api.http.replies import ChoicesReply, shown
 from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
-from vlm_server.api.http.wire import Generation, Json, Unsupported
+from vlm_server.api.http.wire import Generation, Json
 from vlm_server.llm.pipeline import Job, Pipeline
 from vlm_server.output.answer import Logprob, Piece
 from vlm_server.types.errors import RequestError
@@ -20,7 +22,7 @@ Prompts = str | list[int] | list[str] | list[list[int]]
 
 
 class CompletionRequest(Generation):
-    unsupported: ClassVar[Unsupported] = Generation.unsupported | {"suffix": ("",), "best_of": (1,)}
+    unsupported: ClassVar[Unsupported] = Generation.unsupported | foreign_fields.COMPLETIONS
 
     prompt: list[Any]  # of strings, or of lists of token ids
     max_tokens: int = 16
@@ -128,7 +130,11 @@ def add_routes(app: FastAPI, service: Service) -> None:
         for prompt in body.prompt:
             if isinstance(prompt, str):
                 draft = await pipeline.prompts.from_text(
-                    prompt, cache_salt=body.cache_salt, add_special_tokens=body.add_special_tokens
+                    prompt,
+                    body.claim,
+                    cache_salt=body.cache_salt,
+                    add_special_tokens=body.add_special_tokens,
+                    must_fit=body.truncate_prompt_tokens is None,
                 )
             else:
                 draft = pipeline.prompts.from_ids(prompt, body.cache_salt)

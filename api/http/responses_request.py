@@ -4,20 +4,22 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from vlm_server.api.http import foreign_fields
 from vlm_server.api.http.chat_request import MAX_MESSAGES, ChatRequest, Effort, Function
+from vlm_server.api.http.foreign_fields import Unsupported
 from vlm_server.api.http.transport import validated
-from vlm_server.api.http.wire import Body, Json, ResponseFormat, Unsupported, Wire
+from vlm_server.api.http.wire import Body, Json, ResponseFormat, Wire
 from vlm_server.prompt.messages import Message
 from vlm_server.types.errors import RequestError
 
 
 class FunctionTool(Function):
     type: Literal["function"]
-    strict: bool | None = None
 
 
 class Text(Wire):
     format: ResponseFormat = ResponseFormat(type="text")
+    verbosity: Literal["medium"] = "medium"
 
 
 class Reasoning(Wire):
@@ -27,13 +29,7 @@ class Reasoning(Wire):
 class ResponsesRequest(Body):
     """Other fields mean what they do in a chat request."""
 
-    unsupported: ClassVar[Unsupported] = {
-        "background": (False,),
-        "prompt": (),
-        "truncation": ("disabled",),
-        "n": (1,),
-        "top_logprobs": (0,),
-    }
+    unsupported: ClassVar[Unsupported] = foreign_fields.RESPONSES
 
     input: str | list[Any]
     instructions: str | None = None
@@ -43,23 +39,27 @@ class ResponsesRequest(Body):
     reasoning: Reasoning = Reasoning()
     metadata: dict[str, str] = Field({})
 
+    @property
+    def unknown_names(self) -> set[str]:
+        chat = {*ChatRequest.model_fields, *ChatRequest.unsupported, *foreign_fields.SYNONYMS}
+        return super().unknown_names - chat
+
     def as_chat(self) -> tuple[ChatRequest, list[str]]:
         """Also each message's place in this request."""
         extra = self.model_extra or {}
-        for name in {"previous_response_id", "conversation"} & extra.keys():
-            raise RequestError("this server stores nothing; send the whole conversation", name)
         items = (
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
         if len(items) > MAX_MESSAGES:
             raise RequestError(f"takes at most {MAX_MESSAGES} items", "input")
-        messages, places = [], []
+        messages: list[Message] = []
+        places = []
         if self.instructions:
             messages, places = [{"role": "system", "content": self.instructions}], ["instructions"]
         for number, item in enumerate(items):
             message = _message(item, f"input[{number}]")
             if messages and _joins(messages[-1], message):
-                calls = messages[-1].get("tool_calls", []) + message.get("tool_calls", [])
+                calls = _calls(messages[-1], number) + _calls(message, number)
                 messages[-1] |= message | ({"tool_calls": calls} if calls else {})
             else:
                 messages.append(message)
@@ -83,7 +83,7 @@ def _message(item: Any, param: str) -> Message:
         raise RequestError("must be an object", param)
     kind = item.get("type") or "message"
     if kind == "message":
-        return {"role": item.get("role"), "content": item.get("content")}
+        return {key: value for key, value in item.items() if value is not None}
     if kind == "function_call":
         function = {"name": item.get("name"), "arguments": item.get("arguments")}
         call = {"id": item.get("call_id"), "type": "function", "function": function}
@@ -97,6 +97,12 @@ def _message(item: Any, param: str) -> Message:
     )
 
 
+def _calls(message: Message, number: int) -> list[Any]:
+    if not isinstance(calls := message.get("tool_calls", []), list):
+        raise RequestError("tool_calls must be a list", f"input[{number}]")
+    return calls
+
+
 def _thought(item: Json, param: str) -> str:
     try:
         return "".join(part["text"] for part in item.get("content") or item.get("summary") or ())
@@ -106,6 +112,7 @@ def _thought(item: Json, param: str) -> str:
 
 def _joins(earlier: Message, later: Message) -> bool:
     """An assistant's turn is several items: its thought, then its text, then its calls."""
-    if not earlier["role"] == later["role"] == "assistant" or "reasoning_content" in later:
+    if not earlier.get("role") == later.get("role") == "assistant" or "reasoning_content" in later:
         return False
-    return "tool_calls" in later or not earlier.keys() & {"content", "tool_calls"}
+    is_call = later.keys() == {"role", "tool_calls"}
+    return is_call or earlier.keys() == {"role", "reasoning_content"}

@@ -39,7 +39,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
         if body.prompt is None:
             draft = await prompts.from_chat(body.chat())
         else:
-            draft = await prompts.from_text(body.prompt, add_special_tokens=body.add_special_tokens)
+            draft = await prompts.from_text(
+                body.prompt, body.claim, add_special_tokens=body.add_special_tokens, must_fit=False
+            )
         ids = draft.token_ids
         spellings = (
             await asyncio.to_thread(list, map(vocabulary.spelling, ids))

@@ -1,18 +1,18 @@
 """Reading a request's body, and noticing that its client has left."""
 
 import asyncio
-import json
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
 from vlm_server.api.http.door import Door
+from vlm_server.api.http.json_body import parse_body
 from vlm_server.api.http.wire import Body
 from vlm_server.prompt.claim import Claim
+from vlm_server.prompt.unknown import UnknownNames
 from vlm_server.settings.keys import first_fault
 from vlm_server.types.errors import RequestError
 
@@ -30,12 +30,16 @@ Handler = Callable[[Asked], Coroutine[Any, Any, Response]]
 def post(app: FastAPI, path: str, shape: type[Asked]) -> Callable[[Handler[Asked]], None]:
     """Adds a route whose handler is cancelled if the client leaves."""
     door: Door = app.state.door
+    unknown = UnknownNames()
 
     def add(handler: Handler[Asked]) -> None:
         async def endpoint(request: Request) -> Response:
             claim: Claim = request.scope["claim"]
             async with door.entered():
-                body = validated(shape, parsed(await read_body(request, claim, door.patience)))
+                body = validated(
+                    shape, await parse_body(await read_body(request, claim, door.patience))
+                )
+                unknown.note(body.unknown_names, path)
                 body.claim, body.request_id = claim, request.scope["request_id"]
                 claim.seat(min(max(1, body.choices), door.most_places))  # a slow upload has none
                 return await while_connected(request, handler(body))
@@ -46,19 +50,6 @@ def post(app: FastAPI, path: str, shape: type[Asked]) -> Callable[[Handler[Asked
         app.post(path, name=handler.__name__, openapi_extra=described)(endpoint)
 
     return add
-
-
-def parsed(data: bytes | bytearray) -> dict[str, Any]:
-    """This parser limits nesting, and refuses NaN and half of a surrogate pair."""
-    try:
-        encoding = json.detect_encoding(data)
-        text = data if encoding == "utf-8" else data.decode(encoding)
-        fields = from_json(text, allow_inf_nan=False, cache_strings=False)
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise RequestError("the body must be a JSON object")
-    return fields
 
 
 def validated(shape: type[Shape], fields: dict[str, Any]) -> Shape:

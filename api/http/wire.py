@@ -7,14 +7,15 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
+from vlm_server.api.http import foreign_fields
+from vlm_server.api.http.foreign_fields import Unsupported
 from vlm_server.api.http.request_log import new_id
 from vlm_server.prompt.claim import Claim
 from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import RANGES, SamplingParams
 
 Json = dict[str, Any]
-# Fields that would give another answer than was asked for if ignored, with their harmless values.
-Unsupported = dict[str, tuple[Any, ...]]
+SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "anyOf", "oneOf", "$ref", "parameters"}
 
 
 class Wire(BaseModel):
@@ -27,7 +28,7 @@ class Wire(BaseModel):
 
 
 class Body(Wire, extra="allow"):
-    unsupported: ClassVar[Unsupported] = {}
+    unsupported: ClassVar[Unsupported] = foreign_fields.EVERYWHERE
 
     model: str | None = None
 
@@ -46,10 +47,16 @@ class Body(Wire, extra="allow"):
         """The answers that it asks for."""
         return 1
 
+    @property
+    def unknown_names(self) -> set[str]:
+        return (self.model_extra or {}).keys() - self.unsupported.keys() - foreign_fields.IGNORED
+
     def refuse_unsupported(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in self.unsupported and value not in self.unsupported[name]:
-                raise RequestError("is not supported by this server", name)
+        given = self.model_extra or {}
+        for name, (harmless, advice) in self.unsupported.items():
+            if name in given and given[name] not in harmless:
+                cause = "; ".join(filter(None, ["is not supported by this server", advice]))
+                raise RequestError(cause, name)
 
 
 class StreamOptions(Wire):
@@ -59,6 +66,13 @@ class StreamOptions(Wire):
 
 class JsonSchema(Wire):
     shape: Json = Field({"type": "object"}, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_the_schema_inside(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "schema" not in data and data.keys() & SCHEMA_KEYWORDS:
+            raise ValueError("the schema must be under the key 'schema'")
+        return data
 
 
 class ResponseFormat(Wire):
@@ -83,13 +97,7 @@ def _with_ranges(schema: Json) -> None:
 
 
 class Generation(Body, json_schema_extra=_with_ranges):
-    unsupported: ClassVar[Unsupported] = {
-        "use_beam_search": (False,),
-        "bad_words": ([],),
-        "allowed_token_ids": (),
-        "prompt_logprobs": (),
-        **{f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")},
-    }
+    unsupported: ClassVar[Unsupported] = Body.unsupported | foreign_fields.SAMPLING
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -115,6 +123,21 @@ class Generation(Body, json_schema_extra=_with_ranges):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     structured_outputs: Json | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _under_our_names(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        for synonym, name in foreign_fields.SYNONYMS.items():
+            value = None if synonym in cls.model_fields else data.pop(synonym, None)
+            if value is None or (value == -1 and synonym.endswith("_predict")):  # no limit
+                continue
+            if data.get(name) not in (None, value):
+                raise ValueError(f"{synonym} and {name} mean the same, and their values differ")
+            data[name] = value
+        return data
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str] | None)
     @classmethod

@@ -27,9 +27,9 @@ from vlm_server.families.tokenizer import transformers_tokenizer
 from vlm_server.llm import outputs
 from vlm_server.llm.outputs import RequestOutput
 from vlm_server.llm.pipeline import Pipeline
-from vlm_server.llm.prompts import PromptInput, draft_of, listed, media_options, text_of
+from vlm_server.llm.prompts import PromptInput, draft_of, listed, text_of
 from vlm_server.prompt.draft import Draft
-from vlm_server.prompt.messages import Chat, Message
+from vlm_server.prompt.messages import Chat, Message, media_options
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import SamplingParams
@@ -141,8 +141,11 @@ class LLM(_Model):
     ) -> list[RequestOutput]:
         """One conversation in OpenAI's shape, or a list of them."""
         many: list[Any] = messages if messages and isinstance(messages[0], list) else [messages]
+        if tools and not self._pipeline.prompts.template.shows_tools:
+            raise RequestError("the model's chat template would drop them", "tools")
         chat = partial(
             Chat,
+            must_fit=True,
             tools=tools,
             template_variables=chat_template_kwargs or {},
             add_generation_prompt=add_generation_prompt and not continue_final_message,

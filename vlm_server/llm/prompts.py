@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from pydantic import ValidationError
 
 from vlm_server.prompt.builder import PromptBuilder
+from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.draft import Draft
-from vlm_server.prompt.messages import Attachment
-from vlm_server.settings.keys import first_fault, unknown
-from vlm_server.settings.media import ProcessorOptions
+from vlm_server.prompt.messages import Attachment, media_options
+from vlm_server.settings.keys import unknown
 from vlm_server.types.errors import RequestError
 
 PromptInput = str | list[int] | Mapping[str, Any]
@@ -41,17 +40,8 @@ async def draft_of(given: PromptInput, builder: PromptBuilder) -> Draft:
     if not isinstance(text := fields.get("prompt"), str):
         raise RequestError("needs the key 'prompt', or 'prompt_token_ids' and no images", "prompt")
     return await builder.from_text(
-        text, images, media_options(fields.get("mm_processor_kwargs")), salt
+        text, Claim(), images, media_options(fields.get("mm_processor_kwargs")), salt
     )
-
-
-def media_options(given: Any) -> ProcessorOptions:
-    try:
-        return ProcessorOptions.model_validate(given or {})
-    except ValidationError as error:
-        raise RequestError(
-            ": ".join(filter(None, first_fault(error))), "mm_processor_kwargs"
-        ) from None
 
 
 def _token_ids(given: Any) -> list[int]:

@@ -9,22 +9,23 @@ from functools import partial
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.planning.deployment import Deployment
 from vlm_server.prompt.claim import Claim
+from vlm_server.prompt.coverage import check_coverage
 from vlm_server.prompt.draft import Draft
 from vlm_server.prompt.figures import Figure
-from vlm_server.prompt.layout import check_counts, is_slow, lay_out
+from vlm_server.prompt.layout import check_counts, is_slow, lay_out, with_true_kind
 from vlm_server.prompt.media import sources
-from vlm_server.prompt.messages import Attachment, Chat, Message, attachments, normalised
+from vlm_server.prompt.messages import Attachment, Chat, Message, attachments, text_length
+from vlm_server.prompt.normalise import normalised
 from vlm_server.prompt.pixels import PixelReader
 from vlm_server.prompt.template import ChatTemplate
+from vlm_server.prompt.text import TextEncoder
 from vlm_server.prompt.tokenizer import GuardedTokenizer
+from vlm_server.prompt.unknown import UnknownNames
 from vlm_server.prompt.workers import Workers
 from vlm_server.settings.media import ProcessorOptions
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import RequestError, StartError
 from vlm_server.types.request import Prompt
-
-# Longer text is refused without tokenising it. Prose has about four.
-MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class PromptBuilder:
@@ -38,6 +39,8 @@ class PromptBuilder:
         self.template = ChatTemplate(tokenizer_files, tokenizer)
         self._model, self._context = deployment.architecture, deployment.limits.context
         self._settings, self._tokenizer = settings, tokenizer
+        self._text = TextEncoder(tokenizer, self._context)
+        self._unknown = UnknownNames()
         self._renderers = Workers()
         self._reader = PixelReader(self._model.vision.patch_size if self._model.vision else 0)
         geometry = self._model.geometry
@@ -53,36 +56,38 @@ class PromptBuilder:
         self._renderers.close()
 
     async def from_chat(self, chat: Chat) -> Draft:
-        messages = await asyncio.to_thread(normalised, chat)
+        messages = await asyncio.to_thread(self._normalised, chat)
         figures = await self._figures(attachments(messages), chat.media_options, chat.claim)
-
-        def draft() -> Draft:
-            text = self._render(messages, figures, chat)
-            return self._draft(text, figures, chat.cache_salt, chat.param, add_special_tokens=False)
-
-        return replace(await asyncio.to_thread(draft), claim=chat.claim)
+        text = await asyncio.to_thread(self._render, messages, figures, chat)
+        token_ids = await self._text.encode(text, chat.param, False, chat.must_fit, chat.claim)
+        draft = await self._draft(token_ids, figures, chat.cache_salt, chat.param)
+        return replace(draft, claim=chat.claim)
 
     async def from_text(
         self,
         text: str,
+        claim: Claim,
         media: Sequence[Attachment] = (),
         options: ProcessorOptions | None = None,
         cache_salt: str | None = None,
         add_special_tokens: bool = True,
+        must_fit: bool = True,
     ) -> Draft:
         """Special tokens in raw text are control tokens, and each marker stands for one medium."""
-        self._check_characters(text, "prompt")
-        figures = await self._figures(list(media), options or ProcessorOptions(), Claim())
+        self._text.check_characters(len(text), "prompt")
+        figures = await self._figures(list(media), options or ProcessorOptions(), claim)
 
-        def draft() -> Draft:
+        def marked_up() -> str:
             trusted = self._tokenizer.trust(text)
             if figures and (markers := len(self._any_marker.findall(trusted))) != len(figures):
                 raise RequestError(
                     f"has {markers} image markers for {len(figures)} images", "prompt"
                 )
-            return self._draft(trusted, figures, cache_salt, "prompt", add_special_tokens)
+            return self._with_markup(trusted, figures)
 
-        return await asyncio.to_thread(draft)
+        trusted = await asyncio.to_thread(marked_up)
+        token_ids = await self._text.encode(trusted, "prompt", add_special_tokens, must_fit, claim)
+        return await self._draft(token_ids, figures, cache_salt, "prompt")
 
     def from_ids(self, token_ids: Sequence[int], cache_salt: str | None = None) -> Draft:
         self.check_ids(token_ids, "prompt")
@@ -95,7 +100,7 @@ class PromptBuilder:
 
     def check_fits(self, draft: Draft, param: str) -> None:
         if len(draft.token_ids) >= self._context:
-            raise self._overflow(f"{len(draft.token_ids)} tokens", param)
+            raise self._text.overflow(f"{len(draft.token_ids)} tokens", param)
         if not draft.token_ids:
             raise RequestError("must not be empty", param)
         self.check_ids(draft.token_ids, param)  # a tokenizer may have more tokens than its model
@@ -103,6 +108,11 @@ class PromptBuilder:
     async def finish(self, draft: Draft, param: str) -> Prompt:
         self.check_fits(draft, param)
         return await draft.finish(self._model, self._reader)
+
+    def _normalised(self, chat: Chat) -> list[Message]:
+        messages = normalised(chat, self._unknown)
+        self._text.check_characters(text_length(messages), chat.param)
+        return messages
 
     async def _figures(
         self, media: list[Attachment], options: ProcessorOptions, claim: Claim
@@ -114,6 +124,8 @@ class PromptBuilder:
         limits = self._settings.limit_mm_per_prompt
         check_counts(media, limits)
         loaded = await sources.load(media, self._settings, claim)
+        loaded = await asyncio.to_thread(list, map(with_true_kind, loaded))
+        check_counts(loaded, limits)
         threads = self._reader.slow_threads if any(map(is_slow, loaded)) else None
         work = partial(lay_out, loaded, self._model.geometry, options, limits, self._context)
         return await asyncio.get_running_loop().run_in_executor(
@@ -130,26 +142,31 @@ class PromptBuilder:
             lost = next((f.param for f in figures if not render([f])[1]), chat.param)
             cause = "the model's chat template would drop this; send it in a user message"
             raise RequestError(cause, lost)
-        return text
+        self._text.check_characters(len(self._tokenizer.plain(text)), chat.param)
+        shown = [_showing(message, figures) for message in messages]
+        check_coverage(shown, chat, self.template.render)
+        return self._with_markup(text, figures)
 
-    def _draft(
-        self,
-        text: str,
-        figures: list[Figure],
-        salt: str | None,
-        param: str,
-        add_special_tokens: bool,
-    ) -> Draft:
-        self._check_characters(self._tokenizer.plain(text), param)
-        if not figures:
-            return Draft(self._tokenizer.encode(text, param, add_special_tokens), salt)
-        # The markup is tokenised with the text around it, since their newlines can merge.
+    def _with_markup(self, text: str, figures: list[Figure]) -> str:
+        """The markup is tokenised with the text around it, since their newlines can merge."""
         markups = (self._tokenizer.trust(figure.layout.markup) for figure in figures)
-        text = self._any_marker.sub(lambda _: next(markups), text)
+        return self._any_marker.sub(lambda _: next(markups), text) if figures else text
+
+    async def _draft(
+        self, token_ids: list[int], figures: list[Figure], salt: str | None, param: str
+    ) -> Draft:
+        if not figures:
+            return Draft(token_ids, salt)
+        return await asyncio.to_thread(self._expanded, token_ids, figures, salt, param)
+
+    def _expanded(
+        self, unexpanded: list[int], figures: list[Figure], salt: str | None, param: str
+    ) -> Draft:
+        """Repeats each placeholder once for each token of its view."""
         grids = (grid for figure in figures for grid in figure.layout.grids)
         token_ids: list[int] = []
         offsets = []
-        for token_id in self._tokenizer.encode(text, param, add_special_tokens):
+        for token_id in unexpanded:
             if token_id not in self._placeholder_ids:
                 token_ids.append(token_id)
             elif grid := next(grids, None):
@@ -158,19 +175,6 @@ class PromptBuilder:
             else:
                 raise RequestError("has a placeholder token outside any marker", param)
         return Draft(token_ids, salt, tuple(figures), tuple(offsets))
-
-    def _check_characters(self, text: str, param: str) -> None:
-        if len(text) > self._context * MAX_CHARACTERS_PER_TOKEN:
-            raise self._overflow(f"{len(text)} characters", param)
-
-    def _overflow(self, size: str, param: str) -> RequestError:
-        # Client frameworks match this opening and this code.
-        return RequestError(
-            f"This model's maximum context length is {self._context} tokens, with at least one "
-            f"for the answer. The prompt holds {size}.",
-            param,
-            "context_length_exceeded",
-        )
 
 
 def _showing(message: Message, figures: list[Figure]) -> Message:

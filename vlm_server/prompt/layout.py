@@ -4,6 +4,7 @@ from vlm_server.encoders.geometry import Geometry
 from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.clips import clip_figure
 from vlm_server.prompt.figures import Figure
+from vlm_server.prompt.media.containers import is_animation, is_clip
 from vlm_server.prompt.media.failures import refusing
 from vlm_server.prompt.messages import Attachment
 from vlm_server.prompt.stills import is_slow_still, still_figures
@@ -12,6 +13,14 @@ from vlm_server.settings.media import MediaLimits, ProcessorOptions
 from vlm_server.types.errors import RequestError
 
 MAX_PIXELS = 6_000_000_000  # over all of a request's pictures
+
+
+def with_true_kind(attachment: Attachment) -> Attachment:
+    """A clip or an animation is a video, whichever kind of part holds it."""
+    source = attachment.source
+    if attachment.kind != "video" and (is_clip(source) or is_animation(source)):
+        return attachment._replace(kind="video")
+    return attachment
 
 
 def check_counts(attachments: list[Attachment], limits: MediaLimits) -> None:

@@ -1,18 +1,22 @@
 """The checkpoint's chat template, in the environment that such templates are written for."""
 
 import json
+import re
 import secrets
 from datetime import datetime
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.prompt.messages import Chat, Message
+from vlm_server.prompt.messages import Chat, Message, text_part
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.types.errors import RequestError, StartError
+
+PROBE = "probe"
+PROBE_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
 
 
 class ChatTemplate:
@@ -31,20 +35,42 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise StartError(f"line {error.lineno} of the chat template: {error}") from error
         # Many take only one form of content, and drop or garble the other without a word.
-        self._takes_strings = self._shows("probe")
-        self._takes_parts = self._shows([{"type": "text", "text": "probe"}])
+        self._takes_strings = {"user": self._shows([{"role": "user", "content": PROBE}])}
+        self._takes_parts: dict[str, bool] = {}
+        user = self._turn("user", "Hi")
+        called = self._turn("assistant", "") | {"tool_calls": [PROBE_CALL]}
+        surroundings: dict[str, tuple[list[Message], list[Message]]] = {
+            "user": ([], []),
+            "system": ([], [user]),
+            "assistant": ([user], [user]),
+            "tool": ([user, called], []),
+        }
+        for role, (before, after) in surroundings.items():
+            strings, parts = (
+                self._shows([*before, {"role": role, "content": content}, *after])
+                for content in (PROBE, [text_part(PROBE)])
+            )
+            if role != "user" and not (strings or parts):  # it may object to the surroundings
+                strings, parts = self._takes_strings["user"], self._takes_parts["user"]
+            self._takes_strings[role], self._takes_parts[role] = strings, parts
+        first, later = self._turn("system", "Hi"), self._turn("system", PROBE)
+        self._takes_later_systems = self._shows([first, later, user]) and self._shows(
+            [user, self._turn("assistant", "Hi"), later, user]
+        )
+        function = {"name": PROBE, "description": "", "parameters": {"properties": {}}}
+        self.shows_tools = self._shows([user], [{"type": "function", "function": function}])
 
     def render(self, messages: list[Message], chat: Chat) -> str:
         """`messages` are the chat's, normalised and with their media as template parts."""
         if not self.source:
             raise RequestError("the model has no chat template; use /v1/completions", chat.param)
+        if not self._takes_later_systems:
+            messages = _with_one_system(messages)
         if not chat.continue_final_message:
             return self._render(list(map(self._adapted, messages)), chat)
         *earlier, last = map(self._adapted, messages)
         mark = secrets.token_hex(12)
-        marked = last["content"] + (
-            mark if isinstance(last["content"], str) else [{"type": "text", "text": mark}]
-        )
+        marked = last["content"] + (mark if isinstance(last["content"], str) else [text_part(mark)])
         text, found, _ = self._render([*earlier, last | {"content": marked}], chat).partition(mark)
         if not found:
             raise RequestError("the chat template leaves the last message out", chat.param)
@@ -63,19 +89,39 @@ class ChatTemplate:
             ) from error
 
     def _adapted(self, message: Message) -> Message:
-        content = message["content"]
+        role, content = message["role"], message["content"]
+        takes_strings, takes_parts = self._takes_strings[role], self._takes_parts[role]
         if isinstance(content, str):
-            parts = [{"type": "text", "text": content}]
-            return message if self._takes_strings else message | {"content": parts}
+            as_parts = takes_parts and not takes_strings
+            return message | {"content": [text_part(content)]} if as_parts else message
         texts = (part.get("text", "") for part in content)
-        return message if self._takes_parts else message | {"content": "\n".join(texts)}
+        return message if takes_parts else message | {"content": "\n".join(texts)}
 
-    def _shows(self, content: object) -> bool:
+    def _turn(self, role: str, text: str) -> Message:
+        return {"role": role, "content": text if self._takes_strings["user"] else [text_part(text)]}
+
+    def _shows(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> bool:
+        """Whether the probe is in the prompt, and not inside a part that was printed whole."""
         try:
-            text = self._render([{"role": "user", "content": content}], Chat([]))
+            text = self._render(messages, Chat([], tools))
         except RequestError:
             return False
-        return "probe" in text and "'probe'" not in text
+        return PROBE in text and not re.search(rf"""text['"]: ?['"]{PROBE}""", text)
+
+
+def _with_one_system(messages: list[Message]) -> list[Message]:
+    """Merges the system messages into one at the start, with blank lines between them."""
+    others = [message for message in messages if message["role"] != "system"]
+    if len(messages) - len(others) == (messages[0]["role"] == "system"):
+        return messages
+    parts: list[dict[str, str]] = []
+    for message in messages:
+        if message["role"] == "system" and (content := message["content"]):
+            parts += [text_part("\n\n")] if parts else []
+            parts += [text_part(content)] if isinstance(content, str) else content
+    is_text = all("text" in part for part in parts)
+    merged = "".join(part["text"] for part in parts) if is_text else parts
+    return [{"role": "system", "content": merged}, *others]
 
 
 def _raise(message: str) -> NoReturn:

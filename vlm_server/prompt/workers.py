@@ -8,7 +8,9 @@ import contextlib
 import os
 import queue
 import resource
+import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -17,9 +19,12 @@ from typing import Any, TypeVar
 
 from vlm_server.engine import wire
 from vlm_server.engine.child import Child, outlast_sigterm
+from vlm_server.types.errors import EngineError
 
 SECONDS = 20
 LOOK_SECONDS = 0.25
+EXIT_SECONDS = 1
+OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 MEMORY_BYTES = 2 << 30
 STACK_BYTES = 4 << 20  # less than the engine's, so that a grammar that passes here passes there
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
@@ -34,9 +39,9 @@ class WorkerError(Exception):
 class Workers:
     """There are as many as threads have called at once."""
 
-    def __init__(self, *makers: Callable[[], object]) -> None:
+    def __init__(self, *makers: Callable[[], object], memory_bytes: int = MEMORY_BYTES) -> None:
         """Each worker calls the makers once. What they give comes first in every call."""
-        self._makers = makers
+        self._makers, self._memory_bytes = makers, memory_bytes
         self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
         self._all: set[Child] = set()
 
@@ -55,7 +60,10 @@ class Workers:
                     raise WorkerError(f"takes more than {SECONDS} s to process")
             result: Result | Exception = wire.receive(worker.link)
         except BaseException as error:
+            was_killed = isinstance(error, EOFError | ConnectionError) and _was_killed(worker)
             self._end(worker)
+            if was_killed:
+                raise EngineError("a worker process was killed; try again") from None
             if isinstance(error, EOFError | OSError):
                 raise WorkerError("is too large or too deeply nested to process") from None
             raise
@@ -76,7 +84,8 @@ class Workers:
         return None
 
     def _start(self) -> Child:
-        self._all.add(worker := Child(__name__, defaults=ONE_THREAD, quiet=True))
+        worker = Child(__name__, [str(self._memory_bytes)], defaults=ONE_THREAD, quiet=True)
+        self._all.add(worker)
         worker.link.settimeout(SECONDS)
         return worker
 
@@ -84,6 +93,13 @@ class Workers:
         self._all.discard(worker)
         worker.kill()
         worker.link.close()
+
+
+def _was_killed(worker: Child) -> bool:
+    """Whether an operator or the system's out-of-memory killer ended it, and not its input."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return -worker.process.wait(EXIT_SECONDS) in OUTSIDE_SIGNALS
+    return False
 
 
 def serve(link: socket.socket) -> None:
@@ -105,11 +121,12 @@ def _outcome(context: tuple[Any, ...], function: Callable[..., Any], own: tuple[
 
 
 if __name__ == "__main__":
-    for kind, most in (resource.RLIMIT_DATA, MEMORY_BYTES), (resource.RLIMIT_CORE, 0):
+    memory_bytes, link_number = map(int, sys.argv[1:])
+    for kind, most in (resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_CORE, 0):
         with contextlib.suppress(ValueError):  # a lower limit is in force
             resource.setrlimit(kind, (most, most))
     outlast_sigterm()
-    caller = socket.socket(fileno=int(sys.argv[1]))
+    caller = socket.socket(fileno=link_number)
     threading.stack_size(STACK_BYTES)
     (server := threading.Thread(target=serve, args=[caller])).start()
     server.join()

@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Iterator
 
 from vlm_server.prompt.workers import WorkerError
-from vlm_server.types.errors import RequestError
+from vlm_server.types.errors import EngineError, RequestError
 
 
 class MediaError(ValueError):
@@ -16,7 +16,7 @@ class MediaError(ValueError):
 def refusing(param: str, what: str = "it") -> Iterator[None]:
     try:
         yield
-    except RequestError:
+    except (RequestError, EngineError):
         raise
     except MediaError as error:
         raise RequestError(str(error), param) from None

@@ -1,0 +1,98 @@
+"""Fields that other APIs obey and that change the answer. Each is renamed or refused."""
+
+from typing import Any, NamedTuple
+
+
+class Refusal(NamedTuple):
+    harmless: tuple[Any, ...] = ()  # the values that ask for what the server does anyway
+    advice: str = ""
+
+
+Unsupported = dict[str, Refusal]
+
+# Other servers' names for our own fields.
+SYNONYMS = {
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "num_predict": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "num_return_sequences": "n",
+    "random_seed": "seed",
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+}
+# Names that are ignored on purpose, and so are not logged.
+IGNORED = frozenset(
+    {"user", "store", "metadata", "service_tier", "safety_identifier", "prediction", "include"}
+    | {"prompt_cache_key", "prompt_cache_retention"}
+)
+
+
+def _each(names: str, *harmless: Any, advice: str = "") -> Unsupported:
+    return dict.fromkeys(names.split(), Refusal(harmless, advice))
+
+
+EVERYWHERE = {
+    **_each("extra_body", {}, advice="it is an argument of OpenAI's SDK; send the keys inside it"),
+    **_each(
+        "images image image_url image_data video_data videos files multi_modal_data",
+        *([], {}, ""),
+        advice="send media as parts of a chat message's content",
+    ),
+    **_each("system system_prompt instructions", "", [], advice="use a chat's system message"),
+    **_each("documents", [], advice="put them in a message"),
+    **_each("chat_template template prompt_embeds lora lora_path"),
+}
+PROMPTS = {
+    **_each("max_pixels min_pixels fps num_frames", advice="put it in mm_processor_kwargs"),
+    **_each("vl_high_resolution_images", False, advice="use mm_processor_kwargs"),
+    **_each("raw", False, advice="use /v1/completions"),
+}
+SAMPLING = {
+    **_each(
+        "guided_json guided_regex guided_choice guided_grammar structural_tag "
+        "grammar json_schema regex ebnf format",
+        "",
+        advice="use structured_outputs",
+    ),
+    **_each(
+        "options parameters sampling_params generation_config",
+        {},
+        advice="send the keys inside it",
+    ),
+    **_each("do_sample", True, advice="use a temperature of 0"),
+    **_each("truncation_side", "left", advice="truncate_prompt_tokens keeps the prompt's end"),
+    **_each("use_beam_search return_tokens_as_token_ids", False),
+    **_each("best_of num_beams length_penalty typical_p typ_p tfs tfs_z", 1),
+    **_each("mirostat mirostat_mode top_a dry_multiplier xtc_probability dynatemp_range", 0),
+    **_each("no_repeat_ngram_size epsilon_cutoff eta_cutoff", 0),
+    **_each("top_n_sigma", -1, 0),
+    **_each("bad_words logits_processors vllm_xargs", [], {}),
+    **_each("allowed_token_ids prompt_logprobs repetition_detection custom_logit_processor"),
+}
+CHAT = {
+    **_each("functions", [], advice="use tools"),
+    **_each("function_call", "auto", "none", advice="use tool_choice"),
+    **_each("thinking reasoning", {}, advice="use reasoning_effort or thinking_token_budget"),
+    **_each("thinking_budget", advice="use thinking_token_budget"),
+    **_each("prompt input", "", advice="use messages"),
+    **_each("modalities", ["text"]),
+    **_each("verbosity", "medium"),
+    **_each("echo add_special_tokens enable_search", False),
+    **_each("audio web_search_options"),
+}
+COMPLETIONS = {
+    **_each("messages tools", [], advice="use /v1/chat/completions"),
+    **_each("suffix", ""),
+}
+RESPONSES = {
+    **_each("previous_response_id conversation", advice="it stores nothing; send the whole chat"),
+    **_each("messages", [], advice="use input"),
+    **_each("background", False),
+    **_each("prompt"),
+    **_each("truncation", "disabled"),
+    **_each("n num_return_sequences", 1),
+    **_each("top_logprobs", 0),
+}

@@ -1,0 +1,91 @@
+"""Parses a request's JSON body without holding up the event loop."""
+
+import asyncio
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import from_json
+
+from vlm_server.types.errors import RequestError
+
+LARGE_BYTES = 16 << 20  # the parser holds the GIL for about a millisecond a megabyte
+LONG_STRING_BYTES = 1 << 15
+PIECE_BYTES = 1 << 20
+# A string may be cut after so many of these, since no escape or character then spans the cut.
+PLAIN_RUN = re.compile(rb"[A-Za-z0-9+/ %]{12}")
+
+
+async def parse_body(data: bytearray) -> dict[str, Any]:
+    if len(data) < LARGE_BYTES:
+        return parsed(data)
+    return await asyncio.to_thread(parsed_in_pieces, data)
+
+
+def parsed(data: bytes | bytearray) -> dict[str, Any]:
+    try:
+        encoding = json.detect_encoding(data)
+        fields = _value(data if encoding == "utf-8" else data.decode(encoding))
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise RequestError("the body must be a JSON object")
+    return fields
+
+
+def parsed_in_pieces(data: bytearray) -> dict[str, Any]:
+    """Parses long strings, such as data URLs, apart from the rest and a piece at a time."""
+    if not json.detect_encoding(data).startswith("utf-8"):
+        return parsed(data)
+    prefix, skeleton, copied = secrets.token_hex(12), bytearray(), 0
+    strings: dict[str, str] = {}
+    try:
+        for start, end in _long_strings(data):
+            strings[name := f"{prefix}{start}"] = _string(data, start, end)
+            skeleton += data[copied:start] + name.encode()
+            copied = end
+    except ValueError as error:
+        cause = f"in the string at byte {start:,}: {error}"
+        raise RequestError(f"the body is not valid JSON: {cause}") from None
+    fields: dict[str, Any] = _restored(parsed(skeleton + memoryview(data)[copied:]), strings)
+    return fields
+
+
+def _value(text: str | bytes | bytearray) -> Any:
+    """This parser limits nesting, and refuses NaN and half of a surrogate pair."""
+    return from_json(text, allow_inf_nan=False, cache_strings=False)
+
+
+def _long_strings(data: bytearray) -> Iterator[tuple[int, int]]:
+    """Finds long runs between two quotation marks that are whole strings.
+
+    A letter or digit never follows a closing mark, so a mark before one opens a string.
+    """
+    searched = 0
+    while (end := data.find(b'"', searched + LONG_STRING_BYTES)) >= 0:
+        start = data.rfind(b'"', 0, end) + 1
+        is_escaped = b"\\" in (data[start - 2 : start - 1], data[end - 1 : end])
+        opens = start > 1 and (data[start : start + 1].isalnum() or data[start] == ord("/"))
+        if end - start >= LONG_STRING_BYTES and opens and not is_escaped:
+            yield start, end
+        searched = end
+
+
+def _string(data: bytearray, start: int, end: int) -> str:
+    text = ""
+    while start < end:
+        plain = PLAIN_RUN.search(data, start + PIECE_BYTES, min(end, start + 2 * PIECE_BYTES))
+        stop = plain.end() if plain else end
+        text += _value(b'"' + data[start:stop] + b'"')  # grows in place, whereas a join copies
+        start = stop
+    return text
+
+
+def _restored(value: Any, strings: dict[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {strings.get(key, key): _restored(item, strings) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_restored(item, strings) for item in value]
+    return strings.get(value, value) if isinstance(value, str) else value

@@ -1,0 +1,45 @@
+import asyncio
+
+import pytest
+
+from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.families.tokenizer import load_tokenizer
+from vlm_server.prompt.claim import Budget, Claim
+from vlm_server.prompt.text import SLICE_CHARACTERS, TextEncoder
+from vlm_server.prompt.tokenizer import GuardedTokenizer
+from vlm_server.types.errors import RequestError
+
+
+@pytest.fixture(scope="module")
+def tokenizer(qwen):
+    return GuardedTokenizer(load_tokenizer(Checkpoint(qwen)))
+
+
+def encode(tokenizer, text, context, must_fit=True, claim=None):
+    encoder = TextEncoder(tokenizer, context)
+    return asyncio.run(encoder.encode(text, "prompt", False, must_fit, claim or Claim()))
+
+
+def test_an_overlong_text_is_refused_after_its_first_slices(tokenizer, monkeypatch):
+    lengths, whole = [], tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, *rest: lengths.append(len(text)) or whole(text, *rest)
+    )
+    with pytest.raises(RequestError, match="holds more than") as refusal:
+        encode(tokenizer, "1," * 1_000_000, 32_768)
+    assert refusal.value.code == "context_length_exceeded"
+    assert lengths == [SLICE_CHARACTERS] * 3
+
+
+def test_a_long_text_that_just_fits_keeps_its_tokens(tokenizer):
+    text = " assistant picture" * 9000
+    ids = tokenizer.encode(text, "")
+    assert len(text) > 6 * len(ids)
+    assert encode(tokenizer, text, len(ids) + 1) == ids
+
+
+def test_a_text_that_is_only_counted_takes_from_the_budget(tokenizer):
+    text = "1," * 50_000
+    assert len(encode(tokenizer, text, 4096, must_fit=False)) == 100_000
+    with pytest.raises(RequestError, match="max-queued-bytes"):
+        encode(tokenizer, text, 4096, must_fit=False, claim=Claim(Budget(most_bytes=1 << 20)))

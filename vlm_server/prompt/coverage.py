@@ -1,0 +1,54 @@
+"""Checks that a chat template writes all of a chat's text and tool calls into the prompt.
+
+The chat is rendered with a numbered probe in place of each text, so the check does not depend on
+how the template trims or escapes. Earlier reasoning is not checked: templates drop it on purpose.
+"""
+
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from vlm_server.prompt.messages import Chat, Message
+from vlm_server.types.errors import RequestError
+
+
+def check_coverage(messages: list[Message], chat: Chat, render: Callable[..., str]) -> None:
+    """`messages` are the chat's, normalised and with their media as template parts."""
+    prefix = f"probe{secrets.token_hex(4)}n"
+    subjects: list[tuple[str, str]] = []  # what each probe stands for, and its place
+
+    def probe(subject: str, param: str) -> str:
+        subjects.append((subject, param))
+        return f"{prefix}{len(subjects) - 1}x"
+
+    probed = [_probed(message, chat.place(n), probe) for n, message in enumerate(messages)]
+    shown = set(map(int, re.findall(rf"{prefix}(\d+)x", render(probed, chat))))
+    for number, (subject, param) in enumerate(subjects):
+        if number not in shown:
+            raise RequestError(f"the model's chat template would drop {subject}", param)
+
+
+def _probed(message: Message, param: str, probe: Callable[[str, str], str]) -> Message:
+    def text(given: str) -> str:
+        subject = f"text of this {message['role']} message"
+        return probe(subject, f"{param}.content") if given and not given.isspace() else given
+
+    def call(number: int, given: dict[str, Any]) -> dict[str, Any]:
+        place = f"{param}.tool_calls[{number}]"
+        function = given["function"] | {"name": probe("this tool call", place)}
+        if arguments := function["arguments"]:
+            value = probe("this tool call's arguments", place)
+            function["arguments"] = {"value": value} if isinstance(arguments, dict) else value
+        return given | {"function": function}
+
+    if isinstance(content := message["content"], str):
+        probed = message | {"content": text(content)}
+    else:
+        parts = [
+            part | {"text": text(part["text"])} if "text" in part else part for part in content
+        ]
+        probed = message | {"content": parts}
+    if "tool_calls" in message:
+        probed["tool_calls"] = [call(*each) for each in enumerate(message["tool_calls"])]
+    return probed
