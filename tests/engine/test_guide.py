@@ -1,8 +1,15 @@
+from concurrent.futures import Future
+from dataclasses import replace
+from types import SimpleNamespace
+
 from llguidance import LLMatcher
 
-from vlm_server.engine.guide import Grammars, Guide
+from toy_model import Model, make_request, right_answer
+from vlm_server.engine.guide import Guide
+from vlm_server.engine.masks import Grammars, Mask
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import load_tokenizer
+from vlm_server.settings.limits import Limits
 from vlm_server.types.request import Thought
 
 
@@ -16,3 +23,28 @@ def test_the_grammar_also_begins_after_a_closing_tag_in_ordinary_tokens(qwen_thi
         assert guide.allowed() is None
         guide.accept(tokenizer.token_to_id(character))
     assert guide.allowed() is not None
+
+
+def test_a_trigger_in_ordinary_tokens_starts_the_grammar_each_time(qwen):
+    tokenizer = load_tokenizer(Checkpoint(qwen))
+    grammars = Grammars(tokenizer.to_str(), tokenizer.get_vocab_size(), [0])
+    guide = Guide(None, grammars.compile(LLMatcher.grammar_from_regex("[0-9]{2}")), b"<n>")
+    text, constrained = "a1<n>23b<n>45<n>67c", ""
+    for character in text:
+        is_masked = guide.allowed() is not None
+        assert guide.accept(tokenizer.token_to_id(character)) == is_masked
+        constrained += character * is_masked
+    assert (constrained, guide.failed) == ("234567", False)
+
+
+def test_others_go_on_while_a_mask_is_late():
+    late = Future()
+    grammar = SimpleNamespace(mask_after=lambda *_, **__: late, is_slow=True)
+    engine = Model(Limits(context=64, sequences=8, step_tokens=8, page_size=4, pages=33)).engine()
+    slow, free = make_request(0, [1, 2], 1), make_request(1, [2, 3], 5)
+    engine.scheduler.add(replace(slow, grammar="slow"), grammar)
+    engine.scheduler.add(free)
+    news = [progress for _ in range(8) for progress in engine.step()]
+    assert [progress.sampled.token_id for progress in news] == right_answer(free)
+    late.set_result(Mask(b"\xff" * 64))
+    assert [progress.request_id for progress in engine.step()] == [0]

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 from tokenizers import Tokenizer
 
-from vlm_server.engine.guide import Grammars
+from vlm_server.engine.masks import Grammars
 from vlm_server.output.vocabulary import Vocabulary
 from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.rules import RuleBook, ToolUse

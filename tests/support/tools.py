@@ -7,7 +7,7 @@ SHAPE = {
     "required": ["factor"],
     "additionalProperties": False,
 }
-ZOOM = {"type": "function", "function": {"name": "zoom", "parameters": SHAPE, "strict": True}}
+ZOOM = {"type": "function", "function": {"name": "zoom", "parameters": SHAPE}}
 RESET = {"type": "function", "function": {"name": "reset"}}
 # Each piece is one token, and none may come twice.
 SCRIPT = [

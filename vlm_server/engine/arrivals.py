@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from vlm_server.engine import wire
-from vlm_server.engine.guide import Grammars
 from vlm_server.engine.heap import trim_heap
+from vlm_server.engine.masks import Grammars
 from vlm_server.engine.scheduler import Scheduler
 from vlm_server.types.request import Cancel, Pause, Pixels, Profile, Request, Resume
 

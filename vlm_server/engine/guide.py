@@ -1,84 +1,90 @@
 """Which tokens a request may draw next: its thought's budget, and its grammar after the thought."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from concurrent.futures import Future
 
-from llguidance import LLMatcher, LLTokenizer
-
+from vlm_server.engine.masks import Grammar, Mask
 from vlm_server.types.request import Thought
 
 THINK_CLOSE = b"</think>"
 
 
-class Grammar(NamedTuple):
-    matcher: LLMatcher
-    tokenizer: LLTokenizer
-
-
-class Grammars:
-    def __init__(self, tokenizer_json: str, vocab_size: int, end_ids: Collection[int]) -> None:
-        ends = sorted(token_id for token_id in end_ids if token_id < vocab_size)
-        try:
-            self._tokenizer: LLTokenizer | None = LLTokenizer(
-                tokenizer_json, vocab_size, ends or None
-            )
-        except ValueError:  # such a model still serves every request without a grammar
-            self._tokenizer = None
-
-    def compile(self, grammar: str) -> Grammar | None:
-        """It lets go of the GIL meanwhile."""
-        if self._tokenizer is None:
-            return None
-        return Grammar(LLMatcher(self._tokenizer, grammar, log_level=0), self._tokenizer)
-
-
 class Guide:
-    def __init__(self, thought: Thought | None, grammar: Grammar | None) -> None:
-        self._thought = thought
-        self._matcher = grammar.matcher if grammar else None
-        self._tokenizer = grammar.tokenizer if grammar else None
-        self._tail = b""  # of the thought
+    """With a `trigger`, text is free, and the grammar holds only after each use of that tag."""
+
+    def __init__(
+        self, thought: Thought | None, grammar: Grammar | None, trigger: bytes | None = None
+    ) -> None:
+        self._thought, self._grammar, self._trigger = thought, grammar, trigger
+        self._tail = b""  # of the text in which a tag is looked for
         self._thinking = bool(thought and thought.is_open)
         self._thought_tokens = 0
         # A token that may come next although the grammar does not have it.
         self._optional = thought.open_id if thought and not thought.is_open else None
+        # The tokens that the grammar has yet to read, or None while it waits for its trigger.
+        self._unread: list[int] | None = None if trigger else []
+        self._mask: Future[Mask] | None = None
 
     @property
     def failed(self) -> bool:
-        return self._matcher is not None and self._matcher.is_error()
+        return self._mask is not None and self._mask.done() and self._mask.result().failed
+
+    @property
+    def is_slow(self) -> bool:
+        return self._grammar is not None and self._grammar.is_slow
 
     @property
     def owes_an_answer(self) -> bool:
         """An end in mid-thought would escape the grammar."""
-        return self._thinking and self._matcher is not None
+        return self._thinking and self._grammar is not None and not self._trigger
 
     def forced_token(self) -> int | None:
         if self._thought and self._thinking and self._thought_tokens == self._thought.budget:
             return self._thought.close_id
         return None
 
-    def allowed(self) -> bytes | None:
-        """A bit for each token, lowest first. None allows all."""
-        if self._matcher is None or self._thinking:
+    def mask(self) -> Future[Mask] | None:
+        """Starts to compute the next token's mask, if it needs one and that has not begun."""
+        if self._grammar is None or self._thinking or self._unread is None:
             return None
-        bits = bytearray(self._matcher.compute_bitmask())
+        if self._mask is None:
+            self._mask = self._grammar.mask_after(self._unread, restarts=bool(self._trigger))
+        return self._mask
+
+    def allowed(self) -> bytes | None:
+        """A bit for each token, lowest first. None allows all. It waits for the mask."""
+        if (mask := self.mask()) is None or (allowed := mask.result().allowed) is None:
+            return None
+        bits = bytearray(allowed)
         if self._optional is not None:
             bits[self._optional // 8] |= 1 << self._optional % 8
         return bytes(bits)
 
-    def accept(self, token_id: int) -> None:
+    def accept(self, token_id: int) -> bool:
+        """Says whether the token is part of a sentence of the grammar."""
         optional, self._optional = self._optional, None
         if self._thought and self._thinking:
             self._thought_tokens += 1
-            if token_id == self._thought.close_id or self._spells_the_close(token_id):
-                self._thinking, self._optional = False, self._thought.gap_id
+            closes = token_id == self._thought.close_id
+            if closes or self._text_after(THINK_CLOSE, token_id) is not None:
+                self._thinking, self._optional, self._tail = False, self._thought.gap_id, b""
         elif self._thought and token_id == optional:
             self._thinking = token_id == self._thought.open_id
-        elif self._matcher:
-            self._matcher.consume_token(token_id)
+        elif (mask := self.mask()) and mask.result().allowed is not None:
+            self._unread, self._mask = [token_id], None
+            return True
+        elif self._grammar and self._trigger:
+            rest, self._mask = self._text_after(self._trigger, token_id), None
+            self._unread = None if rest is None else self._grammar.tokenizer.tokenize_bytes(rest)
+        return False
 
-    def _spells_the_close(self, token_id: int) -> bool:
-        """Whoever reads the answer takes the tag in ordinary tokens for the tag."""
-        if self._tokenizer:
-            self._tail = self._tail[-len(THINK_CLOSE) :] + self._tokenizer.decode_bytes([token_id])
-        return THINK_CLOSE in self._tail
+    def _text_after(self, tag: bytes, token_id: int) -> bytes | None:
+        """If the token completes the tag, gives the rest of it.
+
+        The output parser reads text, so a tag that is spelled in ordinary tokens counts too.
+        """
+        if self._grammar is None:
+            return None
+        text = self._tail + self._grammar.tokenizer.decode_bytes([token_id])
+        _, found, rest = text.partition(tag)
+        self._tail = b"" if found else text[-len(tag) :]
+        return rest if found else None

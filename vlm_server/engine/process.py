@@ -13,7 +13,7 @@ from vlm_server.engine import wire
 from vlm_server.engine.arrivals import Arrivals
 from vlm_server.engine.child import outlast_sigterm
 from vlm_server.engine.core import Engine
-from vlm_server.engine.guide import Grammars
+from vlm_server.engine.masks import Grammars
 from vlm_server.engine.pulse import Pulse
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.tally import Tally

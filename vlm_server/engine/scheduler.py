@@ -3,16 +3,19 @@
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
+from concurrent import futures
 
 from vlm_server.engine.drafts import Drafter, Lookup
 from vlm_server.engine.encoding import Encoding
-from vlm_server.engine.guide import Grammar
+from vlm_server.engine.masks import Grammar
 from vlm_server.engine.pace import Pace
 from vlm_server.engine.pages import PagePool
 from vlm_server.engine.sequence import Sequence
 from vlm_server.settings.limits import Limits
 from vlm_server.types.request import Pixels, Progress, Request, Sampled, Span
 from vlm_server.types.step import StepPlan, View
+
+MASK_WAIT_SECONDS = 0.005
 
 
 class Scheduler:
@@ -72,8 +75,9 @@ class Scheduler:
         self._make_room()
         self._admit()
         plan = StepPlan()
-        prompts = [each for each in self.running.values() if not each.is_answering]
-        answers = [each for each in self.running.values() if each.is_answering]
+        running = _with_masks_ready(list(self.running.values()))
+        prompts = [each for each in running if not each.is_answering]
+        answers = [each for each in running if each.is_answering]
         self._plan_answers(plan, answers, prompts_wait=bool(prompts))
         self._pace.begin_step(plan.chunks, len(prompts))
         self._plan_prompts(plan, prompts)
@@ -232,3 +236,15 @@ class Scheduler:
         costs, views = self.limits.costs, self._unencoded(sequence, sequence.length)
         encoding = sum(costs.of_view(span.grid.patches) for span in views)
         return encoding + costs.of_tokens(sequence.computed, sequence.length)
+
+
+def _with_masks_ready(running: list[Sequence]) -> list[Sequence]:
+    """Waits briefly for grammars' masks. A sequence whose mask is late sits the step out."""
+    masks = {each: mask for each in running if each.request.grammar and (mask := each.guide.mask())}
+    if not masks:
+        return running
+    quick = [mask for each, mask in masks.items() if not each.guide.is_slow]
+    futures.wait(quick, MASK_WAIT_SECONDS)
+    if len(masks) == len(running):  # or the engine would spin on empty steps
+        futures.wait(masks.values(), MASK_WAIT_SECONDS, futures.FIRST_COMPLETED)
+    return [each for each in running if each not in masks or masks[each].done()]

@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_server.engine.guide import Grammar, Guide
+from vlm_server.engine.guide import Guide
+from vlm_server.engine.masks import Grammar
 from vlm_server.text_decoder.positions import text_positions
 from vlm_server.types.request import FinishReason, Progress, Request, Sampled, Span
 from vlm_server.types.step import Chunk, Draw, View
@@ -29,7 +30,7 @@ class Sequence:
         self._scored_prompt: list[Sampled] = []
         self._tokens = np.pad(prompt.token_ids, (0, request.max_tokens))
         self.admitted_at = 0.0
-        self._guide = Guide(request.thought, grammar)
+        self.guide = Guide(request.thought, grammar, request.trigger)
         self._lacks_grammar = request.grammar is not None and grammar is None
         self._page_keys: list[bytes] = []
         self._dice = random.Random(None if seed is None else seed % 2**64)
@@ -119,7 +120,7 @@ class Sequence:
 
     def failure(self) -> Progress:
         """Its end, when a draw gave no token."""
-        ending: FinishReason = "grammar_failed" if self._guide.failed else "no_token"
+        ending: FinishReason = "grammar_failed" if self.guide.failed else "no_token"
         return Progress(self.request.id, Sampled(-1), self.cached_tokens, ending)
 
     def _append(self, sampled: Sampled) -> Progress:
@@ -127,8 +128,16 @@ class Sequence:
         self.first_unread, self.length = self.length, self.length + 1
         scored, self._scored_prompt = tuple(self._scored_prompt), []
         ending, is_first = self._ending(sampled.token_id), self.length == self.prompt_length + 1
+        is_constrained = ending in (None, "length") and self.guide.accept(sampled.token_id)
         return Progress(
-            self.request.id, sampled, self.cached_tokens, ending, self.admitted_at, scored, is_first
+            self.request.id,
+            sampled,
+            self.cached_tokens,
+            ending,
+            self.admitted_at,
+            scored,
+            is_first,
+            is_constrained,
         )
 
     def _draw(self, index: int) -> Draw:
@@ -138,24 +147,23 @@ class Sequence:
         place = index - self.prompt_length
         if place == len(self._noise):
             self._noise.append(self._dice.random())
-        too_soon = place < sampling.min_tokens or self._guide.owes_an_answer
+        too_soon = place < sampling.min_tokens or self.guide.owes_an_answer
         return Draw(
             sampling,
             sampling.logprobs,
-            self._guide.forced_token(),
+            self.guide.forced_token(),
             self._noise[place],
             self._tokens[:index] if sampling.has_penalties else None,
             self.prompt_length,
             (*request.barred_ids, *request.stop_token_ids) if too_soon else request.barred_ids,
-            self._guide.allowed(),
+            self.guide.allowed(),
         )
 
     def _ending(self, token_id: int) -> FinishReason | None:
-        if self._guide.failed or self._lacks_grammar:
+        if self.guide.failed or self._lacks_grammar:
             return "grammar_failed"
         if token_id in self.request.stop_token_ids:
             return "stop"
-        self._guide.accept(token_id)
         return "length" if self.length == len(self._tokens) else None
 
     def page_key(self, index: int, page_size: int) -> bytes:

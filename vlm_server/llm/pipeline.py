@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from vlm_server.engine.client import EngineClient, Inbox
-from vlm_server.engine.guide import Grammars
+from vlm_server.engine.masks import Grammars
 from vlm_server.families import generation
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import load_tokenizer
@@ -74,6 +74,7 @@ class Pipeline:
         format_param: str = "structured_outputs",
         truncate_to: int | None = None,
     ) -> Job:
+        chat = replace(chat, must_fit=truncate_to is None)
         draft = self.truncated(await self.prompts.from_chat(chat), truncate_to, sampling)
         self.prompts.check_fits(draft, chat.param)
         rules = await self._rules.for_chat(
@@ -140,7 +141,7 @@ class Pipeline:
     ) -> Job:
         self.engine.check_alive()  # now, while a stream can still have a status of its own
         self.prompts.check_ids(list(sampling.logit_bias or ()), "logit_bias")
-        if rules.grammar and sampling.min_tokens:
+        if rules.decides_the_end and sampling.min_tokens:
             raise RequestError(
                 "cannot be combined with a grammar, which decides the end", "min_tokens"
             )
@@ -154,7 +155,7 @@ class Pipeline:
             sampling = replace(sampling, seed=seed, prompt_logprobs=None)
             prompt = prompt.without_patches()  # the first choice has left them encoded
         room = self.deployment.limits.context - len(prompt.token_ids)
-        ends = frozenset() if sampling.ignore_eos and not rules.grammar else self._end_ids
+        ends = frozenset() if sampling.ignore_eos and not rules.decides_the_end else self._end_ids
         request = Request(
             next(self._request_ids),
             prompt,
@@ -164,6 +165,7 @@ class Pipeline:
             barred_ids=rules.barred_ids,
             thought=rules.thought,
             grammar=rules.grammar,
+            trigger=rules.trigger,
         )
         self.engine.submit(request, inbox)
-        return request.id, Answer(request, self.vocabulary, rules.form, choice)
+        return request.id, Answer(request, self.vocabulary, rules.form, choice, rules.spelling)

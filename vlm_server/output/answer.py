@@ -4,6 +4,7 @@ import codecs
 from typing import Literal, NamedTuple
 
 from vlm_server.output.reply import ReplyFormat, ReplyParser
+from vlm_server.output.restore import Restorer, Spelling
 from vlm_server.output.stop_strings import StopStrings
 from vlm_server.output.tool_call import Delta
 from vlm_server.output.vocabulary import Vocabulary
@@ -52,7 +53,12 @@ class Piece(NamedTuple):
 
 class Answer:
     def __init__(
-        self, request: Request, vocabulary: Vocabulary, form: ReplyFormat | None, choice: int = 0
+        self,
+        request: Request,
+        vocabulary: Vocabulary,
+        form: ReplyFormat | None,
+        choice: int = 0,
+        spelling: Spelling | None = None,
     ) -> None:
         self._sampling = sampling = request.sampling
         self._vocabulary, self._choice = vocabulary, choice
@@ -60,6 +66,7 @@ class Answer:
         self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
         self._skipped = vocabulary.special_ids if sampling.skip_special_tokens else frozenset()
         self._parser = ReplyParser(form or ReplyFormat())
+        self._restorer = Restorer(spelling) if spelling else None
         self._prompt_counts = len(request.prompt.token_ids), request.prompt.image_tokens
         self._tokens = self._reasoning_tokens = 0
 
@@ -75,6 +82,9 @@ class Answer:
         ends_silently = ending == "stop" and not self._sampling.include_stop_str_in_output
         shown = not ends_silently and token_id not in self._skipped
         text = self._utf8.decode(self._vocabulary.bytes_of(token_id) * shown, bool(ending))
+        if self._restorer and (progress.is_constrained or ending):
+            own, other = (text, "") if progress.is_constrained else ("", text)
+            text = self._restorer.feed(own, bool(ending)) + other
         self._tokens += 1
         if self._tokens > self._sampling.min_tokens:
             text = stops.feed(text, bool(ending))

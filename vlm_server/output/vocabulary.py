@@ -21,6 +21,12 @@ class Vocabulary:
         self._added = {token_id: token.content.encode() for token_id, token in added.items()}
         self._added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        spaces = (
+            ["\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"]
+            if self._byte_level
+            else [SPACE_MARK, "<0x20>"]
+        )
+        self.space_ids = tuple(n for n in map(self._model.token_to_id, spaces) if n is not None)
         # Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards.
         unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
         self._to_latin1 = dict(enumerate(unprintable, 0x100))

@@ -4,14 +4,15 @@ This runs in a worker process.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 from pydantic_core import from_json
 
-from vlm_server.engine.guide import Grammars
+from vlm_server.engine.masks import Grammars
+from vlm_server.output.restore import Spelling, label_spellings
 from vlm_server.output.tool_call import CALL_CLOSE, CALL_OPEN
 from vlm_server.types.errors import RequestError
 
@@ -19,22 +20,30 @@ MAX_CHARACTERS = 1_000_000
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
 # With free white space, a small model can write nothing else until its tokens run out.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANY_OBJECT = {"type": "object"}
 
 
-def for_output(grammars: Grammars, wanted: Mapping[str, Any], param: str) -> str:
-    """From vLLM's `structured_outputs`."""
+def for_output(grammars: Grammars, wanted: Mapping[str, Any], param: str) -> tuple[str, Spelling]:
+    """From vLLM's `structured_outputs`.
+
+    Many models begin an answer with a space. Barring it would leave the choice to tokens that the
+    model finds unlikely, so every grammar allows one, and the output drops it.
+    """
     given = {key: value for key, value in wanted.items() if value not in (None, False)}
     given.pop("disable_any_whitespace", None)  # LAYOUT always does
     if len(given) != 1 or (kind := next(iter(given))) not in KINDS:
         raise RequestError(f"takes exactly one of {', '.join(KINDS)}", param)
     value = given[kind]
     if kind in ("json", "json_object"):
-        schema = value if kind == "json" else {"type": "object"}
-        return _checked(grammars, f"start: {_json_rule(schema, param)}", param)
+        rule = _json_rule(value if kind == "json" else ANY_OBJECT, param)
+        return _checked(grammars, f'start: " "? {rule}', param), Spelling(leading_space=True)
     if kind == "choice":
         if not (value and isinstance(value, list) and all(isinstance(one, str) for one in value)):
             raise RequestError("choice must be a list of strings", param)
-        return _checked(grammars, "start: " + " | ".join(map(_literal, value)), param)
+        _check_size(" | ".join(map(_literal, value)), param)
+        labels = label_spellings(value)
+        grammar = f'start: LABEL\nLABEL: " "? ({" | ".join(map(_literal, labels))})'
+        return _compiled(grammars, grammar, param), Spelling(True, labels)
     if not isinstance(value, str) or (not value.isascii() and _has_surrogates(value)):
         raise RequestError(f"{kind} must be text", param)
     _check_size(value, param)
@@ -42,44 +51,101 @@ def for_output(grammars: Grammars, wanted: Mapping[str, Any], param: str) -> str
         grammar = LLMatcher.grammar_from_regex(value) if kind == "regex" else any_to_lark(value)
     except Exception as error:  # the converter of GBNF raises nothing narrower
         raise RequestError(f"the grammar does not parse: {str(error)[:200]}", param) from None
-    return _checked(grammars, grammar, param)
+    if _may_begin_with_space(grammars, _checked(grammars, grammar, param)):
+        return grammar, Spelling()
+    return _compiled(grammars, _after_optional_space(grammar), param), Spelling(leading_space=True)
 
 
 def for_calls(
     grammars: Grammars,
     schemas: Mapping[str, Any],
+    strict: Collection[str],
     several: bool,
     tag_ids: Mapping[str, int | None],
     otherwise: Any = None,
 ) -> str:
     """Calls of the named functions, or else JSON of the schema `otherwise`."""
-    opening, closing = (  # a tag that is a token of its own is matched by its id alone
-        _literal(tag) if tag_ids[tag] is None else f"<[{tag_ids[tag]}]>"
-        for tag in (CALL_OPEN, CALL_CLOSE)
-    )
-    start = 'call ("\\n" call)*' if several else "call"
-    rules = [f"start: {start}" + (" | other" if otherwise is not None else "")]
-    bodies = " | ".join(f"body_{number}" for number in range(len(schemas)))
-    rules.append(f'call: {opening} "\\n" ({bodies}) "}}\\n" {closing}')
-    for number, (name, schema) in enumerate(schemas.items()):
-        header = _literal(f'{{"name": "{name}", "arguments": ')
-        arguments = _json_rule(
-            (schema or {"additionalProperties": False}) | {"type": "object"}, "tools"
+    opening, closing = (_tag(tag, tag_ids) for tag in (CALL_OPEN, CALL_CLOSE))
+    calls = 'call ("\\n" call)*' if several else "call"
+    other = "" if otherwise is None else f" | {_json_rule(otherwise, 'response_format')}"
+    frame = f'start: " "? ({calls}{other})\ncall: {opening} "\\n" body "}}\\n" {closing}'
+    return _with_bodies(grammars, frame, schemas, strict)
+
+
+def for_open_call(
+    grammars: Grammars,
+    schemas: Mapping[str, Any],
+    strict: Collection[str],
+    tag_ids: Mapping[str, int | None],
+) -> str:
+    """The rest of a call that the model has opened. Only strict functions' schemas are enforced."""
+    closing = f"{_tag(CALL_CLOSE, tag_ids)} | {_literal(CALL_CLOSE)}"
+    frame = f'start: "\\n"? body "}}" "\\n"? ({closing})'
+    enforced = {name: schema if name in strict else ANY_OBJECT for name, schema in schemas.items()}
+    return _with_bodies(grammars, frame, enforced, strict)
+
+
+def _with_bodies(
+    grammars: Grammars, frame: str, schemas: Mapping[str, Any], strict: Collection[str]
+) -> str:
+    """Adds the rule `body` to `frame`: a function's name and its arguments.
+
+    A function that is not strict is held to as much of its schema as can be enforced.
+    """
+    arguments = {
+        name: _json_rule(
+            (schema or {"additionalProperties": False}) | ANY_OBJECT, "tools", name not in strict
         )
-        rules += [f"body_{number}: {header} json_{number}", f"json_{number}: {arguments}"]
-    if otherwise is not None:
-        rules.append(f"other: {_json_rule(otherwise, 'response_format')}")
-    return _checked(grammars, "\n".join(rules), "tools")
+        for name, schema in schemas.items()
+    }
+
+    def grammar() -> str:
+        rules = [frame, "body: " + " | ".join(f"body_{n}" for n in range(len(arguments)))]
+        for number, (name, rule) in enumerate(arguments.items()):
+            header = _literal(f'{{"name": "{name}", "arguments": ')
+            rules += [f"body_{number}: {header} json_{number}", f"json_{number}: {rule}"]
+        return "\n".join(rules)
+
+    _check_size(grammar(), "tools")
+    if not _fault(grammars, grammar()):
+        return grammar()
+    for name, rule in arguments.items():
+        if (fault := _fault(grammars, f"start: {rule}")) and name in strict:
+            raise RequestError(f"the schema of the strict tool {name!r} {fault}", "tools")
+        if fault:
+            arguments[name] = _json_rule(ANY_OBJECT, "tools")
+    return _compiled(grammars, grammar(), "tools")
 
 
-def _json_rule(schema: Any, param: str) -> str:
+def _tag(tag: str, tag_ids: Mapping[str, int | None]) -> str:
+    """A tag that is a token of its own is matched by its id alone."""
+    return _literal(tag) if tag_ids[tag] is None else f"<[{tag_ids[tag]}]>"
+
+
+def _may_begin_with_space(grammars: Grammars, grammar: str) -> bool:
+    compiled = grammars.compile(grammar)
+    assert compiled is not None
+    return compiled.matcher.validate_tokens(compiled.tokenizer.greedy_tokenize(" ")) > 0
+
+
+def _after_optional_space(grammar: str) -> str:
+    """The grammar is Lark, or llguidance's JSON list of grammars whose first is the start."""
+    is_list = grammar.lstrip().startswith("{")
+    first, *others = json.loads(grammar)["grammars"] if is_list else [{"lark_grammar": grammar}]
+    name = first.get("name") or "answer"
+    start = {"name": "after_optional_space", "lark_grammar": f'start: " "? @{name}'}
+    return json.dumps({"grammars": [start, first | {"name": name}, *others]})
+
+
+def _json_rule(schema: Any, param: str, lenient: bool = False) -> str:
+    """A `lenient` rule passes over the keywords that llguidance lacks."""
     try:
         schema = from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
     except (ValueError, TypeError) as error:
         raise RequestError(f"the schema is not valid JSON: {error}", param) from None
     if not isinstance(schema, dict):
         raise RequestError("the schema must be a JSON object", param)
-    return "%json " + json.dumps(schema | {"x-guidance": LAYOUT})
+    return "%json " + json.dumps(schema | {"x-guidance": LAYOUT | {"lenient": lenient}})
 
 
 def _literal(text: str) -> str:
@@ -96,14 +162,24 @@ def _check_size(grammar: str, param: str) -> None:
 
 
 def _checked(grammars: Grammars, grammar: str, param: str) -> str:
-    """It is taken as far as its first mask, just as the engine will take it."""
     _check_size(grammar, param)
-    if (compiled := grammars.compile(grammar)) is None:
-        raise RequestError("is not supported with this model's tokenizer", param)
-    compiled.matcher.compute_bitmask()
-    if error := compiled.matcher.get_error():
-        # The rest quotes the grammar, which is ours and not what the user wrote.
-        lines = error.partition("<state>")[0].splitlines()
-        cause = " ".join(line for line in lines if not line.startswith(" "))
-        raise RequestError(f"is not supported: {cause[:300]}", param)
+    return _compiled(grammars, grammar, param)
+
+
+def _compiled(grammars: Grammars, grammar: str, param: str) -> str:
+    if fault := _fault(grammars, grammar):
+        raise RequestError(fault, param)
     return grammar
+
+
+def _fault(grammars: Grammars, grammar: str) -> str | None:
+    """The grammar is taken as far as its first mask, just as the engine will take it."""
+    if (compiled := grammars.compile(grammar)) is None:
+        return "is not supported with this model's tokenizer"
+    compiled.matcher.compute_bitmask()
+    if not (error := compiled.matcher.get_error()):
+        return None
+    # The rest quotes the grammar, which is ours and not what the user wrote.
+    lines = error.partition("<state>")[0].splitlines()
+    cause = " ".join(line for line in lines if not line.startswith(" "))
+    return f"is not supported: {cause[:300]}"

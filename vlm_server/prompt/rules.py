@@ -5,10 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from vlm_server.engine.guide import Grammars
+from vlm_server.engine.masks import Grammars
 from vlm_server.output.reply import THINK_CLOSE, THINK_OPEN, ReplyFormat
+from vlm_server.output.restore import Spelling
 from vlm_server.output.tool_call import CALL_CLOSE, CALL_OPEN
 from vlm_server.output.vocabulary import Vocabulary
 from vlm_server.prompt import grammar
@@ -20,12 +21,15 @@ from vlm_server.types.sampling import SamplingParams
 
 WRITERS = 2
 
+Written = TypeVar("Written")
+
 
 @dataclass(frozen=True)
 class ToolUse:
     schemas: dict[str, Any]  # of the functions that may be called, by name
     choice: str = "auto"  # or "none", or "required"
     several: bool = True
+    strict: frozenset[str] = frozenset()  # the names whose arguments must keep to the schema
 
 
 class Rules(NamedTuple):
@@ -33,6 +37,12 @@ class Rules(NamedTuple):
     thought: Thought | None = None
     grammar: str | None = None
     barred_ids: tuple[int, ...] = ()
+    trigger: bytes | None = None  # if given, the grammar holds only after each use of this tag
+    spelling: Spelling | None = None
+
+    @property
+    def decides_the_end(self) -> bool:
+        return self.grammar is not None and self.trigger is None
 
 
 class RuleBook:
@@ -58,9 +68,11 @@ class RuleBook:
     async def for_text(self, sampling: SamplingParams, param: str, claim: Claim) -> Rules:
         if not (wanted := sampling.structured_outputs):
             return Rules()
-        return Rules(
-            grammar=await self._written(claim, param, grammar.for_output, dict(wanted), param)
-        )
+        text, spelling = await self._written(claim, param, grammar.for_output, dict(wanted), param)
+        # The only token of an answer must not be a space that is then dropped.
+        is_one_token = sampling.max_tokens == 1 and spelling.leading_space
+        barred = self._vocabulary.space_ids if is_one_token else ()
+        return Rules(grammar=text, spelling=spelling, barred_ids=barred)
 
     async def for_chat(
         self,
@@ -81,21 +93,30 @@ class RuleBook:
             return rules
         if tools.choice == "none":
             opening = self._vocabulary.added_id(CALL_OPEN)
-            return rules._replace(barred_ids=() if opening is None else (opening,))
+            barred = () if opening is None else (opening,)
+            return rules._replace(barred_ids=(*rules.barred_ids, *barred))
         if not self._calls_tools:
             raise RequestError(
                 "the model's chat template has no tool calls in Qwen's format", "tools"
             )
-        if tools.choice == "auto" and not rules.grammar:
-            return rules._replace(form=ReplyFormat(state, "possible", not tools.several))
-        otherwise = _schema_of(sampling, param) if tools.choice == "auto" else None
         tag_ids = {tag: self._vocabulary.added_id(tag) for tag in (CALL_OPEN, CALL_CLOSE)}
+        functions = tools.schemas, tools.strict
+        if tools.choice == "auto" and not rules.grammar:
+            rules = rules._replace(form=ReplyFormat(state, "possible", not tools.several))
+            if not tools.strict:
+                return rules
+            call = await self._written(claim, "tools", grammar.for_open_call, *functions, tag_ids)
+            return rules._replace(grammar=call, trigger=CALL_OPEN.encode())
+        otherwise = _schema_of(sampling, param) if tools.choice == "auto" else None
         calls = await self._written(
-            claim, "tools", grammar.for_calls, tools.schemas, tools.several, tag_ids, otherwise
+            claim, "tools", grammar.for_calls, *functions, tools.several, tag_ids, otherwise
         )
-        return rules._replace(form=ReplyFormat(state, "instead"), grammar=calls)
+        form = ReplyFormat(state, "instead")
+        return rules._replace(form=form, grammar=calls, spelling=Spelling(leading_space=True))
 
-    async def _written(self, claim: Claim, param: str, write: Callable[..., str], *own: Any) -> str:
+    async def _written(
+        self, claim: Claim, param: str, write: Callable[..., Written], *own: Any
+    ) -> Written:
         try:
             return await asyncio.get_running_loop().run_in_executor(
                 self._writers, self._workers.call, claim.check_open, write, *own

@@ -69,6 +69,7 @@ class Request:
     barred_ids: tuple[int, ...] = ()
     thought: Thought | None = None
     grammar: str | None = None  # for llguidance; it begins after the thought
+    trigger: bytes | None = None  # if given, the grammar holds only after each use of this tag
 
 
 class Cancel(NamedTuple):
@@ -111,3 +112,4 @@ class Progress(NamedTuple):
     admitted_at: float = 0  # on the monotonic clock, which processes share
     scored_prompt: tuple[Sampled, ...] = ()  # with the first token, if asked for: all but token 0
     is_first: bool = False
+    is_constrained: bool = False  # the token is part of the grammar's sentence

@@ -74,3 +74,37 @@ def test_an_end_in_mid_thought_does_not_escape_the_grammar(thinker):
     (end,) = thinker.post("/tokenize", prompt="<|im_end|>", add_special_tokens=False)["tokens"]
     wanted = {"structured_outputs": {"choice": ["yes"]}, "thinking_token_budget": 4}
     assert thinker.text(TEXT, max_tokens=30, logit_bias={end: 100}, extra_body=wanted) == "yes"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "written", "given"),
+    [
+        ({"choice": ["yes", "no"]}, " Yes", "yes"),
+        ({"choice": ["Yes", "No"]}, " yes", "Yes"),
+        ({"choice": ["y", "Y"]}, " Y", "Y"),
+        ({"choice": [" Y", "n"]}, "  Y", " Y"),
+        ({"regex": "[XY]1"}, " Y1", "Y1"),
+        ({"regex": " ?[XY]1"}, " Y1", " Y1"),
+        ({"grammar": 'start: "Y" | "N"'}, " Y", "Y"),
+        ({"json": {"enum": ["Y", "N"]}}, ' "Y"', '"Y"'),
+    ],
+)
+def test_the_model_may_spell_an_answer_its_own_way(server, wanted, written, given):
+    ids = [server.post("/tokenize", prompt=character)["tokens"][0] for character in written]
+    options = {
+        "logit_bias": {
+            token_id: 100 - 20 * place for place, token_id in enumerate(dict.fromkeys(ids))
+        },
+        "extra_body": {"structured_outputs": wanted},
+    }
+    (choice,) = server.chat(TEXT, logprobs=True, **options).choices
+    assert "".join(row.token for row in choice.logprobs.content[:-1]) == written
+    assert choice.message.content == given
+    chunks = server.chat(TEXT, stream=True, **options)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == given
+
+
+def test_a_single_token_is_not_spent_on_the_space(server):
+    (space,) = server.post("/tokenize", prompt=" ")["tokens"]
+    wanted = {"structured_outputs": {"choice": ["1", "2"]}}
+    assert server.text(TEXT, max_tokens=1, logit_bias={space: 100}, extra_body=wanted) in ("1", "2")

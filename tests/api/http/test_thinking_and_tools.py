@@ -132,3 +132,44 @@ def test_a_model_that_opens_its_own_thought(qwen3):
         assert server.text(TEXT, logit_bias={opening: 100}, extra_body=off) == "<think>" * 8
         with pytest.raises(openai.BadRequestError, match="no tool calls in Qwen's format"):
             server.chat(TEXT, **BOTH)
+
+
+def tool_of(name, field, strict=False):
+    schema = {"properties": {"x": field}, "required": ["x"], "additionalProperties": False}
+    return {"type": "function", "function": {"name": name, "parameters": schema, "strict": strict}}
+
+
+def test_a_strict_tool_keeps_to_its_schema_when_the_model_chooses_to_call(server):
+    (opening,) = server.post("/tokenize", prompt="<tool_call>")["tokens"]
+    tools = [tool_of("pay", {"enum": [7]}, strict=True)]
+    options = {"tools": tools, "max_tokens": 200, "extra_body": {"ignore_eos": True}}
+    eager = server.chat(TEXT, logit_bias={opening: 100}, **options).choices[0]
+    assert calls(eager)[:2] == [("pay", {"x": 7})] * 2
+    free = options | {"logit_bias": {opening: -100}}
+    assert server.text(TEXT, **free) == server.text(
+        TEXT, **free | {"tools": [tool_of("pay", {"enum": [7]})]}
+    )
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"type": "array", "items": {"const": 1}, "uniqueItems": True},
+        {"type": "string", "pattern": "^(?=a)"},
+        {"$ref": "#/$defs/Gone"},
+    ],
+    ids=["keyword", "pattern", "reference"],
+)
+def test_only_a_strict_tool_is_refused_for_its_schema_and_by_name(server, field):
+    options = {"tool_choice": "required", "max_tokens": 2}
+    assert server.chat(TEXT, tools=[RESET, tool_of("file", field)], **options).choices
+    for choice in "auto", "required":
+        with pytest.raises(openai.BadRequestError, match="strict tool 'file'"):
+            server.chat(TEXT, tools=[RESET, tool_of("file", field, True)], tool_choice=choice)
+
+
+def test_the_rest_of_a_loose_schema_still_holds(server):
+    field = {"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True}
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 99}
+    choice = server.chat(TEXT, tools=[tool_of("file", field)], **options).choices[0]
+    assert calls(choice) in ([("file", {"x": []})], [("file", {"x": [1]})])

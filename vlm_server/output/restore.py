@@ -1,0 +1,46 @@
+"""Takes a constrained answer from the model's own spelling back to the one that was asked for."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+
+class Spelling(NamedTuple):
+    """The liberties that a grammar gives the model."""
+
+    leading_space: bool = False
+    labels: Mapping[str, str] | None = None  # a choice's labels, by each spelling that is allowed
+
+
+def label_spellings(labels: Sequence[str]) -> dict[str, str]:
+    """Each label's first letter may have either case, unless that spells another label."""
+    recased = {
+        first + label[1:]: label
+        for label in reversed(labels)
+        if len(first := label[:1].swapcase()) == 1
+    }
+    return recased | {label: label for label in labels}
+
+
+class Restorer:
+    def __init__(self, spelling: Spelling) -> None:
+        self._may_drop_space, self._labels = spelling
+        self._held = ""
+
+    def feed(self, text: str, last: bool) -> str:
+        """A label is held back until the answer ends."""
+        if self._labels is not None:
+            self._held += text
+            return _label(self._held, self._labels) if last else ""
+        if self._may_drop_space and text:
+            self._may_drop_space, text = False, text.removeprefix(" ")
+        return text
+
+
+def _label(text: str, labels: Mapping[str, str]) -> str:
+    """Gives the label, or as much of it as was written if the tokens ran out."""
+    unspaced = text.removeprefix(" ")
+    for spelling in text, unspaced:
+        if spelling in labels:
+            return labels[spelling]
+    begun = (label for spelling, label in labels.items() if spelling.startswith(unspaced))
+    return next(begun, text)[: len(unspaced)]
