@@ -117,7 +117,9 @@ def rope_parameters(config: dict[str, Any], supported_types: tuple[str, ...]) ->
 def _check_layers(config: dict[str, Any]) -> None:
     """Every layer must have full causal attention and a SiLU gate."""
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise ValueError(f"a decoder with hidden_act {activation!r} is not supported")
+        raise ValueError(
+            f"a decoder with the activation {activation!r} (hidden_act) is not supported"
+        )
     window, context = config.get("sliding_window"), config["max_position_embeddings"]
     if config.get("use_sliding_window", window and window < context):
         key = "use_sliding_window" if "use_sliding_window" in config else "sliding_window"
