@@ -4,14 +4,15 @@ import argparse
 import contextlib
 import resource
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from vlm_server.api.cli import asking
 from vlm_server.api.cli.flags import flag
 from vlm_server.settings.settings import Settings
-from vlm_server.tools.batch.inputs import Item, read_folder, read_lines
-from vlm_server.tools.batch.results import Results
+from vlm_server.tools.batch.inputs import Item, Watch, read_folder, read_lines
+from vlm_server.tools.batch.models import Model
+from vlm_server.tools.batch.results import Results, ResultsError
 from vlm_server.types.errors import StartError
 
 MAX_CONCURRENCY = 1000  # the client's connections
@@ -27,6 +28,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     about = "The results, from which a run resumes. Default: NAME.results.jsonl, in this folder."
     add("--output", "-o", type=Path, metavar="FILE", help=about)
     add("--retry-errors", action="store_true", help="Send again what has an error record.")
+    about = "Send again what was cut off at a token limit, and drop those answers."
+    add("--retry-cut-off", action="store_true", help=about)
+    about = "Go on from results that another model gave."
+    add("--allow-mixed-models", action="store_true", help=about)
     about = "The most requests under way. Default: twice --max-num-seqs."
     add("--max-concurrency", type=int, metavar="N", help=about)
     asking.add_flags(parser, "the answers for a folder")
@@ -39,18 +44,37 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
     if not 1 <= concurrency <= MAX_CONCURRENCY:
         raise StartError(f"--max-concurrency must be from 1 to {MAX_CONCURRENCY}")
     with asking.failures_as_one_line():
+        watch = Watch(arguments.input)
         items = _folder(arguments) if arguments.input.is_dir() else _lines(arguments)
         name = arguments.input.resolve().name.removesuffix(".jsonl")
         output = arguments.output or Path(f"{name}.results.jsonl")
         with contextlib.closing(Results(output)) as results:
-            total = results.resume(items(), arguments.retry_errors)
+            total = results.resume(items(), arguments.retry_errors, arguments.retry_cut_off)
+            model = _local_model(settings, arguments, results)
             if done := len(results.records):
                 _tell(f"{output} already has {done:,} of {total:,}.")
             try:
-                if done < total:
-                    _answer(settings, arguments, items(), results, total, concurrency)
+                # Only the server can say whether the earlier answers are its model's.
+                if done < total or (model is None and results.has_earlier_answers):
+                    rest = watch.checked(i for i in items() if i.custom_id not in results.records)
+                    _answer(settings, arguments, model, rest, results, total, concurrency)
+                results.check_stored()
+                watch.check()
             finally:
-                _summarise(results, total)
+                if not isinstance(sys.exception(), ResultsError):  # the counts would mislead
+                    _summarise(results, total)
+
+
+def _local_model(
+    settings: Settings, arguments: argparse.Namespace, results: Results
+) -> Model | None:
+    """Checked against the results before it is loaded. None with --url."""
+    if arguments.url is not None:
+        return None
+    model = Model.local(settings.model, settings.served_model_name)
+    if not arguments.allow_mixed_models:
+        results.check_model(model)
+    return model
 
 
 def _folder(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
@@ -81,13 +105,15 @@ def _lines(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
 def _answer(
     settings: Settings,
     arguments: argparse.Namespace,
-    items: Iterable[Item],
+    local_model: Model | None,
+    items: Iterator[Item],
     results: Results,
     total: int,
     concurrency: int,
 ) -> None:
     import asyncio
 
+    import openai
     from tqdm import tqdm
 
     from vlm_server.api.cli.batch_sender import Sender
@@ -95,19 +121,22 @@ def _answer(
 
     async def send(client: AsyncClient) -> None:
         async with client:
-            model, sender = await client.model_name(), Sender(client, concurrency)
-            if earlier := {record.model for record in results.records.values()} - {model, None}:
-                _tell(f"The earlier answers are by {earlier.pop()}, and this model is {model}.")
+            sender = Sender(client, concurrency)
+            model = local_model or await sender.model()
+            if not arguments.allow_mixed_models:
+                results.check_model(model)
             pause = 0.1 if sys.stderr.isatty() else QUIET_SECONDS
             with tqdm(total=total, initial=len(results.records), mininterval=pause) as bar:
-                rest = (item for item in items if item.custom_id not in results.records)
                 failed = sum(bool(record.failure) for record in results.records.values())
-                async with contextlib.aclosing(sender.outcomes(rest)) as outcomes:
+                async with contextlib.aclosing(sender.outcomes(items)) as outcomes:
                     async for item, response, fault in outcomes:
-                        results.add(item, response, fault)
+                        results.add(item, response, fault, model)
                         if fault:
                             bar.set_postfix_str(f"{(failed := failed + 1):,} failed", refresh=False)
                         bar.update()
+            if local_model is None:  # a proxy can switch models without failing a request
+                with contextlib.suppress(openai.APIError):
+                    await sender.model()
 
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket for each end
@@ -117,9 +146,13 @@ def _answer(
 
 def _summarise(results: Results, total: int) -> None:
     failed = [record for record in results.records.values() if record.failure]
-    _tell(
-        f"{results.path}: {len(results.records) - len(failed):,} answered, {len(failed):,} failed."
-    )
+    cut_off = [record for record in results.records.values() if record.is_cut_off]
+    counts = [f"{len(results.records) - len(failed) - len(cut_off):,} answered"]
+    counts += [f"{len(cut_off):,} cut off"] if cut_off else []
+    _tell(f"{results.path}: {', '.join(counts)}, {len(failed):,} failed.")
+    if cut_off:
+        _tell(f"The first that was cut off at a token limit is {cut_off[0].custom_id!r}.")
+        _tell("To send those again, raise the limit and add --retry-cut-off.")
     if failed:
         _tell(f"The first failure is {failed[0].custom_id!r}: {failed[0].failure}")
         _tell("A mended input is sent again by itself; for any other cause, add --retry-errors.")

@@ -10,6 +10,8 @@ import openai
 from vlm_server.api.client.asynchronous import AsyncClient
 from vlm_server.api.client.exchange import Exchange
 from vlm_server.tools.batch.inputs import Fault, Item, Json
+from vlm_server.tools.batch.models import Model
+from vlm_server.types.errors import StartError
 
 MAX_BYTES_UNDER_WAY = 256 << 20  # or one item, whatever its size
 # A 500 is among them, or an item that causes one would stop every run.
@@ -27,6 +29,22 @@ class Sender:
     def __init__(self, client: AsyncClient, concurrency: int) -> None:
         self._client, self._concurrency = client, concurrency
         self._openai = client.openai.with_options(max_retries=0)
+        self._model: Model | None = None
+
+    async def model(self) -> Model:
+        """The server's model. Raises if it is not the one that an earlier call found."""
+        name = await self._client.model_name()
+        try:
+            listing = await self._openai.get("/models", cast_to=Json)
+        except openai.APIStatusError as error:
+            if error.status_code in ITEMS_OWN:  # here it is no item's fault
+                raise StartError(f"{error.request.url} answered with {error.status_code}") from None
+            raise
+        model = Model.served(name, listing["data"])
+        self._model = self._model or model
+        if model != self._model:
+            raise StartError(f"the server no longer serves {self._model.source!r} as {name!r}")
+        return model
 
     async def outcomes(self, items: Iterator[Item]) -> AsyncGenerator[Outcome]:
         """As they come. If the server fails, those under way may finish, and then it raises."""
@@ -77,6 +95,8 @@ class Sender:
         failures = 0
         while True:
             try:
+                if failures:  # the server may have been restarted with another model
+                    await self.model()
                 return await self._openai.post(route, body=body, cast_to=Json)
             except (openai.APIConnectionError, openai.APIStatusError) as error:
                 status = getattr(error, "status_code", None)

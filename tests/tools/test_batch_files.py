@@ -1,9 +1,11 @@
 import contextlib
 import json
+import shutil
 
 import pytest
 
 from vlm_server.tools.batch.inputs import Fault, Item, read_lines
+from vlm_server.tools.batch.models import Model
 from vlm_server.tools.batch.results import Results
 from vlm_server.types.errors import StartError
 
@@ -11,6 +13,7 @@ BODY = {"messages": [{"role": "user", "content": "Où ?\u2028橋"}]}
 LINES = [json.dumps({"custom_id": name, "body": BODY}, ensure_ascii=False) for name in "ab"]
 ITEMS = [Item(name, body=BODY) for name in "ab"]
 ANSWER = {"status_code": 200, "request_id": "r", "body": {"model": "m"}}
+MODEL = Model("m", frozenset())
 # As the first release wrote it. It must resume for good.
 VERSION_1 = (
     '{"id": "batch_req_v1_2b4b99cc941d2690d6314e7357df76c1", "custom_id": "a", '
@@ -23,13 +26,15 @@ def path(tmp_path):
     return tmp_path / "file.jsonl"
 
 
-def resumed(path, items=ITEMS):
+def resumed(path, items=ITEMS, model=MODEL):
     """Answers what is left, and gives those ids."""
     with contextlib.closing(Results(path)) as results:
         results.resume(items, retry_errors=False)
+        results.check_model(model)
         left = [item for item in items if item.custom_id not in results.records]
         for item in left:
-            results.add(item, None if item.fault else ANSWER, item.fault)
+            results.add(item, None if item.fault else ANSWER, item.fault, model)
+        results.check_stored()
     return [item.custom_id for item in left]
 
 
@@ -87,6 +92,34 @@ def test_a_file_cut_at_any_byte_resumes_to_the_same_bytes(path, monkeypatch):
 def test_version_1_resumes(path, text):
     path.write_bytes(text.encode())
     assert resumed(path) == ["b"]
+    assert resumed(path) == []
+    assert VERSION_1.strip() in path.read_text()
+
+
+def test_version_1_is_matched_to_a_model_by_its_name(path):
+    path.write_text(VERSION_1)
+    for same in Model("./m/", frozenset()), Model("folder", frozenset({"m"})):
+        assert resumed(path, ITEMS[:1], same) == []
+    with pytest.raises(StartError, match="another model, which was served as 'm'"):
+        resumed(path, ITEMS[:1], Model("other", frozenset()))
+
+
+def test_a_model_in_a_folder_is_known_by_its_weights(path, qwen, qwen_thinking, tmp_path):
+    folder = shutil.copytree(qwen, tmp_path / "trained")
+    resumed(path, model=Model.local(str(folder), []))
+    assert resumed(path, model=Model.local(str(qwen), ["alias"])) == []
+    shutil.copy(qwen_thinking / "model.safetensors", folder)
+    with pytest.raises(StartError, match="another model"):
+        resumed(path, model=Model.local(str(folder), []))
+
+
+def test_an_edit_of_the_same_length_is_noticed(path):
+    with contextlib.closing(Results(path)) as results:
+        results.resume(ITEMS, retry_errors=False)
+        results.add(ITEMS[0], ANSWER, None, MODEL)
+        path.write_text(path.read_text().replace('"a"', '"z"'))
+        with pytest.raises(StartError, match="changed during the run"):
+            results.check_stored()
 
 
 def test_a_mended_lines_error_goes_and_a_removed_lines_answer_stays(path):
@@ -98,7 +131,7 @@ def test_a_mended_lines_error_goes_and_a_removed_lines_answer_stays(path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (VERSION_1.replace("_v1_", "_v2_"), "format 2, which needs a newer"),
+        (VERSION_1.replace("_v1_", "_v3_"), "format 3, which needs a newer"),
         (VERSION_1.replace("_v1_", "_"), "line 1 .* is not a result"),
         (VERSION_1[:50] + "\n" + VERSION_1, "line 1 .* is not a result"),
         (VERSION_1 + "my notes", "line 2 .* is not a result"),

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from relay import refusal, relaying
 from vlm_server.api.cli.batch_sender import Sender
 from vlm_server.api.client.asynchronous import AsyncClient
 from vlm_server.tools.batch.inputs import read_lines
+from vlm_server.tools.batch.results import Results
 from vlm_server.types.errors import StartError
 
 GREEDY = "--temperature", 0, "--max-tokens", 8
@@ -81,7 +83,7 @@ def test_a_folder_gives_a_record_for_each_file(server, capsys):
     }
     out, err = capsys.readouterr()
     assert out == ""
-    assert all(text in err for text in ("in/notes.txt", "7/7", "3 answered, 4 failed"))
+    assert all(text in err for text in ("in/notes.txt", "7/7", "0 answered, 3 cut off, 4 failed"))
 
     Path("in/cut.jpg").write_bytes(photo)
     before = answered(server)
@@ -115,6 +117,97 @@ def test_each_route_is_answered_and_a_bad_line_costs_one_record(server):
     before = OUTPUT.read_bytes()
     run_here("batch", "in.jsonl", "--url", server.url)
     assert OUTPUT.read_bytes() == before
+
+
+def test_answers_that_were_cut_off_are_counted_apart_and_can_be_sent_again(server, capsys):
+    def lines(**limit):
+        ending = {"structured_outputs": {"choice": ["the river runs past"]}, "max_tokens": 50}
+        yield request("whole", **ending)
+        yield request("chat", **ending | limit)
+        yield request("text", "/v1/completions", prompt="Once", ignore_eos=True)
+        body = {"input": "Hi", "max_output_tokens": 4, "temperature": 0}
+        yield json.dumps({"custom_id": "response", "url": "/v1/responses", "body": body})
+
+    write(*lines(max_tokens=1))
+    for _ in range(2):
+        run_here("batch", "in.jsonl", "--url", server.url)
+        assert "1 answered, 3 cut off, 0 failed" in capsys.readouterr().err
+    whole = records()["whole"]
+    write(*lines())
+    run_here("batch", "in.jsonl", "--url", server.url, "--retry-cut-off")
+    assert "2 answered, 2 cut off, 0 failed" in capsys.readouterr().err
+    assert records()["whole"] == whole
+
+
+def listing(name, root):
+    return 200, {}, json.dumps({"data": [{"id": name, "root": root}]}).encode()
+
+
+@pytest.mark.parametrize("names", ["a", "ab"], ids=["finished", "unfinished"])
+def test_another_models_answers_are_not_passed_off(server, qwen3, names, capsys):
+    write(request("a"))
+    run_here("batch", "in.jsonl", "--url", server.url)
+    before, name = OUTPUT.read_bytes(), records()["a"]["response"]["body"]["model"]
+    write(*map(request, names))
+    capsys.readouterr()
+    with pytest.raises(StartError, match="answers by another model"):
+        run_here("batch", "in.jsonl", "--model", qwen3, "--served-model-name", name)
+    with relaying(server) as relay:
+        relay.replies["GET"] += [listing(name, "other")] * 5
+        with pytest.raises(StartError, match="answers by another model"):
+            run_here("batch", "in.jsonl", "--url", relay.url)
+        assert OUTPUT.read_bytes() == before
+        assert "answered" not in capsys.readouterr().err
+        run_here("batch", "in.jsonl", "--url", relay.url, "--allow-mixed-models")
+    assert list(records()) == list(names)
+
+
+@pytest.mark.parametrize(("second", "done"), [(refusal(503), "a"), (None, "ab")])
+def test_a_server_that_changes_its_model_fails_the_run(server, second, done):
+    write(*map(request, "ab"))
+    name = server.client.models.list().data[0].id
+    with relaying(server) as relay:
+        relay.replies["GET"] += [None, None, listing(name, "other")]
+        relay.replies["POST"] += [None, second]
+        with pytest.raises(StartError, match="no longer serves"):
+            run_here("batch", "in.jsonl", "--url", relay.url, "--max-concurrency", 1)
+    assert list(records()) == list(done)
+
+
+def replace_by_a_copy(path):
+    Path(shutil.copy(path, "copy")).replace(path)
+
+
+MISHAPS = {
+    "output removed": OUTPUT.unlink,
+    "output emptied": lambda: OUTPUT.write_text(""),
+    "output replaced": lambda: replace_by_a_copy(OUTPUT),
+    "input removed": lambda: Path("in.jsonl").unlink(),
+    "input emptied": write,
+    "input rewritten": lambda: write(*map(request, "wxyz")),
+    "folder emptied": lambda: shutil.rmtree("in"),
+    "folder added to": lambda: shutil.copy("in/a.jpg", "in/z.jpg"),
+}
+
+
+@pytest.mark.parametrize("after", ["a", "d"], ids=["early", "last"])
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_a_file_that_changes_during_the_run_fails_it(server, mishap, after, monkeypatch):
+    write(*map(request, "abcd"))
+    Path("in").mkdir()
+    for name in "abcd":
+        Path("in", f"{name}.jpg").write_bytes(saved(picture(64, 64), "JPEG"))
+    add = Results.add
+
+    def add_and_meddle(results, item, *outcome):
+        add(results, item, *outcome)
+        if item.custom_id.startswith(after):
+            MISHAPS[mishap]()
+
+    monkeypatch.setattr(Results, "add", add_and_meddle)
+    given = ["in", "--prompt", "?", *GREEDY] if "folder" in mishap else ["in.jsonl"]
+    with pytest.raises(StartError, match="changed during the run"):
+        run_here("batch", *given, "--url", server.url, "--max-concurrency", 1)
 
 
 @contextlib.contextmanager

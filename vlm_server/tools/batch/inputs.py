@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -42,6 +42,38 @@ class Item:
         """Of all that is asked, however it is spelt. Stored results depend on this recipe."""
         asked = [self.custom_id, self.route, self.body, _file_digest(self.file)]
         return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Watch:
+    """Notices that an input file or folder has changed since this object was made."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._is_folder = path, path.is_dir()
+        self._before = self._state()
+
+    def check(self) -> None:
+        if self._state() != self._before:
+            raise StartError(
+                f"{self._path} changed during the run, so some of it may be unanswered: "
+                "the same command goes on with what it holds now"
+            )
+
+    def checked(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Stops at once if a file changes, since the reader's position is then wrong."""
+        for item in items:
+            if not self._is_folder:
+                self.check()
+            yield item
+
+    def _state(self) -> list[tuple[Path, int, int]] | None:
+        """Each file's size and time of change. None if the input is gone."""
+        try:
+            files = [self._path]
+            if self._is_folder:
+                files = [item.file for item in read_folder(self._path, {})[0] if item.file]
+            return [(file, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
+        except (OSError, StartError):
+            return None
 
 
 def read_lines(path: Path) -> Iterator[Item]:

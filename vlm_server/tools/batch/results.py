@@ -6,16 +6,17 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from vlm_server.tools.batch.inputs import Fault, Item, Json
+from vlm_server.tools.batch.models import Model
 from vlm_server.types.errors import StartError
 
-# OpenAI's ids are opaque, so ours can carry the version and the item's digest without a new key.
-FORMAT_VERSION = 1
-ID = re.compile(r"batch_req_v(\d+)_(\w+)")
+# OpenAI's ids are opaque, so ours carry the version, the item's digest and the model's tag.
+FORMAT_VERSION = 2
+ID = re.compile(r"batch_req_v(\d+)_([^_]+)(?:_(.+))?")
 OPENING = b'{"id": "batch_req_v'
 
 
@@ -23,7 +24,13 @@ class Record(NamedTuple):
     custom_id: str
     digest: str
     failure: str | None
-    model: str | None
+    model: str | None = None
+    model_tag: str | None = None
+    is_cut_off: bool = False  # the answer reached a token limit
+
+
+class ResultsError(StartError):
+    """The file's contents are not this run's results."""
 
 
 class Results:
@@ -33,52 +40,99 @@ class Results:
             raise StartError(f"{path} must be a regular file, since a run resumes from it")
         self.path = path
         self.records: dict[str, Record] = {}  # of this batch's items, by custom_id
+        self._answers: list[Record] = []  # all that the file had at the start
+        self._size = 0  # the file's size in bytes, unless another program has written to it
         self._files = contextlib.ExitStack()
         self._file = self._locked(path)
 
-    def resume(self, items: Iterable[Item], retry_errors: bool) -> int:
-        """Keeps the records that still hold, and counts the items. No answer is ever dropped."""
+    def resume(self, items: Iterable[Item], retry_errors: bool, retry_cut_off: bool = False) -> int:
+        """Keeps the records that still hold, and counts the items. No whole answer is dropped."""
         found = {record.custom_id: record for _, record in self._read() if record}
-        count = 0
+        count, retried = 0, set[Record]()
         for item in items:
             count += 1
             if (record := found.get(item.custom_id)) is None:
                 continue
-            if record.digest == item.digest and not (record.failure and retry_errors):
+            if record.is_cut_off and retry_cut_off:
+                retried.add(record)
+            elif record.digest == item.digest and not (record.failure and retry_errors):
                 self.records[item.custom_id] = record
             elif not record.failure:
                 raise StartError(
                     f"{self.path} answers {item.custom_id!r} for another prompt, file or options: "
                     "remove that line, or name another --output"
                 )
-        if not all(self._stays(record) and line.endswith(b"\n") for line, record in self._read()):
-            self._rewrite()
+
+        def stays(record: Record | None) -> bool:
+            if record is None or record in retried:
+                return False
+            return not record.failure or record.custom_id in self.records
+
+        if not all(stays(record) and line.endswith(b"\n") for line, record in self._read()):
+            self._rewrite(stays)
+        self._answers = [each for each in found.values() if stays(each) and not each.failure]
+        self._size = os.fstat(self._file.fileno()).st_size
         return count
 
-    def add(self, item: Item, response: Json | None, fault: Fault | None) -> None:
+    @property
+    def has_earlier_answers(self) -> bool:
+        return bool(self._answers)
+
+    def check_model(self, model: Model) -> None:
+        """Refuses to go on from another model's answers."""
+        for record in self._answers:
+            if not model.gave(record.model_tag, record.model):
+                raise ResultsError(
+                    f"{self.path} has answers by another model, which was served as "
+                    f"{record.model!r}; this run has {model.source!r}. Name another --output, "
+                    "or add --allow-mixed-models"
+                )
+
+    def add(self, item: Item, response: Json | None, fault: Fault | None, model: Model) -> None:
+        self._check_in_place()
         fields = {
-            "id": f"batch_req_v{FORMAT_VERSION}_{item.digest}",
+            "id": f"batch_req_v{FORMAT_VERSION}_{item.digest}_{model.tag}",
             "custom_id": item.custom_id,
             "response": response,
             "error": fault._asdict() if fault else None,
         }
-        self._file.write(json.dumps(fields).encode() + b"\n")
+        self._size += self._file.write(json.dumps(fields).encode() + b"\n")
         self._file.flush()
         self.records[item.custom_id] = self._record(fields)
+
+    def check_stored(self) -> None:
+        """Reads the file back, and raises unless it holds every record."""
+        self._check_in_place()
+        try:
+            stored = {record for _, record in self._read()}
+        except StartError:
+            raise self._changed() from None
+        if not stored.issuperset(self.records.values()):
+            raise self._changed()
 
     def close(self) -> None:
         self._files.close()
 
-    def _stays(self, record: Record | None) -> bool:
-        return record is not None and (not record.failure or record.custom_id in self.records)
+    def _check_in_place(self) -> None:
+        """The lock binds only other batches. Any other program can replace or empty the file."""
+        own = os.fstat(self._file.fileno())
+        is_same = self.path.exists() and os.path.samestat(own, self.path.stat())
+        if not is_same or own.st_size != self._size:
+            raise self._changed()
 
-    def _rewrite(self) -> None:
+    def _changed(self) -> ResultsError:
+        return ResultsError(
+            f"{self.path} was removed, replaced or changed during the run, so it may lack answers: "
+            "the same command sends what is missing"
+        )
+
+    def _rewrite(self, stays: Callable[[Record | None], bool]) -> None:
         """Beside the file and then over it, so that a kill leaves one or the other whole."""
         target = self.path.resolve()
         spare = target.with_name(f".{target.name}.new")
         file = self._locked(spare)
         file.truncate(0)
-        file.writelines(line.rstrip() + b"\n" for line, kept in self._read() if self._stays(kept))
+        file.writelines(line.rstrip() + b"\n" for line, kept in self._read() if stays(kept))
         file.flush()
         os.fsync(file.fileno())
         shutil.copymode(target, spare)
@@ -112,5 +166,8 @@ class Results:
         if int(match[1]) > FORMAT_VERSION:
             raise StartError(f"{self.path} has format {match[1]}, which needs a newer vlm-server")
         if error := fields["error"]:
-            return Record(fields["custom_id"], match[2], error["message"], None)
-        return Record(fields["custom_id"], match[2], None, fields["response"]["body"].get("model"))
+            return Record(fields["custom_id"], match[2], error["message"])
+        body = fields["response"]["body"]
+        reasons = [choice.get("finish_reason") for choice in body.get("choices") or ()]
+        is_cut_off = "length" in reasons or body.get("status") == "incomplete"
+        return Record(fields["custom_id"], match[2], None, body.get("model"), match[3], is_cut_off)

@@ -1,0 +1,42 @@
+"""Tells whether two runs of a batch are answered by the same model."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+
+class Model(NamedTuple):
+    source: str  # the folder or hub name that the server was given
+    names: frozenset[str]  # those that it answers under
+    weights: str | None = None  # a fingerprint, if this process loads the model from a folder
+
+    @classmethod
+    def local(cls, source: str, served_names: list[str]) -> Self:
+        from vlm_server.families.checkpoint import Checkpoint
+        from vlm_server.families.stored import fingerprint  # too slow to import for --help
+
+        folder = Path(source).expanduser()
+        weights = fingerprint(Checkpoint(folder)) if folder.is_dir() else None
+        return cls(source, frozenset(served_names), weights)
+
+    @classmethod
+    def served(cls, name: str, cards: list[dict[str, Any]]) -> Self:
+        """From the reply of /v1/models, where `root` is the model behind a served name."""
+        sources = {card["id"]: str(card.get("root") or card["id"]) for card in cards}
+        source = sources.get(name, name)
+        return cls(source, frozenset(each for each in sources if sources[each] == source))
+
+    @property
+    def tag(self) -> str:
+        """Goes into each record's id. Stored results depend on this recipe."""
+        source = hashlib.sha256(os.fsencode(os.path.normpath(self.source))).hexdigest()[:16]
+        return f"{source}_{self.weights}" if self.weights else source
+
+    def gave(self, tag: str | None, name: str | None) -> bool:
+        """Whether an answer with this tag and this `model` field is this model's."""
+        if tag is None:  # format version 1 has only the name
+            own = map(os.path.normpath, (self.source, *self.names))
+            return not name or os.path.normpath(name) in own
+        source, _, weights = tag.partition("_")
+        return weights == self.weights if weights and self.weights else self.tag.startswith(source)
