@@ -147,13 +147,18 @@ def test_a_bad_link_is_named_without_its_url(mock, path, cause):
 
 
 def fetched(url, domains=("127.0.0.1",)):
-    return asyncio.run(Download(domains, max_bytes=len(LARGE)).fetch_all({url: "there"}))[url]
+    return asyncio.run(Download(domains, max_bytes=100_000).fetch_all({url: "there"}))[url]
 
 
 def test_a_links_bytes_are_held_once(mock):
+    async def is_whole():  # asyncio.run would make a repr of the bytes
+        download = Download(["127.0.0.1"], max_bytes=len(LARGE))
+        return await download.fetch_all({url: "there"}) == {url: LARGE}
+
+    url = f"{mock.url}/large"
     tracemalloc.start()
     try:
-        assert fetched(f"{mock.url}/large") == LARGE
+        assert asyncio.run(is_whole())
         assert tracemalloc.get_traced_memory()[1] < 1.5 * len(LARGE)
     finally:
         tracemalloc.stop()

@@ -1,6 +1,7 @@
 """Clips are read as a player shows them, or refused by name."""
 
 import io
+import struct
 import subprocess
 import sys
 from fractions import Fraction
@@ -306,9 +307,34 @@ def test_a_small_gif_with_a_huge_canvas_is_refused_before_decoding():
         Clip(blank_gif((8192, 4352), 14_000)).sample(2)
 
 
-@pytest.mark.parametrize("kind", ["GIF", "WEBP"])
+def test_an_index_that_claims_millions_of_frames_is_refused_before_it_is_built():
+    data = bytearray(encoded(numbered(1), "mpeg4"))
+    struct.pack_into(">II", data, data.rindex(b"stsz") + 8, 1, 50_000_000)
+    with pytest.raises(MediaError, match="more than 3,000,000 packets"):
+        Clip(bytes(data))
+
+
+def test_the_samples_of_uncompressed_sound_are_not_counted_as_packets():
+    file = io.BytesIO()
+    with av.open(io.BytesIO(encoded(NOISE))) as source, av.open(file, "w", "mov") as output:
+        output.add_stream_from_template(source.streams[0])
+        sound = output.add_stream("pcm_s16le", 48_000, layout="mono")
+        output.mux([packet for packet in source.demux() if packet.size])
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 48_000), np.int16), "s16", "mono")
+        silence.sample_rate = 48_000
+        for second in range(70):
+            silence.pts = 48_000 * second
+            output.mux(sound.encode(silence))
+    assert Clip(file.getvalue()).seconds == pytest.approx(2, abs=0.01)
+
+
+def test_the_frames_of_a_gif_without_delays_are_all_read():
+    assert shown(animation(numbered(3), "GIF", 0), 3) == (pytest.approx([0, 0.1, 0.2]), [0, 1, 2])
+
+
+@pytest.mark.parametrize("kind", ["mp4", "WEBP"])
 def test_indexing_and_decoding_have_a_deadline(monkeypatch, kind):
-    data = animation(numbered(20), kind)
+    data = encoded(numbered(20)) if kind == "mp4" else animation(numbered(20), kind)
     clock = iter(range(10**6))
     monkeypatch.setattr(video_limits.time, "thread_time", lambda: next(clock) * step)
     step = 0
@@ -357,7 +383,7 @@ def test_decode_bytes_is_above_the_peak_and_near_it(kind):
         options = {"preset": "ultrafast", "x264-params": "ref=16"}
         data = encoded([numbered_frame(0, (1920, 1080))] * 24, options=options)
     elif kind == "GIF":
-        data = blank_gif((4096, 4096), 12)
+        data = animation([Image.new("P", (3000, 3000), (n * 50, 0, 0)) for n in range(3)], kind)
     else:
         frames = [Image.new("RGBA", (2000, 2000), (n * 50, 0, 0, 99)) for n in range(3)]
         data = animation(frames, kind, lossless=True, method=0)

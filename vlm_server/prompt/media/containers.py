@@ -67,6 +67,24 @@ def check_whole(data: bytes, check: Callable[[], None]) -> None:
             raise MediaError(CUT_SHORT)
 
 
+def mp4_packet_count(data: bytes, check: Callable[[], None]) -> int:
+    """The packets that an MP4's tracks claim to have. A few bytes can claim millions."""
+    count, is_sound, is_raw = 0, False, False
+    for kind, start, _ in mp4_leaves(data, check):
+        second, third, fourth = (data[at : at + 4] for at in range(start + 4, start + 16, 4))
+        if kind == b"tkhd":
+            is_sound = is_raw = False
+        elif kind == b"hdlr" and third in (b"soun", b"vide"):
+            is_sound = third == b"soun"
+        elif kind == b"stts":  # uncompressed sound counts its samples, and is indexed by chunks
+            is_raw = int.from_bytes(second) == int.from_bytes(fourth) == 1
+        elif kind in (b"stsz", b"stz2"):
+            count += int.from_bytes(third) // (1024 if is_sound and is_raw else 1)
+        elif kind == b"trun":
+            count += int.from_bytes(second)
+    return count
+
+
 def _mp4_ends(data: bytes) -> Iterator[int]:
     """Where the boxes with frames or their index end. Phones append other data after them."""
     for kind, _, end in mp4_boxes(data, 0, len(data)):

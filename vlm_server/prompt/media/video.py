@@ -6,10 +6,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL.Image import Image
 
-from vlm_server.prompt.media.containers import GIF, check_whole, is_animation, is_clip
+from vlm_server.prompt.media.containers import (
+    GIF,
+    check_whole,
+    is_animation,
+    is_clip,
+    mp4_packet_count,
+)
 from vlm_server.prompt.media.failures import MediaError, require_extra
 from vlm_server.prompt.media.video_animations import AnimationReader
-from vlm_server.prompt.media.video_limits import Deadline
+from vlm_server.prompt.media.video_limits import MAX_MP4_PACKETS, Deadline
 from vlm_server.prompt.media.video_timeline import Positions
 
 if TYPE_CHECKING:
@@ -17,10 +23,10 @@ if TYPE_CHECKING:
 
 __all__ = ["Clip", "is_animation", "is_clip"]
 
-# A decoder is no faster than this, so a clip that needs more is refused without a try.
-PIXELS_PER_SECOND = 5_000_000_000
+# For each second of its deadline, a clip may need so many pixels decoded. More is refused at once.
+VIDEO_PIXELS_PER_SECOND = 5_000_000_000
+ANIMATION_PIXELS_PER_SECOND = 500_000_000
 MAX_DECODED_PIXELS = 500_000_000_000  # two hours of 1080p at 30 frames a second
-MAX_ANIMATION_PIXELS = 20_000_000_000
 
 
 class Clip:
@@ -46,10 +52,11 @@ class Clip:
         At a constant frame rate, no frame is taken twice, so there may be fewer than `count`.
         """
         positions = self._timeline.sample(count, self._reader.first)
-        most = min(MAX_DECODED_PIXELS, PIXELS_PER_SECOND * self._deadline.seconds)
+        most = min(MAX_DECODED_PIXELS, VIDEO_PIXELS_PER_SECOND * self._deadline.seconds)
         cause = "the video has too few key frames for its length"
         if isinstance(self._reader, AnimationReader):
-            most, cause = MAX_ANIMATION_PIXELS, "the animation has too many frames for its size"
+            most = ANIMATION_PIXELS_PER_SECOND * self._deadline.seconds
+            cause = "the animation has too many frames for its size"
         if self._reader.decoded_pixels(positions.astype(np.int64)) > most:
             raise MediaError(f"{cause}: more than {most:,} pixels would have to be decoded")
         return positions
@@ -72,6 +79,8 @@ def _reader(data: bytes, check: Callable[[], None]) -> "AnimationReader | VideoR
     if data.startswith(GIF) or is_animation(data):
         return AnimationReader(data, check)
     require_extra("video", "av")
+    if mp4_packet_count(data, check) > MAX_MP4_PACKETS:
+        raise MediaError(f"the video's tracks have more than {MAX_MP4_PACKETS:,} packets")
     from vlm_server.prompt.media.video_reader import VideoReader  # av is an extra, and slow to load
 
     return VideoReader(data, check)

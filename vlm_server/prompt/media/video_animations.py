@@ -28,6 +28,7 @@ from vlm_server.prompt.media.video_timeline import Timeline
 # Browsers show a frame that asks for 10 ms or less for 100 ms.
 SHORTEST_DELAY, USUAL_DELAY = 0.01, 0.1
 MAX_COMMENT_BLOCKS = 8192  # Pillow joins them in quadratic time
+MAX_WEBP_PIXELS = 4096 * 2304  # Pillow holds the GIL while it decodes a frame of WebP
 WEBP_FLAGS, WEBP_HAS_ALPHA = 20, 0x10
 BYTES_PER_PIXEL = {"GIF": 36, "PNG": 36, "WEBP": 48, "AVIF": 100}
 
@@ -43,6 +44,8 @@ class AnimationReader:
             check_frame_size(*struct.unpack_from(">II", data, 16))  # opening may fill a canvas
             self._format, delays = "PNG", _png_delays(data, check)
         elif data.startswith(b"RIFF"):
+            width, height = (int.from_bytes(data[at : at + 3], "little") + 1 for at in (24, 27))
+            check_frame_size(width, height, MAX_WEBP_PIXELS)
             self._format, delays = "WEBP", _webp_delays(data, check)
         else:
             self._format, delays = "AVIF", _avif_delays(data, check)

@@ -22,6 +22,8 @@ OPEN_OPTIONS = {
     "protocol_whitelist": "none",
     "codec_whitelist": "none",  # or opening would decode some frames of every stream
 }
+BYTES_PER_ENTRY = 128  # of the index, in FFmpeg and here
+PROBED_BYTES = 5_000_000  # FFmpeg keeps so many while it opens a file
 LOST_TAIL = bytes(1024)
 
 
@@ -31,6 +33,7 @@ class Index:
     key_stamps: NDArray[np.int64]  # of the key frames, in order
     key_packets: NDArray[np.int64]  # their places among the stream's packets
     hidden_frames: int  # decoded but not shown, as before the start of a trimmed MP4
+    demuxer_bytes: int  # an upper estimate of the memory that reading the packets takes
     timeline: Timeline
 
     def key_before(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -72,10 +75,11 @@ def read_index(
     data: bytes, stream: Any, check: Callable[[], None], on_key: Callable[[Any], None]
 ) -> Index:
     """`on_key` is called with each key frame's packet."""
-    stamps, keys = array("q"), array("q")
+    stamps, keys, largest = array("q"), array("q"), 0
     last, duration, codec = -np.inf, 0, stream.codec_context.name
     for number, packet in enumerate(packets(stream, check)):
         check_frame_count(number + 1)
+        largest = max(largest, packet.size)
         if packet.is_keyframe and _has_key_header(packet, codec):
             keys.extend((packet.pts, number))
             on_key(packet)
@@ -95,7 +99,12 @@ def read_index(
     _check_end(data, stream, end)
     end = max(end, _stated_seconds(stream)) - ordered[0] * tick
     timeline = Timeline((ordered - ordered[0]) * tick, float(end))
-    return Index(ordered, key_table[:, 0], key_table[:, 1], number + 1 - len(ordered), timeline)
+    entries = sum(len(each.index_entries) for each in stream.container.streams)
+    demuxer_bytes = (
+        BYTES_PER_ENTRY * max(entries, number) + 4 * largest + min(len(data), PROBED_BYTES)
+    )
+    hidden_frames = number + 1 - len(ordered)
+    return Index(ordered, key_table[:, 0], key_table[:, 1], hidden_frames, demuxer_bytes, timeline)
 
 
 def _has_key_header(packet: Any, codec: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from vlm_server.prompt.media.failures import MediaError
 
 MAX_FRAMES = 1_000_000
+MAX_MP4_PACKETS = 3_000_000  # of all tracks: FFmpeg makes its index of them before it reads any
 MAX_FRAME_PIXELS = 8192 * 4352
 BASE_SECONDS = 20
 SECONDS_PER_MIB = 4
@@ -18,9 +19,9 @@ def check_frame_count(frames: int) -> None:
         raise MediaError(f"the video has more than {MAX_FRAMES:,} frames")
 
 
-def check_frame_size(width: int, height: int) -> None:
-    if not 0 < width * height <= MAX_FRAME_PIXELS:
-        raise MediaError(f"a frame must have from 1 to {MAX_FRAME_PIXELS:,} pixels")
+def check_frame_size(width: int, height: int, most: int = MAX_FRAME_PIXELS) -> None:
+    if not 0 < width * height <= most:
+        raise MediaError(f"a frame must have from 1 to {most:,} pixels")
 
 
 class Deadline:

@@ -59,6 +59,7 @@ class VideoReader:
             each = decoder_bytes(decoder, frame.format, self._largest, frames)
         self.size = self._display.size
         self.peak_bytes = each * (1 + self._has_alpha_stream) + self._display.peak_bytes
+        self.peak_bytes += self._index.demuxer_bytes
 
     def decoded_pixels(self, wanted: NDArray[np.int64]) -> int:
         """The pixels of all the frames that must be decoded to reach the wanted ones."""
