@@ -82,7 +82,7 @@ def test_a_request_may_lower_its_cost_but_not_raise_it(prompts, smolvlm):
         return sum(grid.tokens for grid in figure.layout.grids)
 
     big = data_url(saved(picture(8, 8).resize((2048, 2048))))
-    assert tokens(prompts) == tokens(prompts, "high") == tokens(prompts, max_pixels=2**30) == 45**2
+    assert tokens(prompts) == tokens(prompts, "high") == tokens(prompts, max_pixels=2**21) == 45**2
     assert (tokens(prompts, "low"), tokens(prompts, max_pixels=2048)) == (256, 1)
     with pytest.raises(RequestError, match="above the server's most"):
         tokens(prompts, min_pixels=2**22)

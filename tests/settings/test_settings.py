@@ -4,13 +4,6 @@ from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
 
-def test_pixel_budgets_in_transformers_spelling():
-    spelled = {"size": {"shortest_edge": 4096, "longest_edge": 65536}, "do_sample_frames": True}
-    plain = {"min_pixels": 4096, "max_pixels": 65536}
-    first, second = (Settings.read({"mm_processor_kwargs": each}) for each in (spelled, plain))
-    assert first == second
-
-
 @pytest.mark.parametrize(
     ("given", "lengths"),
     [

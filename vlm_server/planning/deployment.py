@@ -2,8 +2,10 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from vlm_server.encoders.config import VisionConfig
+from vlm_server.encoders.geometry import Geometry
 from vlm_server.families import registry
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
@@ -14,6 +16,7 @@ from vlm_server.settings.limits import Limits
 from vlm_server.settings.mesh import Mesh
 from vlm_server.settings.profiling import Profiling
 from vlm_server.settings.target import Target, TowerSetup
+from vlm_server.types.errors import StartError
 
 if TYPE_CHECKING:  # a rank starts sooner without pydantic
     from vlm_server.settings.settings import Settings
@@ -59,9 +62,9 @@ class Deployment:
         known = model.geometry.options if model.geometry else ()
         unused += [f"mm_processor_kwargs.{name}" for name in options if name not in known]
         if model.vision and model.geometry:
-            patches = sizing.image_patches(settings, limits, model.vision.merge_size)
             options = {name: value for name, value in options.items() if name in known}
-            model = replace(model, geometry=model.geometry.configured(options, patches))
+            geometry = _configured(model.geometry, options, settings, limits, model.vision)
+            model = replace(model, geometry=geometry)
         if unused:
             log.warning("No effect on this device and model: %s", ", ".join(unused))
         deployment = cls(
@@ -92,3 +95,25 @@ class Deployment:
         further_stages = 1 + len(vision.mergers[:2]) if vision else 0
         listed = sum(map(len, self.buckets.graphs(padded).values()))
         return listed + len(self.buckets.vision) * further_stages
+
+
+def _configured(
+    geometry: Geometry,
+    options: dict[str, Any],
+    settings: "Settings",
+    limits: Limits,
+    vision: VisionConfig,
+) -> Geometry:
+    try:
+        asked = geometry.patches_asked(options)
+        patches = sizing.image_patches(settings, limits, vision.merge_size, asked)
+        geometry = geometry.configured(options, patches)
+    except ValueError as error:
+        raise StartError(f"mm_processor_kwargs: {error}") from None
+    if asked > patches:
+        log.warning(
+            "The checkpoint's max_pixels is lowered to %d by --max-image-patches, "
+            "--vision-buckets or --max-model-len",
+            patches * vision.patch_size**2,
+        )
+    return geometry

@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # a rank starts sooner without pydantic
 
 DEFAULT_CONTEXT = 32_768
 DEFAULT_IMAGE_PATCHES = 16_384
+MIN_TEXT_TOKENS = 64  # of the context, beside the largest image
 DEFAULT_KV_BYTES = 4 << 30
 BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4, "float8_e4m3fn": 1}
 
@@ -95,12 +96,17 @@ def limits(
     )
 
 
-def image_patches(settings: "Settings", limits: Limits, merge_size: int) -> int:
-    """The most in one view: the largest vision bucket, and half of the context."""
-    most = settings.max_image_patches or max(settings.vision_buckets or [DEFAULT_IMAGE_PATCHES])
-    if most < merge_size**2:
-        raise StartError(f"an image of {most} patches has no token, which takes {merge_size**2}")
-    return min(most // merge_size**2, limits.context // 2) * merge_size**2
+def image_patches(settings: "Settings", limits: Limits, merge_size: int, asked: int = 0) -> int:
+    """The most in one view: the largest vision bucket, and half of the context.
+
+    `asked` patches raise the default bucket, and may take nearly all of the context.
+    """
+    square, default = merge_size**2, max(DEFAULT_IMAGE_PATCHES, asked)
+    most = settings.max_image_patches or max(settings.vision_buckets or [default])
+    if most < square:
+        raise StartError(f"an image of {most} patches has no token, which takes {square}")
+    tokens = max(limits.context // 2, min(asked // square, limits.context - MIN_TEXT_TOKENS))
+    return min(most // square, tokens) * square
 
 
 def buckets(settings: "Settings", model: Architecture, limits: Limits, device: Device) -> Buckets:

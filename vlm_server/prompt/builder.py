@@ -134,7 +134,7 @@ class PromptBuilder:
 
     def _render(self, messages: list[Message], figures: list[Figure], chat: Chat) -> str:
         def render(shown: list[Figure]) -> tuple[str, bool]:
-            text = self.template.render([_showing(message, shown) for message in messages], chat)
+            text = self.template.render([_showing(m, shown, self._markers) for m in messages], chat)
             return text, self._any_marker.findall(text) == [self._markers[f.kind] for f in shown]
 
         text, complete = render(figures)
@@ -143,7 +143,7 @@ class PromptBuilder:
             cause = "the model's chat template would drop this; send it in a user message"
             raise RequestError(cause, lost)
         self._text.check_characters(len(self._tokenizer.plain(text)), chat.param)
-        shown = [_showing(message, figures) for message in messages]
+        shown = [_showing(message, figures, self._markers) for message in messages]
         check_coverage(shown, chat, self.template.render)
         return self._with_markup(text, figures)
 
@@ -177,14 +177,18 @@ class PromptBuilder:
         return Draft(token_ids, salt, tuple(figures), tuple(offsets))
 
 
-def _showing(message: Message, figures: list[Figure]) -> Message:
+def _showing(message: Message, figures: list[Figure], markers: dict[str, str]) -> Message:
     """With a template's part for each of the figures that stem from its attachments."""
     if isinstance(message["content"], str):
         return message
     parts = []
     for part in message["content"]:
         if isinstance(part, Attachment):
-            parts += [{"type": figure.kind} for figure in figures if figure.param == part.param]
+            parts += [
+                {"type": "text", "text": markers[f.kind]} if f.layout.as_text else {"type": f.kind}
+                for f in figures
+                if f.param == part.param
+            ]
         else:
             parts.append(part)
     return message | {"content": parts}

@@ -1,32 +1,107 @@
 """Chooses a clip's frames and lays them out, before they are decoded."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from fractions import Fraction
+from typing import Any
 
+import numpy as np
 from PIL.Image import Image
 
 from vlm_server.encoders.geometry import Geometry
+from vlm_server.encoders.sampling import ClipInfo, TokenBudget
 from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.figures import Figure, fitted
+from vlm_server.prompt.frame_list import FrameList
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.video import Clip
+from vlm_server.prompt.media.video_timeline import Positions
 from vlm_server.prompt.messages import Attachment
+
+SLACK = 1e-6  # seconds, so that a moment at a frame's start does not fall on the frame before
 
 
 def clip_figure(attachment: Attachment, geometry: Geometry, tokens: int, claim: Claim) -> Figure:
-    """The clip may take about `tokens` of the context."""
-    if not isinstance(source := attachment.source, bytes):
-        raise MediaError("a video must be a URL or a file's bytes")
-    clip = Clip(source, claim.check_open)
-    indices = clip.sample(geometry.frames_wanted(clip.seconds, tokens))
-    width, height = clip.size
-    layout = fitted(lambda: geometry.clip_layout(width, height, clip.times(indices), tokens))
-    kind = "video" if "video" in geometry.markers else "image"
+    """The clip takes at most about `tokens` by default, and twice that with explicit options."""
+    source: Any = attachment.source
+    clip: Clip | FrameList
+    if is_list := isinstance(source, tuple):
+        clip = FrameList(source, geometry.clip_options, geometry.sampling.fps, claim.check_open)
+    elif not isinstance(source, bytes):
+        raise MediaError("a video must be a URL, a file's bytes or a list of frames")
+    elif geometry.clip_options.frames_indices is not None:
+        raise MediaError("frames_indices is not supported for a file, only for a list of frames")
+    else:
+        clip = Clip(source, claim.check_open)
+    info = ClipInfo(clip.size, clip.seconds, clip.frame_count, is_sampled=is_list)
+    budget = TokenBudget(tokens, 2 * tokens)
+    samples = _positions(clip, info, geometry, budget)
+    # As exact as index / fps, since the last bit decides how a prompt rounds a time such as 0.35.
+    times = [float(Fraction(time).limit_denominator(100_000)) for time in clip.times(samples)]
+    layout = fitted(lambda: geometry.clip_layout(info, times, budget))
 
     def views() -> Iterator[list[Image]]:
-        return geometry.clip_views(clip.frames(indices), layout)
+        return geometry.clip_views(clip.frames(samples), layout)
 
-    origin = hashlib.sha256(source).digest(), tuple(indices)
+    files = _digests(source if is_list else (source,))
     return Figure(
-        attachment.param, kind, layout, views, 0, origin, True, decode_bytes=clip.decode_bytes
+        attachment.param,
+        "video" if "video" in geometry.markers else "image",
+        layout,
+        views,
+        source_pixels=clip.source_pixels if isinstance(clip, FrameList) else 0,
+        origin=files and (files, is_list, tuple(samples)),
+        is_slow=True,
+        decode_bytes=clip.decode_bytes,
     )
+
+
+def _positions(
+    clip: Clip | FrameList, info: ClipInfo, geometry: Geometry, budget: TokenBudget
+) -> Positions:
+    """The frames to show: evenly spaced in time, between `video_start` and `video_end`."""
+    options, sampling = geometry.clip_options, geometry.sampling
+    is_cut = bool(options.video_start) or options.video_end is not None
+    if not (is_cut or sampling.is_smolvlm2 or options.do_sample_frames is False):
+        return clip.sample(_count(info, geometry, budget))
+
+    ends = clip.sample(2)[[0, -1]]  # frames before the first cannot be decoded
+    start, end = clip.times(ends)
+    frames = np.arange(ends[0], clip.frame_count)
+    starts = np.array(clip.times(frames))
+    if is_cut:
+        start = max(start, options.video_start or 0)
+        stop = min(clip.seconds, np.inf if options.video_end is None else options.video_end)
+        if start >= stop:
+            raise MediaError(f"video_start and video_end leave none of its {clip.seconds:.2f} s")
+        end = max(start, min(end, stop))
+        first, after = starts.searchsorted([start + SLACK, end + SLACK])
+        frames, starts = frames[first - 1 : after], starts[first - 1 : after]
+        info = info._replace(seconds=stop - start + SLACK, frame_count=len(frames))
+    elif margin := sampling.margin(clip.seconds, options):
+        start, end = start + margin, max(start + margin, min(end, round(clip.seconds, 2) - margin))
+    count = len(clip.sample(_count(info, geometry, budget)))  # this also checks the decoding's cost
+    if count >= len(frames):
+        return frames
+    # The last frame may stay on screen for long, so a moment may fall well inside it.
+    final = frames[-1:] + 1 - SLACK
+    moments = np.linspace(start, end, count) + SLACK
+    edges = np.append(starts, clip.times(final))
+    return np.asarray(np.interp(moments, edges, np.append(frames, final)))
+
+
+def _count(info: ClipInfo, geometry: Geometry, budget: TokenBudget) -> int:
+    try:
+        return geometry.frames_wanted(info, budget)
+    except ValueError as error:
+        raise MediaError(error) from None
+
+
+def _digests(sources: tuple[bytes | Image, ...]) -> Hashable:
+    """One digest of all files, or None if any of them is pixels in memory."""
+    digest = hashlib.sha256()
+    for source in sources:
+        if not isinstance(source, bytes):
+            return None
+        digest.update(hashlib.sha256(source).digest())
+    return digest.digest()

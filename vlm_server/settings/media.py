@@ -13,33 +13,138 @@ class MediaLimits(Keys):
 
 
 Count = Annotated[int, Field(gt=0, lt=2**40)]
-# The keys of a content part that are options for its picture or clip.
-OPTION_NAMES = frozenset(
-    {"min_pixels", "max_pixels", "do_image_splitting", "fps", "num_frames", "do_sample_frames"}
-)
+Index = Annotated[int, Field(ge=0, lt=2**30)]
+Rate = Annotated[float, Field(gt=0, le=1000)]
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+
+# Keys of transformers, vLLM and qwen-vl-utils that would change what the model sees, each with the
+# values that ask for what happens anyway. Any other value is refused.
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "crop_size": (),
+    "default_to_square": (False,),
+    "do_center_crop": (False,),
+    "do_convert_rgb": (True,),
+    "do_normalize": (True,),
+    "do_pad": (True,),
+    "do_rescale": (True,),
+    "image_mean": (),
+    "image_seq_len": (),
+    "image_seq_length": (),
+    "image_std": (),
+    "max_duration": (),
+    "merge_size": (),
+    "pad_size": (),
+    "patch_size": (),
+    "resample": (),
+    "rescale_factor": (1 / 255,),
+    "skip_secs": (),
+    "temporal_patch_size": (),
+    "use_audio_in_video": (False,),
+    "video_metadata": (),
+    # These choose how another library decodes or returns its tensors.
+    "backend": (),
+    "data_format": (),
+    "device": (),
+    "disable_grouping": (),
+    "frame_recovery": (True,),
+    "hw_decoders": (),
+    "input_data_format": (),
+    "num_ffmpeg_threads": (),
+    "return_metadata": (),
+    "return_row_col_info": (),
+    "return_tensors": (),
+    "seek_mode": ("exact",),
+    "video_backend": (),
+}
 
 
-class ProcessorOptions(Keys):
-    min_pixels: Count | None = None
-    max_pixels: Count | None = None
-    do_image_splitting: bool | None = None
-    fps: float | None = Field(None, gt=0, le=1000)
-    num_frames: Count | None = None
+class Size(Keys):
+    """Areas for Qwen3-VL, despite the names, and lengths for SmolVLM."""
+
+    shortest_edge: Count | None = None
+    longest_edge: Count | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _as_transformers_spells_it(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        given, names = dict(given), {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
-        if given.get("do_sample_frames") is True:
-            del given["do_sample_frames"]
-        if isinstance(size := given.get("size"), dict) and size.keys() == names.keys():
-            given = {names[key]: area for key, area in given.pop("size").items()} | given
+    def _has_only_edges(cls, given: Any) -> Any:
+        others = {"height", "width", "max_height", "max_width", "min_pixels", "max_pixels"}
+        if isinstance(given, int | list) or (isinstance(given, dict) and given.keys() & others):
+            raise ValueError("this form is not supported; give shortest_edge or longest_edge")
         return given
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
-        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
-            raise ValueError(f"min_pixels {self.min_pixels} is above max_pixels {self.max_pixels}")
+        _check_order(self, "shortest_edge", "longest_edge")
         return self
+
+
+class MediaOptions(Keys):
+    """docs/media-options.md gives each key's meaning."""
+
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+    total_pixels: Count | None = None
+    size: Size | None = None
+    resized_width: Count | None = None
+    resized_height: Count | None = None
+    do_resize: bool | None = None
+    cap_pixels_per_frame: bool | None = None
+    max_video_tokens: Count | None = None
+    do_image_splitting: bool | None = None
+    max_image_size: Size | None = None
+
+    do_sample_frames: bool | None = None
+    fps: Rate | None = None
+    num_frames: Count | None = None
+    min_frames: Count | None = None
+    max_frames: Count | None = None
+    video_start: Seconds | None = None
+    video_end: Seconds | None = None
+
+    # These give the times of a list of frames.
+    sample_fps: Rate | None = None
+    raw_fps: Rate | None = None
+    frames_indices: list[Index] | None = Field(None, fail_fast=True)
+    total_num_frames: Count | None = None
+    duration: Seconds | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _supported(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = dict(given)
+        for name, harmless in UNSUPPORTED.items():
+            if given.pop(name, None) not in (None, *harmless):
+                raise ValueError(f"{name} is not supported")
+        nframes = given.pop("nframes", None)  # qwen-vl-utils' name
+        if nframes is not None and given.setdefault("num_frames", nframes) != nframes:
+            raise ValueError("nframes and num_frames differ")
+        if isinstance(rates := given.get("fps"), list):  # qwen-vl-utils gives one for each clip
+            if any(rate != rates[0] for rate in rates):
+                raise ValueError("a list of different fps is not supported; give each on its part")
+            given["fps"] = rates[0] if rates else None
+        return given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _check_order(self, "min_pixels", "max_pixels")
+        _check_order(self, "min_frames", "max_frames")
+        if (self.resized_width is None) != (self.resized_height is None):
+            raise ValueError("resized_width and resized_height must be given together")
+        return self
+
+
+class ProcessorOptions(MediaOptions):
+    images_kwargs: MediaOptions | None = None
+    videos_kwargs: MediaOptions | None = None
+
+
+# The keys of a content part that are options for its picture or clip.
+OPTION_NAMES = frozenset({*ProcessorOptions.model_fields, *UNSUPPORTED, "nframes"})
+
+
+def _check_order(keys: Keys, lower: str, upper: str) -> None:
+    least, most = getattr(keys, lower), getattr(keys, upper)
+    if least and most and least > most:
+        raise ValueError(f"{lower} {least} is above {upper} {most}")

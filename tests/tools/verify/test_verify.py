@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import shutil
 
@@ -12,6 +13,8 @@ from chats import picture
 from checkpoints import HALVES, SMOLVLM
 from commands import run_here
 from live import run
+from processors import as_smolvlm2
+from vlm_server.encoders.qwen3_vl import WholeImage
 from vlm_server.tools.verify.probe import probe
 from vlm_server.types.errors import StartError
 
@@ -93,6 +96,27 @@ def test_a_planted_fault_is_named(verify, probe_here, qwen, monkeypatch, fault, 
     if place != "pixels":  # a near filter moves the logits less than bfloat16 does
         assert {"top 5", "top 20, as served"} < {*report["failed"]}
     assert not any(report["checks"][name]["step"] == "serving" for name in report["failed"])
+
+
+@slow
+def test_smolvlm2_passes_with_a_clip_and_without_the_video_extra(
+    verify, probe_here, smolvlm, tmp_path, monkeypatch
+):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: None if name == "av" else find(name, *rest)
+    )
+    report = verify(as_smolvlm2(smolvlm, tmp_path))
+    assert report["failed"] == []
+    assert "of 128 positions" in report["checks"]["top token"]["note"]  # the fourth is the clip
+
+
+def test_a_fault_in_a_clip_alone_is_named(verify, probe_here, qwen, monkeypatch):
+    right = WholeImage.clip_views
+    monkeypatch.setattr(WholeImage, "clip_views", lambda *given: (x[::-1] for x in right(*given)))
+    report = verify(qwen)
+    assert report["first_divergence"] == "pixels"
+    assert "top 5" in report["failed"]
 
 
 @slow

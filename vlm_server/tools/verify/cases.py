@@ -1,6 +1,7 @@
 """The prompts that a model is checked on."""
 
 import base64
+import importlib.util
 import io
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,17 +21,22 @@ PASSAGE = (
     "board. Fog hid the island until noon. Then the wind turned north, and the captain chose the "
     "longer way past the lighthouse. Continue this story."
 )
+CLIP_FPS = 10
 
 
 class Case(NamedTuple):
     name: str
     text: str
     files: tuple[bytes, ...] = ()
-    options: ProcessorOptions = ProcessorOptions()
+    # The pictures have odd sizes, which a checkpoint with do_resize off would refuse.
+    options: ProcessorOptions = ProcessorOptions(do_resize=True)
+    frames: tuple[Image.Image, ...] = ()  # of a clip, which `files` holds whole or frame by frame
 
     def messages(self) -> list[Message]:
-        urls = (f"data:image/*;base64,{base64.b64encode(file).decode()}" for file in self.files)
+        urls = [f"data:image/*;base64,{base64.b64encode(file).decode()}" for file in self.files]
         parts: list[Any] = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        if self.frames:
+            parts = [{"type": "video", "video": urls if len(urls) > 1 else urls[0]}]
         return [{"role": "user", "content": [*parts, {"type": "text", "text": self.text}]}]
 
     def chat(self, salt: str | None = None) -> Chat:
@@ -44,7 +50,7 @@ def own_cases(most_pictures: int) -> list[Case]:
     """Tiles are left to `layout_cases`: a dozen of them would take a laptop minutes."""
     cases = [Case("a question", QUESTION), Case("a passage", PASSAGE)]
     if files := (_sign(413, 237, "HARBOUR"), _sign(190, 335, "EXIT"))[:most_pictures]:
-        whole = ProcessorOptions(do_image_splitting=False)
+        whole = ProcessorOptions(do_image_splitting=False, do_resize=True)
         cases.append(Case("signs", "Describe what you see in detail.", files, whole))
     return cases
 
@@ -53,6 +59,16 @@ def layout_cases() -> list[Case]:
     """Only their token ids and pixels are compared, which needs no model to run."""
     sizes = (1023, 611), (45, 70), (97, 900)
     return [Case(f"a {w}x{h} picture", "What is this?", (_sign(w, h, "OPEN"),)) for w, h in sizes]
+
+
+def clip_case(frame_count: int) -> Case:
+    """A ball that crosses a sign. Without the `video` extra, it is sent as a list of frames."""
+    frames = tuple(Picture(_sign(150, 85, "GO")).pixels() for _ in range(frame_count))
+    for number, frame in enumerate(frames):
+        ImageDraw.Draw(frame).circle((150 * number / frame_count, 60), 12, "green")
+    options = ProcessorOptions(do_sample_frames=True, do_resize=True, raw_fps=CLIP_FPS)
+    files = (_lossless(frames),) if importlib.util.find_spec("av") else tuple(map(_png, frames))
+    return Case(f"a clip of {frame_count} frames", "What moves?", files, options, frames)
 
 
 def users_case(path: Path) -> Case:
@@ -77,5 +93,21 @@ def _sign(width: int, height: int, word: str) -> bytes:
     pen.ellipse((unit, unit, 3 * unit, 3 * unit), "red")
     pen.rectangle((width - 3 * unit, height - 2 * unit, width - unit, height - unit), "navy")
     pen.text((width / 2, height / 2), word, "black", anchor="mm", font_size=1.5 * unit)
+    return _png(image)
+
+
+def _lossless(frames: tuple[Image.Image, ...]) -> bytes:
+    import av
+
+    with av.open(file := io.BytesIO(), "w", "matroska") as output:
+        stream: Any = output.add_stream("ffv1", CLIP_FPS)
+        stream.pix_fmt, (stream.width, stream.height) = "bgr0", frames[0].size
+        for frame in frames:
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(frame), "rgb24")))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+def _png(image: Image.Image) -> bytes:
     image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()

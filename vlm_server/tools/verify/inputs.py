@@ -9,13 +9,14 @@ from torch import Tensor
 
 from vlm_server.encoders import patches
 from vlm_server.encoders.config import VisionConfig
+from vlm_server.encoders.options import for_kind
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import transformers_tokenizer
-from vlm_server.planning import sizing
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.verify import trace
 from vlm_server.tools.verify.cases import Case
+from vlm_server.tools.verify.clips import clip_inputs
 from vlm_server.tools.verify.trace import Array, Place
 from vlm_server.types.request import Prompt
 
@@ -30,13 +31,15 @@ class Processor:
     ) -> None:
         self._checkpoint, self._vision = deployment.checkpoint, deployment.architecture.vision
         self._tokenizer = transformers_tokenizer(tokenizer_files)
-        self._options = settings.mm_processor_kwargs
-        if self._vision:  # from the settings alone, since the family may misread its configs
-            merge_size = self._vision.merge_size
-            self._most_patches = sizing.image_patches(settings, deployment.limits, merge_size)
+        options = settings.mm_processor_kwargs.model_dump(exclude_none=True)
+        self._options = for_kind(options, "images_kwargs")
+        if geometry := deployment.architecture.geometry:
+            _, self._most_patches = geometry.view_patches
             self._images = _image_processor(self._checkpoint)
 
     def inputs(self, case: Case) -> Inputs:
+        if case.frames:
+            return clip_inputs(self._checkpoint, self._images, self._tokenizer, case)
         parts = [*({"type": "image"} for _ in case.files), {"type": "text", "text": case.text}]
         text = self._tokenizer.apply_chat_template(
             [{"role": "user", "content": parts if self._vision else case.text}],
@@ -45,8 +48,7 @@ class Processor:
         )
         if not case.files:
             return {"input_ids": self._ids(text)}
-        options = self._options.model_dump(exclude_none=True)
-        options |= case.options.model_dump(exclude_none=True)
+        options = self._options | case.options.model_dump(exclude_none=True)
         make = self._whole_images if hasattr(self._images, "merge_size") else self._tiles
         return make(text, case.pictures(), options)
 
@@ -56,11 +58,13 @@ class Processor:
     def _whole_images(self, text: str, pictures: list[Any], options: dict[str, Any]) -> Inputs:
         """As Qwen's processors do, which cannot be loaded without torchvision."""
         images = self._images
-        least = options.get("min_pixels", images.size["shortest_edge"])
-        most = options.get("max_pixels", max(least, images.size["longest_edge"]))
+        least = options.get("min_pixels", options.get("shortest_edge"))
+        least = least or images.size["shortest_edge"]
+        most = options.get("max_pixels", options.get("longest_edge"))
+        most = most or max(least, images.size["longest_edge"])
         most = min(most, self._most_patches * images.patch_size**2)
         size = {"shortest_edge": min(least, most), "longest_edge": most}
-        inputs = dict(images(pictures, size=size, return_tensors="pt"))
+        inputs = dict(images(pictures, size=size, do_resize=True, return_tensors="pt"))
         image_id = hf.AutoConfig.from_pretrained(self._checkpoint.folder).image_token_id
         counts = iter(inputs["image_grid_thw"].prod(1) // images.merge_size**2)
         (ids,) = self._ids(text)
@@ -71,9 +75,11 @@ class Processor:
     def _tiles(self, text: str, pictures: list[Any], options: dict[str, Any]) -> Inputs:
         saved = self._checkpoint.json("processor_config.json", optional=True)
         own = {key: saved[key] for key in saved.keys() & {"image_seq_len"}}
-        splitting = {key: options[key] for key in options.keys() & {"do_image_splitting"}}
+        given = {key: options[key] for key in options.keys() & {"do_image_splitting", "do_resize"}}
+        if side := options.get("longest_edge"):
+            given["size"] = {"longest_edge": side}
         inputs = hf.Idefics3Processor(self._images, self._tokenizer, **own)(
-            text=text, images=pictures, add_special_tokens=False, return_tensors="pt", **splitting
+            text=text, images=pictures, add_special_tokens=False, return_tensors="pt", **given
         )
         return {name: value for name, value in inputs.items() if name != "attention_mask"}
 
@@ -87,7 +93,8 @@ def _image_processor(checkpoint: Checkpoint) -> Any:
 
 def theirs(inputs: Inputs, vision: VisionConfig | None) -> dict[Place, Array]:
     seen = {trace.TOKEN_IDS: inputs["input_ids"].T.numpy()}
-    if vision and (pixels := inputs.get("pixel_values")) is not None:
+    pixels = inputs.get("pixel_values", inputs.get("pixel_values_videos"))
+    if vision and pixels is not None:
         if pixels.dim() > 2:  # tiles
             side = vision.patch_size
             cut = torch.nn.functional.unfold(pixels.flatten(0, -4), side, stride=side)

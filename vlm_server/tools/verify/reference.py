@@ -49,7 +49,7 @@ def run(model: Any, deployment: Deployment, inputs: Inputs, answer: list[int]) -
         hooks.enter_context(model.get_input_embeddings().register_forward_pre_hook(lambda *_: ids))
         recorder = Recorder(hooks)
         decoder = model.get_submodule(architecture.decoder.prefix)
-        if architecture.vision and "pixel_values" in inputs:
+        if architecture.vision and inputs.keys() & {"pixel_values", "pixel_values_videos"}:
             recorder.watch_tower(model, architecture.vision, inputs)
             recorder.watch_mergers(model, decoder, inputs)
         recorder.watch_decoder(decoder)
@@ -68,7 +68,9 @@ class Recorder:
             if x.dim() == 3:
                 views = list(by_squares(x, vision.merge_size))
             else:
-                views = list(x.split(inputs["image_grid_thw"].prod(1).tolist()))
+                grids: Any = inputs.get("image_grid_thw", inputs.get("video_grid_thw"))
+                patches = grids[:, 1:].prod(1).repeat_interleave(grids[:, 0])  # by pair of frames
+                views = list(x.split(patches.tolist()))
             self._note(place, torch.cat([view[kept_rows(len(view))] for view in views]))
 
         def note_start(arguments: Arguments) -> None:
@@ -86,7 +88,8 @@ class Recorder:
         """Their features are read where the decoder gets them."""
 
         def note(arguments: Arguments) -> None:
-            is_image = inputs["input_ids"] == model.config.image_token_id
+            kind = "video" if "pixel_values_videos" in inputs else "image"
+            is_image = inputs["input_ids"] == getattr(model.config, f"{kind}_token_id")
             additions = arguments.get("deepstack_visual_embeds") or []
             self._additions = len(additions)
             for index, x in enumerate([arguments["inputs_embeds"][is_image], *additions]):

@@ -18,10 +18,11 @@ from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.llm.pipeline import Pipeline
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings import container
+from vlm_server.settings.media import ProcessorOptions
 from vlm_server.settings.neuron import translate
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.verify import components, inputs, reference, serving, shrunk, yardstick
-from vlm_server.tools.verify.cases import Case, layout_cases, own_cases, users_case
+from vlm_server.tools.verify.cases import Case, clip_case, layout_cases, own_cases, users_case
 from vlm_server.tools.verify.logits import Judge
 from vlm_server.tools.verify.ranks import probe_on_ranks
 from vlm_server.tools.verify.report import Check, Report, Step
@@ -59,12 +60,18 @@ def verify(
         raise StartError("--image is given, but this model and these settings take no images")
     cases = own_cases(most_pictures) + users_cases
     layouts = layout_cases() if most_pictures else []
+    geometry = architecture.geometry
+    if geometry and "video" in geometry.markers and settings.limit_mm_per_prompt.video:
+        cases.append(clip_case(22))
+        layouts.append(clip_case(57))
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
 
     report = Report(settings.model, random_weights)
     with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(CannotGoOn):
-        changes: dict[str, str | None] = {"api_key": None}
+        changes: dict[str, object] = {"api_key": None}
+        # The clips get the checkpoint's own values, for which transformers is a reference.
+        changes["mm_processor_kwargs"] = _for_images_only(settings.mm_processor_kwargs)
         if random_weights:
             degree = translate(settings)[0].vision_tensor_parallel_size
             with _needed(report, "smoke", "transformers builds it, shrunk"):
@@ -82,6 +89,13 @@ def verify(
         served = _serve(report, settings, make_app, cases, layouts)
         _compare(report, served, settings, files)
     return report
+
+
+def _for_images_only(options: ProcessorOptions) -> ProcessorOptions:
+    given = options.model_dump(exclude_none=True, exclude={"videos_kwargs"})
+    given |= given.pop("images_kwargs", {})
+    given |= {"resized_width": None, "resized_height": None}  # transformers has no such keys
+    return ProcessorOptions.model_validate({"images_kwargs": given})
 
 
 def _serve(

@@ -53,11 +53,13 @@ def copy_small_files(source: Checkpoint, folder: Path) -> None:
 
 
 def write_plain_template(geometry: Geometry | None, folder: Path) -> None:
-    marker = geometry.markers["image"] if geometry else ""
+    markers = geometry.markers if geometry else {}
     (folder / "chat_template.jinja").write_text(
         "{% for turn in messages %}{% if turn.content is string %}{{ turn.content }}{% else %}"
         "{% for part in turn.content %}{% if part.type == 'text' %}{{ part.text }}"
-        f"{{% else %}}({marker}){{% endif %}}{{% endfor %}}{{% endif %}}{{% endfor %}}"
+        f"{{% elif part.type == 'video' %}}({markers.get('video', '')})"
+        f"{{% else %}}({markers.get('image', '')})"
+        "{% endif %}{% endfor %}{% endif %}{% endfor %}"
     )
 
 
@@ -96,7 +98,9 @@ def _write_tokenizer(config: Json, geometry: Geometry | None, folder: Path) -> N
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     placeholders = geometry.placeholders if geometry else ()
-    markup = geometry.layout(1024, 1024).markup if geometry else ""
+    markup = (
+        geometry.layout(1024, 1024).markup + "".join(geometry.markers.values()) if geometry else ""
+    )
     tokenizer.add_special_tokens([*placeholders, *re.findall("<[^<>]+>", markup)])
     for name in "added_tokens", "special_tokens_map", "chat_template", "generation_config":
         (folder / f"{name}.json").unlink(missing_ok=True)  # they speak of other tokens

@@ -1,0 +1,32 @@
+"""The text that SmolVLM2 was trained to see around a clip's frames."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+UNITS = (
+    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
+    *("eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen"),
+    "nineteen",
+)
+TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+
+
+def video_prompt(frame_markup: str, times: Sequence[float], seconds: float) -> str:
+    count, length = in_words(len(times)), timedelta(seconds=int(seconds))
+    clocks = (divmod(int(time), 60) for time in times)
+    frames = "".join(f"\nFrame from {m:02}:{s:02}:{frame_markup}" for m, s in clocks)
+    opening = f"You are provided the following series of {count} frames from a {length} [H:MM:SS]"
+    return f"{opening} video.\n{frames}\n\n"
+
+
+def in_words(number: int) -> str:
+    """Spells a number below a million as the num2words package does."""
+    if number < 20:
+        return UNITS[number]
+    if number < 100:
+        tens, rest = divmod(number, 10)
+        return TENS[tens - 2] + (f"-{UNITS[rest]}" if rest else "")
+    unit, name = (100, "hundred") if number < 1000 else (1000, "thousand")
+    count, rest = divmod(number, unit)
+    joint = " and " if rest < 100 else ", "
+    return f"{in_words(count)} {name}" + (joint + in_words(rest) if rest else "")

@@ -1,0 +1,83 @@
+"""A clip that was sent as a list of pictures."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from PIL import Image
+
+from vlm_server.encoders.options import Options
+from vlm_server.encoders.sampling import MAX_FRAMES
+from vlm_server.prompt.media.failures import MediaError
+from vlm_server.prompt.media.images import Picture
+from vlm_server.prompt.media.video_timeline import Positions
+
+MAX_PIXELS = 2_000_000_000  # over all frames: about a thousand of 1080p
+
+
+class FrameList:
+    """It has the methods of a `Clip`. Its size is that of its largest frame."""
+
+    def __init__(
+        self,
+        sources: Sequence[bytes | Image.Image],
+        options: Options,
+        default_fps: float,
+        check: Callable[[], None],
+    ) -> None:
+        """Whatever `check` raises ends the decoding."""
+        if not 0 < len(sources) <= MAX_FRAMES:
+            raise MediaError(f"a list must have from 1 to {MAX_FRAMES} frames")
+        self._check, self.frame_count = check, len(sources)
+        self._times, self.seconds = _timing(len(sources), options, default_fps)
+        self._pictures = [self._opened(source, n) for n, source in enumerate(sources)]
+        self.size = max((picture.size for picture in self._pictures), key=math.prod)
+        self.source_pixels = math.prod(self.size) * len(sources)
+        if self.source_pixels > MAX_PIXELS:
+            raise MediaError(f"at the largest one's size, its frames pass {MAX_PIXELS:,} pixels")
+        is_uneven = any(picture.size != self.size for picture in self._pictures)
+        padding_bytes = 8 * math.prod(self.size) * is_uneven
+        self.decode_bytes = max(picture.decode_bytes for picture in self._pictures) + padding_bytes
+
+    def sample(self, count: int) -> Positions:
+        return np.linspace(0, self.frame_count - 1, min(count, self.frame_count)).round()
+
+    def times(self, positions: Positions) -> list[float]:
+        return [self._times[int(position)] for position in positions]
+
+    def frames(self, positions: Positions) -> Iterator[Image.Image]:
+        """A frame of another shape gets black bars, since the model takes one size for all."""
+        for position in positions:
+            self._check()
+            picture = self._pictures[int(position)]
+            (width, height), (clip_width, clip_height) = picture.size, self.size
+            if width * clip_height == height * clip_width:
+                yield picture.pixels()
+            else:
+                scale = min(clip_width / width, clip_height / height)
+                inner = max(1, round(width * scale)), max(1, round(height * scale))
+                left, top = (clip_width - inner[0]) // 2, (clip_height - inner[1]) // 2
+                box = -left, -top, clip_width - left, clip_height - top
+                yield picture.pixels().resize(inner).crop(box)
+
+    def _opened(self, source: bytes | Image.Image, index: int) -> Picture:
+        self._check()
+        try:
+            return Picture(source)
+        except MediaError as error:
+            raise MediaError(f"frame {index}: {error}") from None
+
+
+def _timing(count: int, options: Options, default_fps: float) -> tuple[list[float], float]:
+    """Each frame's time, and the clip's length, in seconds."""
+    fps = options.raw_fps or options.sample_fps or options.fps or default_fps
+    indices = range(count) if options.frames_indices is None else options.frames_indices
+    if len(indices) != count:
+        raise MediaError(f"frames_indices has {len(indices)} numbers for {count} frames")
+    if list(indices) != sorted(indices):
+        raise MediaError("frames_indices must not decrease")
+    source_frames = options.total_num_frames or max(indices) + 1
+    seconds = options.duration or source_frames / fps
+    if max(seconds, max(indices) / fps) > 1e9:
+        raise MediaError("its fps is too low for its number of frames")
+    return [index / fps for index in indices], seconds
