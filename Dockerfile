@@ -5,8 +5,10 @@ ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS system
 ARG DEBIAN_FRONTEND=noninteractive
+# The fonts stand in for the Chinese, Japanese and Korean ones that many PDFs do not embed.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates python3-venv tini \
+    && apt-get install --yes --no-install-recommends \
+        ca-certificates fonts-noto-cjk python3-venv tini \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv \
     && useradd --uid 10001 --home-dir /cache vlm \

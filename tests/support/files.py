@@ -53,7 +53,7 @@ def endless_pdf():
     ):
         form = f"/Subtype/Form{box}/Resources<<{uses}>>"
         objects.append(f"<<{form}/Length {len(text)}>>stream\n{text}\nendstream")
-    return _pdf_of(objects)
+    return pdf_of(objects)
 
 
 def pdf(*headings, size=(612, 792), rotate=0):
@@ -69,9 +69,9 @@ def pdf(*headings, size=(612, 792), rotate=0):
         objects.append(f"<</Type/Page/Parent 2 0 R{box}{font}/Contents {4 + 2 * number} 0 R>>")
         text = f"BT /F 64 Tf 60 {size[1] - 130} Td ({heading}) Tj ET"
         objects.append(f"<</Length {len(text)}>>stream\n{text}\nendstream")
-    return _pdf_of(objects)
+    return pdf_of(objects)
 
 
-def _pdf_of(objects):
+def pdf_of(objects):
     body = "".join(f"{number} 0 obj\n{text}\nendobj\n" for number, text in enumerate(objects, 1))
     return f"%PDF-1.4\n{body}trailer<</Root 1 0 R>>\n%%EOF".encode()

@@ -1,6 +1,7 @@
 """Lays out a picture, or each page of a document, from its header."""
 
 import hashlib
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
@@ -11,44 +12,76 @@ from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.figures import Figure, fitted
 from vlm_server.prompt.media import pdf
 from vlm_server.prompt.media.failures import MediaError
-from vlm_server.prompt.media.images import Picture
+from vlm_server.prompt.media.formats import needs_worker
+from vlm_server.prompt.media.images import RESULT_BYTES, Picture, pictures
+from vlm_server.prompt.media.isolation import Call
 from vlm_server.prompt.messages import Attachment
 from vlm_server.prompt.workers import Workers
+
+LONG_PAGE_RATIO = 3
 
 
 def is_slow_still(attachment: Attachment) -> bool:
     """Whether reading its header may take long."""
-    return pdf.is_pdf(attachment.source)
+    return pdf.is_pdf(attachment.source) or is_isolated_picture(attachment)
+
+
+def is_isolated_picture(attachment: Attachment) -> bool:
+    """Whether a worker process reads its header."""
+    return isinstance(attachment.source, bytes) and needs_worker(attachment.source)
 
 
 def still_figures(
     attachment: Attachment, geometry: Geometry, max_pages: int, workers: Workers, claim: Claim
 ) -> list[Figure]:
-    source = attachment.source
+    source, call = attachment.source, partial(workers.call, claim.check_open)
     assert isinstance(source, bytes | Image)
     file = hashlib.sha256(source).digest() if isinstance(source, bytes) else None
-    stills = _stills(source, attachment.kind, max_pages, partial(workers.call, claim.check_open))
+    stills = _stills(source, attachment.kind, geometry, max_pages, call)
+    # The count is part of the origin, since it tells how pages were cut into pieces.
     return [
-        _still(attachment.param, each, file and (file, n), geometry)
+        _still(attachment.param, each, file and (file, n, len(stills)), geometry)
         for n, each in enumerate(stills)
     ]
 
 
 def _stills(
-    source: bytes | Image, kind: str, most: int, call: pdf.Call
+    source: bytes | Image, kind: str, geometry: Geometry, most: int, call: Call
 ) -> Sequence[Picture | pdf.Page]:
     if isinstance(source, bytes) and pdf.is_pdf(source):
-        return pdf.pages(source, most, call)
+        pages = pdf.pages(source, most, call)
+        counts = [_piece_count(page, geometry) for page in pages]
+        if (total := sum(counts)) > most:
+            raise MediaError(f"the PDF's long pages make {total} images, and at most {most} fit")
+        return [
+            piece
+            for page, count in zip(pages, counts, strict=True)
+            for piece in (page.pieces(count) if count > 1 else [page])
+        ]
     try:
-        return [Picture(source)]
+        return pictures(source, most, call)
     except MediaError as error:
         raise MediaError(f"the file is no PDF, and {error}" if kind == "file" else error) from None
 
 
+def _piece_count(page: pdf.Page, geometry: Geometry) -> int:
+    """A tiling model scales to a fixed longest side, so a long page is cut to keep about 72 dpi."""
+    short, long = sorted(page.points)
+    layout = fitted(lambda: geometry.layout(*page.size))
+    if len(layout.grids) == 1 or long <= LONG_PAGE_RATIO * short:
+        return 1
+    return math.ceil(long / max(*layout.size, 2 * short))
+
+
 def _still(param: str, still: Picture | pdf.Page, origin: Hashable, geometry: Geometry) -> Figure:
     def views() -> Iterator[list[Image]]:
-        return ([view] for view in geometry.views(still.pixels(), layout))
+        return ([view] for view in still.views(partial(geometry.views, layout=layout), shown))
 
     layout = fitted(lambda: geometry.layout(*still.size))
-    pixels, is_page = still.size[0] * still.size[1], isinstance(still, pdf.Page)
-    return Figure(param, "image", layout, views, pixels, origin, is_slow=is_page)
+    shown, is_page = math.prod(layout.size), isinstance(still, pdf.Page)
+    width, height = still.decoded_size(shown)
+    # Pillow resizes across and then down, and holds the picture and the first pass meanwhile.
+    resizing = 4 * (width + layout.size[0]) * height + RESULT_BYTES * shown
+    peak = max(still.peak_bytes(shown), resizing)
+    pixels = width * height if is_page else math.prod(still.size)
+    return Figure(param, "image", layout, views, pixels, origin, is_page, peak)

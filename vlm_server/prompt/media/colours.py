@@ -2,56 +2,134 @@
 
 import contextlib
 import io
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from numpy.typing import NDArray
+from PIL import Image, ImageCms
+from PIL.ExifTags import Base as Tag
 
+STRIP_PIXELS = 1 << 20
 LEVELS = np.arange(0, 256, 17, dtype=np.uint8)
 SWATCHES = np.stack(np.meshgrid(LEVELS, LEVELS, LEVELS), -1).reshape(1, -1, 3)
+SAMPLE_SIDE = 1024
+OUTLIERS = 0.001  # the share of pixels at each end that does not count towards black and white
+OVERSHOOT = 1.25  # sharpening and resampling leave values beyond white
+USUAL_WHITES = {1: 1 / 64, 255: 32, 2**16 - 1: 2**13}  # each with the least peak that implies it
+
+Transform = ImageCms.ImageCmsTransform
 
 
-def on_screen(image: Image.Image) -> Image.Image:
-    """sRGB in 8 bits, with white behind any transparency."""
-    profile, image = image.info.get("icc_profile"), _in_eight_bits(image)
+def on_screen(image: Image.Image, factor: int = 1) -> Image.Image:
+    """sRGB in 8 bits, with white behind any transparency, and each side divided by `factor`.
+
+    It works in strips, because each step makes a copy.
+    """
+    is_deep = image.mode.startswith(("I", "F"))
+    to_grey = _deep_grey_converter(image) if is_deep else None
+    mode = (
+        "L" if is_deep or image.mode in ("L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
+    )
+    transform = _transform(image.info.get("icc_profile"), mode)
+    if image.mode == "RGB" and factor == 1 and not transform and not image.has_transparency_data:
+        return image
+
+    def convert(strip: Image.Image) -> Image.Image:
+        strip = _flattened(to_grey(strip) if to_grey else strip, mode, transform)
+        return strip.reduce(factor) if factor > 1 else strip
+
+    if image.width * image.height <= STRIP_PIXELS:
+        return convert(image)
+    size = math.ceil(image.width / factor), math.ceil(image.height / factor)
+    shown = Image.new("RGB", size, None)
+    for top, strip in strips(image, factor):
+        shown.paste(convert(strip), (0, top // factor))
+    return shown
+
+
+def strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
+    """Each strip with the number of its first row, which is a multiple of `multiple`."""
+    rows = max(1, STRIP_PIXELS // image.width // multiple) * multiple
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _flattened(image: Image.Image, mode: str, transform: Transform | None) -> Image.Image:
     if not image.has_transparency_data:
-        return _in_srgb(image, profile)
-    layers = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+        return _in_srgb(image, mode, transform)
+    layers = _in_mode(image, "LA" if mode == "L" else "RGBA")
     paper = Image.new("RGB", image.size, "white")
-    paper.paste(_in_srgb(layers, profile), mask=layers.getchannel("A"))
+    paper.paste(_in_srgb(layers, mode, transform), mask=layers.getchannel("A"))
     return paper
 
 
-def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion of deep greys clips instead of scaling."""
-    if not image.mode.startswith(("I", "F")):
-        return image
-    values, tags = np.nan_to_num(np.asarray(image)), getattr(image, "tag_v2", {})
-    if image.mode.startswith("I;16"):
-        white = 2 ** tags.get(ExifTags.Base.BitsPerSample, [16])[0] - 1
-    else:  # these do not say what white is
-        usual = (1, 255, 2**16 - 1) if image.mode == "F" else (255, 2**16 - 1)
-        white = next((level for level in usual if values.max() <= level), values.max())
-    grey = (values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # a scan that counts ink
-        grey = 255 - grey
-    if isinstance(clear := image.info.get("transparency"), int):
-        grey[values == clear] = 255
-    return Image.fromarray(grey)
+def _in_srgb(image: Image.Image, mode: str, transform: Transform | None) -> Image.Image:
+    image = _in_mode(image, mode)
+    return transform.apply(image) if transform else _in_mode(image, "RGB")
 
 
-def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if image.mode not in ("RGB", "CMYK", "L"):
-        image = image.convert("L" if image.mode == "LA" else "RGB")
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _transform(profile: bytes | None, mode: str) -> Transform | None:
     if profile:
         with contextlib.suppress(OSError, ImageCms.PyCMSError):  # browsers pass over a bad one
             srgb = ImageCms.createProfile("sRGB")
-            transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, image.mode, "RGB")
-            if image.mode != "RGB" or _changes_colours(transform):
-                return transform.apply(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
+            transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
+            if mode != "RGB" or _changes_colours(transform):
+                return transform
+    return None
 
 
-def _changes_colours(transform: ImageCms.ImageCmsTransform) -> bool:
+def _changes_colours(transform: Transform) -> bool:
     """A profile's name does not tell: linear and wide-gamut ones have "sRGB" in theirs too."""
     shown = np.asarray(transform.apply(Image.fromarray(SWATCHES)), int)
     return bool(np.abs(shown - SWATCHES).mean() > 0.5)
+
+
+def _deep_grey_converter(image: Image.Image) -> Callable[[Image.Image], Image.Image]:
+    """Pillow's own conversion of deep greys clips instead of scaling."""
+    tags, clear = getattr(image, "tag_v2", {}), image.info.get("transparency")
+    is_unsigned = image.mode == "I" and tags and tags.get(Tag.SampleFormat, [1])[0] == 1
+
+    def values_of(part: Image.Image) -> NDArray[Any]:
+        return np.asarray(part).view(np.uint32) if is_unsigned else np.asarray(part)
+
+    if image.mode.startswith("I;16"):
+        black, white = 0.0, 2 ** tags.get(Tag.BitsPerSample, [16])[0] - 1
+    else:
+        size = min(image.width, SAMPLE_SIDE), min(image.height, SAMPLE_SIDE)
+        black, white = _black_and_white(values_of(image.resize(size, Image.Resampling.NEAREST)))
+
+    def to_grey(strip: Image.Image) -> Image.Image:
+        values = values_of(strip)
+        with np.errstate(all="ignore"):
+            scaled = (values - np.float32(black)) * np.float32(255 / (white - black))
+        grey = np.nan_to_num(scaled, copy=False).clip(0, 255).round().astype(np.uint8)
+        if tags.get(Tag.PhotometricInterpretation) == 0:  # a scan that counts ink
+            grey = 255 - grey
+        if isinstance(clear, int):
+            grey[values == clear] = 255
+        return Image.fromarray(grey)
+
+    return to_grey
+
+
+def _black_and_white(sample: NDArray[Any]) -> tuple[float, float]:
+    """Floats and 32-bit integers do not say what white is, so their values decide."""
+    values = sample[np.isfinite(sample)]
+    if not values.size:
+        return 0, 1
+    # A black background, or a negative mark for missing data, may be nearly all of the pixels.
+    if (lowest := float(values.min())) <= 0 and (above := values[values > lowest]).size:
+        values = above
+    low = float(np.quantile(values, OUTLIERS, method="higher"))
+    high = float(np.quantile(values, 1 - OUTLIERS, method="lower"))
+    if high <= 0 or low < (1 - OVERSHOOT) * high:  # signed data
+        black = low if low < high else lowest
+        return (black, high) if black < high else (0, 1)
+    whites = (white for white, least in USUAL_WHITES.items() if least <= high <= OVERSHOOT * white)
+    return 0, next(whites, high)

@@ -1,91 +1,84 @@
 """Reads an image as a browser shows it: its size from the header, its pixels only when wanted."""
 
-import contextlib
-import io
-import warnings
+import math
+from collections.abc import Callable
 
-import pi_heif
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
-from PIL.Image import Transpose
+from PIL.Image import Image
 
-from vlm_server.prompt.media.colours import on_screen
-from vlm_server.prompt.media.failures import MediaError
-from vlm_server.prompt.media.repairs import mended
+from vlm_server.prompt.media.decoding import decode, decode_in_worker, read_headers
+from vlm_server.prompt.media.formats import check_format, needs_worker
+from vlm_server.prompt.media.headers import Header, read_header
+from vlm_server.prompt.media.isolation import (
+    Call,
+    call_in_new_worker,
+    call_with_file,
+    transfer_bytes,
+)
 
-# Named, because Pillow hands some other formats to outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
-MAX_PIXELS = 256_000_000
-MAX_SIDE = 65_535
-MAX_PROFILE_BYTES = 8 << 20
-DECODED_PIXELS = 16_000_000  # a JPEG with four times as many is scaled down while it is decoded
-TURNS = {
-    2: Transpose.FLIP_LEFT_RIGHT,
-    3: Transpose.ROTATE_180,
-    4: Transpose.FLIP_TOP_BOTTOM,
-    5: Transpose.TRANSPOSE,
-    6: Transpose.ROTATE_270,
-    7: Transpose.TRANSVERSE,
-    8: Transpose.ROTATE_90,
-}
-SIDEWAYS = [TURNS[orientation] for orientation in (5, 6, 7, 8)]
+Resize = Callable[[Image], list[Image]]  # makes a picture's views; it must pickle
 
-pi_heif.register_heif_opener()
-if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit is below a 200-megapixel phone's
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_PROFILE_BYTES)
-# Pillow warns of a file's size and its damaged metadata, which are not the operator's concern.
-for category in Image.DecompressionBombWarning, UserWarning:
-    warnings.filterwarnings("ignore", category=category, module=r"PIL\.")
+RESULT_BYTES = 20  # for each pixel that a worker sends back, over all of its copies
 
 
 class Picture:
-    def __init__(self, source: bytes | Image.Image) -> None:
-        self._source = mended(source) if isinstance(source, bytes) else source
-        image = self._open()
-        width, height = image.size
-        if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-            raise _too_large()
-        if not width * height:
-            raise MediaError("the image has no pixels")
-        self._turn = _turn(image)
-        self.size = (height, width) if self._turn in SIDEWAYS else (width, height)
-        self.decode_bytes = 8 * width * height
+    """One image. A file of several pages is refused, unless `header` chooses one."""
 
-    def pixels(self) -> Image.Image:
+    def __init__(
+        self, source: bytes | Image, call: Call = call_in_new_worker, header: Header | None = None
+    ) -> None:
+        self._source, self._call = source, call
+        self._header = header or _headers(source, 1, call)[0]
+        self._is_isolated = isinstance(source, bytes) and (
+            needs_worker(source) or self._header.holds_gil
+        )
+        self.size = self._header.size
+
+    @property
+    def decode_bytes(self) -> int:
+        """The peak memory of `pixels`."""
+        result = RESULT_BYTES * math.prod(self.decoded_size()) * self._is_isolated
+        return max(self.peak_bytes(), result)
+
+    def decoded_size(self, least_pixels: int = 0) -> tuple[int, int]:
+        """A huge picture is reduced, but keeps at least `least_pixels`."""
+        factor = math.prod(self._header.reduction(least_pixels))
+        return math.ceil(self.size[0] / factor), math.ceil(self.size[1] / factor)
+
+    def peak_bytes(self, least_pixels: int = 0) -> int:
+        """The memory that `views` takes before it resizes."""
+        peak = self._header.peak_bytes(least_pixels)
+        if isinstance(self._source, bytes) and self._is_isolated:
+            return peak + transfer_bytes(len(self._source))
+        return peak
+
+    def pixels(self) -> Image:
         """Upright sRGB, with white behind any transparency. It may be smaller than `size`."""
-        image = self._open()
-        if image is not self._source:
-            if (shrink := (image.width * image.height / DECODED_PIXELS) ** 0.5) >= 2:
-                image.draft(None, (int(image.width / shrink) + 1, int(image.height / shrink) + 1))
-            if image.info.get("default_image"):  # an animated PNG's stand-in for old viewers
-                image.seek(1)
-        image.load()
-        image = on_screen(image)
-        return image if self._turn is None else image.transpose(self._turn)
+        return (
+            self.views(_copied)[0] if self._is_isolated else decode(self._source, self._header, 0)
+        )
 
-    def _open(self) -> Image.Image:
-        if isinstance(self._source, Image.Image):
-            return self._source
-        try:
-            return Image.open(io.BytesIO(self._source), formats=FORMATS)
-        except UnidentifiedImageError:
-            cause = f"the data is not an image in any of: {', '.join(FORMATS)}; or it is damaged"
-            raise MediaError(cause) from None
-        except Image.DecompressionBombError:
-            raise _too_large() from None
+    def views(self, resize: Resize, least_pixels: int = 0) -> list[Image]:
+        """A worker resizes too, so that the whole picture is never sent between processes."""
+        if isinstance(self._source, bytes) and self._is_isolated:
+            arguments = self._header, least_pixels, resize
+            return call_with_file(self._call, decode_in_worker, self._source, *arguments)
+        return resize(decode(self._source, self._header, least_pixels))
 
 
-def _too_large() -> MediaError:
-    return MediaError(f"the image has more than {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side")
+def pictures(source: bytes | Image, most: int, call: Call) -> list[Picture]:
+    """One for each page of a TIFF, or each top-level image of a HEIF file."""
+    return [Picture(source, call, header) for header in _headers(source, most, call)]
 
 
-def _turn(image: Image.Image) -> Transpose | None:
-    """From the header's EXIF alone: Pillow's `getexif` would decode a whole PNG to look for more.
+def _headers(source: bytes | Image, most: int, call: Call) -> list[Header]:
+    if isinstance(source, Image):
+        return [read_header(source)]
+    check_format(source)
+    if needs_worker(source):
+        return call_with_file(call, read_headers, source, most)
+    return read_headers(source, most)
 
-    A TIFF has none there, and Pillow turns it by itself.
-    """
-    exif = Image.Exif()
-    with contextlib.suppress(Exception):  # browsers pass over damaged metadata
-        exif.load(image.info.get("exif", b""))
-        return TURNS.get(exif[ExifTags.Base.Orientation])
-    return None
+
+def _copied(image: Image) -> list[Image]:
+    """A copy is of Pillow's own class, so that unpickling it imports no parser."""
+    return [image.copy()]

@@ -2,64 +2,115 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import IO, Any, Self
 
 from PIL.Image import Image
 
 from vlm_server.prompt.media.failures import MediaError, require_extra
+from vlm_server.prompt.media.formats import MAX_SIDE, is_image
+from vlm_server.prompt.media.images import Resize
+from vlm_server.prompt.media.isolation import Call, call_with_file, transfer_bytes
 
-Call = Callable[..., Any]  # calls a function with the arguments that follow, in another process
-
+SIGNATURE = b"%PDF-"
+MAX_STRAY_BYTES = 4096
 PIXELS_PER_POINT = 2  # 144 dpi
-MAX_PAGE_SIDE = 2560
+RENDERED_PIXELS = 2560 * 2560  # a larger page gets more only if the model takes more
+OVERLAP_POINTS = 36  # between the pieces of a page, so that each line of text is whole in one
+BITMAP_BYTES = 12  # for each pixel: PDFium's bitmap, a layer for transparency, and Pillow's copy
+CONTENT_BYTES = 32 << 20  # an allowance for fonts and images; the worker's limit bounds the rest
 
 
 @dataclass(frozen=True)
 class Page:
-    document: bytes
+    document: memoryview
     index: int
-    scale: float
-    size: tuple[int, int]
+    points: tuple[float, float]  # the width and height of what is shown
     call: Call
+    crop: tuple[float, ...] = (0, 0, 0, 0)  # points that are left out: left, bottom, right, top
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """That of a screenshot. The layout follows from it, and the rendering may be smaller."""
+        return self._scaled(self._scale(math.inf))
+
+    def decoded_size(self, least_pixels: int = 0) -> tuple[int, int]:
+        return self._scaled(self._scale(least_pixels))
+
+    def peak_bytes(self, least_pixels: int = 0) -> int:
+        bitmaps = BITMAP_BYTES * math.prod(self.decoded_size(least_pixels))
+        return bitmaps + CONTENT_BYTES + transfer_bytes(len(self.document))
 
     def pixels(self) -> Image:
-        image: Image = self.call(_render, self.document, self.index, self.scale)
-        return image
+        return self.views(_whole)[0]
+
+    def views(self, resize: Resize, least_pixels: int = 0) -> list[Image]:
+        arguments = self.index, self._scale(least_pixels), self.crop, resize
+        return call_with_file(self.call, _render, self.document, *arguments)
+
+    def pieces(self, count: int) -> list[Self]:
+        """The page cut across its longer side, from the top or the left."""
+        width, height = self.points
+        step = (max(width, height) - OVERLAP_POINTS) / count
+        length = step + OVERLAP_POINTS
+        margins = [(n * step, (count - 1 - n) * step) for n in range(count)]
+        if height > width:
+            return [replace(self, points=(width, length), crop=(0, b, 0, a)) for a, b in margins]
+        return [replace(self, points=(length, height), crop=(a, 0, b, 0)) for a, b in margins]
+
+    def _scale(self, least_pixels: float) -> float:
+        by_area = math.sqrt(max(least_pixels, RENDERED_PIXELS) / math.prod(self.points))
+        return min(PIXELS_PER_POINT, MAX_SIDE / max(self.points), by_area)
+
+    def _scaled(self, scale: float) -> tuple[int, int]:
+        return math.ceil(self.points[0] * scale), math.ceil(self.points[1] * scale)
 
 
 def is_pdf(data: object) -> bool:
-    return isinstance(data, bytes) and data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n")[:5] == b"%PDF-"
+    """Stray bytes may come first, but not the header of an image or of an archive."""
+    if not isinstance(data, bytes) or SIGNATURE not in data[: MAX_STRAY_BYTES + len(SIGNATURE)]:
+        return False
+    is_archive = data.startswith(b"PK\3\4") or data[257:262] == b"ustar"
+    return data.startswith(SIGNATURE) or not (is_archive or is_image(data))
 
 
-def pages(document: bytes, most: int, call: Call) -> list[Page]:
+def pages(data: bytes, most: int, call: Call) -> list[Page]:
     require_extra("pdf", "pypdfium2")
-    result = []
-    for index, (width, height) in enumerate(call(_sizes, document, most)):
-        scale = min(PIXELS_PER_POINT, MAX_PAGE_SIDE / max(width, height))
-        size = math.ceil(width * scale), math.ceil(height * scale)
-        result.append(Page(document, index, scale, size, call))
-    return result
+    document = memoryview(data)[data.index(SIGNATURE) :]
+    sizes = call_with_file(call, _sizes, document, most)
+    return [Page(document, index, points, call) for index, points in enumerate(sizes)]
 
 
-def _sizes(document: bytes, most: int) -> list[tuple[float, float]]:
-    with _opened(document) as pdf:
+def _sizes(file: IO[bytes], most: int) -> list[tuple[float, float]]:
+    from vlm_server.prompt.media.pdf_checks import check_document
+
+    with _opened(file) as pdf:
         if len(pdf) > most:
             raise MediaError(f"the PDF has {len(pdf)} pages, and at most {most} more images fit")
+        check_document(pdf)
         return [pdf.get_page_size(index) for index in range(len(pdf))]
 
 
-def _render(document: bytes, index: int, scale: float) -> Image:
-    with _opened(document) as pdf:
-        image: Image = pdf[index].render(scale=scale).to_pil().convert("RGB")
-        return image
+def _render(
+    file: IO[bytes], index: int, scale: float, crop: tuple[float, ...], resize: Resize
+) -> list[Image]:
+    from vlm_server.prompt.media.pdf_checks import check_glyphs
+
+    with _opened(file) as pdf:
+        image = pdf[index].render(scale=scale, crop=crop).to_pil().convert("RGB")
+        check_glyphs(pdf, index)
+    return resize(image)
+
+
+def _whole(image: Image) -> list[Image]:
+    return [image]
 
 
 @contextlib.contextmanager
-def _opened(document: bytes) -> Iterator[Any]:
+def _opened(file: IO[bytes]) -> Iterator[Any]:
     import pypdfium2
 
-    with contextlib.closing(pypdfium2.PdfDocument(document)) as pdf:
+    with contextlib.closing(pypdfium2.PdfDocument(file)) as pdf:
         pdf.init_forms()  # or what was typed into a form would not show
         yield pdf

@@ -1,0 +1,129 @@
+"""Reads an image file with Pillow, in the server's process or in a worker."""
+
+import hashlib
+import io
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable
+from typing import IO, cast
+
+from PIL import Image
+from PIL.TiffImagePlugin import TiffImageFile
+
+from vlm_server.prompt.media import tiff
+from vlm_server.prompt.media.colours import on_screen, strips
+from vlm_server.prompt.media.failures import MediaError
+from vlm_server.prompt.media.formats import HEAD_BYTES, PNG, TIFF, open_image
+from vlm_server.prompt.media.headers import Header, read_header
+from vlm_server.prompt.media.repairs import END_MARKER, lacks_only_end_marker, mended
+from vlm_server.prompt.media.splice import Part, SplicedFile
+
+Source = bytes | IO[bytes]  # a worker gets a file
+
+MAX_HEADER_READS = 50_000
+MAX_HEADER_BYTES = 32 << 20
+
+
+def read_headers(source: Source, most: int) -> list[Header]:
+    """One for each page. An animation's later frames and an MPO's other views are not pages."""
+    if isinstance(source, bytes):
+        return [read_header(_open(source), source[:HEAD_BYTES], len(source))]
+    head, file_bytes = source.read(HEAD_BYTES), source.seek(0, io.SEEK_END)
+    frames: Iterable[int] = ()
+    if head.startswith(TIFF):
+        frames = list(itertools.islice(tiff.page_frames(source), most + 1))
+    image = _open(source)
+    if image.format == "HEIF":
+        primary = image.tell()
+        frames = sorted(range(getattr(image, "n_frames", 1)), key=lambda frame: frame != primary)
+    if len(frames := list(frames) or [0]) > most:
+        raise MediaError(f"the {image.format} has too many pages: at most {most} more images fit")
+    return [read_header(_at(image, frame), head, file_bytes) for frame in frames]
+
+
+def decode(source: Source | Image.Image, header: Header, least_pixels: int) -> Image.Image:
+    """Upright sRGB, with white behind any transparency."""
+    drafted, factor = header.reduction(least_pixels)
+    # Each step drops the only reference to the one before, which `Header.peak_bytes` relies on.
+    image = source if isinstance(source, Image.Image) else _load(source, header, drafted)
+    image.load()
+    image = on_screen(image, factor)
+    if header.stretched != header.stored:
+        width, height = (math.ceil(side / drafted / factor) for side in header.stretched)
+        image = image.resize((width, height), Image.Resampling.BICUBIC)
+    return image if header.turn is None else image.transpose(header.turn)
+
+
+def decode_in_worker(
+    file: IO[bytes],
+    header: Header,
+    least_pixels: int,
+    resize: Callable[[Image.Image], list[Image.Image]],
+) -> list[Image.Image]:
+    views = resize(decode(file, header, least_pixels))
+    for view in views:
+        view.info = {}  # it may hold objects of the parser's library
+    return views
+
+
+def _load(source: Source, header: Header, drafted: int) -> Image.Image:
+    image = _at(_open(source), header.frame)
+    if image.info.get("default_image"):  # an animated PNG's stand-in for old viewers
+        image.seek(1)
+    if (
+        image.info.get("progressive")
+        and isinstance(source, bytes)
+        and lacks_only_end_marker(source)
+    ):
+        return _load_without_end_marker(source, drafted)
+    return _drafted(image, drafted)
+
+
+def _load_without_end_marker(data: bytes, drafted: int) -> Image.Image:
+    """Noise before the marker changes the pixels only if the last scan is cut short."""
+    body = memoryview(data)[: len(data) - data.endswith(b"\xff")]
+    noise = random.Random(0).randbytes(4096).replace(b"\xff", b"")
+    noisy = _digest(_drafted(_open_parts([body, noise, END_MARKER]), drafted))
+    image = _drafted(_open_parts([body, END_MARKER]), drafted)
+    if _digest(image) != noisy:
+        raise OSError("image file is truncated")
+    return image
+
+
+def _digest(image: Image.Image) -> bytes:
+    digest = hashlib.sha256()
+    for _, strip in strips(image):
+        digest.update(strip.tobytes())
+    return digest.digest()
+
+
+def _drafted(image: Image.Image, factor: int) -> Image.Image:
+    if factor > 1:
+        image.draft(None, (image.width // factor, image.height // factor))
+    return image
+
+
+def _at(image: Image.Image, frame: int) -> Image.Image:
+    if isinstance(image, TiffImageFile):
+        tiff.seek_page(image, frame)
+    elif frame != image.tell():
+        image.seek(frame)
+    return image
+
+
+def _open(source: Source) -> Image.Image:
+    if isinstance(source, bytes):
+        return _open_parts(mended(source))
+    source.seek(0)
+    is_png = source.read(len(PNG)) == PNG
+    source.seek(0)
+    return _open(source.read()) if is_png else open_image(source)
+
+
+def _open_parts(parts: list[Part]) -> Image.Image:
+    file = SplicedFile(parts)
+    file.limit(MAX_HEADER_READS, MAX_HEADER_BYTES)
+    image = open_image(cast(IO[bytes], file))
+    file.limit()
+    return image

@@ -1,0 +1,168 @@
+"""What an image's header says of its size and of the memory that decoding it takes."""
+
+import contextlib
+import math
+import re
+from typing import NamedTuple
+
+from PIL import ExifTags, Image
+from PIL.ExifTags import Base as Tag
+from PIL.Image import Transpose
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.TiffImagePlugin import TiffImageFile
+
+from vlm_server.prompt.media import tiff
+from vlm_server.prompt.media.colours import STRIP_PIXELS
+from vlm_server.prompt.media.formats import HEAD_BYTES, check_size
+
+DECODED_PIXELS = 16_000_000  # a picture with four times as many is reduced while it is decoded
+MAX_EXIF_BYTES = 1 << 20
+MAX_LOCAL_WEBP_PIXELS = 3840 * 2160  # Pillow holds the GIL for about 5 ms a million
+MAX_STRETCH = 8  # resolutions that differ more are taken for a mistake
+FAX_DPI = {(across, down) for across in (200, 203, 204) for down in (98, 100, 391, 392, 400)}
+TURNS = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
+SIDEWAYS = [TURNS[orientation] for orientation in (5, 6, 7, 8)]
+
+
+class Header(NamedTuple):
+    frame: int
+    stored: tuple[int, int]  # width and height, as Pillow gives them
+    stretched: tuple[int, int]  # the same with square pixels
+    turn: Transpose | None
+    pixel_bytes: int  # of Pillow's mode
+    decoder_bytes: int  # what the decoder takes beside the picture
+    is_jpeg: bool
+    holds_gil: bool
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Of the upright picture."""
+        return self.stretched[::-1] if self.turn in SIDEWAYS else self.stretched
+
+    def reduction(self, least_pixels: int) -> tuple[int, int]:
+        """Each side is divided by the first factor in the decoder, and then by the second."""
+        ratio = math.prod(self.stretched) // max(least_pixels, DECODED_PIXELS)
+        factor = max(1, math.isqrt(ratio))
+        drafted = min(8, 1 << (factor.bit_length() - 1)) if self.is_jpeg else 1
+        return drafted, factor // drafted
+
+    def peak_bytes(self, least_pixels: int) -> int:
+        """The most of three stages: loading, converting in strips, and turning or stretching."""
+        drafted, factor = self.reduction(least_pixels)
+        pixels = math.prod(self.stored) // drafted**2
+        loaded = pixels * self.pixel_bytes
+        shown = 4 * math.prod(self.stretched) // (drafted * factor) ** 2
+        strips = 24 * min(pixels, STRIP_PIXELS)
+        is_moved = self.turn is not None or self.stretched != self.stored
+        return max(loaded + self.decoder_bytes, loaded + shown + strips, 2 * shown * is_moved)
+
+
+def read_header(image: Image.Image, head: bytes = b"", file_bytes: int = 0) -> Header:
+    """Of the image's current frame. `head` is the start of its file, if it has one."""
+    check_size(*image.size)
+    check_size(*(stretched := _with_square_pixels(image)))
+    pixel_bytes = 1 if image.mode in ("1", "L", "P") else 2 if "I;16" in image.mode else 4
+    extra = _decoder_bytes(image, pixel_bytes, head, file_bytes) if head else 0
+    return Header(
+        image.tell(),
+        image.size,
+        stretched,
+        _turn(image),
+        pixel_bytes,
+        math.ceil(extra),
+        is_jpeg=bool(head) and isinstance(image, JpegImageFile),
+        holds_gil=image.format == "WEBP" and math.prod(image.size) > MAX_LOCAL_WEBP_PIXELS,
+    )
+
+
+def _turn(image: Image.Image) -> Transpose | None:
+    """From the header's EXIF alone: Pillow's `getexif` would decode a whole PNG to look for more.
+
+    A TIFF has none there, and Pillow turns it by itself.
+    """
+    exif = Image.Exif()
+    with contextlib.suppress(Exception):  # browsers pass over damaged metadata
+        exif.load(image.info.get("exif", b"")[:MAX_EXIF_BYTES])
+        return TURNS.get(exif[ExifTags.Base.Orientation])
+    return None
+
+
+def _with_square_pixels(image: Image.Image) -> tuple[int, int]:
+    """Viewers obey a TIFF's resolutions. In other formats only a fax's are believed."""
+    width, height = image.size
+    with contextlib.suppress(TypeError, ValueError, ArithmeticError):  # damaged metadata
+        if isinstance(image, TiffImageFile):
+            across, down = tiff.resolution(image)
+        else:
+            across, down = map(round, image.info.get("dpi", (0, 0)))
+            if (across, down) not in FAX_DPI:
+                return image.size
+        ratio = float(across) / float(down)
+        if 1.01 < ratio <= MAX_STRETCH:
+            return width, round(height * ratio)
+        if 1.01 < 1 / ratio <= MAX_STRETCH:
+            return round(width / ratio), height
+    return image.size
+
+
+def _decoder_bytes(image: Image.Image, pixel_bytes: int, head: bytes, file_bytes: int) -> float:
+    """The factors are from the libraries' buffers, and were checked against measured peaks."""
+    pixels = math.prod(image.size)
+    if isinstance(image, JpegImageFile):
+        return pixels * _coefficient_bytes(image)
+    if isinstance(image, TiffImageFile):
+        return _tiff_bytes(image, pixel_bytes, file_bytes)
+    match image.format:
+        case "WEBP":  # two canvases, a copy of one, and the alpha plane
+            return 13 * pixels + 2 * file_bytes
+        case "AVIF":
+            # The third byte of each av1C box has the flags of depth and chroma subsampling.
+            flags = re.findall(rb"av1C..(.)", head[:HEAD_BYTES], re.S)
+            is_plain = flags and all(each[0] & 0x4C == 0x0C for each in flags)
+            return (6 if is_plain and image.mode == "RGB" else 15) * pixels + 2 * file_bytes
+        case "HEIF":  # the planes, and the same interleaved
+            samples = (4.5 if image.info.get("chroma") == 420 else 6) + 2 * ("A" in image.mode)
+            return samples * (1 + (image.info["bit_depth"] > 8)) * pixels + 2 * file_bytes
+        case "PNG" if image.info.get("loop") is not None:  # copies for blending and disposal
+            return 3 * pixel_bytes * pixels + file_bytes
+        case "GIF":
+            return 2 * pixels
+        case "BMP" if image.info.get("compression") in (1, 2):  # run lengths, expanded in Python
+            return 3 * pixels
+    return 0
+
+
+def _coefficient_bytes(image: JpegImageFile) -> float:
+    """For each pixel. A JPEG of several scans keeps two bytes for every sample, at any scale."""
+    assert image.fp
+    image.fp.seek(-10, 1)  # Pillow stops after the first scan's header
+    is_planar = image.fp.read(5) == b"\xff\xda\0\x08\x01" and len(image.layer) > 1
+    if not is_planar and not image.info.get("progressive"):
+        return 0
+    _, across, down, _ = zip(*image.layer, strict=True)
+    return 2 * sum(h * v for _, h, v, _ in image.layer) / max(1, max(across) * max(down))
+
+
+def _tiff_bytes(image: TiffImageFile, pixel_bytes: int, file_bytes: int) -> float:
+    """libtiff buffers one strip or tile, and Pillow turns a page by copying it."""
+    tags = image.tag_v2
+    turned = pixel_bytes * math.prod(image.size) * (tags.get(Tag.Orientation, 1) != 1)
+    if image.info["compression"] == "raw":
+        return turned
+    rows = min(tags.get(Tag.RowsPerStrip, math.inf), tags[Tag.ImageLength])
+    block = tags.get(Tag.TileWidth, tags[Tag.ImageWidth]) * tags.get(Tag.TileLength, rows)
+    bits = max(tags.get(Tag.BitsPerSample, [1])) * tags.get(Tag.SamplesPerPixel, 1)
+    if image.info["compression"] in ("jpeg", "tiff_jpeg", "webp"):
+        bits *= 4  # these codecs have buffers of their own
+    elif tags.get(Tag.PhotometricInterpretation) == 6:
+        bits += 32  # YCbCr goes through RGBA
+    packed = min(file_bytes, max(tags.get(Tag.StripByteCounts, [0])))
+    return float(turned + block * bits / 8 + packed)

@@ -1,0 +1,54 @@
+"""Hands an uploaded file to a parser in a worker process."""
+
+import contextlib
+import io
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from vlm_server.engine.heap import trim_heap
+from vlm_server.prompt.workers import Workers
+
+Call = Callable[..., Any]  # calls a function with the arguments that follow, in another process
+Result = TypeVar("Result")
+
+MAX_PICKLED_BYTES = 8 << 20
+
+
+def call_with_file(
+    call: Call, function: Callable[..., Result], data: bytes | memoryview, *arguments: Any
+) -> Result:
+    """Calls `function(file, *arguments)`.
+
+    A large file is shared in memory, because pickling would copy it twice while holding the GIL.
+    """
+    result: Result
+    if len(data) <= MAX_PICKLED_BYTES:
+        result = call(_with_file, function, bytes(data), *arguments)
+    else:
+        with os.fdopen(os.memfd_create("upload"), "wb") as shared:
+            shared.write(data)
+            shared.flush()
+            path = Path(f"/proc/{os.getpid()}/fd/{shared.fileno()}")
+            result = call(_with_file, function, path, *arguments)
+    return result
+
+
+def transfer_bytes(size: int) -> int:
+    """The memory that `call_with_file` takes for a file of this size, in both processes."""
+    return 4 * size if size <= MAX_PICKLED_BYTES else size
+
+
+def call_in_new_worker(function: Callable[..., Result], *arguments: Any) -> Result:
+    """A `Call` for those who keep no workers."""
+    with contextlib.closing(Workers()) as workers:
+        return workers.call(lambda: None, function, *arguments)
+
+
+def _with_file(function: Callable[..., Result], source: bytes | Path, *arguments: Any) -> Result:
+    try:
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+            return function(file, *arguments)
+    finally:
+        trim_heap()  # an idle worker's memory is in no budget

@@ -1,0 +1,78 @@
+"""Refuses PDFs whose content PDFium would leave out without an error. It runs in a worker."""
+
+import ctypes
+import io
+import re
+import unicodedata
+from typing import Any
+
+import pypdfium2.raw as pdfium
+
+from vlm_server.prompt.media.failures import MediaError
+
+INVISIBLE_MODES = (pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP)
+INKLESS_CATEGORIES = ("Cc", "Cf", "Cn", "Zl", "Zp", "Zs")
+XFA_NOTICE = "If this message is not eventually replaced"
+COLLECTION = re.compile(rb"/Collection\s*(<<|\d+ \d+ R)")
+
+
+def check_document(pdf: Any) -> None:
+    """The pages of a dynamic XFA form or of a portfolio only ask for another viewer."""
+    form_type = pdf.get_formtype()
+    if form_type == pdfium.FORMTYPE_XFA_FULL or (
+        form_type == pdfium.FORMTYPE_XFA_FOREGROUND
+        and XFA_NOTICE in pdf[0].get_textpage().get_text_range()
+    ):
+        raise MediaError("the PDF is a dynamic XFA form, which cannot be drawn; print it to a PDF")
+    if pdf.count_attachments():
+        # PDFium has no call for the catalog, but writes it uncompressed.
+        pdf.save(copy := io.BytesIO())
+        if COLLECTION.search(copy.getbuffer()):
+            raise MediaError("the PDF is a portfolio of attached files; send the files themselves")
+
+
+def check_glyphs(pdf: Any, index: int) -> None:
+    """Visible text in a font that is not embedded needs a substitute that has its characters.
+
+    This changes the page, so it comes after rendering.
+    """
+    page = pdf[index]
+    if pdfium.FPDFPage_GetAnnotCount(page):
+        # Only the page's own content is searched, so form fields and annotations are moved there.
+        pdfium.FPDFPage_Flatten(page, pdfium.FLAT_NORMALDISPLAY)
+        page = pdf[index]
+    text = page.get_textpage()
+    fonts: dict[bytes, Any] = {}  # by the address of the text object
+    for position in range(text.count_chars()):
+        if not (item := pdfium.FPDFText_GetTextObject(text.raw, position)):
+            continue
+        if (address := bytes(item)) not in fonts:
+            fonts[address] = _substituted_font(item)
+        if font := fonts[address]:
+            code = pdfium.FPDFText_GetUnicode(text.raw, position)
+            if _has_ink(code) and not pdfium.FPDFFont_GetGlyphPath(font, code, 12):
+                raise MediaError(
+                    f"page {index + 1} has text in the font '{_name(font)}', which is not "
+                    "embedded and has no substitute on the server; embed the PDF's fonts"
+                )
+
+
+def _substituted_font(item: Any) -> Any:
+    """None if the text is invisible, or if its glyphs are in the document."""
+    font = pdfium.FPDFTextObj_GetFont(item)
+    is_invisible = pdfium.FPDFTextObj_GetTextRenderMode(item) in INVISIBLE_MODES
+    if is_invisible or pdfium.FPDFFont_GetIsEmbedded(font):
+        return None
+    size = ctypes.c_size_t()
+    pdfium.FPDFFont_GetFontData(font, None, 0, size)
+    return font if size.value else None  # a Type 3 font has drawings instead of a font file
+
+
+def _has_ink(code: int) -> bool:
+    return code <= 0x10FFFF and unicodedata.category(chr(code)) not in INKLESS_CATEGORIES
+
+
+def _name(font: Any) -> str:
+    name = ctypes.create_string_buffer(128)
+    pdfium.FPDFFont_GetBaseFontName(font, name, len(name))
+    return re.sub(r"[^\w ,+-]", "?", name.value.decode("ascii", "replace"))
