@@ -32,6 +32,7 @@ def test_held_and_borrowed_bytes_do_not_block_each_other():
     Claim(budget).hold(60)
     with Claim(budget).borrowed(100):
         Claim(budget).hold(40)
+        assert borrow(Claim(budget), 12) == 12  # nor does small work wait
 
 
 def test_what_can_never_fit_is_refused():

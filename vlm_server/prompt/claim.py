@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from vlm_server.types.errors import RequestError
 
 OVERDRAFT = 2  # times the budget's bytes, for answers that are under way
+SMALL_SHARE = 1 / 8  # work this small waits for no large work; the few threads bound its sum
 
 
 @dataclass
@@ -29,6 +30,10 @@ class Claim:
         self._budget = budget or Budget()
         self._places = self._bytes = 0
         self._closed = False
+
+    @property
+    def most_bytes(self) -> float:
+        return self._budget.most_bytes
 
     def check_room(self, size: int) -> None:
         """Takes nothing. It lets a request be refused before its body is read."""
@@ -67,9 +72,10 @@ class Claim:
         self.check_borrowable(size, param)
         budget = self._budget
         with budget.lock:
-            budget.lock.wait_for(
-                lambda: self._closed or budget.borrowed + size <= budget.most_bytes
-            )
+            if size > SMALL_SHARE * budget.most_bytes:
+                budget.lock.wait_for(
+                    lambda: self._closed or budget.borrowed + size <= budget.most_bytes
+                )
             self.check_open()
             budget.borrowed += size
         try:

@@ -19,6 +19,7 @@ from vlm_server.types.request import PatchesByDigest
 
 REMEMBERED_FIGURES = 4096
 DECODERS = 2  # threads of each kind, each of which may hold a whole picture
+LEAST_IMAGE_BUDGET = 256 << 20  # enough to decode a 12-megapixel photo beside a page
 
 
 class Views(NamedTuple):
@@ -41,7 +42,7 @@ class PixelReader:
     async def read(self, figures: Sequence[Figure], salt: bytes, claim: Claim) -> Views:
         """A figure at a time, so that requests take turns, and one that has ended stops."""
         for figure in figures:
-            claim.check_borrowable(figure.decode_bytes, figure.param)
+            claim.check_borrowable(_charge(figure, claim), figure.param)
         claim.hold(sum(map(self._bytes_of, figures)))
         loop = asyncio.get_running_loop()
         digests, skipped = [], []
@@ -75,7 +76,7 @@ class PixelReader:
     ) -> list[tuple[bytes, NDArray[np.uint8]]]:
         views = []
         with (
-            claim.borrowed(figure.decode_bytes, figure.param),
+            claim.borrowed(_charge(figure, claim), figure.param),
             refusing(figure.param, f"the {figure.kind}"),
         ):
             for frames, grid in zip(figure.views(), figure.layout.grids, strict=True):
@@ -92,3 +93,10 @@ class PixelReader:
                 self._digests.move_to_end(key)
             while len(self._digests) > REMEMBERED_FIGURES:
                 self._digests.popitem(last=False)
+
+
+def _charge(figure: Figure, claim: Claim) -> int:
+    """A very small budget would refuse every photo, so images are charged in proportion to it."""
+    if figure.kind == "image" and max(figure.decode_bytes, claim.most_bytes) < LEAST_IMAGE_BUDGET:
+        return int(figure.decode_bytes * claim.most_bytes / LEAST_IMAGE_BUDGET)
+    return figure.decode_bytes

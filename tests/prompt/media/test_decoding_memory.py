@@ -63,8 +63,13 @@ def test_a_huge_picture_is_reduced_but_not_below_what_the_model_takes():
 
 
 def test_decoding_is_charged_to_the_budget(qwen):
-    prompts, data = Prompts(qwen), saved(Image.new("1", (6000, 6000)))
+    prompts, data = Prompts(qwen), saved(Image.new("1", (7000, 7000)))
     with pytest.raises(RequestError, match=r"content\[0\] needs .* --max-queued-bytes"):
         prompts.build([user(data)], claim=Claim(Budget(most_bytes=100 << 20)))
-    assert prompts.build([user(data)], claim=Claim(budget := Budget(most_bytes=300 << 20))).spans
+    assert prompts.build([user(data)], claim=Claim(budget := Budget(most_bytes=512 << 20))).spans
     assert budget.borrowed == 0
+
+
+def test_a_small_budget_still_takes_a_photo(qwen):
+    photo = saved(Image.new("RGB", (4032, 3024)), "JPEG")
+    assert Prompts(qwen).build([user(photo)], claim=Claim(Budget(most_bytes=16 << 20))).spans

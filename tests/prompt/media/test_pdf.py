@@ -8,6 +8,7 @@ from chats import data_url, document, picture, saved, user
 from files import pdf, pdf_of
 from rig import Prompts
 from vlm_server.prompt.media import pdf as reader
+from vlm_server.prompt.media.isolation import call_in_new_worker
 from vlm_server.types.errors import RequestError
 
 pages = partial(reader.pages, call=operator.call)
@@ -143,6 +144,13 @@ def test_a_tiling_model_gets_a_long_page_in_pieces(smolvlm, rotate):
     assert has_ink[:: -1 if rotate else 1] == [True] + [False] * (len(figures) - 1)
     with pytest.raises(RequestError, match="long pages make"):
         Prompts(smolvlm, limit_mm_per_prompt={"image": 2}).draft([user(document(data))])
+
+
+def test_an_image_that_the_worker_cannot_hold_is_not_left_out():
+    scan = saved(picture(16, 16), "PDF").replace(b"/Width 16", b"/Width 60000")
+    scan = scan.replace(b"/Height 16", b"/Height 60000")
+    with pytest.raises(ValueError, match="3,600,000,000 pixels needs too much memory"):
+        reader.pages(scan, 1, call_in_new_worker)[0].pixels()
 
 
 def test_the_bytes_decide_what_a_file_is(qwen):

@@ -95,10 +95,11 @@ def _sizes(file: IO[bytes], most: int) -> list[tuple[float, float]]:
 def _render(
     file: IO[bytes], index: int, scale: float, crop: tuple[float, ...], resize: Resize
 ) -> list[Image]:
-    from vlm_server.prompt.media.pdf_checks import check_glyphs
+    from vlm_server.prompt.media.pdf_checks import check_glyphs, check_images
 
     with _opened(file) as pdf:
-        image = pdf[index].render(scale=scale, crop=crop).to_pil().convert("RGB")
+        check_images(page := pdf[index])
+        image = page.render(scale=scale, crop=crop).to_pil().convert("RGB")
         check_glyphs(pdf, index)
     return resize(image)
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import io
+import math
 import re
+import resource
 import unicodedata
 from typing import Any
 
@@ -12,6 +14,7 @@ from vlm_server.prompt.media.failures import MediaError
 
 INVISIBLE_MODES = (pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP)
 INKLESS_CATEGORIES = ("Cc", "Cf", "Cn", "Zl", "Zp", "Zs")
+DECODER_BYTES = {"JPXDecode": 20, "DCTDecode": 10}  # the most for a pixel; others go row by row
 XFA_NOTICE = "If this message is not eventually replaced"
 COLLECTION = re.compile(rb"/Collection\s*(<<|\d+ \d+ R)")
 
@@ -29,6 +32,16 @@ def check_document(pdf: Any) -> None:
         pdf.save(copy := io.BytesIO())
         if COLLECTION.search(copy.getbuffer()):
             raise MediaError("the PDF is a portfolio of attached files; send the files themselves")
+
+
+def check_images(page: Any) -> None:
+    """PDFium leaves an image out if the worker has too little memory to decode it."""
+    most, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    for image in page.get_objects([pdfium.FPDF_PAGEOBJ_IMAGE]):
+        pixels = math.prod(image.get_px_size())
+        needed = pixels * sum(DECODER_BYTES.get(name, 0) for name in image.get_filters())
+        if most != resource.RLIM_INFINITY and needed > most:
+            raise MediaError(f"the PDF's image of {pixels:,} pixels needs too much memory")
 
 
 def check_glyphs(pdf: Any, index: int) -> None:
