@@ -89,6 +89,12 @@ def test_a_constant_rate_keeps_the_indices_of_transformers(codec, container, opt
     assert shown(data, count)[1] == np.linspace(0, 49, min(count, 50)).round().tolist()
 
 
+@pytest.mark.parametrize("keys", [8, 100])
+def test_a_trimmed_mp4_starts_where_its_edit_list_says(keys):
+    data = encoded(numbered(20), times=[(n - 5) / 10 for n in range(20)], gop_size=keys)
+    assert shown(data, 3) == (pytest.approx([0, 0.7, 1.4]), [5, 12, 19])
+
+
 # Geometry and colour
 
 MATRICES = [(a, 0, 0, d) for a in (1, -1) for d in (1, -1)]

@@ -51,6 +51,7 @@ def is_animation(data: object) -> bool:
 
 def check_whole(data: bytes, check: Callable[[], None]) -> None:
     """Refuses a file that ends inside one of its own parts. FFmpeg would read it without a word."""
+    ends: Iterator[int]
     if data.startswith(GIF):
         ends = (at for _, at in gif_blocks(data))
     elif data.startswith(PNG):

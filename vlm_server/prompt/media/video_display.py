@@ -28,6 +28,7 @@ TURNS = {
     (0, 1, 1, 0): Transpose.TRANSPOSE,
     (0, -1, -1, 0): Transpose.TRANSVERSE,
 }
+ROTATIONS = {1: Transpose.ROTATE_90, 2: Transpose.ROTATE_180, 3: Transpose.ROTATE_270}
 SIDEWAYS = [turn for (a, *_), turn in TURNS.items() if not a]
 
 
@@ -109,7 +110,10 @@ def _plane_image(plane: Any, mode: str) -> Image.Image:
 def _turn_and_profile(frame: Any) -> tuple[Transpose | None, bytes | None]:
     """The turn that a frame's display matrix asks for, and its ICC profile."""
     # With av 17, `frame.side_data` makes a reference cycle, which keeps the frame in memory.
-    side_data: Any = SideDataContainer(frame)  # type: ignore[call-arg]
+    try:
+        side_data: Any = SideDataContainer(frame)  # type: ignore[call-arg]
+    except ValueError:  # av 17 has no name for some side data, such as a spatial video's
+        return ROTATIONS.get(round(frame.rotation / 90) % 4), None
     profile = bytes(side_data["ICC_PROFILE"]) if "ICC_PROFILE" in side_data else None
     if "DISPLAYMATRIX" not in side_data:
         return None, profile

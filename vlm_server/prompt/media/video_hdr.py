@@ -45,7 +45,8 @@ def _pq_nits(signal: Colours) -> Colours:
     """The EOTF of SMPTE ST 2084."""
     power = signal ** (1 / 78.84375)
     ratio = (power - 0.8359375).clip(0) / (18.8515625 - 18.6875 * power)
-    return 10_000 * ratio ** (1 / 0.1593017578125)
+    nits: Colours = 10_000 * ratio ** (1 / 0.1593017578125)
+    return nits
 
 
 def _hlg_nits(signal: Colours) -> Colours:
@@ -59,4 +60,5 @@ def _hlg_nits(signal: Colours) -> Colours:
 def _compressed(light: Colours) -> Colours:
     """Reinhard's curve above the knee, for each channel."""
     excess = (light - KNEE).clip(0) / (1 - KNEE)
-    return np.minimum(light, KNEE) + (1 - KNEE) * excess / (1 + excess)
+    shown: Colours = np.minimum(light, KNEE) + (1 - KNEE) * excess / (1 + excess)
+    return shown

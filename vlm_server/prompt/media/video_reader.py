@@ -109,11 +109,13 @@ class VideoReader:
             number = int(self._index.stamps.searchsorted(packet.pts))
             if 2 * number > self.timeline.frame_count:
                 break
+            if packet.is_discard:  # it is before a trimmed MP4's start, and would give no frame
+                packet = av.Packet(bytes(packet))
             with contextlib.suppress(av.FFmpegError):
                 if frames := decoder.decode(packet) or decoder.decode(None):
                     return number, frames[0]
             decoder.flush_buffers()
-        raise MediaError(MOSTLY_DAMAGED)
+        raise MediaError("the video is damaged: no key frame in its first half can be decoded")
 
 
 class Decoder:
