@@ -63,6 +63,7 @@ def test_the_cpu_image_serves_as_docker_would_run_it(buildah, qwen, server, tmp_
     container = call(*buildah, "from", "cpu")
     inside = *buildah, "run", "--isolation=chroot", f"--volume={model}:/model:ro", container, "--"
     call(*inside, "sh", "-c", 'touch "$XDG_CACHE_HOME/a" && test "$XDG_CACHE_HOME" = /cache')
+    call(*inside, "sh", "-c", "ls /usr/share/fonts/*/noto/NotoSansCJK-Regular.ttc")
     stranger = *buildah, "run", "--isolation=chroot", "--user=4321", container, "--"
     call(*stranger, "python", "-c", "import getpass, os; getpass.getuser(); os.mkdir('/cache/b')")
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -91,7 +91,10 @@ def test_what_was_typed_into_a_form_is_shown():
 
 
 @pytest.mark.parametrize("is_annotation", [False, True])
-@pytest.mark.parametrize(("font", "text"), [(UNKNOWN_GLYPH, "(bAd)"), (UNKNOWN_CODES, "<0024>")])
+@pytest.mark.parametrize(
+    ("font", "text"),
+    [(UNKNOWN_GLYPH, "(bAd)"), (UNKNOWN_GLYPH, "(b) Tj (A)"), (UNKNOWN_CODES, "<0024>")],
+)
 def test_text_without_a_font_is_refused(font, text, is_annotation):
     with pytest.raises(ValueError, match="page 1 has text in the font 'Rare'"):
         text_page(font, text, is_annotation).pixels()

@@ -1,7 +1,6 @@
 """Tells image formats apart by their first bytes, and opens them with Pillow."""
 
 import contextlib
-import io
 import re
 import warnings
 import zlib
@@ -68,13 +67,13 @@ def check_format(data: bytes) -> None:
 
 
 def open_image(file: IO[bytes]) -> Image.Image:
-    formats = FORMATS[:-1]
+    formats: tuple[str, ...] = FORMATS[:-1]
     if file.read(8)[4:] == b"ftyp":
         import pi_heif  # only in a worker
 
         pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
         formats = FORMATS
-    file.seek(0, io.SEEK_SET)
+    file.seek(0)
     try:
         return Image.open(file, formats=formats)
     except UnidentifiedImageError:

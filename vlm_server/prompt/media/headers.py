@@ -115,7 +115,7 @@ def _with_square_pixels(image: Image.Image) -> tuple[int, int]:
 
 def _decoder_bytes(image: Image.Image, pixel_bytes: int, head: bytes, file_bytes: int) -> float:
     """The factors are from the libraries' buffers, and were checked against measured peaks."""
-    pixels = math.prod(image.size)
+    pixels = image.width * image.height
     if isinstance(image, JpegImageFile):
         return pixels * _coefficient_bytes(image)
     if isinstance(image, TiffImageFile):
@@ -130,7 +130,7 @@ def _decoder_bytes(image: Image.Image, pixel_bytes: int, head: bytes, file_bytes
             return (6 if is_plain and image.mode == "RGB" else 15) * pixels + 2 * file_bytes
         case "HEIF":  # the planes, and the same interleaved
             samples = (4.5 if image.info.get("chroma") == 420 else 6) + 2 * ("A" in image.mode)
-            return samples * (1 + (image.info["bit_depth"] > 8)) * pixels + 2 * file_bytes
+            return samples * (2 if image.info["bit_depth"] > 8 else 1) * pixels + 2 * file_bytes
         case "PNG" if image.info.get("loop") is not None:  # copies for blending and disposal
             return 3 * pixel_bytes * pixels + file_bytes
         case "GIF":
@@ -148,7 +148,8 @@ def _coefficient_bytes(image: JpegImageFile) -> float:
     if not is_planar and not image.info.get("progressive"):
         return 0
     _, across, down, _ = zip(*image.layer, strict=True)
-    return 2 * sum(h * v for _, h, v, _ in image.layer) / max(1, max(across) * max(down))
+    samples = sum(h * v for _, h, v, _ in image.layer)
+    return 2 * samples / max(1, int(max(across) * max(down)))
 
 
 def _tiff_bytes(image: TiffImageFile, pixel_bytes: int, file_bytes: int) -> float:

@@ -8,7 +8,7 @@ import resource
 import unicodedata
 from typing import Any
 
-import pypdfium2.raw as pdfium
+from pypdfium2 import raw as pdfium
 
 from vlm_server.prompt.media.failures import MediaError
 
@@ -54,14 +54,16 @@ def check_glyphs(pdf: Any, index: int) -> None:
         # Only the page's own content is searched, so form fields and annotations are moved there.
         pdfium.FPDFPage_Flatten(page, pdfium.FLAT_NORMALDISPLAY)
         page = pdf[index]
+    fonts = {}  # by the address of the text object
+    for item in (each.raw for each in page.get_objects([pdfium.FPDF_PAGEOBJ_TEXT])):
+        if font := _substituted_font(item):
+            fonts[bytes(item)] = font
+            _give_width(item)
+    if not fonts:
+        return
     text = page.get_textpage()
-    fonts: dict[bytes, Any] = {}  # by the address of the text object
     for position in range(text.count_chars()):
-        if not (item := pdfium.FPDFText_GetTextObject(text.raw, position)):
-            continue
-        if (address := bytes(item)) not in fonts:
-            fonts[address] = _substituted_font(item)
-        if font := fonts[address]:
+        if font := fonts.get(bytes(pdfium.FPDFText_GetTextObject(text.raw, position))):
             code = pdfium.FPDFText_GetUnicode(text.raw, position)
             if _has_ink(code) and not pdfium.FPDFFont_GetGlyphPath(font, code, 12):
                 raise MediaError(
@@ -79,6 +81,13 @@ def _substituted_font(item: Any) -> Any:
     size = ctypes.c_size_t()
     pdfium.FPDFFont_GetFontData(font, None, 0, size)
     return font if size.value else None  # a Type 3 font has drawings instead of a font file
+
+
+def _give_width(item: Any) -> None:
+    """A text page skips objects without width, such as a lone missing glyph. A stroke adds some."""
+    pdfium.FPDFTextObj_SetTextRenderMode(item, pdfium.FPDF_TEXTRENDERMODE_STROKE)
+    pdfium.FPDFPageObj_SetStrokeWidth(item, 1)
+    pdfium.FPDFPageObj_Transform(item, 1, 0, 0, 1, 0, 0)  # which computes its bounds again
 
 
 def _has_ink(code: int) -> bool:
