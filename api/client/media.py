@@ -14,6 +14,7 @@ Json = dict[str, Any]
 Medium = str | os.PathLike[str] | bytes | IO[bytes] | Image | Json
 
 MAX_BYTES = 190 << 20  # as base64, that is a request's limit
+MAX_DPI = 100_000  # PNG cannot store every number that a TIFF can
 URL = re.compile(r"https?://|file://|data:[^,]*,", re.IGNORECASE)
 CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
 PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
@@ -64,12 +65,19 @@ def _bytes(medium: object) -> bytes:
 
 
 def _losslessly(image: Image) -> bytes:
-    """With its orientation and colour profile, so that it is seen as its file would be."""
+    """Keeps its orientation, colour profile and resolution, so that it looks like its file."""
     file = io.BytesIO()
     kind = "PNG" if image.mode in PNG_MODES else "TIFF"
     image.load()  # a TIFF or HEIC file turns itself upright now, and drops its orientation
-    image.save(file, kind, exif=image.info.get("exif") or b"", compress_level=1)
+    # A fax's pixels are not square. A copy has no format, and may have been resized already.
+    options = {"dpi": image.info["dpi"]} if image.format and _has_unequal_dpi(image) else {}
+    image.save(file, kind, exif=image.info.get("exif") or b"", compress_level=1, **options)
     return file.getvalue()
+
+
+def _has_unequal_dpi(image: Image) -> bool:
+    across, down = image.info.get("dpi", (0, 0))
+    return bool(across != down and 1 <= across < MAX_DPI and 1 <= down < MAX_DPI)
 
 
 def _data_url(data: bytes) -> str:
