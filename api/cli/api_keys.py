@@ -28,9 +28,11 @@ def split_off_model(
     a variable names one.
     """
     *keys, last = words
+    if not keys and not named and _is_model(last):  # as from `--api-key $UNSET MODEL`
+        raise StartError("--api-key is followed by a model and no key; name the model before it")
     if not keys or named not in (None, last):
         return words, named
-    if named or HUB_NAME.fullmatch(last) or os.path.isdir(os.path.expanduser(last)):  # noqa: PTH111, PTH112
+    if named or _is_model(last):
         return keys, last
     if has_fallback and not last.startswith(("/", "./", "../", "~")):
         return words, None
@@ -38,6 +40,11 @@ def split_off_model(
         "the last word after --api-key is no folder and no name on the hub; "
         "if it is one more key, name the model before --api-key"
     )
+
+
+def _is_model(word: str) -> bool:
+    # Path.is_dir raises on a long word.
+    return bool(HUB_NAME.fullmatch(word)) or os.path.isdir(os.path.expanduser(word))  # noqa: PTH111, PTH112
 
 
 def hide_keys(message: str, words: list[str]) -> str:

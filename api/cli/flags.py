@@ -28,7 +28,7 @@ GROUPS = {
     "trust_remote_code": "vLLM's others, without effect",
 }
 BRIEF = ("model", "api_key")
-ONE_KEY = {"help": "The key of the server at --url."}
+ONE_KEY = {"help": "The API key of a running server."}
 IN_FULL = "Each setting is also a variable, as in VLM_SERVER_MAX_NUM_SEQS=8."
 IN_BRIEF = "The model also takes the settings that 'vlm-server serve --help' lists."
 

@@ -279,6 +279,8 @@ def _checked_key(given: Any) -> str:
         raise ValueError("a key must be text; in YAML, put it in quotes")
     if given is None or not (key := str(given).strip()):
         raise ValueError("it is empty")
+    if re.fullmatch(r"\$\{\w+\}|\$\(\w+\)", key):
+        raise ValueError("it is a variable's name, which nothing has replaced by its value")
     if not (key.isascii() and key.isprintable()):
         raise ValueError("it has a character that cannot go in a header")
     return key

@@ -63,6 +63,7 @@ def test_a_key_that_looks_like_a_number_stays_as_written(config, monkeypatch, ke
         *((f"api-key: {value}", "api-key has no value") for value in ("", "null", "~", "#abc")),
         *((f"api-key: {value}", "api_key: it is empty") for value in ("''", "[]", "[a, null]")),
         ("api-key: false", "must be text"),
+        ("api-key: ${KEY}", "a variable's name"),
         ("api-key: a\napi-key: b", "line 2 repeats the key of line 1"),
         ("api-key: a\nport: 1\napi_key:", "line 3 repeats the key of line 1"),
         ("limit-mm-per-prompt: {image: 1, image: 2}", "repeats"),
@@ -77,6 +78,11 @@ def test_a_key_that_looks_like_a_number_stays_as_written(config, monkeypatch, ke
 def test_an_empty_or_repeated_line_stops_the_start(config, text, cause):
     with pytest.raises(StartError, match=cause):
         parse("serve", *config(text))
+
+
+def test_the_model_is_not_taken_for_a_missing_key():
+    with pytest.raises(StartError, match="no key"):
+        parse("serve", "--api-key", "org/name")
 
 
 def test_no_config_file_is_skipped(config):
