@@ -6,7 +6,7 @@ from llguidance import LLMatcher
 
 from toy_model import Model, make_request, right_answer
 from vlm_server.engine.guide import Guide
-from vlm_server.engine.masks import Grammars, Mask
+from vlm_server.engine.masks import Grammars, Mask, tokenizer_definition
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import load_tokenizer
 from vlm_server.settings.limits import Limits
@@ -48,3 +48,11 @@ def test_others_go_on_while_a_mask_is_late():
     assert [progress.sampled.token_id for progress in news] == right_answer(free)
     late.set_result(Mask(b"\xff" * 64))
     assert [progress.request_id for progress in engine.step()] == [0]
+
+
+def test_a_token_that_the_model_lacks_does_not_turn_grammars_off(qwen):
+    tokenizer = load_tokenizer(Checkpoint(qwen))
+    vocab_size = tokenizer.get_vocab_size()
+    tokenizer.add_special_tokens(["[PAD]"])
+    grammars = Grammars(tokenizer_definition(tokenizer, vocab_size), vocab_size, [0])
+    assert Guide(None, grammars.compile(LLMatcher.grammar_from_regex("yes"))).allowed()

@@ -5,6 +5,7 @@ go on.
 """
 
 import contextlib
+import json
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
 
 SLOW_SECONDS = 0.005  # a grammar whose masks take longer on average is slow
 GRACE_SECONDS = 0.02  # is not counted, since the first masks also build the lexer
@@ -22,6 +24,15 @@ SLOW_NICENESS = 10  # a tenth of a core that the kernels' threads want too
 class Mask(NamedTuple):
     allowed: bytes | None  # a bit for each token, lowest first; None once the text is free again
     failed: bool = False
+
+
+def tokenizer_definition(tokenizer: Tokenizer, vocab_size: int) -> str:
+    """The tokenizer as JSON, without tokens that the model lacks, which llguidance refuses."""
+    if max(tokenizer.get_added_tokens_decoder(), default=0) < vocab_size:
+        return tokenizer.to_str()
+    definition = json.loads(tokenizer.to_str())
+    known = [token for token in definition["added_tokens"] if token["id"] < vocab_size]
+    return json.dumps(definition | {"added_tokens": known})
 
 
 class Grammars:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from vlm_server.engine.client import EngineClient, Inbox
-from vlm_server.engine.masks import Grammars
+from vlm_server.engine.masks import Grammars, tokenizer_definition
 from vlm_server.families import generation
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import load_tokenizer
@@ -52,11 +52,12 @@ class Pipeline:
             self.sampling_defaults = generation.sampling_defaults(checkpoint)
             end_of_turn = self.vocabulary.added_id(files.named_tokens().get("eos_token", ""))
             self._end_ids = generation.end_token_ids(checkpoint, end_of_turn)
-            definition, guarded = tokenizer.to_str(), GuardedTokenizer(tokenizer)
+            vocab_size = deployment.architecture.decoder.vocab_size
+            definition = tokenizer_definition(tokenizer, vocab_size)
+            guarded = GuardedTokenizer(tokenizer)
             self.prompts = PromptBuilder(deployment, settings, guarded, files)
             parts.callback(self.prompts.close)
             gap = guarded.encode("\n\n", "")
-            vocab_size = deployment.architecture.decoder.vocab_size
             grammars = partial(Grammars, definition, vocab_size, self._end_ids)
             self._rules = RuleBook(self.prompts.template.source, self.vocabulary, gap, grammars)
             parts.callback(self._rules.close)

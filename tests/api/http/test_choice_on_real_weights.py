@@ -1,5 +1,5 @@
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from chats import user
 from live import serving
@@ -9,8 +9,10 @@ from live import serving
 def test_a_choice_is_the_answer_that_the_model_gives_freely():
     with serving("--mm-processor-kwargs", '{"do_image_splitting": false}') as server:
         answers = set()
-        for colour in "red", "blue":
-            chat = [user(Image.new("RGB", (99, 99), colour), "Is this red? Answer yes or no.")]
+        sign = Image.new("RGB", (400, 300), "navy")
+        ImageDraw.Draw(sign).text((200, 150), "GARDEN", "white", anchor="mm", font_size=80)
+        for thing in "text", "a dog":
+            chat = [user(sign, f"Is there {thing} in this picture? Answer yes or no.")]
             free = server.text(chat, max_tokens=1)
             answers.add(free)
             wanted = {"structured_outputs": {"choice": ["yes", "no"]}}
