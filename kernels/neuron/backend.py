@@ -83,7 +83,8 @@ class NeuronBackend(ReferenceBackend):
         own = starts + torch.arange(rows, dtype=torch.int32, device=starts.device)
         k, v = cached.index_select(2, own.clamp(max=context - 1))  # padding may reach past the end
         q = queries.unflatten(1, (-1, dim)).transpose(0, 1)
-        return self._nki.attention_after(q, k, v, cached.contiguous(), starts)
+        attended = self._nki.attention_after(q, k, v, cached.contiguous(), starts)
+        return attention.with_nan_restored(attended)
 
     def _within_runs(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         heads, rows, dim = q.shape

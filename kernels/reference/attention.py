@@ -5,6 +5,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 QUERY_BLOCK = 1024
+# A mask cannot hide NaN from a page's next owner, since zero times NaN is NaN. So the cache holds a
+# huge finite value in its place, and an output that shows a trace of it becomes NaN again.
+NAN_MARK, LEAST_TRACE = 2.0**120, 2.0**40
+
+
+def storable(keys_and_values: Tensor, dtype: torch.dtype) -> Tensor:
+    """[rows, 2, heads, head_dim], all finite. An fp8 cache has no room for the mark."""
+    most = torch.finfo(dtype).max
+    has_nan = keys_and_values.isnan().any(3, keepdim=True).any(1)
+    k, v = keys_and_values.nan_to_num().clamp(-most, most).unbind(1)
+    return torch.stack([k, v.masked_fill(has_nan, NAN_MARK) if most > NAN_MARK else v], 1)
+
+
+def with_nan_restored(attended: Tensor) -> Tensor:
+    return attended.masked_fill(attended.abs() > LEAST_TRACE, torch.nan)
 
 
 def paged(queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor) -> Tensor:
@@ -12,7 +27,7 @@ def paged(queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor) ->
     q = queries.unflatten(0, (sequences, -1)).unflatten(2, (-1, head_dim))
     k, v = gathered(cache, page_table).to(q.dtype)
     ends = starts[:, None] + 1 + torch.arange(q.shape[1], dtype=torch.int32, device=q.device)
-    return _attend(q.transpose(1, 2), k, v, torch.zeros_like(ends), ends)
+    return with_nan_restored(_attend(q.transpose(1, 2), k, v, torch.zeros_like(ends), ends))
 
 
 def packed(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:

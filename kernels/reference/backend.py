@@ -120,8 +120,7 @@ class ReferenceBackend(Backend):
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         if head_norms is not None:
             q, k = _normalise(q, head_norms[0]), _normalise(k, head_norms[1])
-        both, most = torch.stack([_rotate(k, rotations), v], 1), torch.finfo(cache.dtype).max
-        both = both.clamp(-most, most).nan_to_num()  # a mask would not hide NaN from the next owner
+        both = attention.storable(torch.stack([_rotate(k, rotations), v], 1), cache.dtype)
         # As whole rows of a table, which is the only scatter that lowers to StableHLO.
         planes = torch.arange(2 * kv_heads, dtype=torch.int32, device=slots.device)
         page, offset = slots[:, None] // page_size, slots[:, None] % page_size
