@@ -255,11 +255,10 @@ class Settings(BaseSettings, Keys):
     def _not_left_empty(self) -> Self:
         """An empty value, as from an unset variable, must not leave the server more open."""
         given, domains = self.model_fields_set, self.allowed_media_domains
-        is_private = self.api_keys and self.host == "127.0.0.1"  # bench turns TLS off with ""
         empty = {
             "host": not self.host.strip(),
             "allowed_media_domains": not (domains and all(map(str.strip, domains))),
-            "ssl_certfile": not self.ssl_certfile and not is_private,
+            "ssl_certfile": not self.ssl_certfile,
         }
         for name in filter(empty.get, sorted(given)):
             raise ValueError(f"{name}: it is empty; give a value, or leave the setting out")

@@ -11,8 +11,8 @@ def test_a_choice_is_the_answer_that_the_model_gives_freely():
         answers = set()
         sign = Image.new("RGB", (400, 300), "navy")
         ImageDraw.Draw(sign).text((200, 150), "GARDEN", "white", anchor="mm", font_size=80)
-        for thing in "text", "a dog":
-            chat = [user(sign, f"Is there {thing} in this picture? Answer yes or no.")]
+        for question in "Is the background blue?", "Is there a dog?":
+            chat = [user(sign, f"{question} Answer yes or no.")]
             free = server.text(chat, max_tokens=1)
             answers.add(free)
             wanted = {"structured_outputs": {"choice": ["yes", "no"]}}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import secrets
 import signal
@@ -20,21 +21,25 @@ from vlm_server.types.errors import StartError
 COMMAND = [sys.executable, "-P", "-m", "vlm_server.api.cli.main", "serve"]
 READY = re.compile(r"Serving .* on (http://\S+)\n")
 STOP_SECONDS = 10
-# "" turns TLS off. A null would leave it to the variables.
-PLAIN_LOOPBACK = {"host": "127.0.0.1", "port": 0, "ssl_cert_reqs": 0}
-PLAIN_LOOPBACK |= dict.fromkeys(["ssl_certfile", "ssl_keyfile", "ssl_ca_certs"], "")
+LOOPBACK = {"host": "127.0.0.1", "port": 0}
 
 
 class Server:
     def __init__(self, settings: dict[str, Any], log: Path) -> None:
         self._log, self._config = log, tempfile.NamedTemporaryFile("w", encoding="utf-8")  # noqa: SIM115
         self.key = secrets.token_urlsafe()
-        settings = settings | PLAIN_LOOPBACK | {"api_key": self.key}
-        json.dump(settings, self._config, ensure_ascii=False)
+        # It has no TLS, whether the settings or the variables ask for it.
+        plain = {name: value for name, value in settings.items() if not name.startswith("ssl_")}
+        variables = {
+            k: v for k, v in os.environ.items() if not k.upper().startswith("VLM_SERVER_SSL_")
+        }
+        json.dump(plain | LOOPBACK | {"api_key": self.key}, self._config, ensure_ascii=False)
         self._config.flush()
         with log.open("wb") as file:
             command = [*COMMAND, "--config", self._config.name]
-            self._process = subprocess.Popen(command, stdin=DEVNULL, stdout=file, stderr=file)
+            self._process = subprocess.Popen(
+                command, stdin=DEVNULL, stdout=file, stderr=file, env=variables
+            )
 
     def url(self) -> str:
         """Waits until it serves."""
