@@ -87,7 +87,8 @@ class WholeImage:
             raise ValueError(
                 f"{name} {asked} makes {patches} patches, or {patches // self.merge_size**2} "
                 f"tokens. --max-image-patches, --vision-buckets and --max-model-len allow an "
-                f"image {max_patches} patches: raise the one that is too low, or lower {name}"
+                f"image {max_patches} patches: raise the one that is too low, or lower {name}. "
+                "`size` sets it too, unless it is inside videos_kwargs"
             )
         return replace(
             own,
