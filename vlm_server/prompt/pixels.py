@@ -1,6 +1,7 @@
 """Decodes and names figures' views, unless the same file has been seen before."""
 
 import asyncio
+import contextlib
 import hashlib
 import threading
 from collections import OrderedDict
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_server.encoders.patches import cut
+from vlm_server.engine.heap import trim_heap
 from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.figures import Figure
 from vlm_server.prompt.media.failures import refusing
@@ -20,6 +22,7 @@ from vlm_server.types.request import PatchesByDigest
 REMEMBERED_FIGURES = 4096
 DECODERS = 2  # threads of each kind, each of which may hold a whole picture
 LEAST_IMAGE_BUDGET = 256 << 20  # enough to decode a 12-megapixel photo beside a page
+TRIM_BYTES = 192 << 20  # after a smaller figure, the next one gains by reusing its memory
 
 
 class Views(NamedTuple):
@@ -78,7 +81,10 @@ class PixelReader:
         with (
             claim.borrowed(_charge(figure, claim), figure.param),
             refusing(figure.param, f"the {figure.kind}"),
+            contextlib.ExitStack() as cleanup,
         ):
+            if figure.decode_bytes > TRIM_BYTES:  # or each thread would keep its own peak
+                cleanup.callback(trim_heap)
             for frames, grid in zip(figure.views(), figure.layout.grids, strict=True):
                 patches = cut(frames, grid, self._patch_size)
                 digest = hashlib.sha256(salt + repr(grid).encode())

@@ -148,7 +148,7 @@ def _coefficient_bytes(image: JpegImageFile) -> float:
     if not is_planar and not image.info.get("progressive"):
         return 0
     _, across, down, _ = zip(*image.layer, strict=True)
-    samples = sum(h * v for _, h, v, _ in image.layer)
+    samples: int = sum(h * v for _, h, v, _ in image.layer)
     return 2 * samples / max(1, int(max(across) * max(down)))
 
 
