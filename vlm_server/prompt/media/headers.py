@@ -149,7 +149,8 @@ def _coefficient_bytes(image: JpegImageFile) -> float:
         return 0
     _, across, down, _ = zip(*image.layer, strict=True)
     samples: int = sum(h * v for _, h, v, _ in image.layer)
-    return 2 * samples / max(1, int(max(across) * max(down)))
+    full_size: int = max(across) * max(down)
+    return 2 * samples / max(1, full_size)
 
 
 def _tiff_bytes(image: TiffImageFile, pixel_bytes: int, file_bytes: int) -> float:
