@@ -14,6 +14,7 @@ from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.figures import Figure, fitted
 from vlm_server.prompt.frame_list import FrameList
 from vlm_server.prompt.media.failures import MediaError
+from vlm_server.prompt.media.isolation import Call, call_in_new_worker
 from vlm_server.prompt.media.video import Clip
 from vlm_server.prompt.media.video_timeline import Positions
 from vlm_server.prompt.messages import Attachment
@@ -21,12 +22,19 @@ from vlm_server.prompt.messages import Attachment
 SLACK = 1e-6  # seconds, so that a moment at a frame's start does not fall on the frame before
 
 
-def clip_figure(attachment: Attachment, geometry: Geometry, tokens: int, claim: Claim) -> Figure:
+def clip_figure(
+    attachment: Attachment,
+    geometry: Geometry,
+    tokens: int,
+    claim: Claim,
+    call: Call = call_in_new_worker,
+) -> Figure:
     """The clip takes at most about `tokens` by default, and twice that with explicit options."""
     source: Any = attachment.source
     clip: Clip | FrameList
     if is_list := isinstance(source, tuple):
-        clip = FrameList(source, geometry.clip_options, geometry.sampling.fps, claim.check_open)
+        options, fps = geometry.clip_options, geometry.sampling.fps
+        clip = FrameList(source, options, fps, claim.check_open, call)
     elif not isinstance(source, bytes):
         raise MediaError("a video must be a URL, a file's bytes or a list of frames")
     elif geometry.clip_options.frames_indices is not None:

@@ -10,6 +10,7 @@ from vlm_server.encoders.options import Options
 from vlm_server.encoders.sampling import MAX_FRAMES
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.images import Picture
+from vlm_server.prompt.media.isolation import Call
 from vlm_server.prompt.media.video_timeline import Positions
 
 MAX_PIXELS = 2_000_000_000  # over all frames: about a thousand of 1080p
@@ -24,13 +25,14 @@ class FrameList:
         options: Options,
         default_fps: float,
         check: Callable[[], None],
+        call: Call,
     ) -> None:
-        """Whatever `check` raises ends the decoding."""
+        """Whatever `check` raises ends the decoding. `call` runs a parser in a worker process."""
         if not 0 < len(sources) <= MAX_FRAMES:
             raise MediaError(f"a list must have from 1 to {MAX_FRAMES} frames")
         self._check, self.frame_count = check, len(sources)
         self._times, self.seconds = _timing(len(sources), options, default_fps)
-        self._pictures = [self._opened(source, n) for n, source in enumerate(sources)]
+        self._pictures = [self._opened(source, n, call) for n, source in enumerate(sources)]
         self.size = max((picture.size for picture in self._pictures), key=math.prod)
         self.source_pixels = math.prod(self.size) * len(sources)
         if self.source_pixels > MAX_PIXELS:
@@ -60,10 +62,10 @@ class FrameList:
                 box = -left, -top, clip_width - left, clip_height - top
                 yield picture.pixels().resize(inner).crop(box)
 
-    def _opened(self, source: bytes | Image.Image, index: int) -> Picture:
+    def _opened(self, source: bytes | Image.Image, index: int, call: Call) -> Picture:
         self._check()
         try:
-            return Picture(source)
+            return Picture(source, call)
         except MediaError as error:
             raise MediaError(f"frame {index}: {error}") from None
 
