@@ -158,7 +158,7 @@ def _tiff_bytes(image: TiffImageFile, pixel_bytes: int, file_bytes: int) -> floa
     tags = image.tag_v2
     turned = pixel_bytes * math.prod(image.size) * (tags.get(Tag.Orientation, 1) != 1)
     if image.info["compression"] == "raw":
-        return turned
+        return float(turned)
     rows = min(tags.get(Tag.RowsPerStrip, math.inf), tags[Tag.ImageLength])
     block = tags.get(Tag.TileWidth, tags[Tag.ImageWidth]) * tags.get(Tag.TileLength, rows)
     bits = max(tags.get(Tag.BitsPerSample, [1])) * tags.get(Tag.SamplesPerPixel, 1)
