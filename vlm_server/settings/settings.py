@@ -132,7 +132,7 @@ class Settings(BaseSettings, Keys):
     max_num_batched_tokens: PositiveInt | None = None
     """The most tokens in a step. By default the largest prefill bucket: 512 on a CPU, or 2,048."""
     max_image_patches: PositiveInt | None = None
-    """The most patches in one view. By default the largest vision bucket given, or 16,384."""
+    """The most patches in one view. By default the largest vision bucket, or 16,384 or more."""
     block_size: int = Field(16, gt=0, multiple_of=16)
     """Tokens in a KV page: a multiple of 16."""
     kv_cache_memory_bytes: PositiveInt | None = None
@@ -158,7 +158,7 @@ class Settings(BaseSettings, Keys):
     limit_mm_per_prompt: MediaLimits = MediaLimits()
     """The most in a request, as JSON: {"image": 100, "video": 4}. A PDF's page is an image."""
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
-    """As JSON: min_pixels, max_pixels (Qwen3-VL), do_image_splitting (SmolVLM), fps, num_frames."""
+    """As JSON: the defaults and the budget for images and video, such as max_pixels and fps."""
     allowed_media_domains: list[str] = []
     """The only hosts that links may lead to, private ones too. By default any public host."""
     allowed_local_media_path: DirectoryPath | None = None

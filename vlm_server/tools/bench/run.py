@@ -16,7 +16,7 @@ from vlm_server.tools.bench.ceilings import ceilings_of
 from vlm_server.tools.bench.client import Client, Json, open_session
 from vlm_server.tools.bench.content import Author
 from vlm_server.tools.bench.demands import Demands
-from vlm_server.tools.bench.server import PLAIN_LOOPBACK, serving
+from vlm_server.tools.bench.server import ADDRESS_AND_TLS, serving
 from vlm_server.tools.bench.shares import Ideal
 from vlm_server.tools.bench.summary import summarise
 from vlm_server.tools.bench.traffic import Trial, press, warm_up
@@ -43,7 +43,7 @@ def bench_model(job: Job, settings: Settings) -> Json:
     one_replica = {"data_parallel_size": 1, "ray_address": None}
     deployment = Deployment.resolve(settings.model_copy(update=one_replica))
     demands = Demands.of(deployment, job.workload.image_size)
-    given = settings.model_dump(mode="json", exclude_unset=True, exclude={*PLAIN_LOOPBACK})
+    given = settings.model_dump(mode="json", exclude_unset=True, exclude=ADDRESS_AND_TLS)
     before = ceilings_of(deployment)  # a server would leave a GPU no room for it
     log.info("Starting a server for %s", settings.model)
     with serving(given) as server:

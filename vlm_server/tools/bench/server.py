@@ -22,6 +22,8 @@ COMMAND = [sys.executable, "-P", "-m", "vlm_server.api.cli.main", "serve"]
 READY = re.compile(r"Serving .* on (http://\S+)\n")
 STOP_SECONDS = 10
 LOOPBACK = {"host": "127.0.0.1", "port": 0}
+# A private server sets these itself.
+ADDRESS_AND_TLS = {*LOOPBACK, "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"}
 
 
 class Server:
@@ -29,7 +31,7 @@ class Server:
         self._log, self._config = log, tempfile.NamedTemporaryFile("w", encoding="utf-8")  # noqa: SIM115
         self.key = secrets.token_urlsafe()
         # It has no TLS, whether the settings or the variables ask for it.
-        plain = {name: value for name, value in settings.items() if not name.startswith("ssl_")}
+        plain = {name: value for name, value in settings.items() if name not in ADDRESS_AND_TLS}
         variables = {
             k: v for k, v in os.environ.items() if not k.upper().startswith("VLM_SERVER_SSL_")
         }

@@ -10,14 +10,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_
 from vlm_server.settings.keys import Keys, first_fault
 from vlm_server.settings.profiling import MOST_STEPS, Phase
 from vlm_server.settings.settings import Settings
-from vlm_server.tools.bench.server import PLAIN_LOOPBACK
+from vlm_server.tools.bench.server import ADDRESS_AND_TLS
 from vlm_server.types.errors import StartError
 
 SCHEMA_VERSION = 1
 # Those that change what is compiled, or where it runs.
 VARIABLES = "NEURON_", "TORCH_NEURONX_", "XLA_", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"
 # The profiled server is a private one, with one engine.
-NOT_KEPT = {*PLAIN_LOOPBACK, "data_parallel_size", "ray_address", "profiler_config"}
+NOT_KEPT = {*ADDRESS_AND_TLS, "data_parallel_size", "ray_address", "profiler_config"}
 
 
 class Sizes(Keys):
