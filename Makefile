@@ -6,7 +6,7 @@ TORCH ?= 2.13.0
 LOWEST ?= .venv/lowest
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
-.PHONY: serve test test-slow test-lowest test-image test-ray test-clients test-trainium check-device soak test-load sanitize fuzz lint
+.PHONY: serve test test-slow test-lowest test-image test-ray test-clients test-trainium check-device soak test-load test-limits sanitize fuzz lint
 
 serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
@@ -42,6 +42,9 @@ soak: .venv/has-dev
 test-load: .venv/has-dev
 	$(BIN)/python tests/soak/crowd.py
 	$(BIN)/python tests/soak/scale.py
+
+test-limits: .venv/has-dev
+	$(BIN)/python tests/soak/limits.py $(ARGS)
 
 sanitize: .venv/has-dev
 	$(BIN)/python tests/kernels/sanitize.py $(ARGS)

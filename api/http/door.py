@@ -9,11 +9,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vlm_server.api.http.errors import Refuse
 from vlm_server.prompt.claim import Budget, Claim, overloaded
-from vlm_server.settings import container
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import EngineError
 
-MOST_QUEUED_BYTES = 2 << 30
 REFUSALS_PER_TURN = 16
 SHUTTING_DOWN = "the server is shutting down"
 
@@ -28,8 +26,7 @@ class Engine(Protocol):
 
 class Door:
     def __init__(self, engine: Engine, settings: Settings, most_places: int) -> None:
-        usual_bytes = min(MOST_QUEUED_BYTES, container.memory_bytes() // 8)
-        self.budget = Budget(settings.max_num_queued_reqs, settings.max_queued_bytes or usual_bytes)
+        self.budget = Budget(settings.max_num_queued_reqs, settings.queued_bytes)
         self.patience = settings.client_timeout
         self.most_places = most_places  # for one request
         self.open_requests = self._arriving = 0

@@ -38,3 +38,14 @@ def test_held_and_borrowed_bytes_do_not_block_each_other():
 def test_what_can_never_fit_is_refused():
     with pytest.raises(RequestError, match=r"part needs 101 bytes.*--max-queued-bytes"):
         borrow(Claim(Budget(most_bytes=100)), 101)
+
+
+def test_of_two_uploads_that_collide_one_goes_on():
+    budget = Budget(most_bytes=100)
+    first, second = Claim(budget), Claim(budget)
+    first.hold(50)
+    second.hold(50)
+    with pytest.raises(RequestError, match="try again"):
+        first.hold(10)
+    second.hold(40)
+    assert budget.bytes == 90

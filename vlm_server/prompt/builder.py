@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +17,8 @@ from vlm_server.prompt.layout import check_counts, is_slow, lay_out, with_true_k
 from vlm_server.prompt.media import sources
 from vlm_server.prompt.messages import Attachment, Chat, Message, attachments, text_length
 from vlm_server.prompt.normalise import normalised
-from vlm_server.prompt.pixels import PixelReader
+from vlm_server.prompt.pixels import LEAST_IMAGE_BUDGET, PixelReader
+from vlm_server.prompt.stills import is_isolated_picture
 from vlm_server.prompt.template import ChatTemplate
 from vlm_server.prompt.text import TextEncoder
 from vlm_server.prompt.tokenizer import GuardedTokenizer
@@ -26,6 +28,8 @@ from vlm_server.settings.media import ProcessorOptions
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import RequestError, StartError
 from vlm_server.types.request import Prompt
+
+IDLE_WORKER_BYTES = 256 << 20
 
 
 class PromptBuilder:
@@ -41,7 +45,8 @@ class PromptBuilder:
         self._settings, self._tokenizer = settings, tokenizer
         self._text = TextEncoder(tokenizer, self._context)
         self._unknown = UnknownNames()
-        self._renderers = Workers()
+        decode_bytes = max(settings.queued_bytes, LEAST_IMAGE_BUDGET)
+        self._renderers = Workers(memory_bytes=IDLE_WORKER_BYTES + decode_bytes)
         self._reader = PixelReader(self._model.vision.patch_size if self._model.vision else 0)
         geometry = self._model.geometry
         placeholders = geometry.placeholders if geometry else ()
@@ -126,11 +131,16 @@ class PromptBuilder:
         loaded = await sources.load(media, self._settings, claim)
         loaded = await asyncio.to_thread(list, map(with_true_kind, loaded))
         check_counts(loaded, limits)
-        threads = self._reader.slow_threads if any(map(is_slow, loaded)) else None
         work = partial(lay_out, loaded, self._model.geometry, options, limits, self._context)
         return await asyncio.get_running_loop().run_in_executor(
-            threads, work, self._renderers, claim
+            self._threads_for(loaded), work, self._renderers, claim
         )
+
+    def _threads_for(self, media: list[Attachment]) -> Executor | None:
+        """Headers that may take long are kept off the default threads, which text needs."""
+        if any(map(is_slow, media)):
+            return self._reader.slow_threads
+        return self._reader.quick_threads if any(map(is_isolated_picture, media)) else None
 
     def _render(self, messages: list[Message], figures: list[Figure], chat: Chat) -> str:
         def render(shown: list[Figure]) -> tuple[str, bool]:

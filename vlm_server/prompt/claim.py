@@ -51,7 +51,11 @@ class Claim:
         """An answer may overdraw, so that newcomers cannot take the room that it needs."""
         with self._budget.lock:
             self.check_open()
-            self._check_bytes(size, self._budget.most_bytes * (OVERDRAFT if is_answer else 1))
+            try:
+                self._check_bytes(size, self._budget.most_bytes * (OVERDRAFT if is_answer else 1))
+            except RequestError:
+                self._release_bytes()  # now, or uploads that collide would all be refused
+                raise
             self._bytes += size
             self._budget.bytes += size
 
@@ -92,11 +96,15 @@ class Claim:
     def close(self) -> None:
         with self._budget.lock:
             self._budget.places -= self._places
-            self._budget.bytes -= self._bytes
-            self._budget.released += self._bytes
-            self._places = self._bytes = 0
+            self._places = 0
+            self._release_bytes()
             self._closed = True
             self._budget.lock.notify_all()
+
+    def _release_bytes(self) -> None:
+        self._budget.bytes -= self._bytes
+        self._budget.released += self._bytes
+        self._bytes = 0
 
     def _check_bytes(self, size: int, most_together: float) -> None:
         if self._bytes + size > (most := self._budget.most_bytes):

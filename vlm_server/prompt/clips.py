@@ -14,7 +14,7 @@ from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.figures import Figure, fitted
 from vlm_server.prompt.frame_list import FrameList
 from vlm_server.prompt.media.failures import MediaError
-from vlm_server.prompt.media.isolation import Call, call_in_new_worker
+from vlm_server.prompt.media.isolation import Call
 from vlm_server.prompt.media.video import Clip
 from vlm_server.prompt.media.video_timeline import Positions
 from vlm_server.prompt.messages import Attachment
@@ -23,11 +23,7 @@ SLACK = 1e-6  # seconds, so that a moment at a frame's start does not fall on th
 
 
 def clip_figure(
-    attachment: Attachment,
-    geometry: Geometry,
-    tokens: int,
-    claim: Claim,
-    call: Call = call_in_new_worker,
+    attachment: Attachment, geometry: Geometry, tokens: int, claim: Claim, call: Call
 ) -> Figure:
     """The clip takes at most about `tokens` by default, and twice that with explicit options."""
     source: Any = attachment.source

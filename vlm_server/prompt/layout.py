@@ -1,13 +1,16 @@
 """Lays a request's attachments out for a model, from their headers alone, within the limits."""
 
+from functools import partial
+
 from vlm_server.encoders.geometry import Geometry
 from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.clips import clip_figure
 from vlm_server.prompt.figures import Figure
 from vlm_server.prompt.media.containers import is_animation, is_clip
 from vlm_server.prompt.media.failures import refusing
+from vlm_server.prompt.media.pdf import is_pdf
 from vlm_server.prompt.messages import Attachment
-from vlm_server.prompt.stills import is_slow_still, still_figures
+from vlm_server.prompt.stills import still_figures
 from vlm_server.prompt.workers import Workers
 from vlm_server.settings.media import MediaLimits, ProcessorOptions
 from vlm_server.types.errors import RequestError
@@ -32,7 +35,7 @@ def check_counts(attachments: list[Attachment], limits: MediaLimits) -> None:
 
 
 def is_slow(attachment: Attachment) -> bool:
-    return attachment.kind == "video" or is_slow_still(attachment)
+    return attachment.kind == "video" or is_pdf(attachment.source)
 
 
 def lay_out(
@@ -56,7 +59,8 @@ def lay_out(
         own = own.low_detail() if attachment.low_detail else own
         with refusing(param, f"the {attachment.kind}"):
             if attachment.kind == "video":
-                figures.append(clip_figure(attachment, own, context // 2 // clips, claim))
+                call = partial(workers.call, claim.check_open)
+                figures.append(clip_figure(attachment, own, context // 2 // clips, claim, call))
                 continue
             figures += (pages := still_figures(attachment, own, 1 + spare_images, workers, claim))
             spare_images -= len(pages) - 1

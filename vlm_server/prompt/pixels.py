@@ -39,7 +39,7 @@ class PixelReader:
         self._digests = OrderedDict[Hashable, list[bytes]]()  # the longest unused first
         self._lock = threading.Lock()
         # Text waits for neither, and a picture never waits for a clip or a PDF.
-        self._quick_threads = ThreadPoolExecutor(DECODERS, "pictures")
+        self.quick_threads = ThreadPoolExecutor(DECODERS, "pictures")
         self.slow_threads = ThreadPoolExecutor(DECODERS, "clips-and-pages")
 
     async def read(self, figures: Sequence[Figure], salt: bytes, claim: Claim) -> Views:
@@ -56,7 +56,7 @@ class PixelReader:
             if own := self._digests.get(key):
                 skipped.append(figure)
             else:
-                threads = self.slow_threads if figure.is_slow else self._quick_threads
+                threads = self.slow_threads if figure.is_slow else self.quick_threads
                 views = await loop.run_in_executor(threads, self._decode, figure, salt, claim)
                 own = [digest for digest, _ in views]
                 patches.update(views)

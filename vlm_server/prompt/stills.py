@@ -21,11 +21,6 @@ from vlm_server.prompt.workers import Workers
 LONG_PAGE_RATIO = 3
 
 
-def is_slow_still(attachment: Attachment) -> bool:
-    """Whether reading its header may take long."""
-    return pdf.is_pdf(attachment.source) or is_isolated_picture(attachment)
-
-
 def is_isolated_picture(attachment: Attachment) -> bool:
     """Whether a worker process reads its header."""
     return isinstance(attachment.source, bytes) and needs_worker(attachment.source)

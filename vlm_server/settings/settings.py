@@ -18,6 +18,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
+from vlm_server.settings import container
 from vlm_server.settings.keys import Keys, first_fault
 from vlm_server.settings.media import MediaLimits, ProcessorOptions
 from vlm_server.settings.neuron_keys import AdditionalConfig, Dtype, DtypeOrAuto, Sizes
@@ -25,6 +26,7 @@ from vlm_server.types.errors import StartError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_LOOKUP = 5
+MOST_QUEUED_BYTES = 2 << 30
 HOST_AND_PORT = re.compile(r"\*|([\w.-]+|\[[\da-f:.]+\])(:\d+)?", re.ASCII)
 
 
@@ -188,6 +190,10 @@ class Settings(BaseSettings, Keys):
     """No effect: the chat template decides."""
     enable_prompt_tokens_details: bool = False
     """No effect: they are always sent."""
+
+    @property
+    def queued_bytes(self) -> int:
+        return self.max_queued_bytes or min(MOST_QUEUED_BYTES, container.memory_bytes() // 8)
 
     @property
     def api_keys(self) -> list[str]:
