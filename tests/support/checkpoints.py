@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GONE = object()
+GONE = ...
 SPARE_IDS = 11  # real heads have more rows than their tokenizers have tokens
 CORPUS = [
     "What is in this picture? Compare the left one with the right one, please.",
