@@ -18,7 +18,7 @@ SAMPLING = Sampling(fps=2, min_frames=4, max_frames=768)
 PAIR_TOKENS = (40, 768)  # the least that a pair of frames is worth showing at, and the most
 VIDEO_MARKER = "<|vision_start|><|video_pad|><|vision_end|>"
 # A checkpoint's values for these keys mean the same as a user's.
-CLIP_KEYS = "do_sample_frames", "cap_pixels_per_frame", "max_video_tokens"
+CLIP_KEYS = "cap_pixels_per_frame", "max_video_tokens"
 
 Sides = tuple[int, int]  # tokens across and down
 
@@ -64,7 +64,11 @@ class WholeImage:
                 num_frames=clips.get("num_frames"),
             ),
             names_max_pixels=bool(images.get("max_pixels")),
-            clip_options=Options(**{key: clips.get(key) for key in CLIP_KEYS}),
+            clip_options=Options(
+                # transformers saves its default of true, which must not thin out a list of frames.
+                do_sample_frames=False if clips.get("do_sample_frames") is False else None,
+                **{key: clips.get(key) for key in CLIP_KEYS},
+            ),
         )
 
     @property

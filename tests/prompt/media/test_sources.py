@@ -2,6 +2,7 @@
 
 import base64
 import random
+import shutil
 import tracemalloc
 from urllib.parse import quote
 
@@ -72,3 +73,10 @@ def test_frames_are_the_same_clip_in_either_spelling(prompts):
     spans = prompts.build([user(listed)]).spans
     assert len({span.digest for span in spans}) == 2
     assert prompts.build([user({"video_url": {"url": joined}})]).spans == spans
+
+
+def test_a_saved_processors_default_does_not_thin_out_a_list(qwen, tmp_path):
+    folder = shutil.copytree(qwen, tmp_path / "model")
+    (folder / "video_preprocessor_config.json").write_text('{"do_sample_frames": true}')
+    listed = {"type": "video", "video": [numbered_frame(n) for n in range(16)], "raw_fps": 30}
+    assert len(Prompts(folder).draft([user(listed)]).offsets) == 8

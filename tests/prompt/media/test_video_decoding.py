@@ -294,7 +294,20 @@ def test_one_damaged_frame_costs_only_the_frames_that_depend_on_it(codec, contai
 @pytest.mark.parametrize("damaged", [1, 5, 13])
 def test_a_damaged_frame_after_the_only_key_frame_is_passed_over(codec, container, damaged):
     data = encoded(numbered(40), codec, container)
-    assert len(shown(with_zeroed_packets(data, [damaged]), 8)[1]) == 8
+    if not codec.startswith("libvpx"):
+        assert len(shown(with_zeroed_packets(data, [damaged]), 8)[1]) == 8
+        return
+    with pytest.raises(MediaError, match="damaged"):  # most of it would be noise
+        shown(with_zeroed_packets(data, [damaged]), 8)
+    assert shown(with_zeroed_packets(data, [29]), 8)[1] == [0, 6, 11, 17, 22, 28, 28, 28]
+
+
+@pytest.mark.parametrize("container", ["mp4", "avi"])
+def test_a_clip_with_intra_refresh_shows_the_frames_that_are_due(container):
+    options = {"x264-params": "keyint=25:intra-refresh=1:scenecut=0", "tune": "zerolatency"}
+    frames = [frame.crop((0, 0, 640, 64)) for frame in numbered(250)]
+    data = encoded(frames, "libx264", container, options=options)
+    assert shown(data, 4)[1] == [0, 83, 166, 249]
 
 
 @pytest.mark.parametrize(("codec", "container"), CODECS)

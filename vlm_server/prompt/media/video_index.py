@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ OPEN_OPTIONS = {
 BYTES_PER_ENTRY = 128  # of the index, in FFmpeg and here
 PROBED_BYTES = 5_000_000  # FFmpeg keeps so many while it opens a file
 LOST_TAIL = bytes(1024)
+H264_SLICE = re.compile(rb"\0\0\x01[\x01\x21\x41\x61\x25\x45\x65]")
+MAX_LEADING_UNITS = 16  # parameter sets and notes come before a packet's first slice
 
 
 @dataclass
@@ -81,8 +84,9 @@ def read_index(
         check_frame_count(number + 1)
         largest = max(largest, packet.size)
         if packet.is_keyframe and _has_key_header(packet, codec):
-            keys.extend((packet.pts, number))
             on_key(packet)
+            if codec != "h264" or not keys or _is_intra(packet, stream.codec_context.extradata):
+                keys.extend((packet.pts, number))
         if not packet.is_discard:
             stamps.append(packet.pts)
             if packet.pts >= last:
@@ -115,6 +119,26 @@ def _has_key_header(packet: Any, codec: str) -> bool:
     if codec == "vp9":  # in profile 3, the sync code is one bit further on
         return header[1:4] in (b"\x49\x83\x42", b"\x24\xc1\xa1", b"\xa4\xc1\xa1")
     return True
+
+
+def _is_intra(packet: Any, extradata: bytes | None) -> bool:
+    """With intra refresh, H.264 marks frames as key frames at which decoding cannot start."""
+    data, at = memoryview(packet), 0
+    if not extradata or extradata[0] != 1 or len(extradata) < 5:  # units follow start codes
+        first = H264_SLICE.search(data)
+        return first is None or _is_intra_slice(data[first.end() - 1 :])
+    width = 1 + (extradata[4] & 3)
+    for _ in range(MAX_LEADING_UNITS):
+        unit = data[at + width :]
+        if len(unit) > 1 and unit[0] & 31 in (1, 5):
+            return _is_intra_slice(unit)
+        at += width + int.from_bytes(data[at : at + width])
+    return True
+
+
+def _is_intra_slice(unit: memoryview) -> bool:
+    """An IDR slice, or a picture's first slice with the type 2 or 7 in Exp-Golomb code."""
+    return len(unit) < 2 or unit[0] & 31 == 5 or unit[1] >> 4 == 0b1011 or unit[1] == 0b10001000
 
 
 def _stated_seconds(stream: Any) -> float:

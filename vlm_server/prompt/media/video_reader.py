@@ -24,6 +24,8 @@ from vlm_server.prompt.media.video_memory import (
 
 MOSTLY_DAMAGED = "the video is damaged: most of its frames cannot be decoded"
 NEAR_FRAMES = 4  # how far before a lost frame the frame that replaces it is looked for
+# Their decoders cannot conceal a lost frame, so the frames after it are noise until a key frame.
+FRAGILE_CODECS = ("vp8", "vp9")
 ALPHA_ID = (1).to_bytes(8)  # begins the side data in which WebM keeps a frame's opacity
 
 
@@ -137,18 +139,24 @@ class Decoder:
         self, source: Iterator[Any], stamps: NDArray[np.int64], is_counted: bool
     ) -> Iterator[Decoded]:
         waiting: list[int] = []  # the stamps of the packets whose frames have not come out
+        awaits_key_frame = False
         for packet in self._needed(source):
+            if awaits_key_frame and packet is not None and not packet.is_keyframe:
+                continue
             try:
                 frames = self._colour.decode(packet)
             except av.FFmpegError:
                 self._damaged += 1
+                awaits_key_frame = self._colour.name in FRAGILE_CODECS
                 # From here on, frames that refer to the lost one are shown as well as they can be.
                 self._colour.flags |= Flags.output_corrupt
                 continue
-            alpha = self._opacity(packet)
+            alpha, awaits_key_frame = self._opacity(packet), False
             if is_counted and packet is not None:
                 heapq.heappush(waiting, packet.pts)
             while frames:
+                while frames[0].key_frame and waiting and waiting[0] < frames[0].pts:
+                    heapq.heappop(waiting)  # its frame was lost
                 stamp = heapq.heappop(waiting) if waiting else frames[0].pts
                 # HEVC's decoder also marks the whole frames that refer to a damaged one.
                 self._damaged += frames[0].is_corrupt and self._colour.name != "hevc"
