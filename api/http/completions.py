@@ -57,6 +57,7 @@ class CompletionReply(ChoicesReply):
         super().__init__(model, body)
         self._body, self._vocabulary = body, pipeline.vocabulary
         self.prompt_ids: list[list[int]] = []
+        self.drops_space = False  # a grammar's leading space is in the tokens, but not in the text
         self._prompt_rows: dict[int, list[list[Logprob]]] = {}
         self._offsets: dict[int, int] = {}
 
@@ -88,9 +89,11 @@ class CompletionReply(ChoicesReply):
     ) -> Json:
         tokens = [*unscored, *(shown(row[0]) for row in rows)]
         start = self._offsets.get(first.choice, 0)
-        *offsets, self._offsets[first.choice] = accumulate(
-            (len(t) for t, _ in tokens), initial=start
-        )
+        first_drawn = len(self.prompt_ids[first.choice // self._body.n]) if self._body.echo else 0
+        lengths = [len(token) for token, _ in tokens]
+        if self.drops_space and first.is_first and not self._body.only_echoes:
+            lengths[first_drawn] -= tokens[first_drawn][0].startswith(" ")
+        *offsets, self._offsets[first.choice] = accumulate(lengths, initial=start)
         # Tokens that are shown alike share a key, which goes to the likeliest.
         tops = [dict(sorted(map(shown, row), key=lambda pair: pair[1])) for row in rows]
         return {
@@ -142,7 +145,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
             pipeline.prompts.check_fits(draft, "prompt")
             body.claim.hold(len(draft.token_ids) * TOKEN_BYTES)
         reply.prompt_ids = [draft.token_ids for draft in drafts]
-        return await pipeline.text_job(drafts, sampling, body.format_param(), body.claim)
+        accepted = await pipeline.text_job(drafts, sampling, body.format_param(), body.claim)
+        reply.drops_space = bool((spelling := accepted.rules.spelling) and spelling.leading_space)
+        return accepted
 
 
 def _is_ids(value: Any) -> bool:

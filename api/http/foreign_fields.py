@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from vlm_server.settings.media import OPTION_NAMES
+
 
 class Refusal(NamedTuple):
     harmless: tuple[Any, ...] = ()  # the values that ask for what the server does anyway
@@ -15,6 +17,7 @@ SYNONYMS = {
     "max_new_tokens": "max_tokens",
     "max_output_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
+    "max_tokens_to_sample": "max_tokens",
     "n_predict": "max_tokens",
     "num_predict": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -37,16 +40,22 @@ def _each(names: str, *harmless: Any, advice: str = "") -> Unsupported:
 EVERYWHERE = {
     **_each("extra_body", {}, advice="it is an argument of OpenAI's SDK; send the keys inside it"),
     **_each(
-        "images image image_url image_data video_data videos files multi_modal_data",
+        "image images image_url image_urls image_data video videos video_url video_data "
+        "audio_data files multi_modal_data",
         *([], {}, ""),
         advice="send media as parts of a chat message's content",
     ),
-    **_each("system system_prompt instructions", "", [], advice="use a chat's system message"),
-    **_each("documents", [], advice="put them in a message"),
+    **_each(
+        "system system_prompt system_instruction instructions",
+        "",
+        [],
+        advice="use a chat's system message",
+    ),
+    **_each("documents context", [], "", advice="put them in a message"),
     **_each("chat_template template prompt_embeds lora lora_path"),
 }
 PROMPTS = {
-    **_each("max_pixels min_pixels fps num_frames", advice="put it in mm_processor_kwargs"),
+    **dict.fromkeys(sorted(OPTION_NAMES), Refusal(advice="put it in mm_processor_kwargs")),
     **_each("vl_high_resolution_images", False, advice="use mm_processor_kwargs"),
     **_each("raw", False, advice="use /v1/completions"),
 }
@@ -64,12 +73,15 @@ SAMPLING = {
     ),
     **_each("do_sample", True, advice="use a temperature of 0"),
     **_each("truncation_side", "left", advice="truncate_prompt_tokens keeps the prompt's end"),
+    **_each("max_length", advice="use max_tokens"),
+    **_each("truncate", advice="use truncate_prompt_tokens"),
+    **_each("suffix stop_regex", "", []),
     **_each("use_beam_search return_tokens_as_token_ids", False),
     **_each("best_of num_beams length_penalty typical_p typ_p tfs tfs_z", 1),
     **_each("mirostat mirostat_mode top_a dry_multiplier xtc_probability dynatemp_range", 0),
     **_each("no_repeat_ngram_size epsilon_cutoff eta_cutoff", 0),
     **_each("top_n_sigma", -1, 0),
-    **_each("bad_words logits_processors vllm_xargs", [], {}),
+    **_each("bad_words logits_processors vllm_xargs nvext", [], {}),
     **_each("allowed_token_ids prompt_logprobs repetition_detection custom_logit_processor"),
 }
 CHAT = {
@@ -78,6 +90,7 @@ CHAT = {
     **_each("thinking reasoning", {}, advice="use reasoning_effort or thinking_token_budget"),
     **_each("thinking_budget", advice="use thinking_token_budget"),
     **_each("prompt input", "", advice="use messages"),
+    **_each("text", {}, "", advice="use messages, or response_format"),
     **_each("modalities", ["text"]),
     **_each("verbosity", "medium"),
     **_each("echo add_special_tokens enable_search", False),
@@ -85,7 +98,6 @@ CHAT = {
 }
 COMPLETIONS = {
     **_each("messages tools", [], advice="use /v1/chat/completions"),
-    **_each("suffix", ""),
 }
 RESPONSES = {
     **_each("previous_response_id conversation", advice="it stores nothing; send the whole chat"),

@@ -132,9 +132,9 @@ class Generation(Body, json_schema_extra=_with_ranges):
         data = dict(data)
         for synonym, name in foreign_fields.SYNONYMS.items():
             value = None if synonym in cls.model_fields else data.pop(synonym, None)
-            if value is None or (value == -1 and synonym.endswith("_predict")):  # no limit
+            if value in (None, []) or (value == -1 and synonym.endswith("_predict")):  # no limit
                 continue
-            if data.get(name) not in (None, value):
+            if data.get(name) not in (None, [], value, [value]) and [data[name]] != value:
                 raise ValueError(f"{synonym} and {name} mean the same, and their values differ")
             data[name] = value
         return data

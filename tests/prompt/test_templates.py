@@ -25,6 +25,7 @@ RAISES_ON_A_LATER_SYSTEM = EVERY_TURN.replace(
 FIRST_PART_ONLY = EVERY_TURN.replace("part in m.content", "part in m.content[:1]")
 LAST_TURN_ONLY = EVERY_TURN.replace("m in messages", "m in messages[-1:]")
 NO_SYSTEM = EVERY_TURN.replace("in messages", "in messages if m.role != 'system'")
+CUTS_AT_THINK = EVERY_TURN.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")
 NAMES_OF_CALLS = EVERY_TURN.replace(
     "[{{", "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}[{{"
 )
@@ -70,6 +71,11 @@ def test_system_messages_stay_in_place_where_the_template_shows_them(rendered):
 @pytest.mark.parametrize(
     ("template", "messages", "param"),
     [
+        (
+            CUTS_AT_THINK,
+            [{"role": "assistant", "content": "A <think>B</think> C"}],
+            "messages[0].content",
+        ),
         (NO_SYSTEM, [user("Hi"), turn("system", "Hi")], "messages[1].content"),
         (FIRST_PART_ONLY, [user("Hi", "Hi")], "messages[0].content"),
         (LAST_TURN_ONLY, [user("Hi"), user("Hi")], "messages[0].content"),
@@ -81,7 +87,15 @@ def test_system_messages_stay_in_place_where_the_template_shows_them(rendered):
         ),
         (LIKE_LLAMA, [turn("assistant", "See") | {"tool_calls": [CALL]}], "messages[0].content"),
     ],
-    ids=["system", "second part", "earlier turn", "call", "arguments", "text beside a call"],
+    ids=[
+        "text before a thought",
+        "system",
+        "second part",
+        "earlier turn",
+        "call",
+        "arguments",
+        "text beside a call",
+    ],
 )
 def test_what_the_template_would_drop_is_refused(rendered, template, messages, param):
     with pytest.raises(RequestError, match="would drop") as refusal:
@@ -92,6 +106,25 @@ def test_what_the_template_would_drop_is_refused(rendered, template, messages, p
 def test_reasoning_and_empty_text_may_be_dropped(rendered):
     chat = [turn("system", ""), turn("assistant", "Yes") | {"reasoning": "Hm"}]
     assert rendered(NO_SYSTEM, chat) == "[assistant]Yes"
+
+
+def test_a_thought_in_the_text_may_be_dropped(rendered):
+    chat = [{"role": "assistant", "content": "<think>Hm</think>Yes"}]
+    assert rendered(CUTS_AT_THINK, chat) == "[assistant]Yes"
+
+
+def test_a_calls_arguments_are_read_under_any_name_and_a_blank_call_is_none(rendered):
+    call = {"function": {"name": "look", "args": {"at": 1}}}
+    assert '"arguments": {"at": 1}' in rendered(
+        LIKE_LLAMA, [{"role": "assistant", "tool_calls": [call]}]
+    )
+    blank = turn("assistant", "Hi") | {"function_call": {"name": "", "arguments": None}}
+    assert rendered(LIKE_LLAMA, [blank]) == "[assistant]Hi"
+
+
+def test_a_parts_option_that_the_model_lacks_is_refused(smolvlm):
+    with pytest.raises(RequestError, match="max_pixels is not supported by this model"):
+        Prompts(smolvlm).draft([user({"image": URL, "max_pixels": 9999})])
 
 
 def test_a_template_like_llamas_gets_each_role_in_its_form(rendered):

@@ -4,20 +4,22 @@ A mask can take a hundred times as long as a step. Its sequence then sits steps 
 go on.
 """
 
+import bisect
 import contextlib
 import json
 import os
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-SLOW_SECONDS = 0.005  # a grammar whose masks take longer on average is slow
-GRACE_SECONDS = 0.02  # is not counted, since the first masks also build the lexer
+# A grammar's masks go to one of three threads by their mean time, so none waits behind slower ones.
+LANE_SECONDS = (0.002, 0.01)
+GRACE_SECONDS = 0.01  # is not counted, since the first masks also build the lexer
 SLOW_NICENESS = 10  # a tenth of a core that the kernels' threads want too
 
 
@@ -45,6 +47,7 @@ class Grammars:
         except ValueError:  # such a model still serves every request without a grammar
             self._tokenizer = None
         self._threads = (
+            ThreadPoolExecutor(1, "quick-masks"),
             ThreadPoolExecutor(1, "masks"),
             ThreadPoolExecutor(1, "slow-masks", _lower_priority),
         )
@@ -54,31 +57,30 @@ class Grammars:
         if self._tokenizer is None:
             return None
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        return Grammar(matcher, self._tokenizer, *self._threads)
+        return Grammar(matcher, self._tokenizer, self._threads)
 
 
 class Grammar:
     """One sequence's place in a grammar. At most one of its masks is under way at a time."""
 
     def __init__(
-        self,
-        matcher: LLMatcher,
-        tokenizer: LLTokenizer,
-        quick_thread: ThreadPoolExecutor,
-        slow_thread: ThreadPoolExecutor,
+        self, matcher: LLMatcher, tokenizer: LLTokenizer, threads: Sequence[ThreadPoolExecutor]
     ) -> None:
         self.matcher, self.tokenizer = matcher, tokenizer
-        self._quick_thread, self._slow_thread = quick_thread, slow_thread
+        self._threads = threads
         self._seconds, self._masks = 0.0, 0
 
     @property
     def is_slow(self) -> bool:
-        return self._seconds > GRACE_SECONDS + self._masks * SLOW_SECONDS
+        return self._lane == len(LANE_SECONDS)
+
+    @property
+    def _lane(self) -> int:
+        return bisect.bisect(LANE_SECONDS, (self._seconds - GRACE_SECONDS) / max(1, self._masks))
 
     def mask_after(self, token_ids: list[int], restarts: bool) -> Future[Mask]:
         """With `restarts`, the end of a sentence frees the text and winds the grammar back."""
-        thread = self._slow_thread if self.is_slow else self._quick_thread
-        return thread.submit(self._advance, token_ids, restarts)
+        return self._threads[self._lane].submit(self._advance, token_ids, restarts)
 
     def _advance(self, token_ids: list[int], restarts: bool) -> Mask:
         began, matcher = time.thread_time(), self.matcher

@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+from vlm_server.output.reply import THINK_CLOSE, THINK_OPEN
 from vlm_server.prompt.messages import Chat, Message
 from vlm_server.types.errors import RequestError
 
@@ -23,6 +24,9 @@ def check_coverage(messages: list[Message], chat: Chat, render: Callable[..., st
         return f"{prefix}{len(subjects) - 1}x"
 
     probed = [_probed(message, chat.place(n), probe) for n, message in enumerate(messages)]
+    if chat.continue_final_message and probed[-1].get("reasoning_content"):
+        place = chat.place(len(messages) - 1)
+        probed[-1]["reasoning_content"] = probe("the reasoning that is to be continued", place)
     shown = set(map(int, re.findall(rf"{prefix}(\d+)x", render(probed, chat))))
     for number, (subject, param) in enumerate(subjects):
         if number not in shown:
@@ -32,7 +36,14 @@ def check_coverage(messages: list[Message], chat: Chat, render: Callable[..., st
 def _probed(message: Message, param: str, probe: Callable[[str, str], str]) -> Message:
     def text(given: str) -> str:
         subject = f"text of this {message['role']} message"
-        return probe(subject, f"{param}.content") if given and not given.isspace() else given
+        before, found, rest = given.partition(THINK_OPEN)
+        if found and before.strip() and THINK_CLOSE in rest:  # templates cut the text at these tags
+            after = rest.rpartition(THINK_CLOSE)[2]
+            tags = THINK_OPEN + THINK_CLOSE
+            return (
+                text(before) + tags + (probe(subject, f"{param}.content") if after.strip() else "")
+            )
+        return probe(subject, f"{param}.content") if given.strip() else given
 
     def call(number: int, given: dict[str, Any]) -> dict[str, Any]:
         place = f"{param}.tool_calls[{number}]"

@@ -55,7 +55,7 @@ def lay_out(
     for attachment in attachments:
         claim.check_open()
         param = attachment.param
-        own = _narrowed(geometry, attachment.options, param) if attachment.options else geometry
+        own = _for_part(geometry, attachment.options, param) if attachment.options else geometry
         own = own.low_detail() if attachment.low_detail else own
         with refusing(param, f"the {attachment.kind}"):
             if attachment.kind == "video":
@@ -67,6 +67,12 @@ def lay_out(
         if sum(figure.source_pixels for figure in figures) > MAX_PIXELS:
             raise RequestError(f"the images have more than {MAX_PIXELS:,} pixels together", param)
     return figures
+
+
+def _for_part(geometry: Geometry, options: ProcessorOptions, param: str) -> Geometry:
+    if foreign := options.model_dump(exclude_none=True).keys() - {*geometry.options}:
+        raise RequestError(f"{min(foreign)} is not supported by this model", param)
+    return _narrowed(geometry, options, param)
 
 
 def _narrowed(geometry: Geometry, options: ProcessorOptions, param: str) -> Geometry:

@@ -7,20 +7,31 @@ from PIL.Image import Image
 from pydantic_core import from_json
 
 from vlm_server.prompt.messages import ROLES, Attachment, Chat, Message, Part, text_part
-from vlm_server.prompt.parts import KINDS, read_part
+from vlm_server.prompt.parts import KINDS, is_blank, read_part
 from vlm_server.prompt.unknown import UnknownNames
 from vlm_server.types.errors import RequestError
 
 # Other APIs obey these keys of a message, so ignoring one would change the answer.
 REFUSED_KEYS = {
     **dict.fromkeys(
-        (*KINDS, "videos", "files", "documents", "attachments", "experimental_attachments"),
+        (
+            *KINDS,
+            "image_urls",
+            "videos",
+            "files",
+            "documents",
+            "attachments",
+            "experimental_attachments",
+        ),
         "send media as parts of content",
     ),
     **dict.fromkeys(("audio", "audios"), "the server takes no audio"),
     **dict.fromkeys(("prefix", "partial"), "use continue_final_message"),
-    "parts": "use content",
+    **dict.fromkeys(("parts", "text"), "use content"),
+    **dict.fromkeys(("min_pixels", "max_pixels", "fps"), "put it on a part"),
+    "tools": "give them in the request itself",
 }
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 KNOWN_KEYS = frozenset(
     {"role", "content", "name", "images", "refusal", "annotations", "type", "id", "status"}
@@ -42,7 +53,7 @@ def _message(given: Any, param: str, unknown: UnknownNames) -> Message:
     if (role := message.get("role")) not in ROLES:
         raise RequestError(f"must be one of {', '.join(map(repr, ROLES))}", f"{param}.role")
     for key in message.keys() & REFUSED_KEYS.keys():
-        if message.pop(key):
+        if (value := message.pop(key)) is not False and not is_blank(value):
             raise RequestError(f"is not supported; {REFUSED_KEYS[key]}", f"{param}.{key}")
     if role != "assistant" and not message.keys() & {"content", "images"}:
         raise RequestError(f"a {role} message needs content", param)
@@ -56,8 +67,10 @@ def _message(given: Any, param: str, unknown: UnknownNames) -> Message:
     if key := next((key for key in REASONING_KEYS if key in message), None):
         message["reasoning_content"] = message[key]
     calls = _tool_calls(message.pop("tool_calls", []), f"{param}.tool_calls")
-    if not calls and (function := message.pop("function_call", None)):
-        calls = [_tool_call({"type": "function", "function": function}, f"{param}.function_call")]
+    if not is_blank(function := message.pop("function_call", None)):
+        call = _tool_call({"type": "function", "function": function}, f"{param}.function_call")
+        names = [each["function"]["name"] for each in calls]
+        calls += [] if function["name"] in names else [call]  # some clients send it in both forms
     if calls:  # Llama's template takes the key alone for a call
         message["tool_calls"] = calls
     return message | {"role": "system" if role == "developer" else role, "content": content}
@@ -89,7 +102,7 @@ def _tool_call(call: Any, param: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RequestError("needs a function with a name", param)
-    if isinstance(arguments := function.get("arguments") or {}, str):
+    if isinstance(arguments := next(filter(None, map(function.get, ARGUMENT_KEYS)), {}), str):
         with contextlib.suppress(ValueError, TypeError):  # then it is shown as it is
             arguments = from_json(arguments)  # which limits nesting
     return {**call, "function": function | {"arguments": arguments}}

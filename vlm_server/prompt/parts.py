@@ -12,7 +12,8 @@ from vlm_server.types.errors import RequestError
 DETAILS = (None, "auto", "low", "high", "original")
 TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 TEXT_KEYS = ("text", "refusal")
-AUDIO_KEYS = ("input_audio", "audio_url", "audio")
+# Ignoring one of these keys would lose what it holds.
+REFUSED_KEYS = ("input_audio", "audio_url", "audio", "images", "image_urls", "videos", "content")
 KINDS: dict[str, Kind] = {
     "image_url": "image",
     "input_image": "image",
@@ -43,8 +44,8 @@ def read_part(part: Any, param: str, unknown: UnknownNames) -> list[Part]:
     if kind not in TEXT_TYPES and (not isinstance(kind, str) or kind not in KINDS):
         named = f"{kind[:40]!a} is not supported; " if isinstance(kind, str) else ""
         raise RequestError(f"{named}use text, image_url, video_url or file", f"{param}.type")
-    if audio := next((key for key in AUDIO_KEYS if not _is_blank(part.get(key))), None):
-        raise RequestError("audio is not supported", f"{param}.{audio}")
+    if refused := next((key for key in REFUSED_KEYS if not is_blank(part.get(key))), None):
+        raise RequestError("is not supported in a part", f"{param}.{refused}")
     unknown.note(part.keys() - KNOWN_KEYS, "a content part")
     if kind in TEXT_TYPES:
         required = "refusal" if kind == "refusal" else "text"
@@ -53,11 +54,11 @@ def read_part(part: Any, param: str, unknown: UnknownNames) -> list[Part]:
     pieces: list[Part] = []
     sources: list[Any] = []
     for key, value in part.items():
-        if key in TEXT_KEYS and not _is_blank(value):
+        if key in TEXT_KEYS and not is_blank(value):
             if not isinstance(value, str):
                 raise RequestError("a string is required", f"{param}.{key}")
             pieces.append(text_part(value))
-        elif key in SOURCE_KEYS and not _is_blank(value):
+        elif key in SOURCE_KEYS and not is_blank(value):
             place = f"{param}.{key}" if sources else param
             attachment = _attachment(part, key, KINDS.get(key) or KINDS.get(kind), place, unknown)
             if attachment.source not in sources:  # some clients give one URL in two spellings
@@ -68,10 +69,10 @@ def read_part(part: Any, param: str, unknown: UnknownNames) -> list[Part]:
     return pieces or [text_part("")]
 
 
-def _is_blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
     """Typed clients send their unused fields as null, as "", or as an object of those."""
     if isinstance(value, dict):
-        return all(_is_blank(inner) for key, inner in value.items() if key not in LABEL_KEYS)
+        return all(is_blank(inner) for key, inner in value.items() if key not in LABEL_KEYS)
     return value is None or (isinstance(value, str | list) and not value)
 
 
@@ -80,31 +81,35 @@ def _attachment(
 ) -> Attachment:
     if kind is None:
         raise RequestError("a text part has only text; send this in a part of its own", param)
-    source, settings = _unwrapped(part[key], part, unknown)
+    source, settings = _unwrapped(part[key], part, param, unknown)
     if (detail := settings.pop("detail", None)) not in DETAILS:
         raise RequestError("detail must be auto, low, high or original", param)
     options = media_options(settings, param) if settings else None
     if kind == "video" and isinstance(source, list | tuple) and source:
-        frames = tuple(_checked(_unwrapped(frame, {}, unknown)[0], param) for frame in source)
+        frames = tuple(
+            _checked(_unwrapped(frame, {}, param, unknown)[0], param) for frame in source
+        )
         return Attachment(param, kind, frames, detail == "low", options)
     return Attachment(param, kind, _checked(source, param), detail == "low", options)
 
 
 def _unwrapped(
-    source: Any, part: dict[str, Any], unknown: UnknownNames
+    source: Any, part: dict[str, Any], param: str, unknown: UnknownNames
 ) -> tuple[Any, dict[str, Any]]:
     """Gives the URL or data inside any objects, and the settings beside it. Inner ones win."""
     settings = _settings(part)
     while isinstance(source, dict):
+        if not is_blank(source.get("text")):
+            raise RequestError("has text beside its URL; send that in a text part", param)
         unknown.note(source.keys() - KNOWN_KEYS, "a content part")
         settings |= _settings(source)
-        source = next((source[key] for key in SOURCE_KEYS if not _is_blank(source.get(key))), None)
+        source = next((source[key] for key in SOURCE_KEYS if not is_blank(source.get(key))), None)
     return source, settings
 
 
 def _settings(fields: dict[str, Any]) -> dict[str, Any]:
     given = fields.keys() & {"detail", *OPTION_NAMES}
-    return {name: fields[name] for name in given if not _is_blank(fields[name])}
+    return {name: fields[name] for name in given if not is_blank(fields[name])}
 
 
 def _checked(source: Any, param: str) -> Source:

@@ -64,7 +64,12 @@ class ChatTemplate:
         """`messages` are the chat's, normalised and with their media as template parts."""
         if not self.source:
             raise RequestError("the model has no chat template; use /v1/completions", chat.param)
+        for name in "messages", "tools":
+            if chat.template_variables.get(name):
+                raise RequestError(f"give {name} in the request itself", "chat_template_kwargs")
         if not self._takes_later_systems:
+            if chat.continue_final_message and messages[-1]["role"] == "system" and messages[1:]:
+                raise RequestError("the chat template cannot end in a system message", chat.param)
             messages = _with_one_system(messages)
         if not chat.continue_final_message:
             return self._render(list(map(self._adapted, messages)), chat)

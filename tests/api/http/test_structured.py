@@ -108,3 +108,13 @@ def test_a_single_token_is_not_spent_on_the_space(server):
     (space,) = server.post("/tokenize", prompt=" ")["tokens"]
     wanted = {"structured_outputs": {"choice": ["1", "2"]}}
     assert server.text(TEXT, max_tokens=1, logit_bias={space: 100}, extra_body=wanted) in ("1", "2")
+
+
+@pytest.mark.parametrize("echo", [False, True])
+def test_a_completions_offsets_leave_the_dropped_space_out(server, echo):
+    (space,) = server.post("/tokenize", prompt=" ")["tokens"]
+    options = {"logit_bias": {space: 100}, "structured_outputs": {"regex": "[XY]1"}, "logprobs": 0}
+    (choice,) = server.post("/v1/completions", prompt="Hi", echo=echo, **options)["choices"]
+    rows = choice["logprobs"]
+    assert " " in rows["tokens"]
+    assert choice["text"][rows["text_offset"][rows["tokens"].index("1")] :] == "1"
