@@ -1,14 +1,18 @@
 """Builds the CPU kernels, once for each instruction set. All else is in pyproject.toml."""
 
 import platform
+import runpy
 from pathlib import Path
 
 from setuptools import Extension, setup
 
 NATIVE = Path("kernels/cpu/native")
+ROOT = Path(__file__).parent
+DIGEST = runpy.run_path(f"{ROOT}/vlm_server/kernels/cpu/digest.py")["source_digest"](ROOT / NATIVE)
 # The compiler may not fuse a multiplication with an addition: it could do so for a lone row and
 # not for a batch, and a token's result would then depend on its company.
 COMMON = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+COMMON += [f"-DSOURCE_DIGEST={DIGEST}"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 VNNI = [*AVX512, "-mavx512vnni"]

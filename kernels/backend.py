@@ -36,6 +36,7 @@ class Linear(NamedTuple):
     scales: Tensor | None = None  # where the weights are integers
     layout: int = 0  # which of the back end's
     gate: Tensor | None = None  # where a gated layer's halves are kept apart
+    input_scales: Tensor | None = None  # where the weights' columns were divided by them
 
 
 class Mlp(NamedTuple):

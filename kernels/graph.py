@@ -32,6 +32,9 @@ class Graph(ABC):
         yield 1
         return results
 
+    def accepts(self, inputs: tuple[Any, ...]) -> bool:
+        return _signature(leaves(inputs)) == self._signature
+
     def _checked(self, inputs: tuple[Any, ...]) -> list[Any]:
         flat = leaves(inputs)
         if (signature := _signature(flat)) != self._signature:

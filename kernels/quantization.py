@@ -8,9 +8,6 @@ from torch import Tensor
 
 GROUP = 64  # inputs that are summed in one integer, as in cpu/native/groups.h
 SPREAD = 32  # inputs that are mixed before both sides are rounded: see cpu/native/operands.h
-INT16_LENGTH = 65400  # of a group, at most: see cpu/native/operands.h
-INT16_LARGEST = 32700  # with room for the error of a logarithm
-LEAST_SCALE = 1e-20  # the squares of smaller weights underflow, and their length would be missed
 ROWS_AT_ONCE = 256  # so that no float32 copy of a whole layer is made
 
 
@@ -28,18 +25,3 @@ def to_int8(
         scales[some] = rows.abs().amax(2).clamp(min=1e-30) / 127
         integers[some] = (rows / scales[some, :, None]).round_().clamp_(-127, 127)
     return integers, scales
-
-
-def to_int16(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """[outputs, inputs] integers, padded with zeros to whole groups, and [outputs, 1] scales.
-
-    The scales are powers of two, so only the weights far below their row's size lose any bits.
-    """
-    rows = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    if missing := -weight.shape[1] % GROUP:
-        rows = F.pad(rows, (0, missing))
-    lengths = torch.linalg.vector_norm(rows.unflatten(1, (-1, GROUP)), dim=2)
-    largest = torch.maximum(rows.amax(1), -rows.amin(1))
-    least = torch.maximum(lengths.amax(1) / INT16_LENGTH, largest / INT16_LARGEST)
-    scales = least.clamp(min=LEAST_SCALE).log2().ceil().exp2()[:, None]
-    return rows.div_(scales).round_().to(torch.int16), scales.bfloat16()

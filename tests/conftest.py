@@ -89,6 +89,7 @@ def emulate(tmp_path_factory):
         flags = ["-std=c++20", "-O1", "-w", "-ffp-contract=off", "-shared", "-fPIC", "-pthread"]
         stand_ins = f"-I{ROOT}/tests/kernels/emulation"
         source = ROOT / "kernels/cpu/native/library.cpp"
+        flags += [f"-DSOURCE_DIGEST={library.source_digest(source.parent)}"]
         subprocess.run(
             ["c++", *flags, stand_ins, *EMULATED[variant], source, "-o", path], check=True
         )

@@ -48,7 +48,7 @@ class CpuBackend(Backend):
         self.name = f"the {variant} kernels"
         self._library = library = Library(variant, threads)
         packer = AmxPacker if variant == "amx" else Packer
-        self._packer = packer(library.lanes, variant)
+        self._packer = packer(library, variant)
         self._arena = Arena()
         self._staggers = itertools.count(0, CACHE_STAGGER)
 
@@ -213,7 +213,8 @@ def _work(layer: Linear) -> int:
 
 def _layer(layer: Linear) -> tuple[Any, ...]:
     sizes, plane_bytes = (layer.inputs, layer.outputs), layer.weight.shape[-1]
-    return layer.weight, layer.bias, *sizes, layer.scales, layer.layout, plane_bytes
+    scales = layer.scales, layer.input_scales
+    return layer.weight, layer.bias, *sizes, *scales, layer.layout, plane_bytes
 
 
 def _cache(cache: Tensor) -> tuple[Any, ...]:

@@ -4,9 +4,14 @@ import ctypes
 import importlib.util
 import weakref
 from ctypes import c_bool, c_long, c_void_p
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from vlm_server.kernels.cpu.digest import source_digest
+from vlm_server.kernels.quantization import GROUP
 
 AVX2 = ("avx2", "fma3")
 AVX512 = (*AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
@@ -19,7 +24,8 @@ FEATURES_BY_VARIANT = {
     "avx2": AVX2,
 }
 AMX_REQUEST = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
-RECORD_WORDS = 26  # as in native/library.cpp
+RECORD_WORDS = 28  # as in native/library.cpp
+SOURCES = Path(__file__).resolve().parent / "native"  # a wheel leaves them out
 
 
 def runnable_variants() -> list[str]:
@@ -38,7 +44,8 @@ class Library:
     """The kernels, with threads of their own. One replay runs at a time."""
 
     def __init__(self, variant: str, threads: int) -> None:
-        self._native = native = ctypes.CDLL(_path(variant))
+        self._native = native = ctypes.CDLL(path := _path(variant))
+        _refuse_stale(native, path)
         native.open_workshop.restype = c_void_p
         native.replay.argtypes = c_void_p, c_void_p, *[c_long] * 5
         native.timed_replay.argtypes = *native.replay.argtypes, c_void_p
@@ -69,12 +76,45 @@ class Library:
         ):
             raise MemoryError("no memory is left for the kernels' scratch space")
 
-    def read_through(self, memory: torch.Tensor) -> int:
-        where = c_void_p(memory.data_ptr()), c_long(memory.nbytes)
+    def add_column_squares(self, weight: Tensor, sums: Tensor) -> None:
+        """`weight` is contiguous bfloat16, and `sums` has a row for each block of its rows."""
+        sizes = map(c_long, weight.shape)
+        self._native.add_column_squares(
+            self._workshop, _pointer(weight), *sizes, _pointer(sums), c_long(len(sums))
+        )
+
+    def to_int16(self, weight: Tensor, input_scales: Tensor | None) -> tuple[Tensor, Tensor]:
+        """[outputs, inputs] integers, padded with zeros to whole groups; [outputs, 1] scales."""
+        weight, (outputs, inputs) = weight.bfloat16().contiguous(), weight.shape
+        factors = None if input_scales is None else 1 / input_scales
+        integers = torch.empty(outputs, inputs + -inputs % GROUP, dtype=torch.int16)
+        scales = torch.empty(outputs, 1, dtype=torch.bfloat16)
+        given = _pointer(weight), c_long(outputs), c_long(inputs), _pointer(factors)
+        self._native.round_to_int16(self._workshop, *given, _pointer(integers), _pointer(scales))
+        return integers, scales
+
+    def read_through(self, memory: Tensor) -> int:
+        where = _pointer(memory), c_long(memory.nbytes)
         return int(self._native.measure_reading(self._workshop, *where))
 
     def multiply_in_registers(self, rounds: int) -> int:
         return int(self._native.measure_arithmetic(self._workshop, c_long(rounds)))
+
+
+def _refuse_stale(native: ctypes.CDLL, path: str | None) -> None:
+    """A library from other sources would misread the weights and the records, and give garbage."""
+    if hasattr(native, "source_digest"):
+        native.source_digest.restype = c_long
+        if not SOURCES.is_dir() or native.source_digest() == source_digest(SOURCES):
+            return
+    raise ValueError(
+        f"the native library {path} was built from another version of the sources. To rebuild it, "
+        "delete it and install vlm-server again: in a checkout, run `pip install -e .`"
+    )
+
+
+def _pointer(tensor: Tensor | None) -> c_void_p:
+    return c_void_p(None if tensor is None else tensor.data_ptr())
 
 
 def _may_use_amx() -> bool:

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlm_server.kernels.backend import Linear, Rounding
+from vlm_server.kernels.cpu.equalization import equalize
+from vlm_server.kernels.cpu.library import Library
 from vlm_server.kernels.memory import fresh_bytes
-from vlm_server.kernels.quantization import SPREAD, to_int8, to_int16
+from vlm_server.kernels.quantization import GROUP, SPREAD, to_int8
 
 SLAB_BYTES = 256 << 20
 CACHE_LINE = 64
@@ -30,55 +32,72 @@ class Format(IntEnum):
 class Packer:
     """Layers lie one after another in huge pages, in the order that they are read."""
 
-    def __init__(self, lanes: int, variant: str) -> None:
-        self._lanes = lanes
+    def __init__(self, library: Library, variant: str) -> None:
+        self._library, self._lanes = library, library.lanes
         self._prefers_int16 = variant in ("avx2", "avx512", "avx512_vnni")
         # With AMX, rounding the activations would cost more than the bytes save.
         self.multiplies_bytes = variant in ("avx512_vnni", "avx512_bf16")
-        self._abreast = 1 if lanes == 16 else 4
+        self._abreast = 1 if self._lanes == 16 else 4
         self._room = torch.empty(0)
 
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, rounding: Rounding) -> Linear:
         outputs, inputs = weight.shape
-        layout, blocks, scales = self._pack_panels(self._panels(weight, gated), rounding)
+        layout, input_scales = self._choose_format(weight, rounding)
+        blocks, scales = self._pack_panels(self._panels(weight, gated), layout, input_scales)
         if scales is not None:
             scales = torch.unflatten(scales, 2, (-1, self._abreast))
             scales = scales.permute(0, 4, 2, 1, 3)  # the halves lie as two terms do
             scales = self._blank(scales).copy_(scales)
         if bias is not None:
             bias = self._panels(bias.float()[:, None], gated).flatten().clone()
-        return Linear(blocks, bias, inputs, outputs, scales, layout)
+        if input_scales is not None:
+            input_scales = _padded(input_scales, 0, GROUP)
+        return Linear(blocks, bias, inputs, outputs, scales, layout, input_scales=input_scales)
+
+    def _choose_format(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor | None]:
+        """Gives the input scales too. A layer stays bfloat16 where 16 bits might be coarser."""
+        if rounding == "weights" or (rounding == "both" and self.multiplies_bytes):
+            layout = Format.INT8 if rounding == "weights" else Format.TWINS
+            return layout, equalize(weight, self._library).scales
+        if rounding != "nothing" and self._prefers_int16:
+            input_scales, is_even = equalize(weight, self._library)
+            if is_even:
+                return Format.INT16, input_scales
+        return Format.BF16, None
 
     def _pack_panels(
-        self, panels: Tensor, rounding: Rounding
-    ) -> tuple[Format, Tensor, Tensor | None]:
+        self, panels: Tensor, layout: Format, input_scales: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         """Some at a time, so that no rounded copy of a whole layer is made."""
         all_scales = []
         for first in range(0, len(panels), PANELS_AT_ONCE):
             some = panels[first : first + PANELS_AT_ONCE]
-            layout, units, scales = self._units(some.flatten(0, 2), rounding)
+            units, scales = self._units(some.flatten(0, 2), layout, input_scales)
             blocks = self._blocks(units.view(*some.shape[:3], -1), layout)
             if not first:
                 kept, by_panel = self._layer_like(blocks[:1].expand(len(panels), *blocks.shape[1:]))
             by_panel[first : first + len(some)] = blocks
             if scales is not None:
                 all_scales.append(scales.view(*some.shape[:3], -1))
-        return layout, kept, torch.cat(all_scales) if all_scales else None
+        return kept, torch.cat(all_scales) if all_scales else None
 
-    def _units(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor, Tensor | None]:
+    def _units(
+        self, weight: Tensor, layout: Format, input_scales: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         """A unit is what one lane takes in at once."""
-        if rounding == "weights":
+        if layout == Format.BF16:
+            return _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32), None
+        if layout == Format.INT16:
+            integers, scales = self._library.to_int16(weight, input_scales)
+            return integers.view(torch.int32), scales
+        if input_scales is not None:
+            weight = weight / input_scales
+        if layout == Format.INT8:
             integers, scales = to_int8(weight)
-            return Format.INT8, integers.flatten(1).view(torch.int16), scales
-        if rounding == "both" and self.multiplies_bytes:
-            whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
-            integers, scales = to_int8(weight, whole_row, _spread)
-            return Format.TWINS, (integers.flatten(1) ^ -128).view(torch.int32), scales
-        if rounding != "nothing" and self._prefers_int16:
-            integers, scales = to_int16(weight.bfloat16())
-            return Format.INT16, integers.view(torch.int32), scales
-        pairs = _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32)
-        return Format.BF16, pairs, None
+            return integers.flatten(1).view(torch.int16), scales
+        whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
+        integers, scales = to_int8(weight, whole_row, _spread)
+        return (integers.flatten(1) ^ -128).view(torch.int32), scales
 
     def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
         """[panel, unit, half, column]"""
@@ -110,9 +129,11 @@ class Packer:
 class AmxPacker(Packer):
     """See native/amx_product.h."""
 
-    def _units(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor, Tensor | None]:
-        layout, units, scales = super()._units(weight, rounding)
-        return layout, _padded(units.view(torch.int32), 1, PLANES), scales
+    def _units(
+        self, weight: Tensor, layout: Format, input_scales: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        units, scales = super()._units(weight, layout, input_scales)
+        return _padded(units.view(torch.int32), 1, PLANES), scales
 
     def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
         """[panel, plane, turn, half, column]"""

@@ -39,7 +39,8 @@ class NativeGraph(Graph):
         arena: Arena,
     ) -> None:
         super().__init__(examples)
-        self._library, self._arena = library, arena
+        self._function, self._library, self._arena = function, library, arena
+        self._others: list[NativeGraph] = []  # for expected weights in other formats
         self._recording = recording = Recording(function, examples)  # keeps constants alive
         results = [leaf.buffer for leaf in leaves(recording.results) if leaf is not None]
         outside = [*range(recording.input_count), *results]
@@ -62,6 +63,14 @@ class NativeGraph(Graph):
                     pointers.append((index, column, base, offsets.get(field.buffer, 0)))
         self._pointers = np.array(pointers).T.copy()
 
+    def __call__(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Any:
+        return Graph.__call__(self._graph_for(inputs), *inputs, filled=filled)
+
+    def expect(self, *inputs: Any) -> None:
+        """A layer's format depends on its weights, so the blocks of one tower may differ."""
+        if not self._graph_for(inputs).accepts(inputs):
+            self._others.append(NativeGraph(self._function, inputs, self._library, self._arena))
+
     def bound(self, *inputs: Any) -> Bound:
         """It binds them at its first call, when the arena has its final size, and is not to be
         called in any other way after that. It keeps its results, so it borrows none."""
@@ -75,6 +84,12 @@ class NativeGraph(Graph):
         return run
 
     def in_slices(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Sliced[Any]:
+        return self._graph_for(inputs)._slices(inputs, filled)
+
+    def _graph_for(self, inputs: tuple[Any, ...]) -> "NativeGraph":
+        return next((other for other in self._others if other.accepts(inputs)), self)
+
+    def _slices(self, inputs: tuple[Any, ...], filled: tuple[int, int]) -> Sliced[Any]:
         results = self._bind(self._checked(inputs), self._arena.aside, self._arena.lend)
         calls, done = self._recording.calls, 0.0
         whole = sum(call.rows * call.work for call in calls) or 1

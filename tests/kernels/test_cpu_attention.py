@@ -126,12 +126,14 @@ def test_16_bit_attention_keeps_the_many_keys_behind_one_that_leads(int16_ops, l
 
 
 @pytest.mark.parametrize("keys", [256, 1024])
-@pytest.mark.parametrize("lead", [8, 10, 10.5, 12])
-def test_a_sink_with_no_value_costs_at_most_half_a_step_of_each_weight(int16_ops, keys, lead):
+@pytest.mark.parametrize("lead", [8, 10, 10.5, 12, 16])
+@pytest.mark.parametrize("value", [0, 0.01, -1])
+def test_the_keys_far_behind_a_sink_keep_their_weight(int16_ops, keys, lead, value):
     qkv = torch.zeros(keys, 192)
-    qkv[:, 0], qkv[3, 64], qkv[:, 128:], qkv[3, 128:] = 8, lead, 1, 0
-    right = 1 - qkv[:, 64].softmax(0)[3]
-    assert (one_view(int16_ops, qkv) - right).abs().max() < 256 * 2**-15
+    qkv[:, 0], qkv[3, 64], qkv[:, 128:], qkv[3, 128:] = 8, lead, 1, value
+    shares = qkv[:, 64].double().softmax(0)
+    error = one_view(int16_ops, qkv) - shares @ qkv[:, 128].double()
+    assert error.abs().max() < 2**-9 * (shares @ qkv[:, 128].double().abs())
 
 
 @either_rounding
@@ -144,11 +146,46 @@ def test_a_long_view_has_the_same_bits_beside_others_and_on_any_threads(variant,
 
 @pytest.mark.parametrize("column", [5, 69, 133], ids=["query", "key", "value"])
 @pytest.mark.parametrize("rows", [slice(7, 8), slice(None)], ids=["token", "channel"])
-def test_16_bit_attention_withstands_outliers_of_50(int16_ops, column, rows):
+@pytest.mark.parametrize("factor", [50, 300, 1e4, 1e6])
+def test_16_bit_attention_withstands_outliers(int16_ops, column, rows, factor):
     qkv = torch.randn(600, 192)
-    qkv[rows, column] *= 50
+    qkv[rows, column] *= factor
     ours, usual = attention_errors(int16_ops, qkv)
     assert ours < usual
+
+
+@pytest.mark.parametrize("factor", [100, 1e5, 1e-5])
+def test_16_bit_attention_withstands_opposite_outliers_in_queries_and_keys(int16_ops, factor):
+    qkv = torch.randn(600, 192)
+    qkv[:, [5, 64 + 9]] *= factor
+    qkv[:, [9, 64 + 5]] /= factor
+    ours, usual = attention_errors(int16_ops, qkv)
+    assert ours < usual / 2
+
+
+def test_attention_takes_keys_and_values_whose_squares_overflow(backends):
+    qkv = torch.randn(300, 192) * torch.tensor([1e-20, 1e20, 1e20]).repeat_interleave(64)
+    check(backends, lambda ops: ops.packed_attention, qkv, 1, None, bounds_of([300]), error=ROUNDED)
+
+
+@pytest.mark.parametrize("huge", [slice(64, 128), slice(128, 192), 133], ids=str)
+@pytest.mark.parametrize("factor", [100, 1e3, 1e6])
+def test_a_huge_token_that_no_query_attends_to_costs_no_accuracy(int16_ops, huge, factor):
+    qkv = torch.randn(600, 192)
+    qkv[:, 0], qkv[7, 64] = 8, -100
+    qkv[7, huge] *= factor
+    ours, usual = attention_errors(int16_ops, qkv)
+    assert ours < usual
+
+
+def test_a_head_with_a_huge_value_leaves_the_other_heads_bits_alone(int16_ops):
+    qkv, bounds = torch.randn(300, 9 * 64), bounds_of([300])
+    graph = int16_ops.compile(int16_ops.packed_attention, qkv, 3, None, bounds)
+    before = graph(qkv, 3, None, bounds).view(300, 3, 64)
+    qkv[7, 7 * 64 + 5] = 1e6
+    after = graph(qkv, 3, None, bounds).view(300, 3, 64)
+    assert torch.equal(after[:, ::2], before[:, ::2])
+    torch.testing.assert_close(after[:, 1, 6:], before[:, 1, 6:], rtol=0, atol=ROUNDED)
 
 
 @pytest.mark.parametrize("head_dim", [16, 256])

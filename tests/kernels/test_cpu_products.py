@@ -120,12 +120,46 @@ def test_16_bit_products_are_finer_than_those_of_bfloat16_activations(
     assert (ours - right).norm() < (usual - right).norm() / gain
 
 
-def test_an_outlier_of_100_leaves_its_neighbours_finer_than_bfloat16_would(int16_ops):
-    x, matrix = torch.randn(50, 64), weights(150, 64)[0]
-    x[:, 5], matrix[:, 5] = 100, 0
-    right, usual = x @ matrix.float().T, x.bfloat16().float() @ matrix.float().T
-    ours = product(int16_ops, x, matrix)
-    assert (ours - right).norm() < (usual - right).norm()
+def error_over_bfloat16s(ours, x, matrix):
+    """For each output."""
+    right, usual = x.double() @ matrix.double().T, x.bfloat16().double() @ matrix.double().T
+    return (ours - right).norm(dim=0) / (usual - right).norm(dim=0)
+
+
+@pytest.mark.parametrize("rows", [5, 50])
+@pytest.mark.parametrize(
+    ("in_input", "in_column"),
+    [(100, 0), (1e9, 0), (300, 1 / 300), (1e5, 1e-5), (1e-5, 1e5), (1e5, 1), (1, 1e5), (1e5, 1e-2)],
+)
+def test_outlier_channels_leave_16_bit_products_finer_than_bfloat16s(
+    int16_ops, rows, in_input, in_column
+):
+    x, matrix = torch.randn(rows, 200), weights(150, 200)[0]
+    x[:, [5, 77, 199]] *= in_input
+    matrix[:, [5, 77, 199]] *= in_column
+    matrix[9] *= 1e4  # a large row must not decide the columns' scales
+    layer = int16_ops.pack_linear(matrix, None, rounding="finely")
+    ours = int16_ops.compile(int16_ops.linear, x, layer)(x, layer)
+    assert layer.layout == Format.INT16
+    assert error_over_bfloat16s(ours, x, matrix).mean() < 0.5
+
+
+def test_an_outlier_that_only_some_outputs_ignore_does_not_coarsen_them(int16_ops):
+    x, matrix = torch.randn(50, 200), weights(384, 200)[0]
+    x[:, 5] *= 1e4
+    matrix[:128, 5] /= 1e4
+    assert error_over_bfloat16s(product(int16_ops, x, matrix), x, matrix).max() < 1
+
+
+@pytest.mark.parametrize("rounding", ["finely", "weights", "both"])
+def test_ordinary_weights_get_no_input_scales(backends, rounding):
+    assert backends[0].pack_linear(*weights(150, 590), rounding=rounding).input_scales is None
+
+
+@pytest.mark.parametrize("size", [1e19, 1e30])
+def test_16_bit_products_take_activations_whose_squares_overflow(int16_ops, size):
+    x, matrix = size * torch.randn(50, 200), weights(150, 200)[0]
+    assert error_over_bfloat16s(product(int16_ops, x, matrix), x, matrix).max() < 0.5
 
 
 @pytest.mark.parametrize("size", [1e-25, 1e-23, 1e-21, 1e-19])

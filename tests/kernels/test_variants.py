@@ -1,6 +1,7 @@
 """Which kernels a processor gets."""
 
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+from vlm_server.kernels.choice import choose_backend
 from vlm_server.kernels.cpu import library
 
 VARIANTS = "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx"
@@ -43,3 +45,23 @@ def test_a_builders_own_march_changes_no_variants_layout(march):
         command = "c++", f"-march={march}", *flags[variant], "-dM", "-E", "-xc++", "/dev/null"
         macros = subprocess.check_output(command, text=True).split()
         assert [name for name in deciding if name in macros] == deciding[:count]
+
+
+@pytest.mark.parametrize("kernels", ["auto", "avx2"])
+def test_a_library_from_other_sources_is_refused(tmp_path, monkeypatch, kernels):
+    monkeypatch.setattr(library, "SOURCES", shutil.copytree(library.SOURCES, tmp_path / "native"))
+    choose_backend("bfloat16", kernels)
+    with (library.SOURCES / "layer.h").open("a") as file:
+        file.write("// changed by a pull\n")
+    with pytest.raises(ValueError, match=r"abi3\.so was built from another version.*pip install"):
+        choose_backend("bfloat16", kernels)
+
+
+def test_without_sources_only_a_library_with_no_digest_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "SOURCES", tmp_path / "not in a wheel")
+    choose_backend("bfloat16", "auto")
+    old, source = tmp_path / "old.so", 'extern "C" long lanes() { return 8; }'
+    subprocess.run(["c++", "-shared", "-xc++", "-", "-o", old], input=source, text=True, check=True)
+    monkeypatch.setattr(library, "_path", lambda _: str(old))
+    with pytest.raises(ValueError, match=r"old\.so was built from another version"):
+        choose_backend("bfloat16", "auto")

@@ -4,7 +4,7 @@ import torch
 
 from vlm_server.kernels.backend import Norm
 from vlm_server.kernels.cpu.packing import Format
-from vlm_server.kernels.quantization import GROUP, to_int16
+from vlm_server.kernels.quantization import GROUP
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 WITH_INT16 = "avx2", "avx512", "avx512_vnni"
@@ -15,7 +15,7 @@ EXACT = 2e-5
 
 
 class Reference(ReferenceBackend):
-    """Where the kernels multiply integers, it first rounds as they do."""
+    """Where the kernels multiply integers, it first rounds as they do for even columns."""
 
     def __init__(self, variant):
         super().__init__(torch.float32)
@@ -24,8 +24,7 @@ class Reference(ReferenceBackend):
     def pack_linear(self, weight, bias, gated=False, rounding="nothing"):
         if not (self._has_int16 and rounding == "finely"):
             return super().pack_linear(weight, bias, gated, rounding)
-        integers, scales = to_int16(weight)
-        layer = super().pack_linear(integers[:, : weight.shape[1]] * scales.float(), bias)
+        layer = super().pack_linear(through_int16(weight.float()), bias)
         return layer._replace(layout=Format.INT16)
 
     def _product(self, x, layer):
@@ -34,6 +33,13 @@ class Reference(ReferenceBackend):
         elif layer.layout == Format.INT16:
             x = rounded(x, GROUP, lambda some: some.norm(dim=1, keepdim=True) / 32700)
         return super()._product(x, layer)
+
+
+def through_int16(weight):
+    lengths = torch.stack([some.norm(dim=1) for some in weight.split(GROUP, 1)]).amax(0)
+    least = torch.maximum(lengths / 65400, weight.abs().amax(1) / 32700).clamp(min=1e-20)
+    scales = least.double().log2().ceil().exp2().float()[:, None]
+    return (weight / scales).round() * scales
 
 
 def rounded(x, group, scale_of):

@@ -94,13 +94,28 @@ inline void put_group(Group<> group, const float* const (&keys)[LANES],
     }
 }
 
+#else
+
+inline void put_group(Group<> group, const float* const (&keys)[LANES],
+                      const float* const (&values)[LANES], long head_dim) {
+  for (int token = 0; token < LANES; token++)
+    group.put(token, keys[token], values[token], head_dim);
+}
+
 #endif
 
+inline Floats vector_of(const float* head, long step, long head_dim) {
+  long left = head_dim - step * LANES;
+  return left >= LANES ? load(head + step * LANES) : load_first(head + step * LANES, left);
+}
+
 // Value i turns with value i + head_dim / 2. `rotation` is the cosines, then the sines.
+// `out` may not overlap `x`.
 inline void rotate(const float* x, const float* rotation, long head_dim, float* out) {
   long half = head_dim / 2;
-  for (long i = 0; i < half; i += LANES) {
-    auto some = [&](const float* values) { return load_first(values + i, half - i); };
+  for (long first = 0; first < half; first += LANES) {
+    long i = std::max(0L, std::min(first, half - LANES));  // an overlap is faster than a mask
+    auto some = [&](const float* values) { return vector_of(values + i, 0, half - i); };
     Floats low = some(x), high = some(x + half), cos = some(rotation), sin = some(rotation + half);
     store_first(out + i, half - i, low * cos - high * sin);
     store_first(out + half + i, half - i, high * cos + low * sin);

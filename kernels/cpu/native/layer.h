@@ -11,6 +11,7 @@ struct Linear {
   const float* bias;   // [panel][PANEL], or null
   long inputs, outputs;
   const Bf16* scales;  // [panel][group], the halves laid out as two terms. Only INT8 has groups.
+  const float* input_scales;  // [inputs] in whole groups, or null: see equalization.py
   Format format;
   long plane_bytes;  // with AMX
 

@@ -7,12 +7,13 @@
 #include "paged_attention.h"
 #include "rows.h"
 #include "sample.h"
+#include "weights.h"
 
 // One op of a recording. Every field of an op is eight bytes wide.
 struct Record {
   void (*kernel)(Workshop&, long rows, Part, const void* fields);
   long bucket_rows;
-  long fields[24];
+  long fields[26];
 };
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -42,9 +43,29 @@ KERNEL(paged_attention, PagedAttentionOp)
 KERNEL(packed_attention, PackedAttentionOp)
 KERNEL(sample, SampleOp)
 
+EXPORT long source_digest() { return SOURCE_DIGEST; }  // see digest.py
 EXPORT long lanes() { return LANES; }
 EXPORT Workshop* open_workshop(long threads) { return new Workshop(threads); }
 EXPORT void close_workshop(Workshop* shop) { delete shop; }
+
+// `sums` is [blocks][inputs], for equal blocks of the rows.
+EXPORT void add_column_squares(Workshop* shop, const Bf16* weights, long rows, long inputs,
+                               float* sums, long blocks) {
+  KernelMode mode;
+  shop->pool.run(blocks, [=](long block) {
+    auto [first, count] = Part{block, blocks}.of(rows);
+    add_squares(weights + first * inputs, count, inputs, sums + block * inputs);
+  });
+}
+
+EXPORT void round_to_int16(Workshop* shop, const Bf16* weights, long rows, long inputs,
+                           const float* factors, int16_t* out, Bf16* scales) {
+  KernelMode mode;
+  long padded = round_up(inputs, Int16Block::TERMS);
+  shop->pool.run_rows(rows, ROWS_PER_TASK, [=](long row) {
+    scales[row] = round_row(weights + row * inputs, inputs, factors, out + row * padded);
+  });
+}
 
 EXPORT long measure_reading(Workshop* shop, const char* memory, long bytes) {
   return read_through(*shop, memory, bytes);

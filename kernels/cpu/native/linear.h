@@ -14,9 +14,10 @@ struct Rows {
 };
 
 void with_operands(Workshop& shop, long rows, long width, const Norm& norm, auto row_at, auto use) {
+  Scaling scaling{norm, nullptr};
   if constexpr (!HAS_AMX)
-    if (rows <= TILE_ROWS) return use(to_own_tiles<Operands<>>(shop, rows, width, norm, row_at));
-  use(to_operands(shop, rows, width, norm, row_at));
+    if (rows <= TILE_ROWS) return use(to_own_tiles<Operands<>>(shop, rows, width, scaling, row_at));
+  use(to_operands(shop, rows, width, scaling, row_at));
 }
 
 // Multiplies the normalised rows, as operands of the kind that the layer's weights meet.
@@ -26,19 +27,20 @@ void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const
     multiply<Weight>(shop.pool, a, rows, layer, put, expect);
   };
   long width = layer.inputs;
+  Scaling scaling{norm, layer.input_scales};
   auto in_groups = [&]<class Weight>(Weight weight) {
     using Rounded = std::conditional_t<sizeof weight == 1, Int8Operands, GroupOperands<Int16Block>>;
     if constexpr (!HAS_AMX)
       if (rows <= TILE_ROWS)
-        return times(weight, to_own_tiles<Rounded>(shop, rows, width, norm, row_at));
-    times(weight, to_groups<Rounded>(shop, rows, width, norm, row_at));
+        return times(weight, to_own_tiles<Rounded>(shop, rows, width, scaling, row_at));
+    times(weight, to_groups<Rounded>(shop, rows, width, scaling, row_at));
   };
   if (layer.format == INT8) return in_groups(int8_t{});
 #ifndef __AVX512BF16__
   if (layer.format == INT16) return in_groups(int16_t{});
 #endif
 #if defined(__AVX512VNNI__) && !defined(__AMX_BF16__)
-  if (layer.format == TWINS) return times(Twins{}, to_bytes(shop, rows, width, norm, row_at));
+  if (layer.format == TWINS) return times(Twins{}, to_bytes(shop, rows, width, scaling, row_at));
 #endif
   with_operands(shop, rows, width, norm, row_at, [&](const auto& a) { times(Bf16{}, a); });
 }
@@ -69,7 +71,7 @@ struct Mlp {
         if (2 * panel + 1 < vectors) keep(row, 2 * panel + 1, gelu(right, kind));
       };
     };
-    if (up.format == BF16) {
+    if (up.format == BF16 && down.format == BF16) {
       auto hidden = blank_operands<Operand>(shop.more_scratch, rows, steps_for(down.inputs));
       for (long row = 0; vectors < hidden.steps && row < rows; row++)
         store_operands(hidden.at(row, vectors), Floats{});

@@ -9,9 +9,19 @@ inline long even_height(long rows) {  // a low tile runs at half speed
   return HAS_AMX ? TILE_ROWS : ceil_div(rows, ceil_div(rows, TILE_ROWS));
 }
 
+// What is applied to a row before it is rounded. Both parts are optional.
+struct Scaling {
+  Norm norm;
+  const float* input_scales;
+};
+
 // Calls put(index, values) for each vector of a row, and fetches the next row.
-inline void each_vector(const float* row, long width, const Norm& norm, auto put) {
-  auto pass = [=](long i, Floats some) { prefetch(row + width + i, 1), put(i, some); };
+inline void each_vector(const float* row, long width, const Scaling& scaling, auto put) {
+  auto pass = [=, scales = scaling.input_scales](long i, Floats some) {
+    prefetch(row + width + i, 1);
+    put(i, scales ? some * load(scales + i) : some);
+  };
+  const Norm& norm = scaling.norm;
   if (norm.weight)
     for (long piece = 0; piece < width; piece += norm.width)
       norm.apply(row + piece, [=](long i, Floats some) { pass(piece + i, some); });
@@ -25,18 +35,18 @@ Operands<Value> blank_operands(Scratch& scratch, long rows, long steps) {
   return {scratch.take<Value>(Operands<Value>::size(rows, steps)), steps, even_height(rows)};
 }
 
-inline void put_row(const Operands<>& a, long row, const float* x, long width, const Norm& norm) {
+inline void put_row(const Operands<>& a, long row, const float* x, long width, Scaling scaling) {
   if (DEPTH > 1) store_operands(a.at(row, a.steps - 1), Floats{});
-  each_vector(x, width, norm, [first = a.at(row)](size_t i, Floats some) {
+  each_vector(x, width, scaling, [first = a.at(row)](size_t i, Floats some) {
     store_operands(first + Operands<>::offset(i / LANES), some);
   });
 }
 
 // `row_at` says where each row lies.
-Operands<> to_operands(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
+Operands<> to_operands(Workshop& shop, long rows, long width, Scaling scaling, auto row_at) {
   auto a = blank_operands<Operand>(shop.scratch, rows, steps_for(width));
   shop.pool.run_rows(rows, 2 * TILE_ROWS / DEPTH,
-                     [&](long row) { put_row(a, row, row_at(row), width, norm); });
+                     [&](long row) { put_row(a, row, row_at(row), width, scaling); });
   return a;
 }
 
@@ -50,11 +60,30 @@ inline void store_low_halves(int16_t* to, Ints x) {
 
 inline void store_rounded(int16_t* to, Floats x) { store_low_halves(to, Ints(x + ROUNDER)); }
 
-// Never zero.
-inline float length_of(const Floats* values, long count) {
+// Two vectors, `stride` apart. AVX2 narrows two at the cost of one.
+inline void store_rounded(int16_t* to, long stride, Floats first, Floats second) {
+#ifdef __AVX512F__
+  store_rounded(to, first), store_rounded(to + stride, second);
+#else
+  __m256i both = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
+  _mm256_storeu2_m128i((__m128i*)(to + stride), (__m128i*)to, _mm256_permute4x64_epi64(both, 0xd8));
+#endif
+}
+
+// For values whose squares overflow.
+[[gnu::cold, gnu::noinline]] inline float scale_for_huge(const Floats* values, long count,
+                                                         float length) {
+  Floats squares = {};
+  for (long i = 0; i < count; i++) squares += (values[i] * 0x1p-80f) * (values[i] * 0x1p-80f);
+  return std::sqrt(lane_sum(squares)) / length * 0x1p80f;
+}
+
+// What the values must be divided by to have this length. Never zero.
+inline float scale_for_length(const Floats* values, long count, float length) {
   Floats squares[] = {splat(1e-35f), {}};
   for (long i = 0; i < count; i++) squares[i % 2] = fma(values[i], values[i], squares[i % 2]);
-  return std::sqrt(lane_sum(squares[0] + squares[1]));
+  float sum = lane_sum(squares[0] + squares[1]);
+  return sum == INFINITY ? scale_for_huge(values, count, length) : std::sqrt(sum) * (1 / length);
 }
 
 // Never zero.
@@ -75,7 +104,7 @@ inline float scale_of(const Floats* values, Int8Block) {
 // this one below 2^15, so no sum overflows.
 inline float scale_of(const Floats* values, Int16Block) {
   constexpr float LENGTH = 32700;
-  return length_of(values, Int16Block::TERMS / LANES) * (1 / LENGTH);
+  return scale_for_length(values, Int16Block::TERMS / LANES, LENGTH);
 }
 
 template <class Kind>
@@ -124,13 +153,13 @@ using Int8Operands = GroupOperands<Int8Block>;
 #endif
 
 template <class Rounded, class Block = typename Rounded::Block>
-void put_row(const Rounded& a, long row, const float* x, long width, const Norm& norm) {
+void put_row(const Rounded& a, long row, const float* x, long width, Scaling scaling) {
   constexpr long VECTORS = Block::TERMS / LANES;
   long groups = ceil_div(width, Block::TERMS);
   Floats values[groups * VECTORS];
   float scales[groups];
   std::fill_n(values + (groups - 1) * VECTORS, VECTORS, Floats{});
-  each_vector(x, width, norm, [&](long i, Floats some) { values[i / LANES] = some; });
+  each_vector(x, width, scaling, [&](long i, Floats some) { values[i / LANES] = some; });
   auto put = a.writer(row);
   for (long group = 0; group < groups; group++)  // apart, so that their divisions overlap
     scales[group] = scale_of(values + group * VECTORS, Block{});
@@ -144,9 +173,10 @@ void put_row(const Rounded& a, long row, const float* x, long width, const Norm&
 }
 
 template <class Rounded>
-Rounded to_groups(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
+Rounded to_groups(Workshop& shop, long rows, long width, Scaling scaling, auto row_at) {
   Rounded a(shop.scratch, rows, ceil_div(width, Rounded::Block::TERMS));
-  shop.pool.run_rows(rows, a.height, [&](long row) { put_row(a, row, row_at(row), width, norm); });
+  shop.pool.run_rows(rows, a.height,
+                     [&](long row) { put_row(a, row, row_at(row), width, scaling); });
   return a;
 }
 
@@ -155,22 +185,23 @@ Rounded to_groups(Workshop& shop, long rows, long width, const Norm& norm, auto 
 template <class Tile, class RowAt>
 struct OwnTiles : Tile {
   long rows, width, room;
-  Norm norm;
+  Scaling scaling;
   RowAt row_at;
 
   const auto* tile_for(Turn turn) const {
     Tile own = *this;
     own.values = decltype(own.values)((char*)own.values + turn.thread * room);
     if (!turn.is_first) return own.values;
-    if (norm.weight) prefetch(norm.weight, norm.width * sizeof(float));
+    if (scaling.norm.weight) prefetch(scaling.norm.weight, scaling.norm.width * sizeof(float));
+    if (scaling.input_scales) prefetch(scaling.input_scales, width * sizeof(float));
     prefetch(row_at(0), width * sizeof(float));
-    for (long row = 0; row < rows; row++) put_row(own, row, row_at(row), width, norm);
+    for (long row = 0; row < rows; row++) put_row(own, row, row_at(row), width, scaling);
     return own.values;
   }
 };
 
 template <class Tile, class RowAt>
-auto to_own_tiles(Workshop& shop, long rows, long width, const Norm& norm, RowAt row_at) {
+auto to_own_tiles(Workshop& shop, long rows, long width, Scaling scaling, RowAt row_at) {
   long steps = ceil_div(width, Tile::TERMS_PER_STEP);
   long bytes = Tile::size(TILE_ROWS, steps + 1) * sizeof(*Tile::values);
   // A thread's room is whole cache lines, and stays in one place from layer to layer.
@@ -178,7 +209,7 @@ auto to_own_tiles(Workshop& shop, long rows, long width, const Norm& norm, RowAt
   char* all = shop.scratch.take<char>(shop.pool.threads() * room);
   Tile first;
   first.values = decltype(first.values)(all), first.steps = steps;
-  return OwnTiles<Tile, RowAt>{first, rows, width, room, norm, row_at};
+  return OwnTiles<Tile, RowAt>{first, rows, width, room, scaling, row_at};
 }
 
 #ifdef __AVX512VNNI__
@@ -224,7 +255,7 @@ struct ByteOperands : Operands<Twins> {
   }
 };
 
-ByteOperands to_bytes(Workshop& shop, long rows, long width, const Norm& norm, auto row_at) {
+ByteOperands to_bytes(Workshop& shop, long rows, long width, Scaling scaling, auto row_at) {
   long steps = ceil_div(width, 2 * LANES), size = Operands<Twins>::size(rows, steps);
   Twins* room = shop.scratch.take<Twins>(size + rows * sizeof(ByteOperands::Row));
   ByteOperands a{{room, steps, even_height(rows)}, (ByteOperands::Row*)(room + size)};
@@ -238,7 +269,7 @@ ByteOperands to_bytes(Workshop& shop, long rows, long width, const Norm& norm, a
       highest = max(highest, max(max(low, -low), max(some, -some)));
       nans += low - low;  // a NaN in `some` has spread to it too
     };
-    each_vector(row_at(row), width, norm, keep);
+    each_vector(row_at(row), width, scaling, keep);
     if (ceil_div(width, LANES) % 2) keep(round_up(width, LANES), Floats{});
     float scale = lane_max(highest) / 127 + lane_sum(nans);
     Ints total = {};

@@ -1,6 +1,8 @@
 // The vision tower's attention: each row sees all the rows of its own view.
 #pragma once
 
+#include <vector>
+
 #include "attention.h"
 #include "workshop.h"
 
@@ -37,7 +39,6 @@ struct PackedAttentionOp {
 #endif
   }
 
-#ifdef __AVX512BF16__
   void attend_in_bfloat16(Workshop& shop, ViewPart view) const {
     auto [first, count, first_head, own_heads] = view;
     long groups = ceil_div(count, LANES), size = round_up(head_dim, LANES) * LANES;
@@ -61,13 +62,15 @@ struct PackedAttentionOp {
         put_group(group_at(head, index), keys, values, head_dim);
       }
     });
-    share_queries<Attention>(shop, view, [=](Attention& attention, long head) {
+    share_queries(shop, view, [&](long head, auto add_queries) {
+      Attention attention(head_dim);
+      add_queries(attention);
       attention.run([&](long index) { return group_at(head, index); }, [](long, auto&) {});
     });
   }
-#endif
 
 #ifndef __AMX_BF16__
+  // A head that integers would make too coarse is computed in bfloat16 instead.
   template <class Term>
   void attend_in_integers(Workshop& shop, ViewPart view) const {
     auto [first, count, first_head, own_heads] = view;
@@ -75,40 +78,64 @@ struct PackedAttentionOp {
     auto* stretches = shop.more_scratch.take<Stretch<Term>>(own_heads * each);
     int16_t* memory = shop.scratch.take<int16_t>(own_heads * each * 2 * size);
     shop.pool.run(own_heads * each, [&](long task) {
-      long head = first_head + task / each, top = task % each * STRETCH;
+      long head = first_head + task / each, top = first + task % each * STRETCH;
       Stretch<Term>& stretch = stretches[task];
-      stretch.count = std::min<long>(STRETCH, count - top);
+      stretch.count = std::min<long>(STRETCH, first + count - top), stretch.squares = {};
       stretch.values = memory + 2 * task * size, stretch.keys = (Term*)(stretch.values + size);
-      stretch.put_keys([&](long token) {
+      for (long row = top; row < top + stretch.count; row++) {
+        float query[MAX_HEAD_DIM], key[MAX_HEAD_DIM];
+        prefetch(head_of(row + 4, head), head_dim * sizeof(float));
+        fetch_key_and_value(row + 4, head);
+        stretch.squares.add_squares(turned(row, head, query), turned(row, heads + head, key),
+                                    head_dim);
+      }
+      stretch.put_values(head_dim, [&](long i) { return head_of(top + i, 2 * heads + head); });
+    });
+    std::vector<Channels> factors(own_heads);
+    std::vector<bool> is_coarse(own_heads);
+    for (long task = 0; task < own_heads * each; task++) {
+      factors[task / each].add(stretches[task].squares);
+      if (stretches[task].is_coarse) is_coarse[task / each] = true;
+    }
+    for (long own = 0; own < own_heads; own++) {
+      if (!factors[own].are_finite()) is_coarse[own] = true;
+      factors[own] = factors[own].balance();
+    }
+    shop.pool.run(own_heads * each, [&](long task) {
+      long index = heads + first_head + task / each, top = first + task % each * STRETCH;
+      stretches[task].put_keys([&](long token) {
         float key[MAX_HEAD_DIM];
-        fetch_key_and_value(first + top + token + 4, head);
-        return Head<Term>(turned(first + top + token, heads + head, key), head_dim);
+        prefetch(head_of(top + token + 4, index), head_dim * sizeof(float));
+        return Head<Term>(turned(top + token, index, key), factors[task / each].keys, head_dim);
       });
-      stretch.put_values(
-          head_dim, [&](long token) { return head_of(first + top + token, 2 * heads + head); });
     });
-    share_queries<IntegerAttention<Term>>(shop, view, [=](auto& attention, long head) {
-      attention.run(stretches + (head - first_head) * each, each);
+    share_queries(shop, view, [&](long head, auto add_queries) {
+      long own = head - first_head;
+      if (is_coarse[own]) return;
+      IntegerAttention<Term> attention(head_dim, factors[own].queries);
+      add_queries(attention);
+      attention.run(stretches + own * each, each);
     });
+    for (long own = 0; own < own_heads; own++)
+      if (is_coarse[own]) attend_in_bfloat16(shop, {first, count, first_head + own, 1});
   }
 #endif
 
-  // `attend(attention, head)` runs a task's queries over that head's keys and values.
-  template <class ViewAttention>
+  // Calls attend(head, add_queries) for each task; add_queries(attention) adds that task's queries.
   void share_queries(Workshop& shop, ViewPart view, auto attend) const {
     auto [first, count, first_head, own_heads] = view;
     long parts = ceil_div(count, QUERIES_PER_TASK);
     shop.pool.run(own_heads * parts, [&](long task) {
       long head = first_head + task / parts, top = first + task % parts * QUERIES_PER_TASK;
-      ViewAttention attention(head_dim);
       long end = std::min(first + count, top + QUERIES_PER_TASK), bytes = head_dim * sizeof(float);
-      for (long row = top; row < end; row++) prefetch(head_of(row, head), bytes);
-      for (long row = top; row < end; row++) {
-        prefetch(out + (row * heads + head) * head_dim, bytes);
-        float query[MAX_HEAD_DIM];
-        attention.add_query(turned(row, head, query), count, out + (row * heads + head) * head_dim);
-      }
-      attend(attention, head);
+      attend(head, [&](auto& attention) {
+        for (long row = top; row < end; row++) prefetch(head_of(row, head), bytes);
+        for (long row = top; row < end; row++) {
+          float query[MAX_HEAD_DIM], *result = out + (row * heads + head) * head_dim;
+          prefetch(result, bytes);
+          attention.add_query(turned(row, head, query), count, result);
+        }
+      });
     });
   }
 

@@ -68,8 +68,9 @@ struct RotateAndCacheOp {
       const float* x = qkv + row * width;
       if (rows <= FEW) prefetch(x, width * sizeof(float));
       auto turn = [&](const float* head, const Norm& norm, float* out) {
-        if (norm.weight) norm.apply(head, [&](long i, Floats some) { store(out + i, some); });
-        rotate(norm.weight ? out : head, rotations + row * head_dim, head_dim, out);
+        float normed[MAX_HEAD_DIM];
+        if (norm.weight) norm.apply(head, [&](long i, Floats some) { store(normed + i, some); });
+        rotate(norm.weight ? normed : head, rotations + row * head_dim, head_dim, out);
       };
       for (long head = 0; head < query_heads; head++, x += head_dim)
         turn(x, query_norm, queries + (row * query_heads + head) * head_dim);

@@ -25,9 +25,10 @@ struct EmbedOp {
   }
 
   float value(long id, long i) const {
-    return with_weight_type(table.format, [&]<class Weight>(Weight) {
+    float stored = with_weight_type(table.format, [&]<class Weight>(Weight) {
       return Panel<Weight>(table, id / PANEL).value(i, id % PANEL);
     });
+    return table.input_scales ? stored * table.input_scales[i] : stored;
   }
 };
 

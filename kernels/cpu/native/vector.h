@@ -54,7 +54,7 @@ inline Vector load(const void* from) {
 inline void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 inline Floats splat(float x) { return x - Floats{}; }
 inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
-inline Ints max(Ints a, Ints b) { return a > b ? a : b; }
+inline Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
 // All ones in the first `count` lanes.
 inline Ints first_lanes(long count) {
@@ -75,7 +75,6 @@ inline bool any_above(Floats x, float limit) {
 }
 inline float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
 inline float lane_max(Floats x) { return _mm512_reduce_max_ps(x); }
-inline int32_t lane_max(Ints x) { return _mm512_reduce_max_epi32(__m512i(x)); }
 inline Floats above_floor(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_FLOOR); }
 inline Floats times_two_to_floor(Floats x, Floats power) { return _mm512_scalef_ps(x, power); }
 
@@ -117,7 +116,7 @@ inline void store_first(float* to, long n, Floats x) {
   _mm256_maskstore_ps(to, mask_of(n), x);
 }
 
-inline auto fold_lanes(auto x, auto join) {
+inline float fold_lanes(Floats x, auto join) {
   x = join(x, __builtin_shuffle(x, Ints{4, 5, 6, 7, 0, 1, 2, 3}));
   x = join(x, __builtin_shuffle(x, Ints{2, 3, 0, 1, 6, 7, 4, 5}));
   return join(x, __builtin_shuffle(x, Ints{1, 0, 3, 2, 5, 4, 7, 6}))[0];
@@ -126,8 +125,8 @@ inline auto fold_lanes(auto x, auto join) {
 inline float lane_sum(Floats x) {
   return fold_lanes(x, [](Floats a, Floats b) { return a + b; });
 }
-inline auto lane_max(auto x) {
-  return fold_lanes(x, [](auto a, auto b) { return max(a, b); });
+inline float lane_max(Floats x) {
+  return fold_lanes(x, [](Floats a, Floats b) { return max(a, b); });
 }
 
 // Within these, the ends give the exponents of zero and infinity. A NaN stays if it comes second.
@@ -149,11 +148,22 @@ inline Floats exp2(Floats x) {
   return times_two_to_floor(series, x);
 }
 
-// Within 9e-5, for what is then rounded to 16 bits.
-inline Floats rough_exp2(Floats x) {
-  Floats fraction = above_floor(x), series = splat(0.0770670420f);
-  for (float term : {0.227644991f, 0.695116786f, 1.f}) series = fma(series, fraction, splat(term));
-  return times_two_to_floor(series, x);
+inline Floats rough_series(Floats fraction, float factor) {
+  Floats series = splat(0.0770670420f * factor);
+  for (float term : {0.227644991f, 0.695116786f, 1.f})
+    series = fma(series, fraction, splat(term * factor));
+  return series;
+}
+
+// Within 9e-5, for what is then rounded to 16 bits. It is multiplied by a constant for free.
+inline Floats rough_exp2(Floats x, float factor = 1) {
+#ifdef __AVX512F__
+  return times_two_to_floor(rough_series(above_floor(x), factor), x);
+#else  // only for x <= 0, which saves two instructions
+  x = max(splat(-120), x);
+  Floats floor = _mm256_floor_ps(x);
+  return Floats(Ints(rough_series(x - floor, factor)) + (Ints(_mm256_cvtps_epi32(floor)) << 23));
+#endif
 }
 
 enum Hint {

@@ -51,11 +51,6 @@ inline float _mm512_reduce_max_ps(__m512 x) {
   return x[0];
 }
 
-inline int32_t _mm512_reduce_max_epi32(__m512i x) {
-  for (int i = 1; i < 16; i++) x[0] = x[0] > x[i] ? x[0] : x[i];
-  return x[0];
-}
-
 inline __m512 _mm512_reduce_ps(__m512 x, int) {
   BY_LANE(__m512, std::isinf(x[i]) ? 0 : x[i] - std::floor(x[i]));
 }

@@ -18,7 +18,8 @@ from vlm_server.tools.verify import reference
 from vlm_server.tools.verify.inputs import Inputs
 from vlm_server.tools.verify.trace import Trace
 
-KEYS_PER_SCALE = 256
+EVEN_RATIO = 8  # a matrix's columns are equalized where their sizes differ by more
+AttentionRounding = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 def precision(deployment: Deployment) -> str | None:
@@ -38,13 +39,14 @@ def run(
         # A tied head is the embedding table, and comes once. A router is too small to round.
         for name, weight in nn.ModuleList([decoder, model.lm_head]).named_parameters():
             if weight.dim() > 1 and not name.endswith(".gate.weight"):
-                weight.data = _through_int8(weight.data, GROUP)
+                scales = _column_scales(weight.data)
+                weight.data = (_through_int8(weight.data / scales, GROUP) * scales).to(weight.dtype)
     arithmetic = Arithmetic()
     if rounds_vision and architecture.vision:
         for block in reference.blocks_of(model, architecture.vision):
             _round_block(block, arithmetic)
     if _has_fp8_cache(deployment):
-        arithmetic.round_attention(decoder, _unchanged, _through_fp8, _through_fp8)
+        arithmetic.round_attention(decoder, _attention_through_fp8)
     with arithmetic:
         return [reference.run(model, deployment, *script) for script in scripts]
 
@@ -53,39 +55,56 @@ class Arithmetic(TorchFunctionMode):
     """Multiplies bfloat16 as hardware does, summing in float32. Many CPUs take 4 times as long
     when they are left to it."""
 
-    _roundings: tuple[Callable[[Tensor], Tensor], ...] = ()
+    _rounding: AttentionRounding | None = None
 
-    def round_attention(self, within: nn.Module, *roundings: Callable[[Tensor], Tensor]) -> None:
-        """The roundings are for queries, keys and values."""
-        within.register_forward_pre_hook(lambda *_: setattr(self, "_roundings", roundings))
-        within.register_forward_hook(lambda *_: setattr(self, "_roundings", ()))
+    def round_attention(self, within: nn.Module, rounding: AttentionRounding) -> None:
+        within.register_forward_pre_hook(lambda *_: setattr(self, "_rounding", rounding))
+        within.register_forward_hook(lambda *_: setattr(self, "_rounding", None))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is F.linear and not kwargs:
             return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
-        if func is F.scaled_dot_product_attention and self._roundings:
-            rounded = (through(x) for through, x in zip(self._roundings, args[:3], strict=True))
-            args = *rounded, *args[3:]
+        if func is F.scaled_dot_product_attention and self._rounding:
+            args = *self._rounding(*args[:3]), *args[3:]
         return func(*args, **kwargs or {})
 
 
 def _round_block(block: nn.Module, arithmetic: Arithmetic) -> None:
-    for_keys = partial(_spread_through_int8, rows=KEYS_PER_SCALE)
-    arithmetic.round_attention(block, _spread_through_int8, for_keys, _unchanged)
+    arithmetic.round_attention(block, _attention_through_int8)
     for layer in block.modules():
         if isinstance(layer, nn.Linear):
-            layer.weight.data = _spread_through_int8(layer.weight.data)
-            layer.register_forward_pre_hook(lambda _, given: _spread_through_int8(given[0]))
+            scales = _column_scales(layer.weight.data)
+            layer.weight.data = _spread_through_int8(layer.weight.data, 1 / scales)
+            through = partial(_spread_through_int8, factors=scales)
+            layer.register_forward_pre_hook(lambda _, given, through=through: through(given[0]))
 
 
 def _has_fp8_cache(deployment: Deployment) -> bool:
     return deployment.kv_dtype.startswith("float8")
 
 
-def _unchanged(x: Tensor) -> Tensor:
-    return x
+def _column_scales(weight: Tensor) -> Tensor:
+    """Powers of two that give the columns one size, with each row counting alike."""
+    squares = torch.zeros(weight.shape[-1])
+    for rows in weight.flatten(0, -2).split(1024):
+        logs = rows.float().abs().log().nan_to_num(torch.nan, neginf=torch.nan)
+        squares += (2 * (logs - logs.nanmean(1, keepdim=True))).exp().nansum(0)
+    sizes = (squares / squares[squares > 0].median()).sqrt().clamp(2.0**-60, 2.0**60)
+    is_uneven = sizes.max() > EVEN_RATIO * sizes.min()
+    return sizes.log2().round().exp2() if is_uneven else torch.ones_like(sizes)
+
+
+def _attention_through_int8(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each channel is first made as large in the queries as in the keys."""
+    q_sizes, k_sizes = (x.float().square().sum(-2, keepdim=True) + 1e-30 for x in (q, k))
+    factors = k_sizes**0.25 / q_sizes**0.25
+    return _spread_through_int8(q, factors), _spread_through_int8(k, 1 / factors), v
+
+
+def _attention_through_fp8(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return q, _through_fp8(k), _through_fp8(v)
 
 
 def _through_fp8(x: Tensor) -> Tensor:
@@ -99,14 +118,14 @@ def _through_int8(x: Tensor, group: int) -> Tensor:
     return ((groups / step).round() * step).flatten(-2)[..., : x.shape[-1]].to(x.dtype)
 
 
-def _spread_through_int8(x: Tensor, rows: int = 1) -> Tensor:
-    """One scale for so many rows, after a Hadamard transform, which is its own inverse."""
+def _spread_through_int8(x: Tensor, factors: Tensor) -> Tensor:
+    """Rounds each row times `factors` after a Hadamard transform, and then undoes both."""
     signs = [[(-1.0) ** (a & b).bit_count() for a in range(SPREAD)] for b in range(SPREAD)]
     hadamard = torch.tensor(signs) / SPREAD**0.5
-    spread = (_in_groups(x, SPREAD) @ hadamard).flatten(-2)
-    rounded = _through_int8(spread.flatten(-2), rows * spread.shape[-1]).reshape_as(spread)
+    spread = (_in_groups(x * factors, SPREAD) @ hadamard).flatten(-2)
+    rounded = _through_int8(spread, spread.shape[-1])
     restored = _in_groups(rounded, SPREAD) @ hadamard
-    return torch.flatten(restored, -2)[..., : x.shape[-1]].to(x.dtype)
+    return (torch.flatten(restored, -2)[..., : x.shape[-1]] / factors).to(x.dtype)
 
 
 def _in_groups(x: Tensor, group: int) -> Tensor:
