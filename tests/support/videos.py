@@ -6,10 +6,15 @@ from fractions import Fraction
 
 import av
 
-from files import numbered_frame
+from files import frame_number, numbered_frame
+from vlm_server.prompt.media.video import Clip
 
 MILLISECOND = Fraction(1, 1000)
 QUIET = {"libx265": {"x265-params": "log-level=none"}, "libvpx-vp9": {"cpu-used": "8"}}
+
+LIVE = {"live": "1"}  # as a browser records: no duration, no cues and no size for the whole
+FRAGMENTED = {"movflags": "frag_keyframe+empty_moov"}
+ANIMATIONS = ["GIF", "WEBP", "PNG", "AVIF"]
 
 
 def encoded(frames, codec="libx264", container="mp4", times=None, last=None, **more):
@@ -87,3 +92,10 @@ def blank_gif(size, count):
     screen = struct.pack("<6sHHBBB6x", b"GIF89a", *size, 0x80, 0, 0)
     frame = struct.pack("<c4HB", b",", 0, 0, 1, 1, 0) + bytes([2, 2, 0x44, 1, 0])
     return screen + frame * count + b";"
+
+
+def shown(data, count):
+    """The sampled frames' times, and their numbers."""
+    clip = Clip(data)
+    positions = clip.sample(count)
+    return clip.times(positions), [frame_number(frame) for frame in clip.frames(positions)]
