@@ -24,6 +24,7 @@ from vlm_server.api.cli.log_relay import LogRelay
 from vlm_server.api.http.app import create_app
 from vlm_server.api.http.connection import drop_stalled_peers, with_limited_heads
 from vlm_server.api.http.lifetime import serve_to_the_end
+from vlm_server.engine.heap import use_one_arena
 from vlm_server.llm.pipeline import Pipeline
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
@@ -44,6 +45,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each connection
     sys.setswitchinterval(SWITCH_SECONDS)
+    use_one_arena()
     log_relay = LogRelay()
     tls = _tls_options(settings)
     with _bind(settings) as listener, contextlib.ExitStack() as parts:

@@ -5,6 +5,7 @@ from PIL import Image
 from chats import data_url, document, picture, saved, turn, user, video
 from files import clip, numbered_frame, pdf
 from tools import RESET, SCRIPT, SHAPE, ZOOM
+from videos import with_display_matrix
 
 SMALL = picture(8, 6)
 URL = data_url(saved(SMALL))
@@ -18,7 +19,7 @@ FILES = [
     saved(Image.new("I;16", (3, 2)), "TIFF"),
     pdf("One", size=(20, 30)),
 ]
-CLIPS = [CLIP, clip(map(numbered_frame, range(3)), rotation=90)]
+CLIPS = [CLIP, with_display_matrix(clip(map(numbered_frame, range(3))), 0, 1, -1, 0)]
 URLS = [URL, "data:,a%20b", "file:///a.png", "http://pictures.invalid/a.png"]
 ANSWERS = [
     "<think>" + "".join(SCRIPT),

@@ -21,13 +21,11 @@ def frame_number(frame):
     return sum((frame.getpixel((8 * bit + 4, 32))[0] > 127) << bit for bit in range(12))
 
 
-def clip(frames, fps=10, container="mp4", codec="libx264", rotation=0, muxing=None, **options):
+def clip(frames, fps=10, container="mp4", codec="libx264", muxing=None, **options):
     file = io.BytesIO()
     with av.open(file, "w", container, container_options=muxing) as output:
         stream = output.add_stream(codec, fps, options=options)
         stream.pix_fmt = {"ffv1": "bgr0", "gif": "gray"}.get(codec, "yuv420p")
-        if rotation:
-            stream.set_display_rotation(rotation)
         for number, frame in enumerate(frames):
             if not number:
                 stream.width, stream.height = frame.size

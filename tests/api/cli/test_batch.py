@@ -96,8 +96,8 @@ def test_a_folder_gives_a_record_for_each_file(server, capsys):
 def test_each_route_is_answered_and_a_bad_line_costs_one_record(server):
     write(
         request("chat", stream=True),
-        request("text", "/v1/completions", prompt="Once"),
-        request("response", "/v1/responses", input="Hi", max_output_tokens=4),
+        request("text", "/v1/completions", messages=None, prompt="Once"),
+        request("response", "/v1/responses", messages=None, input="Hi", max_output_tokens=4),
         request("hot", temperature=9),
         request("elsewhere", model="other"),
         request("cut")[:40],
@@ -124,7 +124,7 @@ def test_answers_that_were_cut_off_are_counted_apart_and_can_be_sent_again(serve
         ending = {"structured_outputs": {"choice": ["the river runs past"]}, "max_tokens": 50}
         yield request("whole", **ending)
         yield request("chat", **ending | limit)
-        yield request("text", "/v1/completions", prompt="Once", ignore_eos=True)
+        yield request("text", "/v1/completions", messages=None, prompt="Once", ignore_eos=True)
         body = {"input": "Hi", "max_output_tokens": 4, "temperature": 0}
         yield json.dumps({"custom_id": "response", "url": "/v1/responses", "body": body})
 

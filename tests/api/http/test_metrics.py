@@ -38,10 +38,13 @@ def test_counts_follow_the_requests(qwen):
         assert f"{reply.id} length prompt_tokens={length} image_tokens=30" in server.log
         assert "Private" not in server.log
 
+        (rank,) = server.ranks
         with server.chat(TEXT, stream=True, max_tokens=4000, **options) as stream:
             next(stream)
+            rank.suspend()  # or a tiny model may finish before this process gets to leave
             assert server.metric("vllm:num_requests_running") == 1
         assert wait_for(lambda: aborted(server), 30) == 1
+        rank.resume()
         with server.chat(TEXT, stream=True, max_tokens=4000, n=40, **options) as stream:
             next(stream)  # more than a batch holds, so some have not begun
         wait_for(lambda: aborted(server) == 41, 30)

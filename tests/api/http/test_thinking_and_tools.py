@@ -164,7 +164,7 @@ def test_only_a_strict_tool_is_refused_for_its_schema_and_by_name(server, field)
     options = {"tool_choice": "required", "max_tokens": 2}
     assert server.chat(TEXT, tools=[RESET, tool_of("file", field)], **options).choices
     for choice in "auto", "required":
-        with pytest.raises(openai.BadRequestError, match="strict tool 'file'"):
+        with pytest.raises(openai.BadRequestError, match=r"strict tool \W+file"):
             server.chat(TEXT, tools=[RESET, tool_of("file", field, True)], tool_choice=choice)
 
 

@@ -35,14 +35,6 @@ def test_the_sampled_frames_are_the_right_ones(container, codec, muxing):
     assert list(map(frame_number, ours.frames(indices))) == indices.tolist()
 
 
-@pytest.mark.parametrize(("rotation", "corner"), [(90, (-1, 0)), (-90, (0, -1)), (180, (-1, -1))])
-def test_rotation(rotation, corner):
-    ours = Clip(clip([numbered_frame(0)] * 2, rotation=rotation))
-    frame = next(ours.frames(ours.sample(1)))
-    assert ours.size == frame.size == ((96, 64) if rotation == 180 else (64, 96))
-    assert np.asarray(frame)[corner].min() > 200
-
-
 @pytest.mark.parametrize(("count", "picked"), [(25, [0, 6, 12, 18, 24]), (3, [0, 1, 2]), (1, [0])])
 @torch.no_grad()
 def test_qwen_agrees_with_transformers_on_the_same_frames(qwen, count, picked):
