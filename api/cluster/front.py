@@ -17,7 +17,7 @@ from vlm_server.api.cluster.routing import marks_of
 from vlm_server.api.http.app import add_guards
 from vlm_server.api.http.door import Door
 from vlm_server.api.http.errors import report
-from vlm_server.api.http.json_body import parse_body
+from vlm_server.api.http.json_body import BodyParser
 from vlm_server.api.http.service import EventStream
 from vlm_server.api.http.transport import read_body, while_connected
 from vlm_server.prompt.claim import Claim
@@ -42,6 +42,8 @@ def create_front(fleet: Fleet, settings: Settings) -> FastAPI:
     async def all_metrics() -> Response:
         return Response(await metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    parser = BodyParser()
+
     @app.api_route("/{path:path}", methods=METHODS)
     async def relay(request: Request) -> Response:
         if request.method != "POST":
@@ -51,7 +53,7 @@ def create_front(fleet: Fleet, settings: Settings) -> FastAPI:
             body = await read_body(request, claim, door.patience)
             claim.seat(1)
             with contextlib.suppress(RequestError):
-                marks = marks_of(await parse_body(body))
+                marks = marks_of(await parser.parse(body))
             return await while_connected(request, _relayed(fleet, request, body, marks))
 
     return app

@@ -5,23 +5,30 @@ import json
 import re
 import secrets
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pydantic_core import from_json
 
 from vlm_server.types.errors import RequestError
 
-LARGE_BYTES = 16 << 20  # the parser holds the GIL for about a millisecond a megabyte
+LARGE_BYTES = 4 << 20  # the parser holds the GIL for about a millisecond a megabyte
 LONG_STRING_BYTES = 1 << 15
-PIECE_BYTES = 1 << 20
+PIECE_BYTES = 1 << 18
 # A string may be cut after so many of these, since no escape or character then spans the cut.
 PLAIN_RUN = re.compile(rb"[A-Za-z0-9+/ %]{12}")
 
 
-async def parse_body(data: bytearray) -> dict[str, Any]:
-    if len(data) < LARGE_BYTES:
-        return parsed(data)
-    return await asyncio.to_thread(parsed_in_pieces, data)
+class BodyParser:
+    def __init__(self) -> None:
+        # One thread is as quick as many under the GIL, and leaves the event loop more of it.
+        self._thread = ThreadPoolExecutor(1, "large-bodies")
+
+    async def parse(self, data: bytearray) -> dict[str, Any]:
+        if len(data) < LARGE_BYTES:
+            return parsed(data)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, parsed_in_pieces, data)
 
 
 def parsed(data: bytes | bytearray) -> dict[str, Any]:
@@ -75,12 +82,18 @@ def _long_strings(data: bytearray) -> Iterator[tuple[int, int]]:
 
 def _string(data: bytearray, start: int, end: int) -> str:
     text = ""
+    for piece in _pieces(data, start, end):
+        # In a for loop CPython grows the string in place. A join would hold the GIL for all of it.
+        text += _value(b'"' + piece + b'"')
+    return text
+
+
+def _pieces(data: bytearray, start: int, end: int) -> Iterator[bytearray]:
     while start < end:
         plain = PLAIN_RUN.search(data, start + PIECE_BYTES, min(end, start + 2 * PIECE_BYTES))
         stop = plain.end() if plain else end
-        text += _value(b'"' + data[start:stop] + b'"')  # grows in place, whereas a join copies
+        yield data[start:stop]
         start = stop
-    return text
 
 
 def _restored(value: Any, strings: dict[str, str]) -> Any:

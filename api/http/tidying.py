@@ -19,5 +19,5 @@ async def keep_tidy(door: Door) -> None:
         seen = door.budget.released
         if seen - tidied > (0 if is_idle else MUCH_BYTES):
             gc.collect()
-            trim_heap()
+            await asyncio.to_thread(trim_heap)
             tidied = seen

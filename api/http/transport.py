@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
 from vlm_server.api.http.door import Door
-from vlm_server.api.http.json_body import parse_body
+from vlm_server.api.http.json_body import BodyParser
 from vlm_server.api.http.wire import Body
 from vlm_server.prompt.claim import Claim
 from vlm_server.prompt.unknown import UnknownNames
@@ -30,14 +30,14 @@ Handler = Callable[[Asked], Coroutine[Any, Any, Response]]
 def post(app: FastAPI, path: str, shape: type[Asked]) -> Callable[[Handler[Asked]], None]:
     """Adds a route whose handler is cancelled if the client leaves."""
     door: Door = app.state.door
-    unknown = UnknownNames()
+    parser, unknown = BodyParser(), UnknownNames()
 
     def add(handler: Handler[Asked]) -> None:
         async def endpoint(request: Request) -> Response:
             claim: Claim = request.scope["claim"]
             async with door.entered():
                 body = validated(
-                    shape, await parse_body(await read_body(request, claim, door.patience))
+                    shape, await parser.parse(await read_body(request, claim, door.patience))
                 )
                 unknown.note(body.unknown_names, path)
                 body.claim, body.request_id = claim, request.scope["request_id"]

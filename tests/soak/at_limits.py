@@ -109,7 +109,7 @@ def cases(folder, origin):
         ),
         "a million frames": lambda: [video(repeated_frame(1_000_000)) | small],
         "long GIF": lambda: [video(gif(LARGEST_FRAME, 14_000))],
-        "GIF of a million frames": lambda: [video(gif((64, 64), 1_000_000))],
+        "GIF of 50,000 frames": lambda: [video(gif((64, 64), 50_000))],
         "768 listed frames": lambda: [
             {"video": [base64.b64encode(saved(picture(640, 360), "JPEG")).decode()] * 768}
         ],

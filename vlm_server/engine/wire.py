@@ -3,6 +3,7 @@
 import pickle
 import select
 import socket
+from types import SimpleNamespace
 from typing import Any
 
 HEADER = 8
@@ -14,7 +15,14 @@ def frame(message: object) -> bytes:
 
 
 def send(link: socket.socket, message: object) -> None:
-    link.sendall(frame(message))
+    """Large arrays are sent from their own memory, since a copy would hold the GIL."""
+    parts: list[Any] = []
+    writer: Any = SimpleNamespace(write=parts.append)
+    pickle.dump(message, writer, pickle.HIGHEST_PROTOCOL)
+    first, *rest = (pickle.PickleBuffer(part).raw() for part in parts)
+    link.sendall((len(first) + sum(map(len, rest))).to_bytes(HEADER) + first)
+    for part in rest:
+        link.sendall(part)
 
 
 def readable(link: socket.socket, seconds: float) -> bool:

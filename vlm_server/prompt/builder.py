@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -44,6 +44,7 @@ class PromptBuilder:
         self._model, self._context = deployment.architecture, deployment.limits.context
         self._settings, self._tokenizer = settings, tokenizer
         self._text = TextEncoder(tokenizer, self._context)
+        self._large_urls = ThreadPoolExecutor(1, "large-urls")
         self._unknown = UnknownNames()
         decode_bytes = max(settings.queued_bytes, LEAST_IMAGE_BUDGET)
         self._renderers = Workers(memory_bytes=IDLE_WORKER_BYTES + decode_bytes)
@@ -128,7 +129,7 @@ class PromptBuilder:
             raise RequestError("this is a text model, and takes no images or video", media[0].param)
         limits = self._settings.limit_mm_per_prompt
         check_counts(media, limits)
-        loaded = await sources.load(media, self._settings, claim)
+        loaded = await sources.load(media, self._settings, claim, self._large_urls)
         loaded = await asyncio.to_thread(list, map(with_true_kind, loaded))
         check_counts(loaded, limits)
         work = partial(lay_out, loaded, self._model.geometry, options, limits, self._context)

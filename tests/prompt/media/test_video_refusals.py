@@ -134,6 +134,11 @@ def test_a_small_gif_with_a_huge_canvas_is_refused_before_decoding():
         Clip(blank_gif((8192, 4352), 14_000)).sample(2)
 
 
+def test_an_animation_of_very_many_tiny_frames_is_refused():
+    with pytest.raises(MediaError, match="more than 50,000 frames"):
+        Clip(blank_gif((8, 8), 50_001))
+
+
 def test_an_index_that_claims_millions_of_frames_is_refused_before_it_is_built():
     data = bytearray(encoded(numbered(1), "mpeg4"))
     struct.pack_into(">II", data, data.rindex(b"stsz") + 8, 1, 50_000_000)

@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -15,17 +16,26 @@ from vlm_server.prompt.messages import Attachment, Source
 from vlm_server.settings.settings import Settings
 
 MAX_BYTES = 256 << 20  # for a request's links together, and likewise its local files
+LARGE_CHARACTERS = 4 << 20
 MAX_LISTED_FRAMES = 2048
 MAX_LINK_CHARACTERS = 65_536
 SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
 EXPECTED = "it must be a data:, http:, https: or file: URL, or base64"
 
 
-async def load(attachments: list[Attachment], settings: Settings, claim: Claim) -> list[Attachment]:
-    """The same attachments, each with bytes or images as its source."""
+async def load(
+    attachments: list[Attachment], settings: Settings, claim: Claim, large_thread: Executor
+) -> list[Attachment]:
+    """The same attachments, each with bytes or images as its source.
+
+    Large data URLs take turns on `large_thread`. Side by side they would starve the event loop.
+    """
     loader = LocalLoader(settings.allowed_local_media_path, claim)
-    loaded = await asyncio.to_thread(list, map(loader.load, attachments))
-    links = {url: each.param for each in loaded[::-1] for url in _links(each)}
+    is_large = sum(len(url) for each in attachments for url in _urls(each)) > LARGE_CHARACTERS
+    loaded = await asyncio.get_running_loop().run_in_executor(
+        large_thread if is_large else None, lambda: list(map(loader.load, attachments))
+    )
+    links = {url: each.param for each in loaded[::-1] for url in _urls(each)}
     if not links:
         return loaded
     # The import is slow, and many servers never need it.
@@ -78,7 +88,7 @@ def _mapped(attachment: Attachment, change: Callable[[Source], Source]) -> Attac
     return attachment._replace(source=change(source))
 
 
-def _links(attachment: Attachment) -> Iterator[str]:
+def _urls(attachment: Attachment) -> Iterator[str]:
     sources = attachment.source if isinstance(attachment.source, tuple) else [attachment.source]
     return (source for source in sources if isinstance(source, str))
 

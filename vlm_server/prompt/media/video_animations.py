@@ -22,7 +22,11 @@ from vlm_server.prompt.media.containers import (
     riff_chunks,
 )
 from vlm_server.prompt.media.failures import MediaError
-from vlm_server.prompt.media.video_limits import check_frame_count, check_frame_size
+from vlm_server.prompt.media.video_limits import (
+    MAX_ANIMATION_FRAMES,
+    check_frame_count,
+    check_frame_size,
+)
 from vlm_server.prompt.media.video_timeline import Timeline
 
 # Browsers show a frame that asks for 10 ms or less for 100 ms.
@@ -98,7 +102,7 @@ class AnimationReader:
 def _timeline(delays: Iterator[float]) -> Timeline:
     edges = array("d", [0])
     for delay in delays:
-        check_frame_count(len(edges))
+        check_frame_count(len(edges), MAX_ANIMATION_FRAMES)
         edges.append(edges[-1] + (delay if delay > SHORTEST_DELAY else USUAL_DELAY))
     if len(edges) == 1:
         raise MediaError("the animation has no frames")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from vlm_server.prompt.media.failures import MediaError
 
 MAX_FRAMES = 1_000_000
+MAX_ANIMATION_FRAMES = 50_000  # each costs Python's time, and none can be skipped
 MAX_MP4_PACKETS = 3_000_000  # of all tracks: FFmpeg makes its index of them before it reads any
 MAX_FRAME_PIXELS = 8192 * 4352
 BASE_SECONDS = 20
@@ -14,9 +15,9 @@ SECONDS_PER_MIB = 4
 MAX_SECONDS = 300
 
 
-def check_frame_count(frames: int) -> None:
-    if frames > MAX_FRAMES:
-        raise MediaError(f"the video has more than {MAX_FRAMES:,} frames")
+def check_frame_count(frames: int, most: int = MAX_FRAMES) -> None:
+    if frames > most:
+        raise MediaError(f"the video has more than {most:,} frames")
 
 
 def check_frame_size(width: int, height: int, most: int = MAX_FRAME_PIXELS) -> None:
