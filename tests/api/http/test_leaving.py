@@ -74,9 +74,9 @@ def test_leaving_ends_the_engines_work_and_a_wait_for_it(slow, stream, content, 
 def test_a_reader_that_stalls_gives_way_and_loses_nothing(server):
     fields = {"messages": TEXT, "n": 12, "max_tokens": 950, "ignore_eos": True, "seed": 1}
     with server.begin(stream=True, logprobs=True, top_logprobs=20, **fields) as link:
-        wait_for(
+        wait_for(  # a tiny model may finish its first choices before the pause reaches it
             lambda: (
-                server.metric("vllm:num_requests_waiting") == 12
+                server.metric("vllm:num_requests_waiting")
                 and not server.metric("vllm:num_requests_running")
             )
         )
