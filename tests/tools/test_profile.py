@@ -98,7 +98,8 @@ def test_decode_is_captured_though_a_request_arrives_late(qwen, tmp_path, monkey
     # A run takes these for its own, as it has its process to itself.
     monkeypatch.setattr("os.environ", dict(os.environ))
     monkeypatch.setattr("gc.freeze", lambda: None)
-    profile(RunSpec.of("late", "decode", settings_for(qwen), isl=50, osl=5, conc=2), tmp_path)
+    settings = settings_for(qwen, max_model_len=4096)  # a tiny model writes 1,000 tokens in 0.2 s
+    profile(RunSpec.of("late", "decode", settings, isl=50, osl=5, conc=2), tmp_path)
     steps = of_kind(tmp_path / "trace.json", "step")
     assert [len(step["args"]["chunks"]) for step in steps] == [2] * 5
     assert [file.name for file in tmp_path.glob("trace*")] == ["trace.json"]

@@ -102,7 +102,8 @@ def _tool_call(call: Any, param: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RequestError("needs a function with a name", param)
-    if isinstance(arguments := next(filter(None, map(function.get, ARGUMENT_KEYS)), {}), str):
+    arguments: Any = next(filter(None, map(function.get, ARGUMENT_KEYS)), {})
+    if isinstance(arguments, str):
         with contextlib.suppress(ValueError, TypeError):  # then it is shown as it is
             arguments = from_json(arguments)  # which limits nesting
     return {**call, "function": function | {"arguments": arguments}}
