@@ -35,14 +35,14 @@ class MergerNames:
 
 @dataclass(frozen=True)
 class VisionConfig:
-    width: int
-    mlp_width: int
-    output_width: int
-    blocks: int
-    heads: int
+    hidden_size: int
+    intermediate_size: int
+    out_hidden_size: int
+    num_layers: int
+    num_heads: int
     norm_eps: float
     patch_size: int
-    frames_per_patch: int
+    temporal_patch_size: int
     merge_size: int
     position_table_side: int
     rope_theta: float | None
@@ -58,20 +58,20 @@ class VisionConfig:
 
     @property
     def values_per_patch(self) -> int:
-        return 3 * self.frames_per_patch * self.patch_size**2
+        return 3 * self.temporal_patch_size * self.patch_size**2
 
     @property
-    def square_width(self) -> int:
-        return self.width * self.merge_size**2
+    def merged_size(self) -> int:
+        return self.hidden_size * self.merge_size**2
 
     @property
     def merger_weights(self) -> int:
-        square = self.square_width
+        square = self.merged_size
         return sum(
-            square * ((len(merger.layers) - 1) * square + self.output_width)
+            square * ((len(merger.layers) - 1) * square + self.out_hidden_size)
             for merger in self.mergers
         )
 
     @property
-    def degrees(self) -> list[int]:
-        return [n for n in range(1, self.heads + 1) if self.heads % n == 0]
+    def tp_sizes(self) -> list[int]:
+        return [n for n in range(1, self.num_heads + 1) if self.num_heads % n == 0]

@@ -56,19 +56,19 @@ class Geometry(Protocol):
     def clip_options(self) -> Options: ...
 
     @property
-    def view_patches(self) -> tuple[int, int]:
+    def view_patch_range(self) -> tuple[int, int]:
         """The smallest bucket that is worth having, and the most patches that a view can have."""
 
-    def patches_asked(self, options: dict[str, Any]) -> int:
+    def requested_patches(self, options: dict[str, Any]) -> int:
         """The patches in one view that explicit pixel counts ask for, or 0.
 
         The counts are those of the server's `options`, or else the checkpoint's `max_pixels`.
         """
 
-    def configured(self, options: dict[str, Any], max_patches: int) -> Self:
+    def with_server_options(self, options: dict[str, Any], max_patches: int) -> Self:
         """With the server's options, scaling views down to `max_patches` where the model allows."""
 
-    def narrowed(self, options: dict[str, Any]) -> Self:
+    def with_request_options(self, options: dict[str, Any]) -> Self:
         """With a request's or a part's options, which cannot raise the server's budget."""
 
     def low_detail(self) -> Self: ...

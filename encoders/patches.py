@@ -25,7 +25,7 @@ def cut(frames: list[Image], grid: Grid, patch_size: int) -> NDArray[np.uint8]:
     return ordered.reshape(grid.patches, 3, -1)
 
 
-def normalise(patches: NDArray[np.uint8], config: VisionConfig, out: NDArray[np.float32]) -> None:
+def normalize(patches: NDArray[np.uint8], config: VisionConfig, out: NDArray[np.float32]) -> None:
     """Into [patches, values_per_patch]. A still image fills every frame of a patch."""
     pixels = patches.shape[2]
     for_clip = config.clip_normalization if pixels > config.patch_size**2 else None

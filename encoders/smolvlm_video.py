@@ -12,14 +12,14 @@ TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "nin
 
 
 def video_prompt(frame_markup: str, times: Sequence[float], seconds: float) -> str:
-    count, length = in_words(len(times)), timedelta(seconds=int(seconds))
+    count, length = number_to_words(len(times)), timedelta(seconds=int(seconds))
     clocks = (divmod(int(time), 60) for time in times)
     frames = "".join(f"\nFrame from {m:02}:{s:02}:{frame_markup}" for m, s in clocks)
     opening = f"You are provided the following series of {count} frames from a {length} [H:MM:SS]"
     return f"{opening} video.\n{frames}\n\n"
 
 
-def in_words(number: int) -> str:
+def number_to_words(number: int) -> str:
     """Spells a number below a million as the num2words package does."""
     if number < 20:
         return UNITS[number]
@@ -29,4 +29,4 @@ def in_words(number: int) -> str:
     unit, name = (100, "hundred") if number < 1000 else (1000, "thousand")
     count, rest = divmod(number, unit)
     joint = " and " if rest < 100 else ", "
-    return f"{in_words(count)} {name}" + (joint + in_words(rest) if rest else "")
+    return f"{number_to_words(count)} {name}" + (joint + number_to_words(rest) if rest else "")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vlm_server.encoders.config import MergerNames, VisionConfig
 from vlm_server.kernels.backend import Backend, Linear, Mlp, Norm, Rotary
-from vlm_server.kernels.shard import Cut
+from vlm_server.kernels.shard import TensorSlice
 from vlm_server.kernels.weights import WeightReader
 
 
@@ -46,14 +46,14 @@ class Projection(NamedTuple):
 class Tower:
     def __init__(self, config: VisionConfig, weights: WeightReader) -> None:
         self.config, self.ops, self.shard = config, weights.backend, weights.shard
-        self.rounding = weights.rounding
-        exact, places = weights.unrounded(), config.position_table_side**2
+        self.weight_format = weights.weight_format
+        exact, places = weights.unquantized(), config.position_table_side**2
         self.stem = Stem(
-            exact.whole(config.patch_embedding, config.width),
-            exact.table(config.position_table, Cut(0, places, places)),
+            exact.replicated(config.patch_embedding, config.hidden_size),
+            exact.table(config.position_table, TensorSlice(0, places, places)),
             _rotary(config, self.ops),
         )
-        self.blocks = [_read_block(config, weights, index) for index in range(config.blocks)]
+        self.blocks = [_read_block(config, weights, index) for index in range(config.num_layers)]
         self.mergers = [_read_merger(config, exact, names) for names in config.mergers]
 
     def embed(self, stem: Stem, patches: Patches) -> tuple[Tensor, Tensor | None]:
@@ -66,25 +66,27 @@ class Tower:
     def block(self, block: Block, x: Tensor, rotations: Tensor | None, bounds: Tensor) -> Tensor:
         ops, shard = self.ops, self.shard
         qkv = ops.qkv(x, block.qkv, block.norm)
-        heads = self.config.heads // shard.count
-        attended = ops.packed_attention(qkv, heads, rotations, bounds, self.rounding)
-        x = ops.summed(partial(ops.linear, attended, block.output), shard, residual=x)
-        return ops.summed(partial(ops.mlp, x, block.mlp), shard, residual=x)
+        heads = self.config.num_heads // shard.tp_size
+        attended = ops.packed_attention(qkv, heads, rotations, bounds, self.weight_format)
+        x = ops.row_parallel(partial(ops.linear, attended, block.output), shard, residual=x)
+        return ops.row_parallel(partial(ops.mlp, x, block.mlp), shard, residual=x)
 
     def merge(self, merger: Mlp | Projection, x: Tensor) -> Tensor:
         """One row a token. The norm's width says whether it sees a patch or a whole square."""
         ops, config = self.ops, self.config
-        x = x.view(x.shape[0] // config.merge_size**2, config.square_width)
+        x = x.view(x.shape[0] // config.merge_size**2, config.merged_size)
         if isinstance(merger, Mlp):
-            return ops.summed(partial(ops.mlp, x, merger), self.shard, residual=None)
-        return ops.joined(ops.linear(x, merger.layer, merger.norm), self.shard, config.output_width)
+            return ops.row_parallel(partial(ops.mlp, x, merger), self.shard, residual=None)
+        return ops.gather_columns(
+            ops.linear(x, merger.layer, merger.norm), self.shard, config.out_hidden_size
+        )
 
 
 def _rotary(config: VisionConfig, ops: Backend) -> Rotary | None:
     """The first half of the frequencies turn with the row, the second with the column."""
     if not config.rope_theta:
         return None
-    half = config.width // config.heads // 2
+    half = config.hidden_size // config.num_heads // 2
     frequencies = 1 / config.rope_theta ** (torch.arange(0, half, 2) / half)
     axes = torch.arange(2, dtype=torch.int32).repeat_interleave(len(frequencies))
     return Rotary(ops.place(frequencies.repeat(2)), ops.place(axes))
@@ -93,18 +95,21 @@ def _rotary(config: VisionConfig, ops: Backend) -> Rotary | None:
 def _read_block(config: VisionConfig, weights: WeightReader, index: int) -> Block:
     names = config.block_names
     prefix = names.prefix.format(index) + "."
-    own = weights.shard.of_width(config.width)
+    own = weights.shard.split(config.hidden_size)
     fused = 3 // len(names.qkv)
-    thirds = [Cut(own.start + n * own.whole, own.length, fused * own.whole) for n in range(fused)]
+    thirds = [
+        TensorSlice(own.start + n * own.full_size, own.length, fused * own.full_size)
+        for n in range(fused)
+    ]
     return Block(
         weights.norm(prefix + names.attention_norm, config.norm_eps),
-        weights.by_outputs(*((prefix + name, cut) for name in names.qkv for cut in thirds)),
-        weights.by_inputs(prefix + names.output, own),
+        weights.column_parallel(*((prefix + name, cut) for name in names.qkv for cut in thirds)),
+        weights.row_parallel(prefix + names.output, own),
         weights.mlp(
             weights.norm(prefix + names.mlp_norm, config.norm_eps),
             [prefix + names.up],
             prefix + names.down,
-            config.mlp_width,
+            config.intermediate_size,
             config.activation,
         ),
     )
@@ -116,5 +121,7 @@ def _read_merger(
     norm = weights.norm(names.norm, config.norm_eps)
     *hidden, last = names.layers
     if hidden:
-        return weights.mlp(norm, hidden, last, config.square_width, "gelu")
-    return Projection(norm, weights.by_outputs((last, weights.shard.of_width(config.output_width))))
+        return weights.mlp(norm, hidden, last, config.merged_size, "gelu")
+    return Projection(
+        norm, weights.column_parallel((last, weights.shard.split(config.out_hidden_size)))
+    )

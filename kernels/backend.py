@@ -14,7 +14,7 @@ from vlm_server.kernels.shard import Shard
 Activation = Literal["gelu", "gelu_tanh", "gated_silu"]
 # What may be rounded in a product: both sides finely, to 16-bit integers; the weights to bytes; or
 # both sides to bytes. A back end that gains nothing by it may decline.
-Rounding = Literal["nothing", "finely", "weights", "both"]
+WeightFormat = Literal["bf16", "w16a16", "w8a16", "w8a8"]
 RowCopier = Callable[[int, Tensor, int, int], None]  # to which row, from where, the first, how many
 MAX_TOP_LOGPROBS = 20
 NO_TOKEN = -1  # drawn from logits that are not numbers
@@ -47,13 +47,13 @@ class Mlp(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """Gated MLPs, of which each row goes through the `chosen` that the router scores highest."""
+    """Gated MLPs, of which each row goes through the `top_k` that the router scores highest."""
 
     norm: Norm
     router: Linear
     up: Linear  # every expert's gate rows, and then every expert's value rows
     down: Linear  # every expert's rows
-    chosen: int
+    top_k: int
 
 
 class Rotary(NamedTuple):
@@ -61,8 +61,8 @@ class Rotary(NamedTuple):
     axes: Tensor  # [head_dim / 2] int32: the position axis that each frequency reads
 
 
-class Controls(NamedTuple):
-    """One row of `Sampling.controls`. The defaults choose the likeliest token."""
+class SamplingControls(NamedTuple):
+    """One row of `SamplingTensors.controls`. The defaults choose the likeliest token."""
 
     temperature: float = 0
     top_k: float = 0
@@ -71,11 +71,11 @@ class Controls(NamedTuple):
     noise: float = 0  # uniform in [0, 1)
     repetition_penalty: float = 1
     has_penalties: float = 0  # 0 promises that the row's `bias` and `seen` are all zero
-    wanted_logprobs: float = 0  # the columns of the result that will be read
+    num_logprobs: float = 0  # the columns of the result that will be read
     forced_token: float = -1  # takes the place of the draw, to score a known text
 
 
-class Sampling(NamedTuple):
+class SamplingTensors(NamedTuple):
     controls: Tensor  # [rows, len(Controls)] float32
     bias: Tensor  # [rows, vocab] float32, added to the logits; -inf masks a token
     seen: Tensor  # [rows, vocab] uint8: the tokens that the repetition penalty applies to
@@ -88,7 +88,7 @@ class Backend(ABC):
     dtype: torch.dtype  # of weights that are not rounded
     activation_dtype: torch.dtype
     pads_context: bool  # whether attention's cost follows the page table's width
-    has_own_threads = False
+    has_thread_pool = False
     device = torch.device("cpu")
 
     def place(self, host: Tensor) -> Tensor:
@@ -124,13 +124,13 @@ class Backend(ABC):
         weight: Tensor,
         bias: Tensor | None,
         gated: bool = False,
-        rounding: Rounding = "nothing",
+        weight_format: WeightFormat = "bf16",
     ) -> Linear:
         """Take a checkpoint's [outputs, inputs] matrix into this back end's layout."""
 
-    def pack_table(self, weight: Tensor, gated: bool, rounding: Rounding) -> Linear:
+    def pack_table(self, weight: Tensor, gated: bool, weight_format: WeightFormat) -> Linear:
         """A layer whose rows can be picked, by `embed` or `experts`."""
-        return self.pack_linear(weight, None, gated, rounding)
+        return self.pack_linear(weight, None, gated, weight_format)
 
     @abstractmethod
     def new_kv_cache(
@@ -139,8 +139,10 @@ class Backend(ABC):
         """One layer's [at least pages, 2, heads, page_size, head_dim], in any order inside."""
 
     @abstractmethod
-    def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
-        """Mix rows of `table`. `ids` and `shares` are [rows, table rows to mix]."""
+    def embed(
+        self, table: Linear, ids: Tensor, coefficients: Tensor, residual: Tensor | None
+    ) -> Tensor:
+        """Mix rows of `table`. `ids` and `coefficients` are [rows, table rows to mix]."""
 
     @abstractmethod
     def linear(
@@ -189,15 +191,15 @@ class Backend(ABC):
         heads: int,
         rotations: Tensor | None,
         bounds: Tensor,
-        rounding: Rounding = "nothing",
+        weight_format: WeightFormat = "bf16",
     ) -> Tensor:
         """Attention within runs of rows. `bounds` is [rows, 2]: where each row's run lies.
 
-        With `both`, queries and keys may be rounded to bytes.
+        With `w8a8`, queries and keys may be rounded to bytes.
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
         """Ids and raw log-probabilities, [rows, 1 + MAX_TOP_LOGPROBS]: the draw, then the best."""
 
     @abstractmethod
@@ -208,13 +210,15 @@ class Backend(ABC):
     def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
         """The ranks' columns side by side, cut to `width`."""
 
-    def summed(self, op: Callable[..., Tensor], shard: Shard, residual: Tensor | None) -> Tensor:
+    def row_parallel(
+        self, op: Callable[..., Tensor], shard: Shard, residual: Tensor | None
+    ) -> Tensor:
         """The whole result of an op whose inputs are split between the ranks."""
-        if shard.count == 1:
+        if shard.tp_size == 1:
             return op(residual=residual)
         total = self.all_reduce(op(residual=None), shard)
         return total if residual is None else self.add(total, residual)
 
-    def joined(self, x: Tensor, shard: Shard, width: int) -> Tensor:
+    def gather_columns(self, x: Tensor, shard: Shard, width: int) -> Tensor:
         """The whole result of an op whose outputs are split between the ranks."""
-        return x if shard.count == 1 else self.all_gather(x, shard, width)
+        return x if shard.tp_size == 1 else self.all_gather(x, shard, width)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 Result = TypeVar("Result")
-Sliced = Generator[float, None, Result]  # work that pauses, and gives the share done each time
-Bound = Callable[[tuple[int, int]], Any]  # takes `filled`
+Resumable = Generator[float, None, Result]  # work that pauses, and gives the share done each time
+BoundGraph = Callable[[tuple[int, int]], Any]  # takes `filled`
 
 
 class Graph(ABC):
@@ -19,14 +19,14 @@ class Graph(ABC):
         """`filled` is (real rows, the bucket's rows). Results are undefined in the padding."""
         return self._run(inputs, self._checked(inputs), filled)
 
-    def bound(self, *inputs: Any) -> Bound:
+    def bind(self, *inputs: Any) -> BoundGraph:
         """For inputs that are rewritten in place. A call may overwrite the last one's results."""
         return lambda filled: self(*inputs, filled=filled)
 
-    def expect(self, *inputs: Any) -> None:  # noqa: B027
+    def prepare_for(self, *inputs: Any) -> None:  # noqa: B027
         """Other weights that it will be called with, for a graph that depends on where they lie."""
 
-    def in_slices(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Sliced[Any]:
+    def run_resumable(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Resumable[Any]:
         """Other graphs may be called during a pause, but none in slices."""
         results = self(*inputs, filled=filled)
         yield 1
@@ -45,7 +45,7 @@ class Graph(ABC):
     def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any: ...
 
 
-def stretched(work: Sliced[Result], before: float, share: float) -> Sliced[Result]:
+def scale_progress(work: Resumable[Result], before: float, share: float) -> Resumable[Result]:
     """As one part of a larger work."""
     try:
         while True:

@@ -21,5 +21,5 @@ def lazy_zeros(*shape: int, dtype: torch.dtype, huge_pages: bool = False) -> Ten
     return raw[start : start + size].view(dtype).view(shape)
 
 
-def fresh_bytes(size: int) -> Tensor:
+def huge_page_buffer(size: int) -> Tensor:
     return lazy_zeros(size, dtype=torch.uint8, huge_pages=True)

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GROUP = 64  # inputs that are summed in one integer, as in cpu/native/groups.h
-SPREAD = 32  # inputs that are mixed before both sides are rounded: see cpu/native/operands.h
+GROUP_SIZE = 64  # inputs that are summed in one integer, as in cpu/native/groups.h
+HADAMARD_SIZE = 32  # inputs that are mixed before both sides are rounded: see cpu/native/operands.h
 ROWS_AT_ONCE = 256  # so that no float32 copy of a whole layer is made
 
 
 def to_int8(
-    weight: Tensor, group: int = GROUP, prepare: Callable[[Tensor], Tensor] = lambda rows: rows
+    weight: Tensor, group: int = GROUP_SIZE, prepare: Callable[[Tensor], Tensor] = lambda rows: rows
 ) -> tuple[Tensor, Tensor]:
     """[outputs, groups, group] integers, padded with zeros, and [outputs, groups] scales."""
     outputs, missing = len(weight), -weight.shape[1] % group

@@ -8,26 +8,26 @@ import torch
 from torch.distributed import ProcessGroup
 
 
-class Cut(NamedTuple):
-    """A stretch of a dimension of size `whole`. What lies beyond that size is zeros."""
+class TensorSlice(NamedTuple):
+    """A stretch of a dimension of size `full_size`. What lies beyond that size is zeros."""
 
     start: int
     length: int
-    whole: int
+    full_size: int
 
 
 @dataclass(frozen=True)
 class Shard:
-    index: int = 0
-    count: int = 1
+    tp_rank: int = 0
+    tp_size: int = 1
     group: ProcessGroup | None = None
     reduce_dtype: torch.dtype | None = None  # None: the activations' own
 
-    def of_width(self, width: int) -> Cut:
-        length = math.ceil(width / self.count)
-        return Cut(self.index * length, length, width)
+    def split(self, width: int) -> TensorSlice:
+        length = math.ceil(width / self.tp_size)
+        return TensorSlice(self.tp_rank * length, length, width)
 
-    def of_heads(self, heads: int, head_dim: int) -> Cut:
+    def split_heads(self, heads: int, head_dim: int) -> TensorSlice:
         """Where ranks outnumber heads, neighbouring ranks hold copies of one."""
-        first, own = self.index * heads // self.count, math.ceil(heads / self.count)
-        return Cut(first * head_dim, own * head_dim, heads * head_dim)
+        first, own = self.tp_rank * heads // self.tp_size, math.ceil(heads / self.tp_size)
+        return TensorSlice(first * head_dim, own * head_dim, heads * head_dim)

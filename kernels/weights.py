@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from vlm_server.kernels.backend import Activation, Backend, Experts, Linear, Mlp, Norm, Rounding
-from vlm_server.kernels.shard import Cut, Shard
+from vlm_server.kernels.backend import Activation, Backend, Experts, Linear, Mlp, Norm, WeightFormat
+from vlm_server.kernels.shard import Shard, TensorSlice
 
 EXPERT_ROWS = 32  # an expert is padded to a multiple, so that it begins where a kernel's tile does
 
@@ -20,9 +20,13 @@ class WeightReader:
     """Names are those of modules: `.weight` and `.bias` are added here."""
 
     def __init__(
-        self, files: Iterable[Path], backend: Backend, shard: Shard, rounding: Rounding = "nothing"
+        self,
+        files: Iterable[Path],
+        backend: Backend,
+        shard: Shard,
+        weight_format: WeightFormat = "bf16",
     ) -> None:
-        self.backend, self.shard, self.rounding = backend, shard, rounding
+        self.backend, self.shard, self.weight_format = backend, shard, weight_format
         opened = [_open(file) for file in files]
         self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
         self._biased_layers: tuple[str, ...] | None = None
@@ -44,19 +48,21 @@ class WeightReader:
         bias = own(self._read(f"{name}.bias")) if self._has_bias(name) else None
         return Norm(own(self._read(f"{name}.weight")), bias, eps)
 
-    def unrounded(self) -> Self:
+    def unquantized(self) -> Self:
         """For small layers that all the rest depends on."""
         exact = copy.copy(self)
-        exact.rounding = "nothing"
+        exact.weight_format = "bf16"
         return exact
 
-    def whole(self, name: str, outputs: int) -> Linear:
-        return self.by_outputs((name, Cut(0, outputs, outputs)))
+    def replicated(self, name: str, outputs: int) -> Linear:
+        return self.column_parallel((name, TensorSlice(0, outputs, outputs)))
 
-    def table(self, name: str, cut: Cut) -> Linear:
-        return self.backend.pack_table(self._cut(f"{name}.weight", 0, cut), False, self.rounding)
+    def table(self, name: str, cut: TensorSlice) -> Linear:
+        return self.backend.pack_table(
+            self._cut(f"{name}.weight", 0, cut), False, self.weight_format
+        )
 
-    def by_outputs(self, *parts: tuple[str, Cut], gated: bool = False) -> Linear:
+    def column_parallel(self, *parts: tuple[str, TensorSlice], gated: bool = False) -> Linear:
         """Some outputs of each part, stacked into one layer. A convolution is flattened."""
 
         def stacked(kind: str) -> Tensor:
@@ -64,36 +70,40 @@ class WeightReader:
             return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
         bias = stacked("bias") if any(self._has_bias(name) for name, _ in parts) else None
-        return self.backend.pack_linear(stacked("weight").flatten(1), bias, gated, self.rounding)
+        return self.backend.pack_linear(
+            stacked("weight").flatten(1), bias, gated, self.weight_format
+        )
 
-    def by_inputs(self, name: str, cut: Cut) -> Linear:
+    def row_parallel(self, name: str, cut: TensorSlice) -> Linear:
         """A layer whose results are summed over the ranks, so only the first adds the bias."""
         bias = self._read(f"{name}.bias") if self._has_bias(name) else None
-        if bias is not None and self.shard.index:
+        if bias is not None and self.shard.tp_rank:
             bias = torch.zeros_like(bias)
         return self.backend.pack_linear(
-            self._cut(f"{name}.weight", 1, cut), bias, False, self.rounding
+            self._cut(f"{name}.weight", 1, cut), bias, False, self.weight_format
         )
 
     def mlp(self, norm: Norm, up: Iterable[str], down: str, width: int, kind: Activation) -> Mlp:
-        cut = self.shard.of_width(width)
-        first = self.by_outputs(*((name, cut) for name in up), gated=kind == "gated_silu")
-        return Mlp(norm, first, self.by_inputs(down, cut), kind)
+        cut = self.shard.split(width)
+        first = self.column_parallel(*((name, cut) for name in up), gated=kind == "gated_silu")
+        return Mlp(norm, first, self.row_parallel(down, cut), kind)
 
     def experts(self, norm: Norm, name: str, count: int, chosen: int, inner: int) -> Experts:
         """A rank holds some of every expert's width, so all have the same work."""
-        width, cut = len(norm.weight), self.shard.of_width(inner)
+        width, cut = len(norm.weight), self.shard.split(inner)
         own = slice(cut.start, cut.start + cut.length)
         up, down = self._stacked(f"{name}.experts", count, inner, width)
         up, down = up.unflatten(1, (2, inner))[:, :, own].transpose(0, 1), down[..., own]
         missing = cut.length + -cut.length % EXPERT_ROWS - down.shape[2]
         return Experts(
             norm,
-            self.unrounded().whole(f"{name}.gate", count),
+            self.unquantized().replicated(f"{name}.gate", count),
             self.backend.pack_table(
-                F.pad(up, (0, 0, 0, missing)).flatten(0, 2), True, self.rounding
+                F.pad(up, (0, 0, 0, missing)).flatten(0, 2), True, self.weight_format
             ),
-            self.backend.pack_table(F.pad(down, (0, missing)).flatten(0, 1), False, self.rounding),
+            self.backend.pack_table(
+                F.pad(down, (0, missing)).flatten(0, 1), False, self.weight_format
+            ),
             chosen,
         )
 
@@ -114,10 +124,12 @@ class WeightReader:
         is_allowed = self._biased_layers is None or name.endswith(self._biased_layers)
         return is_allowed and f"{name}.bias" in self._files
 
-    def _cut(self, name: str, dim: int, cut: Cut) -> Tensor:
+    def _cut(self, name: str, dim: int, cut: TensorSlice) -> Tensor:
         tensor = self._read(name)
-        if tensor.shape[dim] != cut.whole:
-            raise ValueError(f"{name} is {list(tensor.shape)}, but the config implies {cut.whole}")
+        if tensor.shape[dim] != cut.full_size:
+            raise ValueError(
+                f"{name} is {list(tensor.shape)}, but the config implies {cut.full_size}"
+            )
         piece = tensor.movedim(dim, 0)[cut.start : cut.start + cut.length]
         if missing := cut.length - len(piece):
             piece = torch.cat([piece, piece.new_zeros(missing, *piece.shape[1:])])

@@ -5,14 +5,14 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-HEAD = "lm_head"
+LM_HEAD = "lm_head"
 ATTENTION_LAYERS: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP_LAYERS: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
 
 log = logging.getLogger(__name__)
 
 
-class RopeStretch(NamedTuple):
+class Llama3Scaling(NamedTuple):
     """Llama 3's longer context. The fields are named as in its config."""
 
     factor: float
@@ -24,28 +24,26 @@ class RopeStretch(NamedTuple):
 @dataclass(frozen=True)
 class DecoderConfig:
     vocab_size: int
-    width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    kv_heads: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     norm_eps: float
     max_positions: int
     rope_theta: float
-    rope_stretch: RopeStretch | None
+    rope_scaling: Llama3Scaling | None
     mrope_sections: tuple[int, ...] | None  # frequencies for time, height and width
-    normalises_heads: bool
+    qk_norm: bool
     prefix: str
-    tied: bool  # the head is the embedding table
-    experts: int = 0  # MLPs in a layer that a router chooses among, each of `mlp_width`
-    chosen_experts: int = 1
+    tie_word_embeddings: bool  # the head is the embedding table
+    num_experts: int = 0  # MLPs in a layer that a router chooses among, each of `intermediate_size`
+    experts_per_token: int = 1
     biased_layers: tuple[str, ...] | None = None  # None: all layers that have a stored bias
 
     @classmethod
-    def parse(
-        cls, config: dict[str, Any], *, prefix: str, tied: bool, normalises_heads: bool
-    ) -> Self:
+    def parse(cls, config: dict[str, Any], *, prefix: str, tied: bool, qk_norm: bool) -> Self:
         _check_layers(config)
         rope = rope_parameters(config, ("default", "mrope", "llama3"))
         stretch = None
@@ -54,24 +52,24 @@ class DecoderConfig:
             rope[context] = config.get(
                 context, rope.get(context, config["max_position_embeddings"])
             )
-            stretch = [rope[key] for key in RopeStretch._fields]
+            stretch = [rope[key] for key in Llama3Scaling._fields]
         heads = config.get("num_attention_heads", 32)
         return cls(
             vocab_size=config["vocab_size"],
-            width=config["hidden_size"],
-            mlp_width=config["intermediate_size"],
-            layers=config["num_hidden_layers"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
+            hidden_size=config["hidden_size"],
+            intermediate_size=config["intermediate_size"],
+            num_layers=config["num_hidden_layers"],
+            num_heads=heads,
+            num_kv_heads=config.get("num_key_value_heads") or heads,
             head_dim=config.get("head_dim") or config["hidden_size"] // heads,
             norm_eps=config.get("rms_norm_eps", 1e-6),
             max_positions=config["max_position_embeddings"],
             rope_theta=rope["rope_theta"],
-            rope_stretch=RopeStretch(*stretch) if stretch else None,
+            rope_scaling=Llama3Scaling(*stretch) if stretch else None,
             mrope_sections=tuple(rope.get("mrope_section", ())) or None,
-            normalises_heads=normalises_heads,
+            qk_norm=qk_norm,
             prefix=prefix,
-            tied=tied,
+            tie_word_embeddings=tied,
         )
 
     @property
@@ -80,16 +78,16 @@ class DecoderConfig:
         return f"{self.prefix}.embed_tokens"
 
     @property
-    def degrees(self) -> list[int]:
+    def tp_sizes(self) -> list[int]:
         """Those that give each rank whole heads, and the KV heads that these attend with."""
-        dividing = (n for n in range(1, self.heads + 1) if self.heads % n == 0)
-        return [n for n in dividing if self.kv_heads % n == 0 or n % self.kv_heads == 0]
+        dividing = (n for n in range(1, self.num_heads + 1) if self.num_heads % n == 0)
+        return [n for n in dividing if self.num_kv_heads % n == 0 or n % self.num_kv_heads == 0]
 
     def kv_heads_per_rank(self, degree: int) -> int:
-        return math.ceil(self.kv_heads / degree)
+        return math.ceil(self.num_kv_heads / degree)
 
     def kv_values_per_token(self, degree: int) -> int:
-        return 2 * self.layers * self.kv_heads_per_rank(degree) * self.head_dim
+        return 2 * self.num_layers * self.kv_heads_per_rank(degree) * self.head_dim
 
 
 def rope_parameters(config: dict[str, Any], supported_types: tuple[str, ...]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from vlm_server.api.cli import asking
+from vlm_server.api.cli import client_commands
 from vlm_server.api.cli.flags import flag
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.batch.inputs import Item, Watch, read_folder, read_lines
@@ -34,16 +34,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--allow-mixed-models", action="store_true", help=about)
     about = "The most requests under way. Default: twice --max-num-seqs."
     add("--max-concurrency", type=int, metavar="N", help=about)
-    asking.add_flags(parser, "the answers for a folder")
+    client_commands.add_flags(parser, "the answers for a folder")
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
-    asking.check(arguments)
+    client_commands.check(arguments)
     if (concurrency := arguments.max_concurrency) is None:
         concurrency = min(2 * settings.max_num_seqs, MAX_CONCURRENCY)
     if not 1 <= concurrency <= MAX_CONCURRENCY:
         raise StartError(f"--max-concurrency must be from 1 to {MAX_CONCURRENCY}")
-    with asking.failures_as_one_line():
+    with client_commands.failures_as_one_line():
         watch = Watch(arguments.input)
         items = _folder(arguments) if arguments.input.is_dir() else _lines(arguments)
         name = arguments.input.resolve().name.removesuffix(".jsonl")
@@ -80,7 +80,7 @@ def _local_model(
 def _folder(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
     if arguments.prompt is None:
         raise StartError("a folder needs a --prompt")
-    asked = {"prompt": arguments.prompt, "options": asking.options(arguments)}
+    asked = {"prompt": arguments.prompt, "options": client_commands.options(arguments)}
     items, others = read_folder(arguments.input, asked)
     if not items:
         raise StartError(f"{arguments.input} holds no picture, PDF or clip")
@@ -94,7 +94,9 @@ def _lines(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
     path = arguments.input
     if not path.is_file():
         raise StartError(f"{path} is not a folder or a regular file")
-    if given := ["prompt"] * (arguments.prompt is not None) + list(asking.options(arguments)):
+    if given := ["prompt"] * (arguments.prompt is not None) + list(
+        client_commands.options(arguments)
+    ):
         raise StartError(f"{flag(given[0])} is for a folder; in a file, each request has its own")
     if all(item.fault for item in read_lines(path)):
         faults = (f": {item.fault.message}" for item in read_lines(path) if item.fault)
@@ -140,7 +142,7 @@ def _answer(
 
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket for each end
-    with asking.server(settings, arguments) as keywords:
+    with client_commands.server(settings, arguments) as keywords:
         asyncio.run(send(AsyncClient(**keywords)))
 
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
-from vlm_server.api.cli import asking
+from vlm_server.api.cli import client_commands
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
@@ -32,19 +32,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [FILE ...] [QUESTION] [flags]"
     about = "Paths or URLs, and a question in quotes. Without a question, it converses."
     parser.add_argument("words", nargs="*", metavar="FILE, QUESTION", help=about)
-    asking.add_flags(parser, "the answers")
+    client_commands.add_flags(parser, "the answers")
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
-    asking.check(arguments)
+    client_commands.check(arguments)
     from vlm_server.api.client.blocking import Client
 
     names, question = _files_and_question(arguments.words)
     files = _attached(names, arguments.detail)
-    with asking.server(settings, arguments) as keywords, Client(**keywords) as client:
-        with asking.failures_as_one_line():
+    with client_commands.server(settings, arguments) as keywords, Client(**keywords) as client:
+        with client_commands.failures_as_one_line():
             model = client.model_name()
-        conversation = client.conversation(**asking.options(arguments))
+        conversation = client.conversation(**client_commands.options(arguments))
         if question is None:
             _converse(conversation, model, files, arguments.detail)
         else:
@@ -96,7 +96,7 @@ def _answer(conversation: "Conversation", question: str, files: list[Attached]) 
     parts = (file.part for file in files)
     stream = conversation.stream(question, *parts, on_reasoning=lambda text: show(text, sys.stderr))
     try:
-        with asking.failures_as_one_line(), stream:
+        with client_commands.failures_as_one_line(), stream:
             for text in stream:
                 show(text, sys.stdout)
     except StartError as error:

@@ -65,7 +65,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     refuse_joined_key(words)
     name = _command(words[0].partition("=")[0] if words else None)
     from vlm_server.api.cli import flags
-    from vlm_server.settings.keys import unknown
+    from vlm_server.settings.keys import unknown_key_message
 
     parser = Parser(f"vlm-server {name}", description=COMMANDS[name], allow_abbrev=False)
     parser.set_defaults(command=name, positional_model=None)
@@ -78,7 +78,9 @@ def parse(words: list[str]) -> argparse.Namespace:
     given = [flags.underscores_as_dashes(word) for word in words[1:]]
     arguments, extra = parser.parse_known_intermixed_args(given)
     if strange := [word for word in extra if word.startswith("-")]:
-        raise StartError(unknown(strange[0].partition("=")[0], parser._option_string_actions))
+        raise StartError(
+            unknown_key_message(strange[0].partition("=")[0], parser._option_string_actions)
+        )
     if extra:
         raise StartError(
             f"{extra[0]!r} is one argument too many for: {parser.format_usage()[7:-1]}"

@@ -74,9 +74,9 @@ def _lines(plan: dict[str, Any]) -> Iterable[str]:
 
 
 def _choices(kernels: list[dict[str, Any]]) -> Iterable[object]:
-    from vlm_server.planning.nki import Choice
+    from vlm_server.planning.nki import KernelChoice
 
-    return (Choice(**kernel) for kernel in kernels)
+    return (KernelChoice(**kernel) for kernel in kernels)
 
 
 def _differences(found: dict[str, Any]) -> Iterable[str]:

@@ -22,8 +22,8 @@ from fastapi import FastAPI
 
 from vlm_server.api.cli.log_relay import LogRelay
 from vlm_server.api.http.app import create_app
-from vlm_server.api.http.connection import drop_stalled_peers, with_limited_heads
-from vlm_server.api.http.lifetime import serve_to_the_end
+from vlm_server.api.http.connection import drop_stalled_peers, with_header_limits
+from vlm_server.api.http.shutdown import serve_until_shutdown
 from vlm_server.engine.heap import use_one_arena
 from vlm_server.llm.pipeline import Pipeline
 from vlm_server.settings.settings import Settings
@@ -53,7 +53,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
             app = parts.enter_context(_app(settings))
         config = uvicorn.Config(
             app,
-            http=with_limited_heads(settings.client_timeout),
+            http=with_header_limits(settings.client_timeout),
             # With uvicorn's 5 s, a busy client sends its next request into a closing connection.
             timeout_keep_alive=math.ceil(settings.client_timeout),
             ws="none",
@@ -69,10 +69,10 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
 
         async def serve_and_exit() -> NoReturn:
             async with app.router.lifespan_context(app):
-                status = await serve_to_the_end(
+                status = await serve_until_shutdown(
                     config,
                     listener,
-                    app.state.door,
+                    app.state.admission,
                     settings.shutdown_timeout,
                     lambda: announce(_url(listener, settings)),
                 )

@@ -23,9 +23,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
     from vlm_server.api.http.app import create_app
-    from vlm_server.engine.world import BRIEF_SPINS
+    from vlm_server.engine.launcher import SHORT_SPIN_ENV
 
-    os.environ.update(BRIEF_SPINS | os.environ)  # for transformers, before torch reads it
+    os.environ.update(SHORT_SPIN_ENV | os.environ)  # for transformers, before torch reads it
     from vlm_server.tools.verify.run import verify  # imports torch and transformers
 
     logging.getLogger("vlm_server.api").setLevel(logging.WARNING)  # no line for each request

@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletionChunk
 from pydantic import BaseModel
 
 from vlm_server.api.client.media import Json, Medium, part
-from vlm_server.settings.keys import unknown
+from vlm_server.settings.keys import unknown_key_message
 
 Shape = TypeVar("Shape", bound=BaseModel)
 
@@ -45,7 +45,7 @@ class Exchange:
         if not isinstance(question, str):
             raise TypeError("the question comes first, as a string, and the media after it")
         if strange := options.keys() - Options.__optional_keys__:  # the server would ignore it
-            cause = unknown(min(strange), Options.__optional_keys__)
+            cause = unknown_key_message(min(strange), Options.__optional_keys__)
             raise TypeError(f"the option {cause} (other fields go in extra_body)")
         self._asked: Json = {"role": "user", "content": question}
         self._media, self._options, self._history = media, options, history

@@ -12,9 +12,9 @@ from unittest import mock
 
 from fastapi import FastAPI
 
-from vlm_server.api.cluster import needs
-from vlm_server.api.cluster.fleet import Fleet
-from vlm_server.api.cluster.front import create_front
+from vlm_server.api.cluster import resources
+from vlm_server.api.cluster.proxy import create_proxy
+from vlm_server.api.cluster.replica_pool import ReplicaPool
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import EngineError, StartError
 
@@ -74,7 +74,7 @@ def cluster_app(settings: Settings) -> Iterator[FastAPI]:
                 raise StartError(f"a replica was lost while starting: {error}") from None
             if isinstance(url, StartError):
                 raise url
-        yield create_front(Fleet(urls, locate, key, settings), settings)
+        yield create_proxy(ReplicaPool(urls, locate, key, settings), settings)
 
 
 @contextlib.contextmanager
@@ -106,14 +106,14 @@ def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
     import ray
     from ray import serve
 
-    from vlm_server.api.cluster.keeper import NAMESPACE, RETRY_SECONDS, Keeper, Owner
+    from vlm_server.api.cluster.replica_actor import NAMESPACE, RETRY_SECONDS, Owner, ReplicaActor
 
     count = settings.data_parallel_size
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    device = needs.device_for(settings, nodes)
-    each = needs.resources_for(settings, device, nodes)
+    device = resources.device_for(settings, nodes)
+    each = resources.resources_for(settings, device, nodes)
     wanted = f"{count} replicas with " + " and ".join(f"{n} {name}" for name, n in each.items())
-    if (room := needs.room(each, nodes)) < count:
+    if (room := resources.room(each, nodes)) < count:
         if not settings.ray_address:
             raise StartError(f"{wanted} each do not fit this machine, which has room for {room}")
         log.warning("The cluster has room for %d replicas; waiting for it to grow", room)
@@ -129,7 +129,7 @@ def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
         graceful_shutdown_wait_loop_s=0.1,  # the front has drained, or the server is dead
         graceful_shutdown_timeout_s=1,
         logging_config=LOGGING,
-    )(Keeper)
+    )(ReplicaActor)
     name = f"vlm-server-{secrets.token_hex(4)}"
     apps = [f"{name}-{index}" for index in range(count)]
     with contextlib.ExitStack() as undo:

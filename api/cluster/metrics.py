@@ -9,11 +9,11 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from vlm_server.api.cluster.fleet import Fleet
+from vlm_server.api.cluster.replica_pool import ReplicaPool
 
 
-class FleetMetrics:
-    def __init__(self, fleet: Fleet, model_name: str) -> None:
+class PoolMetrics:
+    def __init__(self, fleet: ReplicaPool, model_name: str) -> None:
         self._fleet, self._model_name = fleet, model_name
         self._failures = Counter[int]()
 

@@ -4,7 +4,7 @@ import socket
 import sys
 
 from vlm_server.api.cli.serve import serve
-from vlm_server.engine import wire
+from vlm_server.engine import ipc
 from vlm_server.settings.logs import log_to_stderr
 from vlm_server.types.errors import StartError
 
@@ -13,9 +13,9 @@ def main() -> None:
     link = socket.socket(fileno=int(sys.argv[1]))
     log_to_stderr()
     try:
-        serve(wire.receive(link), lambda url: wire.send(link, url))
+        serve(ipc.receive(link), lambda url: ipc.send(link, url))
     except StartError as error:
-        wire.send(link, error)
+        ipc.send(link, error)
 
 
 if __name__ == "__main__":

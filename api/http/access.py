@@ -7,8 +7,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from vlm_server.api.http.cross_site import refusing_other_sites
 from vlm_server.api.http.errors import Refuse
-from vlm_server.api.http.sites import refusing_other_sites
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import RequestError
 

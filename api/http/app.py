@@ -16,8 +16,8 @@ from vlm_server.api.http import (
     responses,
     tokens,
 )
+from vlm_server.api.http.admission import AdmissionControl
 from vlm_server.api.http.connection import lingering
-from vlm_server.api.http.door import Door
 from vlm_server.api.http.errors import handle_errors, with_request_ids
 from vlm_server.api.http.service import Service
 from vlm_server.llm.pipeline import Pipeline
@@ -27,9 +27,9 @@ from vlm_server.settings.settings import Settings
 def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="vlm-server", version=version("vlm-server"), docs_url=None, redoc_url=None)
-    door = Door(pipeline.engine, settings, pipeline.deployment.limits.sequences)
-    service = Service(pipeline, door, settings.served_model_name or [settings.model])
-    add_guards(app, door, settings, service.metrics.count_failure)
+    admission = AdmissionControl(pipeline.engine, settings, pipeline.deployment.limits.max_num_seqs)
+    service = Service(pipeline, admission, settings.served_model_name or [settings.model])
+    add_middleware_stack(app, admission, settings, service.metrics.count_failure)
     for routes in chat, completions, responses, tokens:
         routes.add_routes(app, service)
     playground.add_routes(app)
@@ -39,7 +39,7 @@ def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        return Response(status_code=503 if door.refusal else 200)
+        return Response(status_code=503 if admission.unavailable_reason else 200)
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -48,13 +48,16 @@ def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     return app
 
 
-def add_guards(
-    app: FastAPI, door: Door, settings: Settings, count_failure: Callable[[int], None]
+def add_middleware_stack(
+    app: FastAPI,
+    admission: AdmissionControl,
+    settings: Settings,
+    count_failure: Callable[[int], None],
 ) -> None:
     """All that a request passes before its route. The last that is added sees it first."""
-    app.state.door = door
+    app.state.admission = admission
     refuse = handle_errors(app, count_failure)
-    app.add_middleware(door.in_turn, refuse)
+    app.add_middleware(admission.middleware, refuse)
     access.guard(app, settings, refuse)
     app.add_middleware(lingering)
     app.add_middleware(with_request_ids, refuse)

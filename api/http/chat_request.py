@@ -7,8 +7,8 @@ from pydantic import AliasChoices, Field, WithJsonSchema, field_validator
 
 from vlm_server.api.http import foreign_fields
 from vlm_server.api.http.foreign_fields import Unsupported
-from vlm_server.api.http.wire import Body, Generation, Json, Wire
-from vlm_server.llm.pipeline import Job, Pipeline
+from vlm_server.api.http.protocol import Body, GenerationRequest, Json, JsonObject
+from vlm_server.llm.pipeline import GenerationJob, Pipeline
 from vlm_server.prompt.messages import ROLES, Chat, media_options
 from vlm_server.prompt.rules import ToolUse
 from vlm_server.types.errors import RequestError
@@ -41,7 +41,7 @@ NOT_IN_PROMPT: Any = {"strict": True, "function": {"strict"}}
 EXAMPLE = [{"role": "user", "content": "Hello"}]
 
 
-class Function(Wire):
+class Function(JsonObject):
     name: str = Field(pattern=r"^[\w.:/ -]{1,128}$")
     description: str | None = None
     parameters: Json | None = Field(
@@ -50,13 +50,13 @@ class Function(Wire):
     strict: bool | None = None
 
 
-class Tool(Wire):
+class Tool(JsonObject):
     type: Literal["function"] = "function"
     function: Function
     strict: bool | None = None  # some clients put it beside the function
 
 
-class MediaIo(Wire, extra="forbid"):
+class MediaIo(JsonObject, extra="forbid"):
     video: Json = Field({})
     image: Json = Field({}, max_length=0)
 
@@ -101,14 +101,14 @@ class Conversation(Body):
             self.add_generation_prompt is not False and not self.continue_final_message,
             self.continue_final_message,
             media_options(video | self.mm_processor_kwargs),
-            claim=self.claim,
+            budget=self.budget,
             **more,
         )
 
 
-class ChatRequest(Conversation, Generation):
+class ChatRequest(Conversation, GenerationRequest):
     unsupported: ClassVar[Unsupported] = (
-        Conversation.unsupported | Generation.unsupported | foreign_fields.CHAT
+        Conversation.unsupported | GenerationRequest.unsupported | foreign_fields.CHAT
     )
 
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -126,7 +126,7 @@ class ChatRequest(Conversation, Generation):
             raise ValueError("must be none, auto, required, or an object that names a function")
         return choice
 
-    def job(self, pipeline: Pipeline, format_param: str, **naming: Any) -> Awaitable[Job]:
+    def job(self, pipeline: Pipeline, format_param: str, **naming: Any) -> Awaitable[GenerationJob]:
         """`naming` is how a route with other fields names the messages in a refusal."""
         chat = self.chat(cache_salt=self.cache_salt, **naming)
         sampling, tools = self._sampling(pipeline.sampling_defaults), self._tool_use()

@@ -7,13 +7,13 @@ from fastapi import FastAPI, Response
 from pydantic import field_validator
 
 from vlm_server.api.http import foreign_fields
+from vlm_server.api.http.choices_response import ChoicesResponse, shown
 from vlm_server.api.http.foreign_fields import Unsupported
-from vlm_server.api.http.replies import ChoicesReply, shown
+from vlm_server.api.http.protocol import GenerationRequest, Json
 from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
-from vlm_server.api.http.wire import Generation, Json
-from vlm_server.llm.pipeline import Job, Pipeline
-from vlm_server.output.answer import Logprob, Piece
+from vlm_server.llm.pipeline import GenerationJob, Pipeline
+from vlm_server.output.processor import Logprob, TokenOutput
 from vlm_server.types.errors import RequestError
 
 MAX_CHOICES = 2048
@@ -21,8 +21,8 @@ TOKEN_BYTES = 64  # a prompt's id as an object, and with its position in two pro
 Prompts = str | list[int] | list[str] | list[list[int]]
 
 
-class CompletionRequest(Generation):
-    unsupported: ClassVar[Unsupported] = Generation.unsupported | foreign_fields.COMPLETIONS
+class CompletionRequest(GenerationRequest):
+    unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | foreign_fields.COMPLETIONS
 
     prompt: list[Any]  # of strings, or of lists of token ids
     max_tokens: int = 16
@@ -50,7 +50,7 @@ class CompletionRequest(Generation):
         return self.echo and self.max_tokens == 0
 
 
-class CompletionReply(ChoicesReply):
+class CompletionResponse(ChoicesResponse):
     whole_kind, chunk_kind = "text_completion", "text_completion"
 
     def __init__(self, model: str, body: CompletionRequest, pipeline: Pipeline) -> None:
@@ -61,7 +61,7 @@ class CompletionReply(ChoicesReply):
         self._prompt_rows: dict[int, list[list[Logprob]]] = {}
         self._offsets: dict[int, int] = {}
 
-    def _whole_choice(self, pieces: list[Piece]) -> Json:
+    def _whole_choice(self, pieces: list[TokenOutput]) -> Json:
         first, body = pieces[0], self._body
         generated = [] if body.only_echoes else pieces
         text, rows = "".join(piece.text for piece in generated), [p.logprobs for p in generated]
@@ -80,12 +80,15 @@ class CompletionReply(ChoicesReply):
             "finish_reason": "length" if body.only_echoes else pieces[-1].finish_reason,
         }
 
-    def _streamed_choices(self, piece: Piece) -> list[Json]:
+    def _streamed_choices(self, piece: TokenOutput) -> list[Json]:
         choice = self._whole_choice([piece])
         return [choice] if choice["text"] or choice["logprobs"] or choice["finish_reason"] else []
 
     def _logprobs(
-        self, first: Piece, unscored: list[tuple[str, float | None]], rows: list[list[Logprob]]
+        self,
+        first: TokenOutput,
+        unscored: list[tuple[str, float | None]],
+        rows: list[list[Logprob]],
     ) -> Json:
         tokens = [*unscored, *(shown(row[0]) for row in rows)]
         start = self._offsets.get(first.choice, 0)
@@ -117,10 +120,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @post(app, "/v1/completions", CompletionRequest)
     async def completions(body: CompletionRequest) -> Response:
-        reply = CompletionReply(service.accept(body), body, pipeline)
+        reply = CompletionResponse(service.accept(body), body, pipeline)
         return await service.respond(job(body, reply), reply, body)
 
-    async def job(body: CompletionRequest, reply: CompletionReply) -> Job:
+    async def job(body: CompletionRequest, reply: CompletionResponse) -> GenerationJob:
         sampling = body.sampling_with(
             pipeline.sampling_defaults,
             max_tokens=1 if body.only_echoes else body.max_tokens,
@@ -134,7 +137,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             if isinstance(prompt, str):
                 draft = await pipeline.prompts.from_text(
                     prompt,
-                    body.claim,
+                    body.budget,
                     cache_salt=body.cache_salt,
                     add_special_tokens=body.add_special_tokens,
                     must_fit=body.truncate_prompt_tokens is None,
@@ -143,9 +146,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
                 draft = pipeline.prompts.from_ids(prompt, body.cache_salt)
             drafts.append(draft := pipeline.truncated(draft, body.truncate_prompt_tokens, sampling))
             pipeline.prompts.check_fits(draft, "prompt")
-            body.claim.hold(len(draft.token_ids) * TOKEN_BYTES)
+            body.budget.reserve_bytes(len(draft.token_ids) * TOKEN_BYTES)
         reply.prompt_ids = [draft.token_ids for draft in drafts]
-        accepted = await pipeline.text_job(drafts, sampling, body.format_param(), body.claim)
+        accepted = await pipeline.text_job(drafts, sampling, body.format_param(), body.budget)
         reply.drops_space = bool((spelling := accepted.rules.spelling) and spelling.leading_space)
         return accepted
 

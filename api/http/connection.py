@@ -51,7 +51,7 @@ def drop_stalled_peers(listener: socket.socket, seconds: float) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, option, int(min(seconds, 15)))
 
 
-def with_limited_heads(seconds: float) -> type[asyncio.Protocol]:
+def with_header_limits(seconds: float) -> type[asyncio.Protocol]:
     """uvicorn takes a head at any length, waits for it for ever, and queues any number."""
 
     class Connection(HttpToolsProtocol):

@@ -51,7 +51,9 @@ def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def report(request_id: str, error: Exception, route: str | None) -> tuple[int, dict[str, Any]]:
+def report_failure(
+    request_id: str, error: Exception, route: str | None
+) -> tuple[int, dict[str, Any]]:
     """Logs a failure, and returns its status and body. `route` is None once a stream has begun."""
     status, body = error_body(error)
     if not isinstance(error, EXPECTED):
@@ -68,7 +70,7 @@ def handle_errors(app: FastAPI, count: Callable[[int], None]) -> Refuse:
 
     def refuse(scope: Scope, error: Exception) -> Response:
         route = getattr(scope.get("route"), "path", "unknown")  # the path as sent is user text
-        status, body = report(scope["request_id"], error, route)
+        status, body = report_failure(scope["request_id"], error, route)
         count(status)
         headers = getattr(error, "headers", None) or HEADERS_BY_STATUS.get(status)
         return Response(json.dumps(body), status, headers, "application/json")
@@ -104,7 +106,7 @@ def with_request_ids(app: ASGIApp, refuse: Refuse) -> ASGIApp:
             await app(scope, receive, send_with_id)
         except Exception as error:
             if has_started:
-                report(request_id, error, None)
+                report_failure(request_id, error, None)
             else:
                 await refuse(scope, error)(scope, receive, send_with_id)
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from vlm_server.llm.pipeline import Job, Pipeline
-from vlm_server.output.answer import Piece, total_usage
-from vlm_server.prompt.claim import Budget
+from vlm_server.llm.pipeline import GenerationJob, Pipeline
+from vlm_server.output.processor import TokenOutput, total_usage
+from vlm_server.prompt.budget import ServerBudget
 
 SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -46,8 +46,8 @@ log = logging.getLogger(__name__)
 
 
 class Metrics:
-    def __init__(self, pipeline: Pipeline, budget: Budget, model_name: str) -> None:
-        self._pipeline, self._budget = pipeline, budget
+    def __init__(self, pipeline: Pipeline, server_budget: ServerBudget, model_name: str) -> None:
+        self._pipeline, self._server_budget = pipeline, server_budget
         self._labels = labels = {"model_name": model_name, "engine": "0"}
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -83,14 +83,14 @@ class Metrics:
 
     @contextlib.contextmanager
     def watching(
-        self, request_id: str, job: Job, arrived: float
-    ) -> Iterator[Callable[[Piece], None]]:
+        self, request_id: str, job: GenerationJob, arrived: float
+    ) -> Iterator[Callable[[TokenOutput], None]]:
         submitted, choices = time.monotonic(), job.sampling.n
-        latest: dict[int, Piece] = {}
+        latest: dict[int, TokenOutput] = {}
         firsts: dict[int, float] = {}
         lasts: dict[int, float] = {}
 
-        def watch(piece: Piece) -> None:
+        def watch(piece: TokenOutput) -> None:
             now, choice = time.monotonic(), piece.choice
             self._counters["generation_tokens"].inc()
             if piece.is_first:
@@ -133,7 +133,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         """What the engine last reported."""
         stats, limits = self._pipeline.engine.stats, self._pipeline.deployment.limits
-        pages = limits.pages - 1  # the first takes the padding's writes
+        pages = limits.num_pages - 1  # the first takes the padding's writes
         usage = stats.pages_in_use / pages
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         yield self._family(gauge, "vllm:num_requests_running", "In the batch.", stats.running)
@@ -144,9 +144,13 @@ class Metrics:
         yield self._family(gauge, "vllm:cache_config_info", "The KV cache's size.", 1, **sizes)
         yield self._family(gauge, "vlm_server:kv_pages_free", "Empty pages.", stats.pages_free)
         yield self._family(gauge, "vlm_server:kv_pages_cached", "Held by none.", stats.pages_cached)
-        budget = self._budget
-        yield self._family(gauge, "vlm_server:queued_requests", "Places taken.", budget.places)
-        yield self._family(gauge, "vlm_server:queued_bytes", "What requests hold.", budget.bytes)
+        server_budget = self._server_budget
+        yield self._family(
+            gauge, "vlm_server:queued_requests", "Places taken.", server_budget.slots
+        )
+        yield self._family(
+            gauge, "vlm_server:queued_bytes", "What requests hold.", server_budget.bytes
+        )
         for name, (key, about) in ENGINE_TOTALS.items():
             yield self._family(counter, name, about, stats.totals.get(key, 0))
 

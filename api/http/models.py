@@ -4,8 +4,8 @@ import time
 
 from fastapi import FastAPI
 
+from vlm_server.api.http.protocol import Json
 from vlm_server.api.http.service import Service
-from vlm_server.api.http.wire import Json
 
 
 def add_routes(app: FastAPI, service: Service, root: str) -> None:
@@ -14,7 +14,7 @@ def add_routes(app: FastAPI, service: Service, root: str) -> None:
         "created": int(time.time()),
         "owned_by": "vlm-server",
         "root": root,
-        "max_model_len": service.pipeline.deployment.limits.context,
+        "max_model_len": service.pipeline.deployment.limits.max_model_len,
     }
 
     @app.get("/v1/models")

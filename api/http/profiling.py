@@ -2,8 +2,8 @@
 
 from fastapi import FastAPI
 
+from vlm_server.api.http.protocol import Json
 from vlm_server.api.http.service import Service
-from vlm_server.api.http.wire import Json
 from vlm_server.types.errors import EngineError
 
 

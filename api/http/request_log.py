@@ -16,7 +16,7 @@ ID_PREFIXES = {
 }
 OTHER_PREFIX = "req-"
 # A cluster's front sends its id in this header, so that the replica answers and logs under it.
-RELAYED_ID = "X-Relayed-Request-Id"
+RELAYED_ID_HEADER = "X-Relayed-Request-Id"
 MAX_REASON_LENGTH = 200
 
 QUOTED = re.compile(r"""(?<!\w)(['"`])(?:\\.?|(?!\1)[^\\])*(?:\1|$)""", re.DOTALL)
@@ -34,7 +34,7 @@ def new_id(prefix: str = OTHER_PREFIX) -> str:
 
 def request_id_for(scope: Scope) -> str:
     prefix = ID_PREFIXES.get(scope["path"], OTHER_PREFIX)
-    relayed = Headers(scope=scope).get(RELAYED_ID)
+    relayed = Headers(scope=scope).get(RELAYED_ID_HEADER)
     return relayed if relayed and re.fullmatch(prefix + "[0-9a-f]{32}", relayed) else new_id(prefix)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from fastapi import FastAPI, Response
 
 from vlm_server.api.http.chat_request import ChatRequest
+from vlm_server.api.http.protocol import Json
 from vlm_server.api.http.request_log import new_id
 from vlm_server.api.http.responses_request import ResponsesRequest
 from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
-from vlm_server.api.http.wire import Json
-from vlm_server.output.answer import Piece, Usage
+from vlm_server.output.processor import TokenOutput, Usage
 from vlm_server.output.tool_call import Delta
 
 HEADS: dict[str, Json] = {
@@ -71,7 +71,7 @@ class Item:
         return {"type": self._event, "text": "".join(self._texts)} | notes
 
 
-class ResponsesReply:
+class ResponsesResponse:
     def __init__(self, model: str, body: ResponsesRequest, chat: ChatRequest) -> None:
         self.id = body.request_id
         self._hidden_kind = None if chat.include_reasoning else "reasoning"
@@ -92,12 +92,12 @@ class ResponsesReply:
             ),
         }
 
-    async def whole(self, pieces: AsyncIterator[Piece]) -> Json:
+    async def whole(self, pieces: AsyncIterator[TokenOutput]) -> Json:
         async for _, fields in self._happenings(pieces):
             response: Json = fields.get("response", {})
         return response
 
-    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json | None]:
+    async def events(self, pieces: AsyncIterator[TokenOutput]) -> AsyncGenerator[Json | None]:
         numbers = itertools.count()
         async for name, fields in self._happenings(pieces):
             if name:
@@ -105,7 +105,9 @@ class ResponsesReply:
             else:
                 yield None
 
-    async def _happenings(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[tuple[str, Any]]:
+    async def _happenings(
+        self, pieces: AsyncIterator[TokenOutput]
+    ) -> AsyncGenerator[tuple[str, Any]]:
         yield "created", {"response": self._response}
         yield "in_progress", {"response": self._response}
         yield WAITING
@@ -139,11 +141,13 @@ class ResponsesReply:
 def add_routes(app: FastAPI, service: Service) -> None:
     @post(app, "/v1/responses", ResponsesRequest)
     async def responses(body: ResponsesRequest) -> Response:
-        model, (request, places) = service.accept(body), body.as_chat()
+        model, (request, message_params) = service.accept(body), body.as_chat()
         request.refuse_unsupported()
-        request.claim = body.claim
-        reply = ResponsesReply(model, body, request)
-        job = request.job(service.pipeline, "text.format", param="input", places=places)
+        request.budget = body.budget
+        reply = ResponsesResponse(model, body, request)
+        job = request.job(
+            service.pipeline, "text.format", param="input", message_params=message_params
+        )
         return await service.respond(job, reply, request)
 
 

@@ -7,8 +7,8 @@ from pydantic import Field
 from vlm_server.api.http import foreign_fields
 from vlm_server.api.http.chat_request import MAX_MESSAGES, ChatRequest, Effort, Function
 from vlm_server.api.http.foreign_fields import Unsupported
+from vlm_server.api.http.protocol import Body, Json, JsonObject, ResponseFormat
 from vlm_server.api.http.transport import validated
-from vlm_server.api.http.wire import Body, Json, ResponseFormat, Wire
 from vlm_server.prompt.messages import Message
 from vlm_server.types.errors import RequestError
 
@@ -17,12 +17,12 @@ class FunctionTool(Function):
     type: Literal["function"]
 
 
-class Text(Wire):
+class Text(JsonObject):
     format: ResponseFormat = ResponseFormat(type="text")
     verbosity: Literal["medium"] = "medium"
 
 
-class Reasoning(Wire):
+class Reasoning(JsonObject):
     effort: Effort | None = None
 
 
@@ -53,9 +53,12 @@ class ResponsesRequest(Body):
         if len(items) > MAX_MESSAGES:
             raise RequestError(f"takes at most {MAX_MESSAGES} items", "input")
         messages: list[Message] = []
-        places = []
+        message_params = []
         if self.instructions:
-            messages, places = [{"role": "system", "content": self.instructions}], ["instructions"]
+            messages, message_params = (
+                [{"role": "system", "content": self.instructions}],
+                ["instructions"],
+            )
         for number, item in enumerate(items):
             message = _message(item, f"input[{number}]")
             if messages and _joins(messages[-1], message):
@@ -63,7 +66,7 @@ class ResponsesRequest(Body):
                 messages[-1] |= message | ({"tool_calls": calls} if calls else {})
             else:
                 messages.append(message)
-                places.append(f"input[{number}]")
+                message_params.append(f"input[{number}]")
         form = self.text.format
         form.structured_outputs("text.format")  # so that a fault has this route's name for it
         own = {
@@ -75,7 +78,7 @@ class ResponsesRequest(Body):
         }
         return validated(
             ChatRequest, extra | {k: v for k, v in own.items() if v is not None}
-        ), places
+        ), message_params
 
 
 def _message(item: Any, param: str) -> Message:
@@ -91,7 +94,7 @@ def _message(item: Any, param: str) -> Message:
     if kind == "function_call_output":
         return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
     if kind == "reasoning":
-        return {"role": "assistant", "reasoning_content": _thought(item, param)}
+        return {"role": "assistant", "reasoning_content": _reasoning(item, param)}
     raise RequestError(
         "must be message, function_call, function_call_output or reasoning", f"{param}.type"
     )
@@ -103,7 +106,7 @@ def _calls(message: Message, number: int) -> list[Any]:
     return calls
 
 
-def _thought(item: Json, param: str) -> str:
+def _reasoning(item: Json, param: str) -> str:
     try:
         return "".join(part["text"] for part in item.get("content") or item.get("summary") or ())
     except (TypeError, KeyError):

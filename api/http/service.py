@@ -11,14 +11,14 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from vlm_server.api.http.door import Door
-from vlm_server.api.http.errors import report
+from vlm_server.api.http.admission import AdmissionControl
+from vlm_server.api.http.errors import report_failure
 from vlm_server.api.http.metrics import Metrics
-from vlm_server.api.http.wire import Body, Generation, Json
-from vlm_server.engine.client import Inbox
-from vlm_server.llm.pipeline import Job, Pipeline
-from vlm_server.output.answer import Piece
-from vlm_server.prompt.claim import Claim
+from vlm_server.api.http.protocol import Body, GenerationRequest, Json
+from vlm_server.engine.client import OutputQueue
+from vlm_server.llm.pipeline import GenerationJob, Pipeline
+from vlm_server.output.processor import TokenOutput
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.types.errors import RequestError
 
 ENTRY_BYTES = 512  # a token or a logprob, while it waits for the rest of its reply
@@ -27,12 +27,12 @@ MOST_EVENTS_AT_ONCE = 16
 UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
-class Reply(Protocol):
+class ResponseBuilder(Protocol):
     id: str
 
-    async def whole(self, pieces: AsyncIterator[Piece]) -> Json: ...
+    async def whole(self, pieces: AsyncIterator[TokenOutput]) -> Json: ...
 
-    def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json | None]:
+    def events(self, pieces: AsyncIterator[TokenOutput]) -> AsyncGenerator[Json | None]:
         """None comes before each wait for a piece."""
 
 
@@ -49,9 +49,9 @@ class EventStream(StreamingResponse):
 
 
 class Service:
-    def __init__(self, pipeline: Pipeline, door: Door, names: list[str]) -> None:
+    def __init__(self, pipeline: Pipeline, admission: AdmissionControl, names: list[str]) -> None:
         self.pipeline, self.names = pipeline, names
-        self.metrics = Metrics(pipeline, door.budget, names[0])
+        self.metrics = Metrics(pipeline, admission.server_budget, names[0])
 
     def served_name(self, asked: str | None) -> str:
         if asked and asked not in self.names:
@@ -67,27 +67,36 @@ class Service:
         body.refuse_unsupported()
         return name
 
-    async def respond(self, job: Awaitable[Job], reply: Reply, body: Generation) -> Response:
-        arrived, accepted, inbox = time.monotonic(), await job, Inbox()
-        claim = None if body.stream else body.claim
-        pieces = self._pieces(accepted, inbox, reply.id, arrived, claim)
+    async def respond(
+        self, job: Awaitable[GenerationJob], reply: ResponseBuilder, body: GenerationRequest
+    ) -> Response:
+        arrived, accepted, output_queue = time.monotonic(), await job, OutputQueue()
+        budget = None if body.stream else body.budget
+        pieces = self._pieces(accepted, output_queue, reply.id, arrived, budget)
         if body.stream:
-            return EventStream(_stream(reply, pieces, inbox))
+            return EventStream(_stream(reply, pieces, output_queue))
         async with contextlib.aclosing(pieces):
             data = await _serialised(await reply.whole(pieces))
         return Response(data, media_type="application/json")
 
     async def _pieces(
-        self, job: Job, inbox: Inbox, request_id: str, arrived: float, claim: Claim | None
-    ) -> AsyncGenerator[Piece]:
-        """`claim` is charged with them."""
+        self,
+        job: GenerationJob,
+        output_queue: OutputQueue,
+        request_id: str,
+        arrived: float,
+        budget: RequestBudget | None,
+    ) -> AsyncGenerator[TokenOutput]:
+        """`budget` is charged with them."""
         turn_ends = 0.0
         with self.metrics.watching(request_id, job, arrived) as watch:
-            async with contextlib.aclosing(self.pipeline.generate(job, inbox)) as pieces:
+            async with contextlib.aclosing(self.pipeline.generate(job, output_queue)) as pieces:
                 async for piece in pieces:
                     watch(piece)
-                    if claim:
-                        claim.hold(ENTRY_BYTES * (1 + piece.logprob_count), is_answer=True)
+                    if budget:
+                        budget.reserve_bytes(
+                            ENTRY_BYTES * (1 + piece.logprob_count), is_answer=True
+                        )
                     yield piece
                     if time.monotonic() > turn_ends:  # nothing else awaits while a backlog lasts
                         await asyncio.sleep(0)
@@ -106,7 +115,9 @@ async def _serialised(reply: Json) -> bytes:
     return bytes(body)
 
 
-async def _stream(reply: Reply, pieces: AsyncGenerator[Piece], inbox: Inbox) -> AsyncGenerator[str]:
+async def _stream(
+    reply: ResponseBuilder, pieces: AsyncGenerator[TokenOutput], output_queue: OutputQueue
+) -> AsyncGenerator[str]:
     """An event with a type is named by it, as in /v1/responses. Other streams end in [DONE].
 
     Tokens that came together leave together, since a write costs as much as shaping a token.
@@ -118,11 +129,11 @@ async def _stream(reply: Reply, pieces: AsyncGenerator[Piece], inbox: Inbox) -> 
             async for event in reply.events(pieces):
                 if event:
                     frames.append(_framed(last := event))
-                elif frames and (inbox.is_empty or len(frames) >= MOST_EVENTS_AT_ONCE):
+                elif frames and (output_queue.is_empty or len(frames) >= MOST_EVENTS_AT_ONCE):
                     yield "".join(frames)
                     frames.clear()
     except Exception as error:
-        failure = report(reply.id, error, None)[1]
+        failure = report_failure(reply.id, error, None)[1]
         if "type" in last:
             failure |= failure["error"] | {
                 "type": "error",

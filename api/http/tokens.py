@@ -7,9 +7,9 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from vlm_server.api.http.chat_request import MAX_MESSAGES, Conversation, Message
+from vlm_server.api.http.protocol import Body
 from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
-from vlm_server.api.http.wire import Body
 from vlm_server.tools.accounting import layout_cost
 from vlm_server.types.errors import RequestError
 
@@ -40,7 +40,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             draft = await prompts.from_chat(body.chat())
         else:
             draft = await prompts.from_text(
-                body.prompt, body.claim, add_special_tokens=body.add_special_tokens, must_fit=False
+                body.prompt, body.budget, add_special_tokens=body.add_special_tokens, must_fit=False
             )
         ids = draft.token_ids
         spellings = (
@@ -48,7 +48,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             if body.return_token_strs
             else None
         )
-        context = deployment.limits.context
+        context = deployment.limits.max_model_len
         return JSONResponse(
             {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": spellings}
         )
@@ -56,7 +56,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @post(app, "/tokenize/media", Conversation)
     async def tokenize_media(body: Conversation) -> Response:
         service.accept(body)
-        figures = (await prompts.from_chat(body.chat())).figures
+        figures = (await prompts.from_chat(body.chat())).media_items
         media = [{"param": one.param} | layout_cost(deployment, one.layout) for one in figures]
         return JSONResponse({"media": media})
 

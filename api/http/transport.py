@@ -8,12 +8,12 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
-from vlm_server.api.http.door import Door
+from vlm_server.api.http.admission import AdmissionControl
 from vlm_server.api.http.json_body import BodyParser
-from vlm_server.api.http.wire import Body
-from vlm_server.prompt.claim import Claim
+from vlm_server.api.http.protocol import Body
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.unknown import UnknownNames
-from vlm_server.settings.keys import first_fault
+from vlm_server.settings.keys import first_validation_error
 from vlm_server.types.errors import RequestError
 
 MAX_BODY_BYTES = 256 << 20
@@ -29,19 +29,22 @@ Handler = Callable[[Asked], Coroutine[Any, Any, Response]]
 
 def post(app: FastAPI, path: str, shape: type[Asked]) -> Callable[[Handler[Asked]], None]:
     """Adds a route whose handler is cancelled if the client leaves."""
-    door: Door = app.state.door
+    admission: AdmissionControl = app.state.admission
     parser, unknown = BodyParser(), UnknownNames()
 
     def add(handler: Handler[Asked]) -> None:
         async def endpoint(request: Request) -> Response:
-            claim: Claim = request.scope["claim"]
-            async with door.entered():
+            budget: RequestBudget = request.scope["budget"]
+            async with admission.admitted():
                 body = validated(
-                    shape, await parser.parse(await read_body(request, claim, door.patience))
+                    shape,
+                    await parser.parse(await read_body(request, budget, admission.client_timeout)),
                 )
                 unknown.note(body.unknown_names, path)
-                body.claim, body.request_id = claim, request.scope["request_id"]
-                claim.seat(min(max(1, body.choices), door.most_places))  # a slow upload has none
+                body.budget, body.request_id = budget, request.scope["request_id"]
+                budget.reserve_slots(
+                    min(max(1, body.choices), admission.max_slots_per_request)
+                )  # a slow upload has none
                 return await while_connected(request, handler(body))
 
         schema = shape.model_json_schema()
@@ -56,20 +59,20 @@ def validated(shape: type[Shape], fields: dict[str, Any]) -> Shape:
     try:
         return shape.model_validate(fields)
     except ValidationError as error:
-        param, cause = first_fault(error)
+        param, cause = first_validation_error(error)
         raise RequestError(cause, param or None) from None
 
 
-async def read_body(request: Request, claim: Claim, patience: float) -> bytearray:
+async def read_body(request: Request, budget: RequestBudget, client_timeout: float) -> bytearray:
     """Whatever the Content-Type says: `curl -d` calls JSON a form.
 
     Bytes are claimed as they come, since a length can be declared for nothing.
     """
     _check_size(declared := int(request.headers.get("content-length", 0)))
-    claim.check_room(declared)
+    budget.check_bytes_fit(declared)
     data, values, clock = bytearray(), 0, asyncio.get_running_loop().time
     try:
-        async with asyncio.timeout(patience) as limit:
+        async with asyncio.timeout(client_timeout) as limit:
             began = clock()
             async for block in request.stream():
                 _check_size(len(data) + len(block))
@@ -77,10 +80,10 @@ async def read_body(request: Request, claim: Claim, patience: float) -> bytearra
                 if values > MAX_VALUES:
                     cause = f"the body has more than {MAX_VALUES:,} commas and opening brackets"
                     raise HTTPException(413, cause)
-                claim.hold(len(block) + marks * VALUE_BYTES)
+                budget.reserve_bytes(len(block) + marks * VALUE_BYTES)
                 data += block
                 earned = began + len(data) / LEAST_BYTES_PER_SECOND
-                limit.reschedule(min(clock(), earned) + patience)
+                limit.reschedule(min(clock(), earned) + client_timeout)
     except TimeoutError:
         raise HTTPException(408, "the body came too slowly") from None
     return data

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.cpu.recording import Recording, Symbol
-from vlm_server.kernels.memory import fresh_bytes
+from vlm_server.kernels.memory import huge_page_buffer
 
 ALIGNMENT = 64
 
@@ -22,14 +22,14 @@ class Arena:
         the heap would be left with hundreds of megabytes of holes."""
         memory = self._returned.pop() if self._returned else None
         if memory is None or len(memory) < size:
-            memory = fresh_bytes(size)
+            memory = huge_page_buffer(size)
         loan = memory.numpy()[:size]
         weakref.finalize(loan, self._returned.append, memory)
         return torch.from_numpy(loan)
 
     def _reserve(self, size: int) -> None:
-        self.memory = fresh_bytes(size)
-        self.aside = fresh_bytes(size)  # for a graph that pauses
+        self.memory = huge_page_buffer(size)
+        self.aside = huge_page_buffer(size)  # for a graph that pauses
 
     def place(self, recording: Recording, elsewhere: set[int]) -> dict[int, int]:
         """An offset for every other buffer: the lowest that is free for all of its life."""

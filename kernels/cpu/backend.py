@@ -19,17 +19,17 @@ from vlm_server.kernels.backend import (
     Mlp,
     Norm,
     Rotary,
-    Rounding,
     RowCopier,
-    Sampling,
+    SamplingTensors,
+    WeightFormat,
 )
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import Library
-from vlm_server.kernels.cpu.packing import AmxPacker, Format, Packer
+from vlm_server.kernels.cpu.packing import AmxPacker, PackedFormat, Packer
 from vlm_server.kernels.cpu.recording import address_of, blank, record
-from vlm_server.kernels.cpu.replay import NativeGraph, Timed
+from vlm_server.kernels.cpu.replay import NativeGraph, OpTimings
 from vlm_server.kernels.graph import Graph
-from vlm_server.kernels.memory import HUGE_PAGE, fresh_bytes
+from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 from vlm_server.kernels.shard import Shard
 
 MAX_HEAD_DIM = 256  # as in native/heads.h
@@ -42,7 +42,7 @@ class CpuBackend(Backend):
     dtype = torch.bfloat16
     activation_dtype = torch.float32
     pads_context = False
-    has_own_threads = True
+    has_thread_pool = True
 
     def __init__(self, variant: str, threads: int) -> None:
         self.name = f"the {variant} kernels"
@@ -56,9 +56,9 @@ class CpuBackend(Backend):
         return NativeGraph(function, examples, self._library, self._arena)
 
     @contextlib.contextmanager
-    def timing(self) -> Iterator[list[Timed]]:
+    def timing(self) -> Iterator[list[OpTimings]]:
         """Gives a list that fills with the times of the ops that are replayed meanwhile."""
-        self._library.timings = timings = list[Timed]()
+        self._library.timings = timings = list[OpTimings]()
         try:
             yield timings
         finally:
@@ -83,9 +83,9 @@ class CpuBackend(Backend):
         weight: Tensor,
         bias: Tensor | None,
         gated: bool = False,
-        rounding: Rounding = "nothing",
+        weight_format: WeightFormat = "bf16",
     ) -> Linear:
-        return self._packer.pack(weight, bias, gated, rounding)
+        return self._packer.pack(weight, bias, gated, weight_format)
 
     def new_kv_cache(
         self, pages: int, heads: int, page_size: int, head_dim: int, dtype: torch.dtype
@@ -96,13 +96,15 @@ class CpuBackend(Backend):
         pages += -pages % SHELF_PAGES
         shape, skipped = (pages, 2, heads, page_size, head_dim), next(self._staggers) % HUGE_PAGE
         size = skipped + math.prod(shape) * dtype.itemsize
-        memory = fresh_bytes(size)
+        memory = huge_page_buffer(size)
         return memory[skipped:].view(dtype).view(shape)
 
-    def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
+    def embed(
+        self, table: Linear, ids: Tensor, coefficients: Tensor, residual: Tensor | None
+    ) -> Tensor:
         out = blank(ids, table.inputs)
         _check_fit(out, table, None, residual, table.inputs)
-        return record("embed", out, ids, shares, residual, ids.shape[1], *_layer(table))
+        return record("embed", out, ids, coefficients, residual, ids.shape[1], *_layer(table))
 
     def linear(
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
@@ -165,16 +167,16 @@ class CpuBackend(Backend):
         heads: int,
         rotations: Tensor | None,
         bounds: Tensor,
-        rounding: Rounding = "nothing",
+        weight_format: WeightFormat = "bf16",
     ) -> Tensor:
         width = qkv.shape[1] // 3
         _require(width // heads <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
-        in_bytes = rounding == "both" and self._packer.multiplies_bytes
+        in_bytes = weight_format == "w8a8" and self._packer.multiplies_bytes
         fields = qkv, rotations, bounds, heads, width // heads, in_bytes
         work = width * qkv.shape[0] * (3 if in_bytes else 4) // 2
         return record("packed_attention", blank(qkv, width), *fields, work=work)
 
-    def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
         ids = blank(logits, 1 + MAX_TOP_LOGPROBS, torch.int32)
         logprobs = blank(logits, 1 + MAX_TOP_LOGPROBS)
         return record("sample", ids, logprobs, logits, *sampling, logits.shape[1]), logprobs
@@ -189,7 +191,7 @@ class CpuBackend(Backend):
 
     def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
         def all_gather(out: Tensor, part: Tensor) -> None:
-            parts = [torch.empty_like(part) for _ in range(shard.count)]
+            parts = [torch.empty_like(part) for _ in range(shard.tp_size)]
             torch.distributed.all_gather(parts, part, group=shard.group)
             out.copy_(torch.cat(parts, 1)[:, :width])
 
@@ -208,7 +210,7 @@ class CpuBackend(Backend):
 
 def _work(layer: Linear) -> int:
     """Multiply-adds for a row. Those on bytes count half, as they take half the time."""
-    return layer.inputs * layer.outputs // (2 if layer.layout == Format.TWINS else 1)
+    return layer.inputs * layer.outputs // (2 if layer.layout == PackedFormat.W8A8 else 1)
 
 
 def _layer(layer: Linear) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from vlm_server.kernels.cpu.library import Library, runnable_variants
-from vlm_server.kernels.memory import fresh_bytes
+from vlm_server.kernels.memory import huge_page_buffer
 
 TRIES = 7
 BYTES_READ = 512 << 20  # more than any cache holds
@@ -25,7 +25,7 @@ def measure_ceilings() -> Ceilings | None:
     libraries = [Library(variant, torch.get_num_threads()) for variant in runnable_variants()]
     if not libraries:
         return None
-    memory = fresh_bytes(BYTES_READ)
+    memory = huge_page_buffer(BYTES_READ)
     memory.numpy().fill(1)
     return Ceilings(
         _best_rate(partial(libraries[0].read_through, memory)),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.cpu.digest import source_digest
-from vlm_server.kernels.quantization import GROUP
+from vlm_server.kernels.quantization import GROUP_SIZE
 
 AVX2 = ("avx2", "fma3")
 AVX512 = (*AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
@@ -87,7 +87,7 @@ class Library:
         """[outputs, inputs] integers, padded with zeros to whole groups; [outputs, 1] scales."""
         weight, (outputs, inputs) = weight.bfloat16().contiguous(), weight.shape
         factors = None if input_scales is None else 1 / input_scales
-        integers = torch.empty(outputs, inputs + -inputs % GROUP, dtype=torch.int16)
+        integers = torch.empty(outputs, inputs + -inputs % GROUP_SIZE, dtype=torch.int16)
         scales = torch.empty(outputs, 1, dtype=torch.bfloat16)
         given = _pointer(weight), c_long(outputs), c_long(inputs), _pointer(factors)
         self._native.round_to_int16(self._workshop, *given, _pointer(integers), _pointer(scales))

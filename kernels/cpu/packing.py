@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm_server.kernels.backend import Linear, Rounding
+from vlm_server.kernels.backend import Linear, WeightFormat
 from vlm_server.kernels.cpu.equalization import equalize
 from vlm_server.kernels.cpu.library import Library
-from vlm_server.kernels.memory import fresh_bytes
-from vlm_server.kernels.quantization import GROUP, SPREAD, to_int8
+from vlm_server.kernels.memory import huge_page_buffer
+from vlm_server.kernels.quantization import GROUP_SIZE, HADAMARD_SIZE, to_int8
 
 SLAB_BYTES = 256 << 20
 CACHE_LINE = 64
@@ -20,13 +20,13 @@ PLANES = 16
 PLANE_STAGGER = 4096 + 256  # so that the planes fall into different sets of both caches
 
 
-class Format(IntEnum):
+class PackedFormat(IntEnum):
     """As in native/layer.h."""
 
     BF16 = 0
-    INT8 = 1
-    TWINS = 2  # bytes in pairs, for activations that are rounded to bytes too
-    INT16 = 3  # faster than floats, where there is no BF16 instruction
+    W8A16 = 1
+    W8A8 = 2  # bytes in pairs, for activations that are rounded to bytes too
+    W16A16 = 3  # faster than floats, where there is no BF16 instruction
 
 
 class Packer:
@@ -40,9 +40,11 @@ class Packer:
         self._abreast = 1 if self._lanes == 16 else 4
         self._room = torch.empty(0)
 
-    def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, rounding: Rounding) -> Linear:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, gated: bool, weight_format: WeightFormat
+    ) -> Linear:
         outputs, inputs = weight.shape
-        layout, input_scales = self._choose_format(weight, rounding)
+        layout, input_scales = self._choose_format(weight, weight_format)
         blocks, scales = self._pack_panels(self._panels(weight, gated), layout, input_scales)
         if scales is not None:
             scales = torch.unflatten(scales, 2, (-1, self._abreast))
@@ -51,22 +53,24 @@ class Packer:
         if bias is not None:
             bias = self._panels(bias.float()[:, None], gated).flatten().clone()
         if input_scales is not None:
-            input_scales = _padded(input_scales, 0, GROUP)
+            input_scales = _padded(input_scales, 0, GROUP_SIZE)
         return Linear(blocks, bias, inputs, outputs, scales, layout, input_scales=input_scales)
 
-    def _choose_format(self, weight: Tensor, rounding: Rounding) -> tuple[Format, Tensor | None]:
+    def _choose_format(
+        self, weight: Tensor, weight_format: WeightFormat
+    ) -> tuple[PackedFormat, Tensor | None]:
         """Gives the input scales too. A layer stays bfloat16 where 16 bits might be coarser."""
-        if rounding == "weights" or (rounding == "both" and self.multiplies_bytes):
-            layout = Format.INT8 if rounding == "weights" else Format.TWINS
+        if weight_format == "w8a16" or (weight_format == "w8a8" and self.multiplies_bytes):
+            layout = PackedFormat.W8A16 if weight_format == "w8a16" else PackedFormat.W8A8
             return layout, equalize(weight, self._library).scales
-        if rounding != "nothing" and self._prefers_int16:
+        if weight_format != "bf16" and self._prefers_int16:
             input_scales, is_even = equalize(weight, self._library)
             if is_even:
-                return Format.INT16, input_scales
-        return Format.BF16, None
+                return PackedFormat.W16A16, input_scales
+        return PackedFormat.BF16, None
 
     def _pack_panels(
-        self, panels: Tensor, layout: Format, input_scales: Tensor | None
+        self, panels: Tensor, layout: PackedFormat, input_scales: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """Some at a time, so that no rounded copy of a whole layer is made."""
         all_scales = []
@@ -82,26 +86,26 @@ class Packer:
         return kept, torch.cat(all_scales) if all_scales else None
 
     def _units(
-        self, weight: Tensor, layout: Format, input_scales: Tensor | None
+        self, weight: Tensor, layout: PackedFormat, input_scales: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """A unit is what one lane takes in at once."""
-        if layout == Format.BF16:
+        if layout == PackedFormat.BF16:
             return _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32), None
-        if layout == Format.INT16:
+        if layout == PackedFormat.W16A16:
             integers, scales = self._library.to_int16(weight, input_scales)
             return integers.view(torch.int32), scales
         if input_scales is not None:
             weight = weight / input_scales
-        if layout == Format.INT8:
+        if layout == PackedFormat.W8A16:
             integers, scales = to_int8(weight)
             return integers.flatten(1).view(torch.int16), scales
-        whole_row = weight.shape[1] + -weight.shape[1] % SPREAD
+        whole_row = weight.shape[1] + -weight.shape[1] % HADAMARD_SIZE
         integers, scales = to_int8(weight, whole_row, _spread)
         return (integers.flatten(1) ^ -128).view(torch.int32), scales
 
-    def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
+    def _blocks(self, panels: Tensor, layout: PackedFormat) -> Tensor:
         """[panel, unit, half, column]"""
-        if layout != Format.BF16 or self._abreast == 1:
+        if layout != PackedFormat.BF16 or self._abreast == 1:
             return panels.permute(0, 3, 1, 2)
         # Each `abreast` columns' first terms go first.
         shape = len(panels), 2, self._lanes // self._abreast, self._abreast, -1, 2
@@ -121,7 +125,7 @@ class Packer:
     def _blank(self, like: Tensor) -> Tensor:
         size = like.nbytes
         if size > len(self._room):
-            self._room = fresh_bytes(max(size, SLAB_BYTES))
+            self._room = huge_page_buffer(max(size, SLAB_BYTES))
         taken, self._room = self._room[:size], self._room[size + -size % CACHE_LINE :]
         return taken.view(like.dtype).view(like.shape)
 
@@ -130,12 +134,12 @@ class AmxPacker(Packer):
     """See native/amx_product.h."""
 
     def _units(
-        self, weight: Tensor, layout: Format, input_scales: Tensor | None
+        self, weight: Tensor, layout: PackedFormat, input_scales: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         units, scales = super()._units(weight, layout, input_scales)
         return _padded(units.view(torch.int32), 1, PLANES), scales
 
-    def _blocks(self, panels: Tensor, layout: Format) -> Tensor:
+    def _blocks(self, panels: Tensor, layout: PackedFormat) -> Tensor:
         """[panel, plane, turn, half, column]"""
         return torch.unflatten(panels, 3, (-1, PLANES)).permute(0, 4, 3, 1, 2)
 
@@ -148,7 +152,7 @@ class AmxPacker(Packer):
 
 
 def _spread(rows: Tensor) -> Tensor:
-    return (rows.reshape(-1, SPREAD) @ _hadamard(SPREAD)).view(rows.shape)
+    return (rows.reshape(-1, HADAMARD_SIZE) @ _hadamard(HADAMARD_SIZE)).view(rows.shape)
 
 
 @cache

@@ -15,14 +15,14 @@ from torch import Tensor
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import RECORD_WORDS, Library
 from vlm_server.kernels.cpu.recording import Call, Recording, Symbol, address_of, word
-from vlm_server.kernels.graph import Bound, Graph, Sliced, leaves, map_leaves
-from vlm_server.kernels.memory import HUGE_PAGE, fresh_bytes
+from vlm_server.kernels.graph import BoundGraph, Graph, Resumable, leaves, map_leaves
+from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 
 FIRST_FIELD = 2  # after the kernel's address and its rows
 ROWS_PER_SLICE = 512  # of the heaviest product; lighter ops take more
 
 
-class Timed(NamedTuple):
+class OpTimings(NamedTuple):
     calls: list[Call]
     share: float  # of each call's rows
     times: Sequence[int]  # before each call and after the last, in nanoseconds since 1970
@@ -66,15 +66,17 @@ class NativeGraph(Graph):
     def __call__(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Any:
         return Graph.__call__(self._graph_for(inputs), *inputs, filled=filled)
 
-    def expect(self, *inputs: Any) -> None:
+    def prepare_for(self, *inputs: Any) -> None:
         """A layer's format depends on its weights, so the blocks of one tower may differ."""
         if not self._graph_for(inputs).accepts(inputs):
             self._others.append(NativeGraph(self._function, inputs, self._library, self._arena))
 
-    def bound(self, *inputs: Any) -> Bound:
+    def bind(self, *inputs: Any) -> BoundGraph:
         """It binds them at its first call, when the arena has its final size, and is not to be
         called in any other way after that. It keeps its results, so it borrows none."""
-        bind = cache(lambda: self._bind(self._checked(inputs), self._arena.memory, fresh_bytes))
+        bind = cache(
+            lambda: self._bind(self._checked(inputs), self._arena.memory, huge_page_buffer)
+        )
 
         def run(filled: tuple[int, int]) -> Any:
             results = bind()
@@ -83,13 +85,13 @@ class NativeGraph(Graph):
 
         return run
 
-    def in_slices(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Sliced[Any]:
+    def run_resumable(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Resumable[Any]:
         return self._graph_for(inputs)._slices(inputs, filled)
 
     def _graph_for(self, inputs: tuple[Any, ...]) -> "NativeGraph":
         return next((other for other in self._others if other.accepts(inputs)), self)
 
-    def _slices(self, inputs: tuple[Any, ...], filled: tuple[int, int]) -> Sliced[Any]:
+    def _slices(self, inputs: tuple[Any, ...], filled: tuple[int, int]) -> Resumable[Any]:
         results = self._bind(self._checked(inputs), self._arena.aside, self._arena.lend)
         calls, done = self._recording.calls, 0.0
         whole = sum(call.rows * call.work for call in calls) or 1
@@ -130,7 +132,7 @@ class NativeGraph(Graph):
         times = array("q", bytes(8 * (end - first + 1)))
         self._library.replay(*stretch, times.buffer_info()[0])
         share = filled[0] / filled[1] / part[1]
-        timings.append(Timed(self._recording.calls[first:end], share, times))
+        timings.append(OpTimings(self._recording.calls[first:end], share, times))
 
     def _bind(self, flat: list[Any], arena: Tensor, large: Callable[[int], Tensor]) -> Any:
         """Makes the results, and points the records at them, the inputs and the arena."""
@@ -147,7 +149,7 @@ class NativeGraph(Graph):
         self._host_calls[index](*map(_real_rows(filled), symbols, addresses.tolist()))
         if (timings := self._library.timings) is not None:
             call = self._recording.calls[index]
-            timings.append(Timed([call], filled[0] / filled[1], (began, time.time_ns())))
+            timings.append(OpTimings([call], filled[0] / filled[1], (began, time.time_ns())))
 
 
 def _allocate(large: Callable[[int], Tensor], symbol: Symbol | None) -> Tensor | None:

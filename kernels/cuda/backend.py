@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm_server.kernels.backend import Linear, Mlp, Norm, Rounding, Sampling
+from vlm_server.kernels.backend import Linear, Mlp, Norm, SamplingTensors, WeightFormat
 from vlm_server.kernels.cuda import layers, rotary
 from vlm_server.kernels.cuda.gpu import Gpu
 from vlm_server.kernels.cuda.graph import CapturedGraph
@@ -83,14 +83,14 @@ class CudaBackend(ReferenceBackend):
         heads: int,
         rotations: Tensor | None,
         bounds: Tensor,
-        rounding: Rounding = "nothing",
+        weight_format: WeightFormat = "bf16",
     ) -> Tensor:
         q, k, v = qkv.chunk(3, 1)
         if rotations is not None:
             q, k = rotary.rotate(qkv, 2 * heads, rotations).chunk(2, 1)
         return packed_attention(q, k, v, heads, bounds)
 
-    def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
         return sample(logits, sampling)
 
 

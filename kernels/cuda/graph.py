@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.cuda.gpu import Gpu
-from vlm_server.kernels.graph import Bound, Graph, leaves, map_leaves
+from vlm_server.kernels.graph import BoundGraph, Graph, leaves, map_leaves
 
 
 class CapturedGraph(Graph):
@@ -25,12 +25,12 @@ class CapturedGraph(Graph):
         self._replays: dict[tuple[int, ...], Callable[[], None]] = {}
         # This run compiles the kernels, and puts the results outside the captures' memory.
         self._results = function(*self._in_place(examples))
-        self.expect(*examples)
+        self.prepare_for(*examples)
 
-    def expect(self, *inputs: Any) -> None:
+    def prepare_for(self, *inputs: Any) -> None:
         self._replay(inputs)
 
-    def bound(self, *inputs: Any) -> Bound:
+    def bind(self, *inputs: Any) -> BoundGraph:
         replay = self._replay(inputs)
 
         def run(filled: tuple[int, int]) -> Any:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, NO_TOKEN, Sampling
+from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, NO_TOKEN, SamplingTensors
 
 MOST_LANES = 4096
 KEPT_AT_ONCE = tl.constexpr(1024)
@@ -18,7 +18,7 @@ COLUMNS = tl.constexpr(1 + MAX_TOP_LOGPROBS)
 NONE = tl.constexpr(NO_TOKEN)
 
 
-def sample(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
     rows, vocab = logits.shape
     ids = logits.new_empty(rows, 1 + MAX_TOP_LOGPROBS, dtype=torch.int32)
     logprobs = torch.empty_like(ids, dtype=torch.float32)
@@ -43,7 +43,7 @@ def _sample(
     LANES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    own, controls = row * VOCAB, controls + row * CONTROLS  # in the order of `Controls`
+    own, controls = row * VOCAB, controls + row * CONTROLS  # in the order of `SamplingControls`
     penalty, has_penalties = tl.load(controls + 5), tl.load(controls + 6) != 0
     inputs = (logits + own, bias + own, seen + own, penalty, has_penalties)
 

@@ -8,7 +8,7 @@ import torch_neuronx
 from torch import Tensor
 
 from vlm_server.kernels import neuron
-from vlm_server.kernels.backend import Linear, Mlp, Norm, Rounding
+from vlm_server.kernels.backend import Linear, Mlp, Norm, WeightFormat
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.neuron.graph import NeuronGraph
 from vlm_server.kernels.neuron.limits import NkiLimits
@@ -47,7 +47,7 @@ class NeuronBackend(ReferenceBackend):
         weight: Tensor,
         bias: Tensor | None,
         gated: bool = False,
-        rounding: Rounding = "nothing",
+        weight_format: WeightFormat = "bf16",
     ) -> Linear:
         """The gate is a tensor of its own, since a slice would be copied at every call."""
         halves = [self.place(half.to(self.dtype).T) for half in weight.chunk(1 + gated)]
@@ -55,7 +55,7 @@ class NeuronBackend(ReferenceBackend):
         (outputs, inputs), gate = weight.shape, halves[0] if gated else None
         return Linear(halves[-1], bias, inputs, outputs, layout=INPUTS_FIRST, gate=gate)
 
-    def pack_table(self, weight: Tensor, gated: bool, rounding: Rounding) -> Linear:
+    def pack_table(self, weight: Tensor, gated: bool, weight_format: WeightFormat) -> Linear:
         return super().pack_linear(weight, None)
 
     def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:

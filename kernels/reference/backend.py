@@ -15,8 +15,8 @@ from vlm_server.kernels.backend import (
     Mlp,
     Norm,
     Rotary,
-    Rounding,
-    Sampling,
+    SamplingTensors,
+    WeightFormat,
 )
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.quantization import to_int8
@@ -49,11 +49,11 @@ class ReferenceBackend(Backend):
         weight: Tensor,
         bias: Tensor | None,
         gated: bool = False,
-        rounding: Rounding = "nothing",
+        weight_format: WeightFormat = "bf16",
     ) -> Linear:
         outputs, inputs = weight.shape
         bias = None if bias is None else self.place(bias.to(self.dtype))
-        if rounding == "weights":
+        if weight_format == "w8a16":
             integers, scales = to_int8(weight)
             return Linear(integers, bias, inputs, outputs, scales)
         return Linear(self.place(weight.to(self.dtype, copy=True)), bias, inputs, outputs)
@@ -63,8 +63,10 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         return self.zeros(pages, 2, heads, page_size, head_dim, dtype=dtype)
 
-    def embed(self, table: Linear, ids: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
-        mixed = (self._rows(table, ids) * shares[..., None]).sum(1).to(self.dtype)
+    def embed(
+        self, table: Linear, ids: Tensor, coefficients: Tensor, residual: Tensor | None
+    ) -> Tensor:
+        mixed = (self._rows(table, ids) * coefficients[..., None]).sum(1).to(self.dtype)
         return _plus(mixed, residual)
 
     def linear(
@@ -85,7 +87,7 @@ class ReferenceBackend(Backend):
 
     def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
         x, count, inner = _normalise(x, layer.norm), layer.router.outputs, layer.down.inputs
-        scores, picks = self._product(x, layer.router).float().topk(layer.chosen)
+        scores, picks = self._product(x, layer.router).float().topk(layer.top_k)
         shares, picks = scores.softmax(-1).to(x.dtype)[..., None], picks.int()
         if picks.numel() < count:  # a few rows fetch their own experts' weights
             gate, value = (self._blocks(layer.up, picks + half, inner) for half in (0, count))
@@ -139,14 +141,14 @@ class ReferenceBackend(Backend):
         heads: int,
         rotations: Tensor | None,
         bounds: Tensor,
-        rounding: Rounding = "nothing",
+        weight_format: WeightFormat = "bf16",
     ) -> Tensor:
         q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
         if rotations is not None:
             q, k = _rotate(q, rotations), _rotate(k, rotations)
         return self._within_runs(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), bounds)
 
-    def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
         return sample(logits.float(), sampling)
 
     def all_reduce(self, x: Tensor, shard: Shard) -> Tensor:
@@ -157,8 +159,8 @@ class ReferenceBackend(Backend):
     def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
         assert shard.group is not None
         gather = torch.ops._c10d_functional.all_gather_into_tensor  # its wrapper changes names
-        parts = collectives.wait_tensor(gather(x, shard.count, shard.group.group_name))
-        return torch.cat(parts.chunk(shard.count), 1)[:, :width].contiguous()
+        parts = collectives.wait_tensor(gather(x, shard.tp_size, shard.group.group_name))
+        return torch.cat(parts.chunk(shard.tp_size), 1)[:, :width].contiguous()
 
     def _within_runs(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         return attention.packed(q, k, v, bounds)

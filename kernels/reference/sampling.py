@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, NO_TOKEN, Sampling
+from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, NO_TOKEN, SamplingTensors
 
 
-def sample(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
     temperature, top_k, top_p, min_p, noise, penalty, _, _, forced = sampling.controls.T[..., None]
     discouraged = torch.where(logits > 0, logits / penalty, logits * penalty)
     scores = torch.where(sampling.seen != 0, discouraged, logits) + sampling.bias

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from live import PATIENCE
+from live import TIMEOUT_SECONDS
 
 REQUESTS = 4
 ENVIRONMENT = {
@@ -33,7 +33,7 @@ def test_128_tokens_in_and_512_out(server, models, tmp_path, route):
         [Path(sys.executable).with_name("guidellm"), "run", "--disable-progress", *flags],
         env=os.environ | ENVIRONMENT,
         cwd=tmp_path,
-        timeout=PATIENCE,
+        timeout=TIMEOUT_SECONDS,
         check=True,
     )
     (benchmark,) = json.loads(report.read_text())["benchmarks"]

@@ -28,7 +28,7 @@ def geometry_of(model, *levels, **settings):
     geometry = deploy(model, **settings).architecture.geometry
     for level in levels:
         given = ProcessorOptions(**level).model_dump(include={*geometry.options}, exclude_none=True)
-        geometry = geometry.narrowed(given)
+        geometry = geometry.with_request_options(given)
     return geometry
 
 

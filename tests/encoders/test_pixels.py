@@ -10,7 +10,7 @@ import oracle
 from chats import picture, user
 from rig import Prompts, views
 from vlm_server.encoders import patches
-from vlm_server.encoders.qwen3_vl import WholeImage
+from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
 
 SIZES = [(1, 1), (64, 64), (65, 63), (48, 80), (720, 208), (130, 500), (997, 13), (9, 400)]
 
@@ -20,7 +20,7 @@ def pixels(model, chat, **options):
     prompt, vision = prompts.build(chat), prompts.deployment.architecture.vision
     rows = [np.empty((span.grid.patches, vision.values_per_patch), "f4") for span in prompt.spans]
     for view, own in zip(views(prompt), rows, strict=True):
-        patches.normalise(view.patches, vision, own)
+        patches.normalize(view.patches, vision, own)
     return np.concatenate(rows), prompt.spans
 
 
@@ -53,7 +53,7 @@ def random_sizes():
 
 
 def test_qwen_sizes_with_the_published_budget():
-    geometry = WholeImage(16, 2, 65_536, 16_777_216)
+    geometry = Qwen3VLGeometry(16, 2, 65_536, 16_777_216)
     for width, height in random_sizes():
         right = smart_resize(height, width, 32, 65_536, 16_777_216)
         assert geometry.layout(width, height).size == right[::-1]
@@ -61,6 +61,6 @@ def test_qwen_sizes_with_the_published_budget():
 
 @pytest.mark.parametrize("max_patches", [4, 100, 1024])
 def test_a_qwen_image_always_fits_the_largest_bucket(max_patches):
-    geometry = WholeImage(16, 2, 65_536, 16_777_216).configured({}, max_patches)
+    geometry = Qwen3VLGeometry(16, 2, 65_536, 16_777_216).with_server_options({}, max_patches)
     for size in random_sizes():
         assert 0 < geometry.layout(*size).grids[0].patches <= max_patches

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from toy_model import Model, make_request, right_answer
+from toy_model import ToyModel, expected_answer, make_request
 from vlm_server.engine.core import Engine
 from vlm_server.settings.limits import Limits
-from vlm_server.types.request import Sampled
+from vlm_server.types.request import SampledToken
 
-ONE_CONTEXT = Limits(context=64, sequences=8, step_tokens=8, page_size=4, pages=17)
+ONE_CONTEXT = Limits(
+    max_model_len=64, max_num_seqs=8, max_num_batched_tokens=8, page_size=4, num_pages=17
+)
 
 
 def endless(request):
@@ -21,7 +23,7 @@ def endless(request):
 @pytest.mark.parametrize("caching", [False, True])
 def test_a_request_that_needs_the_whole_pool_gets_through_an_endless_crowd(paced, caching):
     dice = random.Random(0)
-    engine = Model(replace(ONE_CONTEXT, prefix_caching=caching)).engine(paced)
+    engine = ToyModel(replace(ONE_CONTEXT, prefix_caching=caching)).engine(paced)
     born, ages, whole_pools = {}, [], 0
     for step in range(3000):
         while len(born) < 12:
@@ -37,11 +39,11 @@ def test_a_request_that_needs_the_whole_pool_gets_through_an_endless_crowd(paced
     assert min(whole_pools, engine.scheduler.totals["preemptions"]) > 20
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_pauses_at_any_moment_change_no_answer(runs_ahead):
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_pauses_at_any_moment_change_no_answer(async_scheduling):
     for seed in range(30):
         dice = random.Random(seed)
-        engine = Model(replace(ONE_CONTEXT, runs_ahead=runs_ahead)).engine()
+        engine = ToyModel(replace(ONE_CONTEXT, async_scheduling=async_scheduling)).engine()
         scheduler = engine.scheduler
         requests = [make_request(n, dice.choices([1, 2, b"aa"], k=5), 20) for n in range(4)]
         answers = [[] for _ in requests]
@@ -52,7 +54,7 @@ def test_pauses_at_any_moment_change_no_answer(runs_ahead):
             assert not any(sequence.pages for sequence in scheduler.paused.values())
             for news in engine.step() if scheduler.has_work else ():
                 answers[news.request_id].append(news.sampled.token_id)
-        assert answers == list(map(right_answer, requests))
+        assert answers == list(map(expected_answer, requests))
         assert not scheduler.pool.holders
 
 
@@ -68,7 +70,8 @@ def test_pages_that_another_requests_nan_has_leaked_into_fail_nobody(leaves_firs
             (spoiled.update if is_bad else spoiled.difference_update)(written)
         tokens = [1 if spoiled.isdisjoint(c.pages[: -(-c.end // 4)]) else -1 for c in plan.chunks]
         return lambda: [
-            [Sampled(t)] * len(c.draws) for t, c in zip(tokens, plan.chunks, strict=True)
+            [SampledToken(t)] * len(c.sampling_rows)
+            for t, c in zip(tokens, plan.chunks, strict=True)
         ]
 
     engine = Engine(ONE_CONTEXT, launch)

@@ -6,30 +6,30 @@ from dataclasses import replace
 
 import pytest
 
-from toy_model import Model, make_request, right_answer
+from toy_model import ToyModel, expected_answer, make_request
 from vlm_server.engine.core import Engine
-from vlm_server.settings.limits import Costs, Limits
-from vlm_server.types.request import Pixels, Sampled
+from vlm_server.settings.limits import ComputeCosts, Limits
+from vlm_server.types.request import ImagePatches, SampledToken
 from vlm_server.types.step import PADDING_PAGE
 
 
 def random_limits(dice):
     page_size, chunked = dice.choice([1, 2, 4, 8]), dice.random() < 0.8
     return Limits(
-        context=64,
-        sequences=dice.randint(1, 8),
-        step_tokens=dice.randint(1, 30) if chunked else 64,
+        max_model_len=64,
+        max_num_seqs=dice.randint(1, 8),
+        max_num_batched_tokens=dice.randint(1, 30) if chunked else 64,
         page_size=page_size,
-        pages=1 + 64 // page_size + dice.choice([0, 3, 40]),
+        num_pages=1 + 64 // page_size + dice.choice([0, 3, 40]),
         prefix_caching=dice.random() < 0.8,
         chunked_prefill=chunked,
-        encoders=dice.choice([1, 1, 3]),
-        step_patches=dice.choice([8, 40]),
+        num_encoders=dice.choice([1, 1, 3]),
+        encoder_batch_patches=dice.choice([8, 40]),
         encoder_cache_tokens=dice.choice([0, 10, 100]),
-        guesses=(guesses := dice.choice([0, 0, 1, 4])),
-        lookup_lengths=(1, 3),
-        runs_ahead=not guesses and dice.random() < 0.5,
-        costs=Costs(token=dice.choice([1, 5]), patch=dice.choice([1, 3])),
+        num_speculative_tokens=(guesses := dice.choice([0, 0, 1, 4])),
+        ngram_range=(1, 3),
+        async_scheduling=not guesses and dice.random() < 0.5,
+        costs=ComputeCosts(token=dice.choice([1, 5]), patch=dice.choice([1, 3])),
     )
 
 
@@ -37,7 +37,9 @@ def check_pages(scheduler):
     pool, size, running = scheduler.pool, scheduler.limits.page_size, scheduler.running.values()
     held = Counter(page for sequence in running for page in sequence.pages)
     assert held == pool.holders
-    assert sorted([PADDING_PAGE, *held, *pool.idle, *pool.free]) == [*range(scheduler.limits.pages)]
+    assert sorted([PADDING_PAGE, *held, *pool.idle, *pool.free]) == [
+        *range(scheduler.limits.num_pages)
+    ]
     for sequence in running:
         assert all(held[page] == 1 for page in sequence.pages[sequence.computed // size :])
     assert not any(sequence.pages for sequence in scheduler.waiting.values())
@@ -48,7 +50,7 @@ def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
     for seed in range(300):
         dice = random.Random(seed)
         limits = random_limits(dice)
-        model = Model(limits)
+        model = ToyModel(limits)
         engine = model.engine(paced=dice.random() < 0.7)
         pieces = [1, 1, 1, 2, b"aaa", b"bbb", b"ccccccc"]
         opening = dice.choices(pieces, k=3)
@@ -65,7 +67,7 @@ def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
                 answers[request.id] = []
             for request in requests:
                 if request.id in engine.scheduler.lacking_pixels and dice.random() < 0.5:
-                    engine.scheduler.supply(Pixels(request.id, request.prompt.patches))
+                    engine.scheduler.supply(ImagePatches(request.id, request.prompt.patches))
                     happened["pixels sent late"] += 1
             if answers and dice.random() < 0.03:
                 cancelled.add(victim := dice.choice(list(answers)))
@@ -80,13 +82,15 @@ def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
 
         assert ended | cancelled == answers.keys()
         for request in requests:
-            ours, right = answers[request.id], right_answer(request)
+            ours, right = answers[request.id], expected_answer(request)
             assert ours == (right if request.id in ended else right[: len(ours)]), f"seed {seed}"
         happened["preemptions"] += engine.scheduler.totals["preemptions"]
         happened["right guesses"] += (right := engine.scheduler.totals["accepted_tokens"])
         happened["wrong guesses"] += engine.scheduler.totals["draft_tokens"] - right
         happened["paused rounds"] += sum(0 < plan.encode_until < 1 for plan in model.plans)
-        happened["steps ahead"] += sum(c.follows == 0 for plan in model.plans for c in plan.chunks)
+        happened["steps ahead"] += sum(
+            c.source_chunk == 0 for plan in model.plans for c in plan.chunks
+        )
         happened["evictions"] += sum(len(plan.evict) for plan in model.plans)
         happened["cancellations"] += len(cancelled - ended)
     assert min(happened.values()) > 50, happened
@@ -103,8 +107,10 @@ def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():
     ],
 )
 def test_what_a_second_request_reuses(second, salt, cached, encoded):
-    limits = Limits(context=64, sequences=2, step_tokens=64, page_size=2, pages=40)
-    model = Model(limits)
+    limits = Limits(
+        max_model_len=64, max_num_seqs=2, max_num_batched_tokens=64, page_size=2, num_pages=40
+    )
+    model = ToyModel(limits)
     engine = model.engine()
     for request in make_request(0, [1, 2, b"aaaa", 3, 4, 5], 1), make_request(1, second, 1, salt):
         engine.scheduler.add(request)
@@ -114,9 +120,14 @@ def test_what_a_second_request_reuses(second, salt, cached, encoded):
 
 
 def test_an_answer_keeps_flowing_beside_a_long_prompt():
-    limits = Limits(context=64, sequences=2, step_tokens=4, page_size=2, pages=80)
+    limits = Limits(
+        max_model_len=64, max_num_seqs=2, max_num_batched_tokens=4, page_size=2, num_pages=80
+    )
     engine = Engine(
-        limits, lambda plan: lambda: [[Sampled(1)] * len(chunk.draws) for chunk in plan.chunks]
+        limits,
+        lambda plan: (
+            lambda: [[SampledToken(1)] * len(chunk.sampling_rows) for chunk in plan.chunks]
+        ),
     )
     engine.scheduler.add(make_request(0, [1], max_tokens=30))
     engine.scheduler.add(make_request(1, [1] * 50))
@@ -125,9 +136,15 @@ def test_an_answer_keeps_flowing_beside_a_long_prompt():
 
 def test_spare_encoders_work_on_the_images_that_come_next():
     limits = Limits(
-        context=64, sequences=4, step_tokens=2, page_size=2, pages=80, encoders=3, step_patches=8
+        max_model_len=64,
+        max_num_seqs=4,
+        max_num_batched_tokens=2,
+        page_size=2,
+        num_pages=80,
+        num_encoders=3,
+        encoder_batch_patches=8,
     )
-    model = Model(limits)
+    model = ToyModel(limits)
     engine = model.engine()
     for number, pieces in enumerate([[b"aaaa", b"bbbb", 1], [b"cccc", 1], [b"dddd", 1]]):
         engine.scheduler.add(make_request(number, pieces, max_tokens=1))
@@ -136,7 +153,11 @@ def test_spare_encoders_work_on_the_images_that_come_next():
 
 
 def test_requests_that_come_together_share_their_opening():
-    model = Model(Limits(context=64, sequences=4, step_tokens=4, page_size=2, pages=200))
+    model = ToyModel(
+        Limits(
+            max_model_len=64, max_num_seqs=4, max_num_batched_tokens=4, page_size=2, num_pages=200
+        )
+    )
     engine = model.engine()
     for number in range(4):
         engine.scheduler.add(make_request(number, [1] * 40 + [number + 2] * 4, max_tokens=1))

@@ -83,7 +83,7 @@ def test_logits_without_chunking_or_caching(model):
     rig.answer(MANY_IMAGES)
     assert worst_gap(rig, MANY_IMAGES) < FLOAT32
     assert rig.chunks[0].start == 0
-    assert rig.chunks[0].draws
+    assert rig.chunks[0].sampling_rows
 
 
 def test_logits_on_the_native_kernels(model, variant):

@@ -62,13 +62,13 @@ def test_a_head_that_differs_only_in_its_last_value_is_untied(copy):
     head = table.clone()
     head[-1, -1] = 2
     folder = store(copy("qwen3"), lambda _: {TABLE: table, HEAD: head})
-    assert not deploy(folder).architecture.decoder.tied
+    assert not deploy(folder).architecture.decoder.tie_word_embeddings
 
 
 @pytest.mark.parametrize("removed", [{}, {TABLE: None}], ids=["both", "only the head"])
 def test_a_tied_table_is_held_once(copy, removed, caplog):
     folder = store(copy("qwen3"), lambda tensors: {HEAD: tensors[TABLE]} | removed)
-    assert deploy(folder).architecture.decoder.tied
+    assert deploy(folder).architecture.decoder.tie_word_embeddings
     assert gap(folder) < 2e-4
     assert not [record for record in caplog.records if record.name.startswith("vlm_server")]
 
@@ -147,7 +147,7 @@ def test_pixels_are_scaled_as_the_processor_says(copy, name, changes):
     vision, ours = prompts.deployment.architecture.vision, []
     for view in views(prompts.build(ONE_IMAGE)):
         ours.append(np.empty((view.grid.patches, vision.values_per_patch), "f4"))
-        patches.normalise(view.patches, vision, ours[-1])
+        patches.normalize(view.patches, vision, ours[-1])
     right = oracle.inputs(folder, ONE_IMAGE)["pixel_values"]
     np.testing.assert_allclose(np.sort(ours, None), np.sort(right.numpy(), None), atol=1e-5)
 
@@ -156,7 +156,7 @@ def test_a_clip_is_scaled_as_the_video_processor_says(copy):
     vision = deploy(copy("qwen", {"do_normalize": False}, CLIPS)).architecture.vision
     out = np.empty((1, vision.values_per_patch), "f4")
     for frames, right in (1, -0.6), (2, 0.2):
-        patches.normalise(np.full((1, 3, frames * 256), 51, np.uint8), vision, out)
+        patches.normalize(np.full((1, 3, frames * 256), 51, np.uint8), vision, out)
         np.testing.assert_allclose(out, right, atol=1e-6)
 
 

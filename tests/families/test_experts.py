@@ -61,9 +61,9 @@ def test_experts_may_be_stored_either_way_round_also_when_square(tmp_path):
     assert Rig(tmp_path / "m").answer(ONE_IMAGE) == Rig(qwen_moe).answer(ONE_IMAGE)
 
 
-@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
+@pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w8a16"])
 @pytest.mark.parametrize("rows", [1, 30])
-def test_an_expert_that_nobody_chose_is_not_read(variant, rounding, rows):
+def test_an_expert_that_nobody_chose_is_not_read(variant, weight_format, rows):
     torch.manual_seed(0)
     x, router = torch.randn(rows, 64).abs(), torch.randn(6, 64).bfloat16() / 8
     up, down = torch.randn(2, 6, 96, 64) / 8, torch.randn(6, 64, 96) / 10
@@ -71,7 +71,7 @@ def test_an_expert_that_nobody_chose_is_not_read(variant, rounding, rows):
 
     def result(ops):
         tables = [(up.flatten(0, 2), True), (down.flatten(0, 1), False)]
-        packed = (ops.pack_table(table.bfloat16(), gated, rounding) for table, gated in tables)
+        packed = (ops.pack_table(table.bfloat16(), gated, weight_format) for table, gated in tables)
         layer = Experts(Norm(torch.ones(64), None, 1e-6), ops.pack_linear(router, None), *packed, 3)
         return ops.compile(lambda x: ops.experts(x, layer, x), x)(x)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers as hf
 
-from commands import run_here
+from commands import run_in_process
 from rig import deploy
 from vlm_server.types.errors import StartError
 
@@ -32,13 +32,13 @@ def test_a_package_adds_a_family(install, qwen2):
     with pytest.raises(StartError, match="'qwen2' is not one of"):
         deploy(qwen2)
     install("more", "qwen2 = vlm_server.families.text:describe")
-    assert deploy(qwen2).architecture.decoder.layers == 32
+    assert deploy(qwen2).architecture.decoder.num_layers == 32
 
 
 @pytest.mark.slow
 def test_verify_checks_such_a_family(install, qwen2, capsys):
     install("more", "qwen2 = vlm_server.families.text:describe")
-    run_here("verify", qwen2, "--random-weights", "--json")
+    run_in_process("verify", qwen2, "--random-weights", "--json")
     assert json.loads(capsys.readouterr().out)["passed"]
 
 
@@ -46,7 +46,7 @@ def test_a_broken_package_is_named_and_hurts_no_other_model(install, qwen2, qwen
     install("broken", "qwen2 = nowhere:describe\nqwen3 = nowhere:describe")
     with pytest.raises(StartError, match="nowhere:describe, for 'qwen2', does not load"):
         deploy(qwen2)
-    assert deploy(qwen3).architecture.decoder.normalises_heads
+    assert deploy(qwen3).architecture.decoder.qk_norm
 
 
 def test_two_packages_for_one_type_are_refused(install, qwen2):

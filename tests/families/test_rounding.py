@@ -65,7 +65,7 @@ def compare(answers, **settings):
         rig.engine.scheduler.add(Request(0, prompt, scoring, 1, frozenset()))
         while not (news := rig.engine.step()):
             pass
-        for right, ours in zip(answer, news[0].scored_prompt[-len(answer) :], strict=True):
+        for right, ours in zip(answer, news[0].prompt_logprobs[-len(answer) :], strict=True):
             same.append(ours.logprobs[1][0] == right.token_id)
             changes.append(abs(ours.logprobs[0][1] - right.logprobs[0][1]))
     print(f"\n{settings}: {np.mean(same):.1%} of {len(same)}, logprobs by {np.mean(changes):.3f}")

@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 with atheris.instrument_imports(include=["vlm_server"]):
     from vlm_server.api.http.app import create_app
     from vlm_server.llm.pipeline import Pipeline
-    from vlm_server.output.reply import ReplyFormat, ReplyParser
+    from vlm_server.output.parser import OutputParser, ParserOptions
     from vlm_server.output.tool_call import joined
     from vlm_server.prompt.media.links import Download
     from vlm_server.settings.settings import Settings
@@ -34,8 +34,8 @@ from chats import user, video
 FOLDER = Path(__file__).parents[2] / "build/fuzz"  # the model, the corpus and failing inputs
 ODD_VALUES = [None, True, 0, -1, 2**31, 2**64, 10**400, 1e308, 1e-320, "", "\0", "\ud83d", [], {}]
 FORMS = [
-    ReplyFormat(thought, calls, one_call)
-    for thought in ("none", "possible", "open")
+    ParserOptions(reasoning, calls, one_call)
+    for reasoning in ("none", "possible", "open")
     for calls in ("none", "possible", "instead")
     for one_call in (False, True)
 ]
@@ -120,7 +120,7 @@ class Targets:
 
     def answer(self, choice, data):
         def read(pieces):
-            parser = ReplyParser(FORMS[choice % len(FORMS)])
+            parser = OutputParser(FORMS[choice % len(FORMS)])
             deltas = [delta for piece in pieces for delta in parser.feed(piece, last=False)]
             return joined(deltas + parser.feed("", last=True))
 

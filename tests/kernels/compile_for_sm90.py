@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from vlm_server.kernels.backend import Controls, Linear, Mlp, Norm, Sampling
+from vlm_server.kernels.backend import Linear, Mlp, Norm, SamplingControls, SamplingTensors
 from vlm_server.kernels.cuda.backend import CudaBackend
 
 
@@ -51,9 +51,9 @@ def call_every_op(ops):
     for activation in "gelu", "gelu_tanh":
         ops.mlp(blank(4096, 1152), Mlp(norm, up, down, activation))
     ops.packed_attention(blank(4096, 3456), 16, floats(4096, 72), indices(4096, 2))
-    controls = floats(1, len(Controls()))
+    controls = floats(1, len(SamplingControls()))
     seen = blank(1, 151_936, dtype=torch.uint8)
-    ops.sample(blank(1, 151_936), Sampling(controls, floats(1, 151_936), seen))
+    ops.sample(blank(1, 151_936), SamplingTensors(controls, floats(1, 151_936), seen))
 
 
 def compile_all():

@@ -7,7 +7,7 @@ from cpu_kernels import BYTES, ROUNDED, WITH_BYTES, check, ints, norm
 from vlm_server.kernels.cpu.backend import CpuBackend
 
 FP8 = torch.float8_e4m3fn
-either_rounding = pytest.mark.parametrize("rounding", ["nothing", "both"])
+either_format = pytest.mark.parametrize("weight_format", ["bf16", "w8a8"])
 
 
 def rotations(rows, head_dim):
@@ -34,7 +34,7 @@ def test_packed_attention(backends, head_dim, rotated, lengths):
 def test_packed_attention_with_scores_in_bytes(backends, head_dim, lengths):
     rows = sum(lengths)
     inputs = torch.randn(rows, 9 * head_dim), 3, rotations(rows, head_dim), bounds_of(lengths)
-    check(backends, lambda ops: ops.packed_attention, *inputs, "both", error=BYTES)
+    check(backends, lambda ops: ops.packed_attention, *inputs, "w8a8", error=BYTES)
 
 
 @pytest.mark.parametrize("slope", [-40, -0.3, 0.05, 0.3, 40])
@@ -64,24 +64,24 @@ def attention_errors(ops, qkv):
     return (one_view(ops, qkv) - right).norm(), (usual - right).norm()
 
 
-def in_views(ops, qkv, lengths, rounding="nothing"):
-    inputs = qkv, 1, None, bounds_of(lengths), rounding
+def in_views(ops, qkv, lengths, weight_format="bf16"):
+    inputs = qkv, 1, None, bounds_of(lengths), weight_format
     return ops.compile(ops.packed_attention, *inputs)(*inputs)
 
 
-def one_view(ops, qkv, rounding="nothing"):
-    return in_views(ops, qkv, [len(qkv)], rounding)
+def one_view(ops, qkv, weight_format="bf16"):
+    return in_views(ops, qkv, [len(qkv)], weight_format)
 
 
-@pytest.mark.parametrize("rounding", ["finely", "weights", "both"])
-def test_scores_are_in_bytes_only_where_products_are(backends, variant, rounding):
+@pytest.mark.parametrize("weight_format", ["w16a16", "w8a16", "w8a8"])
+def test_scores_are_in_bytes_only_where_products_are(backends, variant, weight_format):
     ops, qkv = backends[0], torch.randn(40, 192)
-    is_rounded = not torch.equal(one_view(ops, qkv, rounding), one_view(ops, qkv))
-    assert is_rounded == (rounding == "both" and variant in WITH_BYTES)
+    is_rounded = not torch.equal(one_view(ops, qkv, weight_format), one_view(ops, qkv))
+    assert is_rounded == (weight_format == "w8a8" and variant in WITH_BYTES)
 
 
 def error_of_bytes(backends, qkv):
-    ours, right = (one_view(ops, qkv, "both") for ops in backends)
+    ours, right = (one_view(ops, qkv, "w8a8") for ops in backends)
     return (ours - right).norm() / right.norm()
 
 
@@ -136,12 +136,12 @@ def test_the_keys_far_behind_a_sink_keep_their_weight(int16_ops, keys, lead, val
     assert error.abs().max() < 2**-9 * (shares @ qkv[:, 128].double().abs())
 
 
-@either_rounding
-def test_a_long_view_has_the_same_bits_beside_others_and_on_any_threads(variant, rounding):
+@either_format
+def test_a_long_view_has_the_same_bits_beside_others_and_on_any_threads(variant, weight_format):
     torch.manual_seed(0)
     ops, qkv = CpuBackend(variant, 3), torch.randn(831, 192)
-    beside = in_views(ops, qkv, [300, 531], rounding)[300:]
-    assert torch.equal(beside, one_view(CpuBackend(variant, 1), qkv[300:].clone(), rounding))
+    beside = in_views(ops, qkv, [300, 531], weight_format)[300:]
+    assert torch.equal(beside, one_view(CpuBackend(variant, 1), qkv[300:].clone(), weight_format))
 
 
 @pytest.mark.parametrize("column", [5, 69, 133], ids=["query", "key", "value"])
@@ -191,24 +191,24 @@ def test_a_head_with_a_huge_value_leaves_the_other_heads_bits_alone(int16_ops):
 @pytest.mark.parametrize("head_dim", [16, 256])
 @pytest.mark.parametrize("opposed", [0, 1, 128])
 @pytest.mark.parametrize("size", [0, 1, 1e6])
-@either_rounding
+@either_format
 def test_attention_does_not_overflow_where_all_point_one_way(
-    backends, head_dim, opposed, size, rounding
+    backends, head_dim, opposed, size, weight_format
 ):
     qkv = torch.full((512, 3 * head_dim), 1.0)
     qkv[:opposed, head_dim : 2 * head_dim] = -1
     qkv[:, :head_dim] *= size
-    out = one_view(backends[0], qkv, rounding)
+    out = one_view(backends[0], qkv, weight_format)
     torch.testing.assert_close(out, qkv[:, -head_dim:], rtol=ROUNDED, atol=0)
 
 
 @pytest.mark.parametrize("column", [5, 69, 133], ids=["query", "key", "value"])
 @pytest.mark.parametrize("row", [7, 299])
-@either_rounding
-def test_attention_hides_no_nan_and_keeps_it_in_its_view(backends, column, row, rounding):
+@either_format
+def test_attention_hides_no_nan_and_keeps_it_in_its_view(backends, column, row, weight_format):
     ops, qkv = backends[0], torch.randn(340, 192)
     qkv[row, column] = torch.nan
-    out = in_views(ops, qkv, [300, 40], rounding)
+    out = in_views(ops, qkv, [300, 40], weight_format)
     assert out[row, 5].isnan()
     assert out[300:].isfinite().all()
 

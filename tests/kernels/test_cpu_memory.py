@@ -47,7 +47,7 @@ def test_a_bound_graph_does_not_keep_the_place_of_a_larger_result(backends):
     ops, picture, prompt = backends[0], torch.ones(4096, 1024), torch.ones(512, 1024)
     encode = ops.compile(ops.add, picture, picture)
     place = encode(picture, picture).data_ptr()
-    kept = ops.compile(ops.add, prompt, prompt).bound(prompt, prompt)((1, 1))
+    kept = ops.compile(ops.add, prompt, prompt).bind(prompt, prompt)((1, 1))
     assert kept.data_ptr() != place
     assert encode(picture, picture).data_ptr() == place
     assert kept.eq(2).all()

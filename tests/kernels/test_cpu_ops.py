@@ -10,12 +10,12 @@ from vlm_server.kernels.cpu.backend import CpuBackend
 
 
 @pytest.mark.parametrize("mixed", [1, 4])
-@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
-def test_embed(backends, mixed, rounding):
+@pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w8a16"])
+def test_embed(backends, mixed, weight_format):
     given = weights(101, 43, bias=False)
 
     def make(ops):
-        table = ops.pack_linear(*given, rounding=rounding)
+        table = ops.pack_linear(*given, weight_format=weight_format)
         return lambda ids, shares, residual: ops.embed(table, ids, shares, residual)
 
     ids, shares = ints(torch.randint(101, (70, mixed))), torch.rand(70, mixed).round(decimals=1)
@@ -31,18 +31,18 @@ def test_rotations_far_into_a_context(backends):
     check(backends, lambda ops: ops.rotations, ints(torch.randint(262_144, (40, 3))), rotary)
 
 
-@pytest.mark.parametrize("rounding", ["nothing", "finely", "both"])
-def test_a_graph_in_slices_gives_the_same_bits_whatever_runs_in_its_pauses(variant, rounding):
+@pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w8a8"])
+def test_a_graph_in_slices_gives_the_same_bits_whatever_runs_in_its_pauses(variant, weight_format):
     torch.manual_seed(0)
     ops, rows = CpuBackend(variant, 2), 3300
     qkv, up, down = (
-        ops.pack_linear(*weights(*shape), False, rounding)
+        ops.pack_linear(*weights(*shape), False, weight_format)
         for shape in [(144, 48), (1030, 48), (48, 1030)]
     )
     layer = Mlp(norm(48, True), up, down, "gelu_tanh")
 
     def block(x, bounds):
-        attended = ops.packed_attention(ops.linear(x, qkv), 3, None, bounds, rounding)
+        attended = ops.packed_attention(ops.linear(x, qkv), 3, None, bounds, weight_format)
         return ops.mlp(ops.add(attended, x), layer, x)
 
     x, bounds = (
@@ -50,7 +50,7 @@ def test_a_graph_in_slices_gives_the_same_bits_whatever_runs_in_its_pauses(varia
         ints([[n // 100 * 100, n // 100 * 100 + 100] for n in range(rows)]),
     )
     graph, other = ops.compile(block, x, bounds), ops.compile(block, x, bounds)
-    slices, shares = graph.in_slices(x, bounds), []
+    slices, shares = graph.run_resumable(x, bounds), []
     for _ in range(9):
         shares.append(next(slices))
         other(-x, bounds)
@@ -63,7 +63,7 @@ def test_a_graph_is_cut_into_slices_of_about_the_same_work(backends):
     ops, x = backends[0], torch.randn(2048, 64)
     light, heavy = (ops.pack_linear(*weights(outputs, 64), False) for outputs in (64, 256))
     graph = ops.compile(lambda x: ops.linear(ops.linear(x, light), heavy), x)
-    assert list(graph.in_slices(x)) == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
+    assert list(graph.run_resumable(x)) == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
 
 
 def test_a_products_slices_do_not_grow_with_the_attention_beside_it(backends):
@@ -72,4 +72,4 @@ def test_a_products_slices_do_not_grow_with_the_attention_beside_it(backends):
     graph = ops.compile(
         lambda x, b: ops.packed_attention(ops.linear(x, qkv), 1, None, b), x, bounds
     )
-    assert len(list(graph.in_slices(x, bounds))) == 4 + 4
+    assert len(list(graph.run_resumable(x, bounds))) == 4 + 4

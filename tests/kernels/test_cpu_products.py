@@ -10,7 +10,7 @@ from cpu_kernels import BYTES, EXACT, ROUNDED, check, norm, weights
 from rig import Rig
 from vlm_server.kernels.backend import Mlp, Norm
 from vlm_server.kernels.cpu.backend import CpuBackend
-from vlm_server.kernels.cpu.packing import Format
+from vlm_server.kernels.cpu.packing import PackedFormat
 
 ROWS = [1, 2, 3, 5, 8, 9, 12, 13, 17, 50]
 TIES = 2**-14  # float noise may tip a rounding to 16 bits by one step
@@ -25,16 +25,16 @@ def product_error(variant):
 @pytest.mark.parametrize("rows", [*ROWS, 700])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (96, 64), (150, 590), (1100, 40)])
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
-def test_linear(backends, product_error, rows, outputs, inputs, bias, rounding):
+@pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w8a16"])
+def test_linear(backends, product_error, rows, outputs, inputs, bias, weight_format):
     given = weights(outputs, inputs, bias)
 
     def make(ops):
-        layer = ops.pack_linear(*given, rounding=rounding)
+        layer = ops.pack_linear(*given, weight_format=weight_format)
         return lambda x, residual: ops.linear(x, layer, residual=residual)
 
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
-    check(backends, make, x, residual, error=EXACT if rounding == "weights" else product_error)
+    check(backends, make, x, residual, error=EXACT if weight_format == "w8a16" else product_error)
 
 
 @pytest.mark.parametrize(("width", "pieces"), [(75, 1), (48, 4)])
@@ -52,17 +52,20 @@ def test_norm_before_linear(backends, product_error, width, pieces, bias):
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize("hidden", [7, 48, 172])
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
-@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights", "both"])
-def test_mlp(backends, product_error, rows, hidden, activation, rounding):
+@pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w8a16", "w8a8"])
+def test_mlp(backends, product_error, rows, hidden, activation, weight_format):
     gated = activation == "gated_silu"
     up, down, before = weights((1 + gated) * hidden, 52), weights(52, hidden), norm(52, not gated)
 
     def make(ops):
-        layers = ops.pack_linear(*up, gated, rounding), ops.pack_linear(*down, False, rounding)
+        layers = (
+            ops.pack_linear(*up, gated, weight_format),
+            ops.pack_linear(*down, False, weight_format),
+        )
         return lambda x: ops.mlp(x, Mlp(before, *layers, activation), x)
 
-    errors = {"finely": max(TIES, product_error), "weights": TIES, "both": BYTES}
-    check(backends, make, torch.randn(rows, 52), error=errors.get(rounding, product_error))
+    errors = {"w16a16": max(TIES, product_error), "w8a16": TIES, "w8a8": BYTES}
+    check(backends, make, torch.randn(rows, 52), error=errors.get(weight_format, product_error))
 
 
 @pytest.mark.parametrize("rows", [1, 13, 700])
@@ -71,8 +74,8 @@ def test_a_product_of_bytes_withstands_an_outlier(backends, rows, inputs):
     given, x = weights(150, inputs), torch.randn(rows, inputs)
     x[:, 3] += 30
     given[0][:, 3] = 0
-    layers = [ops.pack_linear(*given, rounding="both") for ops in backends]
-    if layers[0].layout != Format.TWINS:
+    layers = [ops.pack_linear(*given, weight_format="w8a8") for ops in backends]
+    if layers[0].layout != PackedFormat.W8A8:
         pytest.skip("these kernels do not multiply bytes")
     ours, right = (
         ops.compile(ops.linear, x, layer)(x, layer)
@@ -87,23 +90,25 @@ def test_int8_weights_withstand_an_outlier_in_another_group(backends, rows):
     x[:, 64:128], given[0][:, 64:128] = 1e6, 0
 
     def make(ops):
-        layer = ops.pack_linear(*given, rounding="weights")
+        layer = ops.pack_linear(*given, weight_format="w8a16")
         return lambda x: ops.linear(x, layer)
 
     check(backends, make, x)
 
 
-def product(ops, x, matrix, rounding="finely"):
-    layer = ops.pack_linear(matrix, None, rounding=rounding)
+def product(ops, x, matrix, weight_format="w16a16"):
+    layer = ops.pack_linear(matrix, None, weight_format=weight_format)
     return ops.compile(ops.linear, x, layer)(x, layer)
 
 
-@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights", "both"])
+@pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w8a16", "w8a8"])
 @pytest.mark.parametrize("shape", [(64, 128), (40, 70)])
-def test_weights_may_lie_in_either_order(backends, rounding, shape):
+def test_weights_may_lie_in_either_order(backends, weight_format, shape):
     ops, matrix, x = backends[0], weights(*shape)[0], torch.randn(3, shape[1])
     turned = matrix.T.contiguous().T
-    assert torch.equal(product(ops, x, turned, rounding), product(ops, x, matrix, rounding))
+    assert torch.equal(
+        product(ops, x, turned, weight_format), product(ops, x, matrix, weight_format)
+    )
 
 
 @pytest.mark.parametrize("inputs", [64, 590, 12288])
@@ -138,9 +143,9 @@ def test_outlier_channels_leave_16_bit_products_finer_than_bfloat16s(
     x[:, [5, 77, 199]] *= in_input
     matrix[:, [5, 77, 199]] *= in_column
     matrix[9] *= 1e4  # a large row must not decide the columns' scales
-    layer = int16_ops.pack_linear(matrix, None, rounding="finely")
+    layer = int16_ops.pack_linear(matrix, None, weight_format="w16a16")
     ours = int16_ops.compile(int16_ops.linear, x, layer)(x, layer)
-    assert layer.layout == Format.INT16
+    assert layer.layout == PackedFormat.W16A16
     assert error_over_bfloat16s(ours, x, matrix).mean() < 0.5
 
 
@@ -151,9 +156,12 @@ def test_an_outlier_that_only_some_outputs_ignore_does_not_coarsen_them(int16_op
     assert error_over_bfloat16s(product(int16_ops, x, matrix), x, matrix).max() < 1
 
 
-@pytest.mark.parametrize("rounding", ["finely", "weights", "both"])
-def test_ordinary_weights_get_no_input_scales(backends, rounding):
-    assert backends[0].pack_linear(*weights(150, 590), rounding=rounding).input_scales is None
+@pytest.mark.parametrize("weight_format", ["w16a16", "w8a16", "w8a8"])
+def test_ordinary_weights_get_no_input_scales(backends, weight_format):
+    assert (
+        backends[0].pack_linear(*weights(150, 590), weight_format=weight_format).input_scales
+        is None
+    )
 
 
 @pytest.mark.parametrize("size", [1e19, 1e30])
@@ -178,7 +186,7 @@ def test_a_model_is_served_in_16_bits_but_for_its_small_layers(int16_ops, qwen, 
 
     monkeypatch.setattr(ops, "pack_linear", noting)
     Rig(qwen, ops)
-    assert layouts[Format.INT16] > layouts[Format.BF16] > 0
+    assert layouts[PackedFormat.W16A16] > layouts[PackedFormat.BF16] > 0
 
 
 @pytest.mark.parametrize("filled", [1, 2, 4, 5, 63, 64, 640])
@@ -191,13 +199,13 @@ def test_16_bit_sums_do_not_overflow_where_both_sides_point_one_way(int16_ops, f
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-@pytest.mark.parametrize("rounding", ["finely", "weights", "both"])
-def test_a_product_hides_no_nan_and_keeps_it_in_its_row(backends, value, rounding):
+@pytest.mark.parametrize("weight_format", ["w16a16", "w8a16", "w8a8"])
+def test_a_product_hides_no_nan_and_keeps_it_in_its_row(backends, value, weight_format):
     x = torch.zeros(3, 70)
     x[1, 41] = value
-    out = product(backends[0], x, weights(40, 70)[0], rounding)
+    out = product(backends[0], x, weights(40, 70)[0], weight_format)
     assert not out[1].isfinite().any()
-    assert out[1].isnan().all() or rounding != "weights"  # floats keep an infinity
+    assert out[1].isnan().all() or weight_format != "w8a16"  # floats keep an infinity
     assert not out[::2].any()
 
 
@@ -222,27 +230,33 @@ def test_activations_hold_at_huge_values(backends, product_error, activation):
     check(backends, make, torch.randn(5, 32), error=product_error)
 
 
-@pytest.mark.parametrize("rounding", ["nothing", "finely", "weights"])
-def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, rounding):
+@pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w8a16"])
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, weight_format):
     torch.manual_seed(0)
     up, down, x = weights(200, 300), weights(300, 100), torch.randn(400, 300)
     before, results = norm(300, False), []
     for threads, rows in [(1, 400), *((3, rows) for rows in ROWS)]:
         ops = CpuBackend(variant, threads)
-        layers = ops.pack_linear(*up, True, rounding), ops.pack_linear(*down, False, rounding)
+        layers = (
+            ops.pack_linear(*up, True, weight_format),
+            ops.pack_linear(*down, False, weight_format),
+        )
         layer = Mlp(before, *layers, "gated_silu")
         results.append(ops.compile(ops.mlp, x, layer)(x, layer, filled=(rows, 400))[:rows])
     assert all(torch.equal(some, results[0][: len(some)]) for some in results[1:])
 
 
-@pytest.mark.parametrize("rounding", ["finely", "weights", "both"])
-def test_threads_that_come_late_multiply_no_earlier_rows(variant, rounding):
+@pytest.mark.parametrize("weight_format", ["w16a16", "w8a16", "w8a8"])
+def test_threads_that_come_late_multiply_no_earlier_rows(variant, weight_format):
     """Each thread keeps its own copy of a few rows, and with so many most sit a product out."""
     torch.manual_seed(0)
     up, down, x = weights(1024, 192), weights(192, 512), torch.randn(6, 192)
     before, graphs = norm(192, False), []
     for ops in CpuBackend(variant, 1), CpuBackend(variant, 7):
-        layers = ops.pack_linear(*up, True, rounding), ops.pack_linear(*down, False, rounding)
+        layers = (
+            ops.pack_linear(*up, True, weight_format),
+            ops.pack_linear(*down, False, weight_format),
+        )
         layer = Mlp(before, *layers, "gated_silu")
         graphs.append(partial(ops.compile(ops.mlp, x, layer), x, layer))
     for rows in [1, 2, 1, 6] * 25:

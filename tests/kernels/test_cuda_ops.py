@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpu import open_gpu
-from vlm_server.kernels.backend import NO_TOKEN, Controls, Mlp, Norm, Sampling
+from vlm_server.kernels.backend import NO_TOKEN, Mlp, Norm, SamplingControls, SamplingTensors
 from vlm_server.kernels.cuda.backend import CudaBackend
 from vlm_server.kernels.graph import map_leaves
 from vlm_server.kernels.reference.backend import ReferenceBackend
@@ -155,7 +155,9 @@ def sample(ops, logits, controls, bias=None, seen=None):
     logits = logits.expand(len(controls), -1)
     bias = torch.zeros(logits.shape) if bias is None else bias.expand_as(logits)
     seen = torch.zeros(logits.shape) if seen is None else seen.expand_as(logits)
-    sampling = Sampling(torch.tensor(controls, dtype=torch.float32), bias, seen.to(torch.uint8))
+    sampling = SamplingTensors(
+        torch.tensor(controls, dtype=torch.float32), bias, seen.to(torch.uint8)
+    )
     ours = ops.sample(*each_tensor(ops.place, (logits, sampling)))
     return *(tensor.cpu() for tensor in ours), *REFERENCE.sample(logits, sampling)
 
@@ -178,7 +180,7 @@ def sample(ops, logits, controls, bias=None, seen=None):
     ids=str,
 )
 def test_the_same_noise_draws_the_same_token(exact_ops, options):
-    control, logits = Controls(**{"temperature": 1} | options), 3 * torch.randn(9001)
+    control, logits = SamplingControls(**{"temperature": 1} | options), 3 * torch.randn(9001)
     logits[[7, 7 + 4096]] = logits.max()  # a tie, in one lane
     bias = control.has_penalties * torch.randn(9001)
     seen = control.has_penalties * (torch.rand(9001) < 0.5)
@@ -190,7 +192,9 @@ def test_the_same_noise_draws_the_same_token(exact_ops, options):
 def test_logprobs_of_drawn_forced_and_likeliest_tokens(ops):
     logits, bias = values(ops, 5000, scale=3), torch.zeros(5000)
     bias[logits.argmax()] = -torch.inf
-    controls = [Controls(has_penalties=1, wanted_logprobs=21, forced_token=n) for n in (-1, 4999)]
+    controls = [
+        SamplingControls(has_penalties=1, num_logprobs=21, forced_token=n) for n in (-1, 4999)
+    ]
     ids, logprobs, right_ids, right = sample(ops, logits, controls, bias)
     assert ids[:, 0].tolist() == right_ids[:, 0].tolist()
     assert len(set(ids[0, 1:].tolist())) == 20
@@ -201,5 +205,5 @@ def test_logprobs_of_drawn_forced_and_likeliest_tokens(ops):
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 def test_logits_that_are_not_numbers_give_no_token(exact_ops, fault):
     logits = torch.randn(100).index_fill(0, torch.tensor(60), fault)
-    controls = [Controls(), Controls(temperature=1, top_p=0.5, wanted_logprobs=3)]
+    controls = [SamplingControls(), SamplingControls(temperature=1, top_p=0.5, num_logprobs=3)]
     assert sample(exact_ops, logits, controls)[0][:, 0].tolist() == [NO_TOKEN] * 2

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import generation as hf
 
-from vlm_server.kernels.backend import NO_TOKEN, Controls, Sampling
+from vlm_server.kernels.backend import NO_TOKEN, SamplingControls, SamplingTensors
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
@@ -19,7 +19,7 @@ def samplers(variant):
 
 def sample(ops, logits, controls, bias=0.0, seen=0):
     shape = len(controls), VOCAB
-    inputs = Sampling(
+    inputs = SamplingTensors(
         torch.tensor(controls, dtype=torch.float32),
         torch.zeros(shape) + bias,
         torch.zeros(shape, dtype=torch.uint8) + seen,
@@ -46,7 +46,7 @@ def sample(ops, logits, controls, bias=0.0, seen=0):
 )
 def test_evenly_spread_noise_gives_the_right_distribution(samplers, options):
     logits, history = 2 * torch.randn(1, VOCAB), torch.arange(0, VOCAB, 2)[None]
-    control = Controls(**{"temperature": 1} | options)
+    control = SamplingControls(**{"temperature": 1} | options)
     processors = hf.LogitsProcessorList(
         [
             hf.RepetitionPenaltyLogitsProcessor(float(control.repetition_penalty)),
@@ -71,7 +71,9 @@ def test_logprobs_are_taken_before_temperature_and_bias(samplers):
     right = logits.log_softmax(0).topk(20)
     bias = torch.zeros(VOCAB).index_fill(0, right.indices[:2], -torch.inf)
     for ops in samplers:
-        ids, logprobs = sample(ops, logits, [Controls(has_penalties=1, wanted_logprobs=21)], bias)
+        ids, logprobs = sample(
+            ops, logits, [SamplingControls(has_penalties=1, num_logprobs=21)], bias
+        )
         assert ids[0].tolist() == [right.indices[2], *right.indices]
         torch.testing.assert_close(logprobs[0], right.values[[2, *range(20)]])
 
@@ -80,7 +82,7 @@ def test_logprobs_are_taken_before_temperature_and_bias(samplers):
 def test_the_ends_of_the_noise_never_draw_a_dropped_token(samplers, noise):
     logits = -(torch.arange(VOCAB) - 40.0).abs()
     for ops in samplers:
-        ids, _ = sample(ops, logits, [Controls(temperature=1, top_k=3, noise=noise)])
+        ids, _ = sample(ops, logits, [SamplingControls(temperature=1, top_k=3, noise=noise)])
         assert ids[0, 0] == (41 if noise else 39)
 
 
@@ -92,7 +94,7 @@ def test_only_a_row_with_nan_or_without_a_finite_best_gives_no_token(samplers, o
     logits[0] = logits[1, 0] = logits[2, -1] = torch.nan
     logits[3, 5] = torch.inf
     bias[4] = logits[5, 9] = -torch.inf
-    controls = [Controls(has_penalties=1, wanted_logprobs=21, **options)] * 7
+    controls = [SamplingControls(has_penalties=1, num_logprobs=21, **options)] * 7
     for ops in samplers:
         drawn = sample(ops, logits, controls, bias)[0][:, 0].tolist()
         assert drawn[:5] == [NO_TOKEN] * 5

@@ -13,7 +13,7 @@ NO_KERNELS = {"attn_kernel_enabled": False}  # the model is too narrow for the o
 
 @pytest.mark.parametrize("family", ["qwen", "qwen_moe", "smolvlm"])
 def test_every_graph_lowers(request, monkeypatch, family):
-    sdk, modules = trainium.use_the_stand_in(monkeypatch), []
+    sdk, modules = trainium.use_fake_sdk(monkeypatch), []
 
     def lower(graph, inputs):
         modules.append(str(fx.stateless_fx_import(graph, output_type="stablehlo")))

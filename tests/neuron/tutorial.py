@@ -57,7 +57,7 @@ def model(qwen, tmp_path, monkeypatch):
 @pytest.fixture
 def graphs(monkeypatch):
     """For each graph, its collectives by group size, and its NKI kernels."""
-    sdk, found = trainium.use_the_stand_in(monkeypatch), []
+    sdk, found = trainium.use_fake_sdk(monkeypatch), []
 
     def audit(graph, inputs):
         found.append(counts := Counter())

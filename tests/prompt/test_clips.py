@@ -13,7 +13,7 @@ from chats import data_url, picture, saved, user, video
 from files import clip, frame_number, numbered_frame
 from processors import as_smolvlm2, with_processors
 from rig import Prompts, views
-from vlm_server.encoders.smolvlm_video import in_words
+from vlm_server.encoders.smolvlm_video import number_to_words
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import load_tokenizer
 from vlm_server.settings.media import ProcessorOptions
@@ -31,7 +31,7 @@ def prompts(qwen):
 
 
 def layout(prompts, part, **options):
-    (figure,) = prompts.draft([user(part)], media_options=ProcessorOptions(**options)).figures
+    (figure,) = prompts.draft([user(part)], media_options=ProcessorOptions(**options)).media_items
     return figure.layout
 
 
@@ -93,7 +93,7 @@ def test_a_size_that_does_not_fit_the_context_is_refused(qwen):
 
 def test_only_the_part_between_video_start_and_video_end_is_shown(prompts):
     options = ProcessorOptions(video_start=1, video_end=2.5)
-    (figure,) = prompts.draft([user(FOUR_SECONDS)], media_options=options).figures
+    (figure,) = prompts.draft([user(FOUR_SECONDS)], media_options=options).media_items
     assert [frame_number(x) for pair in figure.views() for x in pair] == [10, 15, 20, 25]
     assert len(times(prompts, FOUR_SECONDS, video_start=3.4, do_sample_frames=False)) == 3
     with pytest.raises(RequestError, match="video_start and video_end leave none"):
@@ -147,7 +147,7 @@ def test_the_times_of_a_list(prompts, options, right):
 
 def test_frames_of_other_shapes_get_bars_and_are_not_stretched(prompts):
     frames = (Image.new("RGB", size, "white") for size in [(32, 32), (128, 64), (64, 32)])
-    (figure,) = prompts.draft([user(frame_list(*frames))]).figures
+    (figure,) = prompts.draft([user(frame_list(*frames))]).media_items
     (square, wide), (small, _) = figure.views()
     assert [x.getbbox() for x in (square, wide, small)] == [(32, 0, 96, 64), *[(0, 0, 128, 64)] * 2]
 
@@ -203,13 +203,13 @@ def test_the_published_smolvlm2_gets_the_text_of_transformers_video_template():
     text = tokenizer.apply_chat_template(
         chat, chat_template=DEFAULT_CHAT_TEMPLATE, tokenize=False, add_generation_prompt=True
     )
-    markup = draft.figures[0].layout.markup.replace("<image>", "<image>" * 64)
+    markup = draft.media_items[0].layout.markup.replace("<image>", "<image>" * 64)
     assert "series of four frames from a 0:00:04" in markup
     assert draft.token_ids == tokenizer.encode(text.replace("<video>", markup))
 
 
 def test_numbers_in_words():
-    assert list(map(in_words, [1, 13, 40, 64, 100, 768, 1005, 1234])) == [
+    assert list(map(number_to_words, [1, 13, 40, 64, 100, 768, 1005, 1234])) == [
         *("one", "thirteen", "forty", "sixty-four", "one hundred"),
         "seven hundred and sixty-eight",
         "one thousand and five",

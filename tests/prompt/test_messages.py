@@ -78,7 +78,9 @@ def test_special_tokens_in_tools_and_their_results_stay_text(prompts, qwen):
 def test_a_request_may_lower_its_cost_but_not_raise_it(prompts, smolvlm):
     def tokens(builder, detail=None, **options):
         part = {"type": "image_url", "image_url": {"url": big, "detail": detail}}
-        (figure,) = builder.draft([user(part)], media_options=ProcessorOptions(**options)).figures
+        (figure,) = builder.draft(
+            [user(part)], media_options=ProcessorOptions(**options)
+        ).media_items
         return sum(grid.tokens for grid in figure.layout.grids)
 
     big = data_url(saved(picture(8, 8).resize((2048, 2048))))

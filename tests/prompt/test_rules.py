@@ -4,28 +4,30 @@ from functools import partial
 import pytest
 from tokenizers import Tokenizer
 
-from vlm_server.engine.masks import Grammars
+from vlm_server.engine.masks import GrammarCompiler
 from vlm_server.output.vocabulary import Vocabulary
-from vlm_server.prompt.claim import Claim
-from vlm_server.prompt.rules import RuleBook, ToolUse
+from vlm_server.prompt.budget import RequestBudget
+from vlm_server.prompt.rules import OutputRulesBuilder, ToolUse
 from vlm_server.types.sampling import SamplingParams
 
 
 @pytest.mark.parametrize(
-    ("wanted", "tools", "thought"),
+    ("wanted", "tools", "reasoning"),
     [
         (None, None, "open"),
         ({"json_object": True}, None, "none"),
         (None, ToolUse({"zoom": None}, "required"), "none"),
     ],
 )
-def test_enforced_text_is_no_thought_where_the_tags_are_not_tokens(smolvlm, wanted, tools, thought):
+def test_enforced_text_is_no_thought_where_the_tags_are_not_tokens(
+    smolvlm, wanted, tools, reasoning
+):
     tokenizer = Tokenizer.from_file(str(smolvlm / "tokenizer.json"))
-    grammars = partial(Grammars, tokenizer.to_str(), tokenizer.get_vocab_size(), [0])
-    book = RuleBook("<think> <tool_call>", Vocabulary(tokenizer), [], grammars)
+    grammars = partial(GrammarCompiler, tokenizer.to_str(), tokenizer.get_vocab_size(), [0])
+    book = OutputRulesBuilder("<think> <tool_call>", Vocabulary(tokenizer), [], grammars)
     sampling = SamplingParams(structured_outputs=wanted)
     rules = asyncio.run(
-        book.for_chat(tokenizer.encode("Hi<think>").ids, sampling, tools, "", Claim())
+        book.for_chat(tokenizer.encode("Hi<think>").ids, sampling, tools, "", RequestBudget())
     )
     book.close()
-    assert rules.form.thought == thought
+    assert rules.form.reasoning == reasoning

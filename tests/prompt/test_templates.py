@@ -186,4 +186,4 @@ def test_options_on_a_part_hold_for_that_part_alone(prompts):
     url = data_url(saved(picture(256, 256)))
     inside = {"type": "image_url", "image_url": {"url": url, "max_pixels": 96 * 96}}
     draft = prompts.draft([user({"image": url, "max_pixels": 128 * 128}, inside, {"image": url})])
-    assert [figure.layout.size[0] for figure in draft.figures] == [128, 96, 256]
+    assert [figure.layout.size[0] for figure in draft.media_items] == [128, 96, 256]

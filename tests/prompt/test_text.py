@@ -4,7 +4,7 @@ import pytest
 
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import load_tokenizer
-from vlm_server.prompt.claim import Budget, Claim
+from vlm_server.prompt.budget import RequestBudget, ServerBudget
 from vlm_server.prompt.text import SLICE_CHARACTERS, TextEncoder
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.types.errors import RequestError
@@ -15,9 +15,9 @@ def tokenizer(qwen):
     return GuardedTokenizer(load_tokenizer(Checkpoint(qwen)))
 
 
-def encode(tokenizer, text, context, must_fit=True, claim=None):
+def encode(tokenizer, text, context, must_fit=True, budget=None):
     encoder = TextEncoder(tokenizer, context)
-    return asyncio.run(encoder.encode(text, "prompt", False, must_fit, claim or Claim()))
+    return asyncio.run(encoder.encode(text, "prompt", False, must_fit, budget or RequestBudget()))
 
 
 def test_an_overlong_text_is_refused_after_its_first_slices(tokenizer, monkeypatch):
@@ -42,4 +42,10 @@ def test_a_text_that_is_only_counted_takes_from_the_budget(tokenizer):
     text = "1," * 50_000
     assert len(encode(tokenizer, text, 4096, must_fit=False)) == 100_000
     with pytest.raises(RequestError, match="max-queued-bytes"):
-        encode(tokenizer, text, 4096, must_fit=False, claim=Claim(Budget(most_bytes=1 << 20)))
+        encode(
+            tokenizer,
+            text,
+            4096,
+            must_fit=False,
+            budget=RequestBudget(ServerBudget(max_bytes=1 << 20)),
+        )

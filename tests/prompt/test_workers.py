@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from vlm_server.prompt.media.failures import refusing
-from vlm_server.prompt.workers import Workers
+from vlm_server.prompt.workers import WorkerPool
 from vlm_server.types.errors import EngineError, RequestError
 
 
@@ -11,7 +11,7 @@ from vlm_server.types.errors import EngineError, RequestError
     ("number", "failure"), [(signal.SIGKILL, EngineError), (signal.SIGSEGV, RequestError)]
 )
 def test_a_crash_is_the_files_fault_and_a_kill_is_not(number, failure):
-    workers = Workers()
+    workers = WorkerPool()
     with pytest.raises(failure), refusing("part"):
         workers.call(lambda: None, signal.raise_signal, number)
     assert workers.call(lambda: None, abs, -1) == 1

@@ -5,7 +5,7 @@ import pytest
 
 from rig import GREEDY, Rig
 from vlm_server.text_decoder.positions import text_positions
-from vlm_server.types.step import Chunk, Draw, StepPlan
+from vlm_server.types.step import Chunk, SamplingRow, StepPlan
 
 
 @pytest.mark.parametrize("is_decode", [False, True])
@@ -15,10 +15,10 @@ from vlm_server.types.step import Chunk, Draw, StepPlan
 )
 def test_a_bad_page_or_length_is_refused(qwen, is_decode, start, pages):
     rig = Rig(qwen, max_num_seqs=1)
-    assert rig.deployment.limits.pages == 65
+    assert rig.deployment.limits.num_pages == 65
 
     def launch(start, pages):
-        tokens, draws = np.ones(1, np.int32), [Draw(GREEDY)]
+        tokens, draws = np.ones(1, np.int32), [SamplingRow(GREEDY)]
         chunk = Chunk(0, start, tokens, text_positions(0, 1), pages, [], draws, is_decode)
         rig.runner.launch(StepPlan(chunks=[chunk]))
 

@@ -33,7 +33,7 @@ def test_a_batch_that_runs_ahead_agrees_with_transformers(tmp_path, monkeypatch,
     sampling = replace(GREEDY, max_tokens=4, logit_bias={40: -5})
     for chat, answer in zip(chats, rig.answers(*chats, sampling=sampling), strict=True):
         assert oracle.gap(model, chat, answer) < tolerance
-    assert {chunk.follows for chunk in rig.chunks} == {None, 0, 1}
+    assert {chunk.source_chunk for chunk in rig.chunks} == {None, 0, 1}
 
 
 def test_each_set_of_weights_is_captured_once_and_results_are_the_callers():
@@ -42,7 +42,7 @@ def test_each_set_of_weights_is_captured_once_and_results_are_the_callers():
     graph = CudaBackend(torch.float32, gpu, list).compile(
         torch.mul, twice, torch.ones(2, device="meta")
     )
-    graph.expect(thrice, torch.ones(2, device="meta"))
+    graph.prepare_for(thrice, torch.ones(2, device="meta"))
     results = [
         graph(weight, torch.tensor([1.0, n])) for n, weight in enumerate([twice, thrice] * 2)
     ]

@@ -33,7 +33,7 @@ def wide(tmp_path_factory):
 
 @pytest.fixture
 def sdk(monkeypatch):
-    return trainium.use_the_stand_in(monkeypatch)
+    return trainium.use_fake_sdk(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_the_key_follows_the_graphs_and_not_the_paths(sdk, wide, tmp_path, caplo
 
 
 def test_the_key_follows_the_code_that_joins_the_ranks_parts():
-    assert any("def summed(" in source for source in _sources())
+    assert any("def row_parallel(" in source for source in _sources())
 
 
 @pytest.mark.slow

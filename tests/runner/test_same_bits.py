@@ -74,7 +74,7 @@ def test_running_ahead_changes_no_answer(qwen):
     sampling = replace(SEEDED, max_tokens=20, logit_bias={40: 2})
     ahead = Rig(qwen, ahead=True, max_num_seqs=3, max_num_batched_tokens=50)
     assert ahead.answers(*CROWD, sampling=sampling) == Rig(qwen).answers(*CROWD, sampling=sampling)
-    assert {chunk.follows for chunk in ahead.chunks} == {None, 0, 1, 2}
+    assert {chunk.source_chunk for chunk in ahead.chunks} == {None, 0, 1, 2}
 
 
 def test_rounded_weights_and_cache_keep_the_same_bits_too(qwen, variant):

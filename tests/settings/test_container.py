@@ -52,7 +52,7 @@ def test_without_limits_the_machines_count(tmp_path):
 def test_the_usual_pool_shrinks_to_fit_but_keeps_one_context(qwen, monkeypatch):
     def pages(memory):
         monkeypatch.setattr(container, "memory_bytes", lambda: room.RANK_BYTES + memory)
-        return room.fitted_to_memory(deploy(qwen), settings_for(qwen)).limits.pages - 1
+        return room.fitted_to_memory(deploy(qwen), settings_for(qwen)).limits.num_pages - 1
 
     context = kv_bytes(qwen, 1024)
     assert pages(1000 * context) == 32 * 64

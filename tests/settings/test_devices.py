@@ -86,8 +86,8 @@ def test_the_kv_cache_takes_what_the_share_of_the_smallest_gpu_leaves(qwen, mach
     machine(H100, Gpu(8 << 30, 8))
     got = resolve(qwen, tensor_parallel_size=2, max_num_seqs=20_000, gpu_memory_utilization=0.5)
     held = rank_memory(got, 0)
-    assert 0 <= (4 << 30) - RUNTIME_BYTES - sum(held) < held.kv_cache / got.limits.pages
-    assert resolve(qwen, max_num_seqs=2).limits.pages == 1 + 2 * 1024 // 16
+    assert 0 <= (4 << 30) - RUNTIME_BYTES - sum(held) < held.kv_cache / got.limits.num_pages
+    assert resolve(qwen, max_num_seqs=2).limits.num_pages == 1 + 2 * 1024 // 16
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_each_device_names_the_settings_that_it_does_without(qwen, caplog, devic
     got = resolve(qwen, False, device=device, enforce_eager=True, optimization_level=2, **trades)
     assert caplog.messages == [f"No effect on this device and model: {idle}"]
     assert (got.kv_dtype, bool(got.quantization)) == (kv_dtype, device == "cpu")
-    assert got.limits.runs_ahead == (device == "cuda")
+    assert got.limits.async_scheduling == (device == "cuda")
 
 
 def test_a_setting_without_effect_is_named_also_when_it_is_zero_or_off(qwen, caplog):

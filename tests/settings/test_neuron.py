@@ -15,9 +15,9 @@ def resolve(model, config, **flags):
 def test_the_older_dialect_takes_effect(qwen, caplog):
     wide = {"torch_dtype": torch.float32, "rpl_reduce_dtype": "float32", "tp_degree": 2}
     got = resolve(qwen, nxdi(4, vision=wide), tensor_parallel_size=4, trust_remote_code=True)
-    assert got.mesh == Mesh(world=4, text=4, vision=2)
+    assert got.mesh == Mesh(world_size=4, text_tp_size=4, vision_tp_size=2)
     assert got.buckets == Buckets((1024, 2048), (2048, 4096), (1,), (2048, 4096))
-    assert (got.limits.context, got.limits.sequences) == (4096, 1)
+    assert (got.limits.max_model_len, got.limits.max_num_seqs) == (4096, 1)
     assert got.text == ("bfloat16", "bfloat16", {"qkv"})
     assert got.vision == ("float32", "float32", {"qkv"})
     (line,) = caplog.messages
@@ -53,7 +53,11 @@ def test_the_newer_dialect_takes_effect(qwen, vision):
     got = resolve(qwen, {"neuron_config": text} | vision, tensor_parallel_size=4)
     assert got.mesh == Mesh(4, 4, 2)
     assert got.buckets == Buckets((64, 512), (128, 256), (2, 6), (512, 4096))
-    assert (got.limits.step_tokens, got.limits.sequences, got.limits.encoders) == (256, 6, 2)
+    assert (
+        got.limits.max_num_batched_tokens,
+        got.limits.max_num_seqs,
+        got.limits.num_encoders,
+    ) == (256, 6, 2)
     assert got.architecture.geometry.layout(5000, 5000).grids[0].patches <= 512
 
 
@@ -65,7 +69,7 @@ def test_a_text_models_keys_stand_at_the_top(qwen3):
 
 def test_a_batch_above_one(qwen):
     got = resolve(qwen, nxdi(text={"batch_size": 4}), max_num_seqs=4)
-    assert (got.limits.sequences, got.buckets.decode) == (4, (1, 4))
+    assert (got.limits.max_num_seqs, got.buckets.decode) == (4, (1, 4))
 
 
 def test_a_flag_may_ask_for_less_than_the_graphs_hold(qwen):

@@ -14,9 +14,7 @@ from vlm_server.types.errors import StartError
 )
 def test_lookup_lengths(given, lengths):
     config = {"method": "ngram", "num_speculative_tokens": 5} | given
-    assert (
-        Settings.read({"speculative_config": config}).speculative_config.lookup_lengths == lengths
-    )
+    assert Settings.read({"speculative_config": config}).speculative_config.ngram_range == lengths
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import torch
 
 from vlm_server.kernels.backend import Norm
-from vlm_server.kernels.cpu.packing import Format
-from vlm_server.kernels.quantization import GROUP
+from vlm_server.kernels.cpu.packing import PackedFormat
+from vlm_server.kernels.quantization import GROUP_SIZE
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 WITH_INT16 = "avx2", "avx512", "avx512_vnni"
@@ -21,22 +21,22 @@ class Reference(ReferenceBackend):
         super().__init__(torch.float32)
         self._has_int16 = variant in WITH_INT16
 
-    def pack_linear(self, weight, bias, gated=False, rounding="nothing"):
-        if not (self._has_int16 and rounding == "finely"):
-            return super().pack_linear(weight, bias, gated, rounding)
+    def pack_linear(self, weight, bias, gated=False, weight_format="bf16"):
+        if not (self._has_int16 and weight_format == "w16a16"):
+            return super().pack_linear(weight, bias, gated, weight_format)
         layer = super().pack_linear(through_int16(weight.float()), bias)
-        return layer._replace(layout=Format.INT16)
+        return layer._replace(layout=PackedFormat.W16A16)
 
     def _product(self, x, layer):
         if layer.scales is not None:
-            x = rounded(x, GROUP, lambda some: some.abs().amax(1, True) / 32512)
-        elif layer.layout == Format.INT16:
-            x = rounded(x, GROUP, lambda some: some.norm(dim=1, keepdim=True) / 32700)
+            x = rounded(x, GROUP_SIZE, lambda some: some.abs().amax(1, True) / 32512)
+        elif layer.layout == PackedFormat.W16A16:
+            x = rounded(x, GROUP_SIZE, lambda some: some.norm(dim=1, keepdim=True) / 32700)
         return super()._product(x, layer)
 
 
 def through_int16(weight):
-    lengths = torch.stack([some.norm(dim=1) for some in weight.split(GROUP, 1)]).amax(0)
+    lengths = torch.stack([some.norm(dim=1) for some in weight.split(GROUP_SIZE, 1)]).amax(0)
     least = torch.maximum(lengths / 65400, weight.abs().amax(1) / 32700).clamp(min=1e-20)
     scales = least.double().log2().ceil().exp2().float()[:, None]
     return (weight / scales).round() * scales

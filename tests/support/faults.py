@@ -5,8 +5,8 @@ from pathlib import Path
 
 from PIL.Image import Resampling
 
-from vlm_server.encoders.qwen3_vl import WholeImage
-from vlm_server.engine.pages import PagePool
+from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
+from vlm_server.engine.page_pool import PagePool
 from vlm_server.kernels.weights import WeightReader
 from vlm_server.text_decoder import decoder
 
@@ -36,7 +36,7 @@ def swapped_rotary_axes(put):
 
 def wrong_resize_filter(put):
     put(
-        WholeImage,
+        Qwen3VLGeometry,
         "views",
         lambda _, image, layout: [image.resize(layout.size, Resampling.LANCZOS)],
     )

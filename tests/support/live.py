@@ -21,7 +21,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = Path(sys.executable).with_name("vlm-server")
-PATIENCE = 300
+TIMEOUT_SECONDS = 300
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Server:
     @property
     def client(self):
         return openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=TIMEOUT_SECONDS
         )
 
     def chat(self, messages, **options):
@@ -79,11 +79,11 @@ class Server:
     def begin(self, path="/v1/chat/completions", **fields):
         """Sends a request, and gives its socket with nothing read."""
         body = json.dumps(fields).encode()
-        link = socket.create_connection(self.address, PATIENCE)
+        link = socket.create_connection(self.address, TIMEOUT_SECONDS)
         link.sendall(head(path, len(body)) + body)
         return link
 
-    def wait_until_idle(self, seconds=PATIENCE):
+    def wait_until_idle(self, seconds=TIMEOUT_SECONDS):
         gauges = ["vlm_server:queued_requests", "vlm_server:queued_bytes"]
         gauges += [
             "vllm:num_requests_running",
@@ -95,7 +95,7 @@ class Server:
     def raw(self, path, body=None):
         """The status and the body."""
         try:
-            with urllib.request.urlopen(self.url + path, body, PATIENCE) as response:
+            with urllib.request.urlopen(self.url + path, body, TIMEOUT_SECONDS) as response:
                 return response.status, response.read()
         except urllib.error.HTTPError as error:
             return error.code, error.read()
@@ -103,9 +103,9 @@ class Server:
 
 def ask(server, method, path, headers=None, body=None):
     if trust := getattr(server, "trust", None):
-        link = http.client.HTTPSConnection(*server.address, timeout=PATIENCE, context=trust)
+        link = http.client.HTTPSConnection(*server.address, timeout=TIMEOUT_SECONDS, context=trust)
     else:
-        link = http.client.HTTPConnection(*server.address, timeout=PATIENCE)
+        link = http.client.HTTPConnection(*server.address, timeout=TIMEOUT_SECONDS)
     link.request(method, path, body, {"Connection": "close"} | (headers or {}))
     reply = link.getresponse()
     return reply.status, reply.headers, reply.read()
@@ -148,7 +148,7 @@ def _children(process, module):
     return found
 
 
-def wait_for(condition, seconds=PATIENCE):
+def wait_for(condition, seconds=TIMEOUT_SECONDS):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
@@ -192,7 +192,7 @@ def hosting(app):
 
 def run(*arguments, **options):
     words = [str(word) for word in (COMMAND, *arguments)]
-    return subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE, **options)
+    return subprocess.run(words, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, **options)
 
 
 def running(process):

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from vlm_server.types.request import Sampled
+from vlm_server.types.request import SampledToken
 
 
 @cache
@@ -55,7 +55,9 @@ def tokens_of(output):
     """An offline result in the shape that `gap` takes."""
     (choice,) = output.outputs
     return [
-        Sampled(drawn, [(drawn, row[drawn].logprob), *((n, row[n].logprob) for n in ranked(row))])
+        SampledToken(
+            drawn, [(drawn, row[drawn].logprob), *((n, row[n].logprob) for n in ranked(row))]
+        )
         for drawn, row in zip(choice.token_ids, choice.logprobs, strict=True)
     ]
 

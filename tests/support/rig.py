@@ -56,7 +56,9 @@ class Rig:
         chosen = cache(partial(choose_backend, cpu_kernels=deployment.target.cpu_kernels))
         backends = (backend or chosen(each.dtype) for each in deployment.towers)
         self.runner = Runner(deployment, Rank(deployment.mesh), *backends)
-        self.engine = Engine(replace(deployment.limits, runs_ahead=ahead), self._launch, clock)
+        self.engine = Engine(
+            replace(deployment.limits, async_scheduling=ahead), self._launch, clock
+        )
         self.plans = []
         self._ids = itertools.count()
 

@@ -7,7 +7,7 @@ import numpy as np
 from vlm_server.encoders.geometry import Grid
 from vlm_server.engine.core import Engine
 from vlm_server.text_decoder.positions import text_positions
-from vlm_server.types.request import Prompt, Request, Sampled, Span
+from vlm_server.types.request import Prompt, Request, SampledToken, Span
 from vlm_server.types.sampling import SamplingParams
 
 PLACEHOLDER, STOP, VOCAB = 99, 0, 23
@@ -27,7 +27,7 @@ def next_token(meanings):
     return number % VOCAB if number % 7 < 3 else 1
 
 
-def right_answer(request):
+def expected_answer(request):
     prompt, answer = request.prompt, []
     meanings = [meaning(token, n, prompt.spans) for n, token in enumerate(prompt.token_ids)]
     while len(answer) < request.max_tokens and STOP not in answer:
@@ -35,7 +35,7 @@ def right_answer(request):
     return answer
 
 
-class Model:
+class ToyModel:
     """By its clock, decoding takes 1, plus `row_time` for each further row. The rest has costs."""
 
     def __init__(self, limits, row_time=0):
@@ -48,35 +48,41 @@ class Model:
     def launch(self, plan):
         limits = self.limits
         self.plans.append(plan)
-        assert len(plan.chunks) <= limits.sequences
-        assert plan.tokens <= limits.step_tokens
+        assert len(plan.chunks) <= limits.max_num_seqs
+        assert plan.tokens <= limits.max_num_batched_tokens
         rows = sum(len(chunk.token_ids) for chunk in plan.chunks if chunk.is_decode)
-        assert rows <= limits.decode_rows
+        assert rows <= limits.max_decode_rows
         self._encode(plan)
         for digest in plan.evict:
             self.features.remove(digest)
         self.now += rows and 1 + self.row_time * (rows - 1)
         for chunk in plan.chunks:
-            assert chunk.draws or limits.chunked_prefill
+            assert chunk.sampling_rows or limits.chunked_prefill
             assert {span.digest for span in chunk.spans} <= self.features
             self.now += 0 if chunk.is_decode else limits.costs.of_tokens(chunk.start, chunk.end)
-            ahead = chunk.follows is not None
-            tokens = [self.results[chunk.follows][0].token_id] if ahead else chunk.token_ids
+            ahead = chunk.source_chunk is not None
+            tokens = [self.results[chunk.source_chunk][0].token_id] if ahead else chunk.token_ids
             for index, token in enumerate(tokens, chunk.start):
                 self.slots[self._slot(chunk, index)] = meaning(token, index, chunk.spans)
         self.results = results = [
-            [self._sample(chunk, last) for last in range(chunk.end - len(chunk.draws), chunk.end)]
+            [
+                self._sample(chunk, last)
+                for last in range(chunk.end - len(chunk.sampling_rows), chunk.end)
+            ]
             for chunk in plan.chunks
         ]
         return lambda: results
 
     def _sample(self, chunk, last):
-        return Sampled(next_token([self.slots[self._slot(chunk, n)] for n in range(last + 1)]))
+        return SampledToken(next_token([self.slots[self._slot(chunk, n)] for n in range(last + 1)]))
 
     def _encode(self, plan):
         limits = self.limits
-        if limits.chunked_prefill and len(plan.encode) > limits.encoders:
-            assert sum(v.grid.patches for v in plan.encode) <= limits.encoders * limits.step_patches
+        if limits.chunked_prefill and len(plan.encode) > limits.num_encoders:
+            assert (
+                sum(v.grid.patches for v in plan.encode)
+                <= limits.num_encoders * limits.encoder_batch_patches
+            )
         if plan.encode:
             self.round, self.done = plan.encode, 0
             assert self.features.isdisjoint(view.digest for view in plan.encode)

@@ -13,7 +13,7 @@ from vlm_server.runner.runner import Runner
 SDK = Path(__file__).with_name("neuron_sdk")
 
 
-def use_the_stand_in(monkeypatch):
+def use_fake_sdk(monkeypatch):
     """In this process and in those that it starts."""
     monkeypatch.syspath_prepend(SDK)
     monkeypatch.setenv("PYTHONPATH", str(SDK), prepend=os.pathsep)

@@ -24,9 +24,9 @@ from vlm_server.api.cli.main import main
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.ceilings import ceilings_of
-from vlm_server.tools.bench.client import Reply
-from vlm_server.tools.bench.demands import Demands
-from vlm_server.tools.bench.shares import Ideal
+from vlm_server.tools.bench.client import RequestResult
+from vlm_server.tools.bench.cost_model import CostModel
+from vlm_server.tools.bench.roofline import Roofline
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 20, "completion_tokens": 6}}
 
@@ -49,7 +49,7 @@ def counts(result):
 
 
 def demands_of(model, image_size=None, **settings):
-    return Demands.of(Deployment.resolve(Settings(model=model, **settings)), image_size)
+    return CostModel.of(Deployment.resolve(Settings(model=model, **settings)), image_size)
 
 
 @contextlib.contextmanager
@@ -212,7 +212,7 @@ def test_bad_input_gets_one_line(qwen, qwen3, words, cause, monkeypatch, capsys)
     [(None, [2, 5], 3 / 3), ([0, 1, 6, 6], [2, 5], 3 / 5), ([1, 2, 5, 6], [1, 2, 5, 6], 5 / 5)],
 )
 def test_a_chunk_may_carry_several_tokens_or_none(counted, arrivals, seconds_per_token):
-    reply = Reply()
+    reply = RequestResult()
     for index, now in enumerate([1, 2, 5, 6]):
         usage = counted and {"prompt_tokens": 20, "completion_tokens": counted[index]}
         reply.take(ANSWER[index] | {"usage": usage}, now)
@@ -262,11 +262,11 @@ def test_shares_are_ideal_times_over_real_ones(qwen):
     demands = demands_of(qwen, (64, 64))
     weights, kv = demands.weight_bytes, demands.kv_bytes_per_token
     first = demands.image_operations + demands.text_operations(0, 100)
-    ideal = Ideal(demands, bytes_per_second=1e3, operations_per_second=1e9)
+    ideal = Roofline(demands, bytes_per_second=1e3, operations_per_second=1e9)
 
     def reply(sent, **more):
         times = {"sent": sent, "arrivals": [sent + 2, sent + 5, sent + 8]}
-        return Reply(has_image=True, prompt_tokens=100, output_tokens=3, **times, **more)
+        return RequestResult(has_image=True, prompt_tokens=100, output_tokens=3, **times, **more)
 
     def run_of(steps):  # each answer's two steps read 101 and 102 tokens
         return pytest.approx((2 * first / 1e9 + (steps * weights + 2 * 203 * kv) / 1e3) / 20)

@@ -5,13 +5,13 @@ import pytest
 import transformers as hf
 from safetensors import safe_open
 
-from commands import run_here
+from commands import run_in_process
 from vlm_server.types.errors import StartError
 
 
 def planned(capsys, folder, *words):
     with pytest.raises(StartError, match="is not one of: qwen3_vl"):
-        run_here("plan", folder, *words)
+        run_in_process("plan", folder, *words)
     return capsys.readouterr().out
 
 

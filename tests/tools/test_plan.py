@@ -42,7 +42,7 @@ def test_an_image_uses_the_buckets_that_were_planned(model, size):
     rig.answer([user(picture(*size))])
     used = {
         size: counts
-        for (graph, size), counts in rig.runner.tally.buckets.items()
+        for (graph, size), counts in rig.runner.graph_stats.buckets.items()
         if graph == "vision"
     }
     assert used == {image["vision_buckets"][0]: (1, image["patches"])}

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 KILL_SECONDS = 5  # a process that is stuck in a driver does not die
 
 
-class Child:
+class ChildProcess:
     def __init__(
         self,
         module: str,
@@ -47,6 +47,6 @@ class Child:
             self.process.wait(KILL_SECONDS)
 
 
-def outlast_sigterm() -> None:
+def ignore_sigterm() -> None:
     """systemd sends it to every process of a service, and the parent needs this one to drain."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from vlm_server.engine.scheduler import Scheduler
 from vlm_server.settings.limits import Limits
-from vlm_server.types.request import Progress
+from vlm_server.types.request import EngineOutput
 from vlm_server.types.step import Collect, StepPlan
 
 
@@ -19,7 +19,7 @@ class Engine:
         self._launch = launch
         self._ahead: tuple[StepPlan, Collect] | None = None
 
-    def step(self) -> list[Progress]:
+    def step(self) -> list[EngineOutput]:
         """Schedule, run, record. Where it can, the next step is launched before this is read."""
         plan, collect = self._ahead or self._run(self.scheduler.schedule())
         following = self.scheduler.schedule_after(plan)

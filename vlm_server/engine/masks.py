@@ -37,7 +37,7 @@ def tokenizer_definition(tokenizer: Tokenizer, vocab_size: int) -> str:
     return json.dumps(definition | {"added_tokens": known})
 
 
-class Grammars:
+class GrammarCompiler:
     def __init__(self, tokenizer_json: str, vocab_size: int, end_ids: Collection[int]) -> None:
         ends = sorted(token_id for token_id in end_ids if token_id < vocab_size)
         try:
@@ -52,15 +52,15 @@ class Grammars:
             ThreadPoolExecutor(1, "slow-masks", _lower_priority),
         )
 
-    def compile(self, grammar: str) -> "Grammar | None":
+    def compile(self, grammar: str) -> "GrammarMatcher | None":
         """It lets go of the GIL meanwhile."""
         if self._tokenizer is None:
             return None
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        return Grammar(matcher, self._tokenizer, self._threads)
+        return GrammarMatcher(matcher, self._tokenizer, self._threads)
 
 
-class Grammar:
+class GrammarMatcher:
     """One sequence's place in a grammar. At most one of its masks is under way at a time."""
 
     def __init__(

@@ -9,18 +9,18 @@ import sys
 import threading
 import time
 
-from vlm_server.engine import wire
-from vlm_server.engine.arrivals import Arrivals
-from vlm_server.engine.child import outlast_sigterm
+from vlm_server.engine import ipc
+from vlm_server.engine.child import ignore_sigterm
 from vlm_server.engine.core import Engine
-from vlm_server.engine.masks import Grammars
-from vlm_server.engine.pulse import Pulse
+from vlm_server.engine.input_queue import InputQueue
+from vlm_server.engine.masks import GrammarCompiler
+from vlm_server.engine.watchdog import Heartbeat
 from vlm_server.planning.deployment import Deployment
-from vlm_server.runner.tally import Tally
+from vlm_server.runner.graph_stats import GraphStats
 from vlm_server.settings.logs import log_to_stderr
 from vlm_server.types.errors import StartError
-from vlm_server.types.request import Progress
-from vlm_server.types.stats import Report, Stats
+from vlm_server.types.request import EngineOutput
+from vlm_server.types.stats import EngineOutputs, EngineStats
 from vlm_server.types.step import Collect, StepPlan
 
 # Waking the front end costs a quick step a tenth of its time, and no screen shows tokens faster.
@@ -28,64 +28,64 @@ REPORT_SECONDS = 0.02
 MOST_STRETCH = 3  # of that time, in a crowd, where each report costs a write for every stream
 
 
-def main(link: socket.socket, index: int, meeting_file: str, peers: list[socket.socket]) -> None:
+def main(link: socket.socket, index: int, rendezvous_file: str, peers: list[socket.socket]) -> None:
     """`link` leads to the front end. `peers` lead from rank 0 to each other rank, and back."""
-    deployment: Deployment = wire.receive(link)
-    os.environ.update(deployment.target.environment(index, deployment.mesh.world))
+    deployment: Deployment = ipc.receive(link)
+    os.environ.update(deployment.target.environment(index, deployment.mesh.world_size))
     import torch  # a device's runtime reads its variables when it is imported
 
     with torch.inference_mode():
-        run_rank(deployment, link, index, meeting_file, peers)
+        run_rank(deployment, link, index, rendezvous_file, peers)
 
 
 def run_rank(
     deployment: Deployment,
     link: socket.socket,
     index: int,
-    meeting_file: str,
+    rendezvous_file: str,
     peers: list[socket.socket],
 ) -> None:
     try:
         from vlm_server.runner.loading import load
         from vlm_server.runner.profiler import Profiler
 
-        runner = load(deployment, index, meeting_file)
+        runner = load(deployment, index, rendezvous_file)
     except Exception as error:  # whatever it is, the front end reports it
         who = f"rank {index}" if peers else "the model"
         cause = " ".join(str(error).split()) or type(error).__name__
-        wire.send(link, StartError(f"{who} did not load: {cause}"))
+        ipc.send(link, StartError(f"{who} did not load: {cause}"))
         threading.Event().wait()  # leaving now would fail the other ranks, and hide the cause
     if not index:
-        definition, end_ids = wire.receive(link)
-        grammars = Grammars(definition, deployment.architecture.decoder.vocab_size, end_ids)
+        definition, end_ids = ipc.receive(link)
+        grammars = GrammarCompiler(definition, deployment.architecture.decoder.vocab_size, end_ids)
         del definition
     gc.freeze()  # or a collection would walk all of torch in the middle of a step
-    outlast_sigterm()
-    wire.send(link, None)
-    pulse = Pulse(link, deployment)
+    ignore_sigterm()
+    ipc.send(link, None)
+    pulse = Heartbeat(link, deployment)
     while index:
-        runner.launch(wire.receive(peers[0]))
+        runner.launch(ipc.receive(peers[0]))
 
     profiler = Profiler(runner, deployment)
 
     def launch(plan: StepPlan) -> Collect:
         pulse.allow(plan)
-        if involved := peers if plan.encode_until else peers[: deployment.mesh.text - 1]:
-            message = wire.frame(plan)
+        if involved := peers if plan.encode_until else peers[: deployment.mesh.text_tp_size - 1]:
+            message = ipc.frame(plan)
             for peer in involved:
                 peer.sendall(message)
         return profiler.launch(plan)
 
     engine = Engine(deployment.limits, launch, time.perf_counter)
-    arrivals = Arrivals(
+    arrivals = InputQueue(
         link, engine.scheduler, grammars, lambda on: pulse.send(profiler.switch(on))
     )
-    serve(arrivals, engine, runner.tally, pulse)
+    serve(arrivals, engine, runner.graph_stats, pulse)
 
 
-def serve(arrivals: Arrivals, engine: Engine, tally: Tally, pulse: Pulse) -> None:
+def serve(arrivals: InputQueue, engine: Engine, graph_stats: GraphStats, pulse: Heartbeat) -> None:
     scheduler, pool = engine.scheduler, engine.scheduler.pool
-    news: list[Progress] = []
+    news: list[EngineOutput] = []
     reported_at = 0.0
     while True:
         arrivals.apply(wait=not scheduler.has_work)
@@ -99,10 +99,10 @@ def serve(arrivals: Arrivals, engine: Engine, tally: Tally, pulse: Pulse) -> Non
         if can_wait and time.monotonic() < reported_at + interval:
             continue
         waiting = len(scheduler.waiting) + len(scheduler.lacking_pixels) + len(scheduler.paused)
-        totals = {**scheduler.totals, **tally.seconds}
+        totals = {**scheduler.totals, **graph_stats.seconds}
         pages = len(pool.holders), len(pool.free), len(pool.idle)
-        stats = Stats(running, waiting, *pages, totals, tally.buckets)
-        pulse.send(Report(news, stats, list(scheduler.lacking_pixels)))
+        stats = EngineStats(running, waiting, *pages, totals, graph_stats.buckets)
+        pulse.send(EngineOutputs(news, stats, list(scheduler.lacking_pixels)))
         news, reported_at = [], time.monotonic()
 
 

@@ -5,14 +5,14 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent import futures
 
-from vlm_server.engine.drafts import Drafter, Lookup
-from vlm_server.engine.encoding import Encoding
-from vlm_server.engine.masks import Grammar
-from vlm_server.engine.pace import Pace
-from vlm_server.engine.pages import PagePool
+from vlm_server.engine.encoder_cache import EncoderCache
+from vlm_server.engine.masks import GrammarMatcher
+from vlm_server.engine.page_pool import PagePool
+from vlm_server.engine.prefill_budget import PrefillBudget
 from vlm_server.engine.sequence import Sequence
+from vlm_server.engine.speculation import NgramProposer, Proposer
 from vlm_server.settings.limits import Limits
-from vlm_server.types.request import Pixels, Progress, Request, Sampled, Span
+from vlm_server.types.request import EngineOutput, ImagePatches, Request, SampledToken, Span
 from vlm_server.types.step import StepPlan, View
 
 MASK_WAIT_SECONDS = 0.005
@@ -29,9 +29,9 @@ class Scheduler:
         self.lacking_pixels: dict[int, Sequence] = {}  # set aside until the front end sends them
         self.paused: dict[int, Sequence] = {}  # until their readers catch up
         self.totals: Counter[str] = Counter()
-        self._pace = Pace(limits, clock)
-        self._encoding = Encoding(limits, self._pace)
-        self._drafter: Drafter = Lookup(*limits.lookup_lengths)
+        self._pace = PrefillBudget(limits, clock)
+        self._encoding = EncoderCache(limits, self._pace)
+        self._drafter: Proposer = NgramProposer(*limits.ngram_range)
         self._may_overtake = True
 
     @property
@@ -41,14 +41,14 @@ class Scheduler:
     @property
     def only_answers(self) -> bool:
         """Whether the next step is sure to be quick."""
-        may_admit = self.waiting and len(self.running) < self.limits.sequences
+        may_admit = self.waiting and len(self.running) < self.limits.max_num_seqs
         answering = all(each.is_answering for each in self.running.values())
         return bool(self.running) and answering and not may_admit
 
-    def add(self, request: Request, grammar: Grammar | None = None) -> None:
+    def add(self, request: Request, grammar: GrammarMatcher | None = None) -> None:
         self.waiting[request.id] = Sequence(request, grammar)
 
-    def supply(self, pixels: Pixels) -> None:
+    def supply(self, pixels: ImagePatches) -> None:
         if sequence := self.lacking_pixels.pop(pixels.request_id, None):
             sequence.patches |= pixels.patches
             self._put_first(sequence)
@@ -86,7 +86,7 @@ class Scheduler:
 
     def schedule_after(self, plan: StepPlan) -> StepPlan | None:
         """The next step, where it can be known before this one's tokens are."""
-        if not (self.limits.runs_ahead and self.only_answers):
+        if not (self.limits.async_scheduling and self.only_answers):
             return None
         places = {chunk.request_id: place for place, chunk in enumerate(plan.chunks)}
         running = self.running.values()
@@ -97,7 +97,7 @@ class Scheduler:
             return None
         return StepPlan(chunks=[each.chunk_ahead(places[each.request.id]) for each in going_on])
 
-    def record(self, plan: StepPlan, results: list[list[Sampled]]) -> list[Progress]:
+    def record(self, plan: StepPlan, results: list[list[SampledToken]]) -> list[EngineOutput]:
         self._pace.end_step()
         news = []
         for chunk, sampled in zip(plan.chunks, results, strict=True):
@@ -108,8 +108,10 @@ class Scheduler:
                 continue
             news += (own := sequence.take(chunk, sampled))
             self.pool.publish(sequence, chunk.start)
-            if chunk.guesses:
-                self.totals.update(draft_tokens=chunk.guesses, accepted_tokens=len(own) - 1)
+            if chunk.num_draft_tokens:
+                self.totals.update(
+                    draft_tokens=chunk.num_draft_tokens, accepted_tokens=len(own) - 1
+                )
             if own and own[0].is_first:
                 asked = sequence.prompt_length * self.limits.prefix_caching
                 self.totals.update(
@@ -119,7 +121,7 @@ class Scheduler:
                 self.remove(chunk.request_id)
         return news
 
-    def _fail(self, sequence: Sequence) -> list[Progress]:
+    def _fail(self, sequence: Sequence) -> list[EngineOutput]:
         """NaN can leak into the pages before the token that caused it, since zero times NaN is NaN.
 
         So none of them stays cached, and a sequence that took cached pages tries again without.
@@ -146,7 +148,7 @@ class Scheduler:
         self.waiting.move_to_end(sequence.request.id, last=False)
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.limits.sequences:
+        while self.waiting and len(self.running) < self.limits.max_num_seqs:
             request_id, sequence = next(iter(self.waiting.items()))
             if not self.pool.admit(sequence):
                 return
@@ -154,10 +156,12 @@ class Scheduler:
 
     def _plan_answers(self, plan: StepPlan, answers: list[Sequence], prompts_wait: bool) -> None:
         limits = self.limits
-        tokens = limits.step_tokens // 2 if prompts_wait else limits.step_tokens
-        spare_rows = min(limits.decode_rows, tokens) - len(answers)
-        for sequence in answers[: limits.step_tokens]:
-            most = min(limits.guesses, spare_rows, sequence.room_for_guesses)
+        tokens = (
+            limits.max_num_batched_tokens // 2 if prompts_wait else limits.max_num_batched_tokens
+        )
+        spare_rows = min(limits.max_decode_rows, tokens) - len(answers)
+        for sequence in answers[: limits.max_num_batched_tokens]:
+            most = min(limits.num_speculative_tokens, spare_rows, sequence.room_for_guesses)
             guessed = 0
             if most > 0 and self.pool.grow(sequence, most):
                 draft = self._drafter.guess(sequence.request.id, sequence.tokens, most)
@@ -174,9 +178,15 @@ class Scheduler:
             work = {sequence: self._work_left(sequence) for sequence in prompts}
             order = sorted(prompts, key=lambda each: min(work[each], work[oldest] / 2))
         self._may_overtake = False
-        all_tokens, all_room = self.limits.step_tokens - plan.tokens, self._pace.room("prefill")
+        all_tokens, all_room = (
+            self.limits.max_num_batched_tokens - plan.tokens,
+            self._pace.room("prefill"),
+        )
         for sequence in order:
-            tokens, room = self.limits.step_tokens - plan.tokens, self._pace.room("prefill")
+            tokens, room = (
+                self.limits.max_num_batched_tokens - plan.tokens,
+                self._pace.room("prefill"),
+            )
             if not tokens or room <= 0:
                 return
             if sequence is oldest:
@@ -191,7 +201,7 @@ class Scheduler:
         if not sequence.admitted_at:
             self._note_first_turn(sequence)
         start = sequence.computed
-        end = min(sequence.length, start + limits.step_tokens - plan.tokens)
+        end = min(sequence.length, start + limits.max_num_batched_tokens - plan.tokens)
         if end < sequence.length and not limits.chunked_prefill:
             return False
         if needed := self._unencoded(sequence, end):
@@ -203,7 +213,7 @@ class Scheduler:
             if self._unencoded(sequence, end) or self._pace.room("prefill") <= 0:
                 return False
         affordable = self._pace.room("prefill") / limits.costs.of_tokens(start, end) * (end - start)
-        end = int(min(end, start + max(affordable, limits.least_step_tokens)))
+        end = int(min(end, start + max(affordable, limits.min_chunk_tokens)))
         plan.chunks.append(chunk := sequence.next_chunk(end))
         self._pace.spend("prefill", limits.costs.of_tokens(start, end))
         for span in chunk.spans:
@@ -240,10 +250,12 @@ class Scheduler:
 
 def _with_masks_ready(running: list[Sequence]) -> list[Sequence]:
     """Waits briefly for grammars' masks. A sequence whose mask is late sits the step out."""
-    masks = {each: mask for each in running if each.request.grammar and (mask := each.guide.mask())}
+    masks = {
+        each: mask for each in running if each.request.grammar and (mask := each.constraints.mask())
+    }
     if not masks:
         return running
-    quick = [mask for each, mask in masks.items() if not each.guide.is_slow]
+    quick = [mask for each, mask in masks.items() if not each.constraints.is_slow]
     futures.wait(quick, MASK_WAIT_SECONDS)
     if len(masks) == len(running):  # or the engine would spin on empty steps
         futures.wait(masks.values(), MASK_WAIT_SECONDS, futures.FIRST_COMPLETED)

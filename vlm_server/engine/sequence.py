@@ -7,15 +7,15 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_server.engine.guide import Guide
-from vlm_server.engine.masks import Grammar
+from vlm_server.engine.constraints import Constraints
+from vlm_server.engine.masks import GrammarMatcher
 from vlm_server.text_decoder.positions import text_positions
-from vlm_server.types.request import FinishReason, Progress, Request, Sampled, Span
-from vlm_server.types.step import Chunk, Draw, View
+from vlm_server.types.request import EngineOutput, FinishReason, Request, SampledToken, Span
+from vlm_server.types.step import Chunk, SamplingRow, View
 
 
 class Sequence:
-    def __init__(self, request: Request, grammar: Grammar | None) -> None:
+    def __init__(self, request: Request, grammar: GrammarMatcher | None) -> None:
         prompt, seed = request.prompt, request.sampling.seed
         self.request = request
         self.prompt_length = self.length = len(prompt.token_ids)
@@ -27,15 +27,15 @@ class Sequence:
         self._furthest = 0  # that it has been computed to, also before a preemption
         # The first token whose logits have yet to be read.
         self.first_unread = self.length - 1 if request.sampling.prompt_logprobs is None else 0
-        self._scored_prompt: list[Sampled] = []
+        self._scored_prompt: list[SampledToken] = []
         self._tokens = np.pad(prompt.token_ids, (0, request.max_tokens))
         self.admitted_at = 0.0
-        self.guide = Guide(request.thought, grammar, request.trigger)
+        self.constraints = Constraints(request.reasoning, grammar, request.trigger)
         self._lacks_grammar = request.grammar is not None and grammar is None
         self._page_keys: list[bytes] = []
         self._dice = random.Random(None if seed is None else seed % 2**64)
         self._noise: list[float] = []  # for each token of the answer, however often it is drawn
-        steered = request.grammar or (request.thought and request.thought.budget is not None)
+        steered = request.grammar or (request.reasoning and request.reasoning.budget is not None)
         self._may_guess = not steered  # a guide cannot be wound back
 
     @cached_property
@@ -89,22 +89,22 @@ class Sequence:
             self.request.id, start, tokens, positions, self.pages, spans, draws, is_decode, guesses
         )
 
-    def chunk_ahead(self, follows: int) -> Chunk:
+    def chunk_ahead(self, source_chunk: int) -> Chunk:
         """For the token that the running step is drawing."""
         start, end = self.length, self.length + 1
         unknown, positions = self._tokens[start:end], self._positions[start:end]
         draws = [self._draw(end)]
         return Chunk(
-            self.request.id, start, unknown, positions, self.pages, [], draws, True, 0, follows
+            self.request.id, start, unknown, positions, self.pages, [], draws, True, 0, source_chunk
         )
 
-    def take(self, chunk: Chunk, results: list[Sampled]) -> list[Progress]:
+    def take(self, chunk: Chunk, results: list[SampledToken]) -> list[EngineOutput]:
         """Takes in what a chunk's draws gave, and gives the new tokens.
 
         A draw that followed a guess counts only if the draw before it made that same token. So
         guesses change no answer, sampled or greedy.
         """
-        self.computed = chunk.end - chunk.guesses
+        self.computed = chunk.end - chunk.num_draft_tokens
         scored = min(len(results), self.length - 1 - self.first_unread)
         self._scored_prompt += results[:scored]
         self.first_unread += scored
@@ -118,18 +118,18 @@ class Sequence:
         self._furthest = max(self._furthest, self.computed)
         return news
 
-    def failure(self) -> Progress:
+    def failure(self) -> EngineOutput:
         """Its end, when a draw gave no token."""
-        ending: FinishReason = "grammar_failed" if self.guide.failed else "no_token"
-        return Progress(self.request.id, Sampled(-1), self.cached_tokens, ending)
+        ending: FinishReason = "grammar_failed" if self.constraints.failed else "no_token"
+        return EngineOutput(self.request.id, SampledToken(-1), self.cached_tokens, ending)
 
-    def _append(self, sampled: Sampled) -> Progress:
+    def _append(self, sampled: SampledToken) -> EngineOutput:
         self._tokens[self.length] = sampled.token_id
         self.first_unread, self.length = self.length, self.length + 1
         scored, self._scored_prompt = tuple(self._scored_prompt), []
         ending, is_first = self._ending(sampled.token_id), self.length == self.prompt_length + 1
-        is_constrained = ending in (None, "length") and self.guide.accept(sampled.token_id)
-        return Progress(
+        is_constrained = ending in (None, "length") and self.constraints.accept(sampled.token_id)
+        return EngineOutput(
             self.request.id,
             sampled,
             self.cached_tokens,
@@ -140,27 +140,29 @@ class Sequence:
             is_constrained,
         )
 
-    def _draw(self, index: int) -> Draw:
+    def _draw(self, index: int) -> SamplingRow:
         request, sampling = self.request, self.request.sampling
         if index < self.length:
-            return Draw(sampling, sampling.prompt_logprobs, int(self._tokens[index]))
+            return SamplingRow(sampling, sampling.prompt_logprobs, int(self._tokens[index]))
         place = index - self.prompt_length
         if place == len(self._noise):
             self._noise.append(self._dice.random())
-        too_soon = place < sampling.min_tokens or self.guide.owes_an_answer
-        return Draw(
+        too_soon = place < sampling.min_tokens or self.constraints.must_not_stop
+        return SamplingRow(
             sampling,
             sampling.logprobs,
-            self.guide.forced_token(),
+            self.constraints.forced_token(),
             self._noise[place],
             self._tokens[:index] if sampling.has_penalties else None,
             self.prompt_length,
-            (*request.barred_ids, *request.stop_token_ids) if too_soon else request.barred_ids,
-            self.guide.allowed(),
+            (*request.banned_token_ids, *request.stop_token_ids)
+            if too_soon
+            else request.banned_token_ids,
+            self.constraints.token_bitmask(),
         )
 
     def _ending(self, token_id: int) -> FinishReason | None:
-        if self.guide.failed or self._lacks_grammar:
+        if self.constraints.failed or self._lacks_grammar:
             return "grammar_failed"
         if token_id in self.request.stop_token_ids:
             return "stop"

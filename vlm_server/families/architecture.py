@@ -14,5 +14,5 @@ class Architecture:
     geometry: Geometry | None = None
 
     @property
-    def vision_degrees(self) -> list[int]:
-        return self.vision.degrees if self.vision else [1]
+    def vision_tp_sizes(self) -> list[int]:
+        return self.vision.tp_sizes if self.vision else [1]

@@ -49,7 +49,7 @@ def parse_decoder(config: dict[str, Any], model_type: str, prefix: str) -> Decod
     tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", False))
     has_mrope = model_type in ("qwen3_vl", "qwen3_vl_moe")
     decoder = DecoderConfig.parse(
-        text, prefix=prefix, tied=bool(tied), normalises_heads=has_mrope or model_type == "qwen3"
+        text, prefix=prefix, tied=bool(tied), qk_norm=has_mrope or model_type == "qwen3"
     )
     if model_type not in DEFAULTS:
         return decoder

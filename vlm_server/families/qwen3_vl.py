@@ -6,7 +6,7 @@ from typing import Any
 from PIL.Image import Resampling
 
 from vlm_server.encoders.config import BlockNames, MergerNames, Normalization, VisionConfig
-from vlm_server.encoders.qwen3_vl import WholeImage
+from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
 from vlm_server.families import towers
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
@@ -54,14 +54,14 @@ def describe(checkpoint: Checkpoint, model_type: str = "qwen3_vl") -> Architectu
     return Architecture(
         parse_decoder(config, model_type, prefix="model.language_model"),
         VisionConfig(
-            width=tower["hidden_size"],
-            mlp_width=tower["intermediate_size"],
-            output_width=tower["out_hidden_size"],
-            blocks=tower["depth"],
-            heads=tower["num_heads"],
+            hidden_size=tower["hidden_size"],
+            intermediate_size=tower["intermediate_size"],
+            out_hidden_size=tower["out_hidden_size"],
+            num_layers=tower["depth"],
+            num_heads=tower["num_heads"],
             norm_eps=1e-6,
             patch_size=tower["patch_size"],
-            frames_per_patch=tower["temporal_patch_size"],
+            temporal_patch_size=tower["temporal_patch_size"],
             merge_size=tower["spatial_merge_size"],
             position_table_side=math.isqrt(tower["num_position_embeddings"]),
             rope_theta=rope_parameters(tower, ("default", "axial"))["rope_theta"],
@@ -78,7 +78,7 @@ def describe(checkpoint: Checkpoint, model_type: str = "qwen3_vl") -> Architectu
             layer_norms=True,
             clip_normalization=towers.normalization(clips or images, towers.HALVES),
         ),
-        WholeImage.parse(images, clips, tower["patch_size"], tower["spatial_merge_size"]),
+        Qwen3VLGeometry.parse(images, clips, tower["patch_size"], tower["spatial_merge_size"]),
     )
 
 

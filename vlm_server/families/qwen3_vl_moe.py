@@ -20,5 +20,5 @@ def describe(checkpoint: Checkpoint) -> Architecture:
     experts = text.get("num_local_experts") or text["num_experts"]
     if not 0 < (chosen := text["num_experts_per_tok"]) <= experts:
         raise ValueError(f"num_experts_per_tok is {chosen}, and there are {experts} experts")
-    sizes = {"mlp_width": text["moe_intermediate_size"], "chosen_experts": chosen}
-    return replace(dense, decoder=replace(dense.decoder, experts=experts, **sizes))
+    sizes = {"intermediate_size": text["moe_intermediate_size"], "experts_per_token": chosen}
+    return replace(dense, decoder=replace(dense.decoder, num_experts=experts, **sizes))

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from vlm_server.families import qwen3_vl, qwen3_vl_moe, smolvlm, text
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.families.stored import matched_to_weights
+from vlm_server.families.stored import reconcile_with_weights
 from vlm_server.types.errors import StartError
 
 Describe = Callable[[Checkpoint], Architecture]
@@ -44,7 +44,7 @@ def describe(checkpoint: Checkpoint) -> Architecture:
         raise StartError(f"{checkpoint.folder} is quantised, which is not supported")
     if not isinstance(model_type := config.get("model_type"), str):
         raise UnknownFamily(checkpoint, model_type)
-    return matched_to_weights(describe_as(model_type, checkpoint), checkpoint)
+    return reconcile_with_weights(describe_as(model_type, checkpoint), checkpoint)
 
 
 def describe_as(model_type: str, checkpoint: Checkpoint) -> Architecture:

@@ -4,7 +4,7 @@ from typing import Any
 
 from vlm_server.encoders.config import BlockNames, MergerNames, VisionConfig
 from vlm_server.encoders.geometry import Grid
-from vlm_server.encoders.smolvlm import Tiles
+from vlm_server.encoders.smolvlm_geometry import SmolVLMGeometry
 from vlm_server.families import towers
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
@@ -49,14 +49,14 @@ def describe(checkpoint: Checkpoint) -> Architecture:
     return Architecture(
         decoder,
         VisionConfig(
-            width=tower["hidden_size"],
-            mlp_width=tower["intermediate_size"],
-            output_width=decoder.width,
-            blocks=tower["num_hidden_layers"],
-            heads=tower["num_attention_heads"],
+            hidden_size=tower["hidden_size"],
+            intermediate_size=tower["intermediate_size"],
+            out_hidden_size=decoder.hidden_size,
+            num_layers=tower["num_hidden_layers"],
+            num_heads=tower["num_attention_heads"],
             norm_eps=tower.get("layer_norm_eps", 1e-6),
             patch_size=tower["patch_size"],
-            frames_per_patch=1,
+            temporal_patch_size=1,
             merge_size=merge_size,
             position_table_side=side,
             rope_theta=None,
@@ -69,7 +69,7 @@ def describe(checkpoint: Checkpoint) -> Architecture:
             activation=towers.activation(tower),
             layer_norms=True,
         ),
-        Tiles.parse(
+        SmolVLMGeometry.parse(
             images,
             clips,
             checkpoint.chat_template() or "",

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from vlm_server.encoders.config import VisionConfig
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.text_decoder.config import HEAD
+from vlm_server.text_decoder.config import LM_HEAD
 from vlm_server.types.errors import StartError
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's limit
@@ -42,7 +42,7 @@ class StoredTensor(NamedTuple):
         return all(own == theirs for own, theirs in zip(self.chunks(), other.chunks(), strict=True))
 
 
-def matched_to_weights(model: Architecture, checkpoint: Checkpoint) -> Architecture:
+def reconcile_with_weights(model: Architecture, checkpoint: Checkpoint) -> Architecture:
     """Unties a head that has values of its own, and warns of weights that will not be loaded."""
     if not (stored := _stored_tensors(checkpoint)):
         return model
@@ -60,10 +60,12 @@ def matched_to_weights(model: Architecture, checkpoint: Checkpoint) -> Architect
         # A norm without a bias would be run as an RMSNorm.
         if f"{norm}.weight" in tensors and f"{norm}.bias" not in tensors:
             raise StartError(f"the checkpoint has no tensor named {norm}.bias")
-    head, table = (tensors.get(f"{name}.weight") for name in (HEAD, model.decoder.embeddings))
-    if model.decoder.tied and head and table and not head.equals(table):
-        log.warning("tie_word_embeddings is set, but %s has values of its own: they are used", HEAD)
-        return replace(model, decoder=replace(model.decoder, tied=False))
+    head, table = (tensors.get(f"{name}.weight") for name in (LM_HEAD, model.decoder.embeddings))
+    if model.decoder.tie_word_embeddings and head and table and not head.equals(table):
+        log.warning(
+            "tie_word_embeddings is set, but %s has values of its own: they are used", LM_HEAD
+        )
+        return replace(model, decoder=replace(model.decoder, tie_word_embeddings=False))
     return model
 
 
@@ -77,7 +79,7 @@ def fingerprint(checkpoint: Checkpoint) -> str | None:
 
 def _norms(vision: VisionConfig) -> list[str]:
     names = vision.block_names
-    blocks = [names.prefix.format(index) for index in range(vision.blocks)]
+    blocks = [names.prefix.format(index) for index in range(vision.num_layers)]
     norms = [f"{block}.{own}" for block in blocks for own in (names.attention_norm, names.mlp_norm)]
     return norms + [merger.norm for merger in vision.mergers]
 

@@ -21,15 +21,15 @@ from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
-from vlm_server.engine.client import Inbox
+from vlm_server.engine.client import OutputQueue
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import transformers_tokenizer
 from vlm_server.llm import outputs
 from vlm_server.llm.outputs import RequestOutput
 from vlm_server.llm.pipeline import Pipeline
 from vlm_server.llm.prompts import PromptInput, draft_of, listed, text_of
-from vlm_server.prompt.draft import Draft
 from vlm_server.prompt.messages import Chat, Message, media_options
+from vlm_server.prompt.tokenized import TokenizedPrompt
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import SamplingParams
@@ -76,7 +76,7 @@ class _Model:
 class AsyncLLM(_Model):
     def __init__(self, model: str | PathLike[str] | None = None, **settings: Any) -> None:
         super().__init__(model, **settings)
-        self._inboxes: dict[str, Inbox] = {}
+        self._output_queues: dict[str, OutputQueue] = {}
 
     async def generate(
         self,
@@ -86,16 +86,16 @@ class AsyncLLM(_Model):
     ) -> AsyncGenerator[RequestOutput]:
         """The output so far, after each token. Closing the generator cancels the request."""
         pipeline, request_id = self._pipeline, request_id or uuid.uuid4().hex
-        if request_id in self._inboxes:
+        if request_id in self._output_queues:
             raise RequestError("is in use", "request_id")
         # A copy: the caller may change its own, and copying checks any change so far.
         sampling = replace(sampling_params or self.get_default_sampling_params())
-        inbox = self._inboxes[request_id] = Inbox()
+        output_queue = self._output_queues[request_id] = OutputQueue()
         try:
             draft = await draft_of(prompt, pipeline.prompts)
             result = outputs.blank(request_id, text_of(prompt), draft.token_ids, sampling)
             job = await pipeline.offline_job(draft, sampling)
-            async with contextlib.aclosing(pipeline.generate(job, inbox)) as pieces:
+            async with contextlib.aclosing(pipeline.generate(job, output_queue)) as pieces:
                 async for piece in pieces:
                     outputs.extend(result, piece, sampling)
                     yield outputs.snapshot(result)
@@ -105,13 +105,13 @@ class AsyncLLM(_Model):
                 result.finished = True
                 yield result
         finally:
-            del self._inboxes[request_id]
+            del self._output_queues[request_id]
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its generator ends with the finish reason "abort". An unknown id is passed over."""
         for one in [request_id] if isinstance(request_id, str) else request_id:
-            if inbox := self._inboxes.get(one):
-                inbox.put(None)
+            if output_queue := self._output_queues.get(one):
+                output_queue.put(None)
 
 
 class LLM(_Model):
@@ -157,7 +157,7 @@ class LLM(_Model):
 
     async def _run(
         self,
-        drafting: Sequence[Callable[[], Awaitable[Draft]]],
+        drafting: Sequence[Callable[[], Awaitable[TokenizedPrompt]]],
         texts: Sequence[str | None],
         params: Params,
         show_progress: bool,
@@ -168,10 +168,10 @@ class LLM(_Model):
         if len(samplings) != len(texts):
             raise RequestError(f"has {len(samplings)} for {len(texts)} prompts", "sampling_params")
         # Enough to keep the engine full, without every prompt's pixels in memory.
-        places = asyncio.Semaphore(2 * pipeline.deployment.limits.sequences)
+        slots = asyncio.Semaphore(2 * pipeline.deployment.limits.max_num_seqs)
 
-        async def draft(number: int) -> Draft:
-            async with places:
+        async def draft(number: int) -> TokenizedPrompt:
+            async with slots:
                 with _noting(number):
                     pipeline.prompts.check_fits(result := await drafting[number](), "prompt")
                 return result
@@ -179,7 +179,7 @@ class LLM(_Model):
         async def answer(number: int) -> RequestOutput:
             sampling, token_ids = samplings[number], drafts[number].token_ids
             result = outputs.blank(str(number), texts[number], token_ids, sampling)
-            async with places:
+            async with slots:
                 with _noting(number):
                     job = await pipeline.offline_job(drafts[number], sampling)
                     async for piece in pipeline.generate(job):

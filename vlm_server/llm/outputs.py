@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from vlm_server.output import answer
-from vlm_server.output.answer import Piece
+from vlm_server.output import processor
+from vlm_server.output.processor import TokenOutput
 from vlm_server.types.sampling import SamplingParams
 
 
@@ -46,7 +46,7 @@ def blank(
     return RequestOutput(request_id, text, token_ids, choices)
 
 
-def extend(result: RequestOutput, piece: Piece, sampling: SamplingParams) -> None:
+def extend(result: RequestOutput, piece: TokenOutput, sampling: SamplingParams) -> None:
     output = result.outputs[piece.choice]
     output.text += piece.text
     output.token_ids.append(piece.token_id)
@@ -73,7 +73,7 @@ def snapshot(result: RequestOutput) -> RequestOutput:
     return replace(result, outputs=outputs)
 
 
-def _by_id(row: list[answer.Logprob]) -> dict[int, Logprob]:
+def _by_id(row: list[processor.Logprob]) -> dict[int, Logprob]:
     return {
         entry.token_id: Logprob(entry.value, rank or None, entry.token.decode(errors="replace"))
         for rank, entry in enumerate(row)

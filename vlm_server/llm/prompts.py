@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.builder import PromptBuilder
-from vlm_server.prompt.claim import Claim
-from vlm_server.prompt.draft import Draft
 from vlm_server.prompt.messages import Attachment, media_options
-from vlm_server.settings.keys import unknown
+from vlm_server.prompt.tokenized import TokenizedPrompt
+from vlm_server.settings.keys import unknown_key_message
 from vlm_server.types.errors import RequestError
 
 PromptInput = str | list[int] | Mapping[str, Any]
@@ -29,18 +29,18 @@ def text_of(given: PromptInput) -> str | None:
     return text if isinstance(text, str) else None
 
 
-async def draft_of(given: PromptInput, builder: PromptBuilder) -> Draft:
+async def draft_of(given: PromptInput, builder: PromptBuilder) -> TokenizedPrompt:
     key = "prompt" if isinstance(given, str) else "prompt_token_ids"
     fields: Mapping[str, Any] = given if isinstance(given, Mapping) else {key: given}
     if strangers := fields.keys() - KEYS:
-        raise RequestError(unknown(min(strangers), KEYS), "prompt")
+        raise RequestError(unknown_key_message(min(strangers), KEYS), "prompt")
     images, salt = _images(fields.get("multi_modal_data") or {}), fields.get("cache_salt")
     if "prompt_token_ids" in fields and not images:
         return builder.from_ids(_token_ids(fields["prompt_token_ids"]), salt)
     if not isinstance(text := fields.get("prompt"), str):
         raise RequestError("needs the key 'prompt', or 'prompt_token_ids' and no images", "prompt")
     return await builder.from_text(
-        text, Claim(), images, media_options(fields.get("mm_processor_kwargs")), salt
+        text, RequestBudget(), images, media_options(fields.get("mm_processor_kwargs")), salt
     )
 
 

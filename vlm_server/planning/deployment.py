@@ -14,7 +14,7 @@ from vlm_server.settings import hardware
 from vlm_server.settings.buckets import Buckets
 from vlm_server.settings.limits import Limits
 from vlm_server.settings.mesh import Mesh
-from vlm_server.settings.profiling import Profiling
+from vlm_server.settings.profiling import ProfilerConfig
 from vlm_server.settings.target import Target, TowerSetup
 from vlm_server.types.errors import StartError
 
@@ -36,7 +36,7 @@ class Deployment:
     kv_dtype: str
     limits: Limits
     buckets: Buckets
-    profiling: Profiling
+    profiling: ProfilerConfig
 
     @classmethod
     def resolve(cls, settings: "Settings", weights: bool = True) -> Self:
@@ -82,7 +82,7 @@ class Deployment:
         )
         if settings.kv_cache_memory_bytes is None:
             pages = memory.pages_that_fit(deployment, settings.gpu_memory_utilization)
-            deployment = replace(deployment, limits=replace(limits, pages=pages))
+            deployment = replace(deployment, limits=replace(limits, num_pages=pages))
         return deployment
 
     @property
@@ -105,9 +105,9 @@ def _configured(
     vision: VisionConfig,
 ) -> Geometry:
     try:
-        asked = geometry.patches_asked(options)
+        asked = geometry.requested_patches(options)
         patches = sizing.image_patches(settings, limits, vision.merge_size, asked)
-        geometry = geometry.configured(options, patches)
+        geometry = geometry.with_server_options(options, patches)
     except ValueError as error:
         raise StartError(f"mm_processor_kwargs: {error}") from None
     if asked > patches:

@@ -4,8 +4,8 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from vlm_server.families.architecture import Architecture
-from vlm_server.settings.buckets import Buckets, ladder
-from vlm_server.settings.limits import Costs, Limits
+from vlm_server.settings.buckets import Buckets, geometric_buckets
+from vlm_server.settings.limits import ComputeCosts, Limits
 from vlm_server.settings.mesh import Mesh
 from vlm_server.settings.target import Device
 from vlm_server.types.errors import StartError
@@ -23,7 +23,7 @@ BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4, "float8_e4m3fn": 1}
 class Usual(NamedTuple):
     """What the default buckets are made from."""
 
-    step_tokens: int
+    max_num_batched_tokens: int
     least_tokens: int
     least_context: int
     growth: int
@@ -42,8 +42,8 @@ def world_size(settings: "Settings") -> int:
 
 
 def mesh(settings: "Settings", model: Architecture, device: Device) -> Mesh:
-    text = _degree("tensor_parallel_size", settings, model.decoder.degrees)
-    vision = _degree("vision_tensor_parallel_size", settings, model.vision_degrees)
+    text = _degree("tensor_parallel_size", settings, model.decoder.tp_sizes)
+    vision = _degree("vision_tensor_parallel_size", settings, model.vision_tp_sizes)
     world = world_size(settings)
     if world < max(text, vision):
         raise StartError(f"world_size is {world}, but a tower's degree is {max(text, vision)}")
@@ -67,31 +67,35 @@ def limits(
     sequences = settings.max_num_seqs
     if settings.decode_buckets and "max_num_seqs" not in settings.model_fields_set:
         sequences = max(settings.decode_buckets)
-    token_bytes = decoder.kv_values_per_token(mesh.text) * BYTES_PER_VALUE[kv_dtype]
+    token_bytes = decoder.kv_values_per_token(mesh.text_tp_size) * BYTES_PER_VALUE[kv_dtype]
     page_bytes = settings.block_size * token_bytes
-    context_pages = math.ceil(context / settings.block_size)
+    pages_per_context = math.ceil(context / settings.block_size)
     if settings.kv_cache_memory_bytes is None:
-        pages = min(DEFAULT_KV_BYTES // mesh.text // page_bytes, sequences * context_pages)
-    elif (pages := settings.kv_cache_memory_bytes // page_bytes) < context_pages:
+        pages = min(
+            DEFAULT_KV_BYTES // mesh.text_tp_size // page_bytes, sequences * pages_per_context
+        )
+    elif (pages := settings.kv_cache_memory_bytes // page_bytes) < pages_per_context:
         raise StartError(
             f"kv_cache_memory_bytes is {settings.kv_cache_memory_bytes}, but a max_model_len "
-            f"of {context} needs {context_pages * page_bytes}"
+            f"of {context} needs {pages_per_context * page_bytes}"
         )
-    usual_tokens = max(settings.prefill_buckets or [USUAL[device].step_tokens])
+    usual_tokens = max(settings.prefill_buckets or [USUAL[device].max_num_batched_tokens])
     whole_prompt = 0 if settings.enable_chunked_prefill else context
     return Limits(
-        context=context,
-        sequences=sequences,
-        step_tokens=max(settings.max_num_batched_tokens or usual_tokens, whole_prompt),
+        max_model_len=context,
+        max_num_seqs=sequences,
+        max_num_batched_tokens=max(settings.max_num_batched_tokens or usual_tokens, whole_prompt),
         page_size=settings.block_size,
-        pages=1 + max(pages, context_pages),
+        num_pages=1 + max(pages, pages_per_context),
         prefix_caching=settings.enable_prefix_caching,
         chunked_prefill=settings.enable_chunked_prefill,
-        least_step_tokens=min(settings.prefill_buckets or [USUAL[device].least_tokens]),
-        encoders=mesh.encoders,
-        guesses=speculation.num_speculative_tokens if speculation else 0,
-        lookup_lengths=speculation.lookup_lengths if speculation else (1, 1),
-        runs_ahead=device == "cuda" and settings.async_scheduling is not False and not speculation,
+        min_chunk_tokens=min(settings.prefill_buckets or [USUAL[device].least_tokens]),
+        num_encoders=mesh.num_encoders,
+        num_speculative_tokens=speculation.num_speculative_tokens if speculation else 0,
+        ngram_range=speculation.ngram_range if speculation else (1, 1),
+        async_scheduling=device == "cuda"
+        and settings.async_scheduling is not False
+        and not speculation,
         costs=_costs(model),
     )
 
@@ -105,33 +109,43 @@ def image_patches(settings: "Settings", limits: Limits, merge_size: int, asked: 
     most = settings.max_image_patches or max(settings.vision_buckets or [default])
     if most < square:
         raise StartError(f"an image of {most} patches has no token, which takes {square}")
-    tokens = max(limits.context // 2, min(asked // square, limits.context - MIN_TEXT_TOKENS))
+    tokens = max(
+        limits.max_model_len // 2, min(asked // square, limits.max_model_len - MIN_TEXT_TOKENS)
+    )
     return min(most // square, tokens) * square
 
 
 def buckets(settings: "Settings", model: Architecture, limits: Limits, device: Device) -> Buckets:
     _, least_tokens, least_context, growth = USUAL[device]
-    context, rows = ("max_model_len", limits.context), ("max_num_seqs", limits.decode_rows)
-    usual_prefill = ladder(least_tokens, min(limits.step_tokens, limits.context), growth)
+    context, rows = (
+        ("max_model_len", limits.max_model_len),
+        ("max_num_seqs", limits.max_decode_rows),
+    )
+    usual_prefill = geometric_buckets(
+        least_tokens, min(limits.max_num_batched_tokens, limits.max_model_len), growth
+    )
     return Buckets(
         vision=_vision_buckets(settings, model, limits, growth),
         prefill=_given("prefill_buckets", settings, *context) or usual_prefill,
-        decode=_up_to("decode_buckets", settings, *rows) or ladder(1, limits.decode_rows, growth),
+        decode=_up_to("decode_buckets", settings, *rows)
+        or geometric_buckets(1, limits.max_decode_rows, growth),
         context=_up_to("context_buckets", settings, *context)
-        or ladder(least_context, limits.context, growth),
+        or geometric_buckets(least_context, limits.max_model_len, growth),
     )
 
 
-def _costs(model: Architecture) -> Costs:
+def _costs(model: Architecture) -> ComputeCosts:
     text, tower = model.decoder, model.vision
-    attention = 2 * text.head_dim * (text.heads + text.kv_heads)
-    mlp = text.experts + 3 * text.mlp_width * text.chosen_experts
-    token = text.layers * text.width * (attention + mlp)
-    costs = Costs(token, token_pair=text.layers * 2 * text.heads * text.head_dim)
+    attention = 2 * text.head_dim * (text.num_heads + text.num_kv_heads)
+    mlp = text.num_experts + 3 * text.intermediate_size * text.experts_per_token
+    token = text.num_layers * text.hidden_size * (attention + mlp)
+    costs = ComputeCosts(token, token_pair=text.num_layers * 2 * text.num_heads * text.head_dim)
     if not tower:
         return costs
-    patch = tower.blocks * tower.width * (4 * tower.width + 2 * tower.mlp_width)
-    return costs._replace(patch=patch, patch_pair=tower.blocks * 2 * tower.width)
+    patch = (
+        tower.num_layers * tower.hidden_size * (4 * tower.hidden_size + 2 * tower.intermediate_size)
+    )
+    return costs._replace(patch=patch, patch_pair=tower.num_layers * 2 * tower.hidden_size)
 
 
 def _vision_buckets(
@@ -139,12 +153,14 @@ def _vision_buckets(
 ) -> tuple[int, ...]:
     if not (model.vision and model.geometry):
         return ()
-    smallest, largest = model.geometry.view_patches
+    smallest, largest = model.geometry.view_patch_range
     limit = settings.max_image_patches or max(settings.vision_buckets or [largest])
     if limit < largest:
         raise StartError(f"the largest vision bucket is {limit}, but a tile has {largest} patches")
     if not (given := _given("vision_buckets", settings, "max_image_patches", limit)):
-        return ladder(smallest, max(largest, limits.step_patches // smallest * smallest), growth)
+        return geometric_buckets(
+            smallest, max(largest, limits.encoder_batch_patches // smallest * smallest), growth
+        )
     square = model.vision.merge_size**2
     if uneven := [size for size in given if size % square]:
         raise StartError(f"vision bucket {uneven[0]} is no multiple of a token's {square} patches")

@@ -10,45 +10,45 @@ from PIL.Image import Image
 
 from vlm_server.encoders.geometry import Geometry
 from vlm_server.encoders.sampling import ClipInfo, TokenBudget
-from vlm_server.prompt.claim import Claim
-from vlm_server.prompt.figures import Figure, fitted
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.frame_list import FrameList
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.isolation import Call
 from vlm_server.prompt.media.video import Clip
 from vlm_server.prompt.media.video_timeline import Positions
+from vlm_server.prompt.media_item import MediaItem, fitted
 from vlm_server.prompt.messages import Attachment
 
 SLACK = 1e-6  # seconds, so that a moment at a frame's start does not fall on the frame before
 
 
 def clip_figure(
-    attachment: Attachment, geometry: Geometry, tokens: int, claim: Claim, call: Call
-) -> Figure:
+    attachment: Attachment, geometry: Geometry, tokens: int, budget: RequestBudget, call: Call
+) -> MediaItem:
     """The clip takes at most about `tokens` by default, and twice that with explicit options."""
     source: Any = attachment.source
     clip: Clip | FrameList
     if is_list := isinstance(source, tuple):
         options, fps = geometry.clip_options, geometry.sampling.fps
-        clip = FrameList(source, options, fps, claim.check_open, call)
+        clip = FrameList(source, options, fps, budget.raise_if_cancelled, call)
     elif not isinstance(source, bytes):
         raise MediaError("a video must be a URL, a file's bytes or a list of frames")
     elif geometry.clip_options.frames_indices is not None:
         raise MediaError("frames_indices is not supported for a file, only for a list of frames")
     else:
-        clip = Clip(source, claim.check_open)
+        clip = Clip(source, budget.raise_if_cancelled)
     info = ClipInfo(clip.size, clip.seconds, clip.frame_count, is_sampled=is_list)
-    budget = TokenBudget(tokens, 2 * tokens)
-    samples = _positions(clip, info, geometry, budget)
+    token_budget = TokenBudget(tokens, 2 * tokens)
+    samples = _positions(clip, info, geometry, token_budget)
     # As exact as index / fps, since the last bit decides how a prompt rounds a time such as 0.35.
     times = [float(Fraction(time).limit_denominator(100_000)) for time in clip.times(samples)]
-    layout = fitted(lambda: geometry.clip_layout(info, times, budget))
+    layout = fitted(lambda: geometry.clip_layout(info, times, token_budget))
 
     def views() -> Iterator[list[Image]]:
         return geometry.clip_views(clip.frames(samples), layout)
 
     files = _digests(source if is_list else (source,))
-    return Figure(
+    return MediaItem(
         attachment.param,
         "video" if "video" in geometry.markers else "image",
         layout,

@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from vlm_server.output.reply import THINK_CLOSE, THINK_OPEN
+from vlm_server.output.parser import THINK_CLOSE, THINK_OPEN
 from vlm_server.prompt.messages import Chat, Message
 from vlm_server.types.errors import RequestError
 
@@ -23,9 +23,9 @@ def check_coverage(messages: list[Message], chat: Chat, render: Callable[..., st
         subjects.append((subject, param))
         return f"{prefix}{len(subjects) - 1}x"
 
-    probed = [_probed(message, chat.place(n), probe) for n, message in enumerate(messages)]
+    probed = [_probed(message, chat.message_param(n), probe) for n, message in enumerate(messages)]
     if chat.continue_final_message and probed[-1].get("reasoning_content"):
-        place = chat.place(len(messages) - 1)
+        place = chat.message_param(len(messages) - 1)
         probed[-1]["reasoning_content"] = probe("the reasoning that is to be continued", place)
     shown = set(map(int, re.findall(rf"{prefix}(\d+)x", render(probed, chat))))
     for number, (subject, param) in enumerate(subjects):

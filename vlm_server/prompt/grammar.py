@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 from pydantic_core import from_json
 
-from vlm_server.engine.masks import Grammars
+from vlm_server.engine.masks import GrammarCompiler
 from vlm_server.output.restore import Spelling, label_spellings
 from vlm_server.output.tool_call import CALL_CLOSE, CALL_OPEN
 from vlm_server.types.errors import RequestError
@@ -23,7 +23,9 @@ LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 ANY_OBJECT = {"type": "object"}
 
 
-def for_output(grammars: Grammars, wanted: Mapping[str, Any], param: str) -> tuple[str, Spelling]:
+def for_output(
+    grammars: GrammarCompiler, wanted: Mapping[str, Any], param: str
+) -> tuple[str, Spelling]:
     """From vLLM's `structured_outputs`.
 
     Many models begin an answer with a space. Barring it would leave the choice to tokens that the
@@ -57,7 +59,7 @@ def for_output(grammars: Grammars, wanted: Mapping[str, Any], param: str) -> tup
 
 
 def for_calls(
-    grammars: Grammars,
+    grammars: GrammarCompiler,
     schemas: Mapping[str, Any],
     strict: Collection[str],
     several: bool,
@@ -73,7 +75,7 @@ def for_calls(
 
 
 def for_open_call(
-    grammars: Grammars,
+    grammars: GrammarCompiler,
     schemas: Mapping[str, Any],
     strict: Collection[str],
     tag_ids: Mapping[str, int | None],
@@ -86,7 +88,7 @@ def for_open_call(
 
 
 def _with_bodies(
-    grammars: Grammars, frame: str, schemas: Mapping[str, Any], strict: Collection[str]
+    grammars: GrammarCompiler, frame: str, schemas: Mapping[str, Any], strict: Collection[str]
 ) -> str:
     """Adds the rule `body` to `frame`: a function's name and its arguments.
 
@@ -122,7 +124,7 @@ def _tag(tag: str, tag_ids: Mapping[str, int | None]) -> str:
     return _literal(tag) if tag_ids[tag] is None else f"<[{tag_ids[tag]}]>"
 
 
-def _may_begin_with_space(grammars: Grammars, grammar: str) -> bool:
+def _may_begin_with_space(grammars: GrammarCompiler, grammar: str) -> bool:
     compiled = grammars.compile(grammar)
     assert compiled is not None
     return compiled.matcher.validate_tokens(compiled.tokenizer.greedy_tokenize(" ")) > 0
@@ -161,18 +163,18 @@ def _check_size(grammar: str, param: str) -> None:
         raise RequestError(f"is longer than {MAX_CHARACTERS:,} characters", param)
 
 
-def _checked(grammars: Grammars, grammar: str, param: str) -> str:
+def _checked(grammars: GrammarCompiler, grammar: str, param: str) -> str:
     _check_size(grammar, param)
     return _compiled(grammars, grammar, param)
 
 
-def _compiled(grammars: Grammars, grammar: str, param: str) -> str:
+def _compiled(grammars: GrammarCompiler, grammar: str, param: str) -> str:
     if fault := _fault(grammars, grammar):
         raise RequestError(fault, param)
     return grammar
 
 
-def _fault(grammars: Grammars, grammar: str) -> str | None:
+def _fault(grammars: GrammarCompiler, grammar: str) -> str | None:
     """The grammar is taken as far as its first mask, just as the engine will take it."""
     if (compiled := grammars.compile(grammar)) is None:
         return "is not supported with this model's tokenizer"

@@ -3,22 +3,22 @@
 from functools import partial
 
 from vlm_server.encoders.geometry import Geometry
-from vlm_server.prompt.claim import Claim
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.clips import clip_figure
-from vlm_server.prompt.figures import Figure
 from vlm_server.prompt.media.containers import is_animation, is_clip
 from vlm_server.prompt.media.failures import refusing
 from vlm_server.prompt.media.pdf import is_pdf
+from vlm_server.prompt.media_item import MediaItem
 from vlm_server.prompt.messages import Attachment
 from vlm_server.prompt.stills import still_figures
-from vlm_server.prompt.workers import Workers
+from vlm_server.prompt.workers import WorkerPool
 from vlm_server.settings.media import MediaLimits, ProcessorOptions
 from vlm_server.types.errors import RequestError
 
 MAX_PIXELS = 6_000_000_000  # over all of a request's pictures
 
 
-def with_true_kind(attachment: Attachment) -> Attachment:
+def with_detected_kind(attachment: Attachment) -> Attachment:
     """A clip or an animation is a video, whichever kind of part holds it."""
     source = attachment.source
     if attachment.kind != "video" and (is_clip(source) or is_animation(source)):
@@ -44,25 +44,25 @@ def lay_out(
     options: ProcessorOptions,
     limits: MediaLimits,
     context: int,
-    workers: Workers,
-    claim: Claim,
-) -> list[Figure]:
+    workers: WorkerPool,
+    budget: RequestBudget,
+) -> list[MediaItem]:
     """The attachments' sources must have been loaded. `options` are the whole request's."""
     clips = sum(attachment.kind == "video" for attachment in attachments)
     spare_images = limits.image - (len(attachments) - clips)
     geometry = _narrowed(geometry, options, "mm_processor_kwargs")
-    figures: list[Figure] = []
+    figures: list[MediaItem] = []
     for attachment in attachments:
-        claim.check_open()
+        budget.raise_if_cancelled()
         param = attachment.param
         own = _for_part(geometry, attachment.options, param) if attachment.options else geometry
         own = own.low_detail() if attachment.low_detail else own
         with refusing(param, f"the {attachment.kind}"):
             if attachment.kind == "video":
-                call = partial(workers.call, claim.check_open)
-                figures.append(clip_figure(attachment, own, context // 2 // clips, claim, call))
+                call = partial(workers.call, budget.raise_if_cancelled)
+                figures.append(clip_figure(attachment, own, context // 2 // clips, budget, call))
                 continue
-            figures += (pages := still_figures(attachment, own, 1 + spare_images, workers, claim))
+            figures += (pages := still_figures(attachment, own, 1 + spare_images, workers, budget))
             spare_images -= len(pages) - 1
         if sum(figure.source_pixels for figure in figures) > MAX_PIXELS:
             raise RequestError(f"the images have more than {MAX_PIXELS:,} pixels together", param)
@@ -77,6 +77,8 @@ def _for_part(geometry: Geometry, options: ProcessorOptions, param: str) -> Geom
 
 def _narrowed(geometry: Geometry, options: ProcessorOptions, param: str) -> Geometry:
     try:
-        return geometry.narrowed(options.model_dump(include={*geometry.options}, exclude_none=True))
+        return geometry.with_request_options(
+            options.model_dump(include={*geometry.options}, exclude_none=True)
+        )
     except ValueError as error:
         raise RequestError(str(error), param) from None

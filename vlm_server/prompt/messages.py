@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 from PIL.Image import Image
 from pydantic import ValidationError
 
-from vlm_server.prompt.claim import Claim
-from vlm_server.settings.keys import first_fault
+from vlm_server.prompt.budget import RequestBudget
+from vlm_server.settings.keys import first_validation_error
 from vlm_server.settings.media import ProcessorOptions
 from vlm_server.types.errors import RequestError
 
@@ -28,13 +28,13 @@ class Chat:
     media_options: ProcessorOptions = field(default_factory=ProcessorOptions)
     cache_salt: str | None = None
     param: str = "messages"  # what the request calls them
-    places: list[str] | None = None  # and each of them, if not by its index
-    claim: Claim = field(default_factory=Claim, compare=False)
+    message_params: list[str] | None = None  # and each of them, if not by its index
+    budget: RequestBudget = field(default_factory=RequestBudget, compare=False)
     must_fit: bool = False  # it will be neither cut nor only counted, so too long is an error
 
-    def place(self, index: int) -> str:
+    def message_param(self, index: int) -> str:
         """What the request calls a message."""
-        return self.places[index] if self.places else f"{self.param}[{index}]"
+        return self.message_params[index] if self.message_params else f"{self.param}[{index}]"
 
 
 class Attachment(NamedTuple):
@@ -67,4 +67,4 @@ def media_options(given: Any, param: str = "mm_processor_kwargs") -> ProcessorOp
     try:
         return ProcessorOptions.model_validate(given or {})
     except ValidationError as error:
-        raise RequestError(": ".join(filter(None, first_fault(error))), param) from None
+        raise RequestError(": ".join(filter(None, first_validation_error(error))), param) from None

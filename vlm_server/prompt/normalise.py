@@ -43,7 +43,9 @@ def normalised(chat: Chat, unknown: UnknownNames) -> list[Message]:
     """Each content is then a string, or a list of text parts and attachments."""
     if not isinstance(chat.messages, list) or not chat.messages:
         raise RequestError("must be a list of at least 1 message", chat.param)
-    return [_message(given, chat.place(n), unknown) for n, given in enumerate(chat.messages)]
+    return [
+        _message(given, chat.message_param(n), unknown) for n, given in enumerate(chat.messages)
+    ]
 
 
 def _message(given: Any, param: str, unknown: UnknownNames) -> Message:

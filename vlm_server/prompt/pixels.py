@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 
 from vlm_server.encoders.patches import cut
 from vlm_server.engine.heap import trim_heap
-from vlm_server.prompt.claim import Claim
-from vlm_server.prompt.figures import Figure
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.media.failures import refusing
+from vlm_server.prompt.media_item import MediaItem
 from vlm_server.types.request import PatchesByDigest
 
 REMEMBERED_FIGURES = 4096
 DECODERS = 2  # threads of each kind, each of which may hold a whole picture
-LEAST_IMAGE_BUDGET = 256 << 20  # enough to decode a 12-megapixel photo beside a page
+MIN_IMAGE_BUDGET = 256 << 20  # enough to decode a 12-megapixel photo beside a page
 TRIM_BYTES = 192 << 20  # after a smaller figure, the next one gains by reusing its memory
 
 
@@ -42,11 +42,11 @@ class PixelReader:
         self.quick_threads = ThreadPoolExecutor(DECODERS, "pictures")
         self.slow_threads = ThreadPoolExecutor(DECODERS, "clips-and-pages")
 
-    async def read(self, figures: Sequence[Figure], salt: bytes, claim: Claim) -> Views:
+    async def read(self, figures: Sequence[MediaItem], salt: bytes, budget: RequestBudget) -> Views:
         """A figure at a time, so that requests take turns, and one that has ended stops."""
         for figure in figures:
-            claim.check_borrowable(_charge(figure, claim), figure.param)
-        claim.hold(sum(map(self._bytes_of, figures)))
+            budget.check_working_memory(_charge(figure, budget), figure.param)
+        budget.reserve_bytes(sum(map(self._bytes_of, figures)))
         loop = asyncio.get_running_loop()
         digests, skipped = [], []
         patches: dict[bytes, NDArray[np.uint8]] = {}
@@ -57,7 +57,7 @@ class PixelReader:
                 skipped.append(figure)
             else:
                 threads = self.slow_threads if figure.is_slow else self.quick_threads
-                views = await loop.run_in_executor(threads, self._decode, figure, salt, claim)
+                views = await loop.run_in_executor(threads, self._decode, figure, salt, budget)
                 own = [digest for digest, _ in views]
                 patches.update(views)
             digests += own
@@ -66,20 +66,20 @@ class PixelReader:
         self._remember(seen)  # only now, so that a refused request leaves nothing behind
 
         def others() -> PatchesByDigest:
-            return dict(view for figure in skipped for view in self._decode(figure, salt, claim))
+            return dict(view for figure in skipped for view in self._decode(figure, salt, budget))
 
         return Views(digests, patches, others)
 
-    def _bytes_of(self, figure: Figure) -> int:
+    def _bytes_of(self, figure: MediaItem) -> int:
         frames = 2 if figure.kind == "video" else 1
         return sum(grid.patches for grid in figure.layout.grids) * 3 * frames * self._patch_size**2
 
     def _decode(
-        self, figure: Figure, salt: bytes, claim: Claim
+        self, figure: MediaItem, salt: bytes, budget: RequestBudget
     ) -> list[tuple[bytes, NDArray[np.uint8]]]:
         views = []
         with (
-            claim.borrowed(_charge(figure, claim), figure.param),
+            budget.working_memory(_charge(figure, budget), figure.param),
             refusing(figure.param, f"the {figure.kind}"),
             contextlib.ExitStack() as cleanup,
         ):
@@ -101,8 +101,8 @@ class PixelReader:
                 self._digests.popitem(last=False)
 
 
-def _charge(figure: Figure, claim: Claim) -> int:
+def _charge(figure: MediaItem, budget: RequestBudget) -> int:
     """A very small budget would refuse every photo, so images are charged in proportion to it."""
-    if figure.kind == "image" and max(figure.decode_bytes, claim.most_bytes) < LEAST_IMAGE_BUDGET:
-        return int(figure.decode_bytes * claim.most_bytes / LEAST_IMAGE_BUDGET)
+    if figure.kind == "image" and max(figure.decode_bytes, budget.max_bytes) < MIN_IMAGE_BUDGET:
+        return int(figure.decode_bytes * budget.max_bytes / MIN_IMAGE_BUDGET)
     return figure.decode_bytes

@@ -8,28 +8,32 @@ from functools import partial
 from PIL.Image import Image
 
 from vlm_server.encoders.geometry import Geometry
-from vlm_server.prompt.claim import Claim
-from vlm_server.prompt.figures import Figure, fitted
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.media import pdf
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.formats import needs_worker
 from vlm_server.prompt.media.images import RESULT_BYTES, Picture, pictures
 from vlm_server.prompt.media.isolation import Call
+from vlm_server.prompt.media_item import MediaItem, fitted
 from vlm_server.prompt.messages import Attachment
-from vlm_server.prompt.workers import Workers
+from vlm_server.prompt.workers import WorkerPool
 
 LONG_PAGE_RATIO = 3
 
 
-def is_isolated_picture(attachment: Attachment) -> bool:
+def is_parsed_in_worker(attachment: Attachment) -> bool:
     """Whether a worker process reads its header."""
     return isinstance(attachment.source, bytes) and needs_worker(attachment.source)
 
 
 def still_figures(
-    attachment: Attachment, geometry: Geometry, max_pages: int, workers: Workers, claim: Claim
-) -> list[Figure]:
-    source, call = attachment.source, partial(workers.call, claim.check_open)
+    attachment: Attachment,
+    geometry: Geometry,
+    max_pages: int,
+    workers: WorkerPool,
+    budget: RequestBudget,
+) -> list[MediaItem]:
+    source, call = attachment.source, partial(workers.call, budget.raise_if_cancelled)
     assert isinstance(source, bytes | Image)
     file = hashlib.sha256(source).digest() if isinstance(source, bytes) else None
     stills = _stills(source, attachment.kind, geometry, max_pages, call)
@@ -68,7 +72,9 @@ def _piece_count(page: pdf.Page, geometry: Geometry) -> int:
     return math.ceil(long / max(*layout.size, 2 * short))
 
 
-def _still(param: str, still: Picture | pdf.Page, origin: Hashable, geometry: Geometry) -> Figure:
+def _still(
+    param: str, still: Picture | pdf.Page, origin: Hashable, geometry: Geometry
+) -> MediaItem:
     def views() -> Iterator[list[Image]]:
         return ([view] for view in still.views(partial(geometry.views, layout=layout), shown))
 
@@ -79,4 +85,4 @@ def _still(param: str, still: Picture | pdf.Page, origin: Hashable, geometry: Ge
     resizing = 4 * (width + layout.size[0]) * height + RESULT_BYTES * shown
     peak = max(still.peak_bytes(shown), resizing)
     pixels = width * height if is_page else math.prod(still.size)
-    return Figure(param, "image", layout, views, pixels, origin, is_page, peak)
+    return MediaItem(param, "image", layout, views, pixels, origin, is_page, peak)

@@ -3,7 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
-from vlm_server.prompt.claim import Claim
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.types.errors import RequestError
 
@@ -27,7 +27,7 @@ class TextEncoder:
             raise self.overflow(f"{count} characters", param)
 
     async def encode(
-        self, text: str, param: str, add_special_tokens: bool, must_fit: bool, claim: Claim
+        self, text: str, param: str, add_special_tokens: bool, must_fit: bool, budget: RequestBudget
     ) -> list[int]:
         """With `must_fit`, text that is far longer than the context is refused early."""
         encode = self._tokenizer.encode
@@ -37,8 +37,8 @@ class TextEncoder:
         def encode_long() -> list[int]:
             size = len(text.encode(errors="replace"))
             if must_fit and size > self._context * LIKELY_BYTES_PER_TOKEN:
-                self._check_slices(self._tokenizer.plain(text), param, claim)
-            with claim.borrowed(size * WORKING_BYTES_PER_BYTE, param):
+                self._check_slices(self._tokenizer.plain(text), param, budget)
+            with budget.working_memory(size * WORKING_BYTES_PER_BYTE, param):
                 return encode(text, param, add_special_tokens)
 
         return await asyncio.get_running_loop().run_in_executor(self._long_texts, encode_long)
@@ -52,10 +52,10 @@ class TextEncoder:
             "context_length_exceeded",
         )
 
-    def _check_slices(self, text: str, param: str, claim: Claim) -> None:
+    def _check_slices(self, text: str, param: str, budget: RequestBudget) -> None:
         least_tokens = 0
         for start in range(0, len(text), SLICE_CHARACTERS):
-            claim.check_open()
+            budget.raise_if_cancelled()
             piece = self._tokenizer.trust(text[start : start + SLICE_CHARACTERS])
             least_tokens += len(self._tokenizer.encode(piece, param)) - TOKENS_PER_CUT
             if least_tokens > self._context:

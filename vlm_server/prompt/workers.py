@@ -17,8 +17,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from vlm_server.engine import wire
-from vlm_server.engine.child import Child, outlast_sigterm
+from vlm_server.engine import ipc
+from vlm_server.engine.child import ChildProcess, ignore_sigterm
 from vlm_server.types.errors import EngineError
 
 SECONDS = 20
@@ -36,14 +36,14 @@ class WorkerError(Exception):
     """Its message continues a sentence, as in "the file ..."."""
 
 
-class Workers:
+class WorkerPool:
     """There are as many as threads have called at once."""
 
     def __init__(self, *makers: Callable[[], object], memory_bytes: int = MEMORY_BYTES) -> None:
         """Each worker calls the makers once. What they give comes first in every call."""
         self._makers, self._memory_bytes = makers, memory_bytes
-        self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
-        self._all: set[Child] = set()
+        self._idle: queue.LifoQueue[ChildProcess] = queue.LifoQueue()
+        self._all: set[ChildProcess] = set()
 
     def call(self, check: Callable[[], None], function: Callable[..., Result], *own: Any) -> Result:
         """Whatever `check` raises ends the call."""
@@ -51,14 +51,14 @@ class Workers:
         worker = (idle := self._take_idle()) or self._start()
         try:
             if not idle:
-                wire.send(worker.link, self._makers)
-            wire.send(worker.link, (function, own))
+                ipc.send(worker.link, self._makers)
+            ipc.send(worker.link, (function, own))
             deadline = time.monotonic() + SECONDS
-            while not wire.readable(worker.link, LOOK_SECONDS):
+            while not ipc.readable(worker.link, LOOK_SECONDS):
                 check()
                 if time.monotonic() > deadline:
                     raise WorkerError(f"takes more than {SECONDS} s to process")
-            result: Result | Exception = wire.receive(worker.link)
+            result: Result | Exception = ipc.receive(worker.link)
         except BaseException as error:
             was_killed = isinstance(error, EOFError | ConnectionError) and _was_killed(worker)
             self._end(worker)
@@ -76,26 +76,26 @@ class Workers:
         for worker in list(self._all):
             self._end(worker)
 
-    def _take_idle(self) -> Child | None:
+    def _take_idle(self) -> ChildProcess | None:
         with contextlib.suppress(queue.Empty):
             while (worker := self._idle.get_nowait()).process.poll() is not None:
                 self._end(worker)
             return worker
         return None
 
-    def _start(self) -> Child:
-        worker = Child(__name__, [str(self._memory_bytes)], defaults=ONE_THREAD, quiet=True)
+    def _start(self) -> ChildProcess:
+        worker = ChildProcess(__name__, [str(self._memory_bytes)], defaults=ONE_THREAD, quiet=True)
         self._all.add(worker)
         worker.link.settimeout(SECONDS)
         return worker
 
-    def _end(self, worker: Child) -> None:
+    def _end(self, worker: ChildProcess) -> None:
         self._all.discard(worker)
         worker.kill()
         worker.link.close()
 
 
-def _was_killed(worker: Child) -> bool:
+def _was_killed(worker: ChildProcess) -> bool:
     """Whether an operator or the system's out-of-memory killer ended it, and not its input."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         return -worker.process.wait(EXIT_SECONDS) in OUTSIDE_SIGNALS
@@ -104,9 +104,9 @@ def _was_killed(worker: Child) -> bool:
 
 def serve(link: socket.socket) -> None:
     try:
-        context = tuple(make() for make in wire.receive(link))
+        context = tuple(make() for make in ipc.receive(link))
         while True:
-            wire.send(link, _outcome(context, *wire.receive(link)))
+            ipc.send(link, _outcome(context, *ipc.receive(link)))
     finally:
         os._exit(1)
 
@@ -125,7 +125,7 @@ if __name__ == "__main__":
     for kind, most in (resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_CORE, 0):
         with contextlib.suppress(ValueError):  # a lower limit is in force
             resource.setrlimit(kind, (most, most))
-    outlast_sigterm()
+    ignore_sigterm()
     caller = socket.socket(fileno=link_number)
     threading.stack_size(STACK_BYTES)
     (server := threading.Thread(target=serve, args=[caller])).start()

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.backend import Backend
-from vlm_server.kernels.shard import Cut
+from vlm_server.kernels.shard import TensorSlice
 from vlm_server.settings.limits import Limits
 from vlm_server.text_decoder.decoder import Batch
-from vlm_server.text_decoder.positions import AXES
+from vlm_server.text_decoder.positions import MROPE_AXES
 from vlm_server.types.step import PADDING_PAGE, Chunk
 
 
@@ -21,13 +21,19 @@ class BatchBuffers:
     """
 
     def __init__(
-        self, ops: Backend, sequences: int, tokens: int, context: int, limits: Limits, vocab: Cut
+        self,
+        ops: Backend,
+        sequences: int,
+        tokens: int,
+        context: int,
+        limits: Limits,
+        vocab: TensorSlice,
     ) -> None:
         page_size, rows = limits.page_size, sequences * tokens
-        self._page_size, self._pool_pages, self._vocab = page_size, limits.pages, vocab
+        self._page_size, self._pool_pages, self._vocab = page_size, limits.num_pages, vocab
         self._ids = np.zeros((rows, 1), np.int32)
         self._shares = np.zeros((rows, 1), np.float32)
-        self._positions = np.zeros((rows, AXES), np.int32)
+        self._positions = np.zeros((rows, MROPE_AXES), np.int32)
         self._slots = np.full(rows, PADDING_PAGE * page_size, np.int32)
         self._pages = np.full((sequences, math.ceil(context / page_size)), PADDING_PAGE, np.int32)
         self._starts = np.zeros(sequences, np.int32)
@@ -70,7 +76,7 @@ class BatchBuffers:
                 self._place(row, chunk.pages, index)
                 row += 1
         self._pad_from(row)
-        if places := [chunk.follows for chunk in chunks if chunk.follows is not None]:
+        if places := [chunk.source_chunk for chunk in chunks if chunk.source_chunk is not None]:
             self._carry(places, drawn)
         else:
             self._upload()
@@ -82,7 +88,7 @@ class BatchBuffers:
         self._upload()
         ids = drawn[self.batch.token_ids[:count, 0], :1] - self._vocab.start
         held = (ids >= 0) & (ids < self._vocab.length)
-        self.batch.token_ids[:count], self.batch.token_shares[:count] = ids * held, held
+        self.batch.token_ids[:count], self.batch.token_mask[:count] = ids * held, held
 
     def _check_extent(self, chunk: Chunk) -> None:
         room = min(len(chunk.pages), self._pages.shape[1]) * self._page_size

@@ -25,47 +25,49 @@ MakeRunner = Callable[[Deployment, Rank, Backend, Backend], Runner]
 
 
 def load(
-    deployment: Deployment, index: int, meeting_file: str, make: MakeRunner = Runner
+    deployment: Deployment, index: int, rendezvous_file: str, make: MakeRunner = Runner
 ) -> Runner:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), container.cores()))
-    torch.set_num_threads(max(1, torch.get_num_threads() // deployment.mesh.world))
+    torch.set_num_threads(max(1, torch.get_num_threads() // deployment.mesh.world_size))
     on_device = {"cpu": _on_cpu, "cuda": _on_cuda, "neuron": _on_neuron}[deployment.target.device]
-    runner = on_device(deployment, index, meeting_file, make)
+    runner = on_device(deployment, index, rendezvous_file, make)
     if not index:
         _describe(deployment, runner)
     return runner
 
 
-def _on_cpu(deployment: Deployment, index: int, meeting_file: str, make: MakeRunner) -> Runner:
+def _on_cpu(deployment: Deployment, index: int, rendezvous_file: str, make: MakeRunner) -> Runner:
     mesh = deployment.mesh
-    rank = Rank(mesh, index, meeting_file, "gloo" if mesh.world > 1 else None)
+    rank = Rank(mesh, index, rendezvous_file, "gloo" if mesh.world_size > 1 else None)
     backend = cache(lambda dtype: choose_backend(dtype, deployment.target.cpu_kernels))
     runner = make(deployment, rank, *(backend(tower.dtype) for tower in deployment.towers))
-    if all(backend.has_own_threads for backend in runner.backends):
+    if all(backend.has_thread_pool for backend in runner.backends):
         torch.set_num_threads(1)  # torch's idle threads would spin on the kernels' cores
     return runner
 
 
-def _on_cuda(deployment: Deployment, index: int, meeting_file: str, make: MakeRunner) -> Runner:
+def _on_cuda(deployment: Deployment, index: int, rendezvous_file: str, make: MakeRunner) -> Runner:
     from vlm_server.kernels.cuda.backend import CudaBackend
     from vlm_server.kernels.cuda.gpu import Gpu
 
     mesh, gpu = deployment.mesh, Gpu(index, deployment.target.eager)
-    rank = Rank(mesh, index, meeting_file, "nccl" if mesh.world > 1 else None)
+    rank = Rank(mesh, index, rendezvous_file, "nccl" if mesh.world_size > 1 else None)
     with _progress(deployment.graph_count(padded=False), index) as bar:
         dtypes = (getattr(torch, tower.dtype) for tower in deployment.towers)
         return make(deployment, rank, *(CudaBackend(dtype, gpu, bar.update) for dtype in dtypes))
 
 
-def _on_neuron(deployment: Deployment, index: int, meeting_file: str, make: MakeRunner) -> Runner:
+def _on_neuron(
+    deployment: Deployment, index: int, rendezvous_file: str, make: MakeRunner
+) -> Runner:
     from torch_neuronx.utils import get_platform_target
 
     from vlm_server.kernels.neuron.backend import NeuronBackend
     from vlm_server.runner.manifest import Manifest
 
     # Even a rank alone joins a group, before all else: that is what gives it one core.
-    rank = Rank(deployment.mesh, index, meeting_file, "neuron")
+    rank = Rank(deployment.mesh, index, rendezvous_file, "neuron")
     manifest = None if index else Manifest(deployment, get_platform_target())
     if manifest:
         for choice in kernel_choices(deployment):
@@ -93,11 +95,11 @@ def _progress(graphs: int, rank: int) -> "tqdm[NoReturn]":
 
 def _describe(deployment: Deployment, runner: Runner) -> None:
     mesh, limits, (text, vision) = deployment.mesh, deployment.limits, runner.backends
-    log.info("Decoder: degree %d, %s, on %s", mesh.text, deployment.text.dtype, text.name)
+    log.info("Decoder: degree %d, %s, on %s", mesh.text_tp_size, deployment.text.dtype, text.name)
     if deployment.architecture.vision:
-        facts = mesh.encoders, mesh.vision, deployment.vision.dtype, vision.name
+        facts = mesh.num_encoders, mesh.vision_tp_size, deployment.vision.dtype, vision.name
         log.info("Vision encoders: %d of degree %d, %s, on %s", *facts)
     for kind, shapes in deployment.buckets.graphs(text.pads_context).items():
         if shapes:
             log.info("%s: %s", kind, " ".join(shapes))
-    log.info("KV cache: %d pages of %d tokens", limits.pages - 1, limits.page_size)
+    log.info("KV cache: %d pages of %d tokens", limits.num_pages - 1, limits.page_size)

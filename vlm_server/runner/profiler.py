@@ -10,9 +10,9 @@ from dataclasses import replace
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.recorders import Event, NativeRecorder, Recorder, TorchRecorder
-from vlm_server.runner.runner import Runner, deal
-from vlm_server.types.request import Sampled
-from vlm_server.types.stats import Capture
+from vlm_server.runner.runner import Runner, assign_views
+from vlm_server.types.request import SampledToken
+from vlm_server.types.stats import ProfileResult
 from vlm_server.types.step import Collect, StepPlan
 
 log = logging.getLogger("vlm_server.engine")
@@ -23,12 +23,12 @@ class Profiler:
 
     def __init__(self, runner: Runner, deployment: Deployment) -> None:
         self._runner, self._profiling = runner, deployment.profiling
-        self._device, self._encoders = deployment.target.device, deployment.mesh.encoders
+        self._device, self._encoders = deployment.target.device, deployment.mesh.num_encoders
         self._recorder: Recorder | None = None
         self._is_recording, self._paused_at = False, 0
-        self._capture = Capture()
+        self._capture = ProfileResult()
 
-    def switch(self, on: bool) -> Capture:
+    def switch(self, on: bool) -> ProfileResult:
         """A start during a capture changes nothing. A stop tells of the last one."""
         if not on:
             self._finish()
@@ -40,7 +40,7 @@ class Profiler:
                 else TorchRecorder(self._device, self._profiling)
             )
             self._steps, self._seen, self._last_end = list[Event](), 0, 0
-            self._capture = Capture()
+            self._capture = ProfileResult()
         return self._capture
 
     def launch(self, plan: StepPlan) -> Collect:
@@ -57,17 +57,17 @@ class Profiler:
             return self._runner.launch(plan)
         self._seen += (fits := self._fits(plan))
         number = self._seen - profiling.delay_steps
-        if not (fits and 0 < number <= profiling.most_steps):
+        if not (fits and 0 < number <= profiling.max_steps):
             self._pause()
             return self._runner.launch(plan)
         follows = self._is_recording and self._last_end and _only_decodes(plan)
         if not self._is_recording:
             self._runner.backends[0].download()()  # a step that ran ahead is not ours
             recorder.resume()
-            self._runner.tally.span, self._is_recording = recorder.span, True
+            self._runner.graph_stats.span, self._is_recording = recorder.span, True
         began, collect = time.time_ns(), self._runner.launch(plan)
 
-        def timed() -> list[list[Sampled]]:
+        def timed() -> list[list[SampledToken]]:
             """A decode step begins where the last ended, so that the scheduler's time counts."""
             results = collect()
             # A step that was launched ahead may have paused the recorder, which takes long.
@@ -77,7 +77,7 @@ class Profiler:
                 facts = _facts(plan, self._encoders)
                 self._steps.append(recorder.event("step", "step", start, ended, **facts))
                 self._last_end = ended
-                if number == profiling.most_steps:
+                if number == profiling.max_steps:
                     self._finish()
             return results
 
@@ -98,7 +98,7 @@ class Profiler:
     def _pause(self) -> None:
         if self._recorder and self._is_recording:
             self._runner.backends[0].download()()
-            self._runner.tally.span, self._is_recording = nullcontext, False
+            self._runner.graph_stats.span, self._is_recording = nullcontext, False
             self._paused_at = time.time_ns()
             self._recorder.pause()
 
@@ -114,10 +114,10 @@ class Profiler:
             file = next(name for name in names if not name.exists())
             file.write_text(json.dumps({"traceEvents": [title, *self._steps, *recorder.events()]}))
         except OSError as error:
-            self._capture = Capture(failure=f"the trace could not be written: {error}")
+            self._capture = ProfileResult(failure=f"the trace could not be written: {error}")
             log.error("%s", self._capture.failure)
         else:
-            self._capture = Capture(str(file), len(self._steps))
+            self._capture = ProfileResult(str(file), len(self._steps))
             log.info("A trace of %d steps is in %s", len(self._steps), file)
 
 
@@ -129,6 +129,6 @@ def _facts(plan: StepPlan, encoders: int) -> Event:
     """The views are rank 0's."""
     return {
         "chunks": [(chunk.start, chunk.end) for chunk in plan.chunks],
-        "draws": sum(len(chunk.draws) for chunk in plan.chunks),
-        "views": [view.grid.patches for view in deal(plan.encode, encoders)[0]],
+        "draws": sum(len(chunk.sampling_rows) for chunk in plan.chunks),
+        "views": [view.grid.patches for view in assign_views(plan.encode, encoders)[0]],
     }

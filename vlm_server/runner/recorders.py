@@ -15,8 +15,8 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from vlm_server.kernels.cpu.backend import CpuBackend
-from vlm_server.kernels.cpu.replay import Timed
-from vlm_server.settings.profiling import Profiling
+from vlm_server.kernels.cpu.replay import OpTimings
+from vlm_server.settings.profiling import ProfilerConfig
 
 Event = dict[str, Any]
 GRAPHS = "vision", "prefill", "decode", "head"
@@ -58,7 +58,7 @@ class NativeRecorder(Recorder):
     def __init__(self, backend: CpuBackend) -> None:
         super().__init__()
         self._backend = backend
-        self._spans: list[tuple[str, int, int, list[Timed]]] = []
+        self._spans: list[tuple[str, int, int, list[OpTimings]]] = []
 
     def resume(self) -> None:
         pass
@@ -86,7 +86,7 @@ class NativeRecorder(Recorder):
 class TorchRecorder(Recorder):
     """For the reference ops, and for an accelerator with its own profiler behind torch's."""
 
-    def __init__(self, device: str, profiling: Profiling) -> None:
+    def __init__(self, device: str, profiling: ProfilerConfig) -> None:
         super().__init__()
         self._device, self._profiling = device, profiling
         self._events: list[Event] = []

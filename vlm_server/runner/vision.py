@@ -11,9 +11,9 @@ from torch import Tensor
 from vlm_server.encoders import patches
 from vlm_server.encoders.geometry import Grid
 from vlm_server.encoders.tower import Patches, Tower
-from vlm_server.kernels.graph import Graph, Sliced, stretched
+from vlm_server.kernels.graph import Graph, Resumable, scale_progress
 from vlm_server.kernels.memory import lazy_zeros
-from vlm_server.settings.buckets import Buckets, fit
+from vlm_server.settings.buckets import Buckets, smallest_bucket
 from vlm_server.settings.limits import Limits
 from vlm_server.types.step import View
 
@@ -29,7 +29,7 @@ class VisionGraphs:
         """`dtype` is the features'."""
         self._tower, self._dtype = tower, dtype
         self._buckets, self._sizes = buckets, buckets.vision
-        self._step_patches, self._costs = limits.step_patches, limits.costs
+        self._encoder_batch_patches, self._costs = limits.encoder_batch_patches, limits.costs
         most = self._sizes[-1]
         self._room = Patches(
             values=lazy_zeros(most, tower.config.values_per_patch, dtype=torch.float32),
@@ -41,20 +41,24 @@ class VisionGraphs:
         self._places = lru_cache(1)(self._find_places)  # tiles and frames share their grid
         self._stages = {size: self._compile(size) for size in self._sizes}
 
-    def encode(self, views: list[View], sizes: Sequence[int] = ()) -> Sliced[dict[bytes, Tensor]]:
+    def encode(
+        self, views: list[View], sizes: Sequence[int] = ()
+    ) -> Resumable[dict[bytes, Tensor]]:
         """Each view's features by its digest: [mergers, tokens, width].
 
         With `sizes` it runs just those buckets, some larger than they need be or with nothing in.
         """
         features, done = {}, 0.0
-        indices = self._buckets.packs([view.grid.patches for view in views], self._step_patches)
+        indices = self._buckets.pack_views(
+            [view.grid.patches for view in views], self._encoder_batch_patches
+        )
         packs = [[views[index] for index in pack] for pack in indices]
         packs += [[] for _ in sizes[len(packs) :]]
         counts = [[size] for size in sizes] or [[view.grid.patches for view in p] for p in packs]
         work = [sum(map(self._costs.of_view, own)) for own in counts]
         for pack, own, own_work in zip(packs, counts, work, strict=True):
-            share, size = own_work / sum(work), fit(self._sizes, sum(own))
-            merged = yield from stretched(self._run(pack, size), done, share)
+            share, size = own_work / sum(work), smallest_bucket(self._sizes, sum(own))
+            merged = yield from scale_progress(self._run(pack, size), done, share)
             first, done = 0, done + share
             for digest, grid, _ in pack:
                 features[digest] = merged[0].new_empty(len(merged), grid.tokens, merged[0].shape[1])
@@ -63,15 +67,15 @@ class VisionGraphs:
                 first += grid.tokens
         return features
 
-    def _run(self, pack: list[View], size: int) -> Sliced[list[Tensor]]:
+    def _run(self, pack: list[View], size: int) -> Resumable[list[Tensor]]:
         tower = self._tower
         rows = sum(view.grid.patches for view in pack)
         stages, filled, inputs = self._stages[size], (rows, size), self._inputs(pack, size)
         x, rotations = stages.embed(tower.stem, inputs, filled=filled)
         merged = {}
         for depth, block in enumerate(tower.blocks):
-            slices = stages.block.in_slices(block, x, rotations, inputs.bounds, filled=filled)
-            x = yield from stretched(slices, depth / len(tower.blocks), 1 / len(tower.blocks))
+            slices = stages.block.run_resumable(block, x, rotations, inputs.bounds, filled=filled)
+            x = yield from scale_progress(slices, depth / len(tower.blocks), 1 / len(tower.blocks))
             for index, names in enumerate(tower.config.mergers):
                 if names.after_block == depth:
                     merge = stages.merges[min(index, 1)]
@@ -83,7 +87,7 @@ class VisionGraphs:
         values, *others = (tensor.numpy() for tensor in inputs)
         for view in pack:
             last = first + view.grid.patches
-            patches.normalise(view.patches, self._tower.config, values[first:last])
+            patches.normalize(view.patches, self._tower.config, values[first:last])
             for room, array in zip(others, (*self._places(view.grid), [first, last]), strict=True):
                 room[first:last] = array
             first = last
@@ -100,8 +104,8 @@ class VisionGraphs:
     def _compile(self, size: int) -> Stages:
         tower, ops, config = self._tower, self._tower.ops, self._tower.config
         inputs = self._typed(Patches(*(tensor[:size].to("meta") for tensor in self._room)))
-        x = torch.empty(size, config.width, dtype=ops.activation_dtype, device="meta")
-        rotations = torch.empty(size, config.width // config.heads, device="meta")
+        x = torch.empty(size, config.hidden_size, dtype=ops.activation_dtype, device="meta")
+        rotations = torch.empty(size, config.hidden_size // config.num_heads, device="meta")
         block_inputs = x, rotations if config.rope_theta else None, inputs.bounds
         return Stages(
             ops.compile(tower.embed, tower.stem, inputs),
@@ -116,5 +120,5 @@ class VisionGraphs:
     def _shared(self, stage: Callable[..., Any], weights: list[Any], *inputs: Any) -> Graph:
         graph = self._tower.ops.compile(stage, weights[0], *inputs)
         for others in weights[1:]:
-            graph.expect(others, *inputs)
+            graph.prepare_for(others, *inputs)
         return graph

@@ -18,7 +18,12 @@ class Buckets:
     def prefill_shapes(self, padded: bool) -> list[tuple[int, int]]:
         """(tokens, context), without those whose tokens would always fit a smaller bucket."""
         contexts = self.contexts(padded)
-        return [(n, c) for c in contexts for n in self.prefill if n <= fit_or_last(self.prefill, c)]
+        return [
+            (n, c)
+            for c in contexts
+            for n in self.prefill
+            if n <= smallest_bucket_or_largest(self.prefill, c)
+        ]
 
     def decode_shapes(self, padded: bool) -> list[tuple[int, int]]:
         return [(size, context) for context in self.contexts(padded) for size in self.decode]
@@ -28,7 +33,7 @@ class Buckets:
         most = self.prefill[-1]
         return [(first, min(first + most, end)) for first in range(start, end, most)]
 
-    def packs(self, patches: Sequence[int], usual: int) -> list[list[int]]:
+    def pack_views(self, patches: Sequence[int], usual: int) -> list[list[int]]:
         """Groups views, by index, for the vision graphs: first fit, largest first.
 
         A pack may fill the largest bucket within `usual`, or the bucket that its first view needs.
@@ -37,7 +42,7 @@ class Buckets:
         packs: list[list[int]] = []
         for index in sorted(range(len(patches)), key=lambda index: -patches[index]):
             for pack in packs:
-                capacity = max(room, fit(self.vision, patches[pack[0]]))
+                capacity = max(room, smallest_bucket(self.vision, patches[pack[0]]))
                 if sum(patches[other] for other in pack) + patches[index] <= capacity:
                     pack.append(index)
                     break
@@ -47,8 +52,8 @@ class Buckets:
 
     def vision_runs(self, patches: Sequence[int], usual: int) -> list[tuple[int, int]]:
         """For each pack, its bucket and its real rows."""
-        sums = (sum(patches[index] for index in pack) for pack in self.packs(patches, usual))
-        return [(fit(self.vision, rows), rows) for rows in sums]
+        sums = (sum(patches[index] for index in pack) for pack in self.pack_views(patches, usual))
+        return [(smallest_bucket(self.vision, rows), rows) for rows in sums]
 
     def graphs(self, padded: bool) -> dict[str, list[str]]:
         """Every graph that is compiled, by kind, as the log and `plan` list them."""
@@ -60,17 +65,17 @@ class Buckets:
         }
 
 
-def fit(sizes: tuple[int, ...], needed: int) -> int:
+def smallest_bucket(sizes: tuple[int, ...], needed: int) -> int:
     """The smallest bucket that holds `needed`."""
     return sizes[bisect.bisect_left(sizes, needed)]
 
 
-def fit_or_last(sizes: tuple[int, ...], needed: int) -> int:
-    return fit(sizes, min(needed, sizes[-1]))
+def smallest_bucket_or_largest(sizes: tuple[int, ...], needed: int) -> int:
+    return smallest_bucket(sizes, min(needed, sizes[-1]))
 
 
-def ladder(first: int, last: int, growth: int) -> tuple[int, ...]:
-    return (first, *ladder(first * growth, last, growth)) if first < last else (last,)
+def geometric_buckets(first: int, last: int, growth: int) -> tuple[int, ...]:
+    return (first, *geometric_buckets(first * growth, last, growth)) if first < last else (last,)
 
 
 def _by(shape: tuple[int, int]) -> str:

@@ -7,22 +7,22 @@ from typing import Any
 from pydantic import BaseModel, ValidationError, model_validator
 
 
-class Keys(BaseModel):
+class StrictModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _all_known(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                raise ValueError(unknown(str(key), cls.model_fields))
+                raise ValueError(unknown_key_message(str(key), cls.model_fields))
         return given
 
 
-def unknown(key: str, known: Iterable[str]) -> str:
+def unknown_key_message(key: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(key, list(known), n=1, cutoff=0.5)
     return f"{key[:80]!r} is unknown" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
 
 
-def first_fault(error: ValidationError) -> tuple[str, str]:
+def first_validation_error(error: ValidationError) -> tuple[str, str]:
     """Where it is, as in `messages[2].content`, and what is wrong. Never the value itself."""
     fault = error.errors(include_input=False, include_url=False)[0]
     # pydantic adds the type that it tried, in a union, and "[key]".

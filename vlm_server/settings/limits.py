@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Costs(NamedTuple):
+class ComputeCosts(NamedTuple):
     """Multiply-adds, over all layers."""
 
     token: int = 1
@@ -22,27 +22,27 @@ class Costs(NamedTuple):
 
 @dataclass(frozen=True)
 class Limits:
-    context: int
-    sequences: int
-    step_tokens: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
     page_size: int
-    pages: int  # with the padding page
+    num_pages: int  # with the padding page
     prefix_caching: bool = True
     chunked_prefill: bool = True
-    least_step_tokens: int = 1  # a prompt is not cut finer than this to save time
-    encoders: int = 1  # copies of the vision tower, which work side by side
-    step_patches: int = 2048  # in a round, for each encoder; a view alone may be larger
+    min_chunk_tokens: int = 1  # a prompt is not cut finer than this to save time
+    num_encoders: int = 1  # copies of the vision tower, which work side by side
+    encoder_batch_patches: int = 2048  # in a round, for each encoder; a view alone may be larger
     encoder_cache_tokens: int = 8192
-    guesses: int = 0  # speculative tokens for a sequence in a step
-    lookup_lengths: tuple[int, int] = (1, 1)  # of the n-grams that guesses are found by
-    runs_ahead: bool = False  # launches a step before the last one is read
-    costs: Costs = Costs()  # noqa: RUF009
+    num_speculative_tokens: int = 0  # speculative tokens for a sequence in a step
+    ngram_range: tuple[int, int] = (1, 1)  # of the n-grams that guesses are found by
+    async_scheduling: bool = False  # launches a step before the last one is read
+    costs: ComputeCosts = ComputeCosts()  # noqa: RUF009
 
     @property
-    def context_pages(self) -> int:
-        return math.ceil(self.context / self.page_size)
+    def pages_per_context(self) -> int:
+        return math.ceil(self.max_model_len / self.page_size)
 
     @property
-    def decode_rows(self) -> int:
+    def max_decode_rows(self) -> int:
         """Guesses take the rows that sequences leave, since in a full batch they do not pay."""
-        return max(self.sequences, 1 + self.guesses)
+        return max(self.max_num_seqs, 1 + self.num_speculative_tokens)

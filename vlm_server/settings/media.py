@@ -4,10 +4,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from vlm_server.settings.keys import Keys
+from vlm_server.settings.keys import StrictModel
 
 
-class MediaLimits(Keys):
+class MediaLimits(StrictModel):
     image: NonNegativeInt = 100
     video: NonNegativeInt = 4
 
@@ -58,7 +58,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-class Size(Keys):
+class Size(StrictModel):
     """Areas for Qwen3-VL, despite the names, and lengths for SmolVLM."""
 
     shortest_edge: Count | None = None
@@ -78,7 +78,7 @@ class Size(Keys):
         return self
 
 
-class MediaOptions(Keys):
+class MediaOptions(StrictModel):
     """docs/media-options.md gives each key's meaning."""
 
     min_pixels: Count | None = None
@@ -144,7 +144,7 @@ class ProcessorOptions(MediaOptions):
 OPTION_NAMES = frozenset({*ProcessorOptions.model_fields, *UNSUPPORTED, "nframes"})
 
 
-def _check_order(keys: Keys, lower: str, upper: str) -> None:
+def _check_order(keys: StrictModel, lower: str, upper: str) -> None:
     least, most = getattr(keys, lower), getattr(keys, upper)
     if least and most and least > most:
         raise ValueError(f"{lower} {least} is above {upper} {most}")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from vlm_server.settings.keys import Keys
+from vlm_server.settings.keys import StrictModel
 
 # Scripts pass torch.bfloat16 itself.
 _dtype_name = BeforeValidator(lambda dtype: str(dtype).removeprefix("torch."))
@@ -13,7 +13,7 @@ DtypeOrAuto = Annotated[Literal["auto", "bfloat16", "float32"], _dtype_name]
 Sizes = Annotated[list[PositiveInt], Field(min_length=1)]
 
 
-class NxdiTower(Keys):
+class NxdiTower(StrictModel):
     batch_size: PositiveInt | None = None
     seq_len: PositiveInt | None = None
     max_context_length: PositiveInt | None = None
@@ -53,7 +53,7 @@ class Nxdi(NxdiText):
     vision_neuron_config: NxdiVision = NxdiVision()
 
 
-class PluginText(Keys):
+class PluginText(StrictModel):
     num_batched_tokens_buckets: Sizes | None = None
     num_seqs_buckets: Sizes | None = None
     decode_context_length_buckets: Sizes | None = None
@@ -62,7 +62,7 @@ class PluginText(Keys):
     on_device_sampling_config: dict[str, Any] | None = None
 
 
-class PluginVision(Keys):
+class PluginVision(StrictModel):
     """Three of the keys have a newer name each."""
 
     tp_size: PositiveInt | None = None
@@ -75,7 +75,7 @@ class PluginVision(Keys):
     encoder_attention_block_size: PositiveInt | None = None
 
 
-class AdditionalConfig(Keys):
+class AdditionalConfig(StrictModel):
     override_neuron_config: Nxdi = Nxdi()
     neuron_config: PluginText = PluginText()
     vision_neuron_config: PluginVision = PluginVision()

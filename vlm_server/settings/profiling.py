@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Literal
 
 Phase = Literal["vision", "prefill", "decode"]
-MOST_STEPS = 2000  # so that a capture that nobody stops does not fill the memory
+MAX_PROFILED_STEPS = 2000  # so that a capture that nobody stops does not fill the memory
 
 
 @dataclass(frozen=True)
-class Profiling:
+class ProfilerConfig:
     folder: Path
     delay_steps: int = 0
-    most_steps: int = MOST_STEPS
+    max_steps: int = MAX_PROFILED_STEPS
     phase: Phase | None = None  # None: every step
     batch_size: int | None = None  # of the decode steps to take
     neuron_activities: tuple[str, ...] = ("device_profile", "system_profile")

@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from vlm_server.settings import container
-from vlm_server.settings.keys import Keys, first_fault
+from vlm_server.settings.keys import StrictModel, first_validation_error
 from vlm_server.settings.media import MediaLimits, ProcessorOptions
 from vlm_server.settings.neuron_keys import AdditionalConfig, Dtype, DtypeOrAuto, Sizes
 from vlm_server.types.errors import StartError
@@ -30,7 +30,7 @@ MOST_QUEUED_BYTES = 2 << 30
 HOST_AND_PORT = re.compile(r"\*|([\w.-]+|\[[\da-f:.]+\])(:\d+)?", re.ASCII)
 
 
-class Speculation(Keys):
+class Speculation(StrictModel):
     method: Literal["ngram"] = "ngram"
     model: Literal["ngram", "[ngram]"] | None = None  # vLLM's older way to name the method
     num_speculative_tokens: int = Field(gt=0, le=64)
@@ -38,20 +38,20 @@ class Speculation(Keys):
     prompt_lookup_max: int | None = Field(None, gt=0, le=64)
 
     @property
-    def lookup_lengths(self) -> tuple[int, int]:
+    def ngram_range(self) -> tuple[int, int]:
         """One stands for both, as in vLLM."""
         shortest = self.prompt_lookup_min or self.prompt_lookup_max or DEFAULT_LOOKUP
         return shortest, self.prompt_lookup_max or shortest
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
-        shortest, longest = self.lookup_lengths
+        shortest, longest = self.ngram_range
         if shortest > longest:
             raise ValueError(f"prompt_lookup_min {shortest} is above prompt_lookup_max {longest}")
         return self
 
 
-class Settings(BaseSettings, Keys):
+class Settings(BaseSettings, StrictModel):
     model_config = SettingsConfigDict(
         env_prefix="VLM_SERVER_", frozen=True, use_attribute_docstrings=True
     )
@@ -207,7 +207,7 @@ class Settings(BaseSettings, Keys):
         except SettingsError as error:
             raise StartError(f"a VLM_SERVER_ variable is not valid JSON: {error}") from None
         except ValidationError as error:
-            raise StartError(": ".join(filter(None, first_fault(error)))) from None
+            raise StartError(": ".join(filter(None, first_validation_error(error)))) from None
 
     @field_validator("model", "tokenizer", mode="before")
     @classmethod

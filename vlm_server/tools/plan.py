@@ -18,21 +18,23 @@ def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
     deployment = Deployment.resolve(settings, weights=False)
     mesh, limits, model = deployment.mesh, deployment.limits, deployment.architecture
     back_end, padded = _back_end(deployment)
-    towers = {"text": _tower(mesh.text, deployment.text.dtype, model.decoder.degrees)}
+    towers = {"text": _tower(mesh.text_tp_size, deployment.text.dtype, model.decoder.tp_sizes)}
     if model.vision:
-        towers["vision"] = _tower(mesh.vision, deployment.vision.dtype, model.vision.degrees)
-    pages, on_trainium = limits.pages - 1, deployment.target.device == "neuron"
+        towers["vision"] = _tower(
+            mesh.vision_tp_size, deployment.vision.dtype, model.vision.tp_sizes
+        )
+    pages, on_trainium = limits.num_pages - 1, deployment.target.device == "neuron"
     return {
         "model": settings.model,
         "back_end": back_end,
-        "world_size": mesh.world,
+        "world_size": mesh.world_size,
         "towers": towers,
-        "ranks": [_rank(deployment, rank) for rank in range(mesh.world)],
+        "ranks": [_rank(deployment, rank) for rank in range(mesh.world_size)],
         "capacity": {
             "kv_tokens": pages * limits.page_size,
-            "max_model_len": limits.context,
-            "full_length_requests": pages // math.ceil(limits.context / limits.page_size),
-            "max_num_seqs": limits.sequences,
+            "max_model_len": limits.max_model_len,
+            "full_length_requests": pages // math.ceil(limits.max_model_len / limits.page_size),
+            "max_num_seqs": limits.max_num_seqs,
         },
         "graphs": deployment.buckets.graphs(padded),
         "graph_count": deployment.graph_count(padded),
@@ -64,7 +66,7 @@ def _rank(deployment: Deployment, rank: int) -> Json:
         "rank": rank,
         "text_shard": rank if mesh.has_decoder(rank) else None,
         "encoder": encoder,
-        "vision_shard": None if encoder is None else rank % mesh.vision,
+        "vision_shard": None if encoder is None else rank % mesh.vision_tp_size,
         "bytes": memory._asdict() | {"total": sum(memory)},
     }
 

@@ -51,7 +51,7 @@ class Prompt:
         )
 
 
-class Thought(NamedTuple):
+class ReasoningSpec(NamedTuple):
     is_open: bool  # else the model may open it with its first token
     open_id: int
     close_id: int
@@ -66,8 +66,8 @@ class Request:
     sampling: SamplingParams
     max_tokens: int  # fits the context
     stop_token_ids: frozenset[int]  # with the model's own, unless they are ignored
-    barred_ids: tuple[int, ...] = ()
-    thought: Thought | None = None
+    banned_token_ids: tuple[int, ...] = ()
+    reasoning: ReasoningSpec | None = None
     grammar: str | None = None  # for llguidance; it begins after the thought
     trigger: bytes | None = None  # if given, the grammar holds only after each use of this tag
 
@@ -90,26 +90,28 @@ class Resume(NamedTuple):
     request_id: int
 
 
-class Pixels(NamedTuple):
+class ImagePatches(NamedTuple):
     """A prompt's other patches."""
 
     request_id: int
     patches: PatchesByDigest
 
 
-class Sampled(NamedTuple):
+class SampledToken(NamedTuple):
     token_id: int  # negative if none could be drawn
     logprobs: tuple[tuple[int, float], ...] = ()  # the drawn token's, then the likeliest tokens'
 
 
-class Progress(NamedTuple):
+class EngineOutput(NamedTuple):
     """A request's next token."""
 
     request_id: int
-    sampled: Sampled
+    sampled: SampledToken
     cached_tokens: int
     finish_reason: FinishReason | None
     admitted_at: float = 0  # on the monotonic clock, which processes share
-    scored_prompt: tuple[Sampled, ...] = ()  # with the first token, if asked for: all but token 0
+    prompt_logprobs: tuple[
+        SampledToken, ...
+    ] = ()  # with the first token, if asked for: all but token 0
     is_first: bool = False
     is_constrained: bool = False  # the token is part of the grammar's sentence

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from vlm_server.types.request import Progress
+from vlm_server.types.request import EngineOutput
 
 
-class Stats(NamedTuple):
+class EngineStats(NamedTuple):
     running: int
     waiting: int
     pages_in_use: int
@@ -16,15 +16,15 @@ class Stats(NamedTuple):
     buckets: Mapping[tuple[str, int], tuple[int, int]]  # by graph and size: runs, and real rows
 
 
-class Report(NamedTuple):
+class EngineOutputs(NamedTuple):
     """After a step, or after several quick ones."""
 
-    progress: list[Progress]
-    stats: Stats
+    progress: list[EngineOutput]
+    stats: EngineStats
     lacking_pixels: list[int]  # requests
 
 
-class Capture(NamedTuple):
+class ProfileResult(NamedTuple):
     """The answer to a `Profile`."""
 
     trace: str | None = None  # its file

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_server.encoders.geometry import Grid
-from vlm_server.types.request import Sampled, Span
+from vlm_server.types.request import SampledToken, Span
 from vlm_server.types.sampling import SamplingParams
 
 PADDING_PAGE = 0  # never given to a request, so that padding rows have somewhere to write
-Collect = Callable[[], list[list[Sampled]]]  # waits for a step, and gives each chunk's draws
+Collect = Callable[[], list[list[SampledToken]]]  # waits for a step, and gives each chunk's draws
 
 
-class Draw(NamedTuple):
+class SamplingRow(NamedTuple):
     """All that choosing a sequence's next token depends on, besides its logits."""
 
     sampling: SamplingParams
@@ -24,8 +24,8 @@ class Draw(NamedTuple):
     noise: float = 0
     history: NDArray[np.int32] | None = None  # given when there are penalties
     prompt_length: int = 0
-    barred_ids: tuple[int, ...] = ()
-    allowed: bytes | None = None  # a bit for each token, lowest first
+    banned_token_ids: tuple[int, ...] = ()
+    token_bitmask: bytes | None = None  # a bit for each token, lowest first
 
 
 class View(NamedTuple):
@@ -43,10 +43,12 @@ class Chunk(NamedTuple):
     positions: NDArray[np.int32]
     pages: list[int]
     spans: list[Span]  # those that overlap it
-    draws: list[Draw]  # for its last rows; usually none while more of the prompt follows
+    sampling_rows: list[
+        SamplingRow
+    ]  # for its last rows; usually none while more of the prompt follows
     is_decode: bool = False  # an answer's newest token, and any guesses at those after it
-    guesses: int = 0
-    follows: int | None = None  # the last step's chunk, not yet read, whose draw is its token
+    num_draft_tokens: int = 0
+    source_chunk: int | None = None  # the last step's chunk, not yet read, whose draw is its token
 
     @property
     def end(self) -> int:

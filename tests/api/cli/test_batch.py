@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from chats import document, picture, saved, user
-from commands import run_here
+from commands import run_in_process
 from files import pdf
 from live import COMMAND, Server, running, serving, wait_for
 from relay import refusal, relaying
@@ -74,7 +74,7 @@ def test_a_folder_gives_a_record_for_each_file(server, capsys):
         Path("in", name).write_bytes(data)
     Path("in/gone.jpg").symlink_to("nowhere")
     os.mkfifo("in/pipe.jpg")
-    run_here("batch", "in/", "--prompt", "What?", "--url", server.url, *GREEDY)
+    run_in_process("batch", "in/", "--prompt", "What?", "--url", server.url, *GREEDY)
     assert outcomes() == {
         **dict.fromkeys(["A.JPG", r"caf\xe9.jpg"], server.text([user(photo, "What?")])),
         "été/b.pdf": server.text([user(document(pages), "What?")]),
@@ -87,10 +87,10 @@ def test_a_folder_gives_a_record_for_each_file(server, capsys):
 
     Path("in/cut.jpg").write_bytes(photo)
     before = answered(server)
-    run_here("batch", "in", "--prompt", "What?", "--url", server.url, *GREEDY)
+    run_in_process("batch", "in", "--prompt", "What?", "--url", server.url, *GREEDY)
     assert (outcomes()["cut.jpg"], answered(server)) == (outcomes()["A.JPG"], before + 1)
     with pytest.raises(StartError, match=r"answers 'A.JPG' for another prompt"):
-        run_here("batch", "in", "--prompt", "Why?", "--url", server.url, *GREEDY)
+        run_in_process("batch", "in", "--prompt", "Why?", "--url", server.url, *GREEDY)
 
 
 def test_each_route_is_answered_and_a_bad_line_costs_one_record(server):
@@ -103,7 +103,7 @@ def test_each_route_is_answered_and_a_bad_line_costs_one_record(server):
         request("cut")[:40],
         request("vast", top_p=0.5).replace("0.5", "1e999"),
     )
-    run_here("batch", "in.jsonl", "--url", server.url)
+    run_in_process("batch", "in.jsonl", "--url", server.url)
     replies = {name: record["response"] for name, record in records().items()}
     assert replies.pop("<line 6>") is replies.pop("<line 7>") is None
     assert {name: (r["status_code"], r["body"].get("object")) for name, r in replies.items()} == {
@@ -115,7 +115,7 @@ def test_each_route_is_answered_and_a_bad_line_costs_one_record(server):
     }
     assert records()["elsewhere"]["error"]["code"] == "model_not_found"
     before = OUTPUT.read_bytes()
-    run_here("batch", "in.jsonl", "--url", server.url)
+    run_in_process("batch", "in.jsonl", "--url", server.url)
     assert OUTPUT.read_bytes() == before
 
 
@@ -130,11 +130,11 @@ def test_answers_that_were_cut_off_are_counted_apart_and_can_be_sent_again(serve
 
     write(*lines(max_tokens=1))
     for _ in range(2):
-        run_here("batch", "in.jsonl", "--url", server.url)
+        run_in_process("batch", "in.jsonl", "--url", server.url)
         assert "1 answered, 3 cut off, 0 failed" in capsys.readouterr().err
     whole = records()["whole"]
     write(*lines())
-    run_here("batch", "in.jsonl", "--url", server.url, "--retry-cut-off")
+    run_in_process("batch", "in.jsonl", "--url", server.url, "--retry-cut-off")
     assert "2 answered, 2 cut off, 0 failed" in capsys.readouterr().err
     assert records()["whole"] == whole
 
@@ -146,19 +146,19 @@ def listing(name, root):
 @pytest.mark.parametrize("names", ["a", "ab"], ids=["finished", "unfinished"])
 def test_another_models_answers_are_not_passed_off(server, qwen3, names, capsys):
     write(request("a"))
-    run_here("batch", "in.jsonl", "--url", server.url)
+    run_in_process("batch", "in.jsonl", "--url", server.url)
     before, name = OUTPUT.read_bytes(), records()["a"]["response"]["body"]["model"]
     write(*map(request, names))
     capsys.readouterr()
     with pytest.raises(StartError, match="answers by another model"):
-        run_here("batch", "in.jsonl", "--model", qwen3, "--served-model-name", name)
+        run_in_process("batch", "in.jsonl", "--model", qwen3, "--served-model-name", name)
     with relaying(server) as relay:
         relay.replies["GET"] += [listing(name, "other")] * 5
         with pytest.raises(StartError, match="answers by another model"):
-            run_here("batch", "in.jsonl", "--url", relay.url)
+            run_in_process("batch", "in.jsonl", "--url", relay.url)
         assert OUTPUT.read_bytes() == before
         assert "answered" not in capsys.readouterr().err
-        run_here("batch", "in.jsonl", "--url", relay.url, "--allow-mixed-models")
+        run_in_process("batch", "in.jsonl", "--url", relay.url, "--allow-mixed-models")
     assert list(records()) == list(names)
 
 
@@ -170,7 +170,7 @@ def test_a_server_that_changes_its_model_fails_the_run(server, second, done):
         relay.replies["GET"] += [None, None, listing(name, "other")]
         relay.replies["POST"] += [None, second]
         with pytest.raises(StartError, match="no longer serves"):
-            run_here("batch", "in.jsonl", "--url", relay.url, "--max-concurrency", 1)
+            run_in_process("batch", "in.jsonl", "--url", relay.url, "--max-concurrency", 1)
     assert list(records()) == list(done)
 
 
@@ -207,7 +207,7 @@ def test_a_file_that_changes_during_the_run_fails_it(server, mishap, after, monk
     monkeypatch.setattr(Results, "add", add_and_meddle)
     given = ["in", "--prompt", "?", *GREEDY] if "folder" in mishap else ["in.jsonl"]
     with pytest.raises(StartError, match="changed during the run"):
-        run_here("batch", *given, "--url", server.url, "--max-concurrency", 1)
+        run_in_process("batch", *given, "--url", server.url, "--max-concurrency", 1)
 
 
 @contextlib.contextmanager
@@ -236,7 +236,7 @@ def test_killed_halfway_it_resumes_with_nothing_lost_or_done_twice(qwen, server)
     kept, before = OUTPUT.read_bytes(), answered(server)
     assert kept.count(b"\n") < 61
 
-    run_here("batch", "in.jsonl", "--url", server.url)
+    run_in_process("batch", "in.jsonl", "--url", server.url)
     assert sorted(records()) == sorted(["<line 1>", *names])
     assert OUTPUT.read_bytes().startswith(kept)
     assert answered(server) - before == 61 - kept.count(b"\n")
@@ -286,8 +286,8 @@ def test_a_server_with_a_key_and_a_short_queue_answers_all(qwen):
     write(*(request(str(number), max_tokens=40, ignore_eos=True) for number in range(12)))
     with serving(qwen, "--api-key", "right", "--max-num-queued-reqs", 2) as small:
         with pytest.raises(StartError, match="wants its key"):
-            run_here("batch", "in.jsonl", "--url", small.url, "--api-key", "wrong")
-        run_here("batch", "in.jsonl", "--url", small.url, "--api-key", "right")
+            run_in_process("batch", "in.jsonl", "--url", small.url, "--api-key", "wrong")
+        run_in_process("batch", "in.jsonl", "--url", small.url, "--api-key", "right")
         assert small.metric("vlm_server:error_responses_total", status="503")
     assert [record["error"] for record in records().values()] == [None] * 12
 
@@ -299,9 +299,9 @@ def test_a_busy_server_is_waited_for_and_a_lost_one_fails_no_item(server):
         busy, stopped = refusal(503, "overloaded"), refusal(503)
         relay.replies["POST"] += [busy, busy, busy, None, refusal(500), stopped, stopped, stopped]
         with pytest.raises(StartError, match="refused with 503"):
-            run_here(*words)
+            run_in_process(*words)
         assert {name: bool(r["error"]) for name, r in records().items()} == {"a": False, "b": True}
-        run_here(*words, "--retry-errors")
+        run_in_process(*words, "--retry-errors")
     assert outcomes() == {name: server.text([user(f"Question {name}")]) for name in "abcd"}
 
 
@@ -323,5 +323,5 @@ def test_a_mistake_is_one_line_before_any_model_loads(words, cause):
     write(request("a"))
     Path("array.json").write_text(f"[{request('a')}]")
     with pytest.raises(StartError, match=cause):
-        run_here("batch", *words, "--model", ".")
+        run_in_process("batch", *words, "--model", ".")
     assert Path("in.jsonl").read_text() == request("a")

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from chats import picture, saved, user
-from commands import run_here
+from commands import run_in_process
 from live import COMMAND, run, wait_for
 from relay import refusal, relaying
 from vlm_server.api.cli import main
@@ -38,7 +38,7 @@ def test_it_runs_the_model_and_prints_only_the_answer(qwen, server):
 
 def test_the_question_may_come_first_and_be_long(server, capsys):
     question = "What is in a.png? " * 20
-    run_here("chat", question, "my cat.png", "--url", server.url, *GREEDY)
+    run_in_process("chat", question, "my cat.png", "--url", server.url, *GREEDY)
     assert capsys.readouterr().out == shown(server.text([user(PHOTO, question)]))
 
 
@@ -48,7 +48,7 @@ def test_a_question_that_begins_like_a_flag_stays_as_typed():
 
 
 def test_the_thought_goes_to_stderr(scripted, capsys):
-    run_here("chat", "Well?", "--url", scripted.url, "--temperature", 0)
+    run_in_process("chat", "Well?", "--url", scripted.url, "--temperature", 0)
     out, err = capsys.readouterr()
     assert (err, out[:11]) == ("Let me look.\n", "One moment.")
 
@@ -56,7 +56,7 @@ def test_the_thought_goes_to_stderr(scripted, capsys):
 def test_each_line_of_input_is_a_turn(server, capsys, monkeypatch):
     typed = "What?\r\n\r\nWhy?\r\n/new\r\n/attach 'my cat.png'\r\nWhat?\r\n/exit\r\nNever"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode("utf-8-sig"))))
-    run_here("chat", "my cat.png", "--url", server.url, *GREEDY)
+    run_in_process("chat", "my cat.png", "--url", server.url, *GREEDY)
     first = server.text(messages := [user(PHOTO, "What?")])
     second = server.text([*messages, {"role": "assistant", "content": first}, user("Why?")])
     assert capsys.readouterr().out == shown(first) + shown(second) + shown(first)
@@ -112,7 +112,7 @@ def test_at_a_terminal_a_failure_or_ctrl_c_costs_one_turn_and_escape_codes_are_d
 )
 def test_a_mistake_is_one_line(server, words, cause):
     with pytest.raises(StartError, match=cause):
-        run_here("chat", *words, "--url", server.url)
+        run_in_process("chat", *words, "--url", server.url)
 
 
 def test_without_openai_it_names_the_extra():

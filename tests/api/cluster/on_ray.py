@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from chats import TEXT, picture, user
-from live import PATIENCE, run, running, serving, wait_for
+from live import TIMEOUT_SECONDS, run, running, serving, wait_for
 
 RAY_LOGS = Path(tempfile.gettempdir(), "ray")
 KEY = "open-sesame"
@@ -120,7 +120,7 @@ class TestTwoLocalReplicas:
         with pytest.raises(openai.InternalServerError, match="shutting down"):
             chat(pair, TEXT)
         assert list(stream)[-1].choices[0].finish_reason == "length"
-        assert pair.process.wait(PATIENCE) == 0
+        assert pair.process.wait(TIMEOUT_SECONDS) == 0
         wait_for(lambda: not any(map(running, processes)), 20)
         assert len(list(RAY_LOGS.glob(f"session_*_{pair.process.pid}"))) == 1  # none began anew
 

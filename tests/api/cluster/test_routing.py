@@ -1,7 +1,7 @@
 import pytest
 
 from chats import TEXT, picture, user
-from vlm_server.api.cluster import launch, needs
+from vlm_server.api.cluster import launch, resources
 from vlm_server.api.cluster.routing import MOST_MARKS, Replica, choose, marks_of
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
@@ -75,8 +75,8 @@ def test_what_a_replica_asks_for(given, nodes, asked, room):
     settings = Settings(
         **{"data_parallel_size": 2, "ray_address": "auto", "device": "auto"} | given
     )
-    assert needs.resources_for(settings, needs.device_for(settings, nodes), nodes) == asked
-    assert needs.room(asked, nodes) == room
+    assert resources.resources_for(settings, resources.device_for(settings, nodes), nodes) == asked
+    assert resources.room(asked, nodes) == room
 
 
 def test_without_ray_one_line_says_how_to_get_it(monkeypatch):

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from chats import TEXT
 from live import ask, hosting, wait_for
 from vlm_server.api.http.errors import handle_errors, with_request_ids
-from vlm_server.api.http.request_log import RELAYED_ID, without_user_text
+from vlm_server.api.http.request_log import RELAYED_ID_HEADER, without_user_text
 
 CHAT = "/v1/chat/completions"
 SECRET = "Confidential\n12:00:00 INFO forged"
@@ -36,7 +36,7 @@ def failure_line(server, request_id):
     ],
 )
 def test_the_header_has_the_id_of_an_answer_or_a_failure(server, path, prefix, fields):
-    _, request_id, body = post(server, path, fields, {RELAYED_ID: f"{prefix}forged"})
+    _, request_id, body = post(server, path, fields, {RELAYED_ID_HEADER: f"{prefix}forged"})
     assert json.loads(body)["id"] == request_id
     assert re.fullmatch(prefix + "[0-9a-f]{32}", request_id)
     _, streamed_id, body = post(server, path, fields | {"stream": True})

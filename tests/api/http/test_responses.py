@@ -38,8 +38,8 @@ def test_a_stream_announces_and_finishes_each_item(scripted):
     for number, event in enumerate(events):
         assert TypeAdapter(ResponseStreamEvent).validate_python(event).sequence_number == number
     with scripted.client.responses.stream(input="Hi", tools=TOOLS, **ASK) as stream:
-        thought, message, *calls = stream.get_final_response().output
-    assert (thought.content[0].text, message.content[0].text) == ("Let me look.", "One moment.")
+        reasoning, message, *calls = stream.get_final_response().output
+    assert (reasoning.content[0].text, message.content[0].text) == ("Let me look.", "One moment.")
     assert [(call.name, call.arguments) for call in calls] == [
         ("zoom", '{"factor": 2}'),
         ("reset", "{}"),

@@ -9,7 +9,7 @@ from PIL import Image
 
 from chats import picture, saved, user
 from rig import Prompts
-from vlm_server.prompt.claim import Budget, Claim
+from vlm_server.prompt.budget import RequestBudget, ServerBudget
 from vlm_server.prompt.media.images import Picture
 from vlm_server.types.errors import RequestError
 
@@ -65,11 +65,17 @@ def test_a_huge_picture_is_reduced_but_not_below_what_the_model_takes():
 def test_decoding_is_charged_to_the_budget(qwen):
     prompts, data = Prompts(qwen), saved(Image.new("1", (7000, 7000)))
     with pytest.raises(RequestError, match=r"content\[0\] needs .* --max-queued-bytes"):
-        prompts.build([user(data)], claim=Claim(Budget(most_bytes=100 << 20)))
-    assert prompts.build([user(data)], claim=Claim(budget := Budget(most_bytes=512 << 20))).spans
-    assert budget.borrowed == 0
+        prompts.build([user(data)], budget=RequestBudget(ServerBudget(max_bytes=100 << 20)))
+    assert prompts.build(
+        [user(data)], budget=RequestBudget(server_budget := ServerBudget(max_bytes=512 << 20))
+    ).spans
+    assert server_budget.working_bytes == 0
 
 
 def test_a_small_budget_still_takes_a_photo(qwen):
     photo = saved(Image.new("RGB", (4032, 3024)), "JPEG")
-    assert Prompts(qwen).build([user(photo)], claim=Claim(Budget(most_bytes=16 << 20))).spans
+    assert (
+        Prompts(qwen)
+        .build([user(photo)], budget=RequestBudget(ServerBudget(max_bytes=16 << 20)))
+        .spans
+    )

@@ -130,7 +130,7 @@ def test_an_image_may_mention_a_pdf(kind):
 @pytest.mark.parametrize("size", [(600, 9000), (9000, 600), (14400, 14400)])
 def test_a_large_page_is_laid_out_as_its_screenshot(qwen, size):
     prompts = Prompts(qwen)
-    (figure,) = prompts.draft([user(document(pdf("One", size=size)))]).figures
+    (figure,) = prompts.draft([user(document(pdf("One", size=size)))]).media_items
     geometry = prompts.deployment.architecture.geometry
     assert figure.layout == geometry.layout(2 * size[0], 2 * size[1])
     assert figure.source_pixels >= np.prod(figure.layout.size)
@@ -140,7 +140,7 @@ def test_a_large_page_is_laid_out_as_its_screenshot(qwen, size):
 @pytest.mark.parametrize("rotate", [0, 90])
 def test_a_tiling_model_gets_a_long_page_in_pieces(smolvlm, rotate):
     data = pdf("One", size=(300, 9000), rotate=rotate)
-    figures = Prompts(smolvlm).draft([user(document(data))]).figures
+    figures = Prompts(smolvlm).draft([user(document(data))]).media_items
     length = max(600, *figures[0].layout.size)
     assert len(figures) == np.ceil(9000 / length) > 1
     has_ink = [[*f.views()][-1][0].getextrema()[0][0] < 200 for f in figures]

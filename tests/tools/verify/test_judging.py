@@ -8,7 +8,7 @@ import pytest
 from vlm_server.tools.verify import components, trace
 from vlm_server.tools.verify.logits import Judge
 from vlm_server.tools.verify.report import Check, Report
-from vlm_server.tools.verify.serving import Reply
+from vlm_server.tools.verify.serving import ServedAnswer
 
 POSITIONS, VOCABULARY = 64, 3000
 
@@ -26,7 +26,7 @@ def reply(logits):
     logprobs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
     tokens = [[b"%d " % one for one in row] for row in ids]
     text = b"".join(row[0] for row in tokens).decode()
-    return Reply(text, tokens, np.take_along_axis(logprobs, ids, 1), 0, ids)
+    return ServedAnswer(text, tokens, np.take_along_axis(logprobs, ids, 1), 0, ids)
 
 
 def judge(yardstick_noise=None, served=RIGHT):

@@ -11,10 +11,10 @@ import faults
 import trainium
 from chats import picture
 from checkpoints import HALVES, SMOLVLM
-from commands import run_here
+from commands import run_in_process
 from live import run
 from processors import as_smolvlm2
-from vlm_server.encoders.qwen3_vl import WholeImage
+from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
 from vlm_server.tools.verify.probe import probe
 from vlm_server.types.errors import StartError
 
@@ -28,7 +28,7 @@ def verify(capsys):
     def verify(*words):
         failure = None
         try:
-            run_here("verify", *words, "--json")
+            run_in_process("verify", *words, "--json")
         except StartError as error:
             failure = str(error)
         report = json.loads(capsys.readouterr().out)
@@ -46,7 +46,7 @@ def probe_here(monkeypatch):
     """Saves a process its start."""
     monkeypatch.setattr(
         "vlm_server.tools.verify.run.probe_on_ranks",
-        lambda deployment, scripts: probe(deployment, 0, "", scripts),
+        lambda deployment, forced_answers: probe(deployment, 0, "", forced_answers),
     )
     threads = torch.get_num_threads()
     yield
@@ -112,8 +112,10 @@ def test_smolvlm2_passes_with_a_clip_and_without_the_video_extra(
 
 
 def test_a_fault_in_a_clip_alone_is_named(verify, probe_here, qwen, monkeypatch):
-    right = WholeImage.clip_views
-    monkeypatch.setattr(WholeImage, "clip_views", lambda *given: (x[::-1] for x in right(*given)))
+    right = Qwen3VLGeometry.clip_views
+    monkeypatch.setattr(
+        Qwen3VLGeometry, "clip_views", lambda *given: (x[::-1] for x in right(*given))
+    )
     report = verify(qwen)
     assert report["first_divergence"] == "pixels"
     assert "top 5" in report["failed"]
@@ -142,7 +144,7 @@ def test_what_is_wrong_with_the_request_is_refused_before_loading(qwen, qwen3, t
         (qwen3, "fine.png", "take no images"),
     ):
         with pytest.raises(StartError, match=cause):
-            run_here("verify", model, "--image", tmp_path / name)
+            run_in_process("verify", model, "--image", tmp_path / name)
 
 
 def test_a_model_that_does_not_load_fails_the_smoke_step(qwen3, tmp_path, capsys):
@@ -150,7 +152,7 @@ def test_a_model_that_does_not_load_fails_the_smoke_step(qwen3, tmp_path, capsys
     (tmp_path / "model.safetensors").unlink()
     before = psutil.Process().children()
     with pytest.raises(StartError, match="verify failed at smoke: loads and compiles"):
-        run_here("verify", tmp_path)
+        run_in_process("verify", tmp_path)
     row = capsys.readouterr().out.splitlines()[-1]
     assert "FAILED" in row
     assert "has no model.safetensors" in row
@@ -185,7 +187,7 @@ def test_the_yardstick_rounds_as_the_settings_do(verify, qwen, settings, yardsti
 
 @slow
 def test_on_trainiums_stand_in(verify, tmp_path, monkeypatch):
-    trainium.use_the_stand_in(monkeypatch)
+    trainium.use_fake_sdk(monkeypatch)
     (model := tmp_path / "model").mkdir()
     few = "--max-model-len 512 --prefill-buckets 256 --decode-buckets 4 --vision-buckets 512"
     device = "--device", "neuron", "--compiled-artifacts", tmp_path

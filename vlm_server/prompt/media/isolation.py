@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from vlm_server.engine.heap import trim_heap
-from vlm_server.prompt.workers import Workers
+from vlm_server.prompt.workers import WorkerPool
 
 Call = Callable[..., Any]  # calls a function with the arguments that follow, in another process
 Result = TypeVar("Result")
@@ -42,7 +42,7 @@ def transfer_bytes(size: int) -> int:
 
 def call_in_new_worker(function: Callable[..., Result], *arguments: Any) -> Result:
     """A `Call` for those who keep no workers."""
-    with contextlib.closing(Workers()) as workers:
+    with contextlib.closing(WorkerPool()) as workers:
         return workers.call(lambda: None, function, *arguments)
 
 

@@ -13,7 +13,7 @@ from urllib.parse import quote, urljoin, urlsplit
 import aiohttp
 from yarl import URL
 
-from vlm_server.prompt.claim import Claim
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.media.addresses import is_named, is_public
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.proxies import proxy_for
@@ -33,7 +33,7 @@ class Download:
 
     domains: Collection[str]
     max_bytes: int
-    claim: Claim = field(default_factory=Claim)
+    budget: RequestBudget = field(default_factory=RequestBudget)
     seconds: float = SECONDS
     received: int = 0
 
@@ -108,7 +108,7 @@ class Download:
         async for block in reply.content.iter_any():
             self.received += len(block)
             self._check_size(self.received)
-            self.claim.hold(len(block))
+            self.budget.reserve_bytes(len(block))
             body.write(block)
         return body.getvalue()
 

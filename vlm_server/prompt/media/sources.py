@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from vlm_server.prompt.claim import Claim
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.media import inline
 from vlm_server.prompt.media.failures import MediaError, refusing
 from vlm_server.prompt.messages import Attachment, Source
@@ -24,13 +24,13 @@ EXPECTED = "it must be a data:, http:, https: or file: URL, or base64"
 
 
 async def load(
-    attachments: list[Attachment], settings: Settings, claim: Claim, large_thread: Executor
+    attachments: list[Attachment], settings: Settings, budget: RequestBudget, large_thread: Executor
 ) -> list[Attachment]:
     """The same attachments, each with bytes or images as its source.
 
     Large data URLs take turns on `large_thread`. Side by side they would starve the event loop.
     """
-    loader = LocalLoader(settings.allowed_local_media_path, claim)
+    loader = LocalLoader(settings.allowed_local_media_path, budget)
     is_large = sum(len(url) for each in attachments for url in _urls(each)) > LARGE_CHARACTERS
     loaded = await asyncio.get_running_loop().run_in_executor(
         large_thread if is_large else None, lambda: list(map(loader.load, attachments))
@@ -40,7 +40,7 @@ async def load(
         return loaded
     # The import is slow, and many servers never need it.
     module = await asyncio.to_thread(importlib.import_module, f"{__package__}.links")
-    download = module.Download(settings.allowed_media_domains, MAX_BYTES, claim)
+    download = module.Download(settings.allowed_media_domains, MAX_BYTES, budget)
     fetched = await download.fetch_all(links)
     return [_mapped(each, lambda x: fetched[x] if isinstance(x, str) else x) for each in loaded]
 
@@ -48,8 +48,8 @@ async def load(
 class LocalLoader:
     """Loads one request's data URLs and local files. Only links stay strings."""
 
-    def __init__(self, folder: Path | None, claim: Claim) -> None:
-        self._folder, self._claim = folder, claim
+    def __init__(self, folder: Path | None, budget: RequestBudget) -> None:
+        self._folder, self._budget = folder, budget
         self._bytes_left = MAX_BYTES
 
     def load(self, attachment: Attachment) -> Attachment:
@@ -62,7 +62,7 @@ class LocalLoader:
             return _mapped(attachment, self._load)
 
     def _load(self, url: Source) -> Source:
-        self._claim.check_open()
+        self._budget.raise_if_cancelled()
         if not isinstance(url, str):
             return url
         scheme = match[1].lower() if (match := SCHEME.match(url)) else None
@@ -76,7 +76,7 @@ class LocalLoader:
             raise MediaError(f"the link has more than {MAX_LINK_CHARACTERS:,} characters")
         if scheme != "file":
             return url.strip()
-        data = _read_file(url.strip(), self._folder, self._bytes_left, self._claim)
+        data = _read_file(url.strip(), self._folder, self._bytes_left, self._budget)
         self._bytes_left -= len(data)
         return data
 
@@ -93,7 +93,7 @@ def _urls(attachment: Attachment) -> Iterator[str]:
     return (source for source in sources if isinstance(source, str))
 
 
-def _read_file(url: str, folder: Path | None, room: int, claim: Claim) -> bytes:
+def _read_file(url: str, folder: Path | None, room: int, budget: RequestBudget) -> bytes:
     if folder is None:
         raise MediaError("file: links need the server's --allowed-local-media-path")
     parts = urlsplit(url, allow_fragments=False)
@@ -104,5 +104,5 @@ def _read_file(url: str, folder: Path | None, room: int, claim: Claim) -> bytes:
         raise MediaError("there is no such file")
     if (size := path.stat().st_size) > room:
         raise MediaError(f"the request's files hold more than {MAX_BYTES:,} bytes")
-    claim.hold(size)
+    budget.reserve_bytes(size)
     return path.read_bytes()

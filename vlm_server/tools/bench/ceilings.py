@@ -6,7 +6,7 @@ from vlm_server.settings import container, hardware
 
 def ceilings_of(deployment: Deployment) -> tuple[float, float] | None:
     """Bytes and operations a second, over all that the decoder runs on. Trainium's are unknown."""
-    device, ranks = deployment.target.device, deployment.mesh.text
+    device, ranks = deployment.target.device, deployment.mesh.text_tp_size
     if device == "cuda":
         hardware.require(device, ranks)
         from vlm_server.kernels.cuda.ceilings import measure_gpu_ceilings

@@ -21,7 +21,7 @@ MALFORMED = ValueError, LookupError, TypeError, AttributeError
 
 
 @dataclass
-class Reply:
+class RequestResult:
     turn: int = 0
     has_image: bool = False
     failure: str | None = None
@@ -99,7 +99,9 @@ class Client:
         fields |= EXTENSIONS if self.extended else {"stream_options": {"include_usage": True}}
         return json.dumps(fields | {"messages": []}).encode().removesuffix(b"]}")
 
-    async def ask(self, opening: bytes, messages: list[bytes], reply: Reply) -> Reply:
+    async def ask(
+        self, opening: bytes, messages: list[bytes], reply: RequestResult
+    ) -> RequestResult:
         body = aiohttp.BytesPayload(
             b"%b%b]}" % (opening, b",".join(messages)), content_type="application/json"
         )

@@ -30,7 +30,7 @@ class Conversation(NamedTuple):
 
 
 @dataclass
-class Author:
+class PromptGenerator:
     dice: np.random.Generator
     fixed_tokens: int = 0  # in a prompt without prose
     tokens_per_word: float = 1

@@ -14,12 +14,12 @@ from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.ceilings import ceilings_of
 from vlm_server.tools.bench.client import Client, Json, open_session
-from vlm_server.tools.bench.content import Author
-from vlm_server.tools.bench.demands import Demands
+from vlm_server.tools.bench.content import PromptGenerator
+from vlm_server.tools.bench.cost_model import CostModel
+from vlm_server.tools.bench.roofline import Roofline
 from vlm_server.tools.bench.server import ADDRESS_AND_TLS, serving
-from vlm_server.tools.bench.shares import Ideal
 from vlm_server.tools.bench.summary import summarise
-from vlm_server.tools.bench.traffic import Trial, press, warm_up
+from vlm_server.tools.bench.traffic import Trial, run_load, warm_up
 from vlm_server.tools.bench.workloads import Load, Workload
 
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ def bench_url(job: Job, url: str, api_key: str | None, model: str | None) -> Jso
 def bench_model(job: Job, settings: Settings) -> Json:
     one_replica = {"data_parallel_size": 1, "ray_address": None}
     deployment = Deployment.resolve(settings.model_copy(update=one_replica))
-    demands = Demands.of(deployment, job.workload.image_size)
+    demands = CostModel.of(deployment, job.workload.image_size)
     given = settings.model_dump(mode="json", exclude_unset=True, exclude=ADDRESS_AND_TLS)
     before = ceilings_of(deployment)  # a server would leave a GPU no room for it
     log.info("Starting a server for %s", settings.model)
@@ -50,22 +50,24 @@ def bench_model(job: Job, settings: Settings) -> Json:
         _, trials = asyncio.run(_trials(job, f"{server.url()}/v1", server.key, None))
     after = ceilings_of(deployment)
     means = np.mean([before, after], axis=0).tolist() if before and after else None
-    report = _report(job, settings.model, trials, Ideal(demands, *means) if means else None)
+    report = _report(job, settings.model, trials, Roofline(demands, *means) if means else None)
     return report | {"server_settings": given, "device": deployment.target.device}
 
 
 async def _trials(
     job: Job, url: str, api_key: str | None, model: str | None
 ) -> tuple[str, list[Trial]]:
-    author = Author(np.random.default_rng(job.seed))
+    author = PromptGenerator(np.random.default_rng(job.seed))
     async with open_session(api_key) as session:
         client = Client(session, url)
         client.model = model or await client.first_model()
         await warm_up(client, author, job.workload)
-        return client.model, [await press(client, author, job.workload, one) for one in job.loads]
+        return client.model, [
+            await run_load(client, author, job.workload, one) for one in job.loads
+        ]
 
 
-def _report(job: Job, model: str, trials: list[Trial], ideal: Ideal | None) -> Json:
+def _report(job: Job, model: str, trials: list[Trial], ideal: Roofline | None) -> Json:
     sizes = ("image_size", "input_len", "output_len", "turns")
     return {
         "version": FORMAT_VERSION,

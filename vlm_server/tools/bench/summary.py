@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 
 from vlm_server.tools.bench.client import Json
-from vlm_server.tools.bench.shares import Ideal
+from vlm_server.tools.bench.roofline import Roofline
 from vlm_server.tools.bench.traffic import Trial
 
 
-def summarise(trial: Trial, ideal: Ideal | None) -> Json:
+def summarise(trial: Trial, ideal: Roofline | None) -> Json:
     good = [reply for reply in trial.replies if not reply.failure]
     openers = [reply for reply in good if not reply.turn]
     mixed = any(reply.has_image for reply in trial.replies)

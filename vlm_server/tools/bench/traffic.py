@@ -10,8 +10,8 @@ from typing import NamedTuple, Never
 import numpy as np
 from tqdm import tqdm
 
-from vlm_server.tools.bench.client import Client, Reply
-from vlm_server.tools.bench.content import Author, Conversation
+from vlm_server.tools.bench.client import Client, RequestResult
+from vlm_server.tools.bench.content import Conversation, PromptGenerator
 from vlm_server.tools.bench.workloads import Load, Workload
 from vlm_server.types.errors import StartError
 
@@ -24,15 +24,15 @@ log = logging.getLogger(__name__)
 class Trial(NamedTuple):
     load: Load
     seconds: float
-    replies: list[Reply]
+    replies: list[RequestResult]
 
 
-async def warm_up(client: Client, author: Author, workload: Workload) -> None:
+async def warm_up(client: Client, author: PromptGenerator, workload: Workload) -> None:
     """Also learns which fields the server takes, and how it counts the author's words."""
 
     async def probe(words: int, image_size: tuple[int, int] | None = None) -> int:
         question = author.question(words, image_size)
-        reply = await client.ask(client.opening(PROBE_TOKENS), [question], Reply())
+        reply = await client.ask(client.opening(PROBE_TOKENS), [question], RequestResult())
         if reply.status in (400, 422) and client.extended and not words:
             client.extended = False
             return await probe(words)
@@ -48,13 +48,15 @@ async def warm_up(client: Client, author: Author, workload: Workload) -> None:
         await probe(1, workload.image_size)
 
 
-async def press(client: Client, author: Author, workload: Workload, load: Load) -> Trial:
+async def run_load(
+    client: Client, author: PromptGenerator, workload: Workload, load: Load
+) -> Trial:
     conversations = [author.conversation(workload, index) for index in range(load.num_prompts)]
     opening = client.opening(workload.output_len)
     mean_gap = 1 / load.request_rate if load.request_rate else 0
     starts = np.cumsum([0, *author.dice.exponential(mean_gap, load.num_prompts - 1)])
     seats = asyncio.Semaphore(load.max_concurrency or load.num_prompts)
-    replies: list[Reply] = []
+    replies: list[RequestResult] = []
     bar: tqdm[Never] = tqdm(desc=load.label, total=load.num_prompts * workload.turns, unit="req")
 
     async def converse(conversation: Conversation) -> None:
@@ -62,7 +64,7 @@ async def press(client: Client, author: Author, workload: Workload, load: Load) 
         failed = False
         async with seats:
             for turn, question in enumerate(conversation.questions):
-                reply = Reply(turn, conversation.has_image)
+                reply = RequestResult(turn, conversation.has_image)
                 if failed:
                     reply.failure = "not sent, because an earlier turn failed"
                 else:

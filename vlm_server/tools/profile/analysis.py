@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vlm_server.planning.deployment import Deployment
 from vlm_server.planning.sizing import BYTES_PER_VALUE
 from vlm_server.tools.bench.client import Json
-from vlm_server.tools.bench.demands import Demands
+from vlm_server.tools.bench.cost_model import CostModel
 from vlm_server.tools.profile.spec import SCHEMA_VERSION, RunSpec
 
 COLLECTIVES = "all_reduce", "all_gather", "nccl", "wait_tensor"
@@ -21,9 +21,9 @@ class Work(NamedTuple):
 def analyse(
     spec: RunSpec, deployment: Deployment, events: list[Json], ceilings: tuple[float, float] | None
 ) -> Json:
-    mesh, demands = deployment.mesh, Demands.of(deployment, None)
-    ranks = mesh.vision if spec.phase == "vision" else mesh.text
-    sharing = mesh.world if deployment.target.device == "cpu" else mesh.text
+    mesh, demands = deployment.mesh, CostModel.of(deployment, None)
+    ranks = mesh.vision_tp_size if spec.phase == "vision" else mesh.text_tp_size
+    sharing = mesh.world_size if deployment.target.device == "cpu" else mesh.text_tp_size
     bandwidth, peak = (each / sharing for each in ceilings) if ceilings else (None, None)
     vision_bytes = BYTES_PER_VALUE[deployment.vision.dtype]
     weight_bytes = vision_bytes if spec.phase == "vision" else demands.bytes_per_weight
@@ -87,7 +87,7 @@ def _of_products(calls: list[Json], bytes_per_weight: float) -> Work:
     return Work(2 * multiply_adds, bytes_per_weight * sum(call["work_per_row"] for call in calls))
 
 
-def _demanded(demands: Demands, steps: list[Json], vision_bytes: int) -> tuple[Work, Work]:
+def _demanded(demands: CostModel, steps: list[Json], vision_bytes: int) -> tuple[Work, Work]:
     """Over the ranks that split the tower: attention's work, and that of the whole phase."""
     costs = demands.costs
     chunks = [chunk for step in steps for chunk in step["chunks"]]

@@ -16,10 +16,10 @@ from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.ceilings import ceilings_of
 from vlm_server.tools.bench.client import Client, Json, open_session
-from vlm_server.tools.bench.content import Author
+from vlm_server.tools.bench.content import PromptGenerator
 from vlm_server.tools.bench.server import Server
 from vlm_server.tools.bench.summary import summarise
-from vlm_server.tools.bench.traffic import press, warm_up
+from vlm_server.tools.bench.traffic import run_load, warm_up
 from vlm_server.tools.bench.workloads import Load, Workload
 from vlm_server.tools.profile.analysis import analyse
 from vlm_server.tools.profile.report import as_html
@@ -105,15 +105,17 @@ def _workloads(spec: RunSpec, deployment: Deployment) -> list[Workload]:
     sizes, limits = spec.workload, deployment.limits
     if spec.phase == "vision" and not deployment.architecture.vision:
         raise StartError("this is a text model, and has no vision phase")
-    if sizes.isl + sizes.osl > limits.context:
-        raise StartError(f"isl and osl together are beyond the max_model_len of {limits.context}")
+    if sizes.isl + sizes.osl > limits.max_model_len:
+        raise StartError(
+            f"isl and osl together are beyond the max_model_len of {limits.max_model_len}"
+        )
     if spec.phase != "decode":
         return [Workload(sizes.isl, sizes.osl, sizes.image_size)]
-    if sizes.conc > limits.sequences:
-        raise StartError(f"conc is {sizes.conc}, but max_num_seqs is {limits.sequences}")
+    if sizes.conc > limits.max_num_seqs:
+        raise StartError(f"conc is {sizes.conc}, but max_num_seqs is {limits.max_num_seqs}")
     # The first answers must still be running when the last prompt is through, and for osl steps on.
-    head_start = 1 + (sizes.conc - 1) * (4 + math.ceil(sizes.isl / limits.least_step_tokens))
-    room = int(limits.context - sizes.isl * MISCOUNT)
+    head_start = 1 + (sizes.conc - 1) * (4 + math.ceil(sizes.isl / limits.min_chunk_tokens))
+    room = int(limits.max_model_len - sizes.isl * MISCOUNT)
     lengths = [max(sizes.osl, min(sizes.osl + head_start, room))]
     while lengths[-1] < room:
         lengths.append(min(4 * lengths[-1], room))
@@ -125,7 +127,7 @@ async def _capture(
 ) -> tuple[Json, str]:
     """The benchmark's result, and where the trace is."""
     sizes = spec.workload
-    author = Author(np.random.default_rng(sizes.seed))
+    author = PromptGenerator(np.random.default_rng(sizes.seed))
     async with open_session(key) as session:
         client = Client(session, f"{url}/v1")
 
@@ -142,7 +144,7 @@ async def _capture(
         await warm_up(client, author, workloads[0])
         for workload in workloads:
             await switch("start_profile")
-            trial = await press(client, author, workload, Load(sizes.nprompts, sizes.conc))
+            trial = await run_load(client, author, workload, Load(sizes.nprompts, sizes.conc))
             result, capture = summarise(trial, None), await switch("stop_profile")
             may_help = workload is not workloads[-1] and trial.seconds < LATEST_ARRIVAL_SECONDS
             if capture["steps"] >= sizes.osl or result["failed"] or not may_help:

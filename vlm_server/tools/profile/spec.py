@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
-from vlm_server.settings.keys import Keys, first_fault
-from vlm_server.settings.profiling import MOST_STEPS, Phase
+from vlm_server.settings.keys import StrictModel, first_validation_error
+from vlm_server.settings.profiling import MAX_PROFILED_STEPS, Phase
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.server import ADDRESS_AND_TLS
 from vlm_server.types.errors import StartError
@@ -20,9 +20,9 @@ VARIABLES = "NEURON_", "TORCH_NEURONX_", "XLA_", "OMP_NUM_THREADS", "CUDA_VISIBL
 NOT_KEPT = {*ADDRESS_AND_TLS, "data_parallel_size", "ray_address", "profiler_config"}
 
 
-class Sizes(Keys):
+class Sizes(StrictModel):
     isl: PositiveInt
-    osl: int = Field(gt=0, le=MOST_STEPS)
+    osl: int = Field(gt=0, le=MAX_PROFILED_STEPS)
     conc: int = Field(gt=0, le=4096)
     nprompts: int = Field(gt=0, le=4096)
     steady_state_bs: PositiveInt | None = None
@@ -30,7 +30,7 @@ class Sizes(Keys):
     seed: NonNegativeInt = 0
 
 
-class RunSpec(Keys):
+class RunSpec(StrictModel):
     schema_version: Literal[1]
     run_name: str
     phase: Phase
@@ -72,7 +72,9 @@ class RunSpec(Keys):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            raise StartError(source + ": ".join(filter(None, first_fault(error)))) from None
+            raise StartError(
+                source + ": ".join(filter(None, first_validation_error(error)))
+            ) from None
 
     def environment(self) -> dict[str, str]:
         """So that the spec alone decides, wherever it is run."""

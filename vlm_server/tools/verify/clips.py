@@ -14,7 +14,7 @@ from transformers.models.smolvlm.video_processing_smolvlm import SmolVLMVideoPro
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
-from vlm_server.encoders.smolvlm_video import in_words
+from vlm_server.encoders.smolvlm_video import number_to_words
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.tools.verify.cases import CLIP_FPS, Case
 
@@ -76,7 +76,9 @@ def clip_inputs(checkpoint: Checkpoint, images: Any, tokenizer: Any, case: Case)
     length = {key: own[key] for key in own.keys() & {"image_seq_len"}}
     has_marker = "<video>" in tokenizer.chat_template
     part = {"type": "video"} if has_marker else {"type": "text", "text": "<video>"}
-    with mock.patch.object(processing_smolvlm, "num2words", in_words):  # which is no dependency
+    with mock.patch.object(
+        processing_smolvlm, "num2words", number_to_words
+    ):  # which is no dependency
         videos = SmolVideos.from_dict(saved)
         processor = SmolProcessor(images, tokenizer, videos, **length)
         return _called(processor, part, case)

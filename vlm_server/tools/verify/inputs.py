@@ -34,7 +34,7 @@ class Processor:
         options = settings.mm_processor_kwargs.model_dump(exclude_none=True)
         self._options = for_kind(options, "images_kwargs")
         if geometry := deployment.architecture.geometry:
-            _, self._most_patches = geometry.view_patches
+            _, self._most_patches = geometry.view_patch_range
             self._images = _image_processor(self._checkpoint)
 
     def inputs(self, case: Case) -> Inputs:
@@ -108,7 +108,7 @@ def ours(prompt: Prompt, vision: VisionConfig | None) -> dict[Place, Array]:
     if vision and prompt.spans:
         cut = np.concatenate([prompt.patches[span.digest] for span in prompt.spans])
         seen[trace.PIXELS] = np.empty((len(cut), vision.values_per_patch), np.float32)
-        patches.normalise(cut, vision, seen[trace.PIXELS])
+        patches.normalize(cut, vision, seen[trace.PIXELS])
     return seen
 
 

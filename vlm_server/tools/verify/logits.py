@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from vlm_server.tools.verify.report import Check, Step
-from vlm_server.tools.verify.serving import Reply
+from vlm_server.tools.verify.serving import ServedAnswer
 from vlm_server.tools.verify.trace import Array
 
 TOLERANCE_BY_TOP = {5: 0.01, 50: 0.02, 1000: 0.03, None: 0.05}  # of the largest logit's size
@@ -20,7 +20,7 @@ MOST_RATIO_AT_WORST = 4  # so that a fault at a few positions is not lost in the
 class Judge:
     """Arrays are [positions, vocabulary], with every case's positions one after another."""
 
-    def __init__(self, right: Array, yardstick: Array | None, alone: list[Reply]) -> None:
+    def __init__(self, right: Array, yardstick: Array | None, alone: list[ServedAnswer]) -> None:
         """The positions are those of the replies."""
         self._right, self._alone = right, alone
         self._ranking = np.argsort(-right, 1)
@@ -58,7 +58,7 @@ class Judge:
         error = float(np.max(errors))
         return Check("logits", "drawn tokens", error <= self._tie, error, self._tie)
 
-    def agreement(self, name: str, replies: list[Reply], exactly: bool) -> Check:
+    def agreement(self, name: str, replies: list[ServedAnswer], exactly: bool) -> Check:
         pairs = list(zip(replies, self._alone, strict=True))
         if any(_drawn(one) == _drawn(alone) and one.text != alone.text for one, alone in pairs):
             return Check("serving", name, False, note="the same tokens give another text")
@@ -109,7 +109,7 @@ def _within(
     return Check(step, name, passed, error, tolerance, worst(usual), ratio, MOST_RATIO)
 
 
-def _differences(one: Reply, alone: Reply, step: int) -> list[float]:
+def _differences(one: ServedAnswer, alone: ServedAnswer, step: int) -> list[float]:
     """By token. One that `alone` does not list is taken to be as likely as its last."""
     theirs = list(zip(alone.tokens[step][1:], alone.logprobs[step, 1:], strict=True))
     return [
@@ -122,7 +122,7 @@ def _differences(one: Reply, alone: Reply, step: int) -> list[float]:
     ]
 
 
-def _until_parting(one: Reply, alone: Reply) -> tuple[int, float]:
+def _until_parting(one: ServedAnswer, alone: ServedAnswer) -> tuple[int, float]:
     """The steps that follow the same tokens, and how far `alone` was from the other's last draw."""
     for step, (token, own) in enumerate(zip(_drawn(one), _drawn(alone), strict=True)):
         if token != own:
@@ -132,7 +132,7 @@ def _until_parting(one: Reply, alone: Reply) -> tuple[int, float]:
     return len(alone.tokens), 0.0
 
 
-def _drawn(reply: Reply) -> list[bytes]:
+def _drawn(reply: ServedAnswer) -> list[bytes]:
     return [row[0] for row in reply.tokens]
 
 

@@ -11,15 +11,15 @@ from torch import Tensor
 from vlm_server.engine.core import Engine
 from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.cpu.backend import CpuBackend
-from vlm_server.kernels.cpu.packing import Format
+from vlm_server.kernels.cpu.packing import PackedFormat
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner import loading
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.runner import Runner
 from vlm_server.tools.verify import trace
 from vlm_server.tools.verify.taps import Run, Tapped
-from vlm_server.tools.verify.trace import Place, Probed, Script, Trace, kept_rows
-from vlm_server.types.request import Prompt, Request, Sampled
+from vlm_server.tools.verify.trace import ForcedAnswer, Place, ProbeResult, Trace, kept_rows
+from vlm_server.types.request import Prompt, Request, SampledToken
 from vlm_server.types.sampling import SamplingParams
 from vlm_server.types.step import Collect, StepPlan, View
 
@@ -27,16 +27,18 @@ Seen = Iterator[tuple[Place, Tensor]]
 
 
 @torch.inference_mode()
-def probe(deployment: Deployment, index: int, meeting_file: str, scripts: list[Script]) -> Probed:
+def probe(
+    deployment: Deployment, index: int, rendezvous_file: str, forced_answers: list[ForcedAnswer]
+) -> ProbeResult:
     """Every rank takes the same steps by itself. Only rank 0 sees everything."""
 
     def tapped(deployment: Deployment, rank: Rank, *backends: Backend) -> Runner:
         return Runner(deployment, rank, *(cast(Backend, Tapped(ops)) for ops in backends))
 
-    runner = loading.load(deployment, index, meeting_file, tapped)
+    runner = loading.load(deployment, index, rendezvous_file, tapped)
     text, vision = cast(tuple[Tapped, Tapped], runner.backends)
     traces = []
-    for script in scripts:
+    for script in forced_answers:
         seen = list(_encode(runner, vision, script.prompt))
         if deployment.mesh.has_decoder(index):
             seen += _answer(runner, text, deployment, script)
@@ -46,7 +48,7 @@ def probe(deployment: Deployment, index: int, meeting_file: str, scripts: list[S
         text.runs.clear()
         runner.features.clear()
     native = isinstance(text.ops, CpuBackend) and isinstance(vision.ops, CpuBackend)
-    return Probed(traces, text.ops.name, native, _rounds_products(vision.ops, deployment))
+    return ProbeResult(traces, text.ops.name, native, _rounds_products(vision.ops, deployment))
 
 
 def _encode(runner: Runner, vision: Tapped, prompt: Prompt) -> Seen:
@@ -62,15 +64,19 @@ def _encode(runner: Runner, vision: Tapped, prompt: Prompt) -> Seen:
             yield from ((trace.merger(index), x) for index, x in enumerate(features))
 
 
-def _answer(runner: Runner, text: Tapped, deployment: Deployment, script: Script) -> Seen:
+def _answer(runner: Runner, text: Tapped, deployment: Deployment, script: ForcedAnswer) -> Seen:
     answer, positions = iter(script.answer), list[Tensor]()
 
     def launch(plan: StepPlan) -> Collect:
         runner.launch(StepPlan(chunks=plan.chunks))()
         positions.extend(torch.tensor(chunk.positions) for chunk in plan.chunks)
-        return lambda: [[Sampled(next(answer)) for _ in chunk.draws] for chunk in plan.chunks]
+        return lambda: [
+            [SampledToken(next(answer)) for _ in chunk.sampling_rows] for chunk in plan.chunks
+        ]
 
-    engine = Engine(replace(deployment.limits, runs_ahead=False, guesses=0), launch)
+    engine = Engine(
+        replace(deployment.limits, async_scheduling=False, num_speculative_tokens=0), launch
+    )
     greedy = SamplingParams(temperature=0)
     engine.scheduler.add(Request(0, script.prompt, greedy, len(script.answer), frozenset()))
     while engine.scheduler.has_work:
@@ -119,5 +125,5 @@ def _joined(seen: list[tuple[Place, Tensor]]) -> dict[Place, trace.Array]:
 def _rounds_products(ops: Backend, deployment: Deployment) -> bool:
     if not deployment.quantization:
         return False
-    layer = ops.pack_linear(torch.ones(32, 32), None, rounding="both")
-    return isinstance(ops, CpuBackend) and layer.layout == Format.TWINS
+    layer = ops.pack_linear(torch.ones(32, 32), None, weight_format="w8a8")
+    return isinstance(ops, CpuBackend) and layer.layout == PackedFormat.W8A8

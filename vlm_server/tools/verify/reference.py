@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vlm_server.encoders.config import VisionConfig
 from vlm_server.planning.deployment import Deployment
-from vlm_server.text_decoder.positions import AXES
+from vlm_server.text_decoder.positions import MROPE_AXES
 from vlm_server.tools.verify import trace
 from vlm_server.tools.verify.inputs import Inputs, by_squares
 from vlm_server.tools.verify.trace import Place, Trace, kept_rows
@@ -100,7 +100,7 @@ class Recorder:
     def watch_decoder(self, decoder: Any) -> None:
         def note_positions(arguments: Arguments) -> None:
             ids: Any = arguments.get("position_ids", arguments.get(1))
-            self.seen[trace.POSITIONS] = ids.flatten(0, -2).expand(AXES, -1).T.numpy()
+            self.seen[trace.POSITIONS] = ids.flatten(0, -2).expand(MROPE_AXES, -1).T.numpy()
 
         def note_start(arguments: Arguments) -> None:
             self._note(trace.ANGLES, _halves(*arguments["position_embeddings"]))

@@ -21,13 +21,13 @@ from vlm_server.settings import container
 from vlm_server.settings.media import ProcessorOptions
 from vlm_server.settings.neuron import translate
 from vlm_server.settings.settings import Settings
-from vlm_server.tools.verify import components, inputs, reference, serving, shrunk, yardstick
+from vlm_server.tools.verify import bf16_baseline, components, inputs, reference, serving, shrunk
 from vlm_server.tools.verify.cases import Case, clip_case, layout_cases, own_cases, users_case
 from vlm_server.tools.verify.logits import Judge
 from vlm_server.tools.verify.ranks import probe_on_ranks
 from vlm_server.tools.verify.report import Check, Report, Step
-from vlm_server.tools.verify.serving import Reply
-from vlm_server.tools.verify.trace import Probed, Script, Trace
+from vlm_server.tools.verify.serving import ServedAnswer
+from vlm_server.tools.verify.trace import ForcedAnswer, ProbeResult, Trace
 from vlm_server.types.errors import StartError
 from vlm_server.types.request import Prompt
 
@@ -40,8 +40,8 @@ class Served(NamedTuple):
     deployment: Deployment
     cases: list[Case]  # first those that have answers
     prompts: list[Prompt]
-    alone: list[Reply]
-    others: dict[tuple[str, bool], list[Reply]]
+    alone: list[ServedAnswer]
+    others: dict[tuple[str, bool], list[ServedAnswer]]
 
 
 class CannotGoOn(Exception):
@@ -106,8 +106,10 @@ def _serve(
     report.checks.append(Check("smoke", "loads and compiles", True))
     with contextlib.closing(pipeline), asyncio.Runner() as loop:
         deployment, mesh = pipeline.deployment, pipeline.deployment.mesh
-        report.setup = {"device": deployment.target.device, "degree": mesh.text}
-        report.setup["vision_degree"] = mesh.vision if deployment.architecture.vision else None
+        report.setup = {"device": deployment.target.device, "degree": mesh.text_tp_size}
+        report.setup["vision_degree"] = (
+            mesh.vision_tp_size if deployment.architecture.vision else None
+        )
         _check_room(deployment)
         prompts = [
             loop.run(serving.prompt_of(pipeline, case, runs=index < len(cases)))
@@ -126,15 +128,18 @@ def _serve(
 
 def _compare(report: Report, served: Served, settings: Settings, files: Checkpoint) -> None:
     deployment, vision = served.deployment, served.deployment.architecture.vision
-    scripts = list(map(_script, served.prompts, served.alone))
+    forced_answers = list(map(_script, served.prompts, served.alone))
     log.info("Feeding the answers through graphs that show their components")
     with _needed(report, "logits", "the probe runs"):
-        probed = probe_on_ranks(deployment, scripts)
-    report.setup["back_end"], report.yardstick = probed.back_end, yardstick.precision(deployment)
+        probed = probe_on_ranks(deployment, forced_answers)
+    report.setup["back_end"], report.yardstick = (
+        probed.back_end,
+        bf16_baseline.precision(deployment),
+    )
     with _needed(report, "logits", "transformers runs"):
         processor = inputs.Processor(deployment, files, translate(settings)[0])
         given = list(map(processor.inputs, served.cases))
-        fed = [(own, script.answer) for own, script in zip(given, scripts, strict=False)]
+        fed = [(own, script.answer) for own, script in zip(given, forced_answers, strict=False)]
         log.info("Running transformers in float32")
         model = reference.load_model(deployment, torch.float32)
         right = [reference.run(model, deployment, *script) for script in fed]
@@ -142,7 +147,7 @@ def _compare(report: Report, served: Served, settings: Settings, files: Checkpoi
         rough = None
         if report.yardstick:
             log.info("Running transformers in %s", report.yardstick)
-            rough = yardstick.run(deployment, probed.rounds_vision, fed)
+            rough = bf16_baseline.run(deployment, probed.rounds_vision, fed)
 
     judge = Judge(_logits(right), _logits(rough) if rough else None, served.alone)
     report.checks += _agreements(judge, served, probed)
@@ -154,13 +159,13 @@ def _compare(report: Report, served: Served, settings: Settings, files: Checkpoi
     report.checks += components.judge(names, *sides)
 
 
-def _script(prompt: Prompt, reply: Reply) -> Script:
-    return Script(prompt, np.asarray(reply.ids)[:, 0].tolist())
+def _script(prompt: Prompt, reply: ServedAnswer) -> ForcedAnswer:
+    return ForcedAnswer(prompt, np.asarray(reply.ids)[:, 0].tolist())
 
 
-def _agreements(judge: Judge, served: Served, probed: Probed) -> Iterator[Check]:
+def _agreements(judge: Judge, served: Served, probed: ProbeResult) -> Iterator[Check]:
     mesh, limits = served.deployment.mesh, served.deployment.limits
-    exactly = probed.on_cpu_kernels and mesh.text == mesh.vision == 1
+    exactly = probed.on_cpu_kernels and mesh.text_tp_size == mesh.vision_tp_size == 1
     lengths = (len(prompt.token_ids) for prompt in served.prompts[: len(served.alone)])
     fills_a_page = max(lengths) > limits.page_size
     for (way, cached), replies in served.others.items():

@@ -23,7 +23,7 @@ LIKELIEST = 20
 GREEDY: dict[str, Any] = {"temperature": 0, "max_tokens": ANSWER_TOKENS, "ignore_eos": True}
 
 
-class Reply(NamedTuple):
+class ServedAnswer(NamedTuple):
     text: str
     tokens: list[list[bytes]]  # for each step the drawn one, and then the likeliest
     logprobs: Array  # likewise
@@ -46,15 +46,15 @@ async def prompt_of(pipeline: Pipeline, case: Case, runs: bool = True) -> Prompt
     return replace(prompt, other_patches=dict)
 
 
-async def alone(pipeline: Pipeline, cases: list[Case]) -> list[Reply]:
+async def alone(pipeline: Pipeline, cases: list[Case]) -> list[ServedAnswer]:
     return await _in_turn(cases, partial(_whole, pipeline, "single"))
 
 
 async def other_ways(
     pipeline: Pipeline, app: ASGIApp, cases: list[Case]
-) -> dict[tuple[str, bool], list[Reply]]:
+) -> dict[tuple[str, bool], list[ServedAnswer]]:
     """By the way, and whether it should find its prompt cached. A new salt hides the caches."""
-    ways: dict[str, Callable[[], Awaitable[list[Reply]]]] = {
+    ways: dict[str, Callable[[], Awaitable[list[ServedAnswer]]]] = {
         "single": partial(alone, pipeline, cases),
         "batched": lambda: asyncio.gather(*map(partial(_whole, pipeline, "batched"), cases)),
         "streamed": partial(_in_turn, cases, partial(_streamed, app, "streamed")),
@@ -64,15 +64,17 @@ async def other_ways(
     return {(way, cached): await ways[way]() for way, cached in wanted}
 
 
-async def _in_turn(cases: list[Case], ask: Callable[[Case], Awaitable[Reply]]) -> list[Reply]:
+async def _in_turn(
+    cases: list[Case], ask: Callable[[Case], Awaitable[ServedAnswer]]
+) -> list[ServedAnswer]:
     return [await ask(case) for case in cases]
 
 
-async def _whole(pipeline: Pipeline, salt: str, case: Case) -> Reply:
+async def _whole(pipeline: Pipeline, salt: str, case: Case) -> ServedAnswer:
     sampling = SamplingParams(**GREEDY, logprobs=LIKELIEST)
     job = await pipeline.chat_job(case.chat(f"{salt} {case.name}"), sampling)
     pieces = [piece async for piece in pipeline.generate(job)]
-    return Reply(
+    return ServedAnswer(
         "".join(delta.text for piece in pieces for delta in piece.deltas),
         [[entry.token for entry in piece.logprobs] for piece in pieces],
         np.array([[entry.value for entry in piece.logprobs] for piece in pieces]),
@@ -81,7 +83,7 @@ async def _whole(pipeline: Pipeline, salt: str, case: Case) -> Reply:
     )
 
 
-async def _streamed(app: ASGIApp, salt: str, case: Case) -> Reply:
+async def _streamed(app: ASGIApp, salt: str, case: Case) -> ServedAnswer:
     body = GREEDY | {
         "messages": case.messages(),
         "mm_processor_kwargs": case.options.model_dump(exclude_none=True),
@@ -101,7 +103,7 @@ async def _streamed(app: ASGIApp, salt: str, case: Case) -> Reply:
         row for choice in choices if choice["logprobs"] for row in choice["logprobs"]["content"]
     )
     rows = [[row, *row["top_logprobs"]] for row in scored]
-    return Reply(
+    return ServedAnswer(
         "".join(c["delta"].get("reasoning") or c["delta"].get("content", "") for c in choices),
         [[bytes(entry["bytes"]) for entry in row] for row in rows],
         np.array([[entry["logprob"] for entry in row] for row in rows]),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from vlm_server.kernels.backend import Backend, Linear, Norm, Rotary, Sampling
+from vlm_server.kernels.backend import Backend, Linear, Norm, Rotary, SamplingTensors
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.shard import Shard
 
@@ -42,13 +42,15 @@ class Tapped:
     def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:
         return self.ops.qkv(self._tap("input", x), layer, norm)
 
-    def summed(self, op: Callable[..., Tensor], shard: Shard, residual: Tensor | None) -> Tensor:
-        return self._tap("sum", self.ops.summed(op, shard, residual))
+    def row_parallel(
+        self, op: Callable[..., Tensor], shard: Shard, residual: Tensor | None
+    ) -> Tensor:
+        return self._tap("sum", self.ops.row_parallel(op, shard, residual))
 
     def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
         return self._tap("angles", self.ops.rotations(positions, rotary))
 
-    def sample(self, logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
         return self.ops.sample(self._tap("logits", logits), sampling)
 
     def _tap(self, kind: str, x: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ def layer(index: int, part: str) -> Place:
     return Place("decoder layers", f"decoder layer {index} {part}")
 
 
-class Script(NamedTuple):
+class ForcedAnswer(NamedTuple):
     """Both sides are fed this answer, whatever they would have said."""
 
     prompt: Prompt
@@ -47,7 +47,7 @@ class Trace(NamedTuple):
     logits: Array  # [answer tokens, vocabulary]
 
 
-class Probed(NamedTuple):
+class ProbeResult(NamedTuple):
     traces: list[Trace]
     back_end: str
     on_cpu_kernels: bool

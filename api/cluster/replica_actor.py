@@ -1,0 +1,85 @@
+"""The actor that Ray Serve places, checks and replaces. It keeps one server's process."""
+
+import asyncio
+import contextlib
+import http.client
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import ray
+from ray import serve
+from ray.serve._private import replica
+
+from vlm_server.engine import ipc
+from vlm_server.engine.child import ChildProcess
+from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import StartError
+
+NAMESPACE = "vlm-server"
+RETRY_SECONDS = 10  # after a failure to load, in which the front can ask for its cause
+
+
+class ReplicaActor:
+    def __init__(self, settings: Settings, owner: str | None) -> None:
+        """It returns at once, so that a failure to load reaches the front as a plain message.
+
+        `owner` is the name of the front's Owner. A local Ray has none.
+        """
+        self._owner, self._patience = owner, settings.engine_timeout
+        self._app = serve.get_replica_context().app_name
+        if not owner:
+            _keep_serve_on_loopback()
+        self._server = ChildProcess("vlm_server.api.cluster.server")
+        host = ray.util.get_node_ip_address()
+        ipc.send(self._server.link, settings.model_copy(update={"host": host}))
+        self._started = ThreadPoolExecutor(1).submit(self._first_word)
+
+    async def address(self) -> str | StartError:
+        return await asyncio.shield(asyncio.wrap_future(self._started))
+
+    async def check_health(self) -> None:
+        await asyncio.to_thread(self._leave_if_orphaned)
+        if self._started.done() and not await asyncio.to_thread(self._is_serving):
+            self._server.kill()
+            os._exit(1)  # Serve would wait for three exceptions, and log each with its traceback
+
+    def __del__(self) -> None:
+        self._server.kill()
+
+    def _first_word(self) -> str | StartError:
+        try:
+            word: str | StartError = ipc.receive(self._server.link)
+        except (EOFError, ConnectionError):
+            return StartError(f"a replica exited with {self._server.process.wait()} while starting")
+        return word
+
+    def _is_serving(self) -> bool:
+        if isinstance(url := self._started.result(), StartError):
+            time.sleep(RETRY_SECONDS)
+            return False
+        link = http.client.HTTPConnection(urlsplit(url).netloc, timeout=self._patience)
+        with contextlib.closing(link), contextlib.suppress(OSError):
+            link.request("GET", "/health")
+            link.getresponse()  # after a 503 the server logs the cause, and exits by itself
+            return True
+        return False
+
+    def _leave_if_orphaned(self) -> None:
+        """Serve's applications outlive their driver, and would hold their devices for good."""
+        try:
+            if self._owner:
+                ray.get_actor(self._owner, NAMESPACE)
+        except ValueError:
+            serve.delete(self._app, _blocking=False)
+
+
+def _keep_serve_on_loopback() -> None:
+    """Serve is about to open a gRPC port on every interface, and has no setting for that."""
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
+class Owner:
+    """An actor that Ray ends with the front, however that ends."""

@@ -1,0 +1,126 @@
+"""The replicas as the front sees them: which are up, and requests to them."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from vlm_server.api.cluster.routing import Replica, choose
+from vlm_server.api.http.connection import drop_stalled_peers
+from vlm_server.api.http.request_log import RELAYED_ID_HEADER
+from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import EngineError
+
+TRIES = 2  # so that a request which kills a replica does not kill them all
+LOOK_SECONDS = 1
+PROBE_SECONDS = 5
+LOST = "the replica has stopped; try again"
+
+Locate = Callable[[int], Awaitable[str]]
+
+log = logging.getLogger(__name__)
+
+
+class ReplicaPool:
+    def __init__(self, urls: list[str], locate: Locate, key: str, settings: Settings) -> None:
+        """`locate` gives a replica's address once it serves. `key` is what the replicas want."""
+        self.replicas = [Replica(url) for url in urls]
+        self.failure: str | None = None
+        self._locate, self._key, self._settings = locate, key, settings
+        self._answers: set[aiohttp.ClientResponse] = set()
+
+    @property
+    def up(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.is_up]
+
+    def stop(self, cause: str) -> None:
+        self.failure = cause
+        for answer in list(self._answers):
+            answer.close()
+
+    @contextlib.asynccontextmanager
+    async def asking(
+        self, request_id: str, method: str, path: str, body: bytes | bytearray, marks: set[int]
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Leaving closes the connection, and that stops the replica's work."""
+        tried: list[Replica] = []
+        while untried := [one for one in self.up if one not in tried and len(tried) < TRIES]:
+            tried.append(replica := choose(untried, marks, self._settings.max_num_seqs))
+            replica.remember(marks)
+            async with contextlib.AsyncExitStack() as held:
+                held.enter_context(_counted(replica))
+                url = URL(replica.url + path, encoded=True)
+                headers = {RELAYED_ID_HEADER: request_id}
+                sending = self._session.request(
+                    method, url, data=body or None, headers=headers, allow_redirects=False
+                )
+                try:
+                    answer = await held.enter_async_context(sending)
+                except aiohttp.ClientError:
+                    replica.is_up = False
+                    continue
+                if answer.status == 503 and len(untried) > 1 and len(tried) < TRIES:
+                    continue
+                self._answers.add(answer)
+                held.callback(self._answers.discard, answer)
+                yield answer
+                return
+        raise EngineError(LOST if self.up else "no replica is up; try again")
+
+    async def probe(self, url: str, path: str) -> str | None:
+        """The text of a 200."""
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(PROBE_SECONDS), self._session.get(url + path) as answer:
+                return await answer.text() if answer.status == 200 else None
+        return None
+
+    @contextlib.asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        async with self._session, asyncio.TaskGroup() as group:
+            watches = [group.create_task(self._watch(n)) for n in range(len(self.replicas))]
+            yield
+            for watch in watches:
+                watch.cancel()
+
+    async def _watch(self, index: int) -> None:
+        was_up = True
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            replica = self.replicas[index]
+            replica.is_up = await self.probe(replica.url, "/health") is not None
+            if replica.is_up != was_up:
+                log.warning("Replica %d is %s", index, "up again" if replica.is_up else "down")
+            if not (was_up := replica.is_up):
+                with contextlib.suppress(EngineError, TimeoutError):
+                    url = await asyncio.wait_for(self._locate(index), PROBE_SECONDS)
+                    if url != replica.url:
+                        self.replicas[index] = Replica(url)
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        def open_socket(address: Any) -> socket.socket:
+            link = socket.socket(*address[:3])
+            drop_stalled_peers(link, self._settings.client_timeout)  # its machine may vanish
+            return link
+
+        return aiohttp.ClientSession(
+            # A connection for each request, or a replica that closes an idle one would seem dead.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, socket_factory=open_socket),
+            headers={"Authorization": f"Bearer {self._key}"},
+            timeout=aiohttp.ClientTimeout(sock_connect=PROBE_SECONDS),
+        )
+
+
+@contextlib.contextmanager
+def _counted(replica: Replica) -> Iterator[None]:
+    replica.open_requests += 1
+    try:
+        yield
+    finally:
+        replica.open_requests -= 1

@@ -1,0 +1,94 @@
+"""Lets requests in while there is room, and until the server stops."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from vlm_server.api.http.errors import Refuse
+from vlm_server.prompt.budget import RequestBudget, ServerBudget, overloaded
+from vlm_server.settings.settings import Settings
+from vlm_server.types.errors import EngineError
+
+REFUSALS_PER_TURN = 16
+SHUTTING_DOWN = "the server is shutting down"
+
+
+class Engine(Protocol):
+    """What is behind the door: one engine, or a fleet of replicas."""
+
+    failure: str | None
+
+    def stop(self, cause: str, /) -> None: ...
+
+
+class AdmissionControl:
+    def __init__(self, engine: Engine, settings: Settings, max_slots_per_request: int) -> None:
+        self.server_budget = ServerBudget(settings.max_num_queued_reqs, settings.queued_bytes)
+        self.client_timeout = settings.client_timeout
+        self.max_slots_per_request = max_slots_per_request  # for one request
+        self.open_requests = self._arriving = 0
+        self.is_draining = False
+        self._engine = engine
+        self._interruptions: set[asyncio.Timeout] = set()
+
+    @property
+    def unavailable_reason(self) -> str | None:
+        """Why no new work is taken."""
+        return self._engine.failure or (SHUTTING_DOWN if self.is_draining else None)
+
+    def middleware(self, app: ASGIApp, refuse: Refuse) -> ASGIApp:
+        """A middleware that gives each POST its claim, which lasts until the last byte is sent.
+
+        One begins in each turn of the event loop, so that a crowd holds up no probe and no stream.
+        """
+        beginning, refusing = asyncio.Lock(), asyncio.Semaphore(REFUSALS_PER_TURN)
+
+        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope.get("method") != "POST":
+                await app(scope, receive, send)
+            elif self.server_budget.slots + self._arriving >= self.server_budget.max_slots:
+                await _take_turn(refusing)
+                await refuse(scope, overloaded("requests"))(scope, receive, send)
+            else:
+                self.open_requests += 1
+                self._arriving += 1
+                await _take_turn(beginning)
+                self._arriving -= 1
+                try:
+                    with contextlib.closing(RequestBudget(self.server_budget)) as scope["budget"]:
+                        await app(scope, receive, send)
+                finally:
+                    self.open_requests -= 1
+
+        return serve
+
+    @contextlib.asynccontextmanager
+    async def admitted(self) -> AsyncIterator[None]:
+        """Around all that a request does before its response begins."""
+        if self.unavailable_reason:
+            raise EngineError(self.unavailable_reason)
+        interruption = asyncio.timeout(None)
+        try:
+            async with interruption:
+                self._interruptions.add(interruption)
+                yield
+        except TimeoutError:
+            if interruption.expired():
+                raise EngineError(self.unavailable_reason) from None
+            raise
+        finally:
+            self._interruptions.discard(interruption)
+
+    def fail_open_requests(self) -> None:
+        """At whatever stage each is."""
+        self._engine.stop(SHUTTING_DOWN)
+        while self._interruptions:
+            self._interruptions.pop().reschedule(0)
+
+
+async def _take_turn(turns: asyncio.Lock | asyncio.Semaphore) -> None:
+    async with turns:
+        await asyncio.sleep(0)

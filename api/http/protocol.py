@@ -1,0 +1,175 @@
+"""The fields that several routes share."""
+
+import math
+from dataclasses import fields
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from vlm_server.api.http import foreign_fields
+from vlm_server.api.http.foreign_fields import Unsupported
+from vlm_server.api.http.request_log import new_id
+from vlm_server.prompt.budget import RequestBudget
+from vlm_server.types.errors import RequestError
+from vlm_server.types.sampling import RANGES, SamplingParams
+
+Json = dict[str, Any]
+SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "anyOf", "oneOf", "$ref", "parameters"}
+
+
+class JsonObject(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_omitted(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError("must be an object")
+        return {name: value for name, value in data.items() if value is not None}
+
+
+class Body(JsonObject, extra="allow"):
+    unsupported: ClassVar[Unsupported] = foreign_fields.EVERYWHERE
+
+    model: str | None = None
+
+    @cached_property
+    def budget(self) -> RequestBudget:
+        """A route puts its request's in this one's place."""
+        return RequestBudget()
+
+    @cached_property
+    def request_id(self) -> str:
+        """A route replaces it with the id that the request got on arrival."""
+        return new_id()
+
+    @property
+    def choices(self) -> int:
+        """The answers that it asks for."""
+        return 1
+
+    @property
+    def unknown_names(self) -> set[str]:
+        return (self.model_extra or {}).keys() - self.unsupported.keys() - foreign_fields.IGNORED
+
+    def refuse_unsupported(self) -> None:
+        given = self.model_extra or {}
+        for name, (harmless, advice) in self.unsupported.items():
+            if name in given and given[name] not in harmless:
+                cause = "; ".join(filter(None, ["is not supported by this server", advice]))
+                raise RequestError(cause, name)
+
+
+class StreamOptions(JsonObject):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(JsonObject):
+    shape: Json = Field({"type": "object"}, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_the_schema_inside(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "schema" not in data and data.keys() & SCHEMA_KEYWORDS:
+            raise ValueError("the schema must be under the key 'schema'")
+        return data
+
+
+class ResponseFormat(JsonObject):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    shape: Json | None = Field(None, alias="schema")  # where /v1/responses has it
+
+    def structured_outputs(self, param: str) -> Json | None:
+        if self.type == "text":
+            return None
+        shape = self.json_schema.shape if self.json_schema else self.shape
+        if shape is None and self.type == "json_schema":
+            raise RequestError("needs a schema", param)
+        return {"json_object": True} if shape is None else {"json": shape}
+
+
+def _with_ranges(schema: Json) -> None:
+    """SamplingParams checks them. This only tells the OpenAPI document."""
+    for name in RANGES.keys() & schema["properties"].keys():
+        bounds = zip(("minimum", "maximum"), RANGES[name], strict=True)
+        schema["properties"][name] |= {key: bound for key, bound in bounds if bound != math.inf}
+
+
+class GenerationRequest(Body, json_schema_extra=_with_ranges):
+    unsupported: ClassVar[Unsupported] = Body.unsupported | foreign_fields.SAMPLING
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    response_format: ResponseFormat | None = None
+    truncate_prompt_tokens: int | None = None
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = Field(None, max_length=1024)
+    seed: int | None = None
+    stop: list[str] = Field([], fail_fast=True)
+    stop_token_ids: list[int] | None = Field(None, max_length=1024)
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    structured_outputs: Json | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _under_our_names(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        for synonym, name in foreign_fields.SYNONYMS.items():
+            value = None if synonym in cls.model_fields else data.pop(synonym, None)
+            if value in (None, []) or (value == -1 and synonym.endswith("_predict")):  # no limit
+                continue
+            if data.get(name) not in (None, [], value, [value]) and [data[name]] != value:
+                raise ValueError(f"{synonym} and {name} mean the same, and their values differ")
+            data[name] = value
+        return data
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str] | None)
+    @classmethod
+    def _one_stop(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _some_left(cls, length: int) -> int:
+        if length < 1 and length != -1:
+            raise ValueError("must be at least 1, or -1 for whatever fits")
+        return length
+
+    @property
+    def choices(self) -> int:
+        return self.n
+
+    def format_param(self, usual: str = "response_format") -> str:
+        """The field to blame for a bad grammar."""
+        return "structured_outputs" if self.structured_outputs else usual
+
+    def sampling_with(self, defaults: Json, **own: Any) -> SamplingParams:
+        """`own` are the values that the route spells in its own way."""
+        names = {
+            field.name for field in fields(SamplingParams)
+        } & GenerationRequest.model_fields.keys()
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        form = self.response_format
+        if form and (wanted := form.structured_outputs(self.format_param())):
+            if self.structured_outputs:
+                raise RequestError(
+                    "cannot be combined with a response format", "structured_outputs"
+                )
+            given["structured_outputs"] = wanted
+        return SamplingParams(**defaults | given | own)

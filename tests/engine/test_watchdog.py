@@ -1,0 +1,29 @@
+import socket
+
+import numpy as np
+
+from rig import deploy
+from vlm_server.encoders.geometry import Grid
+from vlm_server.engine import ipc, watchdog
+from vlm_server.types.step import StepPlan, View
+
+
+def test_a_step_is_due_later_the_more_arithmetic_it_holds(qwen, monkeypatch):
+    monkeypatch.setattr(watchdog, "BEAT_SECONDS", 0.01)
+
+    def overdue(plan, rests=False):
+        ours, theirs = socket.socketpair()
+        with ours:
+            beating = watchdog.Heartbeat(theirs, deploy(qwen))
+            beating.begin()
+            beating.allow(plan)
+            if rests:
+                beating.rest()
+            beating.send("begun")
+            while ipc.receive(ours) != "begun":
+                pass
+            return [ipc.receive(ours) for _ in range(5)][-1].overdue_seconds
+
+    large = StepPlan(encode=[View(b"", Grid(128, 128, 2), np.empty(0))], encode_until=1)
+    assert overdue(large) < -60
+    assert overdue(StepPlan(), rests=True) == 0 < overdue(StepPlan())

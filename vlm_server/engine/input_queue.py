@@ -1,0 +1,88 @@
+"""Takes requests in beside the steps, so that neither reading nor a grammar holds a step up."""
+
+import queue
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from vlm_server.engine import ipc
+from vlm_server.engine.heap import trim_heap
+from vlm_server.engine.masks import GrammarCompiler
+from vlm_server.engine.scheduler import Scheduler
+from vlm_server.types.request import Cancel, ImagePatches, Pause, Profile, Request, Resume
+
+COMPILERS = 2
+IDLE_SECONDS = 1
+STACK_BYTES = 16 << 20  # llguidance recurses, and a grammar was tried on a quarter of this
+
+
+class InputQueue:
+    def __init__(
+        self,
+        link: socket.socket,
+        scheduler: Scheduler,
+        grammars: GrammarCompiler,
+        profile: Callable[[bool], None],
+    ) -> None:
+        self._profile = profile
+        self._link, self._scheduler, self._grammars = link, scheduler, grammars
+        self._changes: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._compiling: set[int] = set()
+        threading.stack_size(STACK_BYTES)
+        self._compilers = ThreadPoolExecutor(COMPILERS, "grammar")
+        threading.Thread(target=self._read, name="arrivals", daemon=True).start()
+
+    def apply(self, wait: bool) -> None:
+        """Only here is the scheduler touched."""
+        while wait or not self._changes.empty():
+            self._next_change()()
+            wait = False
+
+    def _next_change(self) -> Callable[[], None]:
+        try:
+            return self._changes.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            trim_heap()
+        return self._changes.get()
+
+    def _read(self) -> None:
+        try:
+            while True:
+                message = ipc.receive(self._link)
+                if isinstance(message, Cancel):
+                    self._compiling.discard(message.request_id)
+                    self._changes.put(partial(self._scheduler.remove, message.request_id))
+                elif isinstance(message, Pause):
+                    self._changes.put(partial(self._scheduler.pause, message.request_id))
+                elif isinstance(message, Resume):
+                    self._changes.put(partial(self._scheduler.resume, message.request_id))
+                elif isinstance(message, ImagePatches):
+                    self._changes.put(partial(self._scheduler.supply, message))
+                elif isinstance(message, Profile):
+                    self._changes.put(partial(self._profile, message.on))
+                elif message.grammar is None:
+                    self._changes.put(partial(self._scheduler.add, message))
+                else:
+                    self._compiling.add(message.id)
+                    self._compilers.submit(self._compile, message, message.grammar)
+        except Exception as error:  # the engine must not go on deaf
+            self._changes.put(partial(_raise, error))
+
+    def _compile(self, request: Request, grammar: str) -> None:
+        def add_unless_cancelled() -> None:
+            if request.id in self._compiling:
+                self._compiling.discard(request.id)
+                self._scheduler.add(request, compiled)
+
+        if request.id in self._compiling:
+            compiled = None  # with which the request fails, and does not wait for ever
+            try:
+                compiled = self._grammars.compile(grammar)
+            finally:
+                self._changes.put(add_unless_cancelled)
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,0 +1,36 @@
+"""A prompt that is counted and accepted, before any of its pixels are decoded."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vlm_server.families.architecture import Architecture
+from vlm_server.prompt.budget import RequestBudget
+from vlm_server.prompt.media_item import MediaItem
+from vlm_server.prompt.pixels import PixelReader
+from vlm_server.text_decoder.positions import prompt_positions
+from vlm_server.types.request import Prompt, Span
+
+
+@dataclass(frozen=True)
+class TokenizedPrompt:
+    token_ids: list[int]
+    cache_salt: str | None = None
+    media_items: tuple[MediaItem, ...] = ()
+    offsets: tuple[int, ...] = ()  # of each view among the tokens
+    budget: RequestBudget = field(
+        default_factory=RequestBudget, compare=False
+    )  # is charged with the pixels
+
+    async def finish(self, model: Architecture, reader: PixelReader) -> Prompt:
+        """The slow part: decodes, resizes and names each view."""
+        salt = hashlib.sha256((self.cache_salt or "").encode(errors="surrogatepass")).digest()
+        digests, patches, other_patches = await reader.read(self.media_items, salt, self.budget)
+        grids = (grid for figure in self.media_items for grid in figure.layout.grids)
+        spans = tuple(Span(*view) for view in zip(self.offsets, grids, digests, strict=True))
+        planar = spans if model.decoder.mrope_sections else ()
+        planes = ((span.offset, *span.grid.merged) for span in planar)
+        positions = prompt_positions(len(self.token_ids), planes)
+        token_ids = np.array(self.token_ids, np.int32)
+        return Prompt(token_ids, positions, spans, salt, patches, other_patches)
