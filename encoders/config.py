@@ -1,7 +1,10 @@
 """A vision tower's sizes, and where a checkpoint keeps its weights."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from vlm_server.kernels.specs import AttentionSpec, LayerSpec, MatrixSpec, ModelSpec, WeightFormat
 
 
 class Normalization(NamedTuple):
@@ -55,6 +58,39 @@ class VisionConfig:
     activation: Literal["gelu", "gelu_tanh"] = "gelu_tanh"  # of the blocks' MLPs
     layer_norms: bool = False  # every norm must have a bias; otherwise one without is an RMSNorm
     clip_normalization: Normalization | None = None  # for patches that hold several frames
+    model_class: str = "vlm_server.encoders.tower:Tower"
+
+    def spec(self, tp_size: int = 1, weight_format: WeightFormat = "bf16") -> ModelSpec:
+        """Describes one rank's layers."""
+        hidden, inner = self.hidden_size, math.ceil(self.intermediate_size / tp_size)
+        heads, head_dim = self.num_heads // tp_size, hidden // self.num_heads
+        matrices = (
+            MatrixSpec("qkv", 3 * heads * head_dim, hidden, weight_format),
+            MatrixSpec("attention_output", hidden, heads * head_dim, weight_format),
+            MatrixSpec("mlp_up", inner, hidden, weight_format),
+            MatrixSpec("mlp_down", hidden, inner, weight_format),
+        )
+        others = [
+            MatrixSpec("patch_embedding", hidden, self.values_per_patch),
+            MatrixSpec("embedding", self.position_table_side**2, hidden, uses_per_row=0),
+        ]
+        merged, out, uses = self.merged_size, self.out_hidden_size, self.merge_size**-2
+        for merger in self.mergers:
+            part = math.ceil((merged if len(merger.layers) > 1 else out) / tp_size)
+            shapes = [(part, merged), (out, part)][: len(merger.layers)]
+            others += [MatrixSpec("merger", *shape, uses_per_row=uses) for shape in shapes]
+        block = LayerSpec(matrices, AttentionSpec(heads, heads, head_dim))
+        return ModelSpec((block,) * self.num_layers, tuple(others))
+
+    @property
+    def num_feature_maps(self) -> int:
+        """The number of [tokens, hidden size] tensors that the decoder gets for each view."""
+        return len(self.mergers)
+
+    @property
+    def num_stages(self) -> int:
+        """The number of graphs that are compiled for each vision bucket."""
+        return 2 + len(self.mergers[:2])
 
     @property
     def values_per_patch(self) -> int:

@@ -10,11 +10,9 @@ from torch import Tensor
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.shard import Shard
+from vlm_server.kernels.specs import WeightFormat
 
-Activation = Literal["gelu", "gelu_tanh", "gated_silu"]
-# What may be rounded in a product: both sides finely, to 16-bit integers; the weights to bytes; or
-# both sides to bytes. A back end that gains nothing by it may decline.
-WeightFormat = Literal["bf16", "w16a16", "w8a16", "w8a8"]
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "gated_silu"]
 RowCopier = Callable[[int, Tensor, int, int], None]  # to which row, from where, the first, how many
 MAX_TOP_LOGPROBS = 20
 NO_TOKEN = -1  # drawn from logits that are not numbers
@@ -26,6 +24,13 @@ class Norm(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     eps: float
+
+
+class FloatWeights(NamedTuple):
+    """A layer's weights as the reader of an unquantised checkpoint gives them to a back end."""
+
+    matrix: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
 
 
 class Linear(NamedTuple):
@@ -54,11 +59,23 @@ class Experts(NamedTuple):
     up: Linear  # every expert's gate rows, and then every expert's value rows
     down: Linear  # every expert's rows
     top_k: int
+    renormalize: bool = True  # the softmax is over the chosen experts' scores, not over all
 
 
 class Rotary(NamedTuple):
     frequencies: Tensor  # [head_dim / 2] float32
     axes: Tensor  # [head_dim / 2] int32: the position axis that each frequency reads
+    scale: float = 1.0  # multiplies the cosines and sines: YaRN's attention factor
+
+
+class PagedBatch(NamedTuple):
+    """Where a ragged batch's rows and their keys are, for one cache group. All are int32."""
+
+    slots: Tensor  # [rows]: where each row's key and value are stored
+    page_table: Tensor  # [sequences, pages]
+    query_starts: Tensor  # [sequences + 1]: each sequence's first row, then the first padding row
+    key_bounds: Tensor  # [rows, 2]: each row's first key and one past its last, in its sequence
+    starts: Tensor  # [sequences]: tokens already in the cache
 
 
 class SamplingControls(NamedTuple):
@@ -121,16 +138,15 @@ class Backend(ABC):
     @abstractmethod
     def pack_linear(
         self,
-        weight: Tensor,
-        bias: Tensor | None,
+        weights: FloatWeights,
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
         """Take a checkpoint's [outputs, inputs] matrix into this back end's layout."""
 
-    def pack_table(self, weight: Tensor, gated: bool, weight_format: WeightFormat) -> Linear:
+    def pack_table(self, weights: FloatWeights, gated: bool, weight_format: WeightFormat) -> Linear:
         """A layer whose rows can be picked, by `embed` or `experts`."""
-        return self.pack_linear(weight, None, gated, weight_format)
+        return self.pack_linear(weights, gated, weight_format)
 
     @abstractmethod
     def new_kv_cache(
@@ -180,7 +196,7 @@ class Backend(ABC):
 
     @abstractmethod
     def paged_attention(
-        self, queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor
+        self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
     ) -> Tensor:
         """Causal attention. Each sequence has as many rows, its first at index `starts[i]`."""
 
@@ -209,6 +225,10 @@ class Backend(ABC):
     @abstractmethod
     def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
         """The ranks' columns side by side, cut to `width`."""
+
+    def tap(self, name: str, x: Tensor) -> Tensor:
+        """Marks a value that `verify` compares with transformers. Serving ignores it."""
+        return x
 
     def row_parallel(
         self, op: Callable[..., Tensor], shard: Shard, residual: Tensor | None

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from vlm_server.kernels.backend import Activation, Backend, Experts, Linear, Mlp, Norm, WeightFormat
+from vlm_server.kernels.backend import Activation, Backend, Experts, FloatWeights, Linear, Mlp, Norm
 from vlm_server.kernels.shard import Shard, TensorSlice
+from vlm_server.kernels.specs import WeightFormat
 
 EXPERT_ROWS = 32  # an expert is padded to a multiple, so that it begins where a kernel's tile does
 
@@ -59,7 +60,7 @@ class WeightReader:
 
     def table(self, name: str, cut: TensorSlice) -> Linear:
         return self.backend.pack_table(
-            self._cut(f"{name}.weight", 0, cut), False, self.weight_format
+            FloatWeights(self._cut(f"{name}.weight", 0, cut)), False, self.weight_format
         )
 
     def column_parallel(self, *parts: tuple[str, TensorSlice], gated: bool = False) -> Linear:
@@ -71,7 +72,7 @@ class WeightReader:
 
         bias = stacked("bias") if any(self._has_bias(name) for name, _ in parts) else None
         return self.backend.pack_linear(
-            stacked("weight").flatten(1), bias, gated, self.weight_format
+            FloatWeights(stacked("weight").flatten(1), bias), gated, self.weight_format
         )
 
     def row_parallel(self, name: str, cut: TensorSlice) -> Linear:
@@ -80,7 +81,7 @@ class WeightReader:
         if bias is not None and self.shard.tp_rank:
             bias = torch.zeros_like(bias)
         return self.backend.pack_linear(
-            self._cut(f"{name}.weight", 1, cut), bias, False, self.weight_format
+            FloatWeights(self._cut(f"{name}.weight", 1, cut), bias), False, self.weight_format
         )
 
     def mlp(self, norm: Norm, up: Iterable[str], down: str, width: int, kind: Activation) -> Mlp:
@@ -99,10 +100,10 @@ class WeightReader:
             norm,
             self.unquantized().replicated(f"{name}.gate", count),
             self.backend.pack_table(
-                F.pad(up, (0, 0, 0, missing)).flatten(0, 2), True, self.weight_format
+                FloatWeights(F.pad(up, (0, 0, 0, missing)).flatten(0, 2)), True, self.weight_format
             ),
             self.backend.pack_table(
-                F.pad(down, (0, missing)).flatten(0, 1), False, self.weight_format
+                FloatWeights(F.pad(down, (0, missing)).flatten(0, 1)), False, self.weight_format
             ),
             chosen,
         )

@@ -5,6 +5,15 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from vlm_server.kernels.specs import (
+    AttentionSpec,
+    FullAttentionCache,
+    LayerSpec,
+    MatrixSpec,
+    ModelSpec,
+    WeightFormat,
+)
+
 LM_HEAD = "lm_head"
 ATTENTION_LAYERS: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP_LAYERS: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
@@ -41,6 +50,7 @@ class DecoderConfig:
     num_experts: int = 0  # MLPs in a layer that a router chooses among, each of `intermediate_size`
     experts_per_token: int = 1
     biased_layers: tuple[str, ...] | None = None  # None: all layers that have a stored bias
+    model_class: str = "vlm_server.text_decoder.decoder:Decoder"
 
     @classmethod
     def parse(cls, config: dict[str, Any], *, prefix: str, tied: bool, qk_norm: bool) -> Self:
@@ -82,6 +92,26 @@ class DecoderConfig:
         """Those that give each rank whole heads, and the KV heads that these attend with."""
         dividing = (n for n in range(1, self.num_heads + 1) if self.num_heads % n == 0)
         return [n for n in dividing if self.num_kv_heads % n == 0 or n % self.num_kv_heads == 0]
+
+    def spec(self, tp_size: int = 1, weight_format: WeightFormat = "bf16") -> ModelSpec:
+        """Describes one rank's layers."""
+        hidden, inner = self.hidden_size, math.ceil(self.intermediate_size / tp_size)
+        heads, kv_heads = self.num_heads // tp_size, self.kv_heads_per_rank(tp_size)
+        routing = self.num_experts or 1, self.experts_per_token
+        router = [MatrixSpec("router", self.num_experts, hidden)] if self.num_experts else []
+        matrices = (
+            MatrixSpec("qkv", (heads + 2 * kv_heads) * self.head_dim, hidden, weight_format),
+            MatrixSpec("attention_output", hidden, heads * self.head_dim, weight_format),
+            *router,
+            MatrixSpec("mlp_up", 2 * inner, hidden, weight_format, *routing),
+            MatrixSpec("mlp_down", hidden, inner, weight_format, *routing),
+        )
+        attention = AttentionSpec(heads, kv_heads, self.head_dim)
+        layer = LayerSpec(matrices, attention, FullAttentionCache(kv_heads, self.head_dim))
+        head = MatrixSpec("head", math.ceil(self.vocab_size / tp_size), hidden, weight_format)
+        table = head._replace(role="embedding", uses_per_row=0)
+        others = (head,) if self.tie_word_embeddings else (table, head)
+        return ModelSpec((layer,) * self.num_layers, others)
 
     def kv_heads_per_rank(self, degree: int) -> int:
         return math.ceil(self.num_kv_heads / degree)

@@ -9,19 +9,9 @@ from torch import Tensor
 
 from vlm_server.kernels.backend import Experts, Linear, Mlp, Norm, Rotary, SamplingTensors
 from vlm_server.kernels.weights import WeightReader
+from vlm_server.text_decoder.batch import Batch
 from vlm_server.text_decoder.config import LM_HEAD, DecoderConfig
 from vlm_server.text_decoder.positions import frequencies, frequency_axes
-
-
-class Batch(NamedTuple):
-    """Some sequences with the same number of new tokens each: one row a token."""
-
-    token_ids: Tensor  # [rows, 1], within this rank's part of the vocabulary
-    token_mask: Tensor  # [rows, 1]: 1, or 0 where the embedding is given or another rank has it
-    positions: Tensor  # [rows, 3]
-    slots: Tensor  # [rows]: where each row's key and value go
-    page_table: Tensor  # [sequences, pages]
-    starts: Tensor  # [sequences]: tokens already in the cache
 
 
 class Layer(NamedTuple):
@@ -52,18 +42,19 @@ class Decoder:
             else weights.column_parallel((LM_HEAD, own))
         )
         rotary = frequencies(config), frequency_axes(config.head_dim, config.mrope_sections)
-        self.rotary = Rotary(*(self.ops.place(torch.from_numpy(array)) for array in rotary))
+        rates, axes = (self.ops.place(torch.from_numpy(array)) for array in rotary)
+        self.rotary = Rotary(rates, axes)
 
     def forward(self, caches: list[Tensor], batch: Batch, *additions: Tensor) -> Tensor:
         """Hidden states. The first addition joins the embeddings; each other follows a layer."""
-        ops, shard = self.ops, self.shard
+        ops, shard, (paged,) = self.ops, self.shard, batch.paged
         embed = partial(ops.embed, self.embeddings, batch.token_ids, batch.token_mask)
         x = ops.row_parallel(embed, shard, residual=additions[0] if additions else None)
         rotations = ops.rotations(batch.positions, self.rotary)
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             qkv = ops.qkv(x, layer.qkv, layer.norm)
-            queries = ops.rotate_and_cache(qkv, layer.head_norms, rotations, cache, batch.slots)
-            attended = ops.paged_attention(queries, cache, batch.page_table, batch.starts)
+            queries = ops.rotate_and_cache(qkv, layer.head_norms, rotations, cache, paged.slots)
+            attended = ops.paged_attention(queries, cache, paged, self.config.head_dim**-0.5)
             x = ops.row_parallel(partial(ops.linear, attended, layer.output), shard, residual=x)
             mlp: Callable[..., Tensor] = ops.experts if self.config.num_experts else ops.mlp
             x = ops.row_parallel(partial(mlp, x, layer.mlp), shard, residual=x)

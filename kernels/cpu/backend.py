@@ -15,13 +15,14 @@ from vlm_server.kernels.backend import (
     Activation,
     Backend,
     Experts,
+    FloatWeights,
     Linear,
     Mlp,
     Norm,
+    PagedBatch,
     Rotary,
     RowCopier,
     SamplingTensors,
-    WeightFormat,
 )
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import Library
@@ -31,6 +32,7 @@ from vlm_server.kernels.cpu.replay import NativeGraph, OpTimings
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 from vlm_server.kernels.shard import Shard
+from vlm_server.kernels.specs import WeightFormat
 
 MAX_HEAD_DIM = 256  # as in native/heads.h
 SHELF_PAGES = 16  # as in native/paged_attention.h
@@ -80,12 +82,11 @@ class CpuBackend(Backend):
 
     def pack_linear(
         self,
-        weight: Tensor,
-        bias: Tensor | None,
+        weights: FloatWeights,
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
-        return self._packer.pack(weight, bias, gated, weight_format)
+        return self._packer.pack(weights.matrix, weights.bias, gated, weight_format)
 
     def new_kv_cache(
         self, pages: int, heads: int, page_size: int, head_dim: int, dtype: torch.dtype
@@ -121,11 +122,11 @@ class CpuBackend(Backend):
         return record("mlp", out, *fields, work=_work(up) + _work(down))
 
     def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
-        norm, router, up, down, chosen = layer
+        norm, router, up, down, chosen, renormalize = layer
         width, count = x.shape[1], router.outputs
         _check_fit(x, up, norm, residual, width)
         _require(width % (2 * self._library.lanes) == 0, f"experts in a model of width {width}")
-        routing = self.linear(x, router, norm), count, chosen
+        routing = self.linear(x, router, norm), count, chosen, renormalize
         fields = x, residual, *routing, *self._norm(norm, x), *_layer(up), *_layer(down)
         work = (_work(up) + _work(down)) * chosen // count
         return record("experts", blank(x, width), *fields, work=work)
@@ -154,8 +155,9 @@ class CpuBackend(Backend):
         return record("rotate_and_cache", blank(qkv, heads * head_dim), *fields)
 
     def paged_attention(
-        self, queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor
+        self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
     ) -> Tensor:
+        page_table, starts = paged.page_table, paged.starts
         (rows, width), (sequences, table_width) = queries.shape, page_table.shape
         sizes = width // cache.shape[-1], rows // sequences, table_width
         fields = queries, page_table, starts, *sizes, *_cache(cache)

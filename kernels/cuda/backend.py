@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm_server.kernels.backend import Linear, Mlp, Norm, SamplingTensors, WeightFormat
+from vlm_server.kernels.backend import Linear, Mlp, Norm, PagedBatch, SamplingTensors
 from vlm_server.kernels.cuda import layers, rotary
 from vlm_server.kernels.cuda.gpu import Gpu
 from vlm_server.kernels.cuda.graph import CapturedGraph
@@ -16,6 +16,7 @@ from vlm_server.kernels.cuda.paged_attention import paged_attention
 from vlm_server.kernels.cuda.sampling import sample
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.reference.backend import ReferenceBackend
+from vlm_server.kernels.specs import WeightFormat
 
 
 class CudaBackend(ReferenceBackend):
@@ -73,8 +74,9 @@ class CudaBackend(ReferenceBackend):
         return rotary.rotate_and_cache(qkv, head_norms, rotations, cache, slots)
 
     def paged_attention(
-        self, queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor
+        self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
     ) -> Tensor:
+        page_table, starts = paged.page_table, paged.starts
         return paged_attention(queries, cache, page_table, starts)
 
     def packed_attention(

@@ -8,13 +8,14 @@ import torch_neuronx
 from torch import Tensor
 
 from vlm_server.kernels import neuron
-from vlm_server.kernels.backend import Linear, Mlp, Norm, WeightFormat
+from vlm_server.kernels.backend import FloatWeights, Linear, Mlp, Norm, PagedBatch
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.neuron.graph import NeuronGraph
 from vlm_server.kernels.neuron.limits import NkiLimits
 from vlm_server.kernels.neuron.nki import Nki
 from vlm_server.kernels.reference import attention
 from vlm_server.kernels.reference.backend import ReferenceBackend
+from vlm_server.kernels.specs import WeightFormat
 
 INPUTS_FIRST = 1  # the kernels' layout. A table keeps the reference's, so that its rows lie whole
 
@@ -44,19 +45,19 @@ class NeuronBackend(ReferenceBackend):
 
     def pack_linear(
         self,
-        weight: Tensor,
-        bias: Tensor | None,
+        weights: FloatWeights,
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
         """The gate is a tensor of its own, since a slice would be copied at every call."""
+        weight, bias = weights
         halves = [self.place(half.to(self.dtype).T) for half in weight.chunk(1 + gated)]
         bias = None if bias is None else self.place(bias.to(self.dtype))
         (outputs, inputs), gate = weight.shape, halves[0] if gated else None
         return Linear(halves[-1], bias, inputs, outputs, layout=INPUTS_FIRST, gate=gate)
 
-    def pack_table(self, weight: Tensor, gated: bool, weight_format: WeightFormat) -> Linear:
-        return super().pack_linear(weight, None)
+    def pack_table(self, weights: FloatWeights, gated: bool, weight_format: WeightFormat) -> Linear:
+        return super().pack_linear(weights)
 
     def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:
         if self._limits.qkv(len(x), layer.inputs, layer.outputs):
@@ -71,14 +72,15 @@ class NeuronBackend(ReferenceBackend):
         return out if residual is None else out + residual
 
     def paged_attention(
-        self, queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor
+        self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
     ) -> Tensor:
+        page_table, starts = paged.page_table, paged.starts
         (sequences, pages), (page_size, dim) = page_table.shape, cache.shape[3:]
         rows, context = len(queries) // sequences, pages * page_size
         if sequences > 1 or self._limits.attention(
             rows, context + rows, queries.shape[1] // dim, dim
         ):
-            return super().paged_attention(queries, cache, page_table, starts)
+            return super().paged_attention(queries, cache, paged, scale)
         cached = attention.gathered(cache, page_table)[:, 0]
         own = starts + torch.arange(rows, dtype=torch.int32, device=starts.device)
         k, v = cached.index_select(2, own.clamp(max=context - 1))  # padding may reach past the end

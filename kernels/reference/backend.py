@@ -11,18 +11,20 @@ from torch.distributed import _functional_collectives as collectives
 from vlm_server.kernels.backend import (
     Backend,
     Experts,
+    FloatWeights,
     Linear,
     Mlp,
     Norm,
+    PagedBatch,
     Rotary,
     SamplingTensors,
-    WeightFormat,
 )
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.quantization import to_int8
 from vlm_server.kernels.reference import attention
 from vlm_server.kernels.reference.sampling import sample
 from vlm_server.kernels.shard import Shard
+from vlm_server.kernels.specs import WeightFormat
 
 
 class EagerGraph(Graph):
@@ -46,11 +48,11 @@ class ReferenceBackend(Backend):
 
     def pack_linear(
         self,
-        weight: Tensor,
-        bias: Tensor | None,
+        weights: FloatWeights,
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
+        weight, bias = weights
         outputs, inputs = weight.shape
         bias = None if bias is None else self.place(bias.to(self.dtype))
         if weight_format == "w8a16":
@@ -87,8 +89,10 @@ class ReferenceBackend(Backend):
 
     def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
         x, count, inner = _normalise(x, layer.norm), layer.router.outputs, layer.down.inputs
-        scores, picks = self._product(x, layer.router).float().topk(layer.top_k)
-        shares, picks = scores.softmax(-1).to(x.dtype)[..., None], picks.int()
+        scores = self._product(x, layer.router).float()
+        best, picks = (scores if layer.renormalize else scores.softmax(-1)).topk(layer.top_k)
+        best = best.softmax(-1) if layer.renormalize else best
+        shares, picks = best.to(x.dtype)[..., None], picks.int()
         if picks.numel() < count:  # a few rows fetch their own experts' weights
             gate, value = (self._blocks(layer.up, picks + half, inner) for half in (0, count))
             gate, value = (torch.einsum("rw,reiw->rei", x, half) for half in (gate, value))
@@ -107,7 +111,7 @@ class ReferenceBackend(Backend):
 
     def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
         angles = positions.index_select(1, rotary.axes).float() * rotary.frequencies
-        return torch.cat([angles.cos(), angles.sin()], -1)
+        return torch.cat([angles.cos(), angles.sin()], -1) * rotary.scale
 
     def rotate_and_cache(
         self,
@@ -131,8 +135,9 @@ class ReferenceBackend(Backend):
         return _rotate(q, rotations).flatten(1)
 
     def paged_attention(
-        self, queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor
+        self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
     ) -> Tensor:
+        page_table, starts = paged.page_table, paged.starts
         return attention.paged(queries, cache, page_table, starts)
 
     def packed_attention(

@@ -12,7 +12,7 @@ from chats import CHATS, ONE_IMAGE
 from checkpoints import write_qwen
 from rig import GREEDY, Rig, deploy
 from vlm_server import LLM
-from vlm_server.kernels.backend import Experts, Norm
+from vlm_server.kernels.backend import Experts, FloatWeights, Norm
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.reference.backend import ReferenceBackend
 from vlm_server.planning.memory import rank_memory
@@ -71,8 +71,13 @@ def test_an_expert_that_nobody_chose_is_not_read(variant, weight_format, rows):
 
     def result(ops):
         tables = [(up.flatten(0, 2), True), (down.flatten(0, 1), False)]
-        packed = (ops.pack_table(table.bfloat16(), gated, weight_format) for table, gated in tables)
-        layer = Experts(Norm(torch.ones(64), None, 1e-6), ops.pack_linear(router, None), *packed, 3)
+        packed = (
+            ops.pack_table(FloatWeights(table.bfloat16()), gated, weight_format)
+            for table, gated in tables
+        )
+        layer = Experts(
+            Norm(torch.ones(64), None, 1e-6), ops.pack_linear(FloatWeights(router)), *packed, 3
+        )
         return ops.compile(lambda x: ops.experts(x, layer, x), x)(x)
 
     right = result(ReferenceBackend(torch.float32))

@@ -85,11 +85,12 @@ def instrument():
 def read_beyond_a_table():
     import torch
 
+    from vlm_server.kernels.backend import FloatWeights
     from vlm_server.kernels.cpu.backend import CpuBackend
     from vlm_server.kernels.cpu.library import runnable_variants
 
     ops = CpuBackend(runnable_variants()[0], 1)
-    table = ops.pack_linear(torch.ones(32, 32).bfloat16(), None)
+    table = ops.pack_linear(FloatWeights(torch.ones(32, 32).bfloat16()))
     inputs = torch.tensor([[32]], dtype=torch.int32), torch.ones(1, 1)
     ops.compile(lambda ids, shares: ops.embed(table, ids, shares, None), *inputs)(*inputs)
 

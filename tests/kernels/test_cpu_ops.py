@@ -5,7 +5,7 @@ import torch
 
 from cpu_kernels import check, ints, norm, weights
 from rig import finished
-from vlm_server.kernels.backend import Mlp, Rotary
+from vlm_server.kernels.backend import FloatWeights, Mlp, Rotary
 from vlm_server.kernels.cpu.backend import CpuBackend
 
 
@@ -15,7 +15,7 @@ def test_embed(backends, mixed, weight_format):
     given = weights(101, 43, bias=False)
 
     def make(ops):
-        table = ops.pack_linear(*given, weight_format=weight_format)
+        table = ops.pack_linear(FloatWeights(*given), weight_format=weight_format)
         return lambda ids, shares, residual: ops.embed(table, ids, shares, residual)
 
     ids, shares = ints(torch.randint(101, (70, mixed))), torch.rand(70, mixed).round(decimals=1)
@@ -36,7 +36,7 @@ def test_a_graph_in_slices_gives_the_same_bits_whatever_runs_in_its_pauses(varia
     torch.manual_seed(0)
     ops, rows = CpuBackend(variant, 2), 3300
     qkv, up, down = (
-        ops.pack_linear(*weights(*shape), False, weight_format)
+        ops.pack_linear(weights(*shape), False, weight_format)
         for shape in [(144, 48), (1030, 48), (48, 1030)]
     )
     layer = Mlp(norm(48, True), up, down, "gelu_tanh")
@@ -61,14 +61,14 @@ def test_a_graph_in_slices_gives_the_same_bits_whatever_runs_in_its_pauses(varia
 
 def test_a_graph_is_cut_into_slices_of_about_the_same_work(backends):
     ops, x = backends[0], torch.randn(2048, 64)
-    light, heavy = (ops.pack_linear(*weights(outputs, 64), False) for outputs in (64, 256))
+    light, heavy = (ops.pack_linear(weights(outputs, 64), False) for outputs in (64, 256))
     graph = ops.compile(lambda x: ops.linear(ops.linear(x, light), heavy), x)
     assert list(graph.run_resumable(x)) == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
 
 
 def test_a_products_slices_do_not_grow_with_the_attention_beside_it(backends):
     ops, x = backends[0], torch.randn(2048, 16)
-    qkv, bounds = ops.pack_linear(*weights(48, 16), False), ints([[0, 2048]] * 2048)
+    qkv, bounds = ops.pack_linear(weights(48, 16), False), ints([[0, 2048]] * 2048)
     graph = ops.compile(
         lambda x, b: ops.packed_attention(ops.linear(x, qkv), 1, None, b), x, bounds
     )

@@ -8,7 +8,7 @@ import torch
 
 from cpu_kernels import BYTES, EXACT, ROUNDED, check, norm, weights
 from rig import Rig
-from vlm_server.kernels.backend import Mlp, Norm
+from vlm_server.kernels.backend import FloatWeights, Mlp, Norm
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import PackedFormat
 
@@ -30,7 +30,7 @@ def test_linear(backends, product_error, rows, outputs, inputs, bias, weight_for
     given = weights(outputs, inputs, bias)
 
     def make(ops):
-        layer = ops.pack_linear(*given, weight_format=weight_format)
+        layer = ops.pack_linear(FloatWeights(*given), weight_format=weight_format)
         return lambda x, residual: ops.linear(x, layer, residual=residual)
 
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
@@ -43,7 +43,7 @@ def test_norm_before_linear(backends, product_error, width, pieces, bias):
     given, before = weights(40, width * pieces), norm(width, bias)
 
     def make(ops):
-        layer = ops.pack_linear(*given)
+        layer = ops.pack_linear(FloatWeights(*given))
         return lambda x: ops.linear(x, layer, before)
 
     check(backends, make, 3 + 5 * torch.randn(9, width * pieces), error=product_error)
@@ -59,8 +59,8 @@ def test_mlp(backends, product_error, rows, hidden, activation, weight_format):
 
     def make(ops):
         layers = (
-            ops.pack_linear(*up, gated, weight_format),
-            ops.pack_linear(*down, False, weight_format),
+            ops.pack_linear(FloatWeights(*up), gated, weight_format),
+            ops.pack_linear(FloatWeights(*down), False, weight_format),
         )
         return lambda x: ops.mlp(x, Mlp(before, *layers, activation), x)
 
@@ -74,7 +74,7 @@ def test_a_product_of_bytes_withstands_an_outlier(backends, rows, inputs):
     given, x = weights(150, inputs), torch.randn(rows, inputs)
     x[:, 3] += 30
     given[0][:, 3] = 0
-    layers = [ops.pack_linear(*given, weight_format="w8a8") for ops in backends]
+    layers = [ops.pack_linear(FloatWeights(*given), weight_format="w8a8") for ops in backends]
     if layers[0].layout != PackedFormat.W8A8:
         pytest.skip("these kernels do not multiply bytes")
     ours, right = (
@@ -90,14 +90,14 @@ def test_int8_weights_withstand_an_outlier_in_another_group(backends, rows):
     x[:, 64:128], given[0][:, 64:128] = 1e6, 0
 
     def make(ops):
-        layer = ops.pack_linear(*given, weight_format="w8a16")
+        layer = ops.pack_linear(FloatWeights(*given), weight_format="w8a16")
         return lambda x: ops.linear(x, layer)
 
     check(backends, make, x)
 
 
 def product(ops, x, matrix, weight_format="w16a16"):
-    layer = ops.pack_linear(matrix, None, weight_format=weight_format)
+    layer = ops.pack_linear(FloatWeights(matrix), weight_format=weight_format)
     return ops.compile(ops.linear, x, layer)(x, layer)
 
 
@@ -143,7 +143,7 @@ def test_outlier_channels_leave_16_bit_products_finer_than_bfloat16s(
     x[:, [5, 77, 199]] *= in_input
     matrix[:, [5, 77, 199]] *= in_column
     matrix[9] *= 1e4  # a large row must not decide the columns' scales
-    layer = int16_ops.pack_linear(matrix, None, weight_format="w16a16")
+    layer = int16_ops.pack_linear(FloatWeights(matrix), weight_format="w16a16")
     ours = int16_ops.compile(int16_ops.linear, x, layer)(x, layer)
     assert layer.layout == PackedFormat.W16A16
     assert error_over_bfloat16s(ours, x, matrix).mean() < 0.5
@@ -159,8 +159,7 @@ def test_an_outlier_that_only_some_outputs_ignore_does_not_coarsen_them(int16_op
 @pytest.mark.parametrize("weight_format", ["w16a16", "w8a16", "w8a8"])
 def test_ordinary_weights_get_no_input_scales(backends, weight_format):
     assert (
-        backends[0].pack_linear(*weights(150, 590), weight_format=weight_format).input_scales
-        is None
+        backends[0].pack_linear(weights(150, 590), weight_format=weight_format).input_scales is None
     )
 
 
@@ -224,7 +223,12 @@ def test_activations_hold_at_huge_values(backends, product_error, activation):
     up, down = weights((1 + gated) * 32, 32), weights(32, 32)
 
     def make(ops):
-        layer = Mlp(scale, ops.pack_linear(*up, gated), ops.pack_linear(*down), activation)
+        layer = Mlp(
+            scale,
+            ops.pack_linear(FloatWeights(*up), gated),
+            ops.pack_linear(FloatWeights(*down)),
+            activation,
+        )
         return lambda x: ops.mlp(x, layer)
 
     check(backends, make, torch.randn(5, 32), error=product_error)
@@ -238,8 +242,8 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, weight
     for threads, rows in [(1, 400), *((3, rows) for rows in ROWS)]:
         ops = CpuBackend(variant, threads)
         layers = (
-            ops.pack_linear(*up, True, weight_format),
-            ops.pack_linear(*down, False, weight_format),
+            ops.pack_linear(FloatWeights(*up), True, weight_format),
+            ops.pack_linear(FloatWeights(*down), False, weight_format),
         )
         layer = Mlp(before, *layers, "gated_silu")
         results.append(ops.compile(ops.mlp, x, layer)(x, layer, filled=(rows, 400))[:rows])
@@ -254,8 +258,8 @@ def test_threads_that_come_late_multiply_no_earlier_rows(variant, weight_format)
     before, graphs = norm(192, False), []
     for ops in CpuBackend(variant, 1), CpuBackend(variant, 7):
         layers = (
-            ops.pack_linear(*up, True, weight_format),
-            ops.pack_linear(*down, False, weight_format),
+            ops.pack_linear(FloatWeights(*up), True, weight_format),
+            ops.pack_linear(FloatWeights(*down), False, weight_format),
         )
         layer = Mlp(before, *layers, "gated_silu")
         graphs.append(partial(ops.compile(ops.mlp, x, layer), x, layer))

@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from gpu import open_gpu
-from vlm_server.kernels.backend import NO_TOKEN, Mlp, Norm, SamplingControls, SamplingTensors
+from vlm_server.kernels.backend import (
+    NO_TOKEN,
+    FloatWeights,
+    Mlp,
+    Norm,
+    SamplingControls,
+    SamplingTensors,
+)
 from vlm_server.kernels.cuda.backend import CudaBackend
 from vlm_server.kernels.graph import map_leaves
 from vlm_server.kernels.reference.backend import ReferenceBackend
@@ -31,7 +38,9 @@ def values(ops, *shape, scale=1.0):
 
 def layer(ops, inputs, outputs, bias):
     weight = values(ops, outputs, inputs, scale=inputs**-0.5)
-    return ReferenceBackend(ops.dtype).pack_linear(weight, values(ops, outputs) if bias else None)
+    return ReferenceBackend(ops.dtype).pack_linear(
+        FloatWeights(weight, values(ops, outputs) if bias else None)
+    )
 
 
 def norm(ops, width, bias=False):

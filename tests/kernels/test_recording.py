@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from vlm_server.kernels.backend import FloatWeights
 from vlm_server.kernels.choice import choose_backend
 from vlm_server.kernels.cpu import library
 from vlm_server.kernels.cpu.backend import CpuBackend
@@ -50,4 +51,6 @@ def test_another_processor_gets_the_reference_ops(monkeypatch, caplog):
 
 def test_weights_stay_two_bytes_each(ops, variant):
     gaps = PLANES * PLANE_STAGGER if variant == "amx" else 0
-    assert ops.pack_linear(torch.zeros(256, 256), None).weight.nbytes == 2 * 256 * 256 + gaps
+    assert (
+        ops.pack_linear(FloatWeights(torch.zeros(256, 256))).weight.nbytes == 2 * 256 * 256 + gaps
+    )

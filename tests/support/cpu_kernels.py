@@ -2,7 +2,7 @@
 
 import torch
 
-from vlm_server.kernels.backend import Norm
+from vlm_server.kernels.backend import FloatWeights, Norm
 from vlm_server.kernels.cpu.packing import PackedFormat
 from vlm_server.kernels.quantization import GROUP_SIZE
 from vlm_server.kernels.reference.backend import ReferenceBackend
@@ -21,10 +21,10 @@ class Reference(ReferenceBackend):
         super().__init__(torch.float32)
         self._has_int16 = variant in WITH_INT16
 
-    def pack_linear(self, weight, bias, gated=False, weight_format="bf16"):
+    def pack_linear(self, weights, gated=False, weight_format="bf16"):
         if not (self._has_int16 and weight_format == "w16a16"):
-            return super().pack_linear(weight, bias, gated, weight_format)
-        layer = super().pack_linear(through_int16(weight.float()), bias)
+            return super().pack_linear(weights, gated, weight_format)
+        layer = super().pack_linear(weights._replace(matrix=through_int16(weights.matrix.float())))
         return layer._replace(layout=PackedFormat.W16A16)
 
     def _product(self, x, layer):
@@ -49,7 +49,7 @@ def rounded(x, group, scale_of):
 
 def weights(outputs, inputs, bias=True):
     matrix = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
-    return matrix, torch.randn(outputs).bfloat16() if bias else None
+    return FloatWeights(matrix, torch.randn(outputs).bfloat16() if bias else None)
 
 
 def norm(width, bias):

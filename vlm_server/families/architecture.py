@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from vlm_server.encoders.config import VisionConfig
 from vlm_server.encoders.geometry import Geometry
+from vlm_server.families.reference import Reference
 from vlm_server.text_decoder.config import DecoderConfig
 
 
@@ -12,6 +13,7 @@ class Architecture:
     decoder: DecoderConfig
     vision: VisionConfig | None = None  # a text model has neither
     geometry: Geometry | None = None
+    reference: type[Reference] = Reference  # how `verify` compares this family with transformers
 
     @property
     def vision_tp_sizes(self) -> list[int]:

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.backend import Backend
+from vlm_server.kernels.backend import Backend, PagedBatch
+from vlm_server.kernels.graph import leaves, map_leaves
 from vlm_server.kernels.shard import TensorSlice
 from vlm_server.settings.limits import Limits
-from vlm_server.text_decoder.decoder import Batch
+from vlm_server.text_decoder.batch import Batch
 from vlm_server.text_decoder.positions import MROPE_AXES
 from vlm_server.types.step import PADDING_PAGE, Chunk
 
@@ -37,9 +38,14 @@ class BatchBuffers:
         self._slots = np.full(rows, PADDING_PAGE * page_size, np.int32)
         self._pages = np.full((sequences, math.ceil(context / page_size)), PADDING_PAGE, np.int32)
         self._starts = np.zeros(sequences, np.int32)
+        self._key_bounds = np.tile(np.array([0, 1], np.int32), (rows, 1))
+        query_starts = np.arange(sequences + 1, dtype=np.int32) * tokens
         arrays = self._ids, self._shares, self._positions, self._slots, self._pages, self._starts
-        self._ops, self._host = ops, Batch(*map(torch.from_numpy, arrays))
-        self.batch = Batch(*map(ops.place, self._host))
+        paged = self._slots, self._pages, query_starts, self._key_bounds, self._starts
+        inputs = map(torch.from_numpy, arrays[:3])
+        self._ops = ops
+        self._host = Batch._make((*inputs, (PagedBatch(*map(torch.from_numpy, paged)),)))
+        self.batch: Batch = map_leaves(ops.place, self._host)
         self._rows = 0
         # Quicker than numpy for single values.
         *self._row_cells, _, self._start_cells = (array.data for array in arrays)
@@ -57,6 +63,7 @@ class BatchBuffers:
         self._place(0, chunk.pages, chunk.start)
         page, offset = np.divmod(np.arange(chunk.start, chunk.end), self._page_size)
         self._slots[:count] = self._pages[0, page] * self._page_size + offset
+        self._key_bounds[:count, 1] = np.arange(chunk.start, chunk.end) + 1
         self._pad_from(count)
         self._upload()
 
@@ -74,6 +81,7 @@ class BatchBuffers:
                 page, offset = divmod(index, self._page_size)
                 slots[row] = chunk.pages[page] * self._page_size + offset
                 self._place(row, chunk.pages, index)
+                self._key_bounds[row, 1] = index + 1
                 row += 1
         self._pad_from(row)
         if places := [chunk.source_chunk for chunk in chunks if chunk.source_chunk is not None]:
@@ -96,7 +104,7 @@ class BatchBuffers:
             raise IndexError(f"tokens {chunk.start} to {chunk.end} are outside {room} slots")
 
     def _upload(self) -> None:
-        for placed, host in zip(self.batch, self._host, strict=True):
+        for placed, host in zip(leaves(self.batch), leaves(self._host), strict=True):
             self._ops.upload(placed, host)
 
     def _place(self, sequence: int, pages: list[int], start: int) -> None:
@@ -112,4 +120,5 @@ class BatchBuffers:
         if row < self._rows:
             self._slots[row : self._rows] = PADDING_PAGE * self._page_size
             self._starts[row:] = 0
+            self._key_bounds[row:, 1] = 1
         self._rows = row

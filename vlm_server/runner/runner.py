@@ -2,14 +2,15 @@
 
 import logging
 from itertools import islice, zip_longest
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
 
-from vlm_server.encoders.tower import Tower
-from vlm_server.kernels.backend import Backend, WeightFormat
+from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.graph import Resumable
 from vlm_server.kernels.shard import Shard
+from vlm_server.kernels.specs import WeightFormat
 from vlm_server.kernels.weights import WeightReader
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.graph_stats import GraphStats
@@ -18,7 +19,6 @@ from vlm_server.runner.rank import Rank
 from vlm_server.runner.text import TextGraphs
 from vlm_server.runner.vision import VisionGraphs
 from vlm_server.text_decoder.config import LM_HEAD, DecoderConfig
-from vlm_server.text_decoder.decoder import Decoder
 from vlm_server.types.request import SampledToken
 from vlm_server.types.step import Collect, StepPlan, View
 
@@ -51,17 +51,21 @@ class Runner:
             buckets,
             limits.encoder_batch_patches,
         )
-        self._mergers = len(model.vision.mergers) if model.vision else 0
+        self._mergers = model.vision.num_feature_maps if model.vision else 0
         self._width = model.decoder.hidden_size
         self._ops, self.backends = text_ops, (text_ops, vision_ops)
         self.features: dict[bytes, Tensor] = {}  # [mergers, tokens, width], by digest
         if model.vision and mesh.encoder_of(rank.index) is not None:
             shard = rank.shard(mesh.vision_tp_size, deployment.vision.reduce_dtype)
-            tower = Tower(model.vision, weights(vision_ops, shard, "w8a8"))
+            tower = resolve_name(model.vision.model_class)(
+                model.vision, weights(vision_ops, shard, "w8a8")
+            )
             self.vision = VisionGraphs(tower, limits, buckets, self._ops.activation_dtype)
         if mesh.has_decoder(rank.index):
             shard = rank.shard(mesh.text_tp_size, deployment.text.reduce_dtype)
-            decoder = Decoder(model.decoder, weights(text_ops, shard, "w8a16"))
+            decoder = resolve_name(model.decoder.model_class)(
+                model.decoder, weights(text_ops, shard, "w8a16")
+            )
             self.text = TextGraphs(decoder, deployment, self._mergers, self.graph_stats)
             self.head = HeadGraphs(decoder, buckets, self.graph_stats)
         if not rank.index:  # only rank 0 is sure to read a part of every tensor of both towers

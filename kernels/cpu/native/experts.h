@@ -9,6 +9,7 @@ struct ExpertsOp {
   Flow flow;
   const float* scores;  // [row][expert]
   long count, chosen;
+  long renormalize;  // the softmax is over the chosen experts' scores, not over all
   Norm norm;
   Linear up, down;  // the experts one after another, each in whole panels
 
@@ -37,6 +38,8 @@ struct ExpertsOp {
         if (own[order[other]] > own[order[place]]) std::swap(order[other], order[place]);
       total += std::exp(own[order[place]] - own[order[0]]);
     }
+    for (long place = chosen; place < count && !renormalize; place++)
+      total += std::exp(own[order[place]] - own[order[0]]);
     for (long place = 0; place < chosen; place++)
       visits[order[place]].push_back({row, std::exp(own[order[place]] - own[order[0]]) / total});
   }

@@ -13,7 +13,7 @@
 struct Record {
   void (*kernel)(Workshop&, long rows, Part, const void* fields);
   long bucket_rows;
-  long fields[26];
+  long fields[30];
 };
 
 #define EXPORT extern "C" __attribute__((visibility("default")))

@@ -50,14 +50,15 @@ struct RotationsOp {
   long axis_count;
   const float* frequencies;
   const int32_t* axes;
+  double scale;
   long half;
 
   void run(Workshop& shop, long rows) const {
     shop.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
       for (long i = 0; i < half; i++) {
         float angle = positions[row * axis_count + axes[i]] * frequencies[i];
-        out[2 * row * half + i] = std::cos(angle);
-        out[(2 * row + 1) * half + i] = std::sin(angle);
+        out[2 * row * half + i] = std::cos(angle) * float(scale);
+        out[(2 * row + 1) * half + i] = std::sin(angle) * float(scale);
       }
     });
   }

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vlm_server.engine.core import Engine
-from vlm_server.kernels.backend import Backend
+from vlm_server.kernels.backend import Backend, FloatWeights
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import PackedFormat
 from vlm_server.planning.deployment import Deployment
@@ -125,5 +125,5 @@ def _joined(seen: list[tuple[Place, Tensor]]) -> dict[Place, trace.Array]:
 def _rounds_products(ops: Backend, deployment: Deployment) -> bool:
     if not deployment.quantization:
         return False
-    layer = ops.pack_linear(torch.ones(32, 32), None, weight_format="w8a8")
+    layer = ops.pack_linear(FloatWeights(torch.ones(32, 32)), weight_format="w8a8")
     return isinstance(ops, CpuBackend) and layer.layout == PackedFormat.W8A8

@@ -1,0 +1,66 @@
+"""The description of a model's layers that planning, `bench` and `profile` read, without torch.
+
+All sizes are those of one tensor-parallel rank.
+"""
+
+from typing import Literal, NamedTuple
+
+# The bits of a product's weights and activations. A back end may use a more exact format instead.
+WeightFormat = Literal["bf16", "w16a16", "w8a16", "w8a8"]
+Role = Literal[
+    "qkv",
+    "attention_output",
+    "router",
+    "mlp_up",
+    "mlp_down",
+    "embedding",
+    "head",
+    "patch_embedding",
+    "merger",
+]
+
+
+class MatrixSpec(NamedTuple):
+    """A weight matrix, or one for each expert. A gated MLP's gate is counted in `mlp_up`."""
+
+    role: Role
+    outputs: int
+    inputs: int
+    weight_format: WeightFormat = "bf16"
+    num_experts: int = 1
+    experts_per_token: int = 1
+    uses_per_row: float = 1  # products for each token or patch; 0 for a table that is looked up
+
+
+class AttentionSpec(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: int | None = None  # the most keys that a query attends to
+
+
+class FullAttentionCache(NamedTuple):
+    """KV pages for every token of a sequence."""
+
+    num_kv_heads: int
+    head_dim: int
+
+
+class LayerSpec(NamedTuple):
+    matrices: tuple[MatrixSpec, ...]
+    attention: AttentionSpec
+    cache: FullAttentionCache | None = None
+
+
+class ModelSpec(NamedTuple):
+    layers: tuple[LayerSpec, ...]
+    others: tuple[MatrixSpec, ...]  # before and after the layers, such as embeddings and the head
+
+    @property
+    def matrices(self) -> tuple[MatrixSpec, ...]:
+        return *self.others, *(matrix for layer in self.layers for matrix in layer.matrices)
+
+    @property
+    def cache_groups(self) -> tuple[FullAttentionCache, ...]:
+        """The distinct caches. Layers with the same one share a page table."""
+        return tuple(dict.fromkeys(layer.cache for layer in self.layers if layer.cache))
