@@ -12,7 +12,7 @@ from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
 
-Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "gated_silu"]
+Activation = Literal["gelu", "gelu_tanh", "gated_silu", "quick_gelu"]
 RowCopier = Callable[[int, Tensor, int, int], None]  # to which row, from where, the first, how many
 MAX_TOP_LOGPROBS = 20
 NO_TOKEN = -1  # drawn from logits that are not numbers
