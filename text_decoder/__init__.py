@@ -1,1 +1,1 @@
-"""The one decoder that every family shares."""
+"""Each family's text decoder, and the blocks that the decoders are built from."""

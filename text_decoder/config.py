@@ -1,9 +1,8 @@
-"""A decoder's sizes, and where a checkpoint keeps its weights."""
+"""The sizes and settings that all decoders have, without torch."""
 
-import logging
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from vlm_server.kernels.specs import (
     AttentionSpec,
@@ -13,25 +12,25 @@ from vlm_server.kernels.specs import (
     ModelSpec,
     WeightFormat,
 )
+from vlm_server.text_decoder.rotary import (
+    MRope,
+    RopeScaling,
+    YarnScaling,
+    parse_scaling,
+    rope_parameters,
+)
 
 LM_HEAD = "lm_head"
-ATTENTION_LAYERS: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
-MLP_LAYERS: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-
-log = logging.getLogger(__name__)
-
-
-class Llama3Scaling(NamedTuple):
-    """Llama 3's longer context. The fields are named as in its config."""
-
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
+LLAMA_DECODER = "vlm_server.text_decoder.llama:LlamaDecoder"
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    """A decoder whose layers each have full attention and a gated MLP.
+
+    A family with other layers subclasses it, adds its fields and overrides the specs.
+    """
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -40,46 +39,54 @@ class DecoderConfig:
     num_kv_heads: int
     head_dim: int
     norm_eps: float
-    max_positions: int
+    max_positions: int  # the longest context, with any RoPE scaling
     rope_theta: float
-    rope_scaling: Llama3Scaling | None
-    mrope_sections: tuple[int, ...] | None  # frequencies for time, height and width
-    qk_norm: bool
-    prefix: str
-    tie_word_embeddings: bool  # the head is the embedding table
-    num_experts: int = 0  # MLPs in a layer that a router chooses among, each of `intermediate_size`
-    experts_per_token: int = 1
-    biased_layers: tuple[str, ...] | None = None  # None: all layers that have a stored bias
-    model_class: str = "vlm_server.text_decoder.decoder:Decoder"
+    rope_scaling: RopeScaling | None
+    mrope: MRope | None
+    prefix: str  # of the names of the decoder's weights, except for the head's
+    tie_word_embeddings: bool
+    # The endings of the names of the layers that use their stored bias. None means all layers.
+    biased_layers: tuple[str, ...] | None = None
+    model_class: str = LLAMA_DECODER  # an import string, so that a config needs no torch
 
     @classmethod
-    def parse(cls, config: dict[str, Any], *, prefix: str, tied: bool, qk_norm: bool) -> Self:
-        _check_layers(config)
-        rope = rope_parameters(config, ("default", "mrope", "llama3"))
-        stretch = None
-        if rope["rope_type"] == "llama3":
-            context = "original_max_position_embeddings"
-            rope[context] = config.get(
-                context, rope.get(context, config["max_position_embeddings"])
-            )
-            stretch = [rope[key] for key in Llama3Scaling._fields]
-        heads = config.get("num_attention_heads", 32)
+    def parse(
+        cls,
+        config: dict[str, Any],
+        *,
+        prefix: str,
+        tied: bool,
+        mrope: MRope | None = None,
+        **fields: Any,
+    ) -> Self:
+        """Reads a decoder's keys from config.json or its `text_config`.
+
+        `mrope` is the family's default, if it has M-RoPE. `fields` sets any other field.
+        """
+        rope = rope_parameters(config, ("default", "mrope", "llama3", "yarn"))
+        scaling, context = parse_scaling(rope, config), config["max_position_embeddings"]
+        if isinstance(scaling, YarnScaling):
+            # Qwen's model cards switch YaRN on and leave max_position_embeddings as it is.
+            context = max(context, int(scaling.factor * scaling.original_max_position_embeddings))
+        _check_layers(config, context)
+        num_heads = config.get("num_attention_heads", 32)
+        head_dim = config.get("head_dim") or config["hidden_size"] // num_heads
         return cls(
             vocab_size=config["vocab_size"],
             hidden_size=config["hidden_size"],
             intermediate_size=config["intermediate_size"],
             num_layers=config["num_hidden_layers"],
-            num_heads=heads,
-            num_kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
+            num_heads=num_heads,
+            num_kv_heads=config.get("num_key_value_heads") or num_heads,
+            head_dim=head_dim,
             norm_eps=config.get("rms_norm_eps", 1e-6),
-            max_positions=config["max_position_embeddings"],
+            max_positions=context,
             rope_theta=rope["rope_theta"],
-            rope_scaling=Llama3Scaling(*stretch) if stretch else None,
-            mrope_sections=tuple(rope.get("mrope_section", ())) or None,
-            qk_norm=qk_norm,
+            rope_scaling=scaling,
+            mrope=mrope.configured(rope, head_dim) if mrope else None,
             prefix=prefix,
             tie_word_embeddings=tied,
+            **fields,
         )
 
     @property
@@ -89,29 +96,17 @@ class DecoderConfig:
 
     @property
     def tp_sizes(self) -> list[int]:
-        """Those that give each rank whole heads, and the KV heads that these attend with."""
-        dividing = (n for n in range(1, self.num_heads + 1) if self.num_heads % n == 0)
-        return [n for n in dividing if self.num_kv_heads % n == 0 or n % self.num_kv_heads == 0]
+        """The tensor-parallel sizes that give each rank whole query heads and their KV heads."""
+        divisors = (n for n in range(1, self.num_heads + 1) if self.num_heads % n == 0)
+        return [n for n in divisors if self.num_kv_heads % n == 0 or n % self.num_kv_heads == 0]
 
-    def spec(self, tp_size: int = 1, weight_format: WeightFormat = "bf16") -> ModelSpec:
-        """Describes one rank's layers."""
-        hidden, inner = self.hidden_size, math.ceil(self.intermediate_size / tp_size)
-        heads, kv_heads = self.num_heads // tp_size, self.kv_heads_per_rank(tp_size)
-        routing = self.num_experts or 1, self.experts_per_token
-        router = [MatrixSpec("router", self.num_experts, hidden)] if self.num_experts else []
-        matrices = (
-            MatrixSpec("qkv", (heads + 2 * kv_heads) * self.head_dim, hidden, weight_format),
-            MatrixSpec("attention_output", hidden, heads * self.head_dim, weight_format),
-            *router,
-            MatrixSpec("mlp_up", 2 * inner, hidden, weight_format, *routing),
-            MatrixSpec("mlp_down", hidden, inner, weight_format, *routing),
-        )
-        attention = AttentionSpec(heads, kv_heads, self.head_dim)
-        layer = LayerSpec(matrices, attention, FullAttentionCache(kv_heads, self.head_dim))
-        head = MatrixSpec("head", math.ceil(self.vocab_size / tp_size), hidden, weight_format)
-        table = head._replace(role="embedding", uses_per_row=0)
-        others = (head,) if self.tie_word_embeddings else (table, head)
-        return ModelSpec((layer,) * self.num_layers, others)
+    # Transitional: these go once planning and the prompt read `spec()` and `mrope`.
+    num_experts = 0
+    experts_per_token = 1
+
+    @property
+    def mrope_sections(self) -> tuple[int, ...] | None:
+        return self.mrope.sections if self.mrope else None
 
     def kv_heads_per_rank(self, degree: int) -> int:
         return math.ceil(self.num_kv_heads / degree)
@@ -119,36 +114,45 @@ class DecoderConfig:
     def kv_values_per_token(self, degree: int) -> int:
         return 2 * self.num_layers * self.kv_heads_per_rank(degree) * self.head_dim
 
+    def spec(self, tp_size: int = 1, weight_format: WeightFormat = "bf16") -> ModelSpec:
+        """Describes the matrices and caches that one rank holds."""
+        layers = (self.layer_spec(n, tp_size, weight_format) for n in range(self.num_layers))
+        shape = math.ceil(self.vocab_size / tp_size), self.hidden_size
+        head = MatrixSpec("head", *shape, weight_format)
+        table = MatrixSpec("embedding", *shape, weight_format, uses_per_row=0)
+        return ModelSpec(tuple(layers), (head,) if self.tie_word_embeddings else (table, head))
 
-def rope_parameters(config: dict[str, Any], supported_types: tuple[str, ...]) -> dict[str, Any]:
-    """A decoder's or a tower's rotary settings. As in transformers, `rope_scaling` comes first."""
-    newer = config.get("rope_parameters") or {}
-    rope = dict(config.get("rope_scaling") or newer)
-    rope.setdefault("rope_type", rope.get("type", "default"))
-    rope["rope_theta"] = rope.get("rope_theta") or config.get("rope_theta") or 10_000
-    if rope["rope_type"] not in supported_types:
-        raise ValueError(f"rope scaling of type {rope['rope_type']!r} is not supported")
-    if any(isinstance(value, dict) for value in rope.values()):
-        raise ValueError("rope_parameters for each layer type are not supported")
-    # transformers ignores these two keys and other servers obey them, so the meaning is unclear.
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-        raise ValueError("a partial_rotary_factor other than 1 is not supported")
-    if rope.get("mrope_interleaved") is False:
-        raise ValueError("mrope_interleaved is false; only interleaved M-RoPE is supported")
-    if "mrope_section" in rope and len(rope["mrope_section"]) != 3:
-        raise ValueError("mrope_section must have three numbers")
-    if lost := sorted(key for key, value in newer.items() if rope.get(key) != value):
-        log.warning("rope_scaling replaces rope_parameters, as in transformers. Unused: %s", lost)
-    return rope
+    def layer_spec(self, index: int, tp_size: int, weight_format: WeightFormat) -> LayerSpec:
+        num_heads, num_kv_heads = self.num_heads // tp_size, math.ceil(self.num_kv_heads / tp_size)
+        query_size, kv_size = num_heads * self.head_dim, num_kv_heads * self.head_dim
+        matrices = (
+            MatrixSpec("qkv", query_size + 2 * kv_size, self.hidden_size, weight_format),
+            MatrixSpec("attention_output", self.hidden_size, query_size, weight_format),
+            *self.mlp_spec(index, tp_size, weight_format),
+        )
+        return LayerSpec(
+            matrices,
+            AttentionSpec(num_heads, num_kv_heads, self.head_dim),
+            FullAttentionCache(num_kv_heads, self.head_dim),
+        )
+
+    def mlp_spec(
+        self, index: int, tp_size: int, weight_format: WeightFormat
+    ) -> tuple[MatrixSpec, ...]:
+        size = math.ceil(self.intermediate_size / tp_size)
+        return (
+            MatrixSpec("mlp_up", 2 * size, self.hidden_size, weight_format),
+            MatrixSpec("mlp_down", self.hidden_size, size, weight_format),
+        )
 
 
-def _check_layers(config: dict[str, Any]) -> None:
-    """Every layer must have full causal attention and a SiLU gate."""
+def _check_layers(config: dict[str, Any], context: int) -> None:
+    """Refuses any layer that lacks full causal attention or a SiLU gate."""
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise ValueError(
             f"a decoder with the activation {activation!r} (hidden_act) is not supported"
         )
-    window, context = config.get("sliding_window"), config["max_position_embeddings"]
+    window = config.get("sliding_window")
     if config.get("use_sliding_window", window and window < context):
         key = "use_sliding_window" if "use_sliding_window" in config else "sliding_window"
         raise ValueError(f"{key} is set, and sliding-window attention is not supported")

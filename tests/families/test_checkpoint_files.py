@@ -202,11 +202,6 @@ def test_an_adapter_beside_the_weights_is_refused(copy):
         deploy(copy("qwen3", {"peft_type": "LORA"}, "adapter_config.json"))
 
 
-def test_a_layer_norm_without_its_bias_is_refused(copy):
-    with pytest.raises(StartError, match=r"blocks\.1\.norm2\.bias"):
-        deploy(store(copy("qwen"), lambda _: {"model.visual.blocks.1.norm2.bias": None}))
-
-
 def test_other_weight_files_and_second_copies_are_named(copy, caplog):
     folder = copy("smolvlm")
     first, *_, last = sorted(folder.glob("*.safetensors"))

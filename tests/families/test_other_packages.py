@@ -46,7 +46,7 @@ def test_a_broken_package_is_named_and_hurts_no_other_model(install, qwen2, qwen
     install("broken", "qwen2 = nowhere:describe\nqwen3 = nowhere:describe")
     with pytest.raises(StartError, match="nowhere:describe, for 'qwen2', does not load"):
         deploy(qwen2)
-    assert deploy(qwen3).architecture.decoder.qk_norm
+    assert deploy(qwen3).architecture.decoder.model_class.endswith("Qwen3Decoder")
 
 
 def test_two_packages_for_one_type_are_refused(install, qwen2):

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from vlm_server.encoders.config import VisionConfig
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.text_decoder.config import LM_HEAD
@@ -56,10 +55,6 @@ def reconcile_with_weights(model: Architecture, checkpoint: Checkpoint) -> Archi
             repeated[0],
         )
     tensors = {tensor.name: tensor for tensor in stored}
-    for norm in _norms(model.vision) if model.vision and model.vision.layer_norms else ():
-        # A norm without a bias would be run as an RMSNorm.
-        if f"{norm}.weight" in tensors and f"{norm}.bias" not in tensors:
-            raise StartError(f"the checkpoint has no tensor named {norm}.bias")
     head, table = (tensors.get(f"{name}.weight") for name in (LM_HEAD, model.decoder.embeddings))
     if model.decoder.tie_word_embeddings and head and table and not head.equals(table):
         log.warning(
@@ -77,11 +72,9 @@ def fingerprint(checkpoint: Checkpoint) -> str | None:
     return digest.hexdigest()[:16] if tensors else None
 
 
-def _norms(vision: VisionConfig) -> list[str]:
-    names = vision.block_names
-    blocks = [names.prefix.format(index) for index in range(vision.num_layers)]
-    norms = [f"{block}.{own}" for block in blocks for own in (names.attention_norm, names.mlp_norm)]
-    return norms + [merger.norm for merger in vision.mergers]
+def tensor_names(checkpoint: Checkpoint) -> set[str]:
+    """Lists the stored tensors. The set is empty if the weights are absent or damaged."""
+    return {tensor.name for tensor in _stored_tensors(checkpoint)}
 
 
 def _stored_tensors(checkpoint: Checkpoint) -> list[StoredTensor]:

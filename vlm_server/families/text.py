@@ -1,10 +1,20 @@
-"""Qwen3 and Llama: the decoder alone."""
+"""Any text model that has Llama's layers. Other packages register their model types with this."""
 
+from vlm_server.families import llama, qwen3
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.families.decoders import parse_decoder
+from vlm_server.families.decoders import text_config
+from vlm_server.text_decoder.config import DecoderConfig
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:
+    """Reads Llama and Qwen3 as their families do, and any other model type as a Llama.
+
+    The defaults of another type are unknown, so its config must give every size, and every bias
+    that its checkpoint stores is used.
+    """
     config = checkpoint.json("config.json")
-    return Architecture(parse_decoder(config, config["model_type"], prefix="model"))
+    if family := {"llama": llama, "qwen3": qwen3}.get(config["model_type"]):
+        return Architecture(family.decoder_config(config, prefix="model"))
+    text = text_config(config, defaults={})
+    return Architecture(DecoderConfig.parse(text, prefix="model", tied=text["tie_word_embeddings"]))

@@ -18,7 +18,14 @@ from vlm_server.planning.deployment import Deployment
 
 FORMAT_VERSION = 1
 PACKAGES = "torch", "torch-neuronx", "neuronx-cc", "nki"
-GRAPH_SOURCES = "encoders", "text_decoder", "kernels", "kernels/reference", "kernels/neuron"
+GRAPH_SOURCES = (
+    "encoders",
+    "text_decoder",
+    "kernels",
+    "kernels/checkpoint_formats",
+    "kernels/reference",
+    "kernels/neuron",
+)
 
 log = logging.getLogger("vlm_server.engine")
 

@@ -1,0 +1,34 @@
+"""A checkpoint's safetensors files, whatever their tensors mean."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+
+class TensorFiles:
+    """Finds tensors by name, and keeps track of those that nobody has asked for."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        opened = [_open(file) for file in files]
+        self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+        self.unread = set(self._files)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str) -> Tensor:
+        """Returns a view of the mapped file, so only the parts that are used come from disk."""
+        if name not in self._files:
+            raise ValueError(f"the checkpoint has no tensor named {name}")
+        self.unread.discard(name)
+        tensor: Tensor = self._files[name].get_tensor(name)
+        return tensor
+
+
+def _open(file: Path) -> safe_open:
+    try:
+        return safe_open(file, "pt")
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged or cut short: {error}") from error
