@@ -109,6 +109,21 @@ def test_text_that_needs_no_other_font_is_drawn(font, text):
     assert text_page(font, text).pixels().convert("L").getextrema()[0] < 99
 
 
+@pytest.mark.parametrize("text", ["(oAe)", "(A)"])
+@pytest.mark.parametrize("ligature", ["fi", "ff", "ffi", "ffl"])
+def test_a_ligature_is_drawn_or_refused(ligature, text):
+    def drawn(glyph):
+        font = f"<</Type/Font/Subtype/Type1/BaseFont/Times-Roman/Encoding<</Differences[65/{glyph}]"
+        widths = f"/FirstChar 65/LastChar 111/Widths[{'600 ' * 47}]"
+        return text_page(f"{font}>>{widths}>>", text).pixels()
+
+    try:
+        outcome = "blank" if drawn(ligature) == drawn("space") else "drawn"
+    except ValueError as error:
+        outcome = "refused" if "has text in the font" in str(error) else error
+    assert outcome == "drawn" or (outcome == "refused" and ligature != "fi")
+
+
 @pytest.mark.parametrize("entries", [XFA, ATTACHMENT])
 def test_a_static_form_or_an_attachment_is_no_obstacle(entries):
     assert pages(with_catalog(entries), 1)[0].pixels() == pages(with_catalog(""), 1)[0].pixels()

@@ -15,12 +15,13 @@ from vlm_server.prompt.media.failures import MediaError
 INVISIBLE_MODES = (pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP)
 INKLESS_CATEGORIES = ("Cc", "Cf", "Cn", "Zl", "Zp", "Zs")
 DECODER_BYTES = {"JPXDecode": 20, "DCTDecode": 10}  # the most for a pixel; others go row by row
+FLAT_POINTS = 0.05  # no drawn glyph is this thin
 XFA_NOTICE = "If this message is not eventually replaced"
 COLLECTION = re.compile(rb"/Collection\s*(<<|\d+ \d+ R)")
 
 
 def check_document(pdf: Any) -> None:
-    """The pages of a dynamic XFA form or of a portfolio only ask for another viewer."""
+    """Refuses a dynamic XFA form or a portfolio, whose pages only ask for another viewer."""
     form_type = pdf.get_formtype()
     if form_type == pdfium.FORMTYPE_XFA_FULL or (
         form_type == pdfium.FORMTYPE_XFA_FOREGROUND
@@ -35,7 +36,7 @@ def check_document(pdf: Any) -> None:
 
 
 def check_images(page: Any) -> None:
-    """PDFium leaves an image out if the worker has too little memory to decode it."""
+    """Refuses an image that the worker lacks the memory to decode. PDFium would leave it out."""
     most, _ = resource.getrlimit(resource.RLIMIT_DATA)
     for image in page.get_objects([pdfium.FPDF_PAGEOBJ_IMAGE]):
         pixels = math.prod(image.get_px_size())
@@ -45,7 +46,7 @@ def check_images(page: Any) -> None:
 
 
 def check_glyphs(pdf: Any, index: int) -> None:
-    """Visible text in a font that is not embedded needs a substitute that has its characters.
+    """Refuses visible text whose font is not embedded and whose substitute lacks a glyph.
 
     This changes the page, so it comes after rendering.
     """
@@ -65,7 +66,10 @@ def check_glyphs(pdf: Any, index: int) -> None:
     for position in range(text.count_chars()):
         if font := fonts.get(bytes(pdfium.FPDFText_GetTextObject(text.raw, position))):
             code = pdfium.FPDFText_GetUnicode(text.raw, position)
-            if _has_ink(code) and not pdfium.FPDFFont_GetGlyphPath(font, code, 12):
+            if _has_ink(code) and (
+                not pdfium.FPDFFont_GetGlyphPath(font, code, 12)
+                or _is_blank_ligature(text, position)
+            ):
                 raise MediaError(
                     f"page {index + 1} has text in the font '{_name(font)}', which is not "
                     "embedded and has no substitute on the server; embed the PDF's fonts"
@@ -73,7 +77,7 @@ def check_glyphs(pdf: Any, index: int) -> None:
 
 
 def _substituted_font(item: Any) -> Any:
-    """None if the text is invisible, or if its glyphs are in the document."""
+    """Returns a text object's font, or None if the text is invisible or the font embedded."""
     font = pdfium.FPDFTextObj_GetFont(item)
     is_invisible = pdfium.FPDFTextObj_GetTextRenderMode(item) in INVISIBLE_MODES
     if is_invisible or pdfium.FPDFFont_GetIsEmbedded(font):
@@ -84,10 +88,17 @@ def _substituted_font(item: Any) -> Any:
 
 
 def _give_width(item: Any) -> None:
-    """A text page skips objects without width, such as a lone missing glyph. A stroke adds some."""
+    """Strokes a text object. Text extraction skips one without width, such as a missing glyph."""
     pdfium.FPDFTextObj_SetTextRenderMode(item, pdfium.FPDF_TEXTRENDERMODE_STROKE)
     pdfium.FPDFPageObj_SetStrokeWidth(item, 1)
     pdfium.FPDFPageObj_Transform(item, 1, 0, 0, 1, 0, 0)  # which computes its bounds again
+
+
+def _is_blank_ligature(text: Any, position: int) -> bool:
+    """PDFium lists a ligature as its letters, each with the glyph's box. A missing one is flat."""
+    left, bottom, right, top = box = text.get_charbox(position)
+    is_flat = min(right - left, top - bottom) < FLAT_POINTS
+    return is_flat and position > 0 and box == text.get_charbox(position - 1)
 
 
 def _has_ink(code: int) -> bool:
