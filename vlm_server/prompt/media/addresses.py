@@ -1,4 +1,4 @@
-"""Which hosts a link may lead to."""
+"""Decides which hosts a link may lead to."""
 
 import ipaddress
 from collections.abc import Collection

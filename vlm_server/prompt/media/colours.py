@@ -1,4 +1,4 @@
-"""Takes any depth, colour space and transparency to what a screen shows."""
+"""Converts any bit depth, colour space and transparency to 8-bit sRGB."""
 
 import contextlib
 import io
@@ -17,13 +17,13 @@ SWATCHES = np.stack(np.meshgrid(LEVELS, LEVELS, LEVELS), -1).reshape(1, -1, 3)
 SAMPLE_SIDE = 1024
 OUTLIERS = 0.001  # the share of pixels at each end that does not count towards black and white
 OVERSHOOT = 1.25  # sharpening and resampling leave values beyond white
-USUAL_WHITES = {1: 1 / 64, 255: 32, 2**16 - 1: 2**13}  # each with the least peak that implies it
+USUAL_WHITES = {1: 1 / 64, 255: 32, 2**16 - 1: 2**13}  # white level: the least peak that implies it
 
 Transform = ImageCms.ImageCmsTransform
 
 
 def on_screen(image: Image.Image, factor: int = 1) -> Image.Image:
-    """sRGB in 8 bits, with white behind any transparency, and each side divided by `factor`.
+    """Returns 8-bit sRGB, with white behind any transparency and each side divided by `factor`.
 
     It works in strips, because each step makes a copy.
     """
@@ -50,7 +50,7 @@ def on_screen(image: Image.Image, factor: int = 1) -> Image.Image:
 
 
 def strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
-    """Each strip with the number of its first row, which is a multiple of `multiple`."""
+    """Yields each horizontal strip and its first row, which is a multiple of `multiple`."""
     rows = max(1, STRIP_PIXELS // image.width // multiple) * multiple
     for top in range(0, image.height, rows):
         yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
@@ -76,7 +76,7 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
 
 def _transform(profile: bytes | None, mode: str) -> Transform | None:
     if profile:
-        with contextlib.suppress(OSError, ImageCms.PyCMSError):  # browsers pass over a bad one
+        with contextlib.suppress(OSError, ImageCms.PyCMSError):  # browsers ignore a bad profile
             srgb = ImageCms.createProfile("sRGB")
             transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
             if mode != "RGB" or _changes_colours(transform):
@@ -85,13 +85,13 @@ def _transform(profile: bytes | None, mode: str) -> Transform | None:
 
 
 def _changes_colours(transform: Transform) -> bool:
-    """A profile's name does not tell: linear and wide-gamut ones have "sRGB" in theirs too."""
+    """Tries the transform, since linear and wide-gamut profiles are also named "sRGB"."""
     shown = np.asarray(transform.apply(Image.fromarray(SWATCHES)), int)
     return bool(np.abs(shown - SWATCHES).mean() > 0.5)
 
 
 def _deep_grey_converter(image: Image.Image) -> Callable[[Image.Image], Image.Image]:
-    """Pillow's own conversion of deep greys clips instead of scaling."""
+    """Returns a function that scales 16- and 32-bit greys to 8 bits. Pillow would clip them."""
     tags, clear = getattr(image, "tag_v2", {}), image.info.get("transparency")
     is_unsigned = image.mode == "I" and tags and tags.get(Tag.SampleFormat, [1])[0] == 1
 
@@ -109,7 +109,7 @@ def _deep_grey_converter(image: Image.Image) -> Callable[[Image.Image], Image.Im
         with np.errstate(all="ignore"):
             scaled = (values - np.float32(black)) * np.float32(255 / (white - black))
         grey = np.nan_to_num(scaled, copy=False).clip(0, 255).round().astype(np.uint8)
-        if tags.get(Tag.PhotometricInterpretation) == 0:  # a scan that counts ink
+        if tags.get(Tag.PhotometricInterpretation) == 0:  # in this TIFF, zero is white
             grey = 255 - grey
         if isinstance(clear, int):
             grey[values == clear] = 255
@@ -119,7 +119,7 @@ def _deep_grey_converter(image: Image.Image) -> Callable[[Image.Image], Image.Im
 
 
 def _black_and_white(sample: NDArray[Any]) -> tuple[float, float]:
-    """Floats and 32-bit integers do not say what white is, so their values decide."""
+    """Estimates the black and white levels, which float and 32-bit images do not state."""
     values = sample[np.isfinite(sample)]
     if not values.size:
         return 0, 1

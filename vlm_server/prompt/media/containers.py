@@ -50,7 +50,7 @@ def is_animation(data: object) -> bool:
 
 
 def check_whole(data: bytes, check: Callable[[], None]) -> None:
-    """Refuses a file that ends inside one of its own parts. FFmpeg would read it without a word."""
+    """Refuses a file that ends inside one of its own parts. FFmpeg would report no error."""
     ends: Iterator[int]
     if data.startswith(GIF):
         ends = (at for _, at in gif_blocks(data))
@@ -69,7 +69,7 @@ def check_whole(data: bytes, check: Callable[[], None]) -> None:
 
 
 def mp4_packet_count(data: bytes, check: Callable[[], None]) -> int:
-    """The packets that an MP4's tracks claim to have. A few bytes can claim millions."""
+    """Counts the packets that an MP4's tracks declare. A few bytes can claim millions."""
     count, is_sound, is_raw = 0, False, False
     for kind, start, _ in mp4_leaves(data, check):
         second, third, fourth = (data[at : at + 4] for at in range(start + 4, start + 16, 4))
@@ -87,7 +87,7 @@ def mp4_packet_count(data: bytes, check: Callable[[], None]) -> int:
 
 
 def _mp4_ends(data: bytes) -> Iterator[int]:
-    """Where the boxes with frames or their index end. Phones append other data after them."""
+    """Yields the ends of the boxes with frames or their index. Phones append other data."""
     for kind, _, end in mp4_boxes(data, 0, len(data)):
         if kind == b"moof":
             yield end + 8  # its mdat must follow
@@ -96,7 +96,7 @@ def _mp4_ends(data: bytes) -> Iterator[int]:
 
 
 def _riff_ends(data: bytes) -> Iterator[int]:
-    """Where the outer chunks end. An AVI that was written to a pipe has sizes only for frames."""
+    """Yields the outer chunks' ends. An AVI written to a pipe has sizes only for its frames."""
     if data[4:8] not in (bytes(4), b"\xff" * 4):
         return (end if kind == b"RIFF" else 0 for kind, _, end in riff_chunks(data, 0))
     chunks = riff_chunks(data, data.find(b"movi") + 4)
@@ -104,7 +104,7 @@ def _riff_ends(data: bytes) -> Iterator[int]:
 
 
 def _matroska_ends(data: bytes) -> Iterator[int]:
-    """Where the elements end. A live recording gives no size for its segment and clusters."""
+    """Yields the elements' ends. A live recording gives no size for its segment and clusters."""
     at = 0
     while at < len(data) and data[at] >= 0x10:  # a smaller byte begins no element
         size_at = at + 9 - data[at].bit_length()
@@ -124,7 +124,7 @@ def _brands(data: bytes) -> set[bytes]:
 
 
 def gif_blocks(data: bytes) -> Iterator[tuple[bytes, int]]:
-    """Each block's first byte and position. A sub-block, which is part of a block, has b"".
+    """Yields each block's first byte and position. A sub-block, which is part of a block, has b"".
 
     The last position is past the end of a file that ends inside a block.
     """
@@ -148,7 +148,7 @@ def gif_blocks(data: bytes) -> Iterator[tuple[bytes, int]]:
 
 
 def mp4_boxes(data: bytes, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
-    """Each box's name, and where its content starts and ends."""
+    """Yields each box's name, and where its content starts and ends."""
     while at + 8 <= end:
         size, header = int.from_bytes(data[at : at + 4]) or end - at, 8
         if size == 1:
@@ -173,7 +173,7 @@ def mp4_leaves(data: bytes, check: Callable[[], None]) -> Iterator[tuple[bytes, 
 
 
 def riff_chunks(data: bytes, at: int) -> Iterator[tuple[bytes, int, int]]:
-    """Each chunk's name, and where its content starts and ends."""
+    """Yields each chunk's name, and where its content starts and ends."""
     while at + 8 <= len(data):
         size = int.from_bytes(data[at + 4 : at + 8], "little")
         yield data[at : at + 4], at + 8, at + 8 + size
@@ -181,7 +181,7 @@ def riff_chunks(data: bytes, at: int) -> Iterator[tuple[bytes, int, int]]:
 
 
 def png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Each chunk's name, and where its content starts and ends."""
+    """Yields each chunk's name, and where its content starts and ends."""
     at = len(PNG)
     while at + 8 <= len(data):
         size = int.from_bytes(data[at : at + 4])

@@ -26,7 +26,7 @@ MAX_HEADER_BYTES = 32 << 20
 
 
 def read_headers(source: Source, most: int) -> list[Header]:
-    """One for each page. An animation's later frames and an MPO's other views are not pages."""
+    """Returns a header for each page. Later frames of an animation or an MPO are not pages."""
     if isinstance(source, bytes):
         return [read_header(_open(source), source[:HEAD_BYTES], len(source))]
     head, file_bytes = source.read(HEAD_BYTES), source.seek(0, io.SEEK_END)
@@ -43,7 +43,7 @@ def read_headers(source: Source, most: int) -> list[Header]:
 
 
 def decode(source: Source | Image.Image, header: Header, least_pixels: int) -> Image.Image:
-    """Upright sRGB, with white behind any transparency."""
+    """Decodes an image to upright sRGB, with white behind any transparency."""
     drafted, factor = header.reduction(least_pixels)
     # Each step drops the only reference to the one before, which `Header.peak_bytes` relies on.
     image = source if isinstance(source, Image.Image) else _load(source, header, drafted)
@@ -69,7 +69,7 @@ def decode_in_worker(
 
 def _load(source: Source, header: Header, drafted: int) -> Image.Image:
     image = _at(_open(source), header.frame)
-    if image.info.get("default_image"):  # an animated PNG's stand-in for old viewers
+    if image.info.get("default_image"):  # an animated PNG's fallback for old viewers
         image.seek(1)
     if (
         image.info.get("progressive")
@@ -81,7 +81,7 @@ def _load(source: Source, header: Header, drafted: int) -> Image.Image:
 
 
 def _load_without_end_marker(data: bytes, drafted: int) -> Image.Image:
-    """Noise before the marker changes the pixels only if the last scan is cut short."""
+    """Decodes with two different paddings. The results differ only if the JPEG is cut short."""
     body = memoryview(data)[: len(data) - data.endswith(b"\xff")]
     noise = random.Random(0).randbytes(4096).replace(b"\xff", b"")
     noisy = _digest(_drafted(_open_parts([body, noise, END_MARKER]), drafted))

@@ -9,7 +9,7 @@ from vlm_server.types.errors import EngineError, RequestError
 
 
 class MediaError(ValueError):
-    """Its message is complete, and holds none of the payload."""
+    """A refusal of a file. Its message is shown to the user, and quotes none of the file."""
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def refusing(param: str, what: str = "it") -> Iterator[None]:
         raise RequestError(f"{what} is too large for the server's free memory", param) from None
     except Exception as error:  # a damaged file can make a decoder raise nearly anything
         cause = str(getattr(error, "strerror", None) or error).strip().partition("\n")[0]
-        # Decoders quote the bytes, or the object, that they stumbled on.
+        # Decoders quote the bytes, or the object, that they failed on.
         cause = cause.partition("b'")[0].partition('b"')[0].partition("<")[0].rstrip(" (:")
         raise RequestError(
             f"{what} cannot be read: {cause[:120] or 'it is damaged'}", param

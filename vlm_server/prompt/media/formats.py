@@ -10,7 +10,7 @@ from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from vlm_server.prompt.media.failures import MediaError
 
-# Named, because Pillow hands some other formats to outside programs.
+# Only these formats are tried, because Pillow hands some others to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 MAX_PIXELS = 256_000_000
 MAX_SIDE = 65_535

@@ -1,4 +1,4 @@
-"""What an image's header says of its size and of the memory that decoding it takes."""
+"""Reads an image's size from its header, and estimates the memory that decoding takes."""
 
 import contextlib
 import math
@@ -44,7 +44,7 @@ class Header(NamedTuple):
 
     @property
     def size(self) -> tuple[int, int]:
-        """Of the upright picture."""
+        """The width and height of the upright picture."""
         return self.stretched[::-1] if self.turn in SIDEWAYS else self.stretched
 
     def reduction(self, least_pixels: int) -> tuple[int, int]:
@@ -55,7 +55,7 @@ class Header(NamedTuple):
         return drafted, factor // drafted
 
     def peak_bytes(self, least_pixels: int) -> int:
-        """The most of three stages: loading, converting in strips, and turning or stretching."""
+        """Returns the peak memory over loading, converting, and rotating or stretching."""
         drafted, factor = self.reduction(least_pixels)
         pixels = math.prod(self.stored) // drafted**2
         loaded = pixels * self.pixel_bytes
@@ -66,7 +66,7 @@ class Header(NamedTuple):
 
 
 def read_header(image: Image.Image, head: bytes = b"", file_bytes: int = 0) -> Header:
-    """Of the image's current frame. `head` is the start of its file, if it has one."""
+    """Describes the current frame. `head` is the start of its file, if it has one."""
     check_size(*image.size)
     check_size(*(stretched := _with_square_pixels(image)))
     pixel_bytes = 1 if image.mode in ("1", "L", "P") else 2 if "I;16" in image.mode else 4
@@ -84,19 +84,19 @@ def read_header(image: Image.Image, head: bytes = b"", file_bytes: int = 0) -> H
 
 
 def _turn(image: Image.Image) -> Transpose | None:
-    """From the header's EXIF alone: Pillow's `getexif` would decode a whole PNG to look for more.
+    """Reads the orientation from the header's EXIF. Pillow's `getexif` would decode a whole PNG.
 
     A TIFF has none there, and Pillow turns it by itself.
     """
     exif = Image.Exif()
-    with contextlib.suppress(Exception):  # browsers pass over damaged metadata
+    with contextlib.suppress(Exception):  # browsers ignore damaged metadata
         exif.load(image.info.get("exif", b"")[:MAX_EXIF_BYTES])
         return TURNS.get(exif[ExifTags.Base.Orientation])
     return None
 
 
 def _with_square_pixels(image: Image.Image) -> tuple[int, int]:
-    """Viewers obey a TIFF's resolutions. In other formats only a fax's are believed."""
+    """Returns the size with square pixels. Outside TIFF, only a fax's resolutions count."""
     width, height = image.size
     with contextlib.suppress(TypeError, ValueError, ArithmeticError):  # damaged metadata
         if isinstance(image, TiffImageFile):
@@ -114,7 +114,7 @@ def _with_square_pixels(image: Image.Image) -> tuple[int, int]:
 
 
 def _decoder_bytes(image: Image.Image, pixel_bytes: int, head: bytes, file_bytes: int) -> float:
-    """The factors are from the libraries' buffers, and were checked against measured peaks."""
+    """Estimates a decoder's working memory from its library's buffers and measured peaks."""
     pixels = image.width * image.height
     if isinstance(image, JpegImageFile):
         return pixels * _coefficient_bytes(image)
@@ -141,7 +141,7 @@ def _decoder_bytes(image: Image.Image, pixel_bytes: int, head: bytes, file_bytes
 
 
 def _coefficient_bytes(image: JpegImageFile) -> float:
-    """For each pixel. A JPEG of several scans keeps two bytes for every sample, at any scale."""
+    """Returns the bytes for each pixel. A multi-scan JPEG keeps two a sample, at any scale."""
     assert image.fp
     image.fp.seek(-10, 1)  # Pillow stops after the first scan's header
     is_planar = image.fp.read(5) == b"\xff\xda\0\x08\x01" and len(image.layer) > 1
@@ -154,7 +154,7 @@ def _coefficient_bytes(image: JpegImageFile) -> float:
 
 
 def _tiff_bytes(image: TiffImageFile, pixel_bytes: int, file_bytes: int) -> float:
-    """libtiff buffers one strip or tile, and Pillow turns a page by copying it."""
+    """Estimates libtiff's buffer of one strip or tile, and Pillow's copy of a rotated page."""
     tags = image.tag_v2
     turned = pixel_bytes * math.prod(image.size) * (tags.get(Tag.Orientation, 1) != 1)
     if image.info["compression"] == "raw":

@@ -40,7 +40,7 @@ class Picture:
         return max(self.peak_bytes(), result)
 
     def decoded_size(self, least_pixels: int = 0) -> tuple[int, int]:
-        """A huge picture is reduced, but keeps at least `least_pixels`."""
+        """Returns the size after decoding, which reduces a huge picture towards `least_pixels`."""
         factor = math.prod(self._header.reduction(least_pixels))
         return math.ceil(self.size[0] / factor), math.ceil(self.size[1] / factor)
 
@@ -52,13 +52,13 @@ class Picture:
         return peak
 
     def pixels(self) -> Image:
-        """Upright sRGB, with white behind any transparency. It may be smaller than `size`."""
+        """Returns upright sRGB, with white behind transparency. It may be smaller than `size`."""
         return (
             self.views(_copied)[0] if self._is_isolated else decode(self._source, self._header, 0)
         )
 
     def views(self, resize: Resize, least_pixels: int = 0) -> list[Image]:
-        """A worker resizes too, so that the whole picture is never sent between processes."""
+        """Decodes and resizes in one process, so that a worker sends back only the views."""
         if isinstance(self._source, bytes) and self._is_isolated:
             arguments = self._header, least_pixels, resize
             return call_with_file(self._call, decode_in_worker, self._source, *arguments)
@@ -66,7 +66,7 @@ class Picture:
 
 
 def pictures(source: bytes | Image, most: int, call: Call) -> list[Picture]:
-    """One for each page of a TIFF, or each top-level image of a HEIF file."""
+    """Returns a picture for each page of a TIFF or top-level image of a HEIF file, else one."""
     return [Picture(source, call, header) for header in _headers(source, most, call)]
 
 
@@ -80,5 +80,5 @@ def _headers(source: bytes | Image, most: int, call: Call) -> list[Header]:
 
 
 def _copied(image: Image) -> list[Image]:
-    """A copy is of Pillow's own class, so that unpickling it imports no parser."""
+    """Copies an image into Pillow's base class, so that unpickling it imports no parser."""
     return [image.copy()]

@@ -17,7 +17,7 @@ BASE64_MARK = "base64,"
 
 
 def from_data_url(url: str) -> bytes:
-    """The media type is not read: the bytes decide."""
+    """Decodes a data URL. Its media type is ignored, since the bytes show the format."""
     start, is_base64 = _payload(url)
     end = len(url)
     if not is_base64:
@@ -87,7 +87,7 @@ def _decoded(slices: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _joined(slices: Iterable[bytes]) -> bytes:
-    """`bytes.join` would hold the slices beside the result."""
+    """Joins the slices one at a time. `bytes.join` would hold them all beside the result."""
     data = io.BytesIO()
     for some in slices:
         data.write(some)

@@ -41,7 +41,7 @@ def transfer_bytes(size: int) -> int:
 
 
 def call_in_new_worker(function: Callable[..., Result], *arguments: Any) -> Result:
-    """A `Call` for those who keep no workers."""
+    """Calls a function in a new worker process, for callers that have no worker pool."""
     with contextlib.closing(WorkerPool()) as workers:
         return workers.call(lambda: None, function, *arguments)
 
@@ -51,4 +51,4 @@ def _with_file(function: Callable[..., Result], source: bytes | Path, *arguments
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
             return function(file, *arguments)
     finally:
-        trim_heap()  # an idle worker's memory is in no budget
+        trim_heap()  # no request's budget covers an idle worker's memory

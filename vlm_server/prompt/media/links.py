@@ -29,7 +29,7 @@ UNESCAPED = "%/?:@!$&'()*+,;=[]"
 
 @dataclass
 class Download:
-    """All of one request's links, within one deadline and one allowance of bytes."""
+    """Fetches one request's links, within one deadline and one limit on bytes."""
 
     domains: Collection[str]
     max_bytes: int
@@ -91,7 +91,7 @@ class Download:
             raise MediaError("the link leads to a host that --allowed-media-domains does not name")
 
         def checked_socket(address_info: Any) -> socket.socket:
-            """Sees the very address that is connected to, whatever the name resolved to before."""
+            """Checks the address of the connection itself, so that DNS rebinding cannot pass."""
             family, kind, protocol, _, address = address_info
             if not self.domains and not is_public(address[0]):
                 raise PermissionError(errno.EACCES, "private address")
@@ -118,7 +118,7 @@ class Download:
 
 
 def _as_written(link: str) -> URL:
-    """yarl would undo escapes that it finds needless, and so break a signed link."""
+    """Parses a link and keeps its escapes. yarl would normalise them, and break a signed link."""
     url, parts = URL(link), urlsplit(link)
     path, query = (quote(part, UNESCAPED, errors="surrogateescape") for part in parts[2:4])
     return URL.build(
@@ -127,7 +127,7 @@ def _as_written(link: str) -> URL:
 
 
 def _cause(error: Exception) -> str:
-    """aiohttp's own messages hold the URL, which may hold a secret."""
+    """Describes a failed fetch. aiohttp's messages quote the URL, which may hold a secret."""
     if isinstance(error, MediaError):
         return str(error)
     if isinstance(error, aiohttp.ClientHttpProxyError):

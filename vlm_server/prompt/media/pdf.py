@@ -32,7 +32,7 @@ class Page:
 
     @property
     def size(self) -> tuple[int, int]:
-        """That of a screenshot. The layout follows from it, and the rendering may be smaller."""
+        """The size at 144 dpi, which decides the layout. The rendering may be smaller."""
         return self._scaled(self._scale(math.inf))
 
     def decoded_size(self, least_pixels: int = 0) -> tuple[int, int]:
@@ -50,7 +50,7 @@ class Page:
         return call_with_file(self.call, _render, self.document, *arguments)
 
     def pieces(self, count: int) -> list[Self]:
-        """The page cut across its longer side, from the top or the left."""
+        """Cuts the page across its longer side, from the top or the left."""
         width, height = self.points
         step = (max(width, height) - OVERLAP_POINTS) / count
         length = step + OVERLAP_POINTS
@@ -68,7 +68,7 @@ class Page:
 
 
 def is_pdf(data: object) -> bool:
-    """Stray bytes may come first, but not the header of an image or of an archive."""
+    """Whether the data is a PDF. Stray bytes may come first, but no image or archive header."""
     if not isinstance(data, bytes) or SIGNATURE not in data[: MAX_STRAY_BYTES + len(SIGNATURE)]:
         return False
     is_archive = data.startswith(b"PK\3\4") or data[257:262] == b"ustar"

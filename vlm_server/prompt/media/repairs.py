@@ -1,4 +1,4 @@
-"""Mends the flaws that browsers pass over and Pillow does not. None of them costs a pixel."""
+"""Repairs flaws in image files that browsers ignore and Pillow refuses. No pixel changes."""
 
 import re
 import struct
@@ -22,7 +22,7 @@ END_MARKER = b"\xff\xd9"
 
 
 def mended(data: bytes) -> list[Part]:
-    """The parts of the repaired file."""
+    """Returns the repaired file as a list of buffers."""
     if data.startswith(PNG):
         return _without_needless_chunks(data)
     if data.startswith(JPEG) and not data.endswith(END_MARKER):

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from vlm_server.encoders.sampling import MAX_FRAMES
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.media import inline
 from vlm_server.prompt.media.failures import MediaError, refusing
@@ -17,7 +18,6 @@ from vlm_server.settings.settings import Settings
 
 MAX_BYTES = 256 << 20  # for a request's links together, and likewise its local files
 LARGE_CHARACTERS = 4 << 20
-MAX_LISTED_FRAMES = 2048
 MAX_LINK_CHARACTERS = 65_536
 SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
 EXPECTED = "it must be a data:, http:, https: or file: URL, or base64"
@@ -26,7 +26,7 @@ EXPECTED = "it must be a data:, http:, https: or file: URL, or base64"
 async def load(
     attachments: list[Attachment], settings: Settings, budget: RequestBudget, large_thread: Executor
 ) -> list[Attachment]:
-    """The same attachments, each with bytes or images as its source.
+    """Returns the same attachments, each with bytes or images as its source.
 
     Large data URLs take turns on `large_thread`. Side by side they would starve the event loop.
     """
@@ -55,10 +55,10 @@ class LocalLoader:
     def load(self, attachment: Attachment) -> Attachment:
         with refusing(attachment.param):
             if isinstance(source := attachment.source, str) and inline.holds_frames(source):
-                source = tuple(islice(inline.frames_of(source), MAX_LISTED_FRAMES + 1))
+                source = tuple(islice(inline.frames_of(source), MAX_FRAMES + 1))
                 attachment = attachment._replace(kind="video", source=source)
-            if isinstance(source, tuple) and len(source) > MAX_LISTED_FRAMES:
-                raise MediaError(f"the clip lists more than {MAX_LISTED_FRAMES:,} frames")
+            if isinstance(source, tuple) and len(source) > MAX_FRAMES:
+                raise MediaError(f"the clip lists more than {MAX_FRAMES:,} frames")
             return _mapped(attachment, self._load)
 
     def _load(self, url: Source) -> Source:

@@ -19,7 +19,7 @@ class SplicedFile(io.BufferedIOBase):
         self.limit()
 
     def limit(self, reads: float = math.inf, size: float = math.inf) -> None:
-        """Bounds a header, which Pillow parses in Python and keeps in memory."""
+        """Limits the reads and bytes of a header, which Pillow parses in Python and keeps."""
         self._reads_left, self._bytes_left = reads, size
 
     def read(self, size: int | None = -1) -> bytes:

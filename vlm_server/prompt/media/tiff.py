@@ -15,7 +15,7 @@ SENSOR_DATA = (32803, 34892)  # the photometric interpretations CFA and LinearRa
 
 
 def page_frames(file: IO[bytes]) -> Iterator[int]:
-    """The numbers of the frames that are neither thumbnails, pyramid levels nor masks."""
+    """Yields the indices of the frames that are neither thumbnails, pyramid levels nor masks."""
     has_page = False
     for frame, tags in enumerate(_directories(file)):
         kind = tags.get(Tag.NewSubfileType, 0)
@@ -43,7 +43,7 @@ def seek_page(image: TiffImageFile, frame: int) -> None:
 
 
 def resolution(image: TiffImageFile) -> tuple[float, float]:
-    """Across and down the upright page, in any unit. Zero means unknown."""
+    """Returns the upright page's horizontal and vertical resolution. Zero means unknown."""
     across, down = (image.tag_v2.get(tag, 0) for tag in (Tag.XResolution, Tag.YResolution))
     return (down, across) if image.tag_v2.get(Tag.Orientation) in (5, 6, 7, 8) else (across, down)
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Clip", "is_animation", "is_clip"]
 
-# For each second of its deadline, a clip may need so many pixels decoded. More is refused at once.
+# The most pixels to decode for each second of a clip's deadline. More is refused at once.
 VIDEO_PIXELS_PER_SECOND = 5_000_000_000
 ANIMATION_PIXELS_PER_SECOND = 500_000_000
 MAX_DECODED_PIXELS = 500_000_000_000  # two hours of 1080p at 30 frames a second
@@ -37,7 +37,7 @@ class Clip:
     """
 
     def __init__(self, data: bytes, check: Callable[[], None] = lambda: None) -> None:
-        """Whatever `check` raises ends the work."""
+        """Indexes the file. `check` is called often, and raises to cancel the work."""
         self._deadline = Deadline(len(data), check)
         with self._deadline.running():
             check_whole(data, self._deadline.check)
@@ -47,7 +47,7 @@ class Clip:
         self.seconds, self.frame_count = self._timeline.seconds, self._timeline.frame_count
 
     def sample(self, count: int) -> Positions:
-        """Positions for `times` and `frames`, evenly spaced in time.
+        """Returns positions for `times` and `frames`, evenly spaced in time.
 
         At a constant frame rate, no frame is taken twice, so there may be fewer than `count`.
         """
@@ -62,11 +62,11 @@ class Clip:
         return positions
 
     def times(self, positions: Positions) -> list[float]:
-        """In seconds from the clip's start."""
+        """Returns each position's time, in seconds from the clip's start."""
         return self._timeline.times(positions)
 
     def frames(self, positions: Positions) -> Iterator[Image]:
-        """What is on screen at each position, in sRGB. A frame may be smaller than `size`."""
+        """Yields the frame at each position, in sRGB. A frame may be smaller than `size`."""
         wanted, repeats = np.unique(np.asarray(positions, np.int64), return_counts=True)
         images = self._reader.images(wanted)
         for count in repeats:

@@ -58,20 +58,20 @@ class AnimationReader:
             width, height = image.size
             check_frame_size(width, height)
             exif, self._orientation = Image.Exif(), 1
-            with contextlib.suppress(Exception):  # browsers pass over damaged metadata
+            with contextlib.suppress(Exception):  # browsers ignore damaged metadata
                 exif.load(image.info.get("exif", b""))
                 self._orientation = exif[ExifTags.Base.Orientation]
         self.size = (height, width) if self._orientation in (5, 6, 7, 8) else (width, height)
         self.peak_bytes = BYTES_PER_PIXEL[self._format] * width * height + 3 * len(data) + (8 << 20)
 
     def decoded_pixels(self, wanted: NDArray[np.int64]) -> int:
-        """Each frame is drawn over the one before, so none can be skipped."""
+        """Counts the pixels to decode. Each frame is drawn over the last, so none is skipped."""
         return (int(wanted.max(initial=0)) + 1) * self.size[0] * self.size[1]
 
     def images(self, wanted: NDArray[np.int64]) -> Iterator[Image.Image]:
-        """The wanted frames, which are in order and distinct."""
+        """Yields the frames at `wanted`, which must be sorted and distinct."""
         with self._opened() as image:
-            offset = int(image.info.get("default_image", 0))  # a stand-in for old viewers
+            offset = int(image.info.get("default_image", 0))  # a fallback image for old viewers
             profile, reached = image.info.get("icc_profile"), -1
             for number in wanted:
                 while reached < number:
@@ -152,7 +152,7 @@ def _webp_delays(data: bytes, check: Callable[[], None]) -> Iterator[float]:
 
 
 def _avif_delays(data: bytes, check: Callable[[], None]) -> Iterator[float]:
-    """From the first track's time scale and its table of durations."""
+    """Yields each frame's duration in seconds, from the first track's sample table."""
     scale = 1
     for kind, start, end in mp4_leaves(data, check):
         if kind == b"mdhd":

@@ -86,7 +86,7 @@ def has_alpha(pixel_format: Any) -> bool:
 def _rgb(
     frame: Any, size: tuple[int, int], scaler: VideoReformatter, is_precise: bool
 ) -> Image.Image:
-    """PyAV's own `to_image` makes three more copies, and holds the GIL for them."""
+    """Converts a frame to RGB. PyAV's `to_image` makes three more copies under the GIL."""
     tags = frame.color_trc, frame.color_primaries
     # With av 17, swscale refuses tags that it does not know, although it has no use for them.
     frame.color_trc = frame.color_primaries = UNSPECIFIED

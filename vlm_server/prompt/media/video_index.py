@@ -18,13 +18,13 @@ from vlm_server.prompt.media.video_limits import check_frame_count
 from vlm_server.prompt.media.video_timeline import Timeline
 
 OPEN_OPTIONS = {
-    # Named, because FFmpeg's playlist formats would open other files and links.
+    # Only these formats are allowed: FFmpeg's playlist formats would open other files and links.
     "format_whitelist": "mov,matroska,avi",
     "protocol_whitelist": "none",
     "codec_whitelist": "none",  # or opening would decode some frames of every stream
 }
 BYTES_PER_ENTRY = 128  # of the index, in FFmpeg and here
-PROBED_BYTES = 5_000_000  # FFmpeg keeps so many while it opens a file
+PROBED_BYTES = 5_000_000  # FFmpeg buffers this much while it opens a file
 LOST_TAIL = bytes(1024)
 H264_SLICE = re.compile(rb"\0\0\x01[\x01\x21\x41\x61\x25\x45\x65]")
 MAX_LEADING_UNITS = 16  # parameter sets and notes come before a packet's first slice
@@ -34,7 +34,7 @@ MAX_LEADING_UNITS = 16  # parameter sets and notes come before a packet's first 
 class Index:
     stamps: NDArray[np.int64]  # of the frames that are shown, in order
     key_stamps: NDArray[np.int64]  # of the key frames, in order
-    key_packets: NDArray[np.int64]  # their places among the stream's packets
+    key_packets: NDArray[np.int64]  # their indices among the stream's packets
     hidden_frames: int  # decoded but not shown, as before the start of a trimmed MP4
     demuxer_bytes: int  # an upper estimate of the memory that reading the packets takes
     timeline: Timeline
@@ -46,7 +46,7 @@ class Index:
 
 @contextlib.contextmanager
 def opened(data: bytes) -> Iterator[Any]:
-    """The file's main video stream."""
+    """Opens the file, and yields its main video stream."""
     try:
         container: Any = av.open(
             io.BytesIO(data), "r", container_options=OPEN_OPTIONS, metadata_errors="ignore"
@@ -63,9 +63,9 @@ def opened(data: bytes) -> Iterator[Any]:
 
 
 def packets(stream: Any, check: Callable[[], None]) -> Iterator[Any]:
-    """The stream's packets, each with a `pts`. Those of AVI are in the order of decoding."""
+    """Yields the stream's packets, each with a `pts`. Those of AVI are in the order of decoding."""
     is_avi = stream.container.format.name == "avi"
-    for packet in stream.container.demux():  # of all streams, so that `check` is never far off
+    for packet in stream.container.demux():  # all streams, so that `check` runs often
         check()
         if packet.size and packet.stream_index == stream.index:
             if is_avi or packet.pts is None:
@@ -77,7 +77,7 @@ def packets(stream: Any, check: Callable[[], None]) -> Iterator[Any]:
 def read_index(
     data: bytes, stream: Any, check: Callable[[], None], on_key: Callable[[Any], None]
 ) -> Index:
-    """`on_key` is called with each key frame's packet."""
+    """Lists a stream's frames. `on_key` is called with each key frame's packet."""
     stamps, keys, largest = array("q"), array("q"), 0
     last, duration, codec = -np.inf, 0, stream.codec_context.name
     for number, packet in enumerate(packets(stream, check)):
@@ -112,7 +112,7 @@ def read_index(
 
 
 def _has_key_header(packet: Any, codec: str) -> bool:
-    """FFmpeg takes one bit for the mark of a VP8 or VP9 key frame, which damage can set."""
+    """Checks a VP8 or VP9 key frame's sync code. FFmpeg trusts one bit, which damage can set."""
     header = bytes(memoryview(packet)[:6])
     if codec == "vp8":
         return header[3:] == b"\x9d\x01\x2a"
@@ -122,7 +122,7 @@ def _has_key_header(packet: Any, codec: str) -> bool:
 
 
 def _is_intra(packet: Any, extradata: bytes | None) -> bool:
-    """With intra refresh, H.264 marks frames as key frames at which decoding cannot start."""
+    """Whether decoding can start at this H.264 key frame. With intra refresh it cannot."""
     data, at = memoryview(packet), 0
     if not extradata or extradata[0] != 1 or len(extradata) < 5:  # units follow start codes
         first = H264_SLICE.search(data)

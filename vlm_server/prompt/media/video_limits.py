@@ -26,7 +26,7 @@ def check_frame_size(width: int, height: int, most: int = MAX_FRAME_PIXELS) -> N
 
 
 class Deadline:
-    """It counts the working thread's processor time, so a busy machine refuses no more clips."""
+    """Limits a clip's processor time. Wall time would refuse more clips on a busy machine."""
 
     def __init__(self, file_bytes: int, check_cancelled: Callable[[], None]) -> None:
         self.seconds = min(MAX_SECONDS, BASE_SECONDS + SECONDS_PER_MIB * (file_bytes >> 20))
@@ -35,7 +35,7 @@ class Deadline:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Only these blocks count. Between them, the work may move to another thread."""
+        """Counts the time spent in the block. Between blocks, the work may change threads."""
         self._started = time.thread_time()
         try:
             yield

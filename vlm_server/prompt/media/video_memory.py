@@ -21,7 +21,7 @@ LEVEL_5_2 = {"h264": (3, 52, 47_185_920), "hevc": (12, 156, 53_477_376)}
 
 
 class FrameSizes:
-    """A video may change its frame size at any key frame, as calls and screen recordings do."""
+    """Tracks the largest frame. Calls and screen recordings change size at key frames."""
 
     def __init__(self, decoder: Any) -> None:
         self.largest: tuple[int, int] = (0, 0)
@@ -52,7 +52,7 @@ def padded_pixels(size: tuple[int, int]) -> int:
 
 
 def decoder_bytes(decoder: Any, pixel_format: Any, size: tuple[int, int], frames: int) -> int:
-    """An upper estimate for decoding so many frames of up to this size."""
+    """Returns an upper estimate of a decoder's memory for `frames` frames of up to `size`."""
     name, pixels = decoder.codec.canonical_name, padded_pixels(size)
     kept = KEPT_FRAMES.get(name, OTHER_KEPT_FRAMES)
     if name in LEVEL_5_2:

@@ -1,4 +1,4 @@
-"""Decodes chosen frames of a video file with FFmpeg, and passes over damaged ones."""
+"""Decodes chosen frames of a video file with FFmpeg, and skips damaged ones."""
 
 import contextlib
 import heapq
@@ -70,7 +70,7 @@ class VideoReader:
         return int(frames) * self._largest[0] * self._largest[1]
 
     def images(self, wanted: NDArray[np.int64]) -> Iterator[Image]:
-        """The wanted frames, which are in order and distinct. A lost one is the frame before it."""
+        """Yields the frames at the sorted, distinct `wanted`. A lost one repeats the last."""
         starts, scaler = self._index.key_packets[self._keys_for(wanted)], VideoReformatter()
         with opened(self._data) as stream:
             decoder = Decoder(stream, padded_pixels(self._largest), self._has_alpha_stream)

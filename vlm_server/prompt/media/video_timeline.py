@@ -1,9 +1,9 @@
-"""When each frame of a clip is on screen, and which moments to sample."""
+"""Holds the times of a clip's frames, and samples them evenly."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-# A muxer often guesses the last frame's duration. A guess within so many seconds changes nothing.
+# A muxer often guesses the last frame's duration. An error within these seconds is ignored.
 LAST_FRAME_SLACK = 0.5
 
 # A position is a frame's index, plus the part of that frame's duration that has passed.
@@ -12,7 +12,7 @@ Positions = NDArray[np.float64]
 
 class Timeline:
     def __init__(self, starts: NDArray[np.float64], end: float) -> None:
-        """In seconds from the first frame's start. `end` is the last frame's, as far as known."""
+        """`starts` and the last frame's `end` are in seconds from the first frame's start."""
         self.frame_count = frames = len(starts)
         span = float(starts[-1])
         step, last = span / max(1, frames - 1), max(0.0, end - span)
