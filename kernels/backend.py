@@ -226,6 +226,10 @@ class Backend(ABC):
     def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
         """The ranks' columns side by side, cut to `width`."""
 
+    def gather_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        """Returns `x[indices]`. Both have as many rows, and real rows index only real rows."""
+        return x.index_select(0, indices)
+
     def tap(self, name: str, x: Tensor) -> Tensor:
         """Marks a value that `verify` compares with transformers. Serving ignores it."""
         return x

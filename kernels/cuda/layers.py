@@ -1,7 +1,5 @@
 """Norms, activations, and a whole layer for a single row."""
 
-from typing import get_args
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,9 +21,9 @@ def normalise(x: Tensor, norm: Norm) -> Tensor:
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
     width = x.shape[1] // (2 if activation == "gated_silu" else 1)
-    out, kind = x.new_empty(len(x), width), get_args(Activation).index(activation)
+    out = x.new_empty(len(x), width)
     _activate[(len(x), triton.cdiv(width, ACTIVATED_AT_ONCE))](
-        x, out, width, kind, ACTIVATED_AT_ONCE
+        x, out, width, activation, ACTIVATED_AT_ONCE
     )
     return out
 
@@ -67,14 +65,15 @@ def _normalise(
 def _activate(
     x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr, SPAN: tl.constexpr
 ) -> None:
-    """KIND counts through `Activation`."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    real, own = columns < WIDTH, x + row * WIDTH * (2 if KIND == 2 else 1) + columns
+    real, own = columns < WIDTH, x + row * WIDTH * (2 if KIND == "gated_silu" else 1) + columns
     values = tl.load(own, real, 0).to(tl.float32)
-    if KIND == 0:
+    if KIND == "gelu":
         values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
-    elif KIND == 1:  # (1 + tanh(u)) / 2 is sigmoid(2u)
+    elif KIND == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+    elif KIND == "quick_gelu":
+        values *= tl.sigmoid(1.702 * values)
     else:
         values *= tl.sigmoid(values) * tl.load(own + WIDTH, real, 0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, values, real)

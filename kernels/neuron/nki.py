@@ -14,6 +14,7 @@ from vlm_server.kernels.backend import Linear, Mlp, Norm
 ACTIVATIONS = {
     "gelu": ActFnType.GELU,
     "gelu_tanh": ActFnType.GELU_Tanh_Approx,
+    "quick_gelu": ActFnType.Swish,  # the library's name for x * sigmoid(1.702 x)
     "gated_silu": ActFnType.SiLU,
 }
 

@@ -83,6 +83,8 @@ class ReferenceBackend(Backend):
         if layer.activation == "gated_silu":
             gate, value = x.chunk(2, -1)
             x = F.silu(gate) * value
+        elif layer.activation == "quick_gelu":
+            x = x * torch.sigmoid(1.702 * x)
         else:
             x = F.gelu(x, approximate="tanh" if layer.activation == "gelu_tanh" else "none")
         return self.linear(x, layer.down, residual=residual)

@@ -48,7 +48,7 @@ def call_every_op(ops):
         layer(1152, 4304, True),
         layer(4304, 1152),
     )
-    for activation in "gelu", "gelu_tanh":
+    for activation in "gelu", "gelu_tanh", "quick_gelu":
         ops.mlp(blank(4096, 1152), Mlp(norm, up, down, activation))
     ops.packed_attention(blank(4096, 3456), 16, floats(4096, 72), indices(4096, 2))
     controls = floats(1, len(SamplingControls()))

@@ -94,6 +94,7 @@ def test_linear(ops, rows, norm_width, norm_bias, bias, residual):
         ("gated_silu", 3, 1030, False),
         ("gelu", 2, 1030, True),
         ("gelu_tanh", 2, 1030, True),
+        ("quick_gelu", 2, 1030, True),
     ],
 )
 def test_mlp(ops, activation, rows, width, bias):

@@ -1,6 +1,8 @@
 import pytest
 import torch
+from transformers.activations import ACT2FN
 
+from vlm_server.kernels.backend import FloatWeights, Mlp, Norm
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 
@@ -18,3 +20,13 @@ def test_nan_reaches_later_tokens_and_not_the_pages_next_owner(dtype, place):
     spoilt[2, place] = torch.nan
     assert attend(spoilt, [16, 17, 18, 19]).isnan().any(1).tolist() == [False, False, True, True]
     assert attend(clean, [16, 17, 0, 0])[:2].equal(right[:2])
+
+
+def test_quick_gelu_agrees_with_transformers():
+    ops, x = ReferenceBackend(torch.float32), torch.linspace(-3, 3, 32)[None]
+    identity, norm = (
+        ops.pack_linear(FloatWeights(torch.eye(32))),
+        Norm(x.square().mean().sqrt().expand(32), None, 0),
+    )
+    got = ops.mlp(x, Mlp(norm, identity, identity, "quick_gelu"))
+    torch.testing.assert_close(got, ACT2FN["quick_gelu"](x))

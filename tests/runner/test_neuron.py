@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.activations import ACT2FN
 
 import oracle
 import trainium
@@ -13,6 +14,7 @@ from chats import CHATS
 from live import run
 from rig import GREEDY, Rig, deploy
 from vlm_server import LLM, SamplingParams
+from vlm_server.kernels.backend import FloatWeights, Mlp, Norm
 from vlm_server.kernels.reference.backend import EagerGraph
 from vlm_server.runner.manifest import Manifest, _sources
 
@@ -118,6 +120,17 @@ def test_nothing_between_graphs_would_be_compiled(sdk, wide, monkeypatch):
     with watch:
         assert all(rig.answers(*SOME[1:], sampling=sampling))
     assert watch.copies > 20
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu"])
+def test_the_mlp_kernel_applies_the_layers_activation(sdk, wide, activation):
+    ops = trainium.backends(deploy(wide, **FEW_GRAPHS))[0]
+    identity = ops.pack_linear(FloatWeights(torch.eye(256)))
+    norm = Norm(torch.full([256], 2.0).bfloat16(), None, 0)
+    x = torch.tensor([[1.0, -1.0] * 128] * 2).bfloat16()
+    got = ops.mlp(x, Mlp(norm, identity, identity, activation))
+    name = activation.replace("gelu_tanh", "gelu_pytorch_tanh")
+    assert torch.equal(got, ACT2FN[name](2 * x.float()).bfloat16())
 
 
 def test_an_op_that_falls_back_to_the_cpu_stops_the_start(sdk, wide):

@@ -40,4 +40,6 @@ def mlp(
 def activated(x, kind):
     if kind == ActFnType.SiLU:
         return F.silu(x)
+    if kind == ActFnType.Swish:
+        return x * (1.702 * x).sigmoid()
     return F.gelu(x, approximate="none" if kind == ActFnType.GELU else "tanh")

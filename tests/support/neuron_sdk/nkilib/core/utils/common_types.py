@@ -1,4 +1,4 @@
 from enum import Enum
 
 NormType = Enum("NormType", ["NO_NORM", "RMS_NORM", "LAYER_NORM"])
-ActFnType = Enum("ActFnType", ["SiLU", "GELU", "GELU_Tanh_Approx"])
+ActFnType = Enum("ActFnType", ["SiLU", "GELU", "GELU_Tanh_Approx", "Swish"])
