@@ -81,7 +81,7 @@ def test_a_sound_model_passes_with_a_users_photo_in_tiles(verify, probe_here, sm
 
 
 @pytest.mark.parametrize(
-    ("fault", "place"),
+    ("fault", "component"),
     [
         ("transposed_vision_weight", "vision block 1 attention"),
         ("swapped_rotary_axes", "decoder rotary angles"),
@@ -89,11 +89,11 @@ def test_a_sound_model_passes_with_a_users_photo_in_tiles(verify, probe_here, sm
         ("missing_deepstack_addition", "decoder layer 1 deepstack addition"),
     ],
 )
-def test_a_planted_fault_is_named(verify, probe_here, qwen, monkeypatch, fault, place):
+def test_a_planted_fault_is_named(verify, probe_here, qwen, monkeypatch, fault, component):
     faults.plant(fault, monkeypatch)
     report = verify(qwen)
-    assert report["first_divergence"] == place
-    if place != "pixels":  # a near filter moves the logits less than bfloat16 does
+    assert report["first_divergence"] == component
+    if component != "pixels":  # a near filter moves the logits less than bfloat16 does
         assert {"top 5", "top 20, as served"} < {*report["failed"]}
     assert not any(report["checks"][name]["step"] == "serving" for name in report["failed"])
 
@@ -112,9 +112,9 @@ def test_smolvlm2_passes_with_a_clip_and_without_the_video_extra(
 
 
 def test_a_fault_in_a_clip_alone_is_named(verify, probe_here, qwen, monkeypatch):
-    right = Qwen3VLGeometry.clip_views
+    expected = Qwen3VLGeometry.clip_views
     monkeypatch.setattr(
-        Qwen3VLGeometry, "clip_views", lambda *given: (x[::-1] for x in right(*given))
+        Qwen3VLGeometry, "clip_views", lambda *given: (x[::-1] for x in expected(*given))
     )
     report = verify(qwen)
     assert report["first_divergence"] == "pixels"

@@ -1,1 +1,1 @@
-"""Checks that a model is served rightly, and says where it is not."""
+"""Compares a served model with transformers, and names the first component that differs."""

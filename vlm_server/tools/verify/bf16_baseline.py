@@ -1,6 +1,6 @@
-"""transformers in bfloat16, rounded where the settings round: what that precision alone costs.
+"""Runs transformers in bfloat16, quantized as the settings say, to measure that precision's error.
 
-It shares no rounding code with the kernels, so that a fault in theirs does not excuse itself.
+It shares no quantization code with the kernels, so a fault in the kernels cannot hide in it too.
 """
 
 from collections.abc import Callable
@@ -18,20 +18,20 @@ from vlm_server.tools.verify import reference
 from vlm_server.tools.verify.inputs import Inputs
 from vlm_server.tools.verify.trace import Trace
 
-EVEN_RATIO = 8  # a matrix's columns are equalized where their sizes differ by more
-AttentionRounding = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+MAX_COLUMN_RATIO = 8  # a matrix's columns are equalized where their sizes differ by more
+AttentionQuantizer = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 def precision(deployment: Deployment) -> str | None:
-    """None if the settings round nothing."""
+    """Names the baseline's precision. Returns None if the settings are float32 throughout."""
     towers = deployment.towers if deployment.architecture.vision else [deployment.text]
-    narrow = any("bfloat16" in (tower.dtype, tower.reduce_dtype) for tower in towers)
-    further = ["int8"] * bool(deployment.quantization) + ["fp8"] * _has_fp8_cache(deployment)
-    return "+".join(["bfloat16", *further]) if narrow or further else None
+    is_bf16 = any("bfloat16" in (tower.dtype, tower.reduce_dtype) for tower in towers)
+    quantized = ["int8"] * bool(deployment.quantization) + ["fp8"] * _has_fp8_cache(deployment)
+    return "+".join(["bfloat16", *quantized]) if is_bf16 or quantized else None
 
 
 def run(
-    deployment: Deployment, rounds_vision: bool, forced_answers: list[tuple[Inputs, list[int]]]
+    deployment: Deployment, quantizes_vision: bool, forced_answers: list[tuple[Inputs, list[int]]]
 ) -> list[Trace]:
     model, architecture = reference.load_model(deployment, torch.bfloat16), deployment.architecture
     decoder = model.get_submodule(architecture.decoder.prefix)
@@ -40,47 +40,49 @@ def run(
         for name, weight in nn.ModuleList([decoder, model.lm_head]).named_parameters():
             if weight.dim() > 1 and not name.endswith(".gate.weight"):
                 scales = _column_scales(weight.data)
-                weight.data = (_through_int8(weight.data / scales, GROUP_SIZE) * scales).to(
+                weight.data = (_int8_round_trip(weight.data / scales, GROUP_SIZE) * scales).to(
                     weight.dtype
                 )
-    arithmetic = Arithmetic()
-    if rounds_vision and architecture.vision:
+    mode = Float32Accumulation()
+    if quantizes_vision and architecture.vision:
         for block in reference.blocks_of(model, architecture.vision):
-            _round_block(block, arithmetic)
+            _quantize_block(block, mode)
     if _has_fp8_cache(deployment):
-        arithmetic.round_attention(decoder, _attention_through_fp8)
-    with arithmetic:
-        return [reference.run(model, deployment, *script) for script in forced_answers]
+        mode.quantize_attention(decoder, _quantize_attention_fp8)
+    with mode:
+        return [reference.run(model, deployment, *forced) for forced in forced_answers]
 
 
-class Arithmetic(TorchFunctionMode):
-    """Multiplies bfloat16 as hardware does, summing in float32. Many CPUs take 4 times as long
-    when they are left to it."""
+class Float32Accumulation(TorchFunctionMode):
+    """Computes bfloat16 linear layers in float32, and can quantize the inputs of attention.
 
-    _rounding: AttentionRounding | None = None
+    Hardware also accumulates in float32. torch's bfloat16 product is 4 times slower on many CPUs.
+    """
 
-    def round_attention(self, within: nn.Module, rounding: AttentionRounding) -> None:
-        within.register_forward_pre_hook(lambda *_: setattr(self, "_rounding", rounding))
-        within.register_forward_hook(lambda *_: setattr(self, "_rounding", None))
+    _quantizer: AttentionQuantizer | None = None
+
+    def quantize_attention(self, within: nn.Module, quantizer: AttentionQuantizer) -> None:
+        within.register_forward_pre_hook(lambda *_: setattr(self, "_quantizer", quantizer))
+        within.register_forward_hook(lambda *_: setattr(self, "_quantizer", None))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is F.linear and not kwargs:
             return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
-        if func is F.scaled_dot_product_attention and self._rounding:
-            args = *self._rounding(*args[:3]), *args[3:]
+        if func is F.scaled_dot_product_attention and self._quantizer:
+            args = *self._quantizer(*args[:3]), *args[3:]
         return func(*args, **kwargs or {})
 
 
-def _round_block(block: nn.Module, arithmetic: Arithmetic) -> None:
-    arithmetic.round_attention(block, _attention_through_int8)
+def _quantize_block(block: nn.Module, mode: Float32Accumulation) -> None:
+    mode.quantize_attention(block, _quantize_attention_int8)
     for layer in block.modules():
         if isinstance(layer, nn.Linear):
             scales = _column_scales(layer.weight.data)
-            layer.weight.data = _spread_through_int8(layer.weight.data, 1 / scales)
-            through = partial(_spread_through_int8, factors=scales)
-            layer.register_forward_pre_hook(lambda _, given, through=through: through(given[0]))
+            layer.weight.data = _hadamard_int8_round_trip(layer.weight.data, 1 / scales)
+            quantize = partial(_hadamard_int8_round_trip, factors=scales)
+            layer.register_forward_pre_hook(lambda _, given, quantize=quantize: quantize(given[0]))
 
 
 def _has_fp8_cache(deployment: Deployment) -> bool:
@@ -88,46 +90,46 @@ def _has_fp8_cache(deployment: Deployment) -> bool:
 
 
 def _column_scales(weight: Tensor) -> Tensor:
-    """Powers of two that give the columns one size, with each row counting alike."""
+    """Returns power-of-two scales that equalize the columns, weighting all rows equally."""
     squares = torch.zeros(weight.shape[-1])
     for rows in weight.flatten(0, -2).split(1024):
         logs = rows.float().abs().log().nan_to_num(torch.nan, neginf=torch.nan)
         squares += (2 * (logs - logs.nanmean(1, keepdim=True))).exp().nansum(0)
     sizes = (squares / squares[squares > 0].median()).sqrt().clamp(2.0**-60, 2.0**60)
-    is_uneven = sizes.max() > EVEN_RATIO * sizes.min()
+    is_uneven = sizes.max() > MAX_COLUMN_RATIO * sizes.min()
     return sizes.log2().round().exp2() if is_uneven else torch.ones_like(sizes)
 
 
-def _attention_through_int8(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each channel is first made as large in the queries as in the keys."""
+def _quantize_attention_int8(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Quantizes queries and keys, after giving each channel the same magnitude in both."""
     q_sizes, k_sizes = (x.float().square().sum(-2, keepdim=True) + 1e-30 for x in (q, k))
     factors = k_sizes**0.25 / q_sizes**0.25
-    return _spread_through_int8(q, factors), _spread_through_int8(k, 1 / factors), v
+    return _hadamard_int8_round_trip(q, factors), _hadamard_int8_round_trip(k, 1 / factors), v
 
 
-def _attention_through_fp8(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return q, _through_fp8(k), _through_fp8(v)
+def _quantize_attention_fp8(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return q, _fp8_round_trip(k), _fp8_round_trip(v)
 
 
-def _through_fp8(x: Tensor) -> Tensor:
-    most = torch.finfo(torch.float8_e4m3fn).max
-    return x.clamp(-most, most).to(torch.float8_e4m3fn).to(x.dtype)
+def _fp8_round_trip(x: Tensor) -> Tensor:
+    limit = torch.finfo(torch.float8_e4m3fn).max
+    return x.clamp(-limit, limit).to(torch.float8_e4m3fn).to(x.dtype)
 
 
-def _through_int8(x: Tensor, group: int) -> Tensor:
+def _int8_round_trip(x: Tensor, group: int) -> Tensor:
     groups = _in_groups(x, group)
     step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return ((groups / step).round() * step).flatten(-2)[..., : x.shape[-1]].to(x.dtype)
 
 
-def _spread_through_int8(x: Tensor, factors: Tensor) -> Tensor:
+def _hadamard_int8_round_trip(x: Tensor, factors: Tensor) -> Tensor:
     """Rounds each row times `factors` after a Hadamard transform, and then undoes both."""
     signs = [
         [(-1.0) ** (a & b).bit_count() for a in range(HADAMARD_SIZE)] for b in range(HADAMARD_SIZE)
     ]
     hadamard = torch.tensor(signs) / HADAMARD_SIZE**0.5
-    spread = (_in_groups(x * factors, HADAMARD_SIZE) @ hadamard).flatten(-2)
-    rounded = _through_int8(spread, spread.shape[-1])
+    rotated = (_in_groups(x * factors, HADAMARD_SIZE) @ hadamard).flatten(-2)
+    rounded = _int8_round_trip(rotated, rotated.shape[-1])
     restored = _in_groups(rounded, HADAMARD_SIZE) @ hadamard
     return (torch.flatten(restored, -2)[..., : x.shape[-1]] / factors).to(x.dtype)
 

@@ -28,9 +28,9 @@ class Case(NamedTuple):
     name: str
     text: str
     files: tuple[bytes, ...] = ()
-    # The pictures have odd sizes, which a checkpoint with do_resize off would refuse.
+    # The images have odd sizes, which would be refused if the checkpoint turned do_resize off.
     options: ProcessorOptions = ProcessorOptions(do_resize=True)
-    frames: tuple[Image.Image, ...] = ()  # of a clip, which `files` holds whole or frame by frame
+    frames: tuple[Image.Image, ...] = ()  # a clip's frames; `files` holds them encoded
 
     def messages(self) -> list[Message]:
         urls = [f"data:image/*;base64,{base64.b64encode(file).decode()}" for file in self.files]
@@ -46,32 +46,38 @@ class Case(NamedTuple):
         return [Picture(file).pixels() for file in self.files]
 
 
-def own_cases(most_pictures: int) -> list[Case]:
-    """Tiles are left to `layout_cases`: a dozen of them would take a laptop minutes."""
+def builtin_cases(max_images: int) -> list[Case]:
+    """Returns the built-in prompts. Their images are not tiled, which would take minutes."""
     cases = [Case("a question", QUESTION), Case("a passage", PASSAGE)]
-    if files := (_sign(413, 237, "HARBOUR"), _sign(190, 335, "EXIT"))[:most_pictures]:
-        whole = ProcessorOptions(do_image_splitting=False, do_resize=True)
-        cases.append(Case("signs", "Describe what you see in detail.", files, whole))
+    if files := (_draw_sign(413, 237, "HARBOUR"), _draw_sign(190, 335, "EXIT"))[:max_images]:
+        untiled = ProcessorOptions(do_image_splitting=False, do_resize=True)
+        cases.append(Case("signs", "Describe what you see in detail.", files, untiled))
     return cases
 
 
 def layout_cases() -> list[Case]:
-    """Only their token ids and pixels are compared, which needs no model to run."""
+    """Returns prompts of which only the token ids and pixels are compared; no model runs."""
     sizes = (1023, 611), (45, 70), (97, 900)
-    return [Case(f"a {w}x{h} picture", "What is this?", (_sign(w, h, "OPEN"),)) for w, h in sizes]
+    return [
+        Case(f"a {w}x{h} picture", "What is this?", (_draw_sign(w, h, "OPEN"),)) for w, h in sizes
+    ]
 
 
 def clip_case(frame_count: int) -> Case:
-    """A ball that crosses a sign. Without the `video` extra, it is sent as a list of frames."""
-    frames = tuple(Picture(_sign(150, 85, "GO")).pixels() for _ in range(frame_count))
+    """Returns a clip of a moving ball, as a file, or as frames if PyAV is not installed."""
+    frames = tuple(Picture(_draw_sign(150, 85, "GO")).pixels() for _ in range(frame_count))
     for number, frame in enumerate(frames):
         ImageDraw.Draw(frame).circle((150 * number / frame_count, 60), 12, "green")
     options = ProcessorOptions(do_sample_frames=True, do_resize=True, raw_fps=CLIP_FPS)
-    files = (_lossless(frames),) if importlib.util.find_spec("av") else tuple(map(_png, frames))
+    files = (
+        (_encode_lossless(frames),)
+        if importlib.util.find_spec("av")
+        else tuple(map(_encode_png, frames))
+    )
     return Case(f"a clip of {frame_count} frames", "What moves?", files, options, frames)
 
 
-def users_case(path: Path) -> Case:
+def image_file_case(path: Path) -> Case:
     try:
         case = Case(str(path), "Describe this picture.", (path.expanduser().read_bytes(),))
         with refusing(str(path), "the image"):
@@ -83,20 +89,20 @@ def users_case(path: Path) -> Case:
     return case
 
 
-def _sign(width: int, height: int, word: str) -> bytes:
-    """No two corners are alike, and its edges and grain tell one resize filter from another."""
-    dice = np.random.default_rng([width, height])
-    blots = Image.fromarray(dice.integers(90, 256, (3, 4, 3), np.uint8)).resize((width, height))
-    grain = dice.integers(-12, 12, (height, width, 3))
+def _draw_sign(width: int, height: int, word: str) -> bytes:
+    """Draws an asymmetric image with edges and noise, on which resize filters differ."""
+    rng = np.random.default_rng([width, height])
+    blots = Image.fromarray(rng.integers(90, 256, (3, 4, 3), np.uint8)).resize((width, height))
+    grain = rng.integers(-12, 12, (height, width, 3))
     image = Image.fromarray((np.asarray(blots) + grain).clip(0, 255).astype(np.uint8))
     pen, unit = ImageDraw.Draw(image), min(width, height) // 8
     pen.ellipse((unit, unit, 3 * unit, 3 * unit), "red")
     pen.rectangle((width - 3 * unit, height - 2 * unit, width - unit, height - unit), "navy")
     pen.text((width / 2, height / 2), word, "black", anchor="mm", font_size=1.5 * unit)
-    return _png(image)
+    return _encode_png(image)
 
 
-def _lossless(frames: tuple[Image.Image, ...]) -> bytes:
+def _encode_lossless(frames: tuple[Image.Image, ...]) -> bytes:
     import av
 
     with av.open(file := io.BytesIO(), "w", "matroska") as output:
@@ -108,6 +114,6 @@ def _lossless(frames: tuple[Image.Image, ...]) -> bytes:
     return file.getvalue()
 
 
-def _png(image: Image.Image) -> bytes:
+def _encode_png(image: Image.Image) -> bytes:
     image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()

@@ -1,4 +1,4 @@
-"""Judges each component, in the order in which they are computed."""
+"""Compares each component with transformers', in the order in which they are computed."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,67 +7,78 @@ import numpy as np
 
 from vlm_server.tools.verify import trace
 from vlm_server.tools.verify.report import Check
-from vlm_server.tools.verify.trace import Array, Place
+from vlm_server.tools.verify.trace import Array, Component
 
-Components = dict[Place, Array]
-# The largest difference in any one value. A pixel's level is about 0.008.
+Components = dict[Component, Array]
+# The largest difference allowed in any value. One 8-bit pixel level is about 0.008.
 EXACT = {trace.TOKEN_IDS: 0.0, trace.PIXELS: 1e-5, trace.POSITIONS: 0.0}
-IN_FLOAT32 = (trace.ANGLES, trace.VISION_ANGLES)  # whatever the settings
+IN_FLOAT32 = (trace.ANGLES, trace.VISION_ANGLES)  # computed in float32 under any settings
 TOLERANCE = 1e-3
-MOST_RATIO = 2.0
+MAX_RATIO = 2.0
 
 
 def judge(
     names: Sequence[str],
     ours: Sequence[Components],
-    right: Sequence[Components],
-    yardstick: Sequence[Components] | None = None,
+    expected: Sequence[Components],
+    baseline: Sequence[Components] | None = None,
 ) -> Iterator[Check]:
-    """Each list has an entry for each case. Errors add up, in ours and the yardstick's alike."""
-    fullest_first = sorted(right, key=len, reverse=True)
-    for place in dict.fromkeys(place for case in fullest_first for place in case):
-        cases = [index for index, case in enumerate(right) if place in case]
-        misfits = (_misfit(ours[n].get(place), right[n][place], names[n]) for n in cases)
-        if note := next(filter(None, misfits), ""):
-            yield Check("components", place.name, False, note=note, group=place.group)
-        elif place in EXACT:
-            yield _exactly(place, {names[n]: ours[n][place] - right[n][place] for n in cases})
-        else:
-            rough = yardstick if place not in IN_FLOAT32 else None
-            errors = (
-                [_relative(side[n][place], right[n][place]) for n in cases] if side else []
-                for side in (ours, rough)
+    """Yields a check for each component. Each sequence has one entry for each case.
+
+    Errors accumulate from layer to layer, in our model and in the bfloat16 baseline alike.
+    """
+    fullest_first = sorted(expected, key=len, reverse=True)
+    for component in dict.fromkeys(component for case in fullest_first for component in case):
+        cases = [index for index, case in enumerate(expected) if component in case]
+        mismatches = (
+            _shape_mismatch(ours[n].get(component), expected[n][component], names[n]) for n in cases
+        )
+        if note := next(filter(None, mismatches), ""):
+            yield Check("components", component.name, False, note=note, group=component.group)
+        elif component in EXACT:
+            yield _check_exact(
+                component, {names[n]: ours[n][component] - expected[n][component] for n in cases}
             )
-            yield _nearly(place, *errors)
+        else:
+            compared = baseline if component not in IN_FLOAT32 else None
+            errors = (
+                [_relative(side[n][component], expected[n][component]) for n in cases]
+                if side
+                else []
+                for side in (ours, compared)
+            )
+            yield _check_relative(component, *errors)
 
 
-def _misfit(ours: Array | None, right: Array, case: str) -> str:
+def _shape_mismatch(ours: Array | None, expected: Array, case: str) -> str:
     if ours is None:
         return "we do not compute it"
-    if ours.shape != right.shape:
-        return f"{list(ours.shape)} and not {list(right.shape)}, with {case}"
+    if ours.shape != expected.shape:
+        return f"{list(ours.shape)} and not {list(expected.shape)}, with {case}"
     return ""
 
 
-def _exactly(place: Place, differences: dict[str, Array]) -> Check:
+def _check_exact(component: Component, differences: dict[str, Array]) -> Check:
     by_row = {case: np.nan_to_num(abs(x).max(1), nan=math.inf) for case, x in differences.items()}
-    error, tolerance = max(float(rows.max()) for rows in by_row.values()), EXACT[place]
+    error, tolerance = max(float(rows.max()) for rows in by_row.values()), EXACT[component]
     wrong = ((case, np.flatnonzero(rows > tolerance)) for case, rows in by_row.items())
     note = next((f"from row {rows[0]}, with {case}" for case, rows in wrong if len(rows)), "")
-    return Check("components", place.name, not note, error, tolerance, note=note, group=place.group)
+    return Check(
+        "components", component.name, not note, error, tolerance, note=note, group=component.group
+    )
 
 
-def _nearly(place: Place, ours: list[Array], yardstick: list[Array]) -> Check:
-    """By the mean over rows, since a mixture's router may send any one row to another expert."""
+def _check_relative(component: Component, ours: list[Array], baseline: list[Array]) -> Check:
+    """Checks the mean error over rows, since rounding can route a single row to another expert."""
     error = float(np.concatenate(ours).mean())
-    usual = float(np.concatenate(yardstick).mean()) if yardstick else None
-    ratio = error / usual if usual else None
-    passed = error <= TOLERANCE or (ratio is not None and ratio <= MOST_RATIO)
-    figures = error, TOLERANCE, usual, ratio, MOST_RATIO if usual else None
-    return Check("components", place.name, passed, *figures, group=place.group)
+    baseline_error = float(np.concatenate(baseline).mean()) if baseline else None
+    ratio = error / baseline_error if baseline_error else None
+    passed = error <= TOLERANCE or (ratio is not None and ratio <= MAX_RATIO)
+    figures = error, TOLERANCE, baseline_error, ratio, MAX_RATIO if baseline_error else None
+    return Check("components", component.name, passed, *figures, group=component.group)
 
 
-def _relative(x: Array, right: Array) -> Array:
-    """For each row by itself: a first token's values can be a thousand times the others'."""
-    sizes = np.maximum(np.linalg.norm(right, axis=1), 1e-12)
-    return np.asarray(np.linalg.norm(x - right, axis=1) / sizes)
+def _relative(x: Array, expected: Array) -> Array:
+    """Returns each row's relative error. The first token's row can be 1,000 times the others."""
+    sizes = np.maximum(np.linalg.norm(expected, axis=1), 1e-12)
+    return np.asarray(np.linalg.norm(x - expected, axis=1) / sizes)

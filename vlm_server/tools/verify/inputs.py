@@ -17,7 +17,7 @@ from vlm_server.settings.settings import Settings
 from vlm_server.tools.verify import trace
 from vlm_server.tools.verify.cases import Case
 from vlm_server.tools.verify.clips import clip_inputs
-from vlm_server.tools.verify.trace import Array, Place
+from vlm_server.tools.verify.trace import Array, Component
 from vlm_server.types.request import Prompt
 
 Inputs = dict[str, Any]
@@ -91,7 +91,7 @@ def _image_processor(checkpoint: Checkpoint) -> Any:
     return hf.AutoImageProcessor.from_pretrained(checkpoint.folder, backend="pil")
 
 
-def theirs(inputs: Inputs, vision: VisionConfig | None) -> dict[Place, Array]:
+def theirs(inputs: Inputs, vision: VisionConfig | None) -> dict[Component, Array]:
     seen = {trace.TOKEN_IDS: inputs["input_ids"].T.numpy()}
     pixels = inputs.get("pixel_values", inputs.get("pixel_values_videos"))
     if vision and pixels is not None:
@@ -103,8 +103,8 @@ def theirs(inputs: Inputs, vision: VisionConfig | None) -> dict[Place, Array]:
     return seen
 
 
-def ours(prompt: Prompt, vision: VisionConfig | None) -> dict[Place, Array]:
-    seen: dict[Place, Array] = {trace.TOKEN_IDS: prompt.token_ids[:, None]}
+def ours(prompt: Prompt, vision: VisionConfig | None) -> dict[Component, Array]:
+    seen: dict[Component, Array] = {trace.TOKEN_IDS: prompt.token_ids[:, None]}
     if vision and prompt.spans:
         cut = np.concatenate([prompt.patches[span.digest] for span in prompt.spans])
         seen[trace.PIXELS] = np.empty((len(cut), vision.values_per_patch), np.float32)

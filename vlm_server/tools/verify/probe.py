@@ -17,13 +17,13 @@ from vlm_server.runner import loading
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.runner import Runner
 from vlm_server.tools.verify import trace
-from vlm_server.tools.verify.taps import Run, Tapped
-from vlm_server.tools.verify.trace import ForcedAnswer, Place, ProbeResult, Trace, kept_rows
+from vlm_server.tools.verify.taps import Run, TappedBackend
+from vlm_server.tools.verify.trace import Component, ForcedAnswer, ProbeResult, Trace, sampled_rows
 from vlm_server.types.request import Prompt, Request, SampledToken
 from vlm_server.types.sampling import SamplingParams
 from vlm_server.types.step import Collect, StepPlan, View
 
-Seen = Iterator[tuple[Place, Tensor]]
+Seen = Iterator[tuple[Component, Tensor]]
 
 
 @torch.inference_mode()
@@ -33,39 +33,43 @@ def probe(
     """Every rank takes the same steps by itself. Only rank 0 sees everything."""
 
     def tapped(deployment: Deployment, rank: Rank, *backends: Backend) -> Runner:
-        return Runner(deployment, rank, *(cast(Backend, Tapped(ops)) for ops in backends))
+        return Runner(deployment, rank, *(cast(Backend, TappedBackend(ops)) for ops in backends))
 
     runner = loading.load(deployment, index, rendezvous_file, tapped)
-    text, vision = cast(tuple[Tapped, Tapped], runner.backends)
+    text, vision = cast(tuple[TappedBackend, TappedBackend], runner.backends)
     traces = []
-    for script in forced_answers:
-        seen = list(_encode(runner, vision, script.prompt))
+    for forced in forced_answers:
+        seen = list(_encode(runner, vision, forced.prompt))
         if deployment.mesh.has_decoder(index):
-            seen += _answer(runner, text, deployment, script)
+            seen += _answer(runner, text, deployment, forced)
         logits = [x for run in text.runs for kind, x in run.taps if kind == "logits"]
         if not index:
             traces.append(Trace(_joined(seen), torch.cat(logits).numpy()))
         text.runs.clear()
         runner.features.clear()
     native = isinstance(text.ops, CpuBackend) and isinstance(vision.ops, CpuBackend)
-    return ProbeResult(traces, text.ops.name, native, _rounds_products(vision.ops, deployment))
+    return ProbeResult(
+        traces, text.ops.name, native, _quantizes_activations(vision.ops, deployment)
+    )
 
 
-def _encode(runner: Runner, vision: Tapped, prompt: Prompt) -> Seen:
+def _encode(runner: Runner, vision: TappedBackend, prompt: Prompt) -> Seen:
     """A view at a time, so that each goes to rank 0's encoder."""
     for span in prompt.spans:
         view = View(span.digest, span.grid, prompt.patches[span.digest])
         runner.launch(StepPlan(encode=[view], encode_until=1))()
-        kept = kept_rows(span.grid.patches)
-        yield from ((place, x[kept]) for place, x in _in_tower(vision.runs))
+        kept = sampled_rows(span.grid.patches)
+        yield from ((component, x[kept]) for component, x in _in_tower(vision.runs))
         vision.runs.clear()
         if span.digest in runner.features:
             features = runner.features[span.digest].cpu().float()
             yield from ((trace.merger(index), x) for index, x in enumerate(features))
 
 
-def _answer(runner: Runner, text: Tapped, deployment: Deployment, script: ForcedAnswer) -> Seen:
-    answer, positions = iter(script.answer), list[Tensor]()
+def _answer(
+    runner: Runner, text: TappedBackend, deployment: Deployment, forced: ForcedAnswer
+) -> Seen:
+    answer, positions = iter(forced.answer), list[Tensor]()
 
     def launch(plan: StepPlan) -> Collect:
         runner.launch(StepPlan(chunks=plan.chunks))()
@@ -78,7 +82,7 @@ def _answer(runner: Runner, text: Tapped, deployment: Deployment, script: Forced
         replace(deployment.limits, async_scheduling=False, num_speculative_tokens=0), launch
     )
     greedy = SamplingParams(temperature=0)
-    engine.scheduler.add(Request(0, script.prompt, greedy, len(script.answer), frozenset()))
+    engine.scheduler.add(Request(0, forced.prompt, greedy, len(forced.answer), frozenset()))
     while engine.scheduler.has_work:
         engine.step()
     yield trace.POSITIONS, torch.cat(positions)
@@ -89,8 +93,8 @@ def _answer(runner: Runner, text: Tapped, deployment: Deployment, script: Forced
 
 def _in_tower(runs: list[Run]) -> Seen:
     for run in (run for run in runs if run.function == "embed"):
-        places = {"result": trace.PATCH_EMBEDDING, "angles": trace.VISION_ANGLES}
-        yield from ((places[kind], x) for kind, x in run.taps if kind in places)
+        named = {"result": trace.PATCH_EMBEDDING, "angles": trace.VISION_ANGLES}
+        yield from ((named[kind], x) for kind, x in run.taps if kind in named)
     for index, run in enumerate(run for run in runs if run.function == "block"):
         yield trace.block(index, "attention"), next(x for kind, x in run.taps if kind == "sum")
         yield trace.block(index, "MLP"), dict(run.taps)["result"]
@@ -114,15 +118,18 @@ def _in_decoder(run: Run) -> Seen:
             index, sums = index + 1, []
 
 
-def _joined(seen: list[tuple[Place, Tensor]]) -> dict[Place, trace.Array]:
+def _joined(seen: list[tuple[Component, Tensor]]) -> dict[Component, trace.Array]:
     pieces = defaultdict(list)
-    for place, x in seen:
-        pieces[place].append(x)
-    whole = ((place, torch.cat(own).numpy()) for place, own in pieces.items())
-    return {place: x if place == trace.POSITIONS else x[kept_rows(len(x))] for place, x in whole}
+    for component, x in seen:
+        pieces[component].append(x)
+    whole = ((component, torch.cat(own).numpy()) for component, own in pieces.items())
+    return {
+        component: x if component == trace.POSITIONS else x[sampled_rows(len(x))]
+        for component, x in whole
+    }
 
 
-def _rounds_products(ops: Backend, deployment: Deployment) -> bool:
+def _quantizes_activations(ops: Backend, deployment: Deployment) -> bool:
     if not deployment.quantization:
         return False
     layer = ops.pack_linear(FloatWeights(torch.ones(32, 32)), weight_format="w8a8")

@@ -13,7 +13,7 @@ from vlm_server.planning.deployment import Deployment
 from vlm_server.text_decoder.positions import MROPE_AXES
 from vlm_server.tools.verify import trace
 from vlm_server.tools.verify.inputs import Inputs, by_squares
-from vlm_server.tools.verify.trace import Place, Trace, kept_rows
+from vlm_server.tools.verify.trace import Component, Trace, sampled_rows
 
 Arguments = dict[Any, Any]  # a module's, by position and by keyword
 
@@ -59,19 +59,19 @@ def run(model: Any, deployment: Deployment, inputs: Inputs, answer: list[int]) -
 
 class Recorder:
     def __init__(self, hooks: contextlib.ExitStack) -> None:
-        self.seen: dict[Place, trace.Array] = {}
+        self.seen: dict[Component, trace.Array] = {}
         self._hooks = hooks
         self._additions = 0
 
     def watch_tower(self, model: Any, vision: VisionConfig, inputs: Inputs) -> None:
-        def note(place: Place, x: Tensor) -> None:
+        def note(component: Component, x: Tensor) -> None:
             if x.dim() == 3:
                 views = list(by_squares(x, vision.merge_size))
             else:
                 grids: Any = inputs.get("image_grid_thw", inputs.get("video_grid_thw"))
                 patches = grids[:, 1:].prod(1).repeat_interleave(grids[:, 0])  # by pair of frames
                 views = list(x.split(patches.tolist()))
-            self._note(place, torch.cat([view[kept_rows(len(view))] for view in views]))
+            self._note(component, torch.cat([view[sampled_rows(len(view))] for view in views]))
 
         def note_start(arguments: Arguments) -> None:
             note(trace.PATCH_EMBEDDING, _hidden(arguments))
@@ -126,13 +126,13 @@ class Recorder:
         module: nn.Module,
         mlp_norm: nn.Module,
         index: int,
-        place: Callable[[int, str], Place],
-        note: Callable[[Place, Tensor], None],
+        component: Callable[[int, str], Component],
+        note: Callable[[Component, Tensor], None],
     ) -> None:
         def note_result(_: nn.Module, __: Any, result: Any) -> None:
-            note(place(index, "MLP"), result[0] if isinstance(result, tuple) else result)
+            note(component(index, "MLP"), result[0] if isinstance(result, tuple) else result)
 
-        self._before(mlp_norm, lambda given: note(place(index, "attention"), _hidden(given)))
+        self._before(mlp_norm, lambda given: note(component(index, "attention"), _hidden(given)))
         self._hooks.enter_context(module.register_forward_hook(note_result))
 
     def _before(self, module: nn.Module, look: Callable[[Arguments], None]) -> None:
@@ -141,9 +141,9 @@ class Recorder:
 
         self._hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
-    def _note(self, place: Place, x: Tensor) -> None:
+    def _note(self, component: Component, x: Tensor) -> None:
         rows = x.flatten(0, -2)
-        self.seen[place] = rows[kept_rows(len(rows))].float().numpy()
+        self.seen[component] = rows[sampled_rows(len(rows))].float().numpy()
 
 
 def _hidden(arguments: Arguments) -> Any:

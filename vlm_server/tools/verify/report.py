@@ -1,4 +1,4 @@
-"""The findings."""
+"""The result of `verify`. The field names are the keys of its JSON output."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -15,11 +15,11 @@ class Check:
     passed: bool
     error: float | None = None
     tolerance: float | None = None
-    yardstick_error: float | None = None
-    ratio: float | None = None  # of our typical error to the yardstick's
+    yardstick_error: float | None = None  # the error of the bfloat16 baseline
+    ratio: float | None = None  # our typical error divided by the baseline's
     most_ratio: float | None = None
     note: str = ""
-    group: str = ""  # of components
+    group: str = ""  # components of one group share a row of the printed table
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Report:
     model: str
     random_weights: bool
     setup: dict[str, Any] = field(default_factory=dict)
-    yardstick: str | None = None
+    yardstick: str | None = None  # the baseline's precision, such as "bfloat16+int8"
     checks: list[Check] = field(default_factory=list)
 
     @property
@@ -46,5 +46,5 @@ class Report:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no infinity."""
+    """Replaces infinity and NaN, which JSON cannot hold, with None."""
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,4 +1,7 @@
-"""The four steps. The server, the probe and transformers take turns, so one model is in memory."""
+"""Runs the four steps of `verify`: smoke, serving, logits and components.
+
+The server, the probe and transformers run one after another, so only one model is in memory.
+"""
 
 import asyncio
 import contextlib
@@ -21,9 +24,22 @@ from vlm_server.settings import container
 from vlm_server.settings.media import ProcessorOptions
 from vlm_server.settings.neuron import translate
 from vlm_server.settings.settings import Settings
-from vlm_server.tools.verify import bf16_baseline, components, inputs, reference, serving, shrunk
-from vlm_server.tools.verify.cases import Case, clip_case, layout_cases, own_cases, users_case
-from vlm_server.tools.verify.logits import Judge
+from vlm_server.tools.verify import (
+    bf16_baseline,
+    components,
+    inputs,
+    random_checkpoint,
+    reference,
+    serving,
+)
+from vlm_server.tools.verify.cases import (
+    Case,
+    builtin_cases,
+    clip_case,
+    image_file_case,
+    layout_cases,
+)
+from vlm_server.tools.verify.logits import LogitChecker
 from vlm_server.tools.verify.ranks import probe_on_ranks
 from vlm_server.tools.verify.report import Check, Report, Step
 from vlm_server.tools.verify.serving import ServedAnswer
@@ -38,28 +54,28 @@ log = logging.getLogger(__name__)
 
 class Served(NamedTuple):
     deployment: Deployment
-    cases: list[Case]  # first those that have answers
+    cases: list[Case]  # the cases that were answered come first
     prompts: list[Prompt]
-    alone: list[ServedAnswer]
+    single: list[ServedAnswer]
     others: dict[tuple[str, bool], list[ServedAnswer]]
 
 
-class CannotGoOn(Exception):
+class StepFailed(Exception):
     """A step has failed in a way that leaves the later ones nothing to check."""
 
 
 def verify(
     settings: Settings, make_app: MakeApp, images: Sequence[Path] = (), random_weights: bool = False
 ) -> Report:
-    """Raises StartError for what is wrong with the request, and reports what is with the model."""
-    users_cases = list(map(users_case, images))
+    """Returns a report of the model's faults. Raises StartError if the arguments are invalid."""
+    file_cases = list(map(image_file_case, images))
     checkpoint = Checkpoint.find(settings.model, weights=False)
     architecture = registry.describe(checkpoint)
-    most_pictures = settings.limit_mm_per_prompt.image if architecture.vision else 0
-    if images and not most_pictures:
+    max_images = settings.limit_mm_per_prompt.image if architecture.vision else 0
+    if images and not max_images:
         raise StartError("--image is given, but this model and these settings take no images")
-    cases = own_cases(most_pictures) + users_cases
-    layouts = layout_cases() if most_pictures else []
+    cases = builtin_cases(max_images) + file_cases
+    layouts = layout_cases() if max_images else []
     geometry = architecture.geometry
     if geometry and "video" in geometry.markers and settings.limit_mm_per_prompt.video:
         cases.append(clip_case(22))
@@ -68,22 +84,22 @@ def verify(
     hf.logging.disable_progress_bar()
 
     report = Report(settings.model, random_weights)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(CannotGoOn):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(StepFailed):
         changes: dict[str, object] = {"api_key": None}
-        # The clips get the checkpoint's own values, for which transformers is a reference.
+        # Clips use the checkpoint's defaults, since transformers lacks many of our video options.
         changes["mm_processor_kwargs"] = _for_images_only(settings.mm_processor_kwargs)
         if random_weights:
             degree = translate(settings)[0].vision_tensor_parallel_size
-            with _needed(report, "smoke", "transformers builds it, shrunk"):
-                shrunk.write(checkpoint, architecture.geometry, degree, Path(scratch))
+            with _required_step(report, "smoke", "transformers builds it, shrunk"):
+                random_checkpoint.write(checkpoint, architecture.geometry, degree, Path(scratch))
             changes |= {"model": scratch, "tokenizer": None}
             files = Checkpoint(Path(scratch))
         else:
             files = Checkpoint.find(settings.tokenizer, False) if settings.tokenizer else checkpoint
         if not files.chat_template():  # a base model
             if not random_weights:
-                shrunk.copy_small_files(files, Path(scratch))
-            shrunk.write_plain_template(architecture.geometry, Path(scratch))
+                random_checkpoint.copy_small_files(files, Path(scratch))
+            random_checkpoint.write_plain_template(architecture.geometry, Path(scratch))
             changes["tokenizer"], files = scratch, Checkpoint(Path(scratch))
         settings = settings.model_copy(update=changes)
         served = _serve(report, settings, make_app, cases, layouts)
@@ -101,7 +117,7 @@ def _for_images_only(options: ProcessorOptions) -> ProcessorOptions:
 def _serve(
     report: Report, settings: Settings, make_app: MakeApp, cases: list[Case], layouts: list[Case]
 ) -> Served:
-    with _needed(report, "smoke", "loads and compiles"):
+    with _required_step(report, "smoke", "loads and compiles"):
         pipeline = Pipeline(settings)
     report.checks.append(Check("smoke", "loads and compiles", True))
     with contextlib.closing(pipeline), asyncio.Runner() as loop:
@@ -110,78 +126,85 @@ def _serve(
         report.setup["vision_degree"] = (
             mesh.vision_tp_size if deployment.architecture.vision else None
         )
-        _check_room(deployment)
+        _check_host_memory(deployment)
         prompts = [
             loop.run(serving.prompt_of(pipeline, case, runs=index < len(cases)))
             for index, case in enumerate(cases + layouts)
         ]
         log.info("Answering %d prompts alone, batched and streamed", len(cases))
-        with _needed(report, "smoke", "generates"):
-            alone = loop.run(serving.alone(pipeline, cases))
-            if not all(np.isfinite(reply.logprobs).all() for reply in alone):
+        with _required_step(report, "smoke", "generates"):
+            single = loop.run(serving.single(pipeline, cases))
+            if not all(np.isfinite(answer.logprobs).all() for answer in single):
                 raise ValueError("a log-probability is not a number")
-        report.checks.append(Check("smoke", "generates", True, note=repr(alone[-1].text[:40])))
-        with _needed(report, "serving", "answers in every way"):
-            others = loop.run(serving.other_ways(pipeline, make_app(pipeline, settings), cases))
-    return Served(deployment, cases + layouts, prompts, alone, others)
+        report.checks.append(Check("smoke", "generates", True, note=repr(single[-1].text[:40])))
+        with _required_step(report, "serving", "answers in every way"):
+            others = loop.run(serving.other_modes(pipeline, make_app(pipeline, settings), cases))
+    return Served(deployment, cases + layouts, prompts, single, others)
 
 
 def _compare(report: Report, served: Served, settings: Settings, files: Checkpoint) -> None:
     deployment, vision = served.deployment, served.deployment.architecture.vision
-    forced_answers = list(map(_script, served.prompts, served.alone))
+    forced_answers = list(map(_forced_answer, served.prompts, served.single))
     log.info("Feeding the answers through graphs that show their components")
-    with _needed(report, "logits", "the probe runs"):
+    with _required_step(report, "logits", "the probe runs"):
         probed = probe_on_ranks(deployment, forced_answers)
     report.setup["back_end"], report.yardstick = (
         probed.back_end,
         bf16_baseline.precision(deployment),
     )
-    with _needed(report, "logits", "transformers runs"):
+    with _required_step(report, "logits", "transformers runs"):
         processor = inputs.Processor(deployment, files, translate(settings)[0])
         given = list(map(processor.inputs, served.cases))
-        fed = [(own, script.answer) for own, script in zip(given, forced_answers, strict=False)]
+        fed = [
+            (case_inputs, forced.answer)
+            for case_inputs, forced in zip(given, forced_answers, strict=False)
+        ]
         log.info("Running transformers in float32")
         model = reference.load_model(deployment, torch.float32)
-        right = [reference.run(model, deployment, *script) for script in fed]
+        expected = [reference.run(model, deployment, *forced) for forced in fed]
         del model
-        rough = None
+        baseline = None
         if report.yardstick:
             log.info("Running transformers in %s", report.yardstick)
-            rough = bf16_baseline.run(deployment, probed.rounds_vision, fed)
+            baseline = bf16_baseline.run(deployment, probed.quantizes_vision, fed)
 
-    judge = Judge(_logits(right), _logits(rough) if rough else None, served.alone)
-    report.checks += _agreements(judge, served, probed)
-    report.checks += [*judge.logits(_logits(probed.traces)), judge.as_served(), judge.draws()]
+    checker = LogitChecker(
+        _logits(expected), _logits(baseline) if baseline else None, served.single
+    )
+    report.checks += _agreements(checker, served, probed)
+    report.checks += [*checker.logits(_logits(probed.traces)), checker.as_served(), checker.draws()]
     names = [case.name for case in served.cases]
     ours = [inputs.ours(prompt, vision) for prompt in served.prompts]
-    report.checks += components.judge(names, ours, [inputs.theirs(own, vision) for own in given])
-    sides = ([one.components for one in side] for side in (probed.traces, right, rough or ()))
+    report.checks += components.judge(
+        names, ours, [inputs.theirs(case_inputs, vision) for case_inputs in given]
+    )
+    sides = ([one.components for one in side] for side in (probed.traces, expected, baseline or ()))
     report.checks += components.judge(names, *sides)
 
 
-def _script(prompt: Prompt, reply: ServedAnswer) -> ForcedAnswer:
-    return ForcedAnswer(prompt, np.asarray(reply.ids)[:, 0].tolist())
+def _forced_answer(prompt: Prompt, answer: ServedAnswer) -> ForcedAnswer:
+    return ForcedAnswer(prompt, np.asarray(answer.ids)[:, 0].tolist())
 
 
-def _agreements(judge: Judge, served: Served, probed: ProbeResult) -> Iterator[Check]:
+def _agreements(checker: LogitChecker, served: Served, probed: ProbeResult) -> Iterator[Check]:
     mesh, limits = served.deployment.mesh, served.deployment.limits
     exactly = probed.on_cpu_kernels and mesh.text_tp_size == mesh.vision_tp_size == 1
-    lengths = (len(prompt.token_ids) for prompt in served.prompts[: len(served.alone)])
+    lengths = (len(prompt.token_ids) for prompt in served.prompts[: len(served.single)])
     fills_a_page = max(lengths) > limits.page_size
-    for (way, cached), replies in served.others.items():
-        name, hits = f"{way}, cached" if cached else way, sum(r.cached_tokens for r in replies)
+    for (mode, cached), answers in served.others.items():
+        name, hits = f"{mode}, cached" if cached else mode, sum(r.cached_tokens for r in answers)
         if bool(hits) != (cached and fills_a_page):
             yield Check("serving", name, False, note=f"{hits} tokens came from the prefix cache")
         else:
-            yield judge.agreement(name, replies, exactly)
+            yield checker.agreement(name, answers, exactly)
 
 
 def _logits(traces: list[Trace]) -> np.ndarray:
     return np.concatenate([one.logits for one in traces])
 
 
-def _check_room(deployment: Deployment) -> None:
-    """A checkpoint is taken to have two bytes a weight."""
+def _check_host_memory(deployment: Deployment) -> None:
+    """Refuses a model that does not fit in float32, assuming two stored bytes a weight."""
     needed = 2 * sum(file.stat().st_size for file in deployment.checkpoint.weight_files())
     if needed > (memory := container.memory_bytes()):
         raise StartError(
@@ -191,10 +214,10 @@ def _check_room(deployment: Deployment) -> None:
 
 
 @contextlib.contextmanager
-def _needed(report: Report, step: Step, name: str) -> Iterator[None]:
+def _required_step(report: Report, step: Step, name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a port at fault may raise anything, and so may transformers
         cause = str(error).strip().partition("\n")[0][:400] or type(error).__name__
         report.checks.append(Check(step, name, False, note=cause))
-        raise CannotGoOn from error
+        raise StepFailed from error

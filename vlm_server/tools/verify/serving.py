@@ -1,4 +1,4 @@
-"""Asks the running model the same things in several ways."""
+"""Sends the same prompts to the running model singly, batched and streamed."""
 
 import asyncio
 import json
@@ -19,20 +19,20 @@ from vlm_server.types.request import Prompt
 from vlm_server.types.sampling import SamplingParams
 
 ANSWER_TOKENS = 32
-LIKELIEST = 20
+TOP_LOGPROBS = 20
 GREEDY: dict[str, Any] = {"temperature": 0, "max_tokens": ANSWER_TOKENS, "ignore_eos": True}
 
 
 class ServedAnswer(NamedTuple):
     text: str
-    tokens: list[list[bytes]]  # for each step the drawn one, and then the likeliest
-    logprobs: Array  # likewise
+    tokens: list[list[bytes]]  # for each step: the sampled token, then the top tokens
+    logprobs: Array  # in the same layout
     cached_tokens: int
-    ids: Array | None = None  # likewise; a stream does not give them
+    ids: Array | None = None  # in the same layout; a stream does not report token ids
 
 
 async def prompt_of(pipeline: Pipeline, case: Case, runs: bool = True) -> Prompt:
-    """With all of its pixels, which the pipeline's own reader may leave out."""
+    """Builds a case's prompt with all its pixels; the pipeline omits those of cached images."""
     model = pipeline.deployment.architecture
     try:
         draft = await pipeline.prompts.from_chat(case.chat())
@@ -46,32 +46,32 @@ async def prompt_of(pipeline: Pipeline, case: Case, runs: bool = True) -> Prompt
     return replace(prompt, other_patches=dict)
 
 
-async def alone(pipeline: Pipeline, cases: list[Case]) -> list[ServedAnswer]:
-    return await _in_turn(cases, partial(_whole, pipeline, "single"))
+async def single(pipeline: Pipeline, cases: list[Case]) -> list[ServedAnswer]:
+    return await _sequentially(cases, partial(_generate, pipeline, "single"))
 
 
-async def other_ways(
+async def other_modes(
     pipeline: Pipeline, app: ASGIApp, cases: list[Case]
 ) -> dict[tuple[str, bool], list[ServedAnswer]]:
-    """By the way, and whether it should find its prompt cached. A new salt hides the caches."""
-    ways: dict[str, Callable[[], Awaitable[list[ServedAnswer]]]] = {
-        "single": partial(alone, pipeline, cases),
-        "batched": lambda: asyncio.gather(*map(partial(_whole, pipeline, "batched"), cases)),
-        "streamed": partial(_in_turn, cases, partial(_streamed, app, "streamed")),
+    """Returns answers keyed by (mode, is cached). Each mode's own salt gives it a cold cache."""
+    modes: dict[str, Callable[[], Awaitable[list[ServedAnswer]]]] = {
+        "single": partial(single, pipeline, cases),
+        "batched": lambda: asyncio.gather(*map(partial(_generate, pipeline, "batched"), cases)),
+        "streamed": partial(_sequentially, cases, partial(_streamed, app, "streamed")),
     }
     rounds = (False, True) if pipeline.deployment.limits.prefix_caching else (False,)
-    wanted = [(way, cached) for way in ways for cached in rounds][1:]  # the first is `alone`'s
-    return {(way, cached): await ways[way]() for way, cached in wanted}
+    wanted = [(mode, cached) for mode in modes for cached in rounds][1:]  # `single` ran the first
+    return {(mode, cached): await modes[mode]() for mode, cached in wanted}
 
 
-async def _in_turn(
+async def _sequentially(
     cases: list[Case], ask: Callable[[Case], Awaitable[ServedAnswer]]
 ) -> list[ServedAnswer]:
     return [await ask(case) for case in cases]
 
 
-async def _whole(pipeline: Pipeline, salt: str, case: Case) -> ServedAnswer:
-    sampling = SamplingParams(**GREEDY, logprobs=LIKELIEST)
+async def _generate(pipeline: Pipeline, salt: str, case: Case) -> ServedAnswer:
+    sampling = SamplingParams(**GREEDY, logprobs=TOP_LOGPROBS)
     job = await pipeline.chat_job(case.chat(f"{salt} {case.name}"), sampling)
     pieces = [piece async for piece in pipeline.generate(job)]
     return ServedAnswer(
@@ -88,9 +88,9 @@ async def _streamed(app: ASGIApp, salt: str, case: Case) -> ServedAnswer:
         "messages": case.messages(),
         "mm_processor_kwargs": case.options.model_dump(exclude_none=True),
         "cache_salt": f"{salt} {case.name}"[:1024],
-        "repetition_penalty": 1,  # in place of the checkpoint's own
+        "repetition_penalty": 1,  # overrides the checkpoint's default
         "logprobs": True,
-        "top_logprobs": LIKELIEST,
+        "top_logprobs": TOP_LOGPROBS,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
@@ -112,7 +112,7 @@ async def _streamed(app: ASGIApp, salt: str, case: Case) -> ServedAnswer:
 
 
 async def _post(app: ASGIApp, path: str, body: bytes) -> bytes:
-    """Straight into the application, so that no port is opened."""
+    """Calls the ASGI application directly, so that no port is opened."""
     inbox, sent = asyncio.Queue[Message](), bytearray()
     inbox.put_nowait({"type": "http.request", "body": body})
 

@@ -17,7 +17,7 @@ class Run(NamedTuple):
     taps: list[tuple[str, Tensor]]  # in the order of the ops
 
 
-class Tapped:
+class TappedBackend:
     """Stands in for `ops`, which still does all the arithmetic."""
 
     def __init__(self, ops: Backend) -> None:
@@ -65,7 +65,11 @@ class TappedGraph(Graph):
     """Compiled at its first call: few buckets are used, and each takes Trainium minutes."""
 
     def __init__(
-        self, name: str, function: Callable[..., Any], examples: tuple[Any, ...], owner: Tapped
+        self,
+        name: str,
+        function: Callable[..., Any],
+        examples: tuple[Any, ...],
+        owner: TappedBackend,
     ) -> None:
         super().__init__(examples)
         self._name, self._function, self._examples, self._owner = name, function, examples, owner

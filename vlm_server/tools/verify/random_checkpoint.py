@@ -118,11 +118,11 @@ def _write_tokenizer(config: Json, geometry: Geometry | None, folder: Path) -> N
 @torch.no_grad()
 def _randomise(model: Any) -> None:
     """Large enough for every part to move the logits, which transformers' own start is not."""
-    dice = torch.Generator().manual_seed(0)
+    rng = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         inputs = weight.shape[-1] if weight.dim() == 3 else weight[0].numel()  # 3: stacked experts
         is_small = weight.dim() == 1 or any(table in name for table in TABLES)
         mean = float(weight.dim() == 1 and name.endswith("weight"))
         gain = next((gain for end, gain in GAINS.items() if name.endswith(end)), 1)
         size = 0.25 if is_small else gain / math.sqrt(inputs)
-        weight.copy_(mean + size * torch.randn(weight.shape, generator=dice))
+        weight.copy_(mean + size * torch.randn(weight.shape, generator=rng))
