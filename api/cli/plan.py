@@ -1,4 +1,4 @@
-"""vlm-server plan"""
+"""The `vlm-server plan` command, which prints what serving a model would take."""
 
 import argparse
 import itertools
@@ -10,16 +10,18 @@ from typing import Any
 
 from vlm_server.api.cli.values import image_size
 from vlm_server.settings.settings import Settings
+from vlm_server.tools.tables import format_table
+from vlm_server.types.errors import StartError
 
-MAX_SIDE = 999_999  # no picture of that size is made
+MAX_SIDE = 999_999  # it can be this large because `plan` allocates no pixels
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    about = "Also show what images of these sizes cost."
+    about = "Image sizes in pixels. The plan shows the patches, tokens and buckets of each."
     options: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "WxH"}
     size = partial(image_size, max_side=MAX_SIDE)
     parser.add_argument("--image", type=size, help=about, **options)
-    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    parser.add_argument("--json", action="store_true", help="Print the plan as JSON.")
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
@@ -34,17 +36,20 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
         found = compare(unknown.checkpoint)
         print(json.dumps(found, indent=2) if arguments.json else "\n".join(_differences(found)))
         raise
-    print(json.dumps(plan, indent=2) if arguments.json else "\n".join(_lines(plan)))
+    print(json.dumps(plan, indent=2) if arguments.json else "\n".join(_lines(plan)), flush=True)
+    if plan["refusal"]:
+        raise StartError(f"serve would refuse this set-up: {plan['refusal']}")
 
 
 def _lines(plan: dict[str, Any]) -> Iterable[str]:
     yield f"{plan['model']}: world size {plan['world_size']}, on {plan['back_end']}"
     for tower, facts in plan["towers"].items():
-        valid = _listed(facts["valid_degrees"])
-        yield f"  {tower}: degree {facts['degree']}, {facts['dtype']}. Valid degrees: {valid}"
+        size, valid = facts["degree"], _listed(facts["valid_degrees"])
+        yield f"  {tower}: {facts['dtype']}, tensor-parallel size {size} (valid: {valid})"
 
     yield "\nMemory for each rank, in MiB, with a full KV cache and the largest buckets in use"
-    rows = [["ranks", "decoder", "vision encoder", "weights", "KV", "activations", "total"]]
+    header = "ranks", "decoder", "vision encoder", "weights", "KV", "activations", "total"
+    rows = []
     for _, same in itertools.groupby(plan["ranks"], lambda rank: rank["bytes"]):
         ranks = list(same)
         shards, encoders = (_range(ranks, key) for key in ("vision_shard", "encoder"))
@@ -56,7 +61,7 @@ def _lines(plan: dict[str, Any]) -> Iterable[str]:
                 *(f"{size / 2**20:,.0f}" for size in ranks[0]["bytes"].values()),
             ]
         )
-    yield from _table(rows)
+    yield format_table(header, rows, left=3, indent=2)
 
     yield (
         "\nThe KV cache holds {kv_tokens:,} tokens. Requests that fit at the full length of "
@@ -70,7 +75,7 @@ def _lines(plan: dict[str, Any]) -> Iterable[str]:
     if plan["images"]:
         yield ""
         head = "image", "resized", "views", "patches", "tokens", "vision buckets", "prefill buckets"
-        yield from _table([list(head), *map(_image_row, plan["images"])])
+        yield format_table(head, map(_image_row, plan["images"]), left=2, indent=2)
 
 
 def _choices(kernels: list[dict[str, Any]]) -> Iterable[object]:
@@ -124,8 +129,3 @@ def _range(ranks: list[dict[str, Any]], key: str, label: str = "") -> str:
 
 def _listed(values: list[Any]) -> str:
     return " ".join(map(str, values))
-
-
-def _table(rows: list[list[str]]) -> Iterable[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ("  " + "  ".join(map(str.rjust, row, widths)) for row in rows)

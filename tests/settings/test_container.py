@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from rig import deploy, kv_bytes, settings_for
-from vlm_server.planning import room
+from rig import deploy, kv_bytes
+from vlm_server.planning import memory_fit
 from vlm_server.settings import container
 from vlm_server.types.errors import StartError
 
@@ -51,8 +51,8 @@ def test_without_limits_the_machines_count(tmp_path):
 
 def test_the_usual_pool_shrinks_to_fit_but_keeps_one_context(qwen, monkeypatch):
     def pages(memory):
-        monkeypatch.setattr(container, "memory_bytes", lambda: room.RANK_BYTES + memory)
-        return room.fitted_to_memory(deploy(qwen), settings_for(qwen)).limits.num_pages - 1
+        monkeypatch.setattr(container, "memory_bytes", lambda: memory_fit.RANK_BYTES + memory)
+        return deploy(qwen).limits.usable_pages
 
     context = kv_bytes(qwen, 1024)
     assert pages(1000 * context) == 32 * 64

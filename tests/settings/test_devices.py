@@ -10,7 +10,8 @@ from live import run
 from neuron_configs import nxdi
 from rig import settings_for
 from vlm_server.planning.deployment import Deployment
-from vlm_server.planning.memory import RUNTIME_BYTES, rank_memory
+from vlm_server.planning.memory import rank_memory
+from vlm_server.planning.memory_fit import RUNTIME_BYTES
 from vlm_server.settings import hardware
 from vlm_server.settings.hardware import Gpu
 from vlm_server.types.errors import StartError
@@ -86,8 +87,8 @@ def test_the_kv_cache_takes_what_the_share_of_the_smallest_gpu_leaves(qwen, mach
     machine(H100, Gpu(8 << 30, 8))
     got = resolve(qwen, tensor_parallel_size=2, max_num_seqs=20_000, gpu_memory_utilization=0.5)
     held = rank_memory(got, 0)
-    assert 0 <= (4 << 30) - RUNTIME_BYTES - sum(held) < held.kv_cache / got.limits.num_pages
-    assert resolve(qwen, max_num_seqs=2).limits.num_pages == 1 + 2 * 1024 // 16
+    assert 0 <= (4 << 30) - RUNTIME_BYTES - sum(held) < held.kv_cache / got.limits.usable_pages
+    assert resolve(qwen, max_num_seqs=2).limits.kv_cache_tokens == 2 * 1024
 
 
 @pytest.mark.parametrize(

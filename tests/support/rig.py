@@ -8,6 +8,7 @@ from functools import cache, partial
 from vlm_server.engine.core import Engine
 from vlm_server.families.tokenizer import load_tokenizer
 from vlm_server.kernels.choice import choose_backend
+from vlm_server.planning.costs import kv_bytes_per_token
 from vlm_server.planning.deployment import Deployment
 from vlm_server.prompt.builder import PromptBuilder
 from vlm_server.prompt.messages import Chat
@@ -88,8 +89,7 @@ class Rig:
 
 
 def kv_bytes(model, tokens, dtype="bfloat16"):
-    values = deploy(model).architecture.decoder.kv_values_per_token(1)
-    return tokens * values * {"bfloat16": 2, "float32": 4}[dtype]
+    return tokens * kv_bytes_per_token(deploy(model).architecture.decoder.spec(), dtype)
 
 
 def finished(slices):

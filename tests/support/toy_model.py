@@ -6,6 +6,8 @@ import numpy as np
 
 from vlm_server.encoders.geometry import Grid
 from vlm_server.engine.core import Engine
+from vlm_server.kernels.specs import FullAttentionCache
+from vlm_server.settings.limits import CacheGroup, Limits
 from vlm_server.text_decoder.positions import text_positions
 from vlm_server.types.request import Prompt, Request, SampledToken, Span
 from vlm_server.types.sampling import SamplingParams
@@ -95,6 +97,13 @@ class ToyModel:
 
     def _slot(self, chunk, index):
         return chunk.pages[index // self.limits.page_size], index % self.limits.page_size
+
+
+def toy_limits(*args, num_pages, **limits):
+    """Returns Limits with one cache group, or with one for each number in a list of `num_pages`."""
+    sizes = [num_pages] if isinstance(num_pages, int) else num_pages
+    groups = tuple(CacheGroup(FullAttentionCache(1, 1 + n), size) for n, size in enumerate(sizes))
+    return Limits(*args, num_pages=sizes[0], cache_groups=groups, **limits)
 
 
 def make_request(request_id, pieces, max_tokens=3, salt=b""):

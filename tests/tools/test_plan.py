@@ -9,6 +9,7 @@ from checkpoints import write_qwen
 from live import run
 from rig import Rig, settings_for
 from vlm_server import LLM, SamplingParams
+from vlm_server.settings import container, hardware
 from vlm_server.tools.plan import make_plan
 from vlm_server.types.errors import StartError
 
@@ -25,8 +26,40 @@ def test_the_command_needs_only_config_files(qwen, tmp_path):
     (image,) = plan["images"]
     assert (image["patches"], image["tokens"], image["vision_padding"]) == (120, 30, 136 / 256)
     text = run(*words, "--image", "320x96").stdout
-    assert "Valid degrees: 1 2 4" in text
+    assert "tensor-parallel size 2 (valid: 1 2 4)" in text
     assert "256 (53% padding)" in text
+
+
+@pytest.mark.parametrize("explicit_cache", [{}, {"kv_cache_memory_bytes": 1 << 30}])
+def test_plan_shows_and_refuses_what_serve_refuses_for_lack_of_memory(
+    qwen, monkeypatch, explicit_cache
+):
+    settings = {"device": "cpu", "max_model_len": 1024} | explicit_cache
+    roomy = make_plan(settings_for(qwen, **settings), [])
+    assert roomy["refusal"] is None
+    monkeypatch.setattr(container, "memory_bytes", lambda: 1 << (29 if explicit_cache else 27))
+    with pytest.raises(StartError, match="too little memory") as serving:
+        LLM(qwen, **settings)
+
+    cramped = make_plan(settings_for(qwen, **settings), [])
+    assert cramped["refusal"] == str(serving.value)
+    assert cramped["ranks"][0]["bytes"]["weights"] == roomy["ranks"][0]["bytes"]["weights"]
+    smallest_cache = roomy["capacity"]["kv_tokens"] if explicit_cache else 1024
+    assert cramped["capacity"]["kv_tokens"] == smallest_cache
+
+
+def test_the_command_prints_the_plan_and_fails_if_the_model_does_not_fit(qwen):
+    done = run("plan", qwen, "--device", "cpu", "--kv-cache-memory-bytes", 1 << 50)
+    assert done.returncode
+    assert "activations" in done.stdout
+    assert "serve would refuse this set-up: too little memory" in done.stderr
+
+
+def test_plan_shows_a_model_that_is_too_large_for_the_gpu(qwen, monkeypatch):
+    monkeypatch.setattr(hardware, "gpus", lambda: [hardware.Gpu(1 << 30, 9)])
+    plan = make_plan(settings_for(qwen, device="cuda"), [])
+    assert "gpu_memory_utilization allows 0.9" in plan["refusal"]
+    assert plan["capacity"]["full_length_requests"] == 1
 
 
 def test_kernels_that_this_processor_lacks_are_refused_as_at_start(qwen, monkeypatch):

@@ -86,7 +86,15 @@ class Sequence:
         draws = [self._draw(index + 1) for index in range(self.first_unread, end)]
         spans, guesses = self.spans_within(start, end), max(0, end - self.length)
         return Chunk(
-            self.request.id, start, tokens, positions, self.pages, spans, draws, is_decode, guesses
+            self.request.id,
+            start,
+            tokens,
+            positions,
+            (self.pages,),
+            spans,
+            draws,
+            is_decode,
+            guesses,
         )
 
     def chunk_ahead(self, source_chunk: int) -> Chunk:
@@ -95,7 +103,16 @@ class Sequence:
         unknown, positions = self._tokens[start:end], self._positions[start:end]
         draws = [self._draw(end)]
         return Chunk(
-            self.request.id, start, unknown, positions, self.pages, [], draws, True, 0, source_chunk
+            self.request.id,
+            start,
+            unknown,
+            positions,
+            (self.pages,),
+            [],
+            draws,
+            True,
+            0,
+            source_chunk,
         )
 
     def take(self, chunk: Chunk, results: list[SampledToken]) -> list[EngineOutput]:
@@ -178,5 +195,7 @@ class Sequence:
             # Placeholder tokens are the same for every image.
             for span in self.spans_within(start, start + page_size):
                 key.update(span.digest + span.offset.to_bytes(4))
+                # The same frames get other time positions at another frame rate.
+                key.update(self.request.prompt.positions[span.offset].tobytes())
             keys.append(key.digest())
         return keys[index]

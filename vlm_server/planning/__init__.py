@@ -1,1 +1,1 @@
-"""Fits a model to the settings and the machine, from its configs alone and without torch."""
+"""Fits a model to the settings and the machine, using only its config files and no torch."""

@@ -1,15 +1,17 @@
-"""A model and the settings, resolved into the numbers that every process works from."""
+"""Resolves the settings and a model into the `Deployment` that every process works from."""
 
 import logging
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from vlm_server.encoders.config import VisionConfig
 from vlm_server.encoders.geometry import Geometry
 from vlm_server.families import registry
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.planning import memory, sizing
+from vlm_server.kernels.specs import WeightFormat
+from vlm_server.planning import sizing
+from vlm_server.planning.memory_fit import fitted_to_memory
 from vlm_server.settings import hardware
 from vlm_server.settings.buckets import Buckets
 from vlm_server.settings.limits import Limits
@@ -18,7 +20,7 @@ from vlm_server.settings.profiling import ProfilerConfig
 from vlm_server.settings.target import Target, TowerSetup
 from vlm_server.types.errors import StartError
 
-if TYPE_CHECKING:  # a rank starts sooner without pydantic
+if TYPE_CHECKING:  # a rank starts faster if it does not import pydantic
     from vlm_server.settings.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Deployment:
+    """A model, its device and ranks, and all sizes that follow. It is pickled for each rank."""
+
     checkpoint: Checkpoint
     architecture: Architecture
     target: Target
@@ -39,16 +43,20 @@ class Deployment:
     profiling: ProfilerConfig
 
     @classmethod
-    def resolve(cls, settings: "Settings", weights: bool = True) -> Self:
-        """Without `weights`, only config files are downloaded, and the device need not be here."""
+    def resolve(cls, settings: "Settings", weights: bool = True) -> "Deployment":
+        """Checks the settings against the model and the machine, for both `serve` and `plan`.
+
+        Without `weights`, only config files are downloaded, and the device need not be present.
+        Raises InsufficientMemory if the model does not fit, and StartError for other problems.
+        """
         from vlm_server.settings import devices
         from vlm_server.settings.neuron import translate
         from vlm_server.settings.profiler_keys import read_profiling
 
         device = devices.choose_device(settings)
         settings, unused = translate(settings)
-        profiling, idle_keys = read_profiling(settings)
-        settings, unused = devices.for_device(settings, device, unused + idle_keys)
+        profiling, unused_keys = read_profiling(settings)
+        settings, unused = devices.for_device(settings, device, unused + unused_keys)
         if weights:
             hardware.require(device, sizing.world_size(settings))
         checkpoint = Checkpoint.find(settings.model, weights)
@@ -63,7 +71,9 @@ class Deployment:
         unused += [f"mm_processor_kwargs.{name}" for name in options if name not in known]
         if model.vision and model.geometry:
             options = {name: value for name, value in options.items() if name in known}
-            geometry = _configured(model.geometry, options, settings, limits, model.vision)
+            geometry = _apply_processor_options(
+                model.geometry, options, settings, limits, model.vision
+            )
             model = replace(model, geometry=geometry)
         if unused:
             log.warning("No effect on this device and model: %s", ", ".join(unused))
@@ -80,37 +90,43 @@ class Deployment:
             sizing.buckets(settings, model, limits, device),
             profiling,
         )
-        if settings.kv_cache_memory_bytes is None:
-            pages = memory.pages_that_fit(deployment, settings.gpu_memory_utilization)
-            deployment = replace(deployment, limits=replace(limits, num_pages=pages))
-        return deployment
+        return fitted_to_memory(deployment, settings)
 
     @property
     def towers(self) -> tuple[TowerSetup, TowerSetup]:
         return self.text, self.vision
 
+    @property
+    def text_weight_format(self) -> WeightFormat:
+        return "w8a16" if self.quantization else "w16a16"
+
+    @property
+    def vision_weight_format(self) -> WeightFormat:
+        return "w8a8" if self.quantization else "w16a16"
+
     def graph_count(self, padded: bool) -> int:
-        """On a rank that holds both towers. A vision bucket has a graph for each stage."""
+        """Counts the graphs of a rank with both towers. A vision bucket has one for each stage."""
         vision = self.architecture.vision
-        further_stages = 1 + len(vision.mergers[:2]) if vision else 0
+        further_stages = vision.num_stages - 1 if vision else 0
         listed = sum(map(len, self.buckets.graphs(padded).values()))
         return listed + len(self.buckets.vision) * further_stages
 
 
-def _configured(
+def _apply_processor_options(
     geometry: Geometry,
     options: dict[str, Any],
     settings: "Settings",
     limits: Limits,
     vision: VisionConfig,
 ) -> Geometry:
+    """Returns the geometry with `mm_processor_kwargs` and the limit on patches applied."""
     try:
-        asked = geometry.requested_patches(options)
-        patches = sizing.image_patches(settings, limits, vision.merge_size, asked)
+        requested = geometry.requested_patches(options)
+        patches = sizing.image_patches(settings, limits, vision.merge_size, requested)
         geometry = geometry.with_server_options(options, patches)
     except ValueError as error:
         raise StartError(f"mm_processor_kwargs: {error}") from None
-    if asked > patches:
+    if requested > patches:
         log.warning(
             "The checkpoint's max_pixels is lowered to %d by --max-image-patches, "
             "--vision-buckets or --max-model-len",

@@ -1,122 +1,94 @@
-"""What a rank holds at most, from the configs alone."""
+"""Estimates the peak memory of a rank from the model's layer description."""
 
-import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from vlm_server.encoders.config import VisionConfig
-from vlm_server.planning.sizing import BYTES_PER_VALUE
-from vlm_server.settings import hardware
-from vlm_server.text_decoder.config import DecoderConfig
-from vlm_server.types.errors import StartError
+from vlm_server.kernels.specs import LayerSpec, MatrixSpec, ModelSpec
+from vlm_server.planning.costs import (
+    BYTES_PER_VALUE,
+    INT8_BYTES,
+    bytes_per_weight,
+    kv_bytes_per_token,
+)
 
 if TYPE_CHECKING:
     from vlm_server.planning.deployment import Deployment
 
 ACTIVATION_BYTES = 4
-INT8_BYTES = 1 + 2 / 64  # 64 weights share a bfloat16 scale
-NEURON_CORE_BYTES = 12 * 10**9  # a Trainium2 chip's, for each physical core
-RUNTIME_BYTES = 2 << 30  # a device's context, its collectives' buffers and the graphs' own
-# Trainium's compiled graphs bring scratch memory that we cannot count beforehand.
-USUAL_UTILIZATION = {"cuda": 0.9, "neuron": 0.7}
+EXPERT_ALIGNMENT = 32  # an expert's intermediate size is padded to a multiple of this
+CPU_INPUT_ALIGNMENT = 64  # the CPU's integer formats take a matrix's inputs in groups of this size
 
 
 class RankMemory(NamedTuple):
+    """Sizes in bytes."""
+
     weights: int
     kv_cache: int
     activations: int
 
 
 def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
-    """Norms and biases are left out, and with AMX up to 128 KiB of padding in each layer."""
+    """Returns what a rank holds with a full KV cache and the largest buckets in use.
+
+    It leaves out norms and biases, and with AMX up to 128 KiB of padding in each layer.
+    """
     mesh, limits, buckets = deployment.mesh, deployment.limits, deployment.buckets
     decoder, vision = deployment.architecture.decoder, deployment.architecture.vision
-    weights = kv_cache = lasting = passing = 0
+    device = deployment.target.device
+    feature_values = vision.num_feature_maps * decoder.hidden_size if vision else 0  # per token
+    weights = kv_cache = activations = 0
     if vision and mesh.encoder_of(rank) is not None:
-        weights += (
-            _tower_weights(vision, mesh.vision_tp_size) * BYTES_PER_VALUE[deployment.vision.dtype]
-        )
-        passing = buckets.vision[-1] * _tower_values_per_patch(vision, mesh.vision_tp_size)
+        spec = vision.spec(mesh.vision_tp_size, deployment.vision_weight_format)
+        weights += _weight_bytes(spec, deployment.vision.dtype, device)
+        in_layer = max(map(_values_per_patch, spec.layers))
+        outputs = 2 * feature_values // vision.merge_size**2  # packed, and copied for each view
+        activations += buckets.vision[-1] * (vision.values_per_patch + in_layer + outputs)
     if mesh.has_decoder(rank):
-        in_groups = deployment.target.device == "cpu"  # perhaps, as integers
-        count = _decoder_weights(decoder, mesh.text_tp_size, 64 if in_groups else 32)
-        weights += int(count * bytes_per_decoder_weight(deployment))
-        slots = limits.num_pages * limits.page_size
-        kv_cache = (
-            slots
-            * decoder.kv_values_per_token(mesh.text_tp_size)
-            * BYTES_PER_VALUE[deployment.kv_dtype]
-        )
-        passing += buckets.prefill[-1] * _decoder_values_per_token(decoder, mesh.text_tp_size)
-        # The head's logits and its sampler's copy; the images' features, cached and in prefill.
-        lasting = 2 * buckets.decode[-1] * decoder.vocab_size
-        image_tokens = limits.encoder_cache_tokens + buckets.prefill[-1]
-        lasting += image_tokens * decoder.hidden_size * len(vision.mergers) if vision else 0
-    return RankMemory(weights, kv_cache, (lasting + passing) * ACTIVATION_BYTES)
-
-
-def pages_that_fit(deployment: "Deployment", utilization: float | None) -> int:
-    """What the rest leaves of an accelerator's share, up to a full context for every sequence."""
-    limits, target = deployment.limits, deployment.target
-    sizes = [NEURON_CORE_BYTES * target.neuron_cores] if target.device == "neuron" else []
-    if target.device == "cuda":
-        sizes = [gpu.memory for gpu in hardware.gpus()[: deployment.mesh.world_size]]
-    if not sizes:
-        return limits.num_pages
-    share = int(min(sizes) * (utilization or USUAL_UTILIZATION[target.device]))
-    held = rank_memory(deployment, 0)
-    page_bytes, pages_per_context = held.kv_cache // limits.num_pages, limits.pages_per_context
-    rest = held.weights + held.activations + RUNTIME_BYTES
-    if (pages := (share - rest) // page_bytes) <= pages_per_context:
-        raise StartError(
-            f"a rank needs {rest / 2**30:.1f} GiB, and "
-            f"{pages_per_context * page_bytes / 2**30:.1f} more for a max_model_len of "
-            f"{limits.max_model_len}, but gpu_memory_utilization allows "
-            f"{share / 2**30:.1f}; raise that or tensor_parallel_size, or lower max_model_len"
-        )
-    return min(pages, 1 + limits.max_num_seqs * pages_per_context)
+        spec = decoder.spec(mesh.text_tp_size, deployment.text_weight_format)
+        weights += _weight_bytes(spec, deployment.text.dtype, device)
+        for group in limits.cache_groups:
+            layers = tuple(layer for layer in spec.layers if layer.cache == group.spec)
+            token_bytes = kv_bytes_per_token(spec._replace(layers=layers), deployment.kv_dtype)
+            kv_cache += group.num_pages * limits.page_size * token_bytes
+        activations += buckets.prefill[-1] * max(map(_values_per_token, spec.layers))
+        activations += 2 * buckets.decode[-1] * decoder.vocab_size  # logits, and the sampler's copy
+        activations += (limits.encoder_cache_tokens + buckets.prefill[-1]) * feature_values
+    return RankMemory(weights, kv_cache, activations * ACTIVATION_BYTES)
 
 
 def bytes_per_decoder_weight(deployment: "Deployment") -> float:
     return INT8_BYTES if deployment.quantization else BYTES_PER_VALUE[deployment.text.dtype]
 
 
-def _attention_widths(config: DecoderConfig, degree: int) -> tuple[int, int]:
-    """Of the queries, and of the keys and values together."""
-    queries = config.num_heads // degree * config.head_dim
-    return queries, 2 * config.kv_heads_per_rank(degree) * config.head_dim
-
-
-def _decoder_weights(config: DecoderConfig, degree: int, input_step: int) -> int:
-    """An expert's inputs are padded to a multiple of `input_step`."""
-    queries, keys_and_values = _attention_widths(config, degree)
-    inner = 2 * _inner_width(config, degree) + _inner_width(config, degree, input_step)
-    layer = 2 * queries + keys_and_values + config.num_experts + inner
-    tables = (1 if config.tie_word_embeddings else 2) * math.ceil(config.vocab_size / degree)
-    return config.hidden_size * (config.num_layers * layer + tables)
-
-
-def _decoder_values_per_token(config: DecoderConfig, degree: int) -> int:
-    queries, keys_and_values = _attention_widths(config, degree)
-    return 4 * config.hidden_size + 2 * queries + keys_and_values + _inner_width(config, degree)
-
-
-def _inner_width(config: DecoderConfig, degree: int, step: int = 32) -> int:
-    """Of a layer's MLP, or of all its experts, which are padded to multiples of `step`."""
-    own = math.ceil(config.intermediate_size / degree)
-    return config.num_experts * (own + -own % step) or own
-
-
-def _tower_weights(config: VisionConfig, degree: int) -> int:
-    stem = config.hidden_size * (config.values_per_patch + config.position_table_side**2)
-    block = config.hidden_size * (
-        4 * config.hidden_size // degree + 2 * math.ceil(config.intermediate_size / degree)
+def _weight_bytes(spec: ModelSpec, dtype: str, device: str) -> int:
+    input_alignment = CPU_INPUT_ALIGNMENT if device == "cpu" else EXPERT_ALIGNMENT
+    matrices = (_padded(matrix, input_alignment) for matrix in spec.matrices)
+    return int(
+        sum(m.num_experts * m.outputs * m.inputs * bytes_per_weight(m, dtype) for m in matrices)
     )
-    return stem + config.num_layers * block + config.merger_weights // degree
 
 
-def _tower_values_per_patch(config: VisionConfig, degree: int) -> int:
-    block = (
-        3 * config.hidden_size + 4 * config.hidden_size // degree
-    )  # an MLP takes few rows at a time
-    features = 2 * len(config.mergers) * config.out_hidden_size // config.merge_size**2
-    return config.values_per_patch + block + features
+def _padded(matrix: MatrixSpec, input_alignment: int = EXPERT_ALIGNMENT) -> MatrixSpec:
+    """Returns a matrix in the shape that a back end stores it in. Only experts are padded."""
+    if matrix.num_experts == 1:
+        return matrix
+    if matrix.role == "mlp_up":  # its outputs hold the gate too
+        return matrix._replace(outputs=matrix.outputs + -matrix.outputs % (2 * EXPERT_ALIGNMENT))
+    return matrix._replace(inputs=matrix.inputs + -matrix.inputs % input_alignment)
+
+
+def _values_per_token(layer: LayerSpec) -> int:
+    """Counts a decoder layer's live activations: hidden states, attention's and the MLP's."""
+    down = (_padded(matrix) for matrix in layer.matrices if matrix.role == "mlp_down")
+    intermediate = sum(matrix.num_experts * matrix.inputs for matrix in down)
+    return 4 * layer.matrices[0].inputs + _attention_values(layer) + intermediate
+
+
+def _values_per_patch(layer: LayerSpec) -> int:
+    """Counts a vision layer's live activations. Its MLP runs on a few rows at a time."""
+    return 3 * layer.matrices[0].inputs + _attention_values(layer)
+
+
+def _attention_values(layer: LayerSpec) -> int:
+    """Counts the queries, keys, values and outputs of one row."""
+    attention = layer.attention
+    return 2 * (attention.num_heads + attention.num_kv_heads) * attention.head_dim

@@ -1,41 +1,108 @@
-"""Fits a model on the CPU into the memory that there is, or says why it cannot."""
+"""Sizes the KV cache to the device's memory, and refuses a set-up that does not fit."""
 
 import logging
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from vlm_server.planning.deployment import Deployment
 from vlm_server.planning.memory import rank_memory
-from vlm_server.settings import container
-from vlm_server.settings.settings import Settings
+from vlm_server.planning.sizing import cache_groups
+from vlm_server.settings import container, hardware
 from vlm_server.types.errors import StartError
 
-RANK_BYTES = 128 << 20  # less than Python and torch take by themselves
-KV_SHARE = 0.5  # of what the weights leave; activations and requests need the rest
+if TYPE_CHECKING:
+    from vlm_server.planning.deployment import Deployment
+    from vlm_server.settings.settings import Settings
+
+RANK_BYTES = 128 << 20  # a lower bound on what Python and torch take in each rank
+CPU_KV_FRACTION = 0.5  # of the memory beside the weights; activations and requests need the rest
+NEURON_CORE_BYTES = 12 * 10**9  # for each physical core of a Trainium2 chip
+RUNTIME_BYTES = 2 << 30  # an accelerator's context, collective buffers and compiled graphs
+# Trainium's compiled graphs allocate scratch memory that cannot be counted beforehand.
+DEFAULT_UTILIZATION = {"cuda": 0.9, "neuron": 0.7}
 
 log = logging.getLogger(__name__)
 
 
-def fitted_to_memory(deployment: Deployment, settings: Settings) -> Deployment:
-    """KV pages are committed as they fill, so a pool that is too large would fail days later."""
-    if deployment.target.device != "cpu":
-        return deployment
-    limits, mesh, memory = deployment.limits, deployment.mesh, container.memory_bytes()
-    ranks = [rank_memory(deployment, rank) for rank in range(mesh.world_size)]
-    page_bytes = sum(rank.kv_cache for rank in ranks) // limits.num_pages
-    weights = sum(rank.weights for rank in ranks)
-    spare, pages = memory - weights - mesh.world_size * RANK_BYTES, limits.num_pages
+class InsufficientMemory(StartError):
+    """The set-up does not fit. `deployment` is its smallest form, which `plan` still shows."""
+
+    def __init__(self, message: str, deployment: "Deployment") -> None:
+        super().__init__(message)
+        self.deployment = deployment
+
+    def __reduce__(self) -> tuple[type[StartError], tuple[str]]:
+        """Another process gets the message alone, as a plain StartError."""
+        return StartError, (str(self),)
+
+
+def fitted_to_memory(deployment: "Deployment", settings: "Settings") -> "Deployment":
+    """Returns the deployment with a KV cache that fits. An explicit cache size is never changed."""
+    if deployment.target.device == "cpu":
+        return _fit_to_host(deployment, is_explicit=settings.kv_cache_memory_bytes is not None)
     if settings.kv_cache_memory_bytes is None:
-        pages = max(1 + limits.pages_per_context, min(pages, int(spare * KV_SHARE / page_bytes)))
-    if pages * page_bytes > spare:
-        setting = "kv_cache_memory_bytes" if settings.kv_cache_memory_bytes else "max_model_len"
-        raise StartError(
+        return _fit_to_accelerator(deployment, settings.gpu_memory_utilization)
+    return deployment
+
+
+def _fit_to_host(deployment: "Deployment", is_explicit: bool) -> "Deployment":
+    """Linux commits KV pages as they fill, so too large a cache would fail only days later."""
+    limits, world_size = deployment.limits, deployment.mesh.world_size
+    ranks = [rank_memory(deployment, rank) for rank in range(world_size)]
+    pages = unfitted_pages = _num_pages(deployment)
+    page_bytes = sum(rank.kv_cache for rank in ranks) // pages
+    memory, weights = container.memory_bytes(), sum(rank.weights for rank in ranks)
+    spare = memory - weights - world_size * RANK_BYTES
+    if not is_explicit:
+        pages = min(pages, int(spare * CPU_KV_FRACTION / page_bytes))
+        pages = max(pages, 1 + limits.pages_per_context)
+    if (kv_bytes := pages * page_bytes) > spare:
+        setting = "kv_cache_memory_bytes" if is_explicit else "max_model_len"
+        raise InsufficientMemory(
             f"too little memory: there are {_gib(memory)}, and at least "
-            f"{_gib(memory - spare + pages * page_bytes)} are needed, with {_gib(weights)} of "
-            f"weights and {_gib(pages * page_bytes)} of KV cache (see {setting})"
+            f"{_gib(memory - spare + kv_bytes)} are needed, with {_gib(weights)} of "
+            f"weights and {_gib(kv_bytes)} of KV cache (see {setting})",
+            _with_pages(deployment, pages),
         )
-    if pages < limits.num_pages:
+    if pages < unfitted_pages:
         log.info("The KV cache is cut down to suit %s of memory", _gib(memory))
-    return replace(deployment, limits=replace(limits, num_pages=pages))
+    return _with_pages(deployment, pages)
+
+
+def _fit_to_accelerator(deployment: "Deployment", utilization: float | None) -> "Deployment":
+    """Gives the KV cache all allowed memory that is left, up to a context for every sequence."""
+    limits, target = deployment.limits, deployment.target
+    if target.device == "neuron":
+        sizes = [NEURON_CORE_BYTES * target.neuron_cores]
+    else:
+        sizes = [gpu.memory for gpu in hardware.gpus()[: deployment.mesh.world_size]]
+    if not sizes:  # `plan --device cuda` on a machine without a GPU
+        return deployment
+    allowed = int(min(sizes) * (utilization or DEFAULT_UTILIZATION[target.device]))
+    memory, context_pages = rank_memory(deployment, 0), limits.pages_per_context
+    page_bytes = memory.kv_cache // _num_pages(deployment)
+    fixed = memory.weights + memory.activations + RUNTIME_BYTES
+    if (pages := (allowed - fixed) // page_bytes) <= context_pages:
+        raise InsufficientMemory(
+            f"a rank needs {fixed / 2**30:.1f} GiB, and {context_pages * page_bytes / 2**30:.1f} "
+            f"more for a max_model_len of {limits.max_model_len}, but gpu_memory_utilization "
+            f"allows {allowed / 2**30:.1f}; raise that or tensor_parallel_size, or lower "
+            "max_model_len",
+            _with_pages(deployment, 1 + context_pages),
+        )
+    return _with_pages(deployment, min(pages, 1 + limits.max_num_seqs * context_pages))
+
+
+def _num_pages(deployment: "Deployment") -> int:
+    """Returns the pages that the KV cache's tokens fill, plus the padding page."""
+    return 1 + deployment.limits.kv_cache_tokens // deployment.limits.page_size
+
+
+def _with_pages(deployment: "Deployment", num_pages: int) -> "Deployment":
+    spec = deployment.architecture.decoder.spec(deployment.mesh.text_tp_size)
+    limits = replace(
+        deployment.limits, cache_groups=cache_groups(spec, num_pages), num_pages=num_pages
+    )
+    return replace(deployment, limits=limits)
 
 
 def _gib(size: int) -> str:

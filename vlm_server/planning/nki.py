@@ -1,10 +1,10 @@
-"""Which kernel each op gets on Trainium, from the configs alone."""
+"""Predicts from the layer description which ops get an NKI kernel on Trainium, and why not."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from vlm_server.kernels.neuron.limits import NkiLimits
+from vlm_server.kernels.specs import LayerSpec, ModelSpec
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.target import TowerSetup
 
@@ -13,12 +13,22 @@ class KernelChoice(NamedTuple):
     graph: str
     op: str
     buckets: list[str]
-    kernel: str
-    reason: str  # why it is not NKI's
+    kernel: str  # "nki" or "reference"
+    reason: str  # why the NKI kernel is not used; empty if it is
 
     def __str__(self) -> str:
         kernel = f"the reference op, since {self.reason}" if self.reason else "the NKI kernel"
         return f"{self.graph} {self.op} at {' '.join(self.buckets)}: {kernel}"
+
+
+class _Shape(NamedTuple):
+    """The sizes of one compiled graph."""
+
+    graph: str
+    bucket: str
+    rows: int
+    queries: int  # in one call of attention
+    keys: int
 
 
 def nki_limits(deployment: Deployment, tower: TowerSetup) -> NkiLimits:
@@ -26,47 +36,41 @@ def nki_limits(deployment: Deployment, tower: TowerSetup) -> NkiLimits:
 
 
 def kernel_choices(deployment: Deployment) -> list[KernelChoice]:
-    buckets: dict[tuple[str, str, str], list[str]] = {}
-    for graph, bucket, reasons in *_vision(deployment), *_text(deployment):
-        for op, reason in zip(("qkv", "attention", "mlp"), reasons, strict=True):
-            buckets.setdefault((graph, op, reason), []).append(bucket)
+    """Returns the kernel of each op in each graph. Buckets with the same outcome are merged."""
+    buckets: dict[tuple[str, str, str], dict[str, None]] = {}
+    for shape, spec, tower in _graphs(deployment):
+        for layer in dict.fromkeys(spec.layers):
+            for op, reason in _reasons(nki_limits(deployment, tower), layer, shape):
+                buckets.setdefault((shape.graph, op, reason), {})[shape.bucket] = None
     return [
-        KernelChoice(graph, op, own, "reference" if reason else "nki", reason)
-        for (graph, op, reason), own in buckets.items()
+        KernelChoice(graph, op, list(names), "reference" if reason else "nki", reason)
+        for (graph, op, reason), names in buckets.items()
     ]
 
 
-def _vision(deployment: Deployment) -> Iterator[tuple[str, str, list[str]]]:
-    if not (config := deployment.architecture.vision):
-        return
-    limits, degree = nki_limits(deployment, deployment.vision), deployment.mesh.vision_tp_size
-    for rows in deployment.buckets.vision:
-        reasons = [
-            limits.qkv(rows, config.hidden_size, 3 * config.hidden_size // degree),
-            limits.attention(
-                rows, rows, config.num_heads // degree, config.hidden_size // config.num_heads
-            ),
-            limits.mlp(rows, config.hidden_size, math.ceil(config.intermediate_size / degree)),
-        ]
-        yield "vision", str(rows), reasons
-
-
-def _text(deployment: Deployment) -> Iterator[tuple[str, str, list[str]]]:
-    config, buckets = deployment.architecture.decoder, deployment.buckets
-    degree = deployment.mesh.text_tp_size
-    limits, heads = nki_limits(deployment, deployment.text), config.num_heads // degree
-    outputs = (heads + 2 * config.kv_heads_per_rank(degree)) * config.head_dim
-    inner = math.ceil(config.intermediate_size / degree)
+def _graphs(deployment: Deployment) -> Iterator[tuple[_Shape, ModelSpec, TowerSetup]]:
+    model, mesh, buckets = deployment.architecture, deployment.mesh, deployment.buckets
+    if model.vision:
+        spec = model.vision.spec(mesh.vision_tp_size)
+        for rows in buckets.vision:
+            yield _Shape("vision", str(rows), rows, rows, rows), spec, deployment.vision
+    spec = model.decoder.spec(mesh.text_tp_size)
     shapes = {"prefill": buckets.prefill_shapes(True), "decode": buckets.decode_shapes(True)}
-    for graph, own in shapes.items():
-        for rows, context in own:
-            tokens = rows if graph == "prefill" else 1
-            keys = context + -context % deployment.limits.page_size + tokens
-            reasons = [
-                limits.qkv(rows, config.hidden_size, outputs),
-                limits.attention(tokens, keys, heads, config.head_dim),
-                "it has experts"
-                if config.num_experts
-                else limits.mlp(rows, config.hidden_size, inner),
-            ]
-            yield graph, f"{rows}x{context}", reasons
+    for graph, sizes in shapes.items():
+        for rows, context in sizes:
+            queries = rows if graph == "prefill" else 1
+            keys = context + -context % deployment.limits.page_size + queries
+            yield _Shape(graph, f"{rows}x{context}", rows, queries, keys), spec, deployment.text
+
+
+def _reasons(limits: NkiLimits, layer: LayerSpec, shape: _Shape) -> Iterator[tuple[str, str]]:
+    """Yields each op of a layer that has an NKI kernel, with the reason against using it or ""."""
+    for matrix in layer.matrices:
+        if matrix.role == "qkv":
+            heads, head_dim = layer.attention.num_heads, layer.attention.head_dim
+            yield "qkv", limits.qkv(shape.rows, matrix.inputs, matrix.outputs)
+            yield "attention", limits.attention(shape.queries, shape.keys, heads, head_dim)
+        elif matrix.role == "mlp_down" and matrix.num_experts > 1:
+            yield "mlp", "it has experts"
+        elif matrix.role == "mlp_down":
+            yield "mlp", limits.mlp(shape.rows, matrix.outputs, matrix.inputs)

@@ -1,59 +1,65 @@
-"""Fits the settings to a model: its mesh, its limits and its buckets."""
+"""Derives the mesh, the scheduler's limits and the buckets from the settings and the model."""
 
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from vlm_server.families.architecture import Architecture
+from vlm_server.kernels.specs import ModelSpec
+from vlm_server.planning.costs import BYTES_PER_VALUE as BYTES_PER_VALUE
+from vlm_server.planning.costs import compute_costs, kv_bytes_per_token
 from vlm_server.settings.buckets import Buckets, geometric_buckets
-from vlm_server.settings.limits import ComputeCosts, Limits
+from vlm_server.settings.limits import CacheGroup, Limits
 from vlm_server.settings.mesh import Mesh
 from vlm_server.settings.target import Device
 from vlm_server.types.errors import StartError
 
-if TYPE_CHECKING:  # a rank starts sooner without pydantic
+if TYPE_CHECKING:  # a rank starts faster if it does not import pydantic
     from vlm_server.settings.settings import Settings
 
-DEFAULT_CONTEXT = 32_768
+DEFAULT_MAX_MODEL_LEN = 32_768
 DEFAULT_IMAGE_PATCHES = 16_384
-MIN_TEXT_TOKENS = 64  # of the context, beside the largest image
-DEFAULT_KV_BYTES = 4 << 30
-BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4, "float8_e4m3fn": 1}
+MIN_TEXT_TOKENS = 64  # the part of the context that the largest image must leave for text
+DEFAULT_KV_BYTES = 4 << 30  # over all ranks, until `memory_fit.py` adjusts it to the device
 
 
-class Usual(NamedTuple):
-    """What the default buckets are made from."""
-
-    max_num_batched_tokens: int
-    least_tokens: int
-    least_context: int
-    growth: int
+class BucketDefaults(NamedTuple):
+    max_prefill: int
+    min_prefill: int
+    min_context: int
+    growth: int  # the ratio between one bucket and the next
 
 
-USUAL = {
-    "cpu": Usual(512, 32, 256, 2),
-    "cuda": Usual(2048, 32, 256, 2),
-    "neuron": Usual(2048, 128, 2048, 4),  # each graph takes its compiler minutes
+BUCKET_DEFAULTS = {
+    "cpu": BucketDefaults(512, 32, 256, 2),
+    "cuda": BucketDefaults(2048, 32, 256, 2),
+    "neuron": BucketDefaults(2048, 128, 2048, 4),  # few buckets: each takes minutes to compile
 }
 
 
 def world_size(settings: "Settings") -> int:
-    degrees = settings.tensor_parallel_size, settings.vision_tensor_parallel_size
-    return settings.world_size or max(degrees)
+    tp_sizes = settings.tensor_parallel_size, settings.vision_tensor_parallel_size
+    return settings.world_size or max(tp_sizes)
 
 
 def mesh(settings: "Settings", model: Architecture, device: Device) -> Mesh:
-    text = _degree("tensor_parallel_size", settings, model.decoder.tp_sizes)
-    vision = _degree("vision_tensor_parallel_size", settings, model.vision_tp_sizes)
+    text = _tp_size("tensor_parallel_size", settings, model.decoder.tp_sizes)
+    vision = _tp_size("vision_tensor_parallel_size", settings, model.vision_tp_sizes)
     world = world_size(settings)
     if world < max(text, vision):
-        raise StartError(f"world_size is {world}, but a tower's degree is {max(text, vision)}")
+        raise StartError(
+            f"world_size is {world}, but a tensor-parallel size is {max(text, vision)}"
+        )
     if world > text and (world % vision or not model.vision):
-        degrees = f"{text} and {vision}" if model.vision else f"{text} and no vision encoder"
-        raise StartError(f"world_size {world} leaves a rank with no work at degrees {degrees}")
+        sizes = f"{text} and {vision}" if model.vision else f"{text} and no vision encoder"
+        raise StartError(
+            f"world_size {world} leaves a rank with no work at tensor-parallel sizes {sizes}"
+        )
     if device == "neuron" and (odd := [n for n in (text, vision, world) if n.bit_count() > 1]):
-        raise StartError(f"on Trainium, degrees and the world size are powers of two, not {odd[0]}")
+        raise StartError(
+            f"on Trainium, tensor-parallel and world sizes are powers of two, not {odd[0]}"
+        )
     if device == "neuron" and 1 < text < world:
-        raise StartError(f"on Trainium, the decoder's degree is 1 or the world size, not {text}")
+        raise StartError(f"on Trainium, tensor_parallel_size is 1 or the world size, not {text}")
     return Mesh(world, text, vision)
 
 
@@ -61,91 +67,81 @@ def limits(
     settings: "Settings", model: Architecture, mesh: Mesh, kv_dtype: str, device: Device
 ) -> Limits:
     decoder, speculation = model.decoder, settings.speculative_config
-    context = settings.max_model_len or min(decoder.max_positions, DEFAULT_CONTEXT)
+    context = settings.max_model_len or min(decoder.max_positions, DEFAULT_MAX_MODEL_LEN)
     if context > decoder.max_positions:
         raise StartError(f"max_model_len {context} is beyond the model's {decoder.max_positions}")
-    sequences = settings.max_num_seqs
+    max_num_seqs = settings.max_num_seqs
     if settings.decode_buckets and "max_num_seqs" not in settings.model_fields_set:
-        sequences = max(settings.decode_buckets)
-    token_bytes = decoder.kv_values_per_token(mesh.text_tp_size) * BYTES_PER_VALUE[kv_dtype]
-    page_bytes = settings.block_size * token_bytes
-    pages_per_context = math.ceil(context / settings.block_size)
+        max_num_seqs = max(settings.decode_buckets)
+
+    spec = decoder.spec(mesh.text_tp_size)
+    page_bytes = settings.block_size * kv_bytes_per_token(spec, kv_dtype)
+    context_pages = math.ceil(context / settings.block_size)
     if settings.kv_cache_memory_bytes is None:
-        pages = min(
-            DEFAULT_KV_BYTES // mesh.text_tp_size // page_bytes, sequences * pages_per_context
-        )
-    elif (pages := settings.kv_cache_memory_bytes // page_bytes) < pages_per_context:
+        pages = DEFAULT_KV_BYTES // mesh.text_tp_size // page_bytes
+        pages = max(context_pages, min(pages, max_num_seqs * context_pages))
+    elif (pages := settings.kv_cache_memory_bytes // page_bytes) < context_pages:
         raise StartError(
             f"kv_cache_memory_bytes is {settings.kv_cache_memory_bytes}, but a max_model_len "
-            f"of {context} needs {pages_per_context * page_bytes}"
+            f"of {context} needs {context_pages * page_bytes}"
         )
-    usual_tokens = max(settings.prefill_buckets or [USUAL[device].max_num_batched_tokens])
-    whole_prompt = 0 if settings.enable_chunked_prefill else context
+
+    defaults = BUCKET_DEFAULTS[device]
+    prefill_range = settings.prefill_buckets or [defaults.min_prefill, defaults.max_prefill]
+    step_tokens = settings.max_num_batched_tokens or max(prefill_range)
+    wants_async = settings.async_scheduling is not False
     return Limits(
         max_model_len=context,
-        max_num_seqs=sequences,
-        max_num_batched_tokens=max(settings.max_num_batched_tokens or usual_tokens, whole_prompt),
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max(step_tokens, 0 if settings.enable_chunked_prefill else context),
         page_size=settings.block_size,
-        num_pages=1 + max(pages, pages_per_context),
+        num_pages=1 + pages,
+        cache_groups=cache_groups(spec, 1 + pages),
         prefix_caching=settings.enable_prefix_caching,
         chunked_prefill=settings.enable_chunked_prefill,
-        min_chunk_tokens=min(settings.prefill_buckets or [USUAL[device].least_tokens]),
+        min_chunk_tokens=min(prefill_range),
         num_encoders=mesh.num_encoders,
         num_speculative_tokens=speculation.num_speculative_tokens if speculation else 0,
         ngram_range=speculation.ngram_range if speculation else (1, 1),
-        async_scheduling=device == "cuda"
-        and settings.async_scheduling is not False
-        and not speculation,
-        costs=_costs(model),
+        async_scheduling=device == "cuda" and wants_async and not speculation,
+        costs=compute_costs(model),
     )
 
 
-def image_patches(settings: "Settings", limits: Limits, merge_size: int, asked: int = 0) -> int:
-    """The most in one view: the largest vision bucket, and half of the context.
+def cache_groups(spec: ModelSpec, num_pages: int) -> tuple[CacheGroup, ...]:
+    """Sizes each group's pool. A token takes a slot in every full-attention group."""
+    return tuple(CacheGroup(cache, num_pages) for cache in spec.cache_groups)
 
-    `asked` patches raise the default bucket, and may take nearly all of the context.
+
+def image_patches(settings: "Settings", limits: Limits, merge_size: int, requested: int = 0) -> int:
+    """Returns the most patches in one view: the largest vision bucket, within half the context.
+
+    `requested` is what `mm_processor_kwargs` asks for. It raises the default bucket, and may take
+    nearly all of the context.
     """
-    square, default = merge_size**2, max(DEFAULT_IMAGE_PATCHES, asked)
-    most = settings.max_image_patches or max(settings.vision_buckets or [default])
-    if most < square:
-        raise StartError(f"an image of {most} patches has no token, which takes {square}")
-    tokens = max(
-        limits.max_model_len // 2, min(asked // square, limits.max_model_len - MIN_TEXT_TOKENS)
-    )
-    return min(most // square, tokens) * square
+    per_token, default = merge_size**2, max(DEFAULT_IMAGE_PATCHES, requested)
+    patches = settings.max_image_patches or max(settings.vision_buckets or [default])
+    if patches < per_token:
+        raise StartError(f"an image of {patches} patches has no token, which takes {per_token}")
+    context = limits.max_model_len
+    tokens = max(context // 2, min(requested // per_token, context - MIN_TEXT_TOKENS))
+    return min(patches // per_token, tokens) * per_token
 
 
 def buckets(settings: "Settings", model: Architecture, limits: Limits, device: Device) -> Buckets:
-    _, least_tokens, least_context, growth = USUAL[device]
-    context, rows = (
-        ("max_model_len", limits.max_model_len),
-        ("max_num_seqs", limits.max_decode_rows),
-    )
-    usual_prefill = geometric_buckets(
-        least_tokens, min(limits.max_num_batched_tokens, limits.max_model_len), growth
-    )
+    _, min_prefill, min_context, growth = BUCKET_DEFAULTS[device]
+    max_context, max_rows = limits.max_model_len, limits.max_decode_rows
+    max_prefill = min(limits.max_num_batched_tokens, max_context)
+    vision = _vision_buckets(settings, model, limits, growth)
+    prefill = _given("prefill_buckets", settings, "max_model_len", max_context)
+    decode = _given_up_to("decode_buckets", settings, "max_num_seqs", max_rows)
+    context = _given_up_to("context_buckets", settings, "max_model_len", max_context)
     return Buckets(
-        vision=_vision_buckets(settings, model, limits, growth),
-        prefill=_given("prefill_buckets", settings, *context) or usual_prefill,
-        decode=_up_to("decode_buckets", settings, *rows)
-        or geometric_buckets(1, limits.max_decode_rows, growth),
-        context=_up_to("context_buckets", settings, *context)
-        or geometric_buckets(least_context, limits.max_model_len, growth),
+        vision=vision,
+        prefill=prefill or geometric_buckets(min_prefill, max_prefill, growth),
+        decode=decode or geometric_buckets(1, max_rows, growth),
+        context=context or geometric_buckets(min_context, max_context, growth),
     )
-
-
-def _costs(model: Architecture) -> ComputeCosts:
-    text, tower = model.decoder, model.vision
-    attention = 2 * text.head_dim * (text.num_heads + text.num_kv_heads)
-    mlp = text.num_experts + 3 * text.intermediate_size * text.experts_per_token
-    token = text.num_layers * text.hidden_size * (attention + mlp)
-    costs = ComputeCosts(token, token_pair=text.num_layers * 2 * text.num_heads * text.head_dim)
-    if not tower:
-        return costs
-    patch = (
-        tower.num_layers * tower.hidden_size * (4 * tower.hidden_size + 2 * tower.intermediate_size)
-    )
-    return costs._replace(patch=patch, patch_pair=tower.num_layers * 2 * tower.hidden_size)
 
 
 def _vision_buckets(
@@ -158,29 +154,30 @@ def _vision_buckets(
     if limit < largest:
         raise StartError(f"the largest vision bucket is {limit}, but a tile has {largest} patches")
     if not (given := _given("vision_buckets", settings, "max_image_patches", limit)):
-        return geometric_buckets(
-            smallest, max(largest, limits.encoder_batch_patches // smallest * smallest), growth
-        )
+        full_batch = limits.encoder_batch_patches // smallest * smallest
+        return geometric_buckets(smallest, max(largest, full_batch), growth)
     square = model.vision.merge_size**2
     if uneven := [size for size in given if size % square]:
         raise StartError(f"vision bucket {uneven[0]} is no multiple of a token's {square} patches")
     return given if given[-1] >= largest else (*given, largest)
 
 
-def _degree(name: str, settings: "Settings", valid: list[int]) -> int:
-    if (degree := int(getattr(settings, name))) not in valid:
+def _tp_size(name: str, settings: "Settings", valid: list[int]) -> int:
+    if (tp_size := int(getattr(settings, name))) not in valid:
         listed = ", ".join(map(str, valid))
-        raise StartError(f"{name} {degree} does not suit the model's heads; these do: {listed}")
-    return degree
+        raise StartError(f"{name} {tp_size} does not suit the model's heads; these do: {listed}")
+    return tp_size
 
 
 def _given(name: str, settings: "Settings", limit_name: str, limit: int) -> tuple[int, ...]:
+    """Returns the buckets that the setting `name` lists, in rising order."""
     sizes = tuple(sorted(set(getattr(settings, name) or ())))
     if sizes and sizes[-1] > limit:
         raise StartError(f"{name} has {sizes[-1]}, beyond a {limit_name} of {limit}")
     return sizes
 
 
-def _up_to(name: str, settings: "Settings", limit_name: str, limit: int) -> tuple[int, ...]:
+def _given_up_to(name: str, settings: "Settings", limit_name: str, limit: int) -> tuple[int, ...]:
+    """Returns the listed buckets, if there are any, with `limit` as the last."""
     given = _given(name, settings, limit_name, limit)
     return given and tuple(sorted({*given, limit}))

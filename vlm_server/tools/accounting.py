@@ -1,4 +1,4 @@
-"""What a picture costs in patches, tokens and buckets."""
+"""Counts the patches, tokens and buckets that an image takes."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from vlm_server.settings.buckets import smallest_bucket
 
 
 def layout_cost(deployment: Deployment, layout: Layout) -> dict[str, Any]:
-    """As if it came alone. Text around it, and other images, would share its buckets."""
+    """Returns the cost of an image sent alone. Text and other images would share its buckets."""
     limits, buckets = deployment.limits, deployment.buckets
     patches, tokens = [grid.patches for grid in layout.grids], sum(g.tokens for g in layout.grids)
     vision = [size for size, _ in buckets.vision_runs(patches, limits.encoder_batch_patches)]

@@ -1,11 +1,11 @@
-"""What serving a model would take, by the engine's own calculations."""
+"""Reports what serving a model would take, using the same calculations as `serve`."""
 
-import math
 from typing import Any
 
 from vlm_server.kernels.choice import choose_backend
 from vlm_server.planning.deployment import Deployment
 from vlm_server.planning.memory import rank_memory
+from vlm_server.planning.memory_fit import InsufficientMemory
 from vlm_server.planning.nki import kernel_choices
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.accounting import layout_cost
@@ -15,7 +15,11 @@ Json = dict[str, Any]
 
 
 def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
-    deployment = Deployment.resolve(settings, weights=False)
+    """Returns the plan. If the model does not fit, "refusal" holds the message of `serve`."""
+    try:
+        deployment, refusal = Deployment.resolve(settings, weights=False), None
+    except InsufficientMemory as error:
+        deployment, refusal = error.deployment, str(error)
     mesh, limits, model = deployment.mesh, deployment.limits, deployment.architecture
     back_end, padded = _back_end(deployment)
     towers = {"text": _tower(mesh.text_tp_size, deployment.text.dtype, model.decoder.tp_sizes)}
@@ -23,7 +27,10 @@ def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
         towers["vision"] = _tower(
             mesh.vision_tp_size, deployment.vision.dtype, model.vision.tp_sizes
         )
-    pages, on_trainium = limits.num_pages - 1, deployment.target.device == "neuron"
+    pages, on_trainium = (
+        limits.kv_cache_tokens // limits.page_size,
+        deployment.target.device == "neuron",
+    )
     return {
         "model": settings.model,
         "back_end": back_end,
@@ -31,20 +38,21 @@ def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
         "towers": towers,
         "ranks": [_rank(deployment, rank) for rank in range(mesh.world_size)],
         "capacity": {
-            "kv_tokens": pages * limits.page_size,
+            "kv_tokens": limits.kv_cache_tokens,
             "max_model_len": limits.max_model_len,
-            "full_length_requests": pages // math.ceil(limits.max_model_len / limits.page_size),
+            "full_length_requests": pages // limits.pages_per_context,
             "max_num_seqs": limits.max_num_seqs,
         },
         "graphs": deployment.buckets.graphs(padded),
         "graph_count": deployment.graph_count(padded),
         "kernels": [choice._asdict() for choice in kernel_choices(deployment) if on_trainium],
         "images": [_image(deployment, size) for size in image_sizes],
+        "refusal": refusal,
     }
 
 
 def _back_end(deployment: Deployment) -> tuple[str, bool]:
-    """Its name, and whether it pads the context. An accelerator's packages need not be here."""
+    """Returns the back end's name and whether it pads the context, without a device's packages."""
     target = deployment.target
     if target.device != "cpu":
         return ("Trainium", True) if target.device == "neuron" else ("CUDA", False)
@@ -55,8 +63,8 @@ def _back_end(deployment: Deployment) -> tuple[str, bool]:
     return backend.name, backend.pads_context
 
 
-def _tower(degree: int, dtype: str, valid_degrees: list[int]) -> Json:
-    return {"degree": degree, "dtype": dtype, "valid_degrees": valid_degrees}
+def _tower(tp_size: int, dtype: str, valid_tp_sizes: list[int]) -> Json:
+    return {"degree": tp_size, "dtype": dtype, "valid_degrees": valid_tp_sizes}
 
 
 def _rank(deployment: Deployment, rank: int) -> Json:

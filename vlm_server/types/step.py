@@ -1,4 +1,4 @@
-"""What the scheduler tells the runner to do."""
+"""The step plan: what the scheduler tells the runner to compute."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,24 +11,27 @@ from vlm_server.encoders.geometry import Grid
 from vlm_server.types.request import SampledToken, Span
 from vlm_server.types.sampling import SamplingParams
 
-PADDING_PAGE = 0  # never given to a request, so that padding rows have somewhere to write
-Collect = Callable[[], list[list[SampledToken]]]  # waits for a step, and gives each chunk's draws
+PADDING_PAGE = 0  # no request gets this page of any pool, so padding rows can write to it
+# Waits for a launched step, and returns each chunk's sampled tokens.
+Collect = Callable[[], list[list[SampledToken]]]
 
 
 class SamplingRow(NamedTuple):
-    """All that choosing a sequence's next token depends on, besides its logits."""
+    """Everything besides the logits that is needed to sample or score one token."""
 
     sampling: SamplingParams
-    logprobs: int | None = None
-    forced_token: int | None = None  # it is scored, and nothing is chosen
-    noise: float = 0
-    history: NDArray[np.int32] | None = None  # given when there are penalties
+    logprobs: int | None = None  # the number of top logprobs to return
+    forced_token: int | None = None  # if given, this token is scored and nothing is sampled
+    noise: float = 0  # a uniform random number that picks the token
+    history: NDArray[np.int32] | None = None  # the tokens so far; given only for penalties
     prompt_length: int = 0
     banned_token_ids: tuple[int, ...] = ()
-    token_bitmask: bytes | None = None  # a bit for each token, lowest first
+    token_bitmask: bytes | None = None  # the tokens that a grammar allows, lowest bit first
 
 
 class View(NamedTuple):
+    """One input of the vision encoder: a whole image, a tile, or frames of a video."""
+
     digest: bytes
     grid: Grid
     patches: NDArray[np.uint8]
@@ -38,35 +41,42 @@ class Chunk(NamedTuple):
     """Consecutive tokens of one sequence, to be computed in this step."""
 
     request_id: int
-    start: int
+    start: int  # the index of its first token in the sequence
     token_ids: NDArray[np.int32]
     positions: NDArray[np.int32]
-    pages: list[int]
-    spans: list[Span]  # those that overlap it
-    sampling_rows: list[
-        SamplingRow
-    ]  # for its last rows; usually none while more of the prompt follows
-    is_decode: bool = False  # an answer's newest token, and any guesses at those after it
+    page_tables: tuple[list[int], ...]  # the sequence's pages in each of `Limits.cache_groups`
+    spans: list[Span]  # the image spans that overlap the chunk
+    # One for each of the chunk's last tokens. A prompt's earlier chunks usually have none.
+    sampling_rows: list[SamplingRow]
+    is_decode: bool = False  # it holds the newest output token, followed by any draft tokens
     num_draft_tokens: int = 0
-    source_chunk: int | None = None  # the last step's chunk, not yet read, whose draw is its token
+    # With async scheduling: the index of the previous step's chunk that samples this one's token.
+    source_chunk: int | None = None
+
+    @property
+    def pages(self) -> list[int]:
+        return self.page_tables[0]
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
     def piece(self, start: int, end: int) -> "Chunk":
+        """Returns the chunk's tokens from `start` to `end`, without sampling rows."""
         rows = slice(start - self.start, end - self.start)
         spans = [span for span in self.spans if span.overlaps(start, end)]
         tokens, positions = self.token_ids[rows], self.positions[rows]
-        return Chunk(self.request_id, start, tokens, positions, self.pages, spans, [])
+        return Chunk(self.request_id, start, tokens, positions, self.page_tables, spans, [])
 
 
 @dataclass
 class StepPlan:
-    evict: list[bytes] = field(default_factory=list)  # features to drop, by digest
-    encode: list[View] = field(default_factory=list)  # begins a round, in place of any other
-    encode_until: float = 0  # the share of the round to reach; at 1 its features are there
-    chunks: list[Chunk] = field(default_factory=list)  # those to decode come first
+    """One step's work: a part of an encoder batch, then the decoder's chunks."""
+
+    evict: list[bytes] = field(default_factory=list)  # digests to drop from the encoder cache
+    encode: list[View] = field(default_factory=list)  # starts an encoder batch, replacing any other
+    encode_until: float = 0  # the fraction of the encoder batch to reach; 1 completes it
+    chunks: list[Chunk] = field(default_factory=list)  # decode chunks come before prefill chunks
 
     @property
     def tokens(self) -> int:

@@ -1,0 +1,49 @@
+"""Computes multiply-adds and bytes from a model's layer description (`ModelSpec`)."""
+
+from collections import Counter
+
+from vlm_server.families.architecture import Architecture
+from vlm_server.kernels.specs import MatrixSpec, ModelSpec
+from vlm_server.settings.limits import ComputeCosts, WindowCost
+
+BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4, "float8_e4m3fn": 1}
+INT8_BYTES = 1 + 2 / 64  # 64 weights share a bfloat16 scale
+
+
+def compute_costs(model: Architecture) -> ComputeCosts:
+    """Returns the multiply-adds of the layers, without the embeddings, the head and the like."""
+    token, token_pair, token_windows = _layer_costs(model.decoder.spec())
+    patch, patch_pair, patch_windows = (
+        _layer_costs(model.vision.spec()) if model.vision else (1, 0, ())
+    )
+    return ComputeCosts(token, token_pair, patch, patch_pair, token_windows, patch_windows)
+
+
+def multiply_adds(matrix: MatrixSpec) -> float:
+    """Returns what a matrix costs for one token or patch."""
+    return matrix.outputs * matrix.inputs * matrix.experts_per_token * matrix.uses_per_row
+
+
+def bytes_per_weight(matrix: MatrixSpec, dtype: str) -> float:
+    """Returns the size of one weight of a matrix, in a tower of that dtype.
+
+    Only some processors store w8a8 weights as bytes, so they count at the dtype's size.
+    """
+    return INT8_BYTES if matrix.weight_format == "w8a16" else BYTES_PER_VALUE[dtype]
+
+
+def kv_bytes_per_token(spec: ModelSpec, kv_dtype: str) -> int:
+    """Returns the size of one token's keys and values, summed over all layers."""
+    caches = (layer.cache for layer in spec.layers if layer.cache)
+    values = sum(2 * cache.num_kv_heads * cache.head_dim for cache in caches)
+    return values * BYTES_PER_VALUE[kv_dtype]
+
+
+def _layer_costs(spec: ModelSpec) -> tuple[int, int, tuple[WindowCost, ...]]:
+    """Returns the cost of a row, of a pair under full attention, and of a pair in each window."""
+    row = sum(multiply_adds(matrix) for layer in spec.layers for matrix in layer.matrices)
+    pair_by_window = Counter[int | None]()
+    for attention in (layer.attention for layer in spec.layers):
+        pair_by_window[attention.window] += 2 * attention.num_heads * attention.head_dim
+    windows = (WindowCost(window, pair) for window, pair in pair_by_window.items() if window)
+    return round(row), pair_by_window[None], tuple(windows)
