@@ -1,4 +1,4 @@
-"""Tells the keys after --api-key from the model, and keeps them out of error messages."""
+"""Separates the values of --api-key from the model, and keeps keys out of error messages."""
 
 import os
 import re
@@ -14,7 +14,7 @@ HIDDEN = "<a word after --api-key>"
 
 
 def refuse_joined_key(words: list[str]) -> None:
-    """argparse would take "--api-key KEY" in one argument for the model, and set no key."""
+    """Refuses "--api-key KEY" as one argument, which argparse would take for the model."""
     if any(map(KEY_FLAG_WITH_VALUE.match, words)):
         raise StartError("--api-key and its value must be two arguments, or be joined by =")
 
@@ -22,10 +22,10 @@ def refuse_joined_key(words: list[str]) -> None:
 def split_off_model(
     words: list[str], named: str | None, has_fallback: bool
 ) -> tuple[list[str], str | None]:
-    """The keys and the model, given the words after --api-key.
+    """Splits the words after --api-key into the keys and the model.
 
-    `named` is the model elsewhere on the command line. `has_fallback` says whether a config file or
-    a variable names one.
+    `named` is the model given elsewhere on the command line. `has_fallback` says whether a config
+    file or an environment variable names one.
     """
     *keys, last = words
     if not keys and not named and _is_model(last):  # as from `--api-key $UNSET MODEL`
@@ -48,14 +48,17 @@ def _is_model(word: str) -> bool:
 
 
 def hide_keys(message: str, words: list[str]) -> str:
-    """A second key can be mistaken for a model, a file or a flag, which the message then names."""
+    """Removes from an error message any word that may be an API key.
+
+    A second key can be mistaken for a model, a file or a flag, which the message then quotes.
+    """
     for index, word in enumerate(words):
         if not KEY_FLAG.fullmatch(word):
             continue
         following = takewhile(lambda later: not FLAG.fullmatch(later), words[index + 1 :])
         for suspect in list(following)["=" not in word :]:
             if not os.path.exists(suspect):  # noqa: PTH110  (Path.exists raises on a long word)
-                start = suspect.partition("=")[0][:80] or suspect  # messages cut a word there
+                start = suspect.partition("=")[0][:80] or suspect  # messages truncate words
                 pattern = rf"(?<![\w-])(?:{re.escape(suspect)}|{re.escape(start)})(?![\w-])"
                 message = re.sub(pattern, HIDDEN, message)
     return message

@@ -1,4 +1,4 @@
-"""vlm-server batch"""
+"""The `vlm-server batch` command."""
 
 import argparse
 import contextlib
@@ -10,31 +10,31 @@ from pathlib import Path
 from vlm_server.api.cli import client_commands
 from vlm_server.api.cli.flags import flag
 from vlm_server.settings.settings import Settings
-from vlm_server.tools.batch.inputs import Item, Watch, read_folder, read_lines
+from vlm_server.tools.batch.inputs import InputWatcher, Item, read_folder, read_lines
 from vlm_server.tools.batch.models import Model
 from vlm_server.tools.batch.results import Results, ResultsError
 from vlm_server.types.errors import StartError
 
-MAX_CONCURRENCY = 1000  # the client's connections
-QUIET_SECONDS = 10  # between lines of progress in a log
+MAX_CONCURRENCY = 1000  # the size of the openai client's connection pool
+LOG_INTERVAL_SECONDS = 10  # between progress updates when stderr is not a terminal
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (FOLDER --prompt TEXT | FILE.jsonl) [flags]"
     add = parser.add_argument
-    about = "Pictures, PDFs and clips at any depth, or requests in OpenAI's batch format."
+    about = "A folder of images, PDFs and videos, or a JSONL file in OpenAI's batch format."
     add("input", type=Path, metavar="FOLDER, FILE", help=about)
-    add("--prompt", "-p", metavar="TEXT", help="What to ask about each file in the folder.")
-    about = "The results, from which a run resumes. Default: NAME.results.jsonl, in this folder."
+    add("--prompt", "-p", metavar="TEXT", help="Prompt to send with each file in the folder.")
+    about = "Results file. An interrupted run resumes from it. Default: ./NAME.results.jsonl."
     add("--output", "-o", type=Path, metavar="FILE", help=about)
-    add("--retry-errors", action="store_true", help="Send again what has an error record.")
-    about = "Send again what was cut off at a token limit, and drop those answers."
+    add("--retry-errors", action="store_true", help="Resend the requests that failed earlier.")
+    about = "Resend the requests that reached a token limit, and discard their partial answers."
     add("--retry-cut-off", action="store_true", help=about)
-    about = "Go on from results that another model gave."
+    about = "Resume even if the results file holds answers from another model."
     add("--allow-mixed-models", action="store_true", help=about)
-    about = "The most requests under way. Default: twice --max-num-seqs."
+    about = "Maximum number of requests in flight. Default: twice --max-num-seqs."
     add("--max-concurrency", type=int, metavar="N", help=about)
-    client_commands.add_flags(parser, "the answers for a folder")
+    client_commands.add_flags(parser, "request options, for a folder")
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
@@ -44,31 +44,31 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
     if not 1 <= concurrency <= MAX_CONCURRENCY:
         raise StartError(f"--max-concurrency must be from 1 to {MAX_CONCURRENCY}")
     with client_commands.failures_as_one_line():
-        watch = Watch(arguments.input)
-        items = _folder(arguments) if arguments.input.is_dir() else _lines(arguments)
+        watcher = InputWatcher(arguments.input)
+        items = _folder_items(arguments) if arguments.input.is_dir() else _jsonl_items(arguments)
         name = arguments.input.resolve().name.removesuffix(".jsonl")
         output = arguments.output or Path(f"{name}.results.jsonl")
         with contextlib.closing(Results(output)) as results:
             total = results.resume(items(), arguments.retry_errors, arguments.retry_cut_off)
             model = _local_model(settings, arguments, results)
             if done := len(results.records):
-                _tell(f"{output} already has {done:,} of {total:,}.")
+                _print_stderr(f"{output} already has {done:,} of {total:,}.")
             try:
                 # Only the server can say whether the earlier answers are its model's.
                 if done < total or (model is None and results.has_earlier_answers):
-                    rest = watch.checked(i for i in items() if i.custom_id not in results.records)
-                    _answer(settings, arguments, model, rest, results, total, concurrency)
+                    rest = watcher.checked(i for i in items() if i.custom_id not in results.records)
+                    _send_all(settings, arguments, model, rest, results, total, concurrency)
                 results.check_stored()
-                watch.check()
+                watcher.check()
             finally:
-                if not isinstance(sys.exception(), ResultsError):  # the counts would mislead
+                if not isinstance(sys.exception(), ResultsError):  # the counts would be wrong
                     _summarise(results, total)
 
 
 def _local_model(
     settings: Settings, arguments: argparse.Namespace, results: Results
 ) -> Model | None:
-    """Checked against the results before it is loaded. None with --url."""
+    """Identifies the local model and checks it against earlier results. It is None with --url."""
     if arguments.url is not None:
         return None
     model = Model.local(settings.model, settings.served_model_name)
@@ -77,7 +77,8 @@ def _local_model(
     return model
 
 
-def _folder(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
+def _folder_items(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
+    """Returns a function that lists the requests for a folder of media files."""
     if arguments.prompt is None:
         raise StartError("a folder needs a --prompt")
     asked = {"prompt": arguments.prompt, "options": client_commands.options(arguments)}
@@ -85,12 +86,17 @@ def _folder(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
     if not items:
         raise StartError(f"{arguments.input} holds no picture, PDF or clip")
     if others:
-        _tell(f"Passing over other files and linked folders: {len(others):,}, such as {others[0]}")
+        _print_stderr(
+            f"Passing over other files and linked folders: {len(others):,}, such as {others[0]}"
+        )
     return lambda: items
 
 
-def _lines(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
-    """They are read again for each pass, since pictures can make them larger than memory."""
+def _jsonl_items(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
+    """Returns a function that reads the requests of a JSONL file.
+
+    The file is read again on each pass, because inline images can make it larger than memory.
+    """
     path = arguments.input
     if not path.is_file():
         raise StartError(f"{path} is not a folder or a regular file")
@@ -104,7 +110,7 @@ def _lines(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
     return lambda: read_lines(path)
 
 
-def _answer(
+def _send_all(
     settings: Settings,
     arguments: argparse.Namespace,
     local_model: Model | None,
@@ -113,6 +119,7 @@ def _answer(
     total: int,
     concurrency: int,
 ) -> None:
+    """Sends the items, and appends each outcome to the results file."""
     import asyncio
 
     import openai
@@ -127,7 +134,7 @@ def _answer(
             model = local_model or await sender.model()
             if not arguments.allow_mixed_models:
                 results.check_model(model)
-            pause = 0.1 if sys.stderr.isatty() else QUIET_SECONDS
+            pause = 0.1 if sys.stderr.isatty() else LOG_INTERVAL_SECONDS
             with tqdm(total=total, initial=len(results.records), mininterval=pause) as bar:
                 failed = sum(bool(record.failure) for record in results.records.values())
                 async with contextlib.aclosing(sender.outcomes(items)) as outcomes:
@@ -140,8 +147,8 @@ def _answer(
                 with contextlib.suppress(openai.APIError):
                     await sender.model()
 
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket for each end
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # one socket per request
     with client_commands.server(settings, arguments) as keywords:
         asyncio.run(send(AsyncClient(**keywords)))
 
@@ -151,16 +158,18 @@ def _summarise(results: Results, total: int) -> None:
     cut_off = [record for record in results.records.values() if record.is_cut_off]
     counts = [f"{len(results.records) - len(failed) - len(cut_off):,} answered"]
     counts += [f"{len(cut_off):,} cut off"] if cut_off else []
-    _tell(f"{results.path}: {', '.join(counts)}, {len(failed):,} failed.")
+    _print_stderr(f"{results.path}: {', '.join(counts)}, {len(failed):,} failed.")
     if cut_off:
-        _tell(f"The first that was cut off at a token limit is {cut_off[0].custom_id!r}.")
-        _tell("To send those again, raise the limit and add --retry-cut-off.")
+        _print_stderr(f"The first that was cut off at a token limit is {cut_off[0].custom_id!r}.")
+        _print_stderr("To send those again, raise the limit and add --retry-cut-off.")
     if failed:
-        _tell(f"The first failure is {failed[0].custom_id!r}: {failed[0].failure}")
-        _tell("A mended input is sent again by itself; for any other cause, add --retry-errors.")
+        _print_stderr(f"The first failure is {failed[0].custom_id!r}: {failed[0].failure}")
+        _print_stderr(
+            "A mended input is sent again by itself; for any other cause, add --retry-errors."
+        )
     if left := total - len(results.records):
-        _tell(f"{left:,} are left. The same command goes on from here.")
+        _print_stderr(f"{left:,} are left. The same command goes on from here.")
 
 
-def _tell(text: str) -> None:
+def _print_stderr(text: str) -> None:
     print(text, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Keeps a server busy with a batch's items, and tells their own faults from the server's."""
+"""Sends a batch's requests concurrently, and separates request errors from server failures."""
 
 import asyncio
 import random
@@ -9,20 +9,21 @@ import openai
 
 from vlm_server.api.client.asynchronous import AsyncClient
 from vlm_server.api.client.exchange import Exchange
-from vlm_server.tools.batch.inputs import Fault, Item, Json
+from vlm_server.tools.batch.inputs import Item, ItemError, Json
 from vlm_server.tools.batch.models import Model
 from vlm_server.types.errors import StartError
 
-MAX_BYTES_UNDER_WAY = 256 << 20  # or one item, whatever its size
-# A 500 is among them, or an item that causes one would stop every run.
-ITEMS_OWN = (400, 404, 413, 422, 500)
-TRIES = 3  # unless the server is only busy
+MAX_BYTES_IN_FLIGHT = 256 << 20  # a larger item is sent alone
+# Statuses that are recorded as the item's error. 500 is included, because an item that causes one
+# would otherwise stop every run.
+ITEM_ERROR_STATUSES = (400, 404, 413, 422, 500)
+MAX_ATTEMPTS = 3  # refusals by a busy server do not count
 
 
 class Outcome(NamedTuple):
     item: Item
     response: Json | None
-    fault: Fault | None
+    fault: ItemError | None
 
 
 class Sender:
@@ -32,12 +33,12 @@ class Sender:
         self._model: Model | None = None
 
     async def model(self) -> Model:
-        """The server's model. Raises if it is not the one that an earlier call found."""
+        """Returns the server's model. Raises if it has changed since the first call."""
         name = await self._client.model_name()
         try:
             listing = await self._openai.get("/models", cast_to=Json)
         except openai.APIStatusError as error:
-            if error.status_code in ITEMS_OWN:  # here it is no item's fault
+            if error.status_code in ITEM_ERROR_STATUSES:  # this request belongs to no item
                 raise StartError(f"{error.request.url} answered with {error.status_code}") from None
             raise
         model = Model.served(name, listing["data"])
@@ -47,12 +48,15 @@ class Sender:
         return model
 
     async def outcomes(self, items: Iterator[Item]) -> AsyncGenerator[Outcome]:
-        """As they come. If the server fails, those under way may finish, and then it raises."""
+        """Yields outcomes in order of completion.
+
+        After a server failure it starts no more requests, lets those in flight finish, and raises.
+        """
         sizes: dict[asyncio.Task[Outcome], int] = {}
         item, failure = next(items, None), None
         try:
             while sizes or (item and not failure):
-                while item and not failure and self._has_room(list(sizes.values()), item):
+                while item and not failure and self._can_start(list(sizes.values()), item):
                     sizes[asyncio.create_task(self._outcome(item))] = item.size
                     item = next(items, None)
                 for task in (await asyncio.wait(sizes, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -61,15 +65,15 @@ class Sender:
                         failure = failure or error
                     else:
                         yield task.result()
-        finally:  # the client is closed next
+        finally:  # no task may outlive the client, which the caller closes next
             for task in sizes:
                 task.cancel()
             await asyncio.gather(*sizes, return_exceptions=True)
         if failure:
             raise failure
 
-    def _has_room(self, sizes: list[int], item: Item) -> bool:
-        fits = not sizes or sum(sizes) + item.size <= MAX_BYTES_UNDER_WAY
+    def _can_start(self, sizes: list[int], item: Item) -> bool:
+        fits = not sizes or sum(sizes) + item.size <= MAX_BYTES_IN_FLIGHT
         return fits and len(sizes) < self._concurrency
 
     async def _outcome(self, item: Item) -> Outcome:
@@ -79,15 +83,17 @@ class Sender:
             body = await asyncio.to_thread(_body, item)
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or str(error)
-            return Outcome(item, None, Fault("invalid_file", cause))
+            return Outcome(item, None, ItemError("invalid_file", cause))
         body = body | {"model": body.get("model") or await self._client.model_name()}
         try:
             reply = await self._post(item.route.removeprefix("/v1"), body)
         except openai.APIStatusError as error:
-            if error.status_code not in ITEMS_OWN:
+            if error.status_code not in ITEM_ERROR_STATUSES:
                 raise
             details = error.body if isinstance(error.body, dict) else {"message": error.message}
-            fault = Fault(str(error.code or error.type or "error"), details.get("message") or "?")
+            fault = ItemError(
+                str(error.code or error.type or "error"), details.get("message") or "?"
+            )
             return Outcome(item, _response(error.status_code, "", {"error": details}), fault)
         return Outcome(item, _response(200, reply.get("id", ""), reply), None)
 
@@ -100,21 +106,21 @@ class Sender:
                 return await self._openai.post(route, body=body, cast_to=Json)
             except (openai.APIConnectionError, openai.APIStatusError) as error:
                 status = getattr(error, "status_code", None)
-                # A stopped engine's 503 says to retry too, but no wait would mend it.
+                # A dead engine's 503 also has Retry-After, but waiting would not help.
                 failures += not (status == 429 or error.code == "overloaded")
-                if status in ITEMS_OWN or failures == TRIES:
+                if status in ITEM_ERROR_STATUSES or failures == MAX_ATTEMPTS:
                     raise
-                await asyncio.sleep(_pause(error))
+                await asyncio.sleep(_retry_delay(error))
 
 
-def _pause(error: openai.APIError) -> float:
+def _retry_delay(error: openai.APIError) -> float:
     headers = error.response.headers if isinstance(error, openai.APIStatusError) else None
     asked = headers.get("retry-after", "") if headers else ""
-    return (int(asked) if asked.isdecimal() else 1) * random.uniform(1, 2)  # not all at once
+    return (int(asked) if asked.isdecimal() else 1) * random.uniform(1, 2)  # with jitter
 
 
 def _body(item: Item) -> Json:
-    _ = item.digest  # now, on this thread, and of the file as it is sent
+    _ = item.digest  # cache it now: off the event loop, and for the file as it is sent
     if item.file is None:
         return item.body
     exchange = Exchange(item.body["prompt"], [item.file], item.body["options"], [])

@@ -1,4 +1,4 @@
-"""vlm-server bench"""
+"""The `vlm-server bench` command."""
 
 import argparse
 import importlib.util
@@ -33,20 +33,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the benchmark")
     add, add_load = group.add_argument, group.add_mutually_exclusive_group().add_argument
     number: dict[str, Any] = {"type": count, "metavar": "N"}
-    add("--url", type=_url, help="Time this OpenAI-compatible server, and start none.")
-    add("--workload", choices=WORKLOADS, default="image", help="What to send. Default: image.")
-    add("--image-size", type=image_size, metavar="WxH", help="Of each picture. Default: 1024x768.")
-    add("--input-len", help="About so many tokens of text in a prompt.", **number)
-    add("--output-len", help="Tokens in an answer.", **number)
-    add("--num-prompts", help="Requests, or conversations, at each load.", **number)
-    add_load(
-        "--max-concurrency", nargs="+", help="So many at once. Several make a sweep.", **number
-    )
-    about = "So many new ones a second, at random times. Several make a sweep."
+    about = "Address of a running OpenAI-compatible server. Without it, a server is started."
+    add("--url", type=_url, help=about)
+    about = "Kind of requests to send. Default: image."
+    add("--workload", choices=WORKLOADS, default="image", help=about)
+    about = "Size of each image in pixels. Default: 1024x768."
+    add("--image-size", type=image_size, metavar="WxH", help=about)
+    add("--input-len", help="Approximate number of text tokens in each prompt.", **number)
+    add("--output-len", help="Number of tokens in each answer.", **number)
+    add("--num-prompts", help="Number of requests or conversations to send at each load.", **number)
+    about = "Number of requests in flight at once. Give several values for a sweep."
+    add_load("--max-concurrency", nargs="+", help=about, **number)
+    about = "Requests per second, with Poisson arrivals. Give several values for a sweep."
     add_load("--request-rate", nargs="+", type=_rate, metavar="RATE", help=about)
-    add("--seed", type=_seed, metavar="N", help="Of content and arrivals. By default a new one.")
-    add("--json", action="store_true", help="Print JSON.")
-    add("--plot", type=Path, metavar="FILE", help="Draw latency against throughput.")
+    about = "Seed for the prompts, images and arrival times. Default: a random one."
+    add("--seed", type=_seed, metavar="N", help=about)
+    add("--json", action="store_true", help="Print the report as JSON.")
+    add("--plot", type=Path, metavar="FILE", help="Save a chart of latency against throughput.")
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
@@ -68,7 +71,8 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
     job = Job(arguments.workload, workload, loads, seed)
     if arguments.url:
         named = settings.model if "model" in settings.model_fields_set else None
-        key = settings.api_keys[0] if "api_key" in arguments else None  # a variable's stays here
+        # A key from the environment is for our own server, and is not sent to another.
+        key = settings.api_keys[0] if "api_key" in arguments else None
         report = bench_url(job, arguments.url, key, named)
     else:
         report = bench_model(job, settings)
@@ -80,13 +84,13 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
 
 
 def _workload(arguments: argparse.Namespace) -> Workload:
-    usual = WORKLOADS[arguments.workload]
-    if arguments.image_size and not usual.image_size:
+    default = WORKLOADS[arguments.workload]
+    if arguments.image_size and not default.image_size:
         raise StartError(f"the {arguments.workload} workload has no pictures for --image-size")
-    return usual._replace(
-        image_size=arguments.image_size or usual.image_size,
-        input_len=arguments.input_len or usual.input_len,
-        output_len=arguments.output_len or usual.output_len,
+    return default._replace(
+        image_size=arguments.image_size or default.image_size,
+        input_len=arguments.input_len or default.input_len,
+        output_len=arguments.output_len or default.output_len,
     )
 
 
@@ -152,7 +156,7 @@ def _rate(text: str) -> float:
 
 
 def _url(text: str) -> str:
-    """Reports show it, so it may hold no password."""
+    """Parses --url. Credentials and queries are refused, because reports show the address."""
     if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", text):
         raise argparse.ArgumentTypeError("it must be a plain address such as http://127.0.0.1:8000")
     base = text.rstrip("/").removesuffix("/chat/completions")

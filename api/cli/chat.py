@@ -1,4 +1,4 @@
-"""vlm-server chat"""
+"""The `vlm-server chat` command."""
 
 import argparse
 import importlib
@@ -30,9 +30,9 @@ class Attached(NamedTuple):
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [FILE ...] [QUESTION] [flags]"
-    about = "Paths or URLs, and a question in quotes. Without a question, it converses."
+    about = "Files or URLs, and a question in quotes. Without a question, a conversation starts."
     parser.add_argument("words", nargs="*", metavar="FILE, QUESTION", help=about)
-    client_commands.add_flags(parser, "the answers")
+    client_commands.add_flags(parser, "request options")
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
@@ -77,21 +77,22 @@ def _attached(names: list[str], detail: str | None) -> list[Attached]:
 
 
 def _answer(conversation: "Conversation", question: str, files: list[Attached]) -> None:
-    unended: TextIO | None = None  # where a line is open
+    """Streams one answer to stdout, and its reasoning to stderr."""
+    open_line: TextIO | None = None  # the stream whose last line has no newline yet
 
     def show(text: str, file: TextIO) -> None:
-        nonlocal unended
-        if file is not unended:
+        nonlocal open_line
+        if file is not open_line:
             if not (text := text.lstrip() if text.isspace() else text.removeprefix(" ")):
                 return
             end_line()
         # A terminal would obey the escape codes in an answer.
         print(CONTROLS.sub("", text) if file.isatty() else text, end="", file=file, flush=True)
-        unended = file
+        open_line = file
 
     def end_line() -> None:
-        if unended:
-            print(file=unended, flush=True)
+        if open_line:
+            print(file=open_line, flush=True)
 
     parts = (file.part for file in files)
     stream = conversation.stream(question, *parts, on_reasoning=lambda text: show(text, sys.stderr))
@@ -105,17 +106,21 @@ def _answer(conversation: "Conversation", question: str, files: list[Attached]) 
     finally:
         end_line()
     if stream.answer.finish_reason == "length":
-        _tell("The answer was cut off at the token limit.")
+        _print_stderr("The answer was cut off at the token limit.")
 
 
 def _converse(
     conversation: "Conversation", model: str, files: list[Attached], detail: str | None
 ) -> None:
-    """At a terminal, a failure or Ctrl-C costs one turn. Fed by a script, it ends the program."""
+    """Runs a conversation with one turn for each line of stdin.
+
+    At a terminal, an error or Ctrl-C ends only the current turn. With piped input it ends the
+    program.
+    """
     at_terminal = sys.stdin.isatty()
     if at_terminal:
-        _tell(f"Talking to {model}.\n{HELP}")
-    for line in _lines():
+        _print_stderr(f"Talking to {model}.\n{HELP}")
+    for line in _input_lines():
         word, _, rest = line.partition(" ")
         try:
             if line == "/exit":
@@ -124,25 +129,28 @@ def _converse(
                 conversation.messages, files = [], []
             elif word == "/attach":
                 files += _attached(_names(rest.strip()), detail)
-                _tell(f"With the next question: {', '.join(file.name for file in files)}")
+                _print_stderr(f"With the next question: {', '.join(file.name for file in files)}")
             elif re.fullmatch(r"/\w+", line):
-                _tell(HELP)
+                _print_stderr(HELP)
             else:
                 _answer(conversation, line, files)
                 files = []
         except StartError as error:
             if not at_terminal:
                 raise
-            _tell(str(error))
+            _print_stderr(str(error))
             files = [file for file in files if not str(error).startswith(f"{file.name}: ")]
         except KeyboardInterrupt:
             if not at_terminal:
                 raise
-            _tell("Stopped. The model will not remember this turn.")
+            _print_stderr("Stopped. The model will not remember this turn.")
 
 
 def _names(text: str) -> list[str]:
-    """One name as it is, or several as a shell has them, which is how a terminal drops files."""
+    """Parses the argument of /attach: one existing path, or several names in shell quoting.
+
+    Terminals use shell quoting for files that are dragged onto them.
+    """
     if os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
         return [text]
     try:
@@ -151,7 +159,8 @@ def _names(text: str) -> list[str]:
         return [text]
 
 
-def _lines() -> Iterator[str]:
+def _input_lines() -> Iterator[str]:
+    """Yields the non-empty lines of stdin."""
     assert isinstance(sys.stdin, io.TextIOWrapper)
     editable = sys.stdin.isatty() and sys.stdout.isatty()
     if editable:
@@ -165,11 +174,11 @@ def _lines() -> Iterator[str]:
             line = input("> " if editable else "").strip()
         except EOFError:
             if sys.stdin.isatty():
-                _tell("")
+                _print_stderr("")
             return
         if line:
             yield line
 
 
-def _tell(text: str) -> None:
+def _print_stderr(text: str) -> None:
     print(text, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""What chat and batch share: their flags, and the server that they ask."""
+"""The flags, checks and server connection that the chat and batch commands share."""
 
 import argparse
 import contextlib
@@ -15,28 +15,30 @@ from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
 OPTIONS = ("system", "max_tokens", "temperature", "seed", "detail", "reasoning_effort")
-WAIT = 60
+WAIT_SECONDS = 60  # how long to wait for the server at --url to start
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str) -> None:
-    parser.add_argument("--url", help="Ask this server, and run no model here.")
+    about = "Address of a running server. Without it, the model is loaded on this machine."
+    parser.add_argument("--url", help=about)
     add = parser.add_argument_group(title).add_argument
-    add("--system", metavar="TEXT", help="A system prompt.")
-    add("--max-tokens", type=int, metavar="N", help="The most tokens in an answer.")
-    add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token.")
-    add("--seed", type=int, metavar="N", help="Makes an answer repeatable.")
-    add("--detail", choices=("auto", "low", "high"), help="low is quicker, with fewer tokens.")
+    add("--system", metavar="TEXT", help="System prompt to send with each request.")
+    add("--max-tokens", type=int, metavar="N", help="Maximum number of tokens per answer.")
+    add("--temperature", type=float, metavar="T", help="Sampling temperature; 0 is greedy.")
+    add("--seed", type=int, metavar="N", help="Sampling seed, for repeatable answers.")
+    about = "Resolution of images. low uses fewer tokens and is faster."
+    add("--detail", choices=("auto", "low", "high"), help=about)
     efforts = "none", "minimal", "low", "medium", "high", "xhigh", "max"
-    add("--reasoning-effort", choices=efforts, help="How long a thinking model may think.")
+    add("--reasoning-effort", choices=efforts, help="How much a reasoning model may reason.")
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given, as the client names them."""
+    """Returns the request options that were given as flags, under the client's names."""
     return {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
 
 
 def check(arguments: argparse.Namespace) -> None:
-    """Refuses what it can before a model is loaded."""
+    """Validates the flags before a model is loaded."""
     try:
         importlib.import_module("vlm_server.api.client")
     except ModuleNotFoundError as error:
@@ -45,10 +47,10 @@ def check(arguments: argparse.Namespace) -> None:
     from vlm_server.types.sampling import SamplingParams
 
     refuse_unused_settings(arguments)
-    drawing = {"max_tokens", "temperature", "seed"}
+    sampling = {"max_tokens", "temperature", "seed"}
     try:
         SamplingParams(
-            **{key: value for key, value in options(arguments).items() if key in drawing}
+            **{key: value for key, value in options(arguments).items() if key in sampling}
         )
         if arguments.url is not None:
             Connection(arguments.url, vars(arguments).get("api_key"))
@@ -58,23 +60,26 @@ def check(arguments: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def server(settings: Settings, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Gives a client's keywords, for --url or else for a model that runs as long as the block."""
+    """Yields a client's keyword arguments, for --url or for a private server that it starts."""
     if arguments.url is None:
         key = secrets.token_urlsafe()  # the port is open to this machine's other users
         with _own_server(settings.model_copy(update={"api_key": key})) as url:
             yield {"url": url, "api_key": key}
     else:
         given = vars(arguments)
-        yield {name: given.get(name) for name in ("url", "api_key", "model")} | {"wait": WAIT}
+        yield {name: given.get(name) for name in ("url", "api_key", "model")} | {
+            "wait": WAIT_SECONDS
+        }
 
 
 @contextlib.contextmanager
 def failures_as_one_line() -> Iterator[None]:
+    """Turns connection, API and file errors into a StartError with a one-line message."""
     import openai
 
     try:
         yield
-    except BrokenPipeError:  # our own stdout's
+    except BrokenPipeError:  # stdout was closed; main() handles that
         raise
     except openai.AuthenticationError:
         raise StartError("the server wants its key, in --api-key or VLM_SERVER_API_KEY") from None

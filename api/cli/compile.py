@@ -1,4 +1,4 @@
-"""vlm-server compile"""
+"""The `vlm-server compile` command."""
 
 import argparse
 
@@ -7,7 +7,7 @@ from vlm_server.settings.settings import Settings
 
 
 def run(settings: Settings, _: argparse.Namespace) -> None:
-    """Every graph is compiled at the start, so this starts as `serve` does, and stops."""
+    """Starts the engine as `serve` does, which compiles every graph, and then stops it."""
     pipeline = Pipeline(settings)
     pipeline.close()
     target = pipeline.deployment.target

@@ -8,7 +8,7 @@ import yaml
 
 from vlm_server.types.errors import StartError
 
-# Without a value these would fall back to a default that is more open than the line suggests.
+# An empty value for these keys is refused, because their defaults leave the server unprotected.
 NEED_A_VALUE = {
     *("api_key", "host", "allowed_hosts", "allowed_media_domains"),
     *("ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs"),
@@ -18,14 +18,14 @@ NUMBER_TAGS = TAG + "int", TAG + "float", TAG + "timestamp"
 
 
 def read_config(path: str) -> dict[str, Any]:
-    """The values by the names of their settings. A line without a value is left out."""
+    """Returns the file's values by setting name. Keys without a value are left out."""
     entries = _load(path)
     if not isinstance(entries, dict):
         raise StartError(f"{path} must hold lines such as 'max-model-len: 4096'")
     given = {}
     for key, value in entries.items():
         name = _setting_name(key)
-        if run_on := re.match(r"(\w*)\W", name):  # the rest may be a value
+        if run_on := re.match(r"(\w*)\W", name):  # the rest may be a secret, so it is not quoted
             raise StartError(f"{path}: {run_on[1]!r} must be followed by a colon and a space")
         if name.startswith("no_") and isinstance(value, bool):
             name, value = name.removeprefix("no_"), not value
@@ -60,7 +60,10 @@ class _RepeatedKeyError(Exception):
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, and reads an API key such as 0123 as 83."""
+    """A YAML loader that refuses repeated keys, and reads API keys as strings.
+
+    PyYAML would keep the last of two equal keys, and read the API key 0123 as the octal number 83.
+    """
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         mapping = super().compose_mapping_node(anchor)

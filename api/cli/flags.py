@@ -1,4 +1,4 @@
-"""Makes a flag of each setting, and reads the settings from the flags."""
+"""Generates a command-line flag for each setting, and builds Settings from the parsed flags."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
 SHORT = {"tensor_parallel_size": ["-tp"]}
-# A group of the help runs from its first setting to the next group's, in the order of Settings.
+# Headings in --help, by the first setting under each. Settings are listed in field order.
 GROUPS = {
     "model": "the model",
     "host": "the server",
@@ -25,18 +25,22 @@ GROUPS = {
     "vision_buckets": "buckets",
     "limit_mm_per_prompt": "media",
     "additional_config": "accelerators",
-    "trust_remote_code": "vLLM's others, without effect",
+    "trust_remote_code": "accepted for compatibility with vLLM, without effect",
 }
 BRIEF = ("model", "api_key")
-ONE_KEY = {"help": "The API key of a running server."}
-IN_FULL = "Each setting is also a variable, as in VLM_SERVER_MAX_NUM_SEQS=8."
-IN_BRIEF = "The model also takes the settings that 'vlm-server serve --help' lists."
+ONE_KEY = {"help": "API key of the server at --url."}
+FULL_EPILOG = "Each setting can also be an environment variable, as in VLM_SERVER_MAX_NUM_SEQS=8."
+BRIEF_EPILOG = "This command also takes the settings that 'vlm-server serve --help' lists."
 
 
 def add_settings(parser: argparse.ArgumentParser, brief: bool) -> None:
-    """A brief help leaves most of them out. It is for commands that ask a server, with one key."""
-    parser.epilog = IN_BRIEF if brief else IN_FULL
-    about = "Settings in YAML. Flags win over it."
+    """Adds a flag for each setting.
+
+    `brief` is for commands that act as a client: their help hides most settings, and --api-key
+    takes one key.
+    """
+    parser.epilog = BRIEF_EPILOG if brief else FULL_EPILOG
+    about = "YAML file of settings. Flags override the file."
     parser.add_argument("--config", action="append", metavar="FILE", help=about)
     for name, field in Settings.model_fields.items():
         if name in GROUPS and (name in BRIEF or not brief):
@@ -51,7 +55,9 @@ def add_settings(parser: argparse.ArgumentParser, brief: bool) -> None:
         }
         if name == "api_key":
             options |= ONE_KEY if brief else {"nargs": "+"}
-        group.add_argument(flag(name), *SHORT.get(name, ()), **options | _form(name, field))
+        group.add_argument(
+            flag(name), *SHORT.get(name, ()), **options | _argparse_options(name, field)
+        )
 
 
 def flag(name: str) -> str:
@@ -59,7 +65,7 @@ def flag(name: str) -> str:
 
 
 def underscores_as_dashes(word: str) -> str:
-    """vLLM takes either in a flag's name."""
+    """Replaces underscores in a flag's name, since vLLM accepts both spellings."""
     return re.sub(r"^--[\w-]+(?==|$)", lambda name: name[0].replace("_", "-"), word)
 
 
@@ -76,7 +82,10 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
 
 
 def refuse_unused_settings(arguments: argparse.Namespace) -> None:
-    """For a command that asks the server at --url, or else starts one on a port of its choice."""
+    """Refuses flags that a client command would ignore.
+
+    Those are --host and --port, and with --url every server setting.
+    """
     for_servers = Settings.model_fields.keys() - {"model", "api_key"}
     given = [name for name in vars(arguments) if name in for_servers]
     given += ["config"] if arguments.config else []
@@ -88,7 +97,7 @@ def refuse_unused_settings(arguments: argparse.Namespace) -> None:
 
 
 def _read_config(paths: list[str]) -> dict[str, Any]:
-    """A file that is skipped may hold the API key."""
+    """Reads the --config file. A second one is refused, since ignoring it could drop an API key."""
     if len(paths) > 1 or not (path := paths[0]):
         raise StartError("--config takes the name of one file")
     given = read_config(path)
@@ -105,7 +114,8 @@ def _takes_json(name: str) -> bool:
     return isinstance(Settings.model_fields[name].default, BaseModel) or name.endswith("_config")
 
 
-def _form(name: str, field: FieldInfo) -> dict[str, Any]:
+def _argparse_options(name: str, field: FieldInfo) -> dict[str, Any]:
+    """Returns the argparse options that suit a setting's type."""
     kinds = field.annotation, *get_args(field.annotation)
     if bool in kinds:
         return {"action": argparse.BooleanOptionalAction}

@@ -1,4 +1,4 @@
-"""Makes being terminated end a command as Ctrl-C does, so that it stops its own server too."""
+"""Makes SIGTERM end a command as Ctrl-C does, so that the command stops its server too."""
 
 import asyncio
 import signal
@@ -9,7 +9,10 @@ def interrupt_on_sigterm() -> None:
 
 
 def _interrupt_soon() -> None:
-    """Raised inside a loop's own code, it could lose a task's wake-up, and the loop would hang."""
+    """Raises KeyboardInterrupt, from a callback of its own if an event loop is running.
+
+    Raised inside the loop's internals, it could lose a task's wake-up and hang the loop.
+    """
     try:
         loop = asyncio.get_running_loop()
     except RuntimeError:

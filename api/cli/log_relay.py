@@ -22,7 +22,7 @@ STDIN, STDOUT, STDERR = 0, 1, 2
 MAX_BACKLOG_BYTES = 4 << 20
 BLOCK_BYTES = 64 << 10
 LINE_OVERHEAD_BYTES = 64  # of a Python object in a deque
-FLUSH_SECONDS = 2  # for the reader to take the last lines
+FLUSH_SECONDS = 2  # how long the log's reader has to take the last lines at exit
 
 
 class LogRelay:
@@ -32,7 +32,7 @@ class LogRelay:
         self._process: subprocess.Popen[bytes] | None = None
         self._terminal = None
         if sys.stderr is None or stat.S_ISREG(os.fstat(STDERR).st_mode):
-            return  # a file waits for no reader
+            return  # writes to a regular file do not block
         if os.isatty(STDERR):
             self._terminal = os.fdopen(os.dup(STDERR), "w", 1, sys.stderr.encoding, "replace")
         source, sink = os.pipe()
@@ -51,7 +51,7 @@ class LogRelay:
 
     @contextlib.contextmanager
     def progress_bars(self) -> Iterator[None]:
-        """Lets a download draw its progress, which it does only on a terminal."""
+        """Points sys.stderr at the terminal, because downloads show progress only on a terminal."""
         with contextlib.redirect_stderr(self._terminal or sys.stderr):
             yield
 
@@ -64,7 +64,7 @@ class LogRelay:
 
 
 class Backlog:
-    """Lines that wait for the reader. The oldest go first when it is full: the last tell most."""
+    """A bounded queue of log lines. When it is full, the oldest lines are dropped."""
 
     def __init__(self) -> None:
         self._lines = collections.deque[bytes]()
@@ -96,7 +96,10 @@ class Backlog:
 
 
 def _read_lines(source: int) -> Iterator[bytes]:
-    """Until the server has ended and the pipe is empty. Its children may keep the pipe open."""
+    """Yields log lines until the server has exited and the pipe is empty.
+
+    It does not wait for the pipe to close, because the server's children may keep it open.
+    """
     rest = b""
     while source in select.select([source, STDIN], [], [])[0]:
         if not (block := os.read(source, BLOCK_BYTES)):
@@ -110,7 +113,7 @@ def _read_lines(source: int) -> Iterator[bytes]:
 
 
 def _write_lines(backlog: Backlog) -> None:
-    """Until it takes an empty line."""
+    """Writes lines from the backlog to stderr, until an empty one marks the end."""
     while line := backlog.take():
         while line:
             try:

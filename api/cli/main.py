@@ -1,4 +1,4 @@
-"""The command line's entry point. Imports wait until they are needed, so that --help is instant."""
+"""The command line's entry point. Imports are lazy, so that --help is fast."""
 
 import argparse
 import importlib
@@ -14,19 +14,19 @@ INTERRUPTED, PIPE_CLOSED = 130, 141
 COMMANDS_BY_GROUP = {
     "use a model": {
         "serve": "Serve a model behind OpenAI's API, with a playground.",
-        "chat": "Ask about pictures, PDFs and clips, once or in a conversation.",
-        "batch": "Answer a folder of pictures, or OpenAI's batch JSONL.",
+        "chat": "Ask about images, PDFs and videos, once or in a conversation.",
+        "batch": "Run a prompt over a folder of files, or an OpenAI batch JSONL file.",
     },
     "prepare and measure": {
         "plan": "Show the ranks, memory and graphs that serving would use.",
-        "compile": "Compile every graph into the cache that Trainium starts from.",
-        "verify": "Check a model against transformers, and name what diverges.",
-        "bench": "Measure a model, or any OpenAI-compatible server.",
-        "profile": "Trace one phase, and show where its time goes.",
+        "compile": "Compile every graph ahead of serving. On Trainium they are cached.",
+        "verify": "Compare a model with transformers, and name the layer that diverges.",
+        "bench": "Measure latency and throughput, here or on any OpenAI-compatible server.",
+        "profile": "Trace vision, prefill or decode, and show the time of each op.",
     },
 }
 COMMANDS = {name: about for group in COMMANDS_BY_GROUP.values() for name, about in group.items()}
-# The others' modules are slow to import.
+# The other commands' modules are slow to import, so parsing does not import them.
 WITH_OWN_FLAGS = ("chat", "batch", "plan", "verify", "bench", "profile")
 WITHOUT_POSITIONAL_MODEL = ("chat", "batch")
 WITH_BRIEF_HELP = ("chat", "batch", "bench", "profile")
@@ -40,7 +40,7 @@ EXAMPLES = """examples:
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Without the usage, which would bury the cause under every setting."""
+        """Prints the error without argparse's usage text, which would list every setting."""
         self.exit(2, f"{self.prog}: {hide_keys(message, sys.argv)}\n")
 
 
@@ -57,7 +57,7 @@ def main() -> None:
         sys.exit(f"vlm-server: {hide_keys(str(error), sys.argv)}")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-    except BrokenPipeError:  # as into `head`; a flush on the way out would raise it again
+    except BrokenPipeError:  # as with `| head`; a normal exit would flush stdout and raise again
         os._exit(PIPE_CLOSED)
 
 
@@ -71,15 +71,16 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser.set_defaults(command=name, positional_model=None)
     if name not in WITHOUT_POSITIONAL_MODEL:
         parser.usage = "%(prog)s [MODEL] [flags]"
-        parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="As --model.")
+        about = "Checkpoint folder or Hugging Face model name. The same as --model."
+        parser.add_argument("positional_model", nargs="?", metavar="MODEL", help=about)
     if name in WITH_OWN_FLAGS:
         _module(name).add_flags(parser)
     flags.add_settings(parser, brief=name in WITH_BRIEF_HELP)
     given = [flags.underscores_as_dashes(word) for word in words[1:]]
     arguments, extra = parser.parse_known_intermixed_args(given)
-    if strange := [word for word in extra if word.startswith("-")]:
+    if unknown_flags := [word for word in extra if word.startswith("-")]:
         raise StartError(
-            unknown_key_message(strange[0].partition("=")[0], parser._option_string_actions)
+            unknown_key_message(unknown_flags[0].partition("=")[0], parser._option_string_actions)
         )
     if extra:
         raise StartError(
@@ -89,7 +90,7 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 
 def _command(word: str | None) -> str:
-    """The first word, if it names a command. Any other ends the program."""
+    """Returns the command's name, or handles --help, --version or an unknown word and exits."""
     if word in COMMANDS:
         return word
     if word == "--version":

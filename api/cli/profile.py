@@ -1,4 +1,4 @@
-"""vlm-server profile"""
+"""The `vlm-server profile` command."""
 
 import argparse
 import sys
@@ -13,19 +13,25 @@ from vlm_server.settings.profiling import Phase
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
-USUAL = {"isl": 128, "osl": 32, "conc": 1, "image_size": (1024, 768)}
+DEFAULT_SIZES = {"isl": 128, "osl": 32, "conc": 1, "image_size": (1024, 768)}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the capture").add_argument
     number: dict[str, Any] = {"type": count, "metavar": "N"}
-    add("--phase", choices=get_args(Phase), help="What to capture.")
-    add("--isl", help="About so many tokens in a prompt. Default: 128.", **number)
-    add("--osl", help="Decode steps to capture. Default: 32.", **number)
-    add("--conc", help="Requests at once, and so decode's batch size. Default: 1.", **number)
-    add("--image-size", type=image_size, metavar="WxH", help="For vision. Default: 1024x768.")
-    add("--run-spec", type=Path, metavar="FILE", help="Repeat the run that wrote this file.")
-    add("--output-dir", type=Path, metavar="DIR", help="Default: a new folder under this one.")
+    add("--phase", choices=get_args(Phase), help="Phase of inference to trace.")
+    add("--isl", help="Approximate input length in tokens. Default: 128.", **number)
+    add("--osl", help="Number of decode steps to trace. Default: 32.", **number)
+    add(
+        "--conc",
+        help="Number of concurrent requests, and the decode batch size. Default: 1.",
+        **number,
+    )
+    about = "Size of each image in the vision phase, in pixels. Default: 1024x768."
+    add("--image-size", type=image_size, metavar="WxH", help=about)
+    add("--run-spec", type=Path, metavar="FILE", help="Repeat a run from its run_spec.json.")
+    about = "Folder for the trace and the reports. Default: ./profile-PHASE-TIME."
+    add("--output-dir", type=Path, metavar="DIR", help=about)
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
@@ -41,7 +47,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
             raise StartError(f"--run-spec describes the whole run, so {other} cannot go with it")
         spec = RunSpec.read(arguments.run_spec)
     elif arguments.phase:
-        sizes = {key: given.get(key, usual) for key, usual in USUAL.items()}
+        sizes = {key: given.get(key, default) for key, default in DEFAULT_SIZES.items()}
         spec = RunSpec.of(f"{arguments.phase}-{now}", arguments.phase, settings, **sizes)
     else:
         raise StartError("give --phase vision, prefill or decode, or --run-spec FILE")

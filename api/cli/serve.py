@@ -1,4 +1,4 @@
-"""vlm-server serve"""
+"""The `vlm-server serve` command."""
 
 import argparse
 import asyncio
@@ -29,7 +29,7 @@ from vlm_server.llm.pipeline import Pipeline
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
-SWITCH_SECONDS = 0.001  # how long the event loop waits for a thread's GIL, each time
+SWITCH_SECONDS = 0.001  # the longest that a Python thread keeps the GIL from the event loop
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +39,12 @@ def run(settings: Settings, _: argparse.Namespace) -> NoReturn:
 
 
 def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
+    """Loads the model and serves until the process exits. `announce` is called with the URL."""
     if not settings.api_keys and "VLLM_API_KEY" in os.environ:
         raise StartError("VLLM_API_KEY is empty; give it a key, or unset it to serve without one")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while the model loads
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each connection
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # one for each connection
     sys.setswitchinterval(SWITCH_SECONDS)
     use_one_arena()
     log_relay = LogRelay()
@@ -78,7 +79,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
                 )
             parts.close()
             log_relay.close()
-            os._exit(status)  # a usual exit waits for threads, and one may be deep in a decoder
+            os._exit(status)  # a normal exit joins threads, and one may be decoding media
 
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
             loop.run(serve_and_exit())
@@ -97,7 +98,7 @@ def _app(settings: Settings) -> Iterator[FastAPI]:
 
 
 def _tls_options(settings: Settings) -> dict[str, Any]:
-    """They are tried before the model loads."""
+    """Returns uvicorn's TLS options. It loads the certificate once, so that errors come early."""
     if not settings.ssl_certfile:
         return {}
     options = settings.model_dump(
@@ -113,7 +114,7 @@ def _tls_options(settings: Settings) -> dict[str, Any]:
 
 
 def _bind(settings: Settings) -> socket.socket:
-    """Takes the port before the model loads. Connections are refused until it has."""
+    """Binds the port before the model loads. Connections are refused until `_listen` is called."""
     with _naming_the_address(settings):
         family, kind, protocol, _, address = socket.getaddrinfo(
             settings.host, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -121,7 +122,7 @@ def _bind(settings: Settings) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-        # With it, a second server could bind the port too, for as long as neither listens.
+        # With SO_REUSEADDR, a second server could bind the port too, while neither listens.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     if not settings.api_keys and not ipaddress.ip_address(address[0]).is_loopback:
         log.warning("There is no --api-key, so anyone who can reach %s can use it", address[0])

@@ -1,4 +1,4 @@
-"""The kinds of value that several commands' flags take."""
+"""Argument types for argparse that several commands share."""
 
 import argparse
 import re

@@ -1,4 +1,4 @@
-"""vlm-server verify"""
+"""The `vlm-server verify` command."""
 
 import argparse
 import json
@@ -14,11 +14,11 @@ from vlm_server.types.errors import StartError
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add, about = parser.add_argument, "Also check on these pictures, at full detail."
+    add, about = parser.add_argument, "Also run the checks on these images, at full detail."
     add("--image", type=Path, nargs="+", action="extend", default=[], metavar="FILE", help=about)
-    about = "Check the architecture, shrunk, from its config files alone."
+    about = "Check a small copy of the model with random weights. Only config files are needed."
     add("--random-weights", action="store_true", help=about)
-    add("--json", action="store_true", help="Print JSON, with every component.")
+    add("--json", action="store_true", help="Print the report as JSON, with every component.")
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
@@ -61,7 +61,7 @@ def _lines(report: Report) -> Iterator[str]:
 
 
 def _condensed(checks: list[Check]) -> Iterator[Check]:
-    """Of a group of components, the first that fails, or else the worst."""
+    """Yields one check for each group: the first that failed, or else the worst."""
     groups: dict[object, list[Check]] = {}
     for check in checks:
         groups.setdefault(check.group or check, []).append(check)

@@ -1,4 +1,4 @@
-"""`AsyncClient`: `Client`, awaited. Files are read on threads, so the loop never waits for one."""
+"""`AsyncClient`, the asyncio version of `Client`. It reads files on threads."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -6,8 +6,21 @@ from typing import Self, Unpack
 
 import openai
 
-from vlm_server.api.client.connection import DEFAULT_URL, DEFAULT_WAIT, POLL, Connection, Patience
-from vlm_server.api.client.exchange import Answer, Exchange, Options, Shape, held_to, parsed
+from vlm_server.api.client.connection import (
+    DEFAULT_URL,
+    DEFAULT_WAIT,
+    POLL,
+    Connection,
+    StartupWait,
+)
+from vlm_server.api.client.exchange import (
+    Answer,
+    Exchange,
+    Options,
+    Shape,
+    parsed,
+    with_json_schema,
+)
 from vlm_server.api.client.media import Json, Medium
 
 
@@ -30,36 +43,36 @@ class AsyncClient:
         self._connection, self._wait = connection, wait
 
     async def ask(self, question: str, *media: Medium, **options: Unpack[Options]) -> Answer:
-        """The whole answer. A medium is a path, a URL, bytes, a binary file or a Pillow image."""
+        """Returns the whole answer. Media are paths, URLs, bytes, binary files or Pillow images."""
         return await self.conversation().ask(question, *media, **options)
 
     def stream(self, question: str, *media: Medium, **options: Unpack[Options]) -> "AsyncStream":
-        """The answer's text, piece by piece."""
+        """Returns an iterator over the answer's text as it is generated."""
         return self.conversation().stream(question, *media, **options)
 
     async def parse(
         self, shape: type[Shape], question: str, *media: Medium, **options: Unpack[Options]
     ) -> Shape:
-        """The answer as an instance of a pydantic model."""
+        """Returns the answer as an instance of the pydantic model `shape`."""
         return await self.conversation().parse(shape, question, *media, **options)
 
     async def count_tokens(self, question: str, *media: Medium, **options: Unpack[Options]) -> int:
-        """The prompt's tokens, with those of its media. The model does not run."""
+        """Counts the prompt's tokens, including those of its media, without running the model."""
         return await self.conversation().count_tokens(question, *media, **options)
 
     def conversation(self, **options: Unpack[Options]) -> "AsyncConversation":
-        """Remembers its turns. These options hold for each of them."""
+        """Starts a conversation that keeps its history. The options apply to every turn."""
         return AsyncConversation(self, options)
 
     async def model_name(self) -> str:
-        """The given name, or else the server's first. Returns once the server has started."""
-        patience = Patience(self._connection.root, self._wait)
+        """Waits for the server, and returns the given model name or else the server's first."""
+        startup = StartupWait(self._connection.root, self._wait)
         while not self._connection.model:
             try:
                 listing = await self.openai.with_options(**POLL).get("/models", cast_to=str)
                 self._connection.read_models(listing)
             except (openai.APIConnectionError, openai.APIStatusError) as error:
-                await asyncio.sleep(patience.pause_after(error))
+                await asyncio.sleep(startup.pause_after(error))
         return self._connection.model
 
     async def close(self) -> None:
@@ -88,7 +101,7 @@ class AsyncClient:
 
 
 class AsyncConversation:
-    """The client's four ways to ask, each after the turns in `messages`."""
+    """A multi-turn chat. Each request is sent with the earlier turns in `messages`."""
 
     def __init__(self, client: AsyncClient, options: Options) -> None:
         self.messages: list[Json] = []
@@ -107,8 +120,8 @@ class AsyncConversation:
     async def parse(
         self, shape: type[Shape], question: str, *media: Medium, **options: Unpack[Options]
     ) -> Shape:
-        held = held_to(shape, self._options | options)
-        return parsed(shape, await self.ask(question, *media, **held))
+        constrained = with_json_schema(shape, self._options | options)
+        return parsed(shape, await self.ask(question, *media, **constrained))
 
     async def count_tokens(self, question: str, *media: Medium, **options: Unpack[Options]) -> int:
         exchange = Exchange(question, media, self._options | options, self.messages)
@@ -116,14 +129,14 @@ class AsyncConversation:
 
 
 class AsyncStream(AsyncIterator[str]):
-    """The request is sent when the first piece is asked for. Closing the stream cancels it."""
+    """A streamed answer. The first iteration sends the request, and closing cancels it."""
 
     def __init__(self, exchange: Exchange, pieces: AsyncGenerator[str]) -> None:
         self._exchange, self._pieces = exchange, pieces
 
     @property
     def answer(self) -> Answer:
-        """As far as it has come."""
+        """The answer received so far."""
         return self._exchange.answer
 
     async def close(self) -> None:

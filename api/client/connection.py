@@ -1,4 +1,4 @@
-"""Where a server is, what it serves, and how long to wait for it."""
+"""A server's address, key and model name, and the retries while it starts."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ DEFAULT_WAIT = 300.0
 CONNECT_SECONDS = 5.0
 POLL_SECONDS = 0.25
 POLL: dict[str, Any] = {"max_retries": 0, "timeout": openai.Timeout(30, connect=CONNECT_SECONDS)}
-STARTING = (502, 503, 504)  # the first and last from a proxy
+STARTING_STATUSES = (502, 503, 504)  # a proxy answers 502 or 504 while the server starts
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +33,10 @@ class Connection:
             raise ValueError("the server's address may hold no password or query; give an API key")
         path = address.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
         self.root = f"{address.scheme}://{address.netloc}{path}"
-        # HTTP_PROXY is meant for the way out, and a proxy cannot reach our loopback.
+        # Loopback addresses bypass HTTP_PROXY, because a proxy cannot reach them.
         is_loopback = address.hostname in ("localhost", "127.0.0.1", "0.0.0.0", "::1")
         self.direct_routes = {f"all://{address.netloc}": None} if is_loopback else {}
-        # Never None: openai would then send OPENAI_API_KEY to this server.
+        # The key is never None, because openai would then send OPENAI_API_KEY to this server.
         key = (api_key or os.environ.get("VLM_SERVER_API_KEY", "")).strip() or "none"
         if not (key.isascii() and key.isprintable()):
             raise ValueError("the API key has a character that cannot go in a header")
@@ -54,20 +54,22 @@ class Connection:
         self.model = self._given_model or first
 
 
-class Patience:
+class StartupWait:
+    """Decides whether to poll again for a server that may still be starting."""
+
     def __init__(self, root: str, seconds: float) -> None:
         self._root, self._seconds = root, seconds
         self._began = time.monotonic()
         self._has_warned = False
 
     def pause_after(self, error: openai.APIError) -> float:
-        """The seconds until the next try. Raises if there is to be none."""
+        """Returns the seconds until the next attempt, or raises if the error is final."""
         if isinstance(error, openai.NotFoundError):
             raise _no_api(self._root) from error
-        if isinstance(error, openai.APIStatusError) and error.status_code not in STARTING:
+        if isinstance(error, openai.APIStatusError) and error.status_code not in STARTING_STATUSES:
             raise error
         cause = str(error.__cause__ or "") or error.message
-        if _is_of_tls(error):
+        if _is_tls_error(error):
             raise ConnectionError(f"TLS with {self._root} failed: {cause}") from error
         if time.monotonic() - self._began >= self._seconds:
             message = f"no server answered at {self._root} within {self._seconds:g} s: {cause}"
@@ -82,8 +84,12 @@ def _no_api(root: str) -> ConnectionError:
     return ConnectionError(f"{root}/v1/models lists no model; is it the right address?")
 
 
-def _is_of_tls(error: BaseException | None) -> bool:
-    """A bare end of the connection is no such fault: Docker's port gives it during a start."""
+def _is_tls_error(error: BaseException | None) -> bool:
+    """Tells whether TLS itself failed.
+
+    A closed connection does not count: Docker's port proxy closes connections while a server
+    starts.
+    """
     if error is None or isinstance(error, ssl.SSLEOFError | ssl.SSLWantReadError):
         return False
-    return isinstance(error, ssl.SSLError) or _is_of_tls(error.__cause__ or error.__context__)
+    return isinstance(error, ssl.SSLError) or _is_tls_error(error.__cause__ or error.__context__)

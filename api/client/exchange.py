@@ -1,4 +1,4 @@
-"""A question and its answer: all that the two clients do apart from sending and receiving."""
+"""Builds a chat request and collects its streamed answer, for both clients."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, TypedDict, TypeVar
@@ -13,7 +13,7 @@ from vlm_server.settings.keys import unknown_key_message
 
 Shape = TypeVar("Shape", bound=BaseModel)
 
-SENT_AS_THEY_ARE = ("max_tokens", "temperature", "top_p", "seed", "stop", "reasoning_effort")
+PASSED_THROUGH = ("max_tokens", "temperature", "top_p", "seed", "stop", "reasoning_effort")
 
 
 class Options(TypedDict, total=False):
@@ -30,7 +30,7 @@ class Options(TypedDict, total=False):
 
 
 class Answer(str):
-    """The answer's text, with what else is known of it."""
+    """The answer's text, with its reasoning, finish reason and token usage."""
 
     reasoning: str = ""
     finish_reason: str | None = None
@@ -38,14 +38,18 @@ class Answer(str):
 
 
 class Exchange:
+    """One question and its answer."""
+
     def __init__(
         self, question: str, media: Sequence[Medium], options: Options, history: list[Json]
     ) -> None:
-        """The exchange joins `history` once it is complete."""
+        """The question and the answer are appended to `history` when the answer is complete."""
         if not isinstance(question, str):
             raise TypeError("the question comes first, as a string, and the media after it")
-        if strange := options.keys() - Options.__optional_keys__:  # the server would ignore it
-            cause = unknown_key_message(min(strange), Options.__optional_keys__)
+        if (
+            unknown_options := options.keys() - Options.__optional_keys__
+        ):  # the server would ignore it
+            cause = unknown_key_message(min(unknown_options), Options.__optional_keys__)
             raise TypeError(f"the option {cause} (other fields go in extra_body)")
         self._asked: Json = {"role": "user", "content": question}
         self._media, self._options, self._history = media, options, history
@@ -55,7 +59,7 @@ class Exchange:
         self._usage: CompletionUsage | None = None
 
         system = [{"role": "system", "content": text}] if (text := options.get("system")) else []
-        given = {name: options.get(name) for name in SENT_AS_THEY_ARE}
+        given = {name: options.get(name) for name in PASSED_THROUGH}
         self.body: Json = (
             {"messages": [*system, *history, self._asked]}
             | {name: value for name, value in given.items() if value is not None}
@@ -63,17 +67,20 @@ class Exchange:
         )
 
     def read_media(self) -> None:
-        """The slow step, without which `body` holds only the question."""
+        """Reads the media and adds them to `body`. It may block on files."""
         if parts := [part(medium, self._options.get("detail")) for medium in self._media]:
             self._asked["content"] = [*parts, {"type": "text", "text": self._asked["content"]}]
 
     def streamed(self, model: str) -> Json:
-        """Keywords for openai's `create`. A stream times out on silence, never on its length."""
+        """Returns the arguments for openai's `create`.
+
+        Every request is streamed, so that the timeout applies to silence and not to a long answer.
+        """
         fields = self.body | {"stream": True, "stream_options": {"include_usage": True}}
         return {"model": model, "messages": [], "extra_body": fields}
 
     def add(self, chunk: ChatCompletionChunk) -> str:
-        """Gives the new text, if any."""
+        """Records a chunk, and returns its answer text, which may be empty."""
         self._usage = chunk.usage or self._usage
         if not chunk.choices or (choice := chunk.choices[0]).index:
             return ""
@@ -98,7 +105,8 @@ class Exchange:
         return answer
 
 
-def held_to(shape: type[BaseModel], options: Options) -> Options:
+def with_json_schema(shape: type[BaseModel], options: Options) -> Options:
+    """Adds a response format that constrains the answer to the JSON schema of `shape`."""
     # openai's strict form of the schema. Without it, a small model invents properties for ever.
     schema = openai.pydantic_function_tool(shape)["function"]["parameters"]
     form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}

@@ -1,4 +1,4 @@
-"""Turns whatever holds a picture, a PDF or a clip into a part of a message."""
+"""Converts a path, URL, file or Pillow image into a content part of a chat message."""
 
 import base64
 import io
@@ -13,12 +13,12 @@ from PIL.Image import Image
 Json = dict[str, Any]
 Medium = str | os.PathLike[str] | bytes | IO[bytes] | Image | Json
 
-MAX_BYTES = 190 << 20  # as base64, that is a request's limit
+MAX_BYTES = 190 << 20  # in base64 this reaches the server's limit for a request body
 MAX_DPI = 100_000  # PNG cannot store every number that a TIFF can
 URL = re.compile(r"https?://|file://|data:[^,]*,", re.IGNORECASE)
 CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
 PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
-# By their first bytes. HEIC and AVIF share MP4's container, so they are tried before it.
+# Patterns for a file's first bytes. HEIC and AVIF share MP4's container, so they come first.
 MEDIA_TYPES = {
     "image/jpeg": rb"\xff\xd8",
     "image/png": rb"\x89PNG",
@@ -34,7 +34,7 @@ MEDIA_TYPES = {
 
 
 def part(medium: Medium, detail: str | None = None) -> Json:
-    """The server reads a PDF wherever it reads an image, so only clips need a part of their own."""
+    """Returns a video_url part for a video, and an image_url part for an image or a PDF."""
     if isinstance(medium, dict):
         return medium
     url = medium if isinstance(medium, str) and URL.match(medium) else _data_url(_bytes(medium))
@@ -54,7 +54,7 @@ def _bytes(medium: object) -> bytes:
         with Path(medium).expanduser().open("rb") as file:
             return file.read(MAX_BYTES + 1)
     if isinstance(medium, Image):
-        return _losslessly(medium)
+        return _encode_losslessly(medium)
     data = medium.read(MAX_BYTES + 1) if hasattr(medium, "read") else medium
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(
@@ -64,8 +64,8 @@ def _bytes(medium: object) -> bytes:
     return bytes(data)
 
 
-def _losslessly(image: Image) -> bytes:
-    """Keeps its orientation, colour profile and resolution, so that it looks like its file."""
+def _encode_losslessly(image: Image) -> bytes:
+    """Encodes an image losslessly, keeping its orientation, colour profile and resolution."""
     file = io.BytesIO()
     kind = "PNG" if image.mode in PNG_MODES else "TIFF"
     image.load()  # a TIFF or HEIC file turns itself upright now, and drops its orientation

@@ -19,15 +19,15 @@ from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import EngineError, StartError
 
 NO_RAY = "replicas need Ray: pip install 'vlm-server[ray]'"
-# Ray reads them when it is imported, so its imports wait.
-ALWAYS = {
+# Ray reads these variables when it is imported, so this module imports Ray lazily.
+RAY_ENV = {
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread of Serve's may start a new Ray as this one ends
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
     "RAY_SERVE_LOG_TO_STDERR": "0",
 }
-LOCAL = {
+LOCAL_RAY_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray on loopback
     "RAY_AUTH_MODE": "token",
     "RAY_worker_niceness": "0",  # or replicas would yield to every other program
@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def cluster_app(settings: Settings) -> Iterator[FastAPI]:
-    """Entered once every replica has loaded the model."""
+    """Starts the replicas, and yields the proxy's app once all of them have loaded the model."""
     if not find_spec("ray"):
         raise StartError(NO_RAY)
     key = secrets.token_urlsafe()
@@ -79,9 +79,9 @@ def cluster_app(settings: Settings) -> Iterator[FastAPI]:
 
 @contextlib.contextmanager
 def _connected(address: str | None) -> Iterator[None]:
-    os.environ.update(ALWAYS)
+    os.environ.update(RAY_ENV)
     if not address:
-        os.environ.update(LOCAL, RAY_AUTH_TOKEN=secrets.token_hex())
+        os.environ.update(LOCAL_RAY_ENV, RAY_AUTH_TOKEN=secrets.token_hex())
     import ray
 
     on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -91,7 +91,7 @@ def _connected(address: str | None) -> Iterator[None]:
         with mock.patch("ray._private.node.Node.start_api_server"):
             try:
                 ray.init(**({"address": address} if address else NEW_RAY), logging_level="WARNING")
-            except Exception as error:  # Ray raises that very class
+            except Exception as error:  # Ray raises plain Exception
                 doing = f"join Ray at {address}" if address else "start Ray"
                 raise StartError(f"cannot {doing}: {error}") from None
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray has set its own
@@ -102,7 +102,11 @@ def _connected(address: str | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
-    """Each replica is an application of its own, since a handle cannot pick among replicas."""
+    """Deploys the replicas, and yields their handles.
+
+    Each replica is a separate Serve application, because a handle cannot choose among the replicas
+    of one.
+    """
     import ray
     from ray import serve
 
@@ -113,10 +117,12 @@ def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
     device = resources.device_for(settings, nodes)
     each = resources.resources_for(settings, device, nodes)
     wanted = f"{count} replicas with " + " and ".join(f"{n} {name}" for name, n in each.items())
-    if (room := resources.room(each, nodes)) < count:
+    if (capacity := resources.capacity(each, nodes)) < count:
         if not settings.ray_address:
-            raise StartError(f"{wanted} each do not fit this machine, which has room for {room}")
-        log.warning("The cluster has room for %d replicas; waiting for it to grow", room)
+            raise StartError(
+                f"{wanted} each do not fit this machine, which has room for {capacity}"
+            )
+        log.warning("The cluster has room for %d replicas; waiting for it to grow", capacity)
     log.info("Starting %s each", wanted)
 
     defaults = {name: Settings.model_fields[name].default for name in FRONTS_OWN}
@@ -126,20 +132,20 @@ def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
         ray_actor_options={"num_cpus": cpus, "num_gpus": gpus, "resources": each},
         health_check_period_s=1,
         health_check_timeout_s=settings.engine_timeout + 2 * RETRY_SECONDS,
-        graceful_shutdown_wait_loop_s=0.1,  # the front has drained, or the server is dead
+        graceful_shutdown_wait_loop_s=0.1,  # the proxy has already drained the requests
         graceful_shutdown_timeout_s=1,
         logging_config=LOGGING,
     )(ReplicaActor)
     name = f"vlm-server-{secrets.token_hex(4)}"
     apps = [f"{name}-{index}" for index in range(count)]
     with contextlib.ExitStack() as undo:
-        if settings.ray_address:  # a local Ray ends as a whole
+        if settings.ray_address:  # a local Ray needs no cleanup: it ends with this process
             owner: Any = ray.remote(Owner)
             options = {"name": name, "namespace": NAMESPACE, "num_cpus": 0, "max_restarts": -1}
             undo.callback(ray.kill, owner.options(**options).remote())
             for app in apps:
                 undo.callback(serve.delete, app, _blocking=False)
         serve.start(proxy_location="Disabled", logging_config=LOGGING)
-        keeper = deployment.bind(inner, name if settings.ray_address else None)
-        targets = [serve.RunTarget(keeper, app, route_prefix=None) for app in apps]
+        actor = deployment.bind(inner, name if settings.ray_address else None)
+        targets = [serve.RunTarget(actor, app, route_prefix=None) for app in apps]
         yield serve.run_many(targets, wait_for_applications_running=False)

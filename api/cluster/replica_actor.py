@@ -1,4 +1,4 @@
-"""The actor that Ray Serve places, checks and replaces. It keeps one server's process."""
+"""The Ray Serve actor that runs one replica's server in a child process."""
 
 import asyncio
 import contextlib
@@ -18,16 +18,16 @@ from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
 NAMESPACE = "vlm-server"
-RETRY_SECONDS = 10  # after a failure to load, in which the front can ask for its cause
+RETRY_SECONDS = 10  # how long a replica that failed to load stays, so the proxy can read why
 
 
 class ReplicaActor:
     def __init__(self, settings: Settings, owner: str | None) -> None:
-        """It returns at once, so that a failure to load reaches the front as a plain message.
+        """Starts the server without waiting, so that `address` can report a failure to load.
 
-        `owner` is the name of the front's Owner. A local Ray has none.
+        `owner` is the name of the proxy's Owner actor, or None on a local Ray.
         """
-        self._owner, self._patience = owner, settings.engine_timeout
+        self._owner, self._timeout = owner, settings.engine_timeout
         self._app = serve.get_replica_context().app_name
         if not owner:
             _keep_serve_on_loopback()
@@ -59,7 +59,7 @@ class ReplicaActor:
         if isinstance(url := self._started.result(), StartError):
             time.sleep(RETRY_SECONDS)
             return False
-        link = http.client.HTTPConnection(urlsplit(url).netloc, timeout=self._patience)
+        link = http.client.HTTPConnection(urlsplit(url).netloc, timeout=self._timeout)
         with contextlib.closing(link), contextlib.suppress(OSError):
             link.request("GET", "/health")
             link.getresponse()  # after a 503 the server logs the cause, and exits by itself
@@ -67,7 +67,10 @@ class ReplicaActor:
         return False
 
     def _leave_if_orphaned(self) -> None:
-        """Serve's applications outlive their driver, and would hold their devices for good."""
+        """Deletes this replica if the proxy is gone.
+
+        Serve's applications outlive their driver, and would otherwise hold their devices for ever.
+        """
         try:
             if self._owner:
                 ray.get_actor(self._owner, NAMESPACE)
@@ -76,10 +79,10 @@ class ReplicaActor:
 
 
 def _keep_serve_on_loopback() -> None:
-    """Serve is about to open a gRPC port on every interface, and has no setting for that."""
+    """Moves Serve's gRPC port from every interface to loopback. Serve has no setting for it."""
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
 
 
 class Owner:
-    """An actor that Ray ends with the front, however that ends."""
+    """An empty actor that Ray ends when the proxy exits. Replicas watch it to detect that."""

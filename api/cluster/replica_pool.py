@@ -1,4 +1,4 @@
-"""The replicas as the front sees them: which are up, and requests to them."""
+"""Tracks which replicas are up, and sends the proxy's requests to them."""
 
 import asyncio
 import contextlib
@@ -17,8 +17,8 @@ from vlm_server.api.http.request_log import RELAYED_ID_HEADER
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import EngineError
 
-TRIES = 2  # so that a request which kills a replica does not kill them all
-LOOK_SECONDS = 1
+MAX_ATTEMPTS = 2  # so that a request which kills a replica does not kill them all
+HEALTH_INTERVAL_SECONDS = 1
 PROBE_SECONDS = 5
 LOST = "the replica has stopped; try again"
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 class ReplicaPool:
     def __init__(self, urls: list[str], locate: Locate, key: str, settings: Settings) -> None:
-        """`locate` gives a replica's address once it serves. `key` is what the replicas want."""
+        """`locate` returns a replica's URL once it serves. `key` is the replicas' API key."""
         self.replicas = [Replica(url) for url in urls]
         self.failure: str | None = None
         self._locate, self._key, self._settings = locate, key, settings
@@ -45,14 +45,17 @@ class ReplicaPool:
             answer.close()
 
     @contextlib.asynccontextmanager
-    async def asking(
-        self, request_id: str, method: str, path: str, body: bytes | bytearray, marks: set[int]
+    async def request_to_replica(
+        self, request_id: str, method: str, path: str, body: bytes | bytearray, cache_keys: set[int]
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving closes the connection, and that stops the replica's work."""
+        """Sends a request to the best replica, or a second if that fails, and yields the response.
+
+        Leaving the block closes the connection, which aborts the request on the replica.
+        """
         tried: list[Replica] = []
-        while untried := [one for one in self.up if one not in tried and len(tried) < TRIES]:
-            tried.append(replica := choose(untried, marks, self._settings.max_num_seqs))
-            replica.remember(marks)
+        while untried := [one for one in self.up if one not in tried and len(tried) < MAX_ATTEMPTS]:
+            tried.append(replica := choose(untried, cache_keys, self._settings.max_num_seqs))
+            replica.remember(cache_keys)
             async with contextlib.AsyncExitStack() as held:
                 held.enter_context(_counted(replica))
                 url = URL(replica.url + path, encoded=True)
@@ -65,7 +68,7 @@ class ReplicaPool:
                 except aiohttp.ClientError:
                     replica.is_up = False
                     continue
-                if answer.status == 503 and len(untried) > 1 and len(tried) < TRIES:
+                if answer.status == 503 and len(untried) > 1 and len(tried) < MAX_ATTEMPTS:
                     continue
                 self._answers.add(answer)
                 held.callback(self._answers.discard, answer)
@@ -74,14 +77,15 @@ class ReplicaPool:
         raise EngineError(LOST if self.up else "no replica is up; try again")
 
     async def probe(self, url: str, path: str) -> str | None:
-        """The text of a 200."""
+        """Returns the body of a GET if its status is 200, and None otherwise."""
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(PROBE_SECONDS), self._session.get(url + path) as answer:
                 return await answer.text() if answer.status == 200 else None
         return None
 
     @contextlib.asynccontextmanager
-    async def watched(self) -> AsyncIterator[None]:
+    async def health_checks(self) -> AsyncIterator[None]:
+        """Runs a health check loop for each replica for the duration of the block."""
         async with self._session, asyncio.TaskGroup() as group:
             watches = [group.create_task(self._watch(n)) for n in range(len(self.replicas))]
             yield
@@ -91,7 +95,7 @@ class ReplicaPool:
     async def _watch(self, index: int) -> None:
         was_up = True
         while True:
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(HEALTH_INTERVAL_SECONDS)
             replica = self.replicas[index]
             replica.is_up = await self.probe(replica.url, "/health") is not None
             if replica.is_up != was_up:
@@ -110,7 +114,7 @@ class ReplicaPool:
             return link
 
         return aiohttp.ClientSession(
-            # A connection for each request, or a replica that closes an idle one would seem dead.
+            # Connections are not reused: a replica that closed an idle one would seem dead.
             connector=aiohttp.TCPConnector(limit=0, force_close=True, socket_factory=open_socket),
             headers={"Authorization": f"Bearer {self._key}"},
             timeout=aiohttp.ClientTimeout(sock_connect=PROBE_SECONDS),

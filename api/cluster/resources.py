@@ -1,4 +1,4 @@
-"""What a replica asks of Ray."""
+"""Computes the Ray resources that each replica requests."""
 
 from vlm_server.planning import sizing
 from vlm_server.settings import devices
@@ -12,7 +12,7 @@ Resources = dict[str, float]
 
 
 def device_for(settings: Settings, nodes: list[Resources]) -> Device:
-    """On a cluster, `auto` goes by the cluster's machines and not by this one."""
+    """Chooses the device. On a cluster, `auto` follows the nodes' resources."""
     if settings.ray_address and settings.device == settings.cpu_kernels == "auto":
         offered = {name for node in nodes for name in node}
         return next((device for device, name in RESOURCES.items() if name in offered), "cpu")
@@ -20,14 +20,17 @@ def device_for(settings: Settings, nodes: list[Resources]) -> Device:
 
 
 def resources_for(settings: Settings, device: Device, nodes: list[Resources]) -> Resources:
-    """One of the device for each rank. CPU replicas take equal shares of all cores."""
+    """Requests one device and one CPU for each rank. CPU replicas divide all cores equally."""
     ranks = sizing.world_size(translate(settings)[0])
     needs: Resources = {"CPU": ranks, RESOURCES[device]: ranks}
-    while device == "cpu" and room({"CPU": needs["CPU"] + 1}, nodes) >= settings.data_parallel_size:
+    while (
+        device == "cpu"
+        and capacity({"CPU": needs["CPU"] + 1}, nodes) >= settings.data_parallel_size
+    ):
         needs["CPU"] += 1
     return needs
 
 
-def room(needs: Resources, nodes: list[Resources]) -> int:
-    """For how many replicas. None spans two machines."""
+def capacity(needs: Resources, nodes: list[Resources]) -> int:
+    """Returns how many replicas fit on the nodes. A replica cannot span two nodes."""
     return sum(int(min(node.get(name, 0) // n for name, n in needs.items())) for node in nodes)

@@ -1,53 +1,59 @@
-"""Which replica a request goes to."""
+"""Cache-aware routing: chooses the replica that has probably cached most of a request."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-MOST_MARKS = 4096
-MOST_LEAD = 8  # open requests beyond the idlest replica's
+MAX_CACHE_KEYS = 4096
+MAX_IMBALANCE = 8  # a replica with this many more open requests than the idlest is overloaded
 
 
 @dataclass(eq=False)
 class Replica:
-    """One life of a replica: the next has empty caches, and a record of its own."""
+    """The routing state of one replica process. A restarted replica gets a new record."""
 
     url: str
     is_up: bool = True
     open_requests: int = 0
-    marks: dict[int, None] = field(default_factory=dict)  # the latest last
+    cache_keys: dict[int, None] = field(default_factory=dict)  # in least-recently-used order
 
-    def remember(self, marks: set[int]) -> None:
-        for mark in marks:
-            self.marks.pop(mark, None)
-            self.marks[mark] = None
-        for mark in list(itertools.islice(self.marks, max(0, len(self.marks) - MOST_MARKS))):
-            del self.marks[mark]
+    def remember(self, cache_keys: set[int]) -> None:
+        for cache_key in cache_keys:
+            self.cache_keys.pop(cache_key, None)
+            self.cache_keys[cache_key] = None
+        for cache_key in list(
+            itertools.islice(self.cache_keys, max(0, len(self.cache_keys) - MAX_CACHE_KEYS))
+        ):
+            del self.cache_keys[cache_key]
 
 
-def choose(replicas: list[Replica], marks: set[int], batch_size: int) -> Replica:
-    """Of those that are not overloaded, the one that has seen most of the marks."""
-    too_many = min(one.open_requests for one in replicas) + min(MOST_LEAD, batch_size)
+def choose(replicas: list[Replica], cache_keys: set[int], batch_size: int) -> Replica:
+    """Returns the replica that has seen most of the keys, among those that are not overloaded."""
+    too_many = min(one.open_requests for one in replicas) + min(MAX_IMBALANCE, batch_size)
     return max(
         (one for one in replicas if one.open_requests < too_many),
-        key=lambda one: (len(one.marks.keys() & marks), -one.open_requests, -len(one.marks)),
+        key=lambda one: (
+            len(one.cache_keys.keys() & cache_keys),
+            -one.open_requests,
+            -len(one.cache_keys),
+        ),
     )
 
 
-def marks_of(body: dict[str, Any]) -> set[int]:
-    """One for each picture, clip or file, and one for the conversation's opening.
+def cache_keys_of(body: dict[str, Any]) -> set[int]:
+    """Returns a hash of each image, video or file, and one of the conversation's first turns.
 
-    The body may have any shape, since it is the replica that refuses a wrong one.
+    The body may have any shape, because it is the replica that validates it.
     """
     turns = body.get("messages") or body.get("input") or body.get("prompt")
     turns = turns if isinstance(turns, list) else [turns]
     opening = []
-    for turn in turns[:MOST_MARKS]:
+    for turn in turns[:MAX_CACHE_KEYS]:
         opening.append(turn)
         if not isinstance(turn, dict) or turn.get("role") == "user":
             break
-    things = [opening, *itertools.islice(_media(turns), MOST_MARKS)]
+    things = [opening, *itertools.islice(_media(turns), MAX_CACHE_KEYS)]
     salt = _fingerprint(body.get("cache_salt"))
     return {hash((salt, _fingerprint(thing))) for thing in things if thing != [None]}
 
@@ -59,7 +65,7 @@ def _media(turns: Iterable[Any]) -> Iterator[Any]:
 
 
 def _fingerprint(value: Any) -> int:
-    """Unlike JSON, it copies no picture."""
+    """Hashes a JSON value without serialising it, which would copy its images."""
     if isinstance(value, dict):
         return hash(frozenset((key, _fingerprint(inner)) for key, inner in value.items()))
     return hash(tuple(map(_fingerprint, value)) if isinstance(value, list) else value)

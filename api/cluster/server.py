@@ -1,4 +1,4 @@
-"""A replica's process: a whole single server, which says where it listens or why it cannot."""
+"""A replica's server process. It reports its URL, or why it could not start."""
 
 import socket
 import sys

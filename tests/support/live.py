@@ -1,4 +1,4 @@
-"""A real server on loopback."""
+"""Runs real servers on loopback, and sends requests to them."""
 
 import contextlib
 import http.client
@@ -77,7 +77,7 @@ class Server:
         return _children(self.process, "vlm_server.prompt.workers")
 
     def begin(self, path="/v1/chat/completions", **fields):
-        """Sends a request, and gives its socket with nothing read."""
+        """Sends a request, and returns its socket without reading the response."""
         body = json.dumps(fields).encode()
         link = socket.create_connection(self.address, TIMEOUT_SECONDS)
         link.sendall(head(path, len(body)) + body)
@@ -93,7 +93,7 @@ class Server:
         wait_for(lambda: not any(map(self.metric, gauges)), seconds)
 
     def raw(self, path, body=None):
-        """The status and the body."""
+        """Sends a request, and returns the status and the body."""
         try:
             with urllib.request.urlopen(self.url + path, body, TIMEOUT_SECONDS) as response:
                 return response.status, response.read()
@@ -116,7 +116,7 @@ def head(path, length):
 
 
 def response(link):
-    """The status, the headers and the body that come next on a socket."""
+    """Reads the next response from a socket, and returns its status, headers and body."""
     reply = http.client.HTTPResponse(link)
     reply.begin()
     return reply.status, reply.headers, reply.read()
@@ -124,7 +124,7 @@ def response(link):
 
 @contextlib.contextmanager
 def fetching(server, **fields):
-    """A request whose link stays unanswered. Gives its socket, and the link's server's."""
+    """Sends a request whose image URL never answers. Yields the client's and the URL's sockets."""
     with socket.create_server(("127.0.0.1", 0)) as origin:
         origin.settimeout(30)
         link = {"image_url": f"http://127.0.0.1:{origin.getsockname()[1]}/"}
@@ -140,7 +140,7 @@ def ranks_of(process):
 
 
 def _children(process, module):
-    """Only those that run it already: a child suspended before its exec freezes its parent."""
+    """Lists children that already run `module`. Suspending one before exec freezes its parent."""
     found = []
     for child in process.children():
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""Stands between a client and a live server, and fails as it is told to."""
+"""A proxy between a client and a live server, which returns scripted failures."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Tools, and a script for a model that thinks and then calls two of them."""
+"""Tool definitions, and the scripted output of a model that reasons and then calls two tools."""
 
 FACTOR = {"factor": {"type": "integer", "minimum": 1, "maximum": 9}}
 SHAPE = {

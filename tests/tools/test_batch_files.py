@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from vlm_server.tools.batch.inputs import Fault, Item, read_lines
+from vlm_server.tools.batch.inputs import Item, ItemError, read_lines
 from vlm_server.tools.batch.models import Model
 from vlm_server.tools.batch.results import Results
 from vlm_server.types.errors import StartError
@@ -123,7 +123,7 @@ def test_an_edit_of_the_same_length_is_noticed(path):
 
 
 def test_a_mended_lines_error_goes_and_a_removed_lines_answer_stays(path):
-    resumed(path, [ITEMS[0], Item("<line 2>", fault=Fault("invalid_json_line", "line 2"))])
+    resumed(path, [ITEMS[0], Item("<line 2>", fault=ItemError("invalid_json_line", "line 2"))])
     assert resumed(path, ITEMS[1:]) == ["b"]
     assert [json.loads(line)["custom_id"] for line in path.read_text().splitlines()] == ["a", "b"]
 

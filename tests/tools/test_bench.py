@@ -48,7 +48,7 @@ def counts(result):
     return {name: spread["count"] for name, spread in result["latency"].items() if spread}
 
 
-def demands_of(model, image_size=None, **settings):
+def cost_model_of(model, image_size=None, **settings):
     return CostModel.of(Deployment.resolve(Settings(model=model, **settings)), image_size)
 
 
@@ -95,7 +95,7 @@ def test_a_sweep_on_its_own_server(qwen, tmp_path, monkeypatch):
     report = bench(qwen, *words, *loads, "--block-size", 32, "--plot", tmp_path / "sweep.png")
     assert (report["version"], report["settings"]["seed"]) == (1, 1)
     assert report["server_settings"] == {"model": str(qwen), "block_size": 32}
-    assert report["costs"]["image_operations"] == demands_of(qwen, (256, 128)).image_operations
+    assert report["costs"]["image_operations"] == cost_model_of(qwen, (256, 128)).image_operations
     assert [result["load"]["max_concurrency"] for result in report["results"]] == [1, 3]
     for result in report["results"]:
         assert (result["completed"], result["failed"], result["tokens"]["output"]) == (9, 0, 45)
@@ -215,8 +215,8 @@ def test_a_chunk_may_carry_several_tokens_or_none(counted, arrivals, seconds_per
     reply = RequestResult()
     for index, now in enumerate([1, 2, 5, 6]):
         usage = counted and {"prompt_tokens": 20, "completion_tokens": counted[index]}
-        reply.take(ANSWER[index] | {"usage": usage}, now)
-    reply.take(USAGE, 9)
+        reply.add_chunk(ANSWER[index] | {"usage": usage}, now)
+    reply.add_chunk(USAGE, 9)
     assert (reply.arrivals, reply.seconds_per_token) == (arrivals, seconds_per_token)
 
 
@@ -231,23 +231,23 @@ def test_the_arithmetic_and_bytes_are_those_of_transformers(family, request):
     with FlopCounterMode(display=False) as step:
         model(torch.tensor([[5]]), cache=cache)
 
-    demands, tokens = demands_of(path, (300, 200)), inputs["input_ids"].shape[1]
+    cost_model, tokens = cost_model_of(path, (300, 200)), inputs["input_ids"].shape[1]
     text = model.config.text_config
     # transformers also multiplies the pairs that its mask then hides.
     hidden = tokens * (tokens - 1) // 2 * text.num_hidden_layers * text.num_attention_heads
     needed = prefill.get_total_flops() - hidden * 4 * text.head_dim
-    assert demands.image_operations + demands.text_operations(0, tokens) == pytest.approx(
+    assert cost_model.image_operations + cost_model.text_operations(0, tokens) == pytest.approx(
         needed, 1e-3
     )
-    assert demands.text_operations(tokens, tokens + 1) == pytest.approx(
+    assert cost_model.text_operations(tokens, tokens + 1) == pytest.approx(
         step.get_total_flops(), 1e-3
     )
 
     linear = [m for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear)]
-    assert demands.weight_bytes == 2 * sum(m.weight.numel() for m in [*linear, model.lm_head])
-    assert demands_of(path, dtype="float32").weight_bytes == 2 * demands.weight_bytes
+    assert cost_model.weight_bytes == 2 * sum(m.weight.numel() for m in [*linear, model.lm_head])
+    assert cost_model_of(path, dtype="float32").weight_bytes == 2 * cost_model.weight_bytes
     cached = sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
-    assert demands.kv_bytes(tokens, tokens + 1) == 2 * cached
+    assert cost_model.kv_bytes(tokens, tokens + 1) == 2 * cached
 
 
 def test_ceilings_are_measured_on_the_cores_that_a_quota_pays_for(qwen, monkeypatch, request):
@@ -259,10 +259,10 @@ def test_ceilings_are_measured_on_the_cores_that_a_quota_pays_for(qwen, monkeypa
 
 
 def test_shares_are_ideal_times_over_real_ones(qwen):
-    demands = demands_of(qwen, (64, 64))
-    weights, kv = demands.weight_bytes, demands.kv_bytes_per_token
-    first = demands.image_operations + demands.text_operations(0, 100)
-    ideal = Roofline(demands, bytes_per_second=1e3, operations_per_second=1e9)
+    cost_model = cost_model_of(qwen, (64, 64))
+    weights, kv = cost_model.weight_bytes, cost_model.kv_bytes_per_token
+    first = cost_model.image_operations + cost_model.text_operations(0, 100)
+    roofline = Roofline(cost_model, bytes_per_second=1e3, operations_per_second=1e9)
 
     def reply(sent, **more):
         times = {"sent": sent, "arrivals": [sent + 2, sent + 5, sent + 8]}
@@ -271,12 +271,12 @@ def test_shares_are_ideal_times_over_real_ones(qwen):
     def run_of(steps):  # each answer's two steps read 101 and 102 tokens
         return pytest.approx((2 * first / 1e9 + (steps * weights + 2 * 203 * kv) / 1e3) / 20)
 
-    assert ideal.shares([reply(0), reply(10)], 20) == {
+    assert roofline.shares([reply(0), reply(10)], 20) == {
         "ttft": pytest.approx(first / 1e9 / 2),
         "followup_ttft": None,
         "decode": pytest.approx((weights + 101.5 * kv) / 1e3 / 3),
         "throughput": run_of(steps=4),
     }
-    assert ideal.shares([reply(0), reply(1)], 20)["throughput"] == run_of(steps=2)
-    followup = ideal.shares([reply(0, turn=1, cached_tokens=96)], 20)["followup_ttft"]
-    assert followup == pytest.approx(demands.text_operations(96, 100) / 1e9 / 2)
+    assert roofline.shares([reply(0), reply(1)], 20)["throughput"] == run_of(steps=2)
+    followup = roofline.shares([reply(0, turn=1, cached_tokens=96)], 20)["followup_ttft"]
+    assert followup == pytest.approx(cost_model.text_operations(96, 100) / 1e9 / 2)

@@ -87,12 +87,12 @@ def test_decode_is_captured_at_its_batch_size_and_repeated_from_its_spec(
 def test_decode_is_captured_though_a_request_arrives_late(qwen, tmp_path, monkeypatch):
     ask, lead, replies = Client.ask, 40, []
 
-    async def ask_behind_the_last(client, opening, messages, reply):
+    async def ask_behind_the_last(client, body_prefix, messages, reply):
         replies.append(reply)
         for ahead in replies[-2:-1]:
             while ahead.output_tokens < lead and not ahead.finished:
                 await asyncio.sleep(0)
-        return await ask(client, opening, messages, reply)
+        return await ask(client, body_prefix, messages, reply)
 
     monkeypatch.setattr(Client, "ask", ask_behind_the_last)
     # A run takes these for its own, as it has its process to itself.

@@ -19,7 +19,7 @@ log = logging.getLogger("vlm_server.engine")
 
 
 class Profiler:
-    """Its `launch` takes the place of the runner's."""
+    """Wraps the runner, and records the steps that are launched through it."""
 
     def __init__(self, runner: Runner, deployment: Deployment) -> None:
         self._runner, self._profiling = runner, deployment.profiling
@@ -29,7 +29,7 @@ class Profiler:
         self._capture = ProfileResult()
 
     def switch(self, on: bool) -> ProfileResult:
-        """A start during a capture changes nothing. A stop tells of the last one."""
+        """Starts or stops a capture, and returns the latest one. A second start has no effect."""
         if not on:
             self._finish()
         elif not self._recorder:
@@ -55,27 +55,30 @@ class Profiler:
         recorder, profiling = self._recorder, self._profiling
         if not recorder:
             return self._runner.launch(plan)
-        self._seen += (fits := self._fits(plan))
+        self._seen += (in_phase := self._is_in_phase(plan))
         number = self._seen - profiling.delay_steps
-        if not (fits and 0 < number <= profiling.max_steps):
+        if not (in_phase and 0 < number <= profiling.max_steps):
             self._pause()
             return self._runner.launch(plan)
         follows = self._is_recording and self._last_end and _only_decodes(plan)
         if not self._is_recording:
-            self._runner.backends[0].download()()  # a step that ran ahead is not ours
+            self._runner.backends[0].download()()  # wait for an earlier step still in flight
             recorder.resume()
             self._runner.graph_stats.span, self._is_recording = recorder.span, True
         began, collect = time.time_ns(), self._runner.launch(plan)
 
         def timed() -> list[list[SampledToken]]:
-            """A decode step begins where the last ended, so that the scheduler's time counts."""
+            """Collects the step and records its time span.
+
+            A decode step starts where the previous one ended, so that scheduling time is included.
+            """
             results = collect()
             # A step that was launched ahead may have paused the recorder, which takes long.
             ended = self._paused_at if self._paused_at > began else time.time_ns()
             if recorder is self._recorder:
                 start = self._last_end if follows else max(began, self._last_end)
-                facts = _facts(plan, self._encoders)
-                self._steps.append(recorder.event("step", "step", start, ended, **facts))
+                args = _step_args(plan, self._encoders)
+                self._steps.append(recorder.event("step", "step", start, ended, **args))
                 self._last_end = ended
                 if number == profiling.max_steps:
                     self._finish()
@@ -83,7 +86,8 @@ class Profiler:
 
         return timed
 
-    def _fits(self, plan: StepPlan) -> bool:
+    def _is_in_phase(self, plan: StepPlan) -> bool:
+        """Tells whether a step belongs to the phase that is being captured."""
         match self._profiling.phase:
             case "vision":
                 return bool(plan.encode_until)
@@ -125,8 +129,8 @@ def _only_decodes(plan: StepPlan) -> bool:
     return bool(plan.chunks) and not plan.encode_until and all(c.is_decode for c in plan.chunks)
 
 
-def _facts(plan: StepPlan, encoders: int) -> Event:
-    """The views are rank 0's."""
+def _step_args(plan: StepPlan, encoders: int) -> Event:
+    """Describes a step's work for the trace. Only the views that rank 0 encodes are listed."""
     return {
         "chunks": [(chunk.start, chunk.end) for chunk in plan.chunks],
         "draws": sum(len(chunk.sampling_rows) for chunk in plan.chunks),

@@ -29,15 +29,15 @@ NEURON_MODES = {
 
 
 class Recorder(ABC):
-    """It may be resumed and paused many times."""
+    """Collects op timings. It can be resumed and paused many times during one capture."""
 
     def __init__(self) -> None:
         self._origin = time.time_ns()
 
-    def event(self, kind: str, name: str, began: int, ended: int, **facts: Any) -> Event:
-        """From times in nanoseconds since 1970."""
+    def event(self, kind: str, name: str, began: int, ended: int, **args: Any) -> Event:
+        """Builds a trace event from two times in nanoseconds since the Unix epoch."""
         times = {"ts": (began - self._origin) / 1000, "dur": (ended - began) / 1000}
-        return {"ph": "X", "cat": kind, "name": name, "pid": 0, "tid": 0, **times, "args": facts}
+        return {"ph": "X", "cat": kind, "name": name, "pid": 0, "tid": 0, **times, "args": args}
 
     @abstractmethod
     def resume(self) -> None: ...
@@ -53,7 +53,7 @@ class Recorder(ABC):
 
 
 class NativeRecorder(Recorder):
-    """For our CPU kernels, which note the time between the ops of a replay."""
+    """Records the CPU kernels, from the timestamps that a native replay takes between ops."""
 
     def __init__(self, backend: CpuBackend) -> None:
         super().__init__()
@@ -74,17 +74,17 @@ class NativeRecorder(Recorder):
             self._spans.append((graph, began, time.time_ns(), timed))
 
     def events(self) -> Iterator[Event]:
-        for graph, began, ended, stretches in self._spans:
+        for graph, began, ended, replays in self._spans:
             yield self.event("graph", graph, began, ended)
-            for calls, share, times in stretches:
+            for calls, share, times in replays:
                 for call, start, end in zip(calls, times, times[1:], strict=False):
                     name = call.kernel if isinstance(call.kernel, str) else call.kernel.__name__
-                    facts = {"graph": graph, "rows": call.rows * share, "work_per_row": call.work}
-                    yield self.event("op", name, start, end, **facts)
+                    args = {"graph": graph, "rows": call.rows * share, "work_per_row": call.work}
+                    yield self.event("op", name, start, end, **args)
 
 
 class TorchRecorder(Recorder):
-    """For the reference ops, and for an accelerator with its own profiler behind torch's."""
+    """Records the reference ops, CUDA or Neuron through torch.profiler."""
 
     def __init__(self, device: str, profiling: ProfilerConfig) -> None:
         super().__init__()
@@ -129,7 +129,7 @@ class TorchRecorder(Recorder):
 
 
 def _with_ops_marked(events: list[Event], on_gpu: bool) -> list[Event]:
-    """The ops are a GPU's kernels, or else the outermost of torch's ops within a graph."""
+    """Gives the category "op" to GPU kernels, or else to the outermost torch ops in a graph."""
     events.sort(key=lambda each: (each["ts"], -each.get("dur", 0)))
     spans_are, ops_are = (
         ("gpu_user_annotation", "kernel") if on_gpu else ("user_annotation", "cpu_op")

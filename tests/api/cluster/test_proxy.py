@@ -21,7 +21,7 @@ def url_of(listener):
     return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
-def front(*urls, **given):
+def proxy(*urls, **given):
     async def locate(_):
         raise EngineError("it never comes back")
 
@@ -57,7 +57,7 @@ def dead():
 
 
 def test_it_answers_as_a_single_server_does_past_a_dead_replica(server, dead):
-    with front(dead, server.url, served_model_name="tiny") as one:
+    with proxy(dead, server.url, served_model_name="tiny") as one:
         chunks = one.chat(TEXT, stream=True)
         assert "".join(c.choices[0].delta.content or "" for c in chunks) == server.text(TEXT)
         for path in "/", "/playground/page.js", "/v1/models", "/v1/models/", "/v1/models/a%20b":
@@ -70,7 +70,7 @@ def test_it_answers_as_a_single_server_does_past_a_dead_replica(server, dead):
 
 
 def test_it_guards(server):
-    with front(server.url, api_key="none", allowed_origins=["http://a.test"]) as one:
+    with proxy(server.url, api_key="none", allowed_origins=["http://a.test"]) as one:
         assert one.text(TEXT)
         assert one.raw("/v1/models")[0] == one.raw("/tokenize", b"{}")[0] == 401
         assert one.raw("/playground/../v1/models")[0] == 404
@@ -85,14 +85,14 @@ def test_it_refuses_other_sites_and_relays_for_its_own(server):
     def status(headers):
         return ask(one, "POST", "/tokenize", headers, b'{"prompt": "Hi"}')[0]
 
-    with front(server.url, allowed_hosts=["llm.test"]) as one:
+    with proxy(server.url, allowed_hosts=["llm.test"]) as one:
         assert status({"Origin": "https://a.test"}) == status({"Host": "a.test"}) == 403
         assert status({"Origin": one.url}) == 200
         assert status({"Origin": "https://llm.test", "Host": "llm.test"}) == 200
 
 
 def test_the_replica_answers_and_logs_under_the_fronts_id(server):
-    with front(server.url) as one:
+    with proxy(server.url) as one:
         fields = json.dumps({"messages": TEXT, "max_tokens": 1})
         _, headers, body = ask(one, "POST", "/v1/chat/completions", body=fields)
         assert headers.get_all("X-Request-Id") == [json.loads(body)["id"]]
@@ -101,7 +101,7 @@ def test_the_replica_answers_and_logs_under_the_fronts_id(server):
 
 
 def test_limits_and_a_client_that_leaves(fake):
-    with front(url_of(fake), max_num_queued_reqs=1, max_queued_bytes=9999) as one:
+    with proxy(url_of(fake), max_num_queued_reqs=1, max_queued_bytes=9999) as one:
         with socket.create_connection(one.address) as large:
             large.sendall(head("/tokenize", 10_000) + bytes(10_000))
             assert response(large)[0] == 413
@@ -113,7 +113,7 @@ def test_limits_and_a_client_that_leaves(fake):
 
 
 def test_a_full_replica_is_passed_over(server, fake):
-    with front(url_of(fake), server.url) as one, one.begin(messages=TEXT, max_tokens=1) as client:
+    with proxy(url_of(fake), server.url) as one, one.begin(messages=TEXT, max_tokens=1) as client:
         with asked(fake) as work:
             work.sendall(b"HTTP/1.1 503 Full\r\nContent-Length: 0\r\n\r\n")
         assert response(client)[0] == 200
@@ -121,7 +121,7 @@ def test_a_full_replica_is_passed_over(server, fake):
 
 def test_a_stream_that_breaks_off_ends_in_an_error(fake, caplog):
     caplog.set_level(logging.INFO)
-    with front(url_of(fake)) as one, one.begin() as client:
+    with proxy(url_of(fake)) as one, one.begin() as client:
         with asked(fake) as work:
             work.sendall(STREAM + b'data: {"n": 1}\n\ndata: {"n"')
             wait_for(lambda: b'"n": 1' in client.recv(9999, socket.MSG_PEEK), 30)
@@ -133,6 +133,6 @@ def test_a_stream_that_breaks_off_ends_in_an_error(fake, caplog):
 
 
 def test_without_any_replica_it_is_unhealthy(dead):
-    with front(dead) as one, one.begin() as client:
+    with proxy(dead) as one, one.begin() as client:
         status, headers, _ = response(client)
         assert (status, headers["Retry-After"], one.raw("/health")[0]) == (503, "1", 503)

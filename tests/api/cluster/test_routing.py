@@ -2,7 +2,7 @@ import pytest
 
 from chats import TEXT, picture, user
 from vlm_server.api.cluster import launch, resources
-from vlm_server.api.cluster.routing import MOST_MARKS, Replica, choose, marks_of
+from vlm_server.api.cluster.routing import MAX_CACHE_KEYS, Replica, cache_keys_of, choose
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
@@ -11,9 +11,9 @@ FOLLOW_UP = [{"role": "assistant", "content": "A blot."}, user("Why?")]
 
 
 def send(replicas, messages, batch_size=32):
-    marks = marks_of({"messages": messages})
-    replica = choose(replicas, marks, batch_size)
-    replica.remember(marks)
+    cache_keys = cache_keys_of({"messages": messages})
+    replica = choose(replicas, cache_keys, batch_size)
+    replica.remember(cache_keys)
     return replica.url
 
 
@@ -40,28 +40,28 @@ def test_an_overloaded_replica_is_passed_over(pair, batch_size, lead):
     assert send(pair, [user(CAT), user(DOG), *FOLLOW_UP]) == "b"  # which alone has both
 
 
-def test_the_longest_unused_marks_are_forgotten():
+def test_the_longest_unused_cache_keys_are_forgotten():
     replica = Replica("a")
-    for mark in [*range(MOST_MARKS), 0, MOST_MARKS]:
-        replica.remember({mark})
-    assert replica.marks.keys() == set(range(MOST_MARKS + 1)) - {1}
+    for cache_key in [*range(MAX_CACHE_KEYS), 0, MAX_CACHE_KEYS]:
+        replica.remember({cache_key})
+    assert replica.cache_keys.keys() == set(range(MAX_CACHE_KEYS + 1)) - {1}
 
 
-def test_marks_go_by_content_and_salt():
+def test_cache_keys_go_by_content_and_salt():
     parts = [{"type": "input_image", "image_url": "a"}, {"image_url": "a", "type": "input_image"}]
     one, other = ({"input": [{"role": "user", "content": [part]}]} for part in parts)
-    assert marks_of(one) == marks_of(other)
-    assert len(marks_of(one)) == 2
-    assert not marks_of(one) & marks_of(one | {"cache_salt": "x"})
+    assert cache_keys_of(one) == cache_keys_of(other)
+    assert len(cache_keys_of(one)) == 2
+    assert not cache_keys_of(one) & cache_keys_of(one | {"cache_salt": "x"})
 
 
 @pytest.mark.parametrize("turns", [1, "a", {"a": []}, [[1]], [{"content": [1, None, {"a": {}}]}]])
-def test_a_body_of_any_shape_has_marks(turns):
-    assert marks_of({"messages": turns, "cache_salt": turns})
+def test_a_body_of_any_shape_has_cache_keys(turns):
+    assert cache_keys_of({"messages": turns, "cache_salt": turns})
 
 
 @pytest.mark.parametrize(
-    ("given", "nodes", "asked", "room"),
+    ("given", "nodes", "asked", "capacity"),
     [
         ({}, [{"CPU": 16}], {"CPU": 8}, 2),
         ({}, [{"CPU": 4}, {"CPU": 12}], {"CPU": 6}, 2),
@@ -71,12 +71,12 @@ def test_a_body_of_any_shape_has_marks(turns):
         ({"world_size": 16}, [{"CPU": 99, "neuron_cores": 64}], {"CPU": 16, "neuron_cores": 16}, 4),
     ],
 )
-def test_what_a_replica_asks_for(given, nodes, asked, room):
+def test_what_a_replica_asks_for(given, nodes, asked, capacity):
     settings = Settings(
         **{"data_parallel_size": 2, "ray_address": "auto", "device": "auto"} | given
     )
     assert resources.resources_for(settings, resources.device_for(settings, nodes), nodes) == asked
-    assert resources.room(asked, nodes) == room
+    assert resources.capacity(asked, nodes) == capacity
 
 
 def test_without_ray_one_line_says_how_to_get_it(monkeypatch):

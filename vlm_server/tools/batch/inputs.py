@@ -1,4 +1,4 @@
-"""A batch's items, from OpenAI's JSONL or from a folder."""
+"""Reads a batch's items from a JSONL file in OpenAI's format, or from a folder."""
 
 import hashlib
 import json
@@ -23,29 +23,33 @@ SUFFIXES = {
 }
 
 
-class Fault(NamedTuple):
+class ItemError(NamedTuple):
+    """The `error` object of a result record."""
+
     code: str
     message: str
 
 
 @dataclass(frozen=True)
 class Item:
+    """One request of a batch."""
+
     custom_id: str
     size: int = 0  # in bytes
     route: str = CHAT
     body: Json = field(default_factory=dict)  # for a file: the prompt, and the client's options
     file: Path | None = None
-    fault: Fault | None = None  # then it is not sent
+    fault: ItemError | None = None  # an item with an error is recorded without being sent
 
     @cached_property
     def digest(self) -> str:
-        """Of all that is asked, however it is spelt. Stored results depend on this recipe."""
+        """A hash of the request that ignores JSON formatting. Stored results depend on it."""
         asked = [self.custom_id, self.route, self.body, _file_digest(self.file)]
         return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:32]
 
 
-class Watch:
-    """Notices that an input file or folder has changed since this object was made."""
+class InputWatcher:
+    """Detects that an input file or folder has changed since this object was made."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._is_folder = path, path.is_dir()
@@ -59,14 +63,14 @@ class Watch:
             )
 
     def checked(self, items: Iterable[Item]) -> Iterator[Item]:
-        """Stops at once if a file changes, since the reader's position is then wrong."""
+        """Yields the items, but raises if a JSONL file changes, which spoils the read offset."""
         for item in items:
             if not self._is_folder:
                 self.check()
             yield item
 
     def _state(self) -> list[tuple[Path, int, int]] | None:
-        """Each file's size and time of change. None if the input is gone."""
+        """Returns each file's size and modification time, or None if the input is gone."""
         try:
             files = [self._path]
             if self._is_folder:
@@ -77,7 +81,7 @@ class Watch:
 
 
 def read_lines(path: Path) -> Iterator[Item]:
-    """One item for each line that is not blank."""
+    """Yields one item for each line that is not blank."""
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     lines_by_id: dict[str, int] = {}
@@ -92,7 +96,7 @@ def read_lines(path: Path) -> Iterator[Item]:
 
 
 def read_folder(folder: Path, asked: Json) -> tuple[list[Item], list[Path]]:
-    """An item for each picture, PDF and clip at any depth, and the paths that are passed over."""
+    """Returns an item for each image, PDF and video at any depth, and the skipped paths."""
     items, others = [], []
     for parent, folders, names in os.walk(folder, onerror=_refuse):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
@@ -105,16 +109,18 @@ def read_folder(folder: Path, asked: Json) -> tuple[list[Item], list[Path]]:
             if path.is_file():
                 items.append(Item(name, path.stat().st_size, body=asked, file=path))
             else:
-                fault = Fault("invalid_file", "it is a broken link, or not a regular file")
+                fault = ItemError("invalid_file", "it is a broken link, or not a regular file")
                 items.append(Item(name, fault=fault))
     return items, others
 
 
 def _item(text: str, number: int, lines_by_id: dict[str, int]) -> Item:
-    custom_id = f"<line {number}>"  # until it has one of its own
+    custom_id = f"<line {number}>"  # replaced below if the line has a valid custom_id
 
     def refused(code: str, message: str) -> Item:
-        return Item(custom_id, body={"line": text}, fault=Fault(code, f"line {number}: {message}"))
+        return Item(
+            custom_id, body={"line": text}, fault=ItemError(code, f"line {number}: {message}")
+        )
 
     try:
         fields = from_json(text.encode(), allow_inf_nan=False)

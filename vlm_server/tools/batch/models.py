@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 
 
 class Model(NamedTuple):
+    """The identity of the model that answers a batch."""
+
     source: str  # the folder or hub name that the server was given
     names: frozenset[str]  # those that it answers under
     weights: str | None = None  # a fingerprint, if this process loads the model from a folder
@@ -22,21 +24,21 @@ class Model(NamedTuple):
 
     @classmethod
     def served(cls, name: str, cards: list[dict[str, Any]]) -> Self:
-        """From the reply of /v1/models, where `root` is the model behind a served name."""
+        """Identifies a model from /v1/models, where `root` is the model behind a served name."""
         sources = {card["id"]: str(card.get("root") or card["id"]) for card in cards}
         source = sources.get(name, name)
         return cls(source, frozenset(each for each in sources if sources[each] == source))
 
     @property
     def tag(self) -> str:
-        """Goes into each record's id. Stored results depend on this recipe."""
+        """The model's part of each record's id. Stored results depend on this format."""
         source = hashlib.sha256(os.fsencode(os.path.normpath(self.source))).hexdigest()[:16]
         return f"{source}_{self.weights}" if self.weights else source
 
-    def gave(self, tag: str | None, name: str | None) -> bool:
-        """Whether an answer with this tag and this `model` field is this model's."""
+    def produced(self, tag: str | None, name: str | None) -> bool:
+        """Tells whether this model produced the answer with this tag and `model` field."""
         if tag is None:  # format version 1 has only the name
-            own = map(os.path.normpath, (self.source, *self.names))
-            return not name or os.path.normpath(name) in own
+            names = map(os.path.normpath, (self.source, *self.names))
+            return not name or os.path.normpath(name) in names
         source, _, weights = tag.partition("_")
         return weights == self.weights if weights and self.weights else self.tag.startswith(source)

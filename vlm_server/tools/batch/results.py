@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from vlm_server.tools.batch.inputs import Fault, Item, Json
+from vlm_server.tools.batch.inputs import Item, ItemError, Json
 from vlm_server.tools.batch.models import Model
 from vlm_server.types.errors import StartError
 
 # OpenAI's ids are opaque, so ours carry the version, the item's digest and the model's tag.
 FORMAT_VERSION = 2
 ID = re.compile(r"batch_req_v(\d+)_([^_]+)(?:_(.+))?")
-OPENING = b'{"id": "batch_req_v'
+RECORD_PREFIX = b'{"id": "batch_req_v'
 
 
 class Record(NamedTuple):
@@ -35,18 +35,21 @@ class ResultsError(StartError):
 
 class Results:
     def __init__(self, path: Path) -> None:
-        """Takes the file for this run alone."""
+        """Opens the file and locks it against other batch runs."""
         if path.exists() and not path.is_file():
             raise StartError(f"{path} must be a regular file, since a run resumes from it")
         self.path = path
-        self.records: dict[str, Record] = {}  # of this batch's items, by custom_id
-        self._answers: list[Record] = []  # all that the file had at the start
+        self.records: dict[str, Record] = {}  # the records of this batch's items, by custom_id
+        self._answers: list[Record] = []  # the successful records that the file had at the start
         self._size = 0  # the file's size in bytes, unless another program has written to it
         self._files = contextlib.ExitStack()
         self._file = self._locked(path)
 
     def resume(self, items: Iterable[Item], retry_errors: bool, retry_cut_off: bool = False) -> int:
-        """Keeps the records that still hold, and counts the items. No whole answer is dropped."""
+        """Loads the records that are still valid, and returns the number of items.
+
+        It removes stale errors and the records that are to be retried, but never a complete answer.
+        """
         found = {record.custom_id: record for _, record in self._read() if record}
         count, retried = 0, set[Record]()
         for item in items:
@@ -79,16 +82,16 @@ class Results:
         return bool(self._answers)
 
     def check_model(self, model: Model) -> None:
-        """Refuses to go on from another model's answers."""
+        """Raises if the file's earlier answers came from another model."""
         for record in self._answers:
-            if not model.gave(record.model_tag, record.model):
+            if not model.produced(record.model_tag, record.model):
                 raise ResultsError(
                     f"{self.path} has answers by another model, which was served as "
                     f"{record.model!r}; this run has {model.source!r}. Name another --output, "
                     "or add --allow-mixed-models"
                 )
 
-    def add(self, item: Item, response: Json | None, fault: Fault | None, model: Model) -> None:
+    def add(self, item: Item, response: Json | None, fault: ItemError | None, model: Model) -> None:
         self._check_in_place()
         fields = {
             "id": f"batch_req_v{FORMAT_VERSION}_{item.digest}_{model.tag}",
@@ -114,10 +117,10 @@ class Results:
         self._files.close()
 
     def _check_in_place(self) -> None:
-        """The lock binds only other batches. Any other program can replace or empty the file."""
-        own = os.fstat(self._file.fileno())
-        is_same = self.path.exists() and os.path.samestat(own, self.path.stat())
-        if not is_same or own.st_size != self._size:
+        """Raises if another program replaced or resized the file. The lock is only advisory."""
+        opened = os.fstat(self._file.fileno())
+        is_same = self.path.exists() and os.path.samestat(opened, self.path.stat())
+        if not is_same or opened.st_size != self._size:
             raise self._changed()
 
     def _changed(self) -> ResultsError:
@@ -127,16 +130,16 @@ class Results:
         )
 
     def _rewrite(self, stays: Callable[[Record | None], bool]) -> None:
-        """Beside the file and then over it, so that a kill leaves one or the other whole."""
+        """Drops records by writing a new file and renaming it, so that a kill loses nothing."""
         target = self.path.resolve()
-        spare = target.with_name(f".{target.name}.new")
-        file = self._locked(spare)
+        temporary = target.with_name(f".{target.name}.new")
+        file = self._locked(temporary)
         file.truncate(0)
         file.writelines(line.rstrip() + b"\n" for line, kept in self._read() if stays(kept))
         file.flush()
         os.fsync(file.fileno())
-        shutil.copymode(target, spare)
-        spare.replace(target)
+        shutil.copymode(target, temporary)
+        temporary.replace(target)
         self._file = file
 
     def _locked(self, path: Path) -> BinaryIO:
@@ -149,13 +152,15 @@ class Results:
         return file
 
     def _read(self) -> Iterator[tuple[bytes, Record | None]]:
-        """Each line with its record. One that a kill cut short has none."""
+        """Yields each line and its record, which is None for a blank or truncated last line."""
         with self.path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:
                     yield line, self._record(json.loads(line)) if line.strip() else None
                 except (ValueError, LookupError, TypeError, AttributeError):
-                    if line.endswith(b"\n") or not OPENING.startswith(line[: len(OPENING)]):
+                    if line.endswith(b"\n") or not RECORD_PREFIX.startswith(
+                        line[: len(RECORD_PREFIX)]
+                    ):
                         cause = f"line {number} of {self.path} is not a result of vlm-server batch"
                         raise StartError(f"{cause}: remove it, or name another --output") from None
                     yield line, None

@@ -1,11 +1,11 @@
-"""The limits of the device that a model runs on. Measuring them imports torch."""
+"""Measures the peak memory bandwidth and arithmetic rate of the model's device."""
 
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings import container, hardware
 
 
 def ceilings_of(deployment: Deployment) -> tuple[float, float] | None:
-    """Bytes and operations a second, over all that the decoder runs on. Trainium's are unknown."""
+    """Returns bytes and operations per second over the decoder's ranks, or None on Trainium."""
     device, ranks = deployment.target.device, deployment.mesh.text_tp_size
     if device == "cuda":
         hardware.require(device, ranks)

@@ -1,4 +1,4 @@
-"""Sends one chat, and notes when its tokens come."""
+"""Sends a streamed chat request, and records when its tokens arrive."""
 
 import json
 import time
@@ -11,7 +11,7 @@ from vlm_server.types.errors import StartError
 
 Json = dict[str, Any]
 
-# Not OpenAI's: answers of the full length, and a count of tokens in every chunk.
+# vLLM's extensions to OpenAI's API: full-length answers, and token counts in every chunk.
 EXTENSIONS = {
     "ignore_eos": True,
     "stream_options": {"include_usage": True, "continuous_usage_stats": True},
@@ -22,12 +22,14 @@ MALFORMED = ValueError, LookupError, TypeError, AttributeError
 
 @dataclass
 class RequestResult:
+    """The timings and token counts of one request."""
+
     turn: int = 0
     has_image: bool = False
     failure: str | None = None
     status: int | None = None
     sent: float = 0
-    arrivals: list[float] = field(default_factory=list)  # of the chunks that carry tokens
+    arrivals: list[float] = field(default_factory=list)  # when each chunk with tokens arrived
     first_chunk_tokens: int | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -41,12 +43,16 @@ class RequestResult:
 
     @property
     def seconds_per_token(self) -> float | None:
-        """After the first chunk. If its tokens were not counted, it had an even share."""
+        """The mean time per token after the first chunk.
+
+        If the server did not count the first chunk's tokens, all chunks are assumed to be equal.
+        """
         first = self.first_chunk_tokens or self.output_tokens / len(self.arrivals)
         later, seconds = self.output_tokens - first, self.arrivals[-1] - self.arrivals[0]
         return seconds / later if later > 0 and seconds > 0 else None
 
-    def take(self, chunk: Json, now: float) -> None:
+    def add_chunk(self, chunk: Json, now: float) -> None:
+        """Records a chunk of the stream that arrived at the time `now`."""
         if chunk.get("error"):
             self.failure = f"in the stream: {_message(json.dumps(chunk))}"
         before = self.output_tokens
@@ -67,6 +73,7 @@ class RequestResult:
                 self.arrivals.append(now)
 
     def fault(self) -> str | None:
+        """Returns why the finished stream counts as failed, or None."""
         if not self.finished:
             return "the stream ended before the answer did"
         if not self.prompt_tokens:
@@ -93,17 +100,17 @@ class Client:
             cause = "it lists no model; name one with --model"
         raise StartError(f"{self.url}/models: {cause}")
 
-    def opening(self, max_tokens: int) -> bytes:
-        """A request's body, up to its first message."""
+    def body_prefix(self, max_tokens: int) -> bytes:
+        """Returns a request's JSON body up to its first message, to be encoded only once."""
         fields = {"model": self.model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
         fields |= EXTENSIONS if self.extended else {"stream_options": {"include_usage": True}}
         return json.dumps(fields | {"messages": []}).encode().removesuffix(b"]}")
 
     async def ask(
-        self, opening: bytes, messages: list[bytes], reply: RequestResult
+        self, body_prefix: bytes, messages: list[bytes], reply: RequestResult
     ) -> RequestResult:
         body = aiohttp.BytesPayload(
-            b"%b%b]}" % (opening, b",".join(messages)), content_type="application/json"
+            b"%b%b]}" % (body_prefix, b",".join(messages)), content_type="application/json"
         )
         url = f"{self.url}/chat/completions"
         reply.sent = time.perf_counter()
@@ -116,7 +123,7 @@ class Client:
                 async for line in response.content:
                     now = time.perf_counter()
                     if line[:5] == b"data:" and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                        reply.take(json.loads(data), now)
+                        reply.add_chunk(json.loads(data), now)
         except aiohttp.ClientPayloadError:
             reply.failure = reply.failure or "the connection broke in the middle of the answer"
         except aiohttp.ClientError as error:

@@ -1,4 +1,4 @@
-"""Pictures and prose that no cache has seen."""
+"""Generates random prompts and images, so that requests miss the server's caches."""
 
 import base64
 import io
@@ -21,7 +21,7 @@ NOUNS = (
 VERBS = "passed followed covered reached carried faced found moved watched held crossed left"
 PLACES = "near behind under beyond beside above before inside"
 SENTENCE = ["The", ADJECTIVES, NOUNS, VERBS, "a", NOUNS, PLACES, "the", ADJECTIVES, NOUNS]
-GRAIN = 12  # without it the file would be far smaller than a photo's, and quicker to decode
+GRAIN = 12  # noise amplitude; without noise the JPEG would be far smaller than a photo's
 
 
 class Conversation(NamedTuple):
@@ -31,20 +31,20 @@ class Conversation(NamedTuple):
 
 @dataclass
 class PromptGenerator:
-    dice: np.random.Generator
-    fixed_tokens: int = 0  # in a prompt without prose
+    rng: np.random.Generator
+    fixed_tokens: int = 0  # the tokens of a prompt with no words, such as the chat template's
     tokens_per_word: float = 1
 
     def conversation(self, workload: Workload, index: int) -> Conversation:
-        # The last of each group has the picture, so that it finds the others under way.
+        # The last prompt of each group has the image, so that it arrives while the others run.
         size = None if (index + 1) % workload.image_every else workload.image_size
         words = round(max(0, workload.input_len - self.fixed_tokens) / self.tokens_per_word)
         followups = (self.question(words) for _ in range(workload.turns - 1))
         return Conversation([self.question(words, size), *followups], bool(size))
 
     def question(self, words: int, image_size: tuple[int, int] | None = None) -> bytes:
-        # The number comes first, so that two prompts part before their first KV page ends.
-        number = str(self.dice.integers(100_000, 1_000_000))
+        # A random number comes first, so that prompts differ within their first KV page.
+        number = str(self.rng.integers(100_000, 1_000_000))
         content: Any = " ".join([number, *itertools.islice(self._words(), words)])
         if image_size:
             picture = {"type": "image_url", "image_url": {"url": self._picture(*image_size)}}
@@ -54,13 +54,13 @@ class PromptGenerator:
     def _words(self) -> Iterator[str]:
         slots = [slot.split() for slot in SENTENCE]
         while True:
-            *words, last = (slot[self.dice.integers(len(slot))] for slot in slots)
+            *words, last = (slot[self.rng.integers(len(slot))] for slot in slots)
             yield from (*words, f"{last}.")
 
     def _picture(self, width: int, height: int) -> str:
-        colours = self.dice.integers(0, 256, (9, 12, 3), np.uint8)
+        colours = self.rng.integers(0, 256, (9, 12, 3), np.uint8)
         smooth = np.asarray(Image.fromarray(colours).resize((width, height)))
-        grain = self.dice.integers(-GRAIN, GRAIN, (height, width, 1), np.int16)
+        grain = self.rng.integers(-GRAIN, GRAIN, (height, width, 1), np.int16)
         file = io.BytesIO()
         Image.fromarray((smooth + grain).clip(0, 255).astype(np.uint8)).save(file, "JPEG")
         return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""Latency against throughput, with a point for each load."""
+"""Plots latency against throughput, with a point for each load."""
 
 from pathlib import Path
 
@@ -42,14 +42,14 @@ def save_plot(report: Json, path: Path) -> None:
 def _draw(axes: Axes, name: str, results: list[Json]) -> None:
     results = [result for result in results if result["latency"][name]]
     rates = [result["output_tokens_per_second"] for result in results]
-    middle, tail = ([1000 * r["latency"][name][key] for r in results] for key in ("p50", "p99"))
-    axes.plot(rates, middle, "o-", label="median")
-    axes.plot(rates, tail, "^--", label="99th percentile", alpha=0.6)
-    for result, point in zip(results, zip(rates, middle, strict=True), strict=True):
+    medians, p99s = ([1000 * r["latency"][name][key] for r in results] for key in ("p50", "p99"))
+    axes.plot(rates, medians, "o-", label="median")
+    axes.plot(rates, p99s, "^--", label="99th percentile", alpha=0.6)
+    for result, point in zip(results, zip(rates, medians, strict=True), strict=True):
         label = Load(**result["load"]).label
         label += f", {result['failed']} failed" if result["failed"] else ""
         axes.annotate(label, point, (6, -11), textcoords="offset points", fontsize="small")
     axes.set(title=PANELS[name], xlabel="output tokens a second", ylabel="ms")
-    axes.set(xlim=(0, 1.35 * max(rates)), ylim=(0, 1.15 * max(tail)))
+    axes.set(xlim=(0, 1.35 * max(rates)), ylim=(0, 1.15 * max(p99s)))
     axes.grid(alpha=0.3)
     axes.legend()

@@ -1,4 +1,4 @@
-"""A whole benchmark, from starting the server to the report."""
+"""Runs a benchmark, from starting the server to building the report."""
 
 import asyncio
 import logging
@@ -42,32 +42,32 @@ def bench_url(job: Job, url: str, api_key: str | None, model: str | None) -> Jso
 def bench_model(job: Job, settings: Settings) -> Json:
     one_replica = {"data_parallel_size": 1, "ray_address": None}
     deployment = Deployment.resolve(settings.model_copy(update=one_replica))
-    demands = CostModel.of(deployment, job.workload.image_size)
+    cost_model = CostModel.of(deployment, job.workload.image_size)
     given = settings.model_dump(mode="json", exclude_unset=True, exclude=ADDRESS_AND_TLS)
-    before = ceilings_of(deployment)  # a server would leave a GPU no room for it
+    before = ceilings_of(deployment)  # measured first, since the server fills the GPU's memory
     log.info("Starting a server for %s", settings.model)
     with serving(given) as server:
         _, trials = asyncio.run(_trials(job, f"{server.url()}/v1", server.key, None))
     after = ceilings_of(deployment)
     means = np.mean([before, after], axis=0).tolist() if before and after else None
-    report = _report(job, settings.model, trials, Roofline(demands, *means) if means else None)
+    report = _report(job, settings.model, trials, Roofline(cost_model, *means) if means else None)
     return report | {"server_settings": given, "device": deployment.target.device}
 
 
 async def _trials(
     job: Job, url: str, api_key: str | None, model: str | None
 ) -> tuple[str, list[Trial]]:
-    author = PromptGenerator(np.random.default_rng(job.seed))
+    generator = PromptGenerator(np.random.default_rng(job.seed))
     async with open_session(api_key) as session:
         client = Client(session, url)
         client.model = model or await client.first_model()
-        await warm_up(client, author, job.workload)
+        await warm_up(client, generator, job.workload)
         return client.model, [
-            await run_load(client, author, job.workload, one) for one in job.loads
+            await run_load(client, generator, job.workload, one) for one in job.loads
         ]
 
 
-def _report(job: Job, model: str, trials: list[Trial], ideal: Roofline | None) -> Json:
+def _report(job: Job, model: str, trials: list[Trial], roofline: Roofline | None) -> Json:
     sizes = ("image_size", "input_len", "output_len", "turns")
     return {
         "version": FORMAT_VERSION,
@@ -79,18 +79,18 @@ def _report(job: Job, model: str, trials: list[Trial], ideal: Roofline | None) -
         "device": None,
         "settings": {"workload": job.name, "seed": job.seed}
         | {name: getattr(job.workload, name) for name in sizes},
-        "ceilings": ideal
+        "ceilings": roofline
         and {
-            "bytes_per_second": ideal.bytes_per_second,
-            "operations_per_second": ideal.operations_per_second,
+            "bytes_per_second": roofline.bytes_per_second,
+            "operations_per_second": roofline.operations_per_second,
         },
-        "costs": ideal
+        "costs": roofline
         and {
-            "image_operations": ideal.demands.image_operations,
-            "weight_bytes": ideal.demands.weight_bytes,
-            "kv_bytes_per_token": ideal.demands.kv_bytes_per_token,
+            "image_operations": roofline.cost_model.image_operations,
+            "weight_bytes": roofline.cost_model.weight_bytes,
+            "kv_bytes_per_token": roofline.cost_model.kv_bytes_per_token,
         },
-        "results": [summarise(trial, ideal) for trial in trials],
+        "results": [summarise(trial, roofline) for trial in trials],
     }
 
 

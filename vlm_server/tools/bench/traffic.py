@@ -27,12 +27,12 @@ class Trial(NamedTuple):
     replies: list[RequestResult]
 
 
-async def warm_up(client: Client, author: PromptGenerator, workload: Workload) -> None:
-    """Also learns which fields the server takes, and how it counts the author's words."""
+async def warm_up(client: Client, generator: PromptGenerator, workload: Workload) -> None:
+    """Warms the server up, and finds which request fields it accepts and its tokens per word."""
 
     async def probe(words: int, image_size: tuple[int, int] | None = None) -> int:
-        question = author.question(words, image_size)
-        reply = await client.ask(client.opening(PROBE_TOKENS), [question], RequestResult())
+        question = generator.question(words, image_size)
+        reply = await client.ask(client.body_prefix(PROBE_TOKENS), [question], RequestResult())
         if reply.status in (400, 422) and client.extended and not words:
             client.extended = False
             return await probe(words)
@@ -40,35 +40,38 @@ async def warm_up(client: Client, author: PromptGenerator, workload: Workload) -
             raise StartError(f"a warm-up request failed: {reply.failure}")
         return reply.prompt_tokens
 
-    author.fixed_tokens = await probe(0)
+    generator.fixed_tokens = await probe(0)
     if not client.extended:
         log.warning("The server takes only OpenAI's fields, so answers may end early")
-    author.tokens_per_word = max(1, (await probe(PROBE_WORDS) - author.fixed_tokens) / PROBE_WORDS)
+    generator.tokens_per_word = max(
+        1, (await probe(PROBE_WORDS) - generator.fixed_tokens) / PROBE_WORDS
+    )
     if workload.image_size:
         await probe(1, workload.image_size)
 
 
 async def run_load(
-    client: Client, author: PromptGenerator, workload: Workload, load: Load
+    client: Client, generator: PromptGenerator, workload: Workload, load: Load
 ) -> Trial:
-    conversations = [author.conversation(workload, index) for index in range(load.num_prompts)]
-    opening = client.opening(workload.output_len)
+    """Sends the workload at one concurrency or request rate, and collects the results."""
+    conversations = [generator.conversation(workload, index) for index in range(load.num_prompts)]
+    body_prefix = client.body_prefix(workload.output_len)
     mean_gap = 1 / load.request_rate if load.request_rate else 0
-    starts = np.cumsum([0, *author.dice.exponential(mean_gap, load.num_prompts - 1)])
-    seats = asyncio.Semaphore(load.max_concurrency or load.num_prompts)
+    starts = np.cumsum([0, *generator.rng.exponential(mean_gap, load.num_prompts - 1)])
+    slots = asyncio.Semaphore(load.max_concurrency or load.num_prompts)
     replies: list[RequestResult] = []
     bar: tqdm[Never] = tqdm(desc=load.label, total=load.num_prompts * workload.turns, unit="req")
 
     async def converse(conversation: Conversation) -> None:
         messages: list[bytes] = []
         failed = False
-        async with seats:
+        async with slots:
             for turn, question in enumerate(conversation.questions):
                 reply = RequestResult(turn, conversation.has_image)
                 if failed:
                     reply.failure = "not sent, because an earlier turn failed"
                 else:
-                    await client.ask(opening, [*messages, question], reply)
+                    await client.ask(body_prefix, [*messages, question], reply)
                     answer = json.dumps({"role": "assistant", "content": reply.text})
                     messages += question, answer.encode()
                 failed = bool(reply.failure)

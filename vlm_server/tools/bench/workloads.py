@@ -1,4 +1,4 @@
-"""What is sent, and how hard it is pressed."""
+"""The benchmark's workloads and load levels."""
 
 from typing import NamedTuple
 
@@ -7,13 +7,13 @@ class Workload(NamedTuple):
     input_len: int
     output_len: int
     image_size: tuple[int, int] | None = None
-    image_every: int = 1  # conversations for each one that opens with a picture
+    image_every: int = 1  # one conversation in this many starts with an image
     turns: int = 1
-    concurrency: int = 1  # unless a load is given
+    concurrency: int = 1  # the default, used when no load is given
 
 
 class Load(NamedTuple):
-    """Either so many conversations at once, or so many new ones a second."""
+    """A load level: either a fixed concurrency or a rate of new conversations per second."""
 
     num_prompts: int
     max_concurrency: int | None = None

@@ -1,4 +1,4 @@
-"""Holds a trace's ops against the machine's ceilings. All figures are rank 0's."""
+"""Compares a trace's ops with the device's peak rates. All figures are for rank 0."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -21,12 +21,12 @@ class Work(NamedTuple):
 def analyse(
     spec: RunSpec, deployment: Deployment, events: list[Json], ceilings: tuple[float, float] | None
 ) -> Json:
-    mesh, demands = deployment.mesh, CostModel.of(deployment, None)
+    mesh, cost_model = deployment.mesh, CostModel.of(deployment, None)
     ranks = mesh.vision_tp_size if spec.phase == "vision" else mesh.text_tp_size
     sharing = mesh.world_size if deployment.target.device == "cpu" else mesh.text_tp_size
     bandwidth, peak = (each / sharing for each in ceilings) if ceilings else (None, None)
     vision_bytes = BYTES_PER_VALUE[deployment.vision.dtype]
-    weight_bytes = vision_bytes if spec.phase == "vision" else demands.bytes_per_weight
+    weight_bytes = vision_bytes if spec.phase == "vision" else cost_model.bytes_per_weight
 
     def rates(work: Work, seconds: float) -> Json:
         arithmetic, reading = (amount / seconds if amount and seconds else None for amount in work)
@@ -40,23 +40,23 @@ def analyse(
     steps = [event for event in events if event.get("cat") == "step"]
     attention, whole = (
         Work(*(amount / ranks for amount in work))
-        for work in _demanded(demands, [step["args"] for step in steps], vision_bytes)
+        for work in _demanded(cost_model, [step["args"] for step in steps], vision_bytes)
     )
     calls: dict[tuple[str, str], list[Json]] = defaultdict(list)
     for event in events:
         if event.get("cat") == "op":
             calls[event["args"]["graph"], event["name"]].append(event)
     seconds, ops = _seconds(steps), list[Json]()
-    for (graph, name), own in sorted(calls.items(), key=lambda item: -_seconds(item[1])):
+    for (graph, name), op_events in sorted(calls.items(), key=lambda item: -_seconds(item[1])):
         work = attention if name in ("paged_attention", "packed_attention") else Work()
         if name in PRODUCTS:
-            work = _of_products([event["args"] for event in own], weight_bytes)
+            work = _of_products([event["args"] for event in op_events], weight_bytes)
         is_collective = any(word in name.lower() for word in COLLECTIVES)
-        row = {"graph": graph, "op": name, "is_collective": is_collective, "calls": len(own)}
-        took = _seconds(own)
+        row = {"graph": graph, "op": name, "is_collective": is_collective, "calls": len(op_events)}
+        took = _seconds(op_events)
         ops.append(row | {"seconds": took, "share_of_time": took / seconds} | rates(work, took))
 
-    # Trainium's ops are only their launches, so what they leave is the device's time too.
+    # On Trainium the trace times only op launches, so host and device time cannot be separated.
     is_timed = deployment.target.device != "neuron"
     host = max(0.0, seconds - sum(op["seconds"] for op in ops))
     collectives = sum(op["seconds"] for op in ops if op["is_collective"])
@@ -87,17 +87,17 @@ def _of_products(calls: list[Json], bytes_per_weight: float) -> Work:
     return Work(2 * multiply_adds, bytes_per_weight * sum(call["work_per_row"] for call in calls))
 
 
-def _demanded(demands: CostModel, steps: list[Json], vision_bytes: int) -> tuple[Work, Work]:
+def _demanded(cost_model: CostModel, steps: list[Json], vision_bytes: int) -> tuple[Work, Work]:
     """Over the ranks that split the tower: attention's work, and that of the whole phase."""
-    costs = demands.costs
+    costs = cost_model.costs
     chunks = [chunk for step in steps for chunk in step["chunks"]]
     views = [patches for step in steps for patches in step["views"]]
     everything = sum(costs.of_tokens(*chunk) for chunk in chunks) + sum(map(costs.of_view, views))
     products = costs.token * sum(end - start for start, end in chunks) + costs.patch * sum(views)
-    cache = demands.kv_bytes_per_token * sum(end for _, end in chunks)
-    head = demands.text_operations(0, 0, logit_rows=sum(step["draws"] for step in steps))
+    cache = cost_model.kv_bytes_per_token * sum(end for _, end in chunks)
+    head = cost_model.text_operations(0, 0, logit_rows=sum(step["draws"] for step in steps))
     weights = sum(
-        demands.weight_bytes * bool(step["chunks"])
+        cost_model.weight_bytes * bool(step["chunks"])
         + vision_bytes * costs.patch * bool(step["views"])
         for step in steps
     )
@@ -105,7 +105,7 @@ def _demanded(demands: CostModel, steps: list[Json], vision_bytes: int) -> tuple
 
 
 def _bound(host: float, collectives: float, overall: Json) -> str:
-    """Whatever takes most of the time. Between the device's two limits, the nearer one."""
+    """Names the bottleneck: the host, collectives, or the device's more heavily used limit."""
     device = 1 - host - collectives
     if max(host, collectives) > device:
         return "the host" if host > collectives else "collectives"

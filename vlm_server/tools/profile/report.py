@@ -1,4 +1,4 @@
-"""An analysis as text, and as one page."""
+"""Formats an analysis as text and as an HTML page."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ import jinja2
 from vlm_server.tools.bench.client import Json
 
 HEADINGS = "graph", "op", "calls", "ms a step", "time", "GFLOP/s", "of peak", "GB/s", "of peak"
-MOST_LINES, LONGEST_NAME = 20, 48
+MAX_ROWS, MAX_NAME_LENGTH = 20, 48
 PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{{ summary[0] }}</title>
@@ -38,7 +38,7 @@ th:nth-child(-n+2), td:nth-child(-n+2) { text-align: left }
 
 
 def as_text(analysis: Json) -> str:
-    rows = [HEADINGS, *(_row(analysis, op, LONGEST_NAME) for op in analysis["ops"][:MOST_LINES])]
+    rows = [HEADINGS, *(_row(analysis, op, MAX_NAME_LENGTH) for op in analysis["ops"][:MAX_ROWS])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligns = [str.ljust] * 2 + [str.rjust] * (len(HEADINGS) - 2)
     cells = (zip(aligns, row, widths, strict=True) for row in rows)
@@ -48,8 +48,8 @@ def as_text(analysis: Json) -> str:
 
 def as_html(analysis: Json) -> str:
     bars = [
-        (f"{op['graph']}: {op['op'][:LONGEST_NAME]}", _kind(op), op["share_of_time"])
-        for op in analysis["ops"][:MOST_LINES]
+        (f"{op['graph']}: {op['op'][:MAX_NAME_LENGTH]}", _kind(op), op["share_of_time"])
+        for op in analysis["ops"][:MAX_ROWS]
     ]
     if analysis["bound_by"]:
         bars.append(("the host", "host", analysis["host_seconds"] / analysis["seconds"]))

@@ -1,4 +1,4 @@
-"""A whole run: the spec, a server made from it, the load, the capture, and the records."""
+"""Runs a profile: starts a server from the spec, sends the load, and writes the records."""
 
 import asyncio
 import json
@@ -36,14 +36,14 @@ FILES = {
     "report": "report.html",
     "neuron_profile": "neuron",
 }
-MISCOUNT = 1.1  # a prompt may come out somewhat longer than was asked for
-LATEST_ARRIVAL_SECONDS = 10  # among requests that are sent at once
+PROMPT_LENGTH_MARGIN = 1.1  # a prompt may come out somewhat longer than was asked for
+LATEST_ARRIVAL_SECONDS = 10  # a run this long overlapped, so longer answers would not help
 
 log = logging.getLogger(__name__)
 
 
 def profile(spec: RunSpec, folder: Path) -> Json:
-    """Gives the analysis. However it ends, the manifest names what there is."""
+    """Returns the analysis. The manifest is written even if the run fails or is interrupted."""
     paths = {key: folder / name for key, name in FILES.items()}
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -101,7 +101,10 @@ def _run(spec: RunSpec, paths: dict[str, Path]) -> Json:
 
 
 def _workloads(spec: RunSpec, deployment: Deployment) -> list[Workload]:
-    """To try in turn. A quick decoder can end a short answer before the last request arrives."""
+    """Returns the workloads to try in turn, with longer and longer answers.
+
+    A fast decoder can finish a short answer before the last request arrives.
+    """
     sizes, limits = spec.workload, deployment.limits
     if spec.phase == "vision" and not deployment.architecture.vision:
         raise StartError("this is a text model, and has no vision phase")
@@ -115,19 +118,19 @@ def _workloads(spec: RunSpec, deployment: Deployment) -> list[Workload]:
         raise StartError(f"conc is {sizes.conc}, but max_num_seqs is {limits.max_num_seqs}")
     # The first answers must still be running when the last prompt is through, and for osl steps on.
     head_start = 1 + (sizes.conc - 1) * (4 + math.ceil(sizes.isl / limits.min_chunk_tokens))
-    room = int(limits.max_model_len - sizes.isl * MISCOUNT)
-    lengths = [max(sizes.osl, min(sizes.osl + head_start, room))]
-    while lengths[-1] < room:
-        lengths.append(min(4 * lengths[-1], room))
+    max_output_len = int(limits.max_model_len - sizes.isl * PROMPT_LENGTH_MARGIN)
+    lengths = [max(sizes.osl, min(sizes.osl + head_start, max_output_len))]
+    while lengths[-1] < max_output_len:
+        lengths.append(min(4 * lengths[-1], max_output_len))
     return [Workload(sizes.isl, length) for length in lengths]
 
 
 async def _capture(
     url: str, key: str, spec: RunSpec, workloads: list[Workload]
 ) -> tuple[Json, str]:
-    """The benchmark's result, and where the trace is."""
+    """Sends the load between start_profile and stop_profile. Returns its summary and the trace."""
     sizes = spec.workload
-    author = PromptGenerator(np.random.default_rng(sizes.seed))
+    generator = PromptGenerator(np.random.default_rng(sizes.seed))
     async with open_session(key) as session:
         client = Client(session, f"{url}/v1")
 
@@ -141,10 +144,10 @@ async def _capture(
                 raise StartError(f"the server was lost before {route}: {error}") from None
 
         client.model = await client.first_model()
-        await warm_up(client, author, workloads[0])
+        await warm_up(client, generator, workloads[0])
         for workload in workloads:
             await switch("start_profile")
-            trial = await run_load(client, author, workload, Load(sizes.nprompts, sizes.conc))
+            trial = await run_load(client, generator, workload, Load(sizes.nprompts, sizes.conc))
             result, capture = summarise(trial, None), await switch("stop_profile")
             may_help = workload is not workloads[-1] and trial.seconds < LATEST_ARRIVAL_SECONDS
             if capture["steps"] >= sizes.osl or result["failed"] or not may_help:

@@ -1,4 +1,4 @@
-"""The record that a run is made from, and repeated by."""
+"""The run spec: everything needed to repeat a profile."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from vlm_server.tools.bench.server import ADDRESS_AND_TLS
 from vlm_server.types.errors import StartError
 
 SCHEMA_VERSION = 1
-# Those that change what is compiled, or where it runs.
+# Prefixes of the environment variables that change what is compiled or where it runs.
 VARIABLES = "NEURON_", "TORCH_NEURONX_", "XLA_", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"
 # The profiled server is a private one, with one engine.
 NOT_KEPT = {*ADDRESS_AND_TLS, "data_parallel_size", "ray_address", "profiler_config"}
@@ -41,7 +41,7 @@ class RunSpec(StrictModel):
 
     @classmethod
     def of(cls, name: str, phase: Phase, settings: Settings, **sizes: Any) -> Self:
-        """Any answer but a decode run's is one token long, so that no decode step comes between."""
+        """Builds a spec from flags. Other phases than decode ask for one output token."""
         given = settings.model_dump(mode="json", exclude_unset=True, exclude=NOT_KEPT)
         given["model"] = settings.model
         for key in given.keys() & {"model", "tokenizer"}:
@@ -77,7 +77,7 @@ class RunSpec(StrictModel):
             ) from None
 
     def environment(self) -> dict[str, str]:
-        """So that the spec alone decides, wherever it is run."""
+        """Returns this process's environment, with the spec's variables in place of ours."""
         ours = ("VLM_SERVER_", *VARIABLES)
         return {k: v for k, v in os.environ.items() if not k.startswith(ours)} | self.model_env
 
