@@ -1,1 +1,1 @@
-"""OpenAI's routes."""
+"""The HTTP server: OpenAI's routes, with vLLM's additions."""

@@ -1,4 +1,4 @@
-"""Who may call: the API keys, and other origins' pages."""
+"""Access control: API keys and CORS."""
 
 import secrets
 
@@ -7,19 +7,20 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vlm_server.api.http.cross_site import refusing_other_sites
+from vlm_server.api.http.cross_site import refuse_other_sites
 from vlm_server.api.http.errors import Refuse
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import RequestError
 
-OPEN_PATHS = ("/health", "/metrics", "/")
-OPEN_FOLDER = "/playground/"
+PUBLIC_PATHS = ("/health", "/metrics", "/")
+PUBLIC_FOLDER = "/playground/"
 
 
-def guard(app: FastAPI, settings: Settings, refuse: Refuse) -> None:
+def add_access_control(app: FastAPI, settings: Settings, refuse: Refuse) -> None:
     if settings.api_keys:
-        app.add_middleware(_wanting_key, settings.api_keys, refuse)
-    if settings.allowed_origins:  # before the key: a preflight has none, and a page may read a 401
+        app.add_middleware(_require_api_key, settings.api_keys, refuse)
+    # CORS runs before the key check: a preflight has no key, and a page must be able to read a 401.
+    if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
@@ -27,14 +28,14 @@ def guard(app: FastAPI, settings: Settings, refuse: Refuse) -> None:
             allow_headers=["*"],
             expose_headers=["Retry-After", "X-Request-Id"],
         )
-    app.add_middleware(refusing_other_sites, settings, refuse)
+    app.add_middleware(refuse_other_sites, settings, refuse)
 
 
-def _wanting_key(app: ASGIApp, keys: list[str], refuse: Refuse) -> ASGIApp:
-    """It goes by what is open, so a new route is guarded without a word."""
+def _require_api_key(app: ASGIApp, keys: list[str], refuse: Refuse) -> ASGIApp:
+    """Middleware that requires a key on every path not listed as public, new routes included."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or _is_open(scope) or _has_key(scope, keys):
+        if scope["type"] == "lifespan" or _is_public(scope) or _has_key(scope, keys):
             await app(scope, receive, send)
         else:
             cause = "this needs the server's API key, as 'Authorization: Bearer KEY'"
@@ -43,9 +44,10 @@ def _wanting_key(app: ASGIApp, keys: list[str], refuse: Refuse) -> ASGIApp:
     return guarded
 
 
-def _is_open(scope: Scope) -> bool:
-    is_public = scope["path"] in OPEN_PATHS or scope["path"].startswith(OPEN_FOLDER)
-    return is_public and scope["method"] in ("GET", "HEAD")  # a POST would take a place
+def _is_public(scope: Scope) -> bool:
+    is_public = scope["path"] in PUBLIC_PATHS or scope["path"].startswith(PUBLIC_FOLDER)
+    # A POST is never public, because it would take a slot in the request queue.
+    return is_public and scope["method"] in ("GET", "HEAD")
 
 
 def _has_key(scope: Scope, keys: list[str]) -> bool:

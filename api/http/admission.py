@@ -1,4 +1,4 @@
-"""Lets requests in while there is room, and until the server stops."""
+"""Admission control: accepts requests while the queue has space and the server is not stopping."""
 
 import asyncio
 import contextlib
@@ -12,12 +12,12 @@ from vlm_server.prompt.budget import RequestBudget, ServerBudget, overloaded
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import EngineError
 
-REFUSALS_PER_TURN = 16
+REFUSALS_PER_LOOP_ITERATION = 16
 SHUTTING_DOWN = "the server is shutting down"
 
 
 class Engine(Protocol):
-    """What is behind the door: one engine, or a fleet of replicas."""
+    """What serves the admitted requests: one engine, or a pool of replicas."""
 
     failure: str | None
 
@@ -25,10 +25,12 @@ class Engine(Protocol):
 
 
 class AdmissionControl:
+    """Counts open requests against the server's budget, and fails them at shutdown."""
+
     def __init__(self, engine: Engine, settings: Settings, max_slots_per_request: int) -> None:
         self.server_budget = ServerBudget(settings.max_num_queued_reqs, settings.queued_bytes)
         self.client_timeout = settings.client_timeout
-        self.max_slots_per_request = max_slots_per_request  # for one request
+        self.max_slots_per_request = max_slots_per_request
         self.open_requests = self._arriving = 0
         self.is_draining = False
         self._engine = engine
@@ -36,26 +38,27 @@ class AdmissionControl:
 
     @property
     def unavailable_reason(self) -> str | None:
-        """Why no new work is taken."""
+        """The reason why the server takes no new requests, or None while it does."""
         return self._engine.failure or (SHUTTING_DOWN if self.is_draining else None)
 
     def middleware(self, app: ASGIApp, refuse: Refuse) -> ASGIApp:
-        """A middleware that gives each POST its claim, which lasts until the last byte is sent.
+        """Middleware that gives each POST a RequestBudget, held until its last byte is sent.
 
-        One begins in each turn of the event loop, so that a crowd holds up no probe and no stream.
+        Only one POST starts in each iteration of the event loop, so that a burst of requests does
+        not delay health checks or running streams.
         """
-        beginning, refusing = asyncio.Lock(), asyncio.Semaphore(REFUSALS_PER_TURN)
+        beginning, refusing = asyncio.Lock(), asyncio.Semaphore(REFUSALS_PER_LOOP_ITERATION)
 
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             if scope.get("method") != "POST":
                 await app(scope, receive, send)
             elif self.server_budget.slots + self._arriving >= self.server_budget.max_slots:
-                await _take_turn(refusing)
+                await _wait_for_loop_iteration(refusing)
                 await refuse(scope, overloaded("requests"))(scope, receive, send)
             else:
                 self.open_requests += 1
                 self._arriving += 1
-                await _take_turn(beginning)
+                await _wait_for_loop_iteration(beginning)
                 self._arriving -= 1
                 try:
                     with contextlib.closing(RequestBudget(self.server_budget)) as scope["budget"]:
@@ -67,7 +70,7 @@ class AdmissionControl:
 
     @contextlib.asynccontextmanager
     async def admitted(self) -> AsyncIterator[None]:
-        """Around all that a request does before its response begins."""
+        """Wraps a request's work until its response starts, so that a shutdown can interrupt it."""
         if self.unavailable_reason:
             raise EngineError(self.unavailable_reason)
         interruption = asyncio.timeout(None)
@@ -83,12 +86,12 @@ class AdmissionControl:
             self._interruptions.discard(interruption)
 
     def fail_open_requests(self) -> None:
-        """At whatever stage each is."""
+        """Fails every open request, whether it is uploading, being prepared or generating."""
         self._engine.stop(SHUTTING_DOWN)
         while self._interruptions:
             self._interruptions.pop().reschedule(0)
 
 
-async def _take_turn(turns: asyncio.Lock | asyncio.Semaphore) -> None:
-    async with turns:
+async def _wait_for_loop_iteration(limit: asyncio.Lock | asyncio.Semaphore) -> None:
+    async with limit:
         await asyncio.sleep(0)

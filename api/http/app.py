@@ -17,7 +17,7 @@ from vlm_server.api.http import (
     tokens,
 )
 from vlm_server.api.http.admission import AdmissionControl
-from vlm_server.api.http.connection import lingering
+from vlm_server.api.http.connection import drain_before_close
 from vlm_server.api.http.errors import handle_errors, with_request_ids
 from vlm_server.api.http.service import Service
 from vlm_server.llm.pipeline import Pipeline
@@ -54,10 +54,10 @@ def add_middleware_stack(
     settings: Settings,
     count_failure: Callable[[int], None],
 ) -> None:
-    """All that a request passes before its route. The last that is added sees it first."""
+    """Adds the middleware that runs before every route. The one added last runs first."""
     app.state.admission = admission
     refuse = handle_errors(app, count_failure)
     app.add_middleware(admission.middleware, refuse)
-    access.guard(app, settings, refuse)
-    app.add_middleware(lingering)
+    access.add_access_control(app, settings, refuse)
+    app.add_middleware(drain_before_close)
     app.add_middleware(with_request_ids, refuse)

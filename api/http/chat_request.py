@@ -16,9 +16,10 @@ from vlm_server.types.sampling import SamplingParams
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["none", "auto", "required"]
-THOUGHT_TOKENS_BY_EFFORT = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+REASONING_TOKENS_BY_EFFORT = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 MAX_MESSAGES = 10_000
-# For the OpenAPI document: the usual spellings. Many more are read.
+# These schemas only describe the common forms in the OpenAPI document. prompt/parts.py accepts many
+# more.
 PART_SCHEMAS = [
     {"type": "object", "required": ["type", kind], "properties": {"type": {"const": kind}, kind: v}}
     for kind, v in {
@@ -62,7 +63,7 @@ class MediaIo(JsonObject, extra="forbid"):
 
 
 class Conversation(Body):
-    """What decides the prompt. Messages are checked where they are read: prompt/messages.py."""
+    """The request fields that determine the prompt. prompt/normalise.py validates the messages."""
 
     unsupported: ClassVar[Unsupported] = Body.unsupported | foreign_fields.PROMPTS
 
@@ -126,9 +127,15 @@ class ChatRequest(Conversation, GenerationRequest):
             raise ValueError("must be none, auto, required, or an object that names a function")
         return choice
 
-    def job(self, pipeline: Pipeline, format_param: str, **naming: Any) -> Awaitable[GenerationJob]:
-        """`naming` is how a route with other fields names the messages in a refusal."""
-        chat = self.chat(cache_salt=self.cache_salt, **naming)
+    def job(
+        self, pipeline: Pipeline, format_param: str, **param_names: Any
+    ) -> Awaitable[GenerationJob]:
+        """Prepares the request for generation.
+
+        `format_param` and `param_names` are the field names to use in errors, for a route that
+        names them differently.
+        """
+        chat = self.chat(cache_salt=self.cache_salt, **param_names)
         sampling, tools = self._sampling(pipeline.sampling_defaults), self._tool_use()
         return pipeline.chat_job(
             chat, sampling, tools, self.format_param(format_param), self.truncate_prompt_tokens
@@ -137,8 +144,9 @@ class ChatRequest(Conversation, GenerationRequest):
     def _sampling(self, defaults: Json) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("needs logprobs to be true", "top_logprobs")
-        budget = THOUGHT_TOKENS_BY_EFFORT.get(self.reasoning_effort or "")
-        # A template that always opens a thought does not read this variable.
+        budget = REASONING_TOKENS_BY_EFFORT.get(self.reasoning_effort or "")
+        # Some templates always open the reasoning and ignore enable_thinking, so a budget of 0
+        # enforces it.
         budget = 0 if self.template_variables.get("enable_thinking") is False else budget
         given = self.thinking_token_budget
         return self.sampling_with(

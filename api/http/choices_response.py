@@ -1,4 +1,4 @@
-"""What the replies of chat and completions have in common."""
+"""The base class of the chat and completions responses, which both hold a list of choices."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from vlm_server.api.http.protocol import GenerationRequest, Json
 from vlm_server.output.processor import Logprob, TokenOutput, total_usage
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-FEW_LOGPROBS = 1000  # more are not shaped on the event loop
+MAX_INLINE_LOGPROBS = 1000  # a response with more is built on a thread, off the event loop
 
 
 class ChoicesResponse(ABC):
@@ -23,31 +23,33 @@ class ChoicesResponse(ABC):
         self._latest: dict[int, TokenOutput] = {}
 
     @abstractmethod
-    def _whole_choice(self, pieces: list[TokenOutput]) -> Json: ...
+    def _whole_choice(self, outputs: list[TokenOutput]) -> Json: ...
 
     @abstractmethod
-    def _streamed_choices(self, piece: TokenOutput) -> list[Json]:
-        """One for each chunk to send."""
+    def _streamed_choices(self, output: TokenOutput) -> list[Json]:
+        """Returns the `choices` entry of each stream chunk that this token produces."""
 
-    async def whole(self, pieces: AsyncIterator[TokenOutput]) -> Json:
+    async def whole(self, outputs: AsyncIterator[TokenOutput]) -> Json:
         by_choice: dict[int, list[TokenOutput]] = {}
         logprobs = 0
-        async for piece in pieces:
-            logprobs += piece.logprob_count
-            by_choice.setdefault(piece.choice, []).append(piece)
-            self._latest[piece.choice] = piece
+        async for output in outputs:
+            logprobs += output.logprob_count
+            by_choice.setdefault(output.choice, []).append(output)
+            self._latest[output.choice] = output
         shaping = (self._whole_choice(by_choice[index]) for index in sorted(by_choice))
         choices = (
-            list(shaping) if logprobs <= FEW_LOGPROBS else await asyncio.to_thread(list, shaping)
+            list(shaping)
+            if logprobs <= MAX_INLINE_LOGPROBS
+            else await asyncio.to_thread(list, shaping)
         )
         return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
-    async def events(self, pieces: AsyncIterator[TokenOutput]) -> AsyncGenerator[Json | None]:
+    async def events(self, outputs: AsyncIterator[TokenOutput]) -> AsyncGenerator[Json | None]:
         head = self._head | {"object": self.chunk_kind}
-        async for piece in pieces:
-            self._latest[piece.choice] = piece
+        async for output in outputs:
+            self._latest[output.choice] = output
             usage = {"usage": self._usage()} if self._options.continuous_usage_stats else {}
-            for choice in self._streamed_choices(piece):
+            for choice in self._streamed_choices(output):
                 yield head | {"choices": [choice]} | usage
             yield None
         if self._options.include_usage:
@@ -68,5 +70,5 @@ class ChoicesResponse(ABC):
         }
 
 
-def shown(logprob: Logprob) -> tuple[str, float]:
+def logprob_for_json(logprob: Logprob) -> tuple[str, float]:
     return logprob.token.decode(errors="replace"), max(LOWEST_LOGPROB, logprob.value)

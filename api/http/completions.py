@@ -7,7 +7,7 @@ from fastapi import FastAPI, Response
 from pydantic import field_validator
 
 from vlm_server.api.http import foreign_fields
-from vlm_server.api.http.choices_response import ChoicesResponse, shown
+from vlm_server.api.http.choices_response import ChoicesResponse, logprob_for_json
 from vlm_server.api.http.foreign_fields import Unsupported
 from vlm_server.api.http.protocol import GenerationRequest, Json
 from vlm_server.api.http.service import Service
@@ -17,7 +17,8 @@ from vlm_server.output.processor import Logprob, TokenOutput
 from vlm_server.types.errors import RequestError
 
 MAX_CHOICES = 2048
-TOKEN_BYTES = 64  # a prompt's id as an object, and with its position in two processes
+# Estimated memory for each prompt token: its Python int, and its id and position in two processes.
+TOKEN_BYTES = 64
 Prompts = str | list[int] | list[str] | list[list[int]]
 
 
@@ -46,7 +47,7 @@ class CompletionRequest(GenerationRequest):
 
     @property
     def only_echoes(self) -> bool:
-        """The way to score a text."""
+        """Whether the request only scores its prompt, and generates nothing."""
         return self.echo and self.max_tokens == 0
 
 
@@ -57,14 +58,16 @@ class CompletionResponse(ChoicesResponse):
         super().__init__(model, body)
         self._body, self._vocabulary = body, pipeline.vocabulary
         self.prompt_ids: list[list[int]] = []
-        self.drops_space = False  # a grammar's leading space is in the tokens, but not in the text
+        # Whether a leading space that the grammar allowed is in the tokens but left out of the
+        # text.
+        self.drops_space = False
         self._prompt_rows: dict[int, list[list[Logprob]]] = {}
         self._offsets: dict[int, int] = {}
 
-    def _whole_choice(self, pieces: list[TokenOutput]) -> Json:
-        first, body = pieces[0], self._body
-        generated = [] if body.only_echoes else pieces
-        text, rows = "".join(piece.text for piece in generated), [p.logprobs for p in generated]
+    def _whole_choice(self, outputs: list[TokenOutput]) -> Json:
+        first, body = outputs[0], self._body
+        generated = [] if body.only_echoes else outputs
+        text, rows = "".join(output.text for output in generated), [p.logprobs for p in generated]
         tokens: list[tuple[str, float | None]] = []
         if body.echo and first.is_first:
             number = first.choice // body.n
@@ -72,16 +75,16 @@ class CompletionResponse(ChoicesResponse):
             as_given = isinstance(given, str) and not body.truncate_prompt_tokens
             text = (given if as_given else self._vocabulary.text_of(ids)) + text
             rows = self._prompt_rows.setdefault(number, first.prompt_logprobs) + rows
-            tokens = [(self._vocabulary.text_of(ids[:1]), None)]  # nothing predicts the first
+            tokens = [(self._vocabulary.text_of(ids[:1]), None)]  # token 0 has no logprob
         return {
             "index": first.choice,
             "text": text,
             "logprobs": None if body.logprobs is None else self._logprobs(first, tokens, rows),
-            "finish_reason": "length" if body.only_echoes else pieces[-1].finish_reason,
+            "finish_reason": "length" if body.only_echoes else outputs[-1].finish_reason,
         }
 
-    def _streamed_choices(self, piece: TokenOutput) -> list[Json]:
-        choice = self._whole_choice([piece])
+    def _streamed_choices(self, output: TokenOutput) -> list[Json]:
+        choice = self._whole_choice([output])
         return [choice] if choice["text"] or choice["logprobs"] or choice["finish_reason"] else []
 
     def _logprobs(
@@ -90,15 +93,15 @@ class CompletionResponse(ChoicesResponse):
         unscored: list[tuple[str, float | None]],
         rows: list[list[Logprob]],
     ) -> Json:
-        tokens = [*unscored, *(shown(row[0]) for row in rows)]
+        tokens = [*unscored, *(logprob_for_json(row[0]) for row in rows)]
         start = self._offsets.get(first.choice, 0)
-        first_drawn = len(self.prompt_ids[first.choice // self._body.n]) if self._body.echo else 0
+        first_sampled = len(self.prompt_ids[first.choice // self._body.n]) if self._body.echo else 0
         lengths = [len(token) for token, _ in tokens]
         if self.drops_space and first.is_first and not self._body.only_echoes:
-            lengths[first_drawn] -= tokens[first_drawn][0].startswith(" ")
+            lengths[first_sampled] -= tokens[first_sampled][0].startswith(" ")
         *offsets, self._offsets[first.choice] = accumulate(lengths, initial=start)
-        # Tokens that are shown alike share a key, which goes to the likeliest.
-        tops = [dict(sorted(map(shown, row), key=lambda pair: pair[1])) for row in rows]
+        # Tokens that decode to the same string share one key, and the likeliest of them keeps it.
+        tops = [dict(sorted(map(logprob_for_json, row), key=lambda pair: pair[1])) for row in rows]
         return {
             "tokens": [token for token, _ in tokens],
             "token_logprobs": [value for _, value in tokens],
@@ -107,10 +110,10 @@ class CompletionResponse(ChoicesResponse):
         }
 
     def _usage(self) -> Json:
-        if self._body.only_echoes:  # the engine drew one token, which is not shown
-            for choice, piece in self._latest.items():
-                self._latest[choice] = piece._replace(
-                    usage=piece.usage._replace(completion_tokens=0)
+        if self._body.only_echoes:  # the engine sampled one token, which is not returned
+            for choice, output in self._latest.items():
+                self._latest[choice] = output._replace(
+                    usage=output.usage._replace(completion_tokens=0)
                 )
         return super()._usage()
 
@@ -120,10 +123,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @post(app, "/v1/completions", CompletionRequest)
     async def completions(body: CompletionRequest) -> Response:
-        reply = CompletionResponse(service.accept(body), body, pipeline)
-        return await service.respond(job(body, reply), reply, body)
+        response = CompletionResponse(service.accept(body), body, pipeline)
+        return await service.respond(job(body, response), response, body)
 
-    async def job(body: CompletionRequest, reply: CompletionResponse) -> GenerationJob:
+    async def job(body: CompletionRequest, response: CompletionResponse) -> GenerationJob:
         sampling = body.sampling_with(
             pipeline.sampling_defaults,
             max_tokens=1 if body.only_echoes else body.max_tokens,
@@ -132,10 +135,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
         )
         if body.choices > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
-        drafts = []
+        tokenized_prompts = []
         for prompt in body.prompt:
             if isinstance(prompt, str):
-                draft = await pipeline.prompts.from_text(
+                tokenized = await pipeline.prompts.from_text(
                     prompt,
                     body.budget,
                     cache_salt=body.cache_salt,
@@ -143,13 +146,19 @@ def add_routes(app: FastAPI, service: Service) -> None:
                     must_fit=body.truncate_prompt_tokens is None,
                 )
             else:
-                draft = pipeline.prompts.from_ids(prompt, body.cache_salt)
-            drafts.append(draft := pipeline.truncated(draft, body.truncate_prompt_tokens, sampling))
-            pipeline.prompts.check_fits(draft, "prompt")
-            body.budget.reserve_bytes(len(draft.token_ids) * TOKEN_BYTES)
-        reply.prompt_ids = [draft.token_ids for draft in drafts]
-        accepted = await pipeline.text_job(drafts, sampling, body.format_param(), body.budget)
-        reply.drops_space = bool((spelling := accepted.rules.spelling) and spelling.leading_space)
+                tokenized = pipeline.prompts.from_ids(prompt, body.cache_salt)
+            tokenized_prompts.append(
+                tokenized := pipeline.truncated(tokenized, body.truncate_prompt_tokens, sampling)
+            )
+            pipeline.prompts.check_fits(tokenized, "prompt")
+            body.budget.reserve_bytes(len(tokenized.token_ids) * TOKEN_BYTES)
+        response.prompt_ids = [tokenized.token_ids for tokenized in tokenized_prompts]
+        accepted = await pipeline.text_job(
+            tokenized_prompts, sampling, body.format_param(), body.budget
+        )
+        response.drops_space = bool(
+            (spelling := accepted.rules.spelling) and spelling.leading_space
+        )
         return accepted
 
 

@@ -1,4 +1,4 @@
-"""Taking connections in, and what one may cost before and after its request."""
+"""Accepts TCP connections, and limits the time and memory that a slow or idle client can take."""
 
 import asyncio
 import contextlib
@@ -19,16 +19,19 @@ OUT_OF_FILES_SECONDS = 0.1
 async def accept(
     listener: socket.socket, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
 ) -> None:
-    """Until it is cancelled. uvloop's own server takes one connection in each turn of the loop,
-    and so a probe would wait for seconds behind a crowd."""
+    """Accepts connections in batches until it is cancelled.
+
+    uvloop's own server accepts one connection in each iteration of the event loop, so a health
+    check would wait for seconds behind a burst of connections.
+    """
     loop, opening = asyncio.get_running_loop(), set[asyncio.Task[None]]()
 
-    async def open_one(link: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # a handshake has failed
-            await loop.connect_accepted_socket(protocol, link, ssl=tls)
+    async def open_one(peer: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # the TLS handshake failed
+            await loop.connect_accepted_socket(protocol, peer, ssl=tls)
 
-    def begin(link: socket.socket) -> None:
-        opening.add(task := loop.create_task(open_one(link)))
+    def begin(peer: socket.socket) -> None:
+        opening.add(task := loop.create_task(open_one(peer)))
         task.add_done_callback(opening.discard)
 
     listener.setblocking(False)
@@ -44,7 +47,7 @@ async def accept(
 
 
 def drop_stalled_peers(listener: socket.socket, seconds: float) -> None:
-    """The system then ends a connection whose other end takes no bytes, or has vanished."""
+    """Makes the kernel close connections whose peer stops reading or vanishes for `seconds`."""
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
@@ -52,12 +55,18 @@ def drop_stalled_peers(listener: socket.socket, seconds: float) -> None:
 
 
 def with_header_limits(seconds: float) -> type[asyncio.Protocol]:
-    """uvicorn takes a head at any length, waits for it for ever, and queues any number."""
+    """Returns uvicorn's HTTP protocol with limits on header size, header time and pipelining.
+
+    uvicorn itself accepts headers of any length, waits for them for ever, and queues any number of
+    pipelined requests.
+    """
 
     class Connection(HttpToolsProtocol):
-        _head_bytes = 0  # or a trailer's: those since the parser last gave anything to the app
-        _is_deaf = False  # to all after one pipelined request; its reply closes the connection
-        _earlier: Any = None  # the request before the newest, which may still be running
+        _head_bytes = 0  # header or trailer bytes received since the parser last called the app
+        # Set when a second pipelined request arrives. Further input is dropped, and the connection
+        # closes after the first pipelined request's response.
+        _ignores_input = False
+        _previous_cycle: Any = None  # the previous request, which may still be running
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
@@ -65,13 +74,13 @@ def with_header_limits(seconds: float) -> type[asyncio.Protocol]:
 
         def connection_lost(self, exc: Exception | None) -> None:
             self._deadline.cancel()
-            if self._earlier and not self._earlier.response_complete:
-                self._earlier.disconnected = True
-                self._earlier.message_event.set()
+            if self._previous_cycle and not self._previous_cycle.response_complete:
+                self._previous_cycle.disconnected = True
+                self._previous_cycle.message_event.set()
             super().connection_lost(exc)
 
         def data_received(self, data: bytes) -> None:
-            if self._is_deaf:
+            if self._ignores_input:
                 return
             self._head_bytes += len(data)
             super().data_received(data)
@@ -82,14 +91,16 @@ def with_header_limits(seconds: float) -> type[asyncio.Protocol]:
             self._head_bytes = 0
             self._deadline.cancel()
             if self.pipeline:
-                self._is_deaf, self.cycle.keep_alive = True, False
+                self._ignores_input, self.cycle.keep_alive = True, False
                 return
-            self._earlier = self.cycle if self.cycle and not self.cycle.response_complete else None
+            self._previous_cycle = (
+                self.cycle if self.cycle and not self.cycle.response_complete else None
+            )
             super().on_headers_complete()
 
         def on_body(self, body: bytes) -> None:
             self._head_bytes = 0
-            if not self._is_deaf:
+            if not self._ignores_input:
                 super().on_body(body)
 
         def on_response_complete(self) -> None:
@@ -101,31 +112,33 @@ def with_header_limits(seconds: float) -> type[asyncio.Protocol]:
     return Connection
 
 
-def lingering(app: ASGIApp) -> ASGIApp:
-    """Closing on an unread body resets the connection, and the client never sees the refusal.
+def drain_before_close(app: ASGIApp) -> ASGIApp:
+    """Middleware that reads the rest of a POST's body before it ends the response.
 
-    A reply also ends only once its bytes have left, so that they stay within its claim.
+    Closing a socket with unread data resets the connection, and the client would never see the
+    error. The middleware also keeps the request open until its last bytes are written, so that they
+    stay counted in its budget.
     """
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         is_post = unread = scope.get("method") == "POST"
 
-        async def noting_the_end() -> Message:
+        async def tracking_receive() -> Message:
             nonlocal unread
             message = await receive()
             unread = unread and message.get("more_body", False)
             return message
 
-        async def after_the_body(message: Message) -> None:
+        async def draining_send(message: Message) -> None:
             if is_post and message["type"] == "http.response.body" and not message.get("more_body"):
                 await send({**message, "more_body": True})
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(LINGER_SECONDS):
                         while unread:
-                            await noting_the_end()
+                            await tracking_receive()
                 message = {"type": "http.response.body"}
             await send(message)
 
-        await app(scope, noting_the_end, after_the_body)
+        await app(scope, tracking_receive, draining_send)
 
     return serve

@@ -1,7 +1,7 @@
-"""Keeps other sites' pages away from a server that has no API key.
+"""Refuses requests from other sites' web pages when the server has no API key.
 
-A browser sends any page's POST to any address, with the page's `Origin`. With DNS rebinding a page
-can read the answer too, but `Host` then holds the page's own name.
+A browser sends any page's POST to any address, with the page's `Origin`. With DNS rebinding the
+page can also read the response, but `Host` then holds the page's own name.
 """
 
 import ipaddress
@@ -18,7 +18,7 @@ EVERY_ADDRESS = "0.0.0.0", "::"
 DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
-def refusing_other_sites(app: ASGIApp, settings: Settings, refuse: Refuse) -> ASGIApp:
+def refuse_other_sites(app: ASGIApp, settings: Settings, refuse: Refuse) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (error := _refusal(scope, settings)):
             await refuse(scope, error)(scope, receive, send)
@@ -46,7 +46,11 @@ def _refusal(scope: Scope, settings: Settings) -> RequestError | None:
 
 
 def _checks_host(scope: Scope, settings: Settings) -> bool:
-    """A server on a network has names that it cannot know, unless --allowed-hosts lists them."""
+    """Whether to check the Host header.
+
+    A server that listens beyond loopback cannot know all of its DNS names, so there the check needs
+    --allowed-hosts.
+    """
     if settings.allowed_hosts:
         return "*" not in settings.allowed_hosts
     if settings.api_keys or settings.host in EVERY_ADDRESS or not scope.get("server"):
@@ -55,7 +59,7 @@ def _checks_host(scope: Scope, settings: Settings) -> bool:
 
 
 def _is_own_host(name: str, settings: Settings) -> bool:
-    """No other site's DNS can lead an address or `localhost` here."""
+    """Whether `name` is this server's. DNS rebinding cannot use an IP address or `localhost`."""
     if name in ("", "localhost", settings.host.lower()) or name.endswith(".localhost"):
         return True
     try:
@@ -66,18 +70,18 @@ def _is_own_host(name: str, settings: Settings) -> bool:
 
 
 def _is_allowed_origin(origin: str, host: str, settings: Settings) -> bool:
-    """The scheme is not compared, since a proxy may have ended TLS."""
+    """Whether the origin is allowed. The scheme is ignored, as a proxy may have terminated TLS."""
     if origin in settings.allowed_origins or "*" in settings.allowed_origins:
         return True
     scheme, _, authority = origin.partition("://")
     if scheme not in DEFAULT_PORTS:
         return False
 
-    def place(authority: str) -> tuple[str, str]:
+    def name_and_port(authority: str) -> tuple[str, str]:
         name, port = _split(authority)
         return "localhost" if name in LOOPBACK_NAMES else name, port or DEFAULT_PORTS[scheme]
 
-    return place(authority) in map(place, [host, *settings.allowed_hosts])
+    return name_and_port(authority) in map(name_and_port, [host, *settings.allowed_hosts])
 
 
 def _split(authority: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""Failures in OpenAI's shape."""
+"""Turns exceptions into error responses in OpenAI's format."""
 
 import json
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vlm_server.api.http.request_log import log_crash, log_failure, request_id_for
 from vlm_server.types.errors import EngineError, RequestError
 
-CLIENT_LEFT = 499  # nginx's status; only a log can show it
+CLIENT_LEFT = 499  # nginx's status for a disconnected client; it appears only in our log
 STATUS_BY_CODE = {
     "invalid_api_key": 401,
     "host_not_allowed": 403,
@@ -66,10 +66,15 @@ def report_failure(
 
 
 def handle_errors(app: FastAPI, count: Callable[[int], None]) -> Refuse:
-    """Gives the way to answer with an error outside a route. `count` is told each status."""
+    """Installs the exception handlers, and returns a function that builds an error response.
+
+    Middleware uses that function, since it runs outside the handlers. `count` is called with the
+    status of each error.
+    """
 
     def refuse(scope: Scope, error: Exception) -> Response:
-        route = getattr(scope.get("route"), "path", "unknown")  # the path as sent is user text
+        # The route's pattern is logged, because the path as sent is user text.
+        route = getattr(scope.get("route"), "path", "unknown")
         status, body = report_failure(scope["request_id"], error, route)
         count(status)
         headers = getattr(error, "headers", None) or HEADERS_BY_STATUS.get(status)

@@ -1,4 +1,4 @@
-"""Fields that other APIs obey and that change the answer. Each is renamed or refused."""
+"""Other APIs' request fields that change the output. Each is mapped to one of ours, or refused."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ from vlm_server.settings.media import OPTION_NAMES
 
 
 class Refusal(NamedTuple):
-    harmless: tuple[Any, ...] = ()  # the values that ask for what the server does anyway
+    harmless: tuple[Any, ...] = ()  # accepted values, which ask for what the server does anyway
     advice: str = ""
 
 

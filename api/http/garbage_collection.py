@@ -1,4 +1,4 @@
-"""Gives back the memory of requests that have ended."""
+"""Returns the memory of finished requests to the operating system."""
 
 import asyncio
 import gc
@@ -6,18 +6,22 @@ import gc
 from vlm_server.api.http.admission import AdmissionControl
 from vlm_server.engine.heap import trim_heap
 
-LOOK_SECONDS = 0.5
-MUCH_BYTES = 256 << 20
+POLL_SECONDS = 0.5
+BUSY_THRESHOLD_BYTES = 256 << 20
 
 
 async def collect_garbage(admission: AdmissionControl) -> None:
-    """A refusal's traceback holds its body in a cycle, and Python collects by count, not size."""
-    tidied = seen = 0
+    """Runs the garbage collector when the server goes idle, or after many bytes were released.
+
+    A failed request's traceback keeps its body alive in a reference cycle. Python triggers
+    collection by the number of objects and not by their size, so large bodies would pile up.
+    """
+    collected = seen = 0
     while True:
-        await asyncio.sleep(LOOK_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)
         is_idle = seen == admission.server_budget.released_bytes and not admission.open_requests
         seen = admission.server_budget.released_bytes
-        if seen - tidied > (0 if is_idle else MUCH_BYTES):
+        if seen - collected > (0 if is_idle else BUSY_THRESHOLD_BYTES):
             gc.collect()
             await asyncio.to_thread(trim_heap)
-            tidied = seen
+            collected = seen

@@ -15,13 +15,15 @@ from vlm_server.types.errors import RequestError
 LARGE_BYTES = 4 << 20  # the parser holds the GIL for about a millisecond a megabyte
 LONG_STRING_BYTES = 1 << 15
 PIECE_BYTES = 1 << 18
-# A string may be cut after so many of these, since no escape or character then spans the cut.
+# A string can be split after a run of 12 of these characters, because no escape sequence or
+# multi-byte character then spans the split.
 PLAIN_RUN = re.compile(rb"[A-Za-z0-9+/ %]{12}")
 
 
 class BodyParser:
     def __init__(self) -> None:
-        # One thread is as quick as many under the GIL, and leaves the event loop more of it.
+        # The parser holds the GIL, so more threads would be no faster and would starve the event
+        # loop.
         self._thread = ThreadPoolExecutor(1, "large-bodies")
 
     async def parse(self, data: bytearray) -> dict[str, Any]:
@@ -61,14 +63,15 @@ def parsed_in_pieces(data: bytearray) -> dict[str, Any]:
 
 
 def _value(text: str | bytes | bytearray) -> Any:
-    """This parser limits nesting, and refuses NaN and half of a surrogate pair."""
+    """Parses with pydantic's parser, which limits nesting and refuses NaN and lone surrogates."""
     return from_json(text, allow_inf_nan=False, cache_strings=False)
 
 
 def _long_strings(data: bytearray) -> Iterator[tuple[int, int]]:
-    """Finds long runs between two quotation marks that are whole strings.
+    """Yields the start and end of each long JSON string, without parsing the body.
 
-    A letter or digit never follows a closing mark, so a mark before one opens a string.
+    In valid JSON a letter, digit or slash never follows a closing quote, so a quote before one
+    opens a string.
     """
     searched = 0
     while (end := data.find(b'"', searched + LONG_STRING_BYTES)) >= 0:

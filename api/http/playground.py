@@ -7,13 +7,13 @@ from fastapi.responses import FileResponse
 
 STATIC = Path(__file__).with_name("static")
 HEADERS = {
-    # The browser then refuses other hosts, inline scripts, and any string that is set as HTML.
+    # This policy makes the browser refuse other hosts, inline scripts and strings assigned as HTML.
     "Content-Security-Policy": (
         "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'"
     ),
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",  # or an upgrade could mix old files with new
+    "Cache-Control": "no-cache",  # otherwise a browser could mix old and new files after an upgrade
 }
 
 

@@ -1,4 +1,4 @@
-"""The fields that several routes share."""
+"""The pydantic models of the request fields that several routes share."""
 
 import math
 from dataclasses import fields
@@ -39,12 +39,12 @@ class Body(JsonObject, extra="allow"):
 
     @cached_property
     def request_id(self) -> str:
-        """A route replaces it with the id that the request got on arrival."""
+        """The request's id. The route overwrites this default with the id assigned on arrival."""
         return new_id()
 
     @property
     def choices(self) -> int:
-        """The answers that it asks for."""
+        """The number of outputs that the request asks for."""
         return 1
 
     @property
@@ -78,7 +78,8 @@ class JsonSchema(JsonObject):
 class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    shape: Json | None = Field(None, alias="schema")  # where /v1/responses has it
+    # /v1/responses puts the schema here
+    shape: Json | None = Field(None, alias="schema")
 
     def structured_outputs(self, param: str) -> Json | None:
         if self.type == "text":
@@ -90,7 +91,7 @@ class ResponseFormat(JsonObject):
 
 
 def _with_ranges(schema: Json) -> None:
-    """SamplingParams checks them. This only tells the OpenAPI document."""
+    """Adds the valid ranges to the OpenAPI schema. SamplingParams is what enforces them."""
     for name in RANGES.keys() & schema["properties"].keys():
         bounds = zip(("minimum", "maximum"), RANGES[name], strict=True)
         schema["properties"][name] |= {key: bound for key, bound in bounds if bound != math.inf}
@@ -126,13 +127,14 @@ class GenerationRequest(Body, json_schema_extra=_with_ranges):
 
     @model_validator(mode="before")
     @classmethod
-    def _under_our_names(cls, data: Any) -> Any:
+    def _rename_synonyms(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         data = dict(data)
         for synonym, name in foreign_fields.SYNONYMS.items():
             value = None if synonym in cls.model_fields else data.pop(synonym, None)
-            if value in (None, []) or (value == -1 and synonym.endswith("_predict")):  # no limit
+            # -1: no limit
+            if value in (None, []) or (value == -1 and synonym.endswith("_predict")):
                 continue
             if data.get(name) not in (None, [], value, [value]) and [data[name]] != value:
                 raise ValueError(f"{synonym} and {name} mean the same, and their values differ")
@@ -141,12 +143,12 @@ class GenerationRequest(Body, json_schema_extra=_with_ranges):
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str] | None)
     @classmethod
-    def _one_stop(cls, value: Any) -> Any:
+    def _stop_as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
     @field_validator("truncate_prompt_tokens")
     @classmethod
-    def _some_left(cls, length: int) -> int:
+    def _check_truncation(cls, length: int) -> int:
         if length < 1 and length != -1:
             raise ValueError("must be at least 1, or -1 for whatever fits")
         return length
@@ -156,11 +158,11 @@ class GenerationRequest(Body, json_schema_extra=_with_ranges):
         return self.n
 
     def format_param(self, usual: str = "response_format") -> str:
-        """The field to blame for a bad grammar."""
+        """The field to name in an error about the grammar."""
         return "structured_outputs" if self.structured_outputs else usual
 
-    def sampling_with(self, defaults: Json, **own: Any) -> SamplingParams:
-        """`own` are the values that the route spells in its own way."""
+    def sampling_with(self, defaults: Json, **overrides: Any) -> SamplingParams:
+        """Builds SamplingParams. `overrides` holds the values that a route names differently."""
         names = {
             field.name for field in fields(SamplingParams)
         } & GenerationRequest.model_fields.keys()
@@ -172,4 +174,4 @@ class GenerationRequest(Body, json_schema_extra=_with_ranges):
                     "cannot be combined with a response format", "structured_outputs"
                 )
             given["structured_outputs"] = wanted
-        return SamplingParams(**defaults | given | own)
+        return SamplingParams(**defaults | given | overrides)

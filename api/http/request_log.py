@@ -15,14 +15,16 @@ ID_PREFIXES = {
     "/v1/responses": "resp_",
 }
 OTHER_PREFIX = "req-"
-# A cluster's front sends its id in this header, so that the replica answers and logs under it.
+# A cluster's proxy sends the request's id in this header, so that the replica responds and logs
+# with the same id.
 RELAYED_ID_HEADER = "X-Relayed-Request-Id"
 MAX_REASON_LENGTH = 200
 
 QUOTED = re.compile(r"""(?<!\w)(['"`])(?:\\.?|(?!\1)[^\\])*(?:\1|$)""", re.DOTALL)
 DETAIL = re.compile(r":\s|[\n{<]|(?<!\w)\[")
 PLAIN_WORD = re.compile(r"\(?([\w'-]{1,40}|\d[\d,]*(\.\d+)?%?|\.\.\.)[),;.?]*", re.ASCII)
-# A name that follows an index is one of the API's. Any other may be a key that the user chose.
+# Matches the part of an error's `param` that is safe to log. A name that follows an index is an API
+# field. Any other nested name may be a key that the user chose.
 FIELD = re.compile(r"\w{1,40}(\[\d+\](\.[a-z_]{1,40})?)*", re.ASCII)
 
 log = logging.getLogger(__name__)
@@ -60,11 +62,11 @@ def log_crash(request_id: str, error: BaseException) -> None:
 
 
 def without_user_text(message: str) -> str:
-    """The server's own words in an error message.
+    """Returns an error message without any text that may come from the user.
 
-    Messages put the user's text in quotes, and a library's text after a colon. Both are removed,
-    as is any word that looks like an address or a path.
+    Messages put the user's text in quotes, and a library's text after a colon. Both are removed, as
+    is any word that looks like an address or a path.
     """
-    own = DETAIL.split(QUOTED.sub("...", message[: 10 * MAX_REASON_LENGTH]), maxsplit=1)[0]
-    words = (word if PLAIN_WORD.fullmatch(word) else "..." for word in own.split())
+    prefix = DETAIL.split(QUOTED.sub("...", message[: 10 * MAX_REASON_LENGTH]), maxsplit=1)[0]
+    words = (word if PLAIN_WORD.fullmatch(word) else "..." for word in prefix.split())
     return " ".join(words)[:MAX_REASON_LENGTH]

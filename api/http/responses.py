@@ -22,11 +22,11 @@ HEADS: dict[str, Json] = {
     "arguments": {"id": "fc_", "type": "function_call"},
 }
 TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text"}
-WAITING: tuple[str, Json] = "", {}  # for the next piece
+WAITING: tuple[str, Json] = "", {}  # marks the point at which the stream waits for the next token
 
 
 class Item:
-    """One entry of `output` while it is written: a thought, a message or a call."""
+    """An entry of the response's `output`: reasoning, a message or a tool call."""
 
     def __init__(self, index: int, first: Delta) -> None:
         self.kind = "arguments" if first.kind == "name" else first.kind
@@ -34,11 +34,11 @@ class Item:
         head = HEADS[self.kind]
         self._head: Json = head | {"id": new_id(head["id"])}
         self._index = {"output_index": index}
-        self._place = self._index | {"item_id": self._head["id"]}
+        self._location = self._index | {"item_id": self._head["id"]}
         if self.kind == "arguments":
             self._head |= {"call_id": new_id("call_"), "name": first.text}
         else:
-            self._place |= {"content_index": 0}
+            self._location |= {"content_index": 0}
         self._event = TEXT_EVENTS.get(self.kind, "function_call_arguments")
         self._extra: Json = {"logprobs": []} if self.kind == "content" else {}
 
@@ -49,21 +49,21 @@ class Item:
             self._index | {"item": self._head | empty | {"status": "in_progress"}},
         )
         if self.kind != "arguments":
-            yield "content_part.added", self._place | {"part": self._part()}
+            yield "content_part.added", self._location | {"part": self._part()}
 
     def add(self, text: str) -> tuple[str, Json]:
         self._texts.append(text)
-        return f"{self._event}.delta", self._place | self._extra | {"delta": text}
+        return f"{self._event}.delta", self._location | self._extra | {"delta": text}
 
     def closing(self, status: str) -> Iterator[tuple[str, Json]]:
         text = "".join(self._texts)
         body: Json = {"arguments": text, "name": self._head.get("name")}
         if self.kind == "arguments":
-            yield f"{self._event}.done", self._place | body
+            yield f"{self._event}.done", self._location | body
         else:
             body = {"content": [self._part()]}
-            yield f"{self._event}.done", self._place | self._extra | {"text": text}
-            yield "content_part.done", self._place | {"part": self._part()}
+            yield f"{self._event}.done", self._location | self._extra | {"text": text}
+            yield "content_part.done", self._location | {"part": self._part()}
         yield "output_item.done", self._index | {"item": self._head | body | {"status": status}}
 
     def _part(self) -> Json:
@@ -83,7 +83,7 @@ class ResponsesResponse:
             "status": "in_progress",
             "output": [],
             "store": False,
-            # In JSON mode, since a schema may hold a number that was read as infinity.
+            # JSON mode is needed because a schema may hold a number that was parsed as infinity.
             **body.model_dump(
                 mode="json", include={"instructions", "max_output_tokens", "metadata", "tools"}
             ),
@@ -92,21 +92,21 @@ class ResponsesResponse:
             ),
         }
 
-    async def whole(self, pieces: AsyncIterator[TokenOutput]) -> Json:
-        async for _, fields in self._happenings(pieces):
+    async def whole(self, tokens: AsyncIterator[TokenOutput]) -> Json:
+        async for _, fields in self._named_events(tokens):
             response: Json = fields.get("response", {})
         return response
 
-    async def events(self, pieces: AsyncIterator[TokenOutput]) -> AsyncGenerator[Json | None]:
+    async def events(self, tokens: AsyncIterator[TokenOutput]) -> AsyncGenerator[Json | None]:
         numbers = itertools.count()
-        async for name, fields in self._happenings(pieces):
+        async for name, fields in self._named_events(tokens):
             if name:
                 yield {"type": f"response.{name}", "sequence_number": next(numbers)} | fields
             else:
                 yield None
 
-    async def _happenings(
-        self, pieces: AsyncIterator[TokenOutput]
+    async def _named_events(
+        self, tokens: AsyncIterator[TokenOutput]
     ) -> AsyncGenerator[tuple[str, Any]]:
         yield "created", {"response": self._response}
         yield "in_progress", {"response": self._response}
@@ -119,8 +119,8 @@ class ResponsesResponse:
             output.extend(fields["item"] for _, fields in events[-1:])
             return events
 
-        async for piece in pieces:
-            for delta in (delta for delta in piece.deltas if delta.kind != self._hidden_kind):
+        async for token in tokens:
+            for delta in (delta for delta in token.deltas if delta.kind != self._hidden_kind):
                 if item is None or delta.kind != item.kind:
                     events = closed("completed")
                     item = Item(len(output), delta)
@@ -129,12 +129,12 @@ class ResponsesResponse:
                 if delta.kind != "name":
                     yield item.add(delta.text)
             yield WAITING
-        cut_off = piece.finish_reason == "length"
+        cut_off = token.finish_reason == "length"
         status = "incomplete" if cut_off else "completed"
         for event in closed(status):
             yield event
         details = {"reason": "max_output_tokens"} if cut_off else None
-        ending = {"status": status, "incomplete_details": details, "usage": _usage(piece.usage)}
+        ending = {"status": status, "incomplete_details": details, "usage": _usage(token.usage)}
         yield status, {"response": self._response | ending | {"output": output}}
 
 
@@ -144,11 +144,11 @@ def add_routes(app: FastAPI, service: Service) -> None:
         model, (request, message_params) = service.accept(body), body.as_chat()
         request.refuse_unsupported()
         request.budget = body.budget
-        reply = ResponsesResponse(model, body, request)
+        response = ResponsesResponse(model, body, request)
         job = request.job(
             service.pipeline, "text.format", param="input", message_params=message_params
         )
-        return await service.respond(job, reply, request)
+        return await service.respond(job, response, request)
 
 
 def _usage(usage: Usage) -> Json:

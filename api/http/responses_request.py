@@ -1,4 +1,4 @@
-"""The body of POST /v1/responses, as a chat request."""
+"""The body of POST /v1/responses, and its translation into a chat request."""
 
 from typing import Any, ClassVar, Literal
 
@@ -27,7 +27,7 @@ class Reasoning(JsonObject):
 
 
 class ResponsesRequest(Body):
-    """Other fields mean what they do in a chat request."""
+    """The Responses API's own fields. Any other field is passed on to the chat request."""
 
     unsupported: ClassVar[Unsupported] = foreign_fields.RESPONSES
 
@@ -45,7 +45,7 @@ class ResponsesRequest(Body):
         return super().unknown_names - chat
 
     def as_chat(self) -> tuple[ChatRequest, list[str]]:
-        """Also each message's place in this request."""
+        """Returns the equivalent chat request, and each message's field name for errors."""
         extra = self.model_extra or {}
         items = (
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
@@ -61,23 +61,26 @@ class ResponsesRequest(Body):
             )
         for number, item in enumerate(items):
             message = _message(item, f"input[{number}]")
-            if messages and _joins(messages[-1], message):
+            if messages and _is_same_turn(messages[-1], message):
                 calls = _calls(messages[-1], number) + _calls(message, number)
                 messages[-1] |= message | ({"tool_calls": calls} if calls else {})
             else:
                 messages.append(message)
                 message_params.append(f"input[{number}]")
-        form = self.text.format
-        form.structured_outputs("text.format")  # so that a fault has this route's name for it
-        own = {
+        text_format = self.text.format
+        # Validated here, so that an error names this route's field and not response_format.
+        text_format.structured_outputs("text.format")
+        translated = {
             "messages": messages,
             "max_completion_tokens": self.max_output_tokens,
             "tools": [{"function": tool.model_dump()} for tool in self.tools],
-            "response_format": None if form.type == "text" else form.model_dump(by_alias=True),
+            "response_format": None
+            if text_format.type == "text"
+            else text_format.model_dump(by_alias=True),
             "reasoning_effort": self.reasoning.effort,
         }
         return validated(
-            ChatRequest, extra | {k: v for k, v in own.items() if v is not None}
+            ChatRequest, extra | {k: v for k, v in translated.items() if v is not None}
         ), message_params
 
 
@@ -113,8 +116,8 @@ def _reasoning(item: Json, param: str) -> str:
         raise RequestError("must be a list of parts with text", f"{param}.content") from None
 
 
-def _joins(earlier: Message, later: Message) -> bool:
-    """An assistant's turn is several items: its thought, then its text, then its calls."""
+def _is_same_turn(earlier: Message, later: Message) -> bool:
+    """Whether two items belong to one assistant turn: reasoning, then text, then tool calls."""
     if not earlier.get("role") == later.get("role") == "assistant" or "reasoning_content" in later:
         return False
     is_call = later.keys() == {"role", "tool_calls"}

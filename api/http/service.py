@@ -1,4 +1,4 @@
-"""What every route works with."""
+"""Runs a generation job for a route, and sends its response whole or as server-sent events."""
 
 import asyncio
 import contextlib
@@ -21,65 +21,70 @@ from vlm_server.output.processor import TokenOutput
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.types.errors import RequestError
 
-ENTRY_BYTES = 512  # a token or a logprob, while it waits for the rest of its reply
-TURN_SECONDS = 0.001
-MOST_EVENTS_AT_ONCE = 16
+ENTRY_BYTES = 512  # estimated memory of a buffered token or logprob in an unstreamed response
+YIELD_SECONDS = 0.001
+MAX_EVENTS_PER_WRITE = 16
 UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
 class ResponseBuilder(Protocol):
+    """Formats generated tokens as one route's response."""
+
     id: str
 
-    async def whole(self, pieces: AsyncIterator[TokenOutput]) -> Json: ...
+    async def whole(self, outputs: AsyncIterator[TokenOutput]) -> Json: ...
 
-    def events(self, pieces: AsyncIterator[TokenOutput]) -> AsyncGenerator[Json | None]:
-        """None comes before each wait for a piece."""
+    def events(self, outputs: AsyncIterator[TokenOutput]) -> AsyncGenerator[Json | None]:
+        """Yields the stream's events, and None each time it is about to wait for a token."""
 
 
 class EventStream(StreamingResponse):
-    """It sends no pings, which load testers take for broken chunks."""
+    """A server-sent event stream. It sends no keep-alive comments, which break load testers."""
 
     def __init__(self, events: AsyncGenerator[str]) -> None:
         super().__init__(events, 200, UNBUFFERED, "text/event-stream")
         self._events = events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._events):  # or the work would stop only when collected
+        # Closing the generator cancels the request now, and not when it is garbage-collected.
+        async with contextlib.aclosing(self._events):
             await super().__call__(scope, receive, send)
 
 
 class Service:
+    """The pipeline, served names and metrics that all routes share."""
+
     def __init__(self, pipeline: Pipeline, admission: AdmissionControl, names: list[str]) -> None:
         self.pipeline, self.names = pipeline, names
         self.metrics = Metrics(pipeline, admission.server_budget, names[0])
 
-    def served_name(self, asked: str | None) -> str:
-        if asked and asked not in self.names:
+    def served_name(self, requested: str | None) -> str:
+        if requested and requested not in self.names:
             message = (
-                f"The model {asked[:200]!r} does not exist. This server has {self.names[0]!r}."
+                f"The model {requested[:200]!r} does not exist. This server has {self.names[0]!r}."
             )
             raise RequestError(message, "model", "model_not_found")
-        return asked or self.names[0]
+        return requested or self.names[0]
 
     def accept(self, body: Body) -> str:
-        """The model's name to answer under."""
+        """Checks the model's name and the unsupported fields. Returns the name for the response."""
         name = self.served_name(body.model)
         body.refuse_unsupported()
         return name
 
     async def respond(
-        self, job: Awaitable[GenerationJob], reply: ResponseBuilder, body: GenerationRequest
+        self, job: Awaitable[GenerationJob], response: ResponseBuilder, body: GenerationRequest
     ) -> Response:
         arrived, accepted, output_queue = time.monotonic(), await job, OutputQueue()
         budget = None if body.stream else body.budget
-        pieces = self._pieces(accepted, output_queue, reply.id, arrived, budget)
+        outputs = self._generate(accepted, output_queue, response.id, arrived, budget)
         if body.stream:
-            return EventStream(_stream(reply, pieces, output_queue))
-        async with contextlib.aclosing(pieces):
-            data = await _serialised(await reply.whole(pieces))
+            return EventStream(_stream(response, outputs, output_queue))
+        async with contextlib.aclosing(outputs):
+            data = await _serialised(await response.whole(outputs))
         return Response(data, media_type="application/json")
 
-    async def _pieces(
+    async def _generate(
         self,
         job: GenerationJob,
         output_queue: OutputQueue,
@@ -87,53 +92,56 @@ class Service:
         arrived: float,
         budget: RequestBudget | None,
     ) -> AsyncGenerator[TokenOutput]:
-        """`budget` is charged with them."""
-        turn_ends = 0.0
+        """Yields the job's tokens, records their metrics, and charges them to `budget` if given."""
+        yield_at = 0.0
         with self.metrics.watching(request_id, job, arrived) as watch:
-            async with contextlib.aclosing(self.pipeline.generate(job, output_queue)) as pieces:
-                async for piece in pieces:
-                    watch(piece)
+            async with contextlib.aclosing(self.pipeline.generate(job, output_queue)) as outputs:
+                async for output in outputs:
+                    watch(output)
                     if budget:
                         budget.reserve_bytes(
-                            ENTRY_BYTES * (1 + piece.logprob_count), is_answer=True
+                            ENTRY_BYTES * (1 + output.logprob_count), is_answer=True
                         )
-                    yield piece
-                    if time.monotonic() > turn_ends:  # nothing else awaits while a backlog lasts
+                    yield output
+                    # Reading queued tokens never suspends, so yield to the event loop explicitly.
+                    if time.monotonic() > yield_at:
                         await asyncio.sleep(0)
-                        turn_ends = time.monotonic() + TURN_SECONDS
+                        yield_at = time.monotonic() + YIELD_SECONDS
 
 
-async def _serialised(reply: Json) -> bytes:
-    """In turns, since a reply with many logprobs takes seconds."""
+async def _serialised(response: Json) -> bytes:
+    """Encodes JSON and yields to the event loop meanwhile, as many logprobs can take seconds."""
     encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    body, turn_ends = bytearray(), time.monotonic() + TURN_SECONDS
-    for part in encoder.iterencode(reply):
+    body, yield_at = bytearray(), time.monotonic() + YIELD_SECONDS
+    for part in encoder.iterencode(response):
         body += part.encode()
-        if time.monotonic() > turn_ends:
+        if time.monotonic() > yield_at:
             await asyncio.sleep(0)
-            turn_ends = time.monotonic() + TURN_SECONDS
+            yield_at = time.monotonic() + YIELD_SECONDS
     return bytes(body)
 
 
 async def _stream(
-    reply: ResponseBuilder, pieces: AsyncGenerator[TokenOutput], output_queue: OutputQueue
+    response: ResponseBuilder, outputs: AsyncGenerator[TokenOutput], output_queue: OutputQueue
 ) -> AsyncGenerator[str]:
-    """An event with a type is named by it, as in /v1/responses. Other streams end in [DONE].
+    """Yields the response as server-sent events.
 
-    Tokens that came together leave together, since a write costs as much as shaping a token.
+    An event with a `type` gets an `event:` line, as /v1/responses needs. Other streams end in
+    [DONE]. Tokens that are already queued go out in one write, because a write costs as much as
+    formatting a token.
     """
     last: Json = {}
     frames: list[str] = []
     try:
-        async with contextlib.aclosing(pieces):
-            async for event in reply.events(pieces):
+        async with contextlib.aclosing(outputs):
+            async for event in response.events(outputs):
                 if event:
                     frames.append(_framed(last := event))
-                elif frames and (output_queue.is_empty or len(frames) >= MOST_EVENTS_AT_ONCE):
+                elif frames and (output_queue.is_empty or len(frames) >= MAX_EVENTS_PER_WRITE):
                     yield "".join(frames)
                     frames.clear()
     except Exception as error:
-        failure = report_failure(reply.id, error, None)[1]
+        failure = report_failure(response.id, error, None)[1]
         if "type" in last:
             failure |= failure["error"] | {
                 "type": "error",

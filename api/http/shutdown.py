@@ -1,4 +1,4 @@
-"""The three ways in which serving ends: SIGTERM, Ctrl-C, and an engine that has stopped."""
+"""Runs the HTTP server, and shuts it down on SIGTERM, on Ctrl-C, or when the engine stops."""
 
 import asyncio
 import contextlib
@@ -19,17 +19,19 @@ from vlm_server.api.http.connection import accept
 from vlm_server.api.http.garbage_collection import collect_garbage
 
 DRAINED, FAILED, INTERRUPTED = 0, 1, 130
-FAILING_SECONDS = 3  # for which probes see a 503, and not a closed port
-FLUSH_SECONDS = 5  # for slow readers' last bytes; an idle TLS client may never answer a close
-LAST_WORDS_SECONDS = 0.5  # for errors to reach their clients
-LOOK_SECONDS = 0.1
+FAILING_SECONDS = 3  # after an engine failure, health checks get a 503 for this long
+# The longest wait for slow clients to read their last bytes. An idle TLS client may never
+# acknowledge a close.
+FLUSH_SECONDS = 5
+ERROR_DELIVERY_SECONDS = 0.5  # the time allowed for error responses to reach their clients
+POLL_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
 
 class Server(uvicorn.Server):
     def capture_signals(self) -> Any:
-        """uvicorn would not drain as we do, and would end by raising the signal again."""
+        """Disables uvicorn's handlers, which drain differently and re-raise the signal at exit."""
         return contextlib.nullcontext()
 
 
@@ -40,7 +42,7 @@ async def serve_until_shutdown(
     grace: float,
     announce: Callable[[], None],
 ) -> int:
-    """Gives the exit status."""
+    """Serves until a signal or an engine failure, and returns the process's exit status."""
     server, signals = Server(config), set[int]()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, signals.add, number)
@@ -48,14 +50,14 @@ async def serve_until_shutdown(
     protocol: Any = config.http_protocol_class
     connection = partial(protocol, config=config, server_state=server.server_state, app_state={})
     accepting = asyncio.create_task(accept(listener, connection, config.ssl))
-    tidying = asyncio.create_task(collect_garbage(admission))
+    collecting = asyncio.create_task(collect_garbage(admission))
 
     async def wait(is_over: Callable[[], object], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not (is_over() or serving.done() or signal.SIGINT in signals):
             if time.monotonic() >= deadline:
                 return
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
     announce()
     await wait(lambda: signals or admission.unavailable_reason, math.inf)
@@ -73,11 +75,11 @@ async def serve_until_shutdown(
     if failure:
         await wait(lambda: signals, FAILING_SECONDS)
     accepting.cancel()
-    tidying.cancel()
+    collecting.cancel()
     server.should_exit = True
     if not failure:
         await wait(serving.done, min(FLUSH_SECONDS, grace_ends - time.monotonic()))
-    if (await asyncio.wait([serving], timeout=LAST_WORDS_SECONDS))[0]:
+    if (await asyncio.wait([serving], timeout=ERROR_DELIVERY_SECONDS))[0]:
         serving.result()
     if failure:
         print(f"vlm-server: {failure}", file=sys.stderr, flush=True)

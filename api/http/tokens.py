@@ -19,7 +19,7 @@ MAX_TOKENS = 1_000_000
 class TokenizeRequest(Conversation):
     messages: list[Message] = Field([], max_length=MAX_MESSAGES)
     prompt: str | None = None
-    add_special_tokens: bool = True  # for a prompt; a chat template writes its own
+    add_special_tokens: bool = True  # applies to `prompt`; a chat template writes its own
     return_token_strs: bool = False
 
 
@@ -37,12 +37,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
         if (body.prompt is None) != bool(body.messages):
             raise RequestError("give either prompt or messages")
         if body.prompt is None:
-            draft = await prompts.from_chat(body.chat())
+            tokenized = await prompts.from_chat(body.chat())
         else:
-            draft = await prompts.from_text(
+            tokenized = await prompts.from_text(
                 body.prompt, body.budget, add_special_tokens=body.add_special_tokens, must_fit=False
             )
-        ids = draft.token_ids
+        ids = tokenized.token_ids
         spellings = (
             await asyncio.to_thread(list, map(vocabulary.spelling, ids))
             if body.return_token_strs
@@ -56,8 +56,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @post(app, "/tokenize/media", Conversation)
     async def tokenize_media(body: Conversation) -> Response:
         service.accept(body)
-        figures = (await prompts.from_chat(body.chat())).media_items
-        media = [{"param": one.param} | layout_cost(deployment, one.layout) for one in figures]
+        media_items = (await prompts.from_chat(body.chat())).media_items
+        media = [
+            {"param": item.param} | layout_cost(deployment, item.layout) for item in media_items
+        ]
         return JSONResponse({"media": media})
 
     @post(app, "/detokenize", DetokenizeRequest)

@@ -1,4 +1,4 @@
-"""Reading a request's body, and noticing that its client has left."""
+"""Reads a request's body within limits, and cancels the request when its client disconnects."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -17,22 +17,25 @@ from vlm_server.settings.keys import first_validation_error
 from vlm_server.types.errors import RequestError
 
 MAX_BODY_BYTES = 256 << 20
-# Two bytes of JSON can become an object, and the parser holds the GIL until it has made them all.
+# Limits the JSON values in a body. Two bytes can become a Python object, and the parser holds the
+# GIL until it has built them all.
 MAX_VALUES = 2_000_000
 VALUE_BYTES = 64
-LEAST_BYTES_PER_SECOND = 8 << 10
+MIN_UPLOAD_BYTES_PER_SECOND = 8 << 10
 
 Shape = TypeVar("Shape", bound=BaseModel)
-Asked = TypeVar("Asked", bound=Body)
-Handler = Callable[[Asked], Coroutine[Any, Any, Response]]
+RequestBody = TypeVar("Asked", bound=Body)
+Handler = Callable[[RequestBody], Coroutine[Any, Any, Response]]
 
 
-def post(app: FastAPI, path: str, shape: type[Asked]) -> Callable[[Handler[Asked]], None]:
+def post(
+    app: FastAPI, path: str, shape: type[RequestBody]
+) -> Callable[[Handler[RequestBody]], None]:
     """Adds a route whose handler is cancelled if the client leaves."""
     admission: AdmissionControl = app.state.admission
     parser, unknown = BodyParser(), UnknownNames()
 
-    def add(handler: Handler[Asked]) -> None:
+    def add(handler: Handler[RequestBody]) -> None:
         async def endpoint(request: Request) -> Response:
             budget: RequestBudget = request.scope["budget"]
             async with admission.admitted():
@@ -42,9 +45,8 @@ def post(app: FastAPI, path: str, shape: type[Asked]) -> Callable[[Handler[Asked
                 )
                 unknown.note(body.unknown_names, path)
                 body.budget, body.request_id = budget, request.scope["request_id"]
-                budget.reserve_slots(
-                    min(max(1, body.choices), admission.max_slots_per_request)
-                )  # a slow upload has none
+                # Slots are taken only after the body is read, so a slow upload holds none.
+                budget.reserve_slots(min(max(1, body.choices), admission.max_slots_per_request))
                 return await while_connected(request, handler(body))
 
         schema = shape.model_json_schema()
@@ -64,9 +66,10 @@ def validated(shape: type[Shape], fields: dict[str, Any]) -> Shape:
 
 
 async def read_body(request: Request, budget: RequestBudget, client_timeout: float) -> bytearray:
-    """Whatever the Content-Type says: `curl -d` calls JSON a form.
+    """Reads the body whatever its Content-Type, because `curl -d` labels JSON as a form.
 
-    Bytes are claimed as they come, since a length can be declared for nothing.
+    Bytes are charged to the budget as they arrive, since a client can declare a Content-Length and
+    send nothing.
     """
     _check_size(declared := int(request.headers.get("content-length", 0)))
     budget.check_bytes_fit(declared)
@@ -76,13 +79,13 @@ async def read_body(request: Request, budget: RequestBudget, client_timeout: flo
             began = clock()
             async for block in request.stream():
                 _check_size(len(data) + len(block))
-                values += (marks := sum(map(block.count, (b",", b"[", b"{"))))
+                values += (delimiters := sum(map(block.count, (b",", b"[", b"{"))))
                 if values > MAX_VALUES:
                     cause = f"the body has more than {MAX_VALUES:,} commas and opening brackets"
                     raise HTTPException(413, cause)
-                budget.reserve_bytes(len(block) + marks * VALUE_BYTES)
+                budget.reserve_bytes(len(block) + delimiters * VALUE_BYTES)
                 data += block
-                earned = began + len(data) / LEAST_BYTES_PER_SECOND
+                earned = began + len(data) / MIN_UPLOAD_BYTES_PER_SECOND
                 limit.reschedule(min(clock(), earned) + client_timeout)
     except TimeoutError:
         raise HTTPException(408, "the body came too slowly") from None
@@ -95,15 +98,15 @@ def _check_size(size: int) -> None:
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    working, disconnect = asyncio.create_task(work), asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
             raise ClientDisconnect
         return working.result()
     finally:
         working.cancel()
-        leaving.cancel()
+        disconnect.cancel()
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:

@@ -131,7 +131,7 @@ def test_a_value_that_the_engine_cannot_use_is_refused(given):
         SamplingParams(**given)
 
 
-def test_a_thought_keeps_to_its_budget_and_without_one_the_grammar_begins_at_once(qwen_thinking):
+def test_reasoning_keeps_to_its_budget_and_without_one_the_grammar_begins_at_once(qwen_thinking):
     form = {"temperature": 0, "structured_outputs": {"choice": ["left"]}}
     params = [SamplingParams(thinking_token_budget=budget, **form) for budget in (3, None)]
     with LLM(qwen_thinking, max_model_len=256) as llm:

@@ -1,4 +1,4 @@
-"""Thoughts and tool calls, however the text is cut."""
+"""Parses reasoning and tool calls alike, wherever the text is split into tokens."""
 
 import json
 import random

@@ -49,7 +49,7 @@ def test_a_stop_cuts_at_the_same_place_however_the_text_arrives(keep):
         assert ours == right
 
 
-def test_characters_that_span_tokens_reach_thought_content_and_arguments_whole(qwen):
+def test_characters_that_span_tokens_reach_reasoning_content_and_arguments_whole(qwen):
     tokenizer = Tokenizer.from_file(str(qwen / "tokenizer.json"))
     text = '橋🙂</think>é<tool_call>{"name": "a", "arguments": {"橋": "🙂"}}</tool_call>'
     ids, vocabulary = tokenizer.encode(text).ids, Vocabulary(tokenizer)

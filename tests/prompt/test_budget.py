@@ -1,4 +1,4 @@
-"""Working memory is borrowed from the budget."""
+"""Reserving bytes and working memory from the server's budget."""
 
 from concurrent.futures import ThreadPoolExecutor, wait
 

@@ -19,7 +19,7 @@ from vlm_server.types.sampling import SamplingParams
         (None, ToolUse({"zoom": None}, "required"), "none"),
     ],
 )
-def test_enforced_text_is_no_thought_where_the_tags_are_not_tokens(
+def test_enforced_text_is_not_reasoning_where_the_tags_are_not_tokens(
     smolvlm, wanted, tools, reasoning
 ):
     tokenizer = Tokenizer.from_file(str(smolvlm / "tokenizer.json"))

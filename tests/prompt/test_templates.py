@@ -108,7 +108,7 @@ def test_reasoning_and_empty_text_may_be_dropped(rendered):
     assert rendered(NO_SYSTEM, chat) == "[assistant]Yes"
 
 
-def test_a_thought_in_the_text_may_be_dropped(rendered):
+def test_reasoning_in_the_text_may_be_dropped(rendered):
     chat = [{"role": "assistant", "content": "<think>Hm</think>Yes"}]
     assert rendered(CUTS_AT_THINK, chat) == "[assistant]Yes"
 

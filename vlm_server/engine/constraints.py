@@ -1,4 +1,4 @@
-"""Which tokens a request may draw next: its thought's budget, and its grammar after the thought."""
+"""Constrained decoding for one sequence: its reasoning budget, and its grammar."""
 
 from concurrent.futures import Future
 
@@ -9,7 +9,11 @@ THINK_CLOSE = b"</think>"
 
 
 class Constraints:
-    """With a `trigger`, text is free, and the grammar holds only after each use of that tag."""
+    """Tracks which tokens a sequence may sample next.
+
+    The grammar starts after the reasoning. With a `trigger`, the output is unconstrained except
+    after each occurrence of that tag, until the grammar is complete.
+    """
 
     def __init__(
         self,
@@ -18,12 +22,13 @@ class Constraints:
         trigger: bytes | None = None,
     ) -> None:
         self._reasoning, self._grammar, self._trigger = reasoning, grammar, trigger
-        self._tail = b""  # of the text in which a tag is looked for
-        self._thinking = bool(reasoning and reasoning.is_open)
-        self._thought_tokens = 0
-        # A token that may come next although the grammar does not have it.
-        self._optional = reasoning.open_id if reasoning and not reasoning.is_open else None
-        # The tokens that the grammar has yet to read, or None while it waits for its trigger.
+        self._tail = b""  # the last bytes generated, to find a tag that spans several tokens
+        self._in_reasoning = bool(reasoning and reasoning.is_open)
+        self._reasoning_tokens = 0
+        # A token that is allowed next although the grammar lacks it: the tag that opens the
+        # reasoning, or the white space after the closing tag.
+        self._extra_allowed_id = reasoning.open_id if reasoning and not reasoning.is_open else None
+        # The tokens that the matcher has not consumed yet, or None while waiting for the trigger.
         self._unread: list[int] | None = None if trigger else []
         self._mask: Future[Mask] | None = None
 
@@ -37,41 +42,50 @@ class Constraints:
 
     @property
     def must_not_stop(self) -> bool:
-        """An end in mid-thought would escape the grammar."""
-        return self._thinking and self._grammar is not None and not self._trigger
+        """Whether stop tokens are banned, since stopping in the reasoning skips the grammar."""
+        return self._in_reasoning and self._grammar is not None and not self._trigger
 
     def forced_token(self) -> int | None:
-        if self._reasoning and self._thinking and self._thought_tokens == self._reasoning.budget:
+        """Returns the token that closes the reasoning, once its budget is used up."""
+        if (
+            self._reasoning
+            and self._in_reasoning
+            and self._reasoning_tokens == self._reasoning.budget
+        ):
             return self._reasoning.close_id
         return None
 
     def mask(self) -> Future[Mask] | None:
-        """Starts to compute the next token's mask, if it needs one and that has not begun."""
-        if self._grammar is None or self._thinking or self._unread is None:
+        """Returns the next token's mask as a future, and starts it if need be. None: no mask."""
+        if self._grammar is None or self._in_reasoning or self._unread is None:
             return None
         if self._mask is None:
             self._mask = self._grammar.mask_after(self._unread, restarts=bool(self._trigger))
         return self._mask
 
     def token_bitmask(self) -> bytes | None:
-        """A bit for each token, lowest first. None allows all. It waits for the mask."""
+        """Waits for the mask and returns one bit per token, lowest first. None allows all."""
         if (mask := self.mask()) is None or (allowed := mask.result().allowed) is None:
             return None
         bits = bytearray(allowed)
-        if self._optional is not None:
-            bits[self._optional // 8] |= 1 << self._optional % 8
+        if self._extra_allowed_id is not None:
+            bits[self._extra_allowed_id // 8] |= 1 << self._extra_allowed_id % 8
         return bytes(bits)
 
     def accept(self, token_id: int) -> bool:
-        """Says whether the token is part of a sentence of the grammar."""
-        optional, self._optional = self._optional, None
-        if self._reasoning and self._thinking:
-            self._thought_tokens += 1
+        """Records a sampled token, and returns whether the grammar constrained it."""
+        extra_allowed_id, self._extra_allowed_id = self._extra_allowed_id, None
+        if self._reasoning and self._in_reasoning:
+            self._reasoning_tokens += 1
             closes = token_id == self._reasoning.close_id
             if closes or self._text_after(THINK_CLOSE, token_id) is not None:
-                self._thinking, self._optional, self._tail = False, self._reasoning.gap_id, b""
-        elif self._reasoning and token_id == optional:
-            self._thinking = token_id == self._reasoning.open_id
+                self._in_reasoning, self._extra_allowed_id, self._tail = (
+                    False,
+                    self._reasoning.gap_id,
+                    b"",
+                )
+        elif self._reasoning and token_id == extra_allowed_id:
+            self._in_reasoning = token_id == self._reasoning.open_id
         elif (mask := self.mask()) and mask.result().allowed is not None:
             self._unread, self._mask = [token_id], None
             return True
@@ -81,7 +95,7 @@ class Constraints:
         return False
 
     def _text_after(self, tag: bytes, token_id: int) -> bytes | None:
-        """If the token completes the tag, gives the rest of it.
+        """Returns the token's bytes after `tag` if the token completes that tag, or else None.
 
         The output parser reads text, so a tag that is spelled in ordinary tokens counts too.
         """

@@ -1,7 +1,7 @@
-"""Compiles grammars, and computes their token masks beside the engine's steps.
+"""Compiles grammars, and computes their token masks on threads beside the engine's steps.
 
-A mask can take a hundred times as long as a step. Its sequence then sits steps out, and the others
-go on.
+A mask can take a hundred times as long as a step. Its sequence is then left out of the steps until
+the mask is ready, while the other sequences continue.
 """
 
 import bisect
@@ -17,14 +17,15 @@ from typing import NamedTuple
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-# A grammar's masks go to one of three threads by their mean time, so none waits behind slower ones.
-LANE_SECONDS = (0.002, 0.01)
-GRACE_SECONDS = 0.01  # is not counted, since the first masks also build the lexer
-SLOW_NICENESS = 10  # a tenth of a core that the kernels' threads want too
+# A grammar's mean time per mask selects one of three threads, so that fast grammars do not queue
+# behind slow ones.
+THREAD_CUTOFF_SECONDS = (0.002, 0.01)
+GRACE_SECONDS = 0.01  # is left out of the mean, because the first masks also build the lexer
+SLOW_NICENESS = 10  # gives the slow thread a tenth of a core that a kernel thread also wants
 
 
 class Mask(NamedTuple):
-    allowed: bytes | None  # a bit for each token, lowest first; None once the text is free again
+    allowed: bytes | None  # one bit per token, lowest first; None once a triggered grammar ends
     failed: bool = False
 
 
@@ -44,7 +45,8 @@ class GrammarCompiler:
             self._tokenizer: LLTokenizer | None = LLTokenizer(
                 tokenizer_json, vocab_size, ends or None
             )
-        except ValueError:  # such a model still serves every request without a grammar
+        # Llguidance refuses the tokenizer; requests without a grammar still work.
+        except ValueError:
             self._tokenizer = None
         self._threads = (
             ThreadPoolExecutor(1, "quick-masks"),
@@ -53,7 +55,7 @@ class GrammarCompiler:
         )
 
     def compile(self, grammar: str) -> "GrammarMatcher | None":
-        """It lets go of the GIL meanwhile."""
+        """Compiles a grammar with the GIL released. Returns None for an unsupported tokenizer."""
         if self._tokenizer is None:
             return None
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
@@ -61,7 +63,7 @@ class GrammarCompiler:
 
 
 class GrammarMatcher:
-    """One sequence's place in a grammar. At most one of its masks is under way at a time."""
+    """One sequence's position in a grammar. Only one of its masks is computed at a time."""
 
     def __init__(
         self, matcher: LLMatcher, tokenizer: LLTokenizer, threads: Sequence[ThreadPoolExecutor]
@@ -72,15 +74,21 @@ class GrammarMatcher:
 
     @property
     def is_slow(self) -> bool:
-        return self._lane == len(LANE_SECONDS)
+        return self._thread_index == len(THREAD_CUTOFF_SECONDS)
 
     @property
-    def _lane(self) -> int:
-        return bisect.bisect(LANE_SECONDS, (self._seconds - GRACE_SECONDS) / max(1, self._masks))
+    def _thread_index(self) -> int:
+        return bisect.bisect(
+            THREAD_CUTOFF_SECONDS, (self._seconds - GRACE_SECONDS) / max(1, self._masks)
+        )
 
     def mask_after(self, token_ids: list[int], restarts: bool) -> Future[Mask]:
-        """With `restarts`, the end of a sentence frees the text and winds the grammar back."""
-        return self._threads[self._lane].submit(self._advance, token_ids, restarts)
+        """Consumes the tokens and computes the next mask, on a mask thread.
+
+        With `restarts`, a complete match resets the grammar and gives a mask that allows
+        everything.
+        """
+        return self._threads[self._thread_index].submit(self._advance, token_ids, restarts)
 
     def _advance(self, token_ids: list[int], restarts: bool) -> Mask:
         began, matcher = time.thread_time(), self.matcher
@@ -96,5 +104,5 @@ class GrammarMatcher:
 
 
 def _lower_priority() -> None:
-    with contextlib.suppress(PermissionError):  # the process is nicer than that already
+    with contextlib.suppress(PermissionError):  # the process already has a lower priority
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), SLOW_NICENESS)

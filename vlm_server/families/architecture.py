@@ -1,4 +1,4 @@
-"""What a family's file makes of a checkpoint's configs."""
+"""The record that a family's `describe` builds from a checkpoint's configs."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from vlm_server.text_decoder.config import DecoderConfig
 @dataclass(frozen=True)
 class Architecture:
     decoder: DecoderConfig
-    vision: VisionConfig | None = None  # a text model has neither
+    vision: VisionConfig | None = None  # a text model has no vision and no geometry
     geometry: Geometry | None = None
     reference: type[Reference] = Reference  # how `verify` compares this family with transformers
 

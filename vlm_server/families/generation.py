@@ -1,4 +1,4 @@
-"""What a checkpoint says about generating with it."""
+"""Reads a checkpoint's default sampling parameters and end-of-sequence tokens."""
 
 import logging
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from vlm_server.families.checkpoint import Checkpoint
 
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# These keys change what transformers generates. Each maps to its value that changes nothing.
+# These keys change what transformers generates, and we do not apply them. Each maps to its neutral
+# value; any other value logs a warning.
 UNAPPLIED_KEYS = {
     "max_length": 20,  # the default, which older versions wrote into every file
     **dict.fromkeys(["num_beams", "num_beam_groups", "num_return_sequences", "typical_p"], 1),
@@ -14,7 +15,7 @@ UNAPPLIED_KEYS = {
     **dict.fromkeys(["max_new_tokens", "min_new_tokens", "min_length", "max_time"], 0),
     **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "top_h"], 0),
     **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"], 0),
-    **dict.fromkeys(["presence_penalty", "frequency_penalty"], 0),  # not transformers', but seen
+    **dict.fromkeys(["presence_penalty", "frequency_penalty"], 0),  # not transformers' keys
     **dict.fromkeys(["stop_strings", "bad_words_ids", "force_words_ids", "sequence_bias"]),
     **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "dola_layers"]),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "watermarking_config"]),
@@ -35,7 +36,7 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     return defaults | ({"temperature": 0} if config.get("do_sample") is False else {})
 
 
-def end_token_ids(checkpoint: Checkpoint, tokenizers_own: int | None) -> frozenset[int]:
+def end_token_ids(checkpoint: Checkpoint, tokenizer_eos_id: int | None) -> frozenset[int]:
     model = checkpoint.json("config.json")
     configs = (
         checkpoint.json("generation_config.json", optional=True),
@@ -43,5 +44,5 @@ def end_token_ids(checkpoint: Checkpoint, tokenizers_own: int | None) -> frozens
         model.get("text_config", {}),
     )
     given: Any = next((c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None), [])
-    ids = [*(given if isinstance(given, list) else [given]), tokenizers_own]
+    ids = [*(given if isinstance(given, list) else [given]), tokenizer_eos_id]
     return frozenset(token_id for token_id in ids if token_id is not None)

@@ -1,1 +1,1 @@
-"""Prompt, engine, output: all that the ways in generate with."""
+"""The generation pipeline that the HTTP server uses, and LLM and AsyncLLM on top of it."""

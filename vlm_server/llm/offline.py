@@ -1,4 +1,4 @@
-"""The model in a Python program, in vLLM's call shapes."""
+"""LLM and AsyncLLM: offline inference in a Python program, with vLLM's interface."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ from vlm_server.families.tokenizer import transformers_tokenizer
 from vlm_server.llm import outputs
 from vlm_server.llm.outputs import RequestOutput
 from vlm_server.llm.pipeline import Pipeline
-from vlm_server.llm.prompts import PromptInput, draft_of, listed, text_of
+from vlm_server.llm.prompts import PromptInput, listed, text_of, tokenize_prompt
 from vlm_server.prompt.messages import Chat, Message, media_options
 from vlm_server.prompt.tokenized import TokenizedPrompt
 from vlm_server.settings.settings import Settings
@@ -51,7 +51,7 @@ class _Model:
         self._close = weakref.finalize(self, self._pipeline.close)
 
     def shutdown(self) -> None:
-        """Ends the model's processes now, and not when this object or the program ends."""
+        """Stops the model's processes now. Otherwise they stop when this object is collected."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -64,7 +64,7 @@ class _Model:
         return SamplingParams(**self._pipeline.sampling_defaults)
 
     def get_tokenizer(self) -> Any:
-        """transformers' own, for scripts that render or count their prompts themselves."""
+        """Returns transformers' tokenizer, for scripts that render or count their own prompts."""
         return self._tokenizer
 
     @cached_property
@@ -84,20 +84,21 @@ class AsyncLLM(_Model):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
     ) -> AsyncGenerator[RequestOutput]:
-        """The output so far, after each token. Closing the generator cancels the request."""
+        """Yields the output so far after each token. Closing the generator cancels the request."""
         pipeline, request_id = self._pipeline, request_id or uuid.uuid4().hex
         if request_id in self._output_queues:
             raise RequestError("is in use", "request_id")
-        # A copy: the caller may change its own, and copying checks any change so far.
+        # The copy is safe from later changes by the caller, and making it validates the values
+        # again.
         sampling = replace(sampling_params or self.get_default_sampling_params())
         output_queue = self._output_queues[request_id] = OutputQueue()
         try:
-            draft = await draft_of(prompt, pipeline.prompts)
-            result = outputs.blank(request_id, text_of(prompt), draft.token_ids, sampling)
-            job = await pipeline.offline_job(draft, sampling)
-            async with contextlib.aclosing(pipeline.generate(job, output_queue)) as pieces:
-                async for piece in pieces:
-                    outputs.extend(result, piece, sampling)
+            tokenized = await tokenize_prompt(prompt, pipeline.prompts)
+            result = outputs.blank(request_id, text_of(prompt), tokenized.token_ids, sampling)
+            job = await pipeline.offline_job(tokenized, sampling)
+            async with contextlib.aclosing(pipeline.generate(job, output_queue)) as tokens:
+                async for token in tokens:
+                    outputs.extend(result, token, sampling)
                     yield outputs.snapshot(result)
             if not result.finished:
                 for output in result.outputs:
@@ -108,7 +109,7 @@ class AsyncLLM(_Model):
             del self._output_queues[request_id]
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Its generator ends with the finish reason "abort". An unknown id is passed over."""
+        """Ends requests with the finish reason "abort". Unknown ids are ignored."""
         for one in [request_id] if isinstance(request_id, str) else request_id:
             if output_queue := self._output_queues.get(one):
                 output_queue.put(None)
@@ -122,10 +123,12 @@ class LLM(_Model):
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Special tokens in these prompts are control tokens. Results keep the prompts' order."""
+        """Completes raw prompts, in order. Special tokens in them are read as control tokens."""
         many = listed(prompts)
-        drafting = [partial(draft_of, prompt, self._pipeline.prompts) for prompt in many]
-        return _wait(self._run(drafting, list(map(text_of, many)), sampling_params, use_tqdm))
+        tokenizers = [partial(tokenize_prompt, prompt, self._pipeline.prompts) for prompt in many]
+        return _run_blocking(
+            self._run(tokenizers, list(map(text_of, many)), sampling_params, use_tqdm)
+        )
 
     def chat(
         self,
@@ -139,7 +142,7 @@ class LLM(_Model):
         chat_template_kwargs: dict[str, Any] | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """One conversation in OpenAI's shape, or a list of them."""
+        """Answers one conversation in OpenAI's format, or a list of them."""
         many: list[Any] = messages if messages and isinstance(messages[0], list) else [messages]
         if tools and not self._pipeline.prompts.template.shows_tools:
             raise RequestError("the model's chat template would drop them", "tools")
@@ -152,51 +155,52 @@ class LLM(_Model):
             continue_final_message=continue_final_message,
             media_options=media_options(mm_processor_kwargs),
         )
-        drafting = [partial(self._pipeline.prompts.from_chat, chat(one)) for one in many]
-        return _wait(self._run(drafting, [None] * len(many), sampling_params, use_tqdm))
+        tokenizers = [partial(self._pipeline.prompts.from_chat, chat(one)) for one in many]
+        return _run_blocking(self._run(tokenizers, [None] * len(many), sampling_params, use_tqdm))
 
     async def _run(
         self,
-        drafting: Sequence[Callable[[], Awaitable[TokenizedPrompt]]],
+        tokenizers: Sequence[Callable[[], Awaitable[TokenizedPrompt]]],
         texts: Sequence[str | None],
         params: Params,
         show_progress: bool,
     ) -> list[RequestOutput]:
         pipeline, params = self._pipeline, params or self.get_default_sampling_params()
         given = [params] * len(texts) if isinstance(params, SamplingParams) else params
-        samplings = [replace(one) for one in given]  # checks any change since they were made
+        samplings = [replace(one) for one in given]  # copying validates them again
         if len(samplings) != len(texts):
             raise RequestError(f"has {len(samplings)} for {len(texts)} prompts", "sampling_params")
-        # Enough to keep the engine full, without every prompt's pixels in memory.
+        # Twice the batch size keeps the engine busy without holding every prompt's pixels in
+        # memory.
         slots = asyncio.Semaphore(2 * pipeline.deployment.limits.max_num_seqs)
 
-        async def draft(number: int) -> TokenizedPrompt:
+        async def tokenize(number: int) -> TokenizedPrompt:
             async with slots:
-                with _noting(number):
-                    pipeline.prompts.check_fits(result := await drafting[number](), "prompt")
+                with _note_prompt_index(number):
+                    pipeline.prompts.check_fits(result := await tokenizers[number](), "prompt")
                 return result
 
-        async def answer(number: int) -> RequestOutput:
-            sampling, token_ids = samplings[number], drafts[number].token_ids
+        async def complete(number: int) -> RequestOutput:
+            sampling, token_ids = samplings[number], tokenized_prompts[number].token_ids
             result = outputs.blank(str(number), texts[number], token_ids, sampling)
             async with slots:
-                with _noting(number):
-                    job = await pipeline.offline_job(drafts[number], sampling)
-                    async for piece in pipeline.generate(job):
-                        outputs.extend(result, piece, sampling)
+                with _note_prompt_index(number):
+                    job = await pipeline.offline_job(tokenized_prompts[number], sampling)
+                    async for token in pipeline.generate(job):
+                        outputs.extend(result, token, sampling)
             bar.update()
             return result
 
-        # A prompt that is refused is refused before any work is done on the others.
-        drafts = await asyncio.gather(*map(draft, range(len(texts))))
+        # All prompts are tokenized first, so that a bad one fails before any generation starts.
+        tokenized_prompts = await asyncio.gather(*map(tokenize, range(len(texts))))
         with tqdm(
             total=len(texts), desc="Prompts", unit="prompt", disable=not show_progress
         ) as bar:
-            return await asyncio.gather(*map(answer, range(len(texts))))
+            return await asyncio.gather(*map(complete, range(len(texts))))
 
 
 @contextlib.contextmanager
-def _noting(number: int) -> Iterator[None]:
+def _note_prompt_index(number: int) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
@@ -204,8 +208,8 @@ def _noting(number: int) -> Iterator[None]:
         raise
 
 
-def _wait(work: Coroutine[Any, Any, Result]) -> Result:
-    """On a thread of its own, since the caller's may run a loop already, as a notebook's does."""
+def _run_blocking(work: Coroutine[Any, Any, Result]) -> Result:
+    """Runs a coroutine on a new thread, as the caller's may have a running loop (a notebook's)."""
     with ThreadPoolExecutor(1) as thread:
         runner = asyncio.Runner()
         loop = thread.submit(runner.get_loop).result()

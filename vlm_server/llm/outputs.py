@@ -1,4 +1,4 @@
-"""What LLM and AsyncLLM give, under vLLM's names."""
+"""The results of LLM and AsyncLLM, with vLLM's class and field names."""
 
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +10,8 @@ from vlm_server.types.sampling import SamplingParams
 @dataclass(frozen=True)
 class Logprob:
     logprob: float
-    rank: int | None  # None for a token that is not among the likeliest that were asked for
+    # None if the token is not among the requested top logprobs
+    rank: int | None
     decoded_token: str
 
 
@@ -22,7 +23,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float | None = None
     finish_reason: str | None = None
-    stop_reason: str | int | None = None  # the stop string, or the one of stop_token_ids
+    stop_reason: str | int | None = None  # the stop string or stop token id that ended it
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -46,26 +47,26 @@ def blank(
     return RequestOutput(request_id, text, token_ids, choices)
 
 
-def extend(result: RequestOutput, piece: TokenOutput, sampling: SamplingParams) -> None:
-    output = result.outputs[piece.choice]
-    output.text += piece.text
-    output.token_ids.append(piece.token_id)
-    output.finish_reason, output.stop_reason = piece.finish_reason, piece.stop_reason
-    if piece.finish_reason == "stop" and piece.token_id in sampling.stop_token_ids:
-        output.stop_reason = piece.token_id
-    if piece.logprobs:
+def extend(result: RequestOutput, token: TokenOutput, sampling: SamplingParams) -> None:
+    output = result.outputs[token.choice]
+    output.text += token.text
+    output.token_ids.append(token.token_id)
+    output.finish_reason, output.stop_reason = token.finish_reason, token.stop_reason
+    if token.finish_reason == "stop" and token.token_id in sampling.stop_token_ids:
+        output.stop_reason = token.token_id
+    if token.logprobs:
         output.logprobs = output.logprobs or []
-        output.logprobs.append(_by_id(piece.logprobs))
-        output.cumulative_logprob = (output.cumulative_logprob or 0) + piece.logprobs[0].value
-    if piece.is_first and not piece.choice:
-        result.num_cached_tokens = piece.usage.cached_tokens
+        output.logprobs.append(_by_id(token.logprobs))
+        output.cumulative_logprob = (output.cumulative_logprob or 0) + token.logprobs[0].value
+    if token.is_first and not token.choice:
+        result.num_cached_tokens = token.usage.cached_tokens
         if sampling.prompt_logprobs is not None:
-            result.prompt_logprobs = [None, *map(_by_id, piece.prompt_logprobs)]
+            result.prompt_logprobs = [None, *map(_by_id, token.prompt_logprobs)]
     result.finished = all(output.finish_reason for output in result.outputs)
 
 
 def snapshot(result: RequestOutput) -> RequestOutput:
-    """A copy that later pieces leave alone."""
+    """Returns a copy that later tokens do not change."""
     outputs = [
         replace(one, token_ids=one.token_ids[:], logprobs=one.logprobs and one.logprobs[:])
         for one in result.outputs

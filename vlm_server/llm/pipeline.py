@@ -1,4 +1,8 @@
-"""Prompt, engine, output. Every way in first has a job accepted, and then streams it."""
+"""Connects prompt building, the engine and output processing.
+
+A caller first builds a GenerationJob, which validates the request, and then streams its tokens from
+`Pipeline.generate`.
+"""
 
 import contextlib
 import itertools
@@ -30,7 +34,7 @@ from vlm_server.types.sampling import SamplingParams
 
 
 class GenerationJob(NamedTuple):
-    """Nothing can refuse it any more. Choice `i` of prompt `p` has the index `p * n + i`."""
+    """A validated request, ready for the engine. Choice `i` of prompt `p` has index `p * n + i`."""
 
     prompts: list[Prompt]
     sampling: SamplingParams
@@ -39,14 +43,14 @@ class GenerationJob(NamedTuple):
 
 class Pipeline:
     def __init__(self, settings: Settings) -> None:
-        """Returns when the model has loaded."""
+        """Starts the engine, and returns when the model has loaded."""
         self.deployment = deployment = fitted_to_memory(Deployment.resolve(settings), settings)
         checkpoint = deployment.checkpoint
         files = Checkpoint.find(settings.tokenizer, False) if settings.tokenizer else checkpoint
         self._request_ids = itertools.count()
         self.engine = EngineClient(deployment)
-        with contextlib.ExitStack() as parts:
-            parts.callback(self.engine.close)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.engine.close)
             tokenizer = load_tokenizer(files)
             self.vocabulary = Vocabulary(tokenizer)
             self.sampling_defaults = generation.sampling_defaults(checkpoint)
@@ -56,18 +60,18 @@ class Pipeline:
             definition = tokenizer_definition(tokenizer, vocab_size)
             guarded = GuardedTokenizer(tokenizer)
             self.prompts = PromptBuilder(deployment, settings, guarded, files)
-            parts.callback(self.prompts.close)
+            cleanup.callback(self.prompts.close)
             gap = guarded.encode("\n\n", "")
             grammars = partial(GrammarCompiler, definition, vocab_size, self._end_ids)
             self._rules = OutputRulesBuilder(
                 self.prompts.template.source, self.vocabulary, gap, grammars
             )
-            parts.callback(self._rules.close)
+            cleanup.callback(self._rules.close)
             self.engine.wait_until_ready(definition, self._end_ids, settings.engine_timeout)
-            self._parts = parts.pop_all()
+            self._cleanup = cleanup.pop_all()
 
     def close(self) -> None:
-        self._parts.close()
+        self._cleanup.close()
 
     async def chat_job(
         self,
@@ -78,86 +82,96 @@ class Pipeline:
         truncate_to: int | None = None,
     ) -> GenerationJob:
         chat = replace(chat, must_fit=truncate_to is None)
-        draft = self.truncated(await self.prompts.from_chat(chat), truncate_to, sampling)
-        self.prompts.check_fits(draft, chat.param)
+        tokenized = self.truncated(await self.prompts.from_chat(chat), truncate_to, sampling)
+        self.prompts.check_fits(tokenized, chat.param)
         rules = await self._rules.for_chat(
-            draft.token_ids, sampling, tools, format_param, chat.budget
+            tokenized.token_ids, sampling, tools, format_param, chat.budget
         )
-        return await self._job([draft], sampling, rules, chat.param)
+        return await self._job([tokenized], sampling, rules, chat.param)
 
     async def text_job(
         self,
-        drafts: list[TokenizedPrompt],
+        tokenized_prompts: list[TokenizedPrompt],
         sampling: SamplingParams,
         format_param: str = "structured_outputs",
         budget: RequestBudget | None = None,
     ) -> GenerationJob:
         rules = await self._rules.for_text(sampling, format_param, budget or RequestBudget())
-        return await self._job(drafts, sampling, rules, "prompt")
+        return await self._job(tokenized_prompts, sampling, rules, "prompt")
 
-    async def offline_job(self, draft: TokenizedPrompt, sampling: SamplingParams) -> GenerationJob:
-        """A thought is looked for only if it has a budget. Otherwise a grammar begins at once."""
+    async def offline_job(
+        self, tokenized: TokenizedPrompt, sampling: SamplingParams
+    ) -> GenerationJob:
+        """Builds a job for LLM. A grammar waits for the reasoning only if that has a budget."""
         if sampling.thinking_token_budget is None:
-            return await self.text_job([draft], sampling)
+            return await self.text_job([tokenized], sampling)
         param = "structured_outputs"
-        rules = await self._rules.for_chat(draft.token_ids, sampling, None, param, RequestBudget())
-        return await self._job([draft], sampling, rules, "prompt")
+        rules = await self._rules.for_chat(
+            tokenized.token_ids, sampling, None, param, RequestBudget()
+        )
+        return await self._job([tokenized], sampling, rules, "prompt")
 
     def truncated(
-        self, draft: TokenizedPrompt, length: int | None, sampling: SamplingParams
+        self, tokenized: TokenizedPrompt, length: int | None, sampling: SamplingParams
     ) -> TokenizedPrompt:
-        """Its last `length` tokens. -1 leaves room for the answer, up to half of the context."""
+        """Keeps the last `length` tokens. -1 reserves max_tokens, up to half of the context."""
         if length == -1:
             context = self.deployment.limits.max_model_len
             length = context - min(sampling.max_tokens or 1, context // 2)
-        if length is None or len(draft.token_ids) <= length:
-            return draft
-        if draft.media_items:
+        if length is None or len(tokenized.token_ids) <= length:
+            return tokenized
+        if tokenized.media_items:
             raise RequestError("cannot shorten a prompt that holds media", "truncate_prompt_tokens")
-        return replace(draft, token_ids=draft.token_ids[-length:])
+        return replace(tokenized, token_ids=tokenized.token_ids[-length:])
 
     async def generate(
         self, job: GenerationJob, output_queue: OutputQueue | None = None
     ) -> AsyncGenerator[TokenOutput]:
-        """One piece for each token. Closing the generator, or a None in `output_queue`, cancels it.
+        """Yields each generated token. Closing the generator, or a queued None, cancels the job.
 
-        The engine has no more of its choices at once than a batch holds, so others get turns.
+        At most max_num_seqs of the job's choices are in the engine at once, so that a large job
+        does not starve other requests.
         """
         choices, output_queue = job.sampling.n, output_queue or OutputQueue()
         unstarted = deque(range(0, len(job.prompts) * choices, choices))
-        answers: dict[int, OutputProcessor] = {}
+        processors: dict[int, OutputProcessor] = {}
         with self.engine.serving(output_queue):
-            while unstarted or answers:
-                while unstarted and len(answers) < self.deployment.limits.max_num_seqs:
-                    answers.update([self._start(job, unstarted.popleft(), output_queue)])
-                if not (progress := await output_queue.get()):
+            while unstarted or processors:
+                while unstarted and len(processors) < self.deployment.limits.max_num_seqs:
+                    processors.update([self._start(job, unstarted.popleft(), output_queue)])
+                if not (engine_output := await output_queue.get()):
                     return
-                piece = answers[progress.request_id].add(progress)
-                if piece.is_first and piece.choice % choices == 0:
-                    # Only now, so that they find the prompt's pages and images in the caches.
-                    unstarted.extendleft(range(piece.choice + choices - 1, piece.choice, -1))
-                if piece.finish_reason:
-                    del answers[progress.request_id]
-                if piece.finish_reason and not progress.finish_reason:  # the engine is going on
-                    self.engine.cancel(progress.request_id)
-                    output_queue.drop(progress.request_id)
-                yield piece
+                output = processors[engine_output.request_id].add(engine_output)
+                if output.is_first and output.choice % choices == 0:
+                    # A prompt's other choices start after its first token, so that they hit the
+                    # prefix cache and the encoder cache.
+                    unstarted.extendleft(range(output.choice + choices - 1, output.choice, -1))
+                if output.finish_reason:
+                    del processors[engine_output.request_id]
+                # A stop string or a complete tool call ended the output, which the engine does not
+                # know.
+                if output.finish_reason and not engine_output.finish_reason:
+                    self.engine.cancel(engine_output.request_id)
+                    output_queue.drop(engine_output.request_id)
+                yield output
 
     async def _job(
         self,
-        drafts: list[TokenizedPrompt],
+        tokenized_prompts: list[TokenizedPrompt],
         sampling: SamplingParams,
         rules: OutputRules,
         param: str,
     ) -> GenerationJob:
-        self.engine.check_alive()  # now, while a stream can still have a status of its own
+        self.engine.check_alive()  # checked before streaming, while a 503 can still be sent
         self.prompts.check_ids(list(sampling.logit_bias or ()), "logit_bias")
         if rules.decides_the_end and sampling.min_tokens:
             raise RequestError(
                 "cannot be combined with a grammar, which decides the end", "min_tokens"
             )
         return GenerationJob(
-            [await self.prompts.finish(draft, param) for draft in drafts], sampling, rules
+            [await self.prompts.finish(tokenized, param) for tokenized in tokenized_prompts],
+            sampling,
+            rules,
         )
 
     def _start(
@@ -168,15 +182,17 @@ class Pipeline:
         if nth:
             seed = None if sampling.seed is None else (sampling.seed + nth) % 2**64
             sampling = replace(sampling, seed=seed, prompt_logprobs=None)
-            prompt = prompt.without_patches()  # the first choice has left them encoded
-        room = self.deployment.limits.max_model_len - len(prompt.token_ids)
-        ends = frozenset() if sampling.ignore_eos and not rules.decides_the_end else self._end_ids
+            prompt = prompt.without_patches()  # the first choice has filled the encoder cache
+        remaining = self.deployment.limits.max_model_len - len(prompt.token_ids)
+        end_ids = (
+            frozenset() if sampling.ignore_eos and not rules.decides_the_end else self._end_ids
+        )
         request = Request(
             next(self._request_ids),
             prompt,
             sampling,
-            max_tokens=min(sampling.max_tokens or room, room),
-            stop_token_ids=ends.union(sampling.stop_token_ids),
+            max_tokens=min(sampling.max_tokens or remaining, remaining),
+            stop_token_ids=end_ids.union(sampling.stop_token_ids),
             banned_token_ids=rules.banned_token_ids,
             reasoning=rules.reasoning,
             grammar=rules.grammar,

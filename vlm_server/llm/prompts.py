@@ -1,4 +1,4 @@
-"""Reads prompts in the shapes that vLLM takes."""
+"""Reads LLM's prompts in the forms that vLLM takes: a string, token ids or a dict."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -29,11 +29,11 @@ def text_of(given: PromptInput) -> str | None:
     return text if isinstance(text, str) else None
 
 
-async def draft_of(given: PromptInput, builder: PromptBuilder) -> TokenizedPrompt:
+async def tokenize_prompt(given: PromptInput, builder: PromptBuilder) -> TokenizedPrompt:
     key = "prompt" if isinstance(given, str) else "prompt_token_ids"
     fields: Mapping[str, Any] = given if isinstance(given, Mapping) else {key: given}
-    if strangers := fields.keys() - KEYS:
-        raise RequestError(unknown_key_message(min(strangers), KEYS), "prompt")
+    if unknown_keys := fields.keys() - KEYS:
+        raise RequestError(unknown_key_message(min(unknown_keys), KEYS), "prompt")
     images, salt = _images(fields.get("multi_modal_data") or {}), fields.get("cache_salt")
     if "prompt_token_ids" in fields and not images:
         return builder.from_ids(_token_ids(fields["prompt_token_ids"]), salt)
@@ -45,7 +45,7 @@ async def draft_of(given: PromptInput, builder: PromptBuilder) -> TokenizedPromp
 
 
 def _token_ids(given: Any) -> list[int]:
-    """Also from an array or a tensor."""
+    """Converts a list, an array or a tensor to a list of ints."""
     try:
         return list(map(operator.index, given))
     except TypeError:

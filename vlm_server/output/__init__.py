@@ -1,1 +1,1 @@
-"""Token ids to text."""
+"""Turns generated token ids into text, reasoning and tool calls."""

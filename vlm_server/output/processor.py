@@ -1,4 +1,4 @@
-"""Turns a request's tokens into the pieces of its answer."""
+"""Turns the engine's tokens for one choice into text, logprobs, usage and a finish reason."""
 
 import codecs
 from typing import Literal, NamedTuple
@@ -29,17 +29,18 @@ class Usage(NamedTuple):
 
 
 class TokenOutput(NamedTuple):
-    """What one token adds. Its text may be empty, or include text that was held back."""
+    """The output for one token. Its text may be empty, or include text that was held back."""
 
     choice: int
     token_id: int
     text: str
-    deltas: list[Delta]  # the same text, sorted into thought, content and calls
-    logprobs: list[Logprob]  # the token's own, then the likeliest tokens'; empty unless asked for
-    prompt_logprobs: list[list[Logprob]]  # in the first piece, for each token but the first
+    deltas: list[Delta]  # the same text, split into reasoning, content and tool calls
+    logprobs: list[Logprob]  # the sampled token's, then the top tokens'; empty unless requested
+    # With the first token only: one row for each prompt token after token 0.
+    prompt_logprobs: list[list[Logprob]]
     finish_reason: Ending | None
     stop_reason: str | None  # the stop string that ended it
-    usage: Usage  # of this choice, so far
+    usage: Usage  # this choice's counts so far
     admitted_at: float
 
     @property
@@ -52,11 +53,13 @@ class TokenOutput(NamedTuple):
 
 
 class OutputProcessor:
+    """Detokenizes one choice incrementally, applies stop strings, and parses the text."""
+
     def __init__(
         self,
         request: Request,
         vocabulary: Vocabulary,
-        form: ParserOptions | None,
+        parser_options: ParserOptions | None,
         choice: int = 0,
         spelling: Spelling | None = None,
     ) -> None:
@@ -65,26 +68,26 @@ class OutputProcessor:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
         self._skipped = vocabulary.special_ids if sampling.skip_special_tokens else frozenset()
-        self._parser = OutputParser(form or ParserOptions())
+        self._parser = OutputParser(parser_options or ParserOptions())
         self._restorer = Restorer(spelling) if spelling else None
         self._prompt_counts = len(request.prompt.token_ids), request.prompt.image_tokens
         self._tokens = self._reasoning_tokens = 0
 
-    def add(self, progress: EngineOutput) -> TokenOutput:
-        if (ending := progress.finish_reason) == "grammar_failed":
+    def add(self, engine_output: EngineOutput) -> TokenOutput:
+        if (ending := engine_output.finish_reason) == "grammar_failed":
             raise RequestError(
                 "the grammar is too complex to follow, or does not suit the tokenizer"
             )
         if ending == "no_token":
             cause = "no token could be drawn: the model's logits are NaN, or every token is barred"
             raise RequestError(cause, code="nan_logits")
-        token_id, parser, stops = progress.sampled.token_id, self._parser, self._stops
-        ends_silently = ending == "stop" and not self._sampling.include_stop_str_in_output
-        shown = not ends_silently and token_id not in self._skipped
+        token_id, parser, stops = engine_output.sampled.token_id, self._parser, self._stops
+        hides_stop_token = ending == "stop" and not self._sampling.include_stop_str_in_output
+        shown = not hides_stop_token and token_id not in self._skipped
         text = self._utf8.decode(self._vocabulary.bytes_of(token_id) * shown, bool(ending))
-        if self._restorer and (progress.is_constrained or ending):
-            own, other = (text, "") if progress.is_constrained else ("", text)
-            text = self._restorer.feed(own, bool(ending)) + other
+        if self._restorer and (engine_output.is_constrained or ending):
+            constrained, free = (text, "") if engine_output.is_constrained else ("", text)
+            text = self._restorer.feed(constrained, bool(ending)) + free
         self._tokens += 1
         if self._tokens > self._sampling.min_tokens:
             text = stops.feed(text, bool(ending))
@@ -93,18 +96,18 @@ class OutputProcessor:
         self._reasoning_tokens += was_thinking or parser.thinking
 
         finish: Ending | None = "stop" if stops.found or (parser.done and not ending) else ending
-        counts = progress.cached_tokens, self._tokens, self._reasoning_tokens
+        counts = engine_output.cached_tokens, self._tokens, self._reasoning_tokens
         return TokenOutput(
             self._choice,
             token_id,
             text,
             deltas,
-            self._logprobs(progress.sampled),
-            list(map(self._logprobs, progress.prompt_logprobs)),
+            self._logprobs(engine_output.sampled),
+            list(map(self._logprobs, engine_output.prompt_logprobs)),
             "tool_calls" if finish == "stop" and parser.calls else finish,
             stops.found,
             Usage(*self._prompt_counts, *counts),
-            progress.admitted_at,
+            engine_output.admitted_at,
         )
 
     def _logprobs(self, sampled: SampledToken) -> list[Logprob]:
@@ -112,9 +115,9 @@ class OutputProcessor:
 
 
 def total_usage(latest: dict[int, TokenOutput], choices_per_prompt: int) -> Usage:
-    """From each choice's latest piece. A prompt counts once, however many choices it has."""
+    """Sums the usage in each choice's latest output. A prompt counts once for all its choices."""
     usages = (
-        piece.usage if choice % choices_per_prompt == 0 else Usage(0, 0, 0, *piece.usage[3:])
-        for choice, piece in latest.items()
+        output.usage if choice % choices_per_prompt == 0 else Usage(0, 0, 0, *output.usage[3:])
+        for choice, output in latest.items()
     )
     return Usage(*map(sum, zip(*usages, strict=True)))

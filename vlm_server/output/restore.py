@@ -1,18 +1,18 @@
-"""Takes a constrained answer from the model's own spelling back to the one that was asked for."""
+"""Normalises constrained output: drops the leading space, and restores a choice's letter case."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
 class Spelling(NamedTuple):
-    """The liberties that a grammar gives the model."""
+    """The variations that a grammar allows beyond the requested format."""
 
     leading_space: bool = False
-    labels: Mapping[str, str] | None = None  # a choice's labels, by each spelling that is allowed
+    labels: Mapping[str, str] | None = None  # maps each allowed spelling to its `choice` label
 
 
 def label_spellings(labels: Sequence[str]) -> dict[str, str]:
-    """Each label's first letter may have either case, unless that spells another label."""
+    """Maps spellings to labels. The first letter may have either case, if that is unambiguous."""
     recased = {
         first + label[1:]: label
         for label in reversed(labels)
@@ -27,7 +27,7 @@ class Restorer:
         self._held = ""
 
     def feed(self, text: str, last: bool) -> str:
-        """A label is held back until the answer ends."""
+        """Returns the normalised text. A choice's label is held back until the output ends."""
         if self._labels is not None:
             self._held += text
             return _label(self._held, self._labels) if last else ""

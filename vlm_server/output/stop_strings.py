@@ -1,4 +1,4 @@
-"""Cuts a stream of text at the first stop string, and never lets part of one through."""
+"""Cuts streamed text at the first stop string, and holds back text that may begin one."""
 
 from collections.abc import Sequence
 
@@ -11,9 +11,9 @@ class StopStrings:
         self.found: str | None = None
 
     def feed(self, piece: str, last: bool) -> str:
-        """The text that is now known to come before any stop."""
+        """Adds text, and returns the part that is now known to come before any stop string."""
         text = self._held + piece
-        # The stop that is complete first counts, however the text was cut into pieces.
+        # The stop string that ends first wins, so the result does not depend on token boundaries.
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)

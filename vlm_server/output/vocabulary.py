@@ -1,4 +1,4 @@
-"""The bytes that each token stands for."""
+"""Maps token ids to their bytes, for incremental detokenization."""
 
 import re
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class Vocabulary:
         self._to_latin1 = dict(enumerate(unprintable, 0x100))
 
     def bytes_of(self, token_id: int) -> bytes:
-        """A head can have more rows than the tokenizer has tokens. Those stand for nothing."""
+        """Returns a token's bytes, which are empty for an id that only pads the vocabulary."""
         if token_id in self._added:
             return self._added[token_id]
         spelling = self.spelling(token_id)
@@ -51,7 +51,7 @@ class Vocabulary:
         return self._model.id_to_token(token_id) or ""
 
     def decoded(self, token_ids: Iterable[int]) -> str:
-        """A whole text: SentencePiece drops the space that it put before the first word."""
+        """Decodes a complete text. Unlike `text_of`, it drops SentencePiece's leading space."""
         if self._byte_level:
             return self.text_of(token_ids)
         return str(self._decoder.decode(list(map(self.spelling, token_ids))))

@@ -1,1 +1,1 @@
-"""Messages and media to token ids, positions and spans. Refuses all that can be refused."""
+"""Validates messages and media, and turns them into token ids, positions and image spans."""

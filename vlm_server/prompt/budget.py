@@ -1,4 +1,4 @@
-"""What each open request holds of the front end, and the bound on all of them together."""
+"""Limits the queue slots and the front end's memory that open requests hold, and cancels them."""
 
 import contextlib
 import math
@@ -8,23 +8,31 @@ from dataclasses import dataclass, field
 
 from vlm_server.types.errors import RequestError
 
-OVERDRAFT = 2  # times the budget's bytes, for answers that are under way
-SMALL_SHARE = 1 / 8  # work this small waits for no large work; the few threads bound its sum
+OUTPUT_OVERCOMMIT = 2  # responses in progress may bring the total to this multiple of max_bytes
+# Work below this fraction of max_bytes never waits for working memory. Its total is bounded by the
+# small number of threads.
+SMALL_WORK_FRACTION = 1 / 8
 
 
 @dataclass
 class ServerBudget:
+    """The limits of --max-num-queued-reqs and --max-queued-bytes, and the current usage."""
+
     max_slots: float = math.inf
     max_bytes: float = math.inf
     slots: int = 0
     bytes: int = 0
-    released_bytes: int = 0  # bytes, since the start
-    working_bytes: int = 0  # bytes of working memory, which have `max_bytes` to themselves
+    released_bytes: int = 0  # the total since the server started
+    working_bytes: int = 0  # temporary memory for decoding; limited to max_bytes apart from `bytes`
     lock: threading.Condition = field(default_factory=threading.Condition)
 
 
 class RequestBudget:
-    """One request's share. Threads that work for the request learn from it when to give up."""
+    """One request's reservations in the ServerBudget, and its cancellation flag.
+
+    Closing it releases the reservations. Threads that work for the request call
+    `raise_if_cancelled`, and so stop once it is closed.
+    """
 
     def __init__(self, server_budget: ServerBudget | None = None) -> None:
         self._server_budget = server_budget or ServerBudget()
@@ -36,11 +44,11 @@ class RequestBudget:
         return self._server_budget.max_bytes
 
     def check_bytes_fit(self, size: int) -> None:
-        """Takes nothing. It lets a request be refused before its body is read."""
+        """Raises if `size` bytes would not fit, to refuse a body before it is read."""
         self._check_bytes(size, self._server_budget.max_bytes)
 
     def reserve_slots(self, slots: int) -> None:
-        """One free place is enough, or requests that need several would starve."""
+        """Reserves queue slots. One free slot is enough, or requests with n > 1 would starve."""
         with self._server_budget.lock:
             if self._server_budget.slots >= self._server_budget.max_slots:
                 raise overloaded("requests")
@@ -48,37 +56,41 @@ class RequestBudget:
             self._server_budget.slots += slots
 
     def reserve_bytes(self, size: int, is_answer: bool = False) -> None:
-        """An answer may overdraw, so that newcomers cannot take the room that it needs."""
+        """Reserves memory until the request ends, or raises.
+
+        Buffered output (`is_answer`) may exceed the server's limit, so that new requests cannot
+        make a running one fail.
+        """
         with self._server_budget.lock:
             self.raise_if_cancelled()
             try:
                 self._check_bytes(
-                    size, self._server_budget.max_bytes * (OVERDRAFT if is_answer else 1)
+                    size, self._server_budget.max_bytes * (OUTPUT_OVERCOMMIT if is_answer else 1)
                 )
             except RequestError:
-                self._release_bytes()  # now, or uploads that collide would all be refused
+                self._release_bytes()  # released at once, so that a competing upload can finish
                 raise
             self._bytes += size
             self._server_budget.bytes += size
 
     def check_working_memory(self, size: int, param: str | None = None) -> None:
         """Refuses work that would not fit even on an idle server."""
-        if size > (most := self._server_budget.max_bytes):
+        if size > (limit := self._server_budget.max_bytes):
             cause = f"{param or 'the request'} needs {size:,} bytes of memory to be processed, "
-            cause += f"more than the {most:,} of --max-queued-bytes"
+            cause += f"more than the {limit:,} of --max-queued-bytes"
             raise RequestError(cause, param, "request_too_large")
 
     @contextlib.contextmanager
     def working_memory(self, size: int, param: str | None = None) -> Iterator[None]:
-        """Reserves working memory for a block, and waits on a worker thread until there is room.
+        """Reserves temporary memory for a `with` block. It may wait, so call it on a thread.
 
-        It waits only for other such blocks, never for held bytes, whose owners may be waiting too.
-        So there is no deadlock, provided that these blocks are not nested.
+        It waits only for other such blocks, and never for reserved bytes, whose owners may be
+        waiting too. So it cannot deadlock, provided that these blocks are not nested.
         """
         self.check_working_memory(size, param)
         server_budget = self._server_budget
         with server_budget.lock:
-            if size > SMALL_SHARE * server_budget.max_bytes:
+            if size > SMALL_WORK_FRACTION * server_budget.max_bytes:
                 server_budget.lock.wait_for(
                     lambda: (
                         self._closed
@@ -111,11 +123,11 @@ class RequestBudget:
         self._server_budget.released_bytes += self._bytes
         self._bytes = 0
 
-    def _check_bytes(self, size: int, most_together: float) -> None:
-        if self._bytes + size > (most := self._server_budget.max_bytes):
-            cause = f"the request needs more than the {most:,} bytes of --max-queued-bytes"
+    def _check_bytes(self, size: int, server_limit: float) -> None:
+        if self._bytes + size > (limit := self._server_budget.max_bytes):
+            cause = f"the request needs more than the {limit:,} bytes of --max-queued-bytes"
             raise RequestError(cause, code="request_too_large")
-        if self._server_budget.bytes + size > most_together:
+        if self._server_budget.bytes + size > server_limit:
             raise overloaded("bytes")
 
 

@@ -41,9 +41,9 @@ class PromptBuilder:
         tokenizer_files: Checkpoint,
     ) -> None:
         self.template = ChatTemplate(tokenizer_files, tokenizer)
-        self._model, self._context = deployment.architecture, deployment.limits.max_model_len
+        self._model, self._max_model_len = deployment.architecture, deployment.limits.max_model_len
         self._settings, self._tokenizer = settings, tokenizer
-        self._text = TextEncoder(tokenizer, self._context)
+        self._text = TextEncoder(tokenizer, self._max_model_len)
         self._large_urls = ThreadPoolExecutor(1, "large-urls")
         self._unknown = UnknownNames()
         decode_bytes = max(settings.queued_bytes, MIN_IMAGE_BUDGET)
@@ -63,11 +63,11 @@ class PromptBuilder:
 
     async def from_chat(self, chat: Chat) -> TokenizedPrompt:
         messages = await asyncio.to_thread(self._normalised, chat)
-        figures = await self._figures(attachments(messages), chat.media_options, chat.budget)
-        text = await asyncio.to_thread(self._render, messages, figures, chat)
+        items = await self._media_items(attachments(messages), chat.media_options, chat.budget)
+        text = await asyncio.to_thread(self._render, messages, items, chat)
         token_ids = await self._text.encode(text, chat.param, False, chat.must_fit, chat.budget)
-        draft = await self._draft(token_ids, figures, chat.cache_salt, chat.param)
-        return replace(draft, budget=chat.budget)
+        tokenized = await self._tokenized(token_ids, items, chat.cache_salt, chat.param)
+        return replace(tokenized, budget=chat.budget)
 
     async def from_text(
         self,
@@ -79,21 +79,19 @@ class PromptBuilder:
         add_special_tokens: bool = True,
         must_fit: bool = True,
     ) -> TokenizedPrompt:
-        """Special tokens in raw text are control tokens, and each marker stands for one medium."""
+        """Tokenizes raw text. Its special tokens are control tokens, with one marker per image."""
         self._text.check_characters(len(text), "prompt")
-        figures = await self._figures(list(media), options or ProcessorOptions(), budget)
+        items = await self._media_items(list(media), options or ProcessorOptions(), budget)
 
         def marked_up() -> str:
             trusted = self._tokenizer.trust(text)
-            if figures and (markers := len(self._any_marker.findall(trusted))) != len(figures):
-                raise RequestError(
-                    f"has {markers} image markers for {len(figures)} images", "prompt"
-                )
-            return self._with_markup(trusted, figures)
+            if items and (markers := len(self._any_marker.findall(trusted))) != len(items):
+                raise RequestError(f"has {markers} image markers for {len(items)} images", "prompt")
+            return self._with_markup(trusted, items)
 
         trusted = await asyncio.to_thread(marked_up)
         token_ids = await self._text.encode(trusted, "prompt", add_special_tokens, must_fit, budget)
-        return await self._draft(token_ids, figures, cache_salt, "prompt")
+        return await self._tokenized(token_ids, items, cache_salt, "prompt")
 
     def from_ids(self, token_ids: Sequence[int], cache_salt: str | None = None) -> TokenizedPrompt:
         self.check_ids(token_ids, "prompt")
@@ -104,23 +102,25 @@ class PromptBuilder:
         if len(token_ids) and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
             raise RequestError(f"token ids must be from 0 to {vocab_size - 1}", param)
 
-    def check_fits(self, draft: TokenizedPrompt, param: str) -> None:
-        if len(draft.token_ids) >= self._context:
-            raise self._text.overflow(f"{len(draft.token_ids)} tokens", param)
-        if not draft.token_ids:
+    def check_fits(self, tokenized: TokenizedPrompt, param: str) -> None:
+        if len(tokenized.token_ids) >= self._max_model_len:
+            raise self._text.overflow(f"{len(tokenized.token_ids)} tokens", param)
+        if not tokenized.token_ids:
             raise RequestError("must not be empty", param)
-        self.check_ids(draft.token_ids, param)  # a tokenizer may have more tokens than its model
+        self.check_ids(
+            tokenized.token_ids, param
+        )  # a tokenizer may have more tokens than its model
 
-    async def finish(self, draft: TokenizedPrompt, param: str) -> Prompt:
-        self.check_fits(draft, param)
-        return await draft.finish(self._model, self._reader)
+    async def finish(self, tokenized: TokenizedPrompt, param: str) -> Prompt:
+        self.check_fits(tokenized, param)
+        return await tokenized.finish(self._model, self._reader)
 
     def _normalised(self, chat: Chat) -> list[Message]:
         messages = normalised(chat, self._unknown)
         self._text.check_characters(text_length(messages), chat.param)
         return messages
 
-    async def _figures(
+    async def _media_items(
         self, media: list[Attachment], options: ProcessorOptions, budget: RequestBudget
     ) -> list[MediaItem]:
         if not media:
@@ -132,49 +132,57 @@ class PromptBuilder:
         loaded = await sources.load(media, self._settings, budget, self._large_urls)
         loaded = await asyncio.to_thread(list, map(with_detected_kind, loaded))
         check_counts(loaded, limits)
-        work = partial(lay_out, loaded, self._model.geometry, options, limits, self._context)
+        work = partial(lay_out, loaded, self._model.geometry, options, limits, self._max_model_len)
         return await asyncio.get_running_loop().run_in_executor(
             self._threads_for(loaded), work, self._renderers, budget
         )
 
     def _threads_for(self, media: list[Attachment]) -> Executor | None:
-        """Headers that may take long are kept off the default threads, which text needs."""
+        """Picks threads for reading headers. Slow ones avoid the default pool, which text uses."""
         if any(map(is_slow, media)):
             return self._reader.slow_threads
         return self._reader.quick_threads if any(map(is_parsed_in_worker, media)) else None
 
-    def _render(self, messages: list[Message], figures: list[MediaItem], chat: Chat) -> str:
+    def _render(self, messages: list[Message], items: list[MediaItem], chat: Chat) -> str:
         def render(shown: list[MediaItem]) -> tuple[str, bool]:
-            text = self.template.render([_showing(m, shown, self._markers) for m in messages], chat)
-            return text, self._any_marker.findall(text) == [self._markers[f.kind] for f in shown]
+            text = self.template.render(
+                [_with_template_parts(m, shown, self._markers) for m in messages], chat
+            )
+            return text, self._any_marker.findall(text) == [
+                self._markers[item.kind] for item in shown
+            ]
 
-        text, complete = render(figures)
+        text, complete = render(items)
         if not complete:
-            lost = next((f.param for f in figures if not render([f])[1]), chat.param)
+            lost = next((item.param for item in items if not render([item])[1]), chat.param)
             cause = "the model's chat template would drop this; send it in a user message"
             raise RequestError(cause, lost)
         self._text.check_characters(len(self._tokenizer.plain(text)), chat.param)
-        shown = [_showing(message, figures, self._markers) for message in messages]
+        shown = [_with_template_parts(message, items, self._markers) for message in messages]
         check_coverage(shown, chat, self.template.render)
-        return self._with_markup(text, figures)
+        return self._with_markup(text, items)
 
-    def _with_markup(self, text: str, figures: list[MediaItem]) -> str:
-        """The markup is tokenised with the text around it, since their newlines can merge."""
-        markups = (self._tokenizer.trust(figure.layout.markup) for figure in figures)
-        return self._any_marker.sub(lambda _: next(markups), text) if figures else text
+    def _with_markup(self, text: str, items: list[MediaItem]) -> str:
+        """Replaces each media marker with its item's markup.
 
-    async def _draft(
-        self, token_ids: list[int], figures: list[MediaItem], salt: str | None, param: str
+        This happens before tokenizing, because a newline in the markup can merge with the text
+        beside it.
+        """
+        markups = (self._tokenizer.trust(item.layout.markup) for item in items)
+        return self._any_marker.sub(lambda _: next(markups), text) if items else text
+
+    async def _tokenized(
+        self, token_ids: list[int], items: list[MediaItem], salt: str | None, param: str
     ) -> TokenizedPrompt:
-        if not figures:
+        if not items:
             return TokenizedPrompt(token_ids, salt)
-        return await asyncio.to_thread(self._expanded, token_ids, figures, salt, param)
+        return await asyncio.to_thread(self._expanded, token_ids, items, salt, param)
 
     def _expanded(
-        self, unexpanded: list[int], figures: list[MediaItem], salt: str | None, param: str
+        self, unexpanded: list[int], items: list[MediaItem], salt: str | None, param: str
     ) -> TokenizedPrompt:
         """Repeats each placeholder once for each token of its view."""
-        grids = (grid for figure in figures for grid in figure.layout.grids)
+        grids = (grid for item in items for grid in item.layout.grids)
         token_ids: list[int] = []
         offsets = []
         for token_id in unexpanded:
@@ -185,20 +193,24 @@ class PromptBuilder:
                 token_ids += [token_id] * grid.tokens
             else:
                 raise RequestError("has a placeholder token outside any marker", param)
-        return TokenizedPrompt(token_ids, salt, tuple(figures), tuple(offsets))
+        return TokenizedPrompt(token_ids, salt, tuple(items), tuple(offsets))
 
 
-def _showing(message: Message, figures: list[MediaItem], markers: dict[str, str]) -> Message:
-    """With a template's part for each of the figures that stem from its attachments."""
+def _with_template_parts(
+    message: Message, items: list[MediaItem], markers: dict[str, str]
+) -> Message:
+    """Replaces a message's attachments with the parts that the chat template expects."""
     if isinstance(message["content"], str):
         return message
     parts = []
     for part in message["content"]:
         if isinstance(part, Attachment):
             parts += [
-                {"type": "text", "text": markers[f.kind]} if f.layout.as_text else {"type": f.kind}
-                for f in figures
-                if f.param == part.param
+                {"type": "text", "text": markers[item.kind]}
+                if item.layout.as_text
+                else {"type": item.kind}
+                for item in items
+                if item.param == part.param
             ]
         else:
             parts.append(part)

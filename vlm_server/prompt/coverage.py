@@ -15,9 +15,9 @@ from vlm_server.types.errors import RequestError
 
 
 def check_coverage(messages: list[Message], chat: Chat, render: Callable[..., str]) -> None:
-    """`messages` are the chat's, normalised and with their media as template parts."""
+    """Raises if the template drops content. `messages` are normalised, with template parts."""
     prefix = f"probe{secrets.token_hex(4)}n"
-    subjects: list[tuple[str, str]] = []  # what each probe stands for, and its place
+    subjects: list[tuple[str, str]] = []  # each probe's description and field name, for the error
 
     def probe(subject: str, param: str) -> str:
         subjects.append((subject, param))

@@ -1,6 +1,6 @@
-"""Writes the grammars that structured output and enforced tool calls follow, and tries them.
+"""Builds and validates the llguidance grammars for structured output and tool calls.
 
-This runs in a worker process.
+These functions run in a worker process, because a grammar can crash or stall llguidance.
 """
 
 import json
@@ -26,13 +26,13 @@ ANY_OBJECT = {"type": "object"}
 def for_output(
     grammars: GrammarCompiler, wanted: Mapping[str, Any], param: str
 ) -> tuple[str, Spelling]:
-    """From vLLM's `structured_outputs`.
+    """Builds the grammar for vLLM's `structured_outputs`.
 
-    Many models begin an answer with a space. Barring it would leave the choice to tokens that the
-    model finds unlikely, so every grammar allows one, and the output drops it.
+    Many models begin an answer with a space. Banning it would force tokens that the model finds
+    unlikely, so every grammar allows one, and the output processor drops it.
     """
     given = {key: value for key, value in wanted.items() if value not in (None, False)}
-    given.pop("disable_any_whitespace", None)  # LAYOUT always does
+    given.pop("disable_any_whitespace", None)  # white space is always fixed
     if len(given) != 1 or (kind := next(iter(given))) not in KINDS:
         raise RequestError(f"takes exactly one of {', '.join(KINDS)}", param)
     value = given[kind]
@@ -131,7 +131,7 @@ def _may_begin_with_space(grammars: GrammarCompiler, grammar: str) -> bool:
 
 
 def _after_optional_space(grammar: str) -> str:
-    """The grammar is Lark, or llguidance's JSON list of grammars whose first is the start."""
+    """Allows a space before a grammar, given as Lark or as llguidance's JSON list of grammars."""
     is_list = grammar.lstrip().startswith("{")
     first, *others = json.loads(grammar)["grammars"] if is_list else [{"lark_grammar": grammar}]
     name = first.get("name") or "answer"
@@ -175,13 +175,13 @@ def _compiled(grammars: GrammarCompiler, grammar: str, param: str) -> str:
 
 
 def _fault(grammars: GrammarCompiler, grammar: str) -> str | None:
-    """The grammar is taken as far as its first mask, just as the engine will take it."""
+    """Compiles the grammar and computes its first mask, as the engine will. Returns any error."""
     if (compiled := grammars.compile(grammar)) is None:
         return "is not supported with this model's tokenizer"
     compiled.matcher.compute_bitmask()
     if not (error := compiled.matcher.get_error()):
         return None
-    # The rest quotes the grammar, which is ours and not what the user wrote.
+    # The rest of the message quotes our generated grammar, which the user did not write.
     lines = error.partition("<state>")[0].splitlines()
     cause = " ".join(line for line in lines if not line.startswith(" "))
     return f"is not supported: {cause[:300]}"

@@ -13,7 +13,7 @@ from vlm_server.types.errors import RequestError
 
 Message = dict[str, Any]
 Kind = Literal["image", "video", "file"]
-Source = str | bytes | Image  # a URL, what that leads to, or an image in memory
+Source = str | bytes | Image  # a URL, a file's bytes, or an image in memory
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -27,22 +27,22 @@ class Chat:
     continue_final_message: bool = False
     media_options: ProcessorOptions = field(default_factory=ProcessorOptions)
     cache_salt: str | None = None
-    param: str = "messages"  # what the request calls them
-    message_params: list[str] | None = None  # and each of them, if not by its index
+    param: str = "messages"  # the messages' field name, for errors
+    message_params: list[str] | None = None  # each message's field name, if not `param[index]`
     budget: RequestBudget = field(default_factory=RequestBudget, compare=False)
-    must_fit: bool = False  # it will be neither cut nor only counted, so too long is an error
+    must_fit: bool = False  # true unless the prompt will be truncated or only counted
 
     def message_param(self, index: int) -> str:
-        """What the request calls a message."""
+        """Returns a message's field name, for errors."""
         return self.message_params[index] if self.message_params else f"{self.param}[{index}]"
 
 
 class Attachment(NamedTuple):
-    param: str  # its place in the request
+    param: str  # its field name in the request, for errors
     kind: Kind
     source: Source | tuple[Source, ...]  # a tuple holds a clip's frames
     low_detail: bool = False
-    options: ProcessorOptions | None = None  # the part's own, which win over the request's
+    options: ProcessorOptions | None = None  # the part's options, which override the request's
 
 
 Part = dict[str, str] | Attachment

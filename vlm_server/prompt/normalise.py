@@ -1,4 +1,4 @@
-"""Takes messages in every usual spelling to the one that chat templates expect."""
+"""Converts messages from the common API dialects to the form that chat templates expect."""
 
 import contextlib
 from typing import Any
@@ -40,7 +40,7 @@ KNOWN_KEYS = frozenset(
 
 
 def normalised(chat: Chat, unknown: UnknownNames) -> list[Message]:
-    """Each content is then a string, or a list of text parts and attachments."""
+    """Returns messages whose content is a string, or a list of text parts and attachments."""
     if not isinstance(chat.messages, list) or not chat.messages:
         raise RequestError("must be a list of at least 1 message", chat.param)
     return [
@@ -73,7 +73,8 @@ def _message(given: Any, param: str, unknown: UnknownNames) -> Message:
         call = _tool_call({"type": "function", "function": function}, f"{param}.function_call")
         names = [each["function"]["name"] for each in calls]
         calls += [] if function["name"] in names else [call]  # some clients send it in both forms
-    if calls:  # Llama's template takes the key alone for a call
+    # Llama's template reads even an empty `tool_calls` as a call
+    if calls:
         message["tool_calls"] = calls
     return message | {"role": "system" if role == "developer" else role, "content": content}
 
@@ -100,12 +101,12 @@ def _tool_calls(calls: Any, param: str) -> list[dict[str, Any]]:
 
 
 def _tool_call(call: Any, param: str) -> dict[str, Any]:
-    """Templates expect the arguments as an object."""
+    """Validates a tool call, and parses its arguments, which templates expect as an object."""
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RequestError("needs a function with a name", param)
     arguments: Any = next(filter(None, map(function.get, ARGUMENT_KEYS)), {})
     if isinstance(arguments, str):
-        with contextlib.suppress(ValueError, TypeError):  # then it is shown as it is
-            arguments = from_json(arguments)  # which limits nesting
+        with contextlib.suppress(ValueError, TypeError):  # invalid JSON stays a string
+            arguments = from_json(arguments)  # this parser limits nesting
     return {**call, "function": function | {"arguments": arguments}}

@@ -1,4 +1,4 @@
-"""Reads one part of a message's content, in any usual spelling."""
+"""Reads one part of a message's content, in any of the common API dialects."""
 
 from typing import Any
 
@@ -29,9 +29,9 @@ KINDS: dict[str, Kind] = {
 # These keys hold a URL or data without saying of what kind.
 PLAIN_SOURCE_KEYS = ("url", "source", "data", "file_data", "file_url")
 SOURCE_KEYS = (*KINDS, *PLAIN_SOURCE_KEYS)
-IDLE_KEYS = ("uuid", "id", "file_id", "filename", "annotations", "logprobs", "cache_control")
+IGNORED_KEYS = ("uuid", "id", "file_id", "filename", "annotations", "logprobs", "cache_control")
 LABEL_KEYS = ("type", "detail", "media_type", "mime_type", "source_type", "format")
-KNOWN_KEYS = frozenset({*TEXT_KEYS, *SOURCE_KEYS, *IDLE_KEYS, *LABEL_KEYS, *OPTION_NAMES})
+KNOWN_KEYS = frozenset({*TEXT_KEYS, *SOURCE_KEYS, *IGNORED_KEYS, *LABEL_KEYS, *OPTION_NAMES})
 
 
 def read_part(part: Any, param: str, unknown: UnknownNames) -> list[Part]:
@@ -70,7 +70,7 @@ def read_part(part: Any, param: str, unknown: UnknownNames) -> list[Part]:
 
 
 def is_blank(value: Any) -> bool:
-    """Typed clients send their unused fields as null, as "", or as an object of those."""
+    """Whether a value is null, empty, or an object of those: a typed client's unused field."""
     if isinstance(value, dict):
         return all(is_blank(inner) for key, inner in value.items() if key not in LABEL_KEYS)
     return value is None or (isinstance(value, str | list) and not value)

@@ -1,4 +1,4 @@
-"""The checkpoint's chat template, in the environment that such templates are written for."""
+"""Renders the checkpoint's chat template, in a Jinja environment like that of transformers."""
 
 import json
 import re
@@ -34,8 +34,9 @@ class ChatTemplate:
             self._template = environment.from_string(tokenizer.trust(self.source))
         except jinja2.TemplateSyntaxError as error:
             raise StartError(f"line {error.lineno} of the chat template: {error}") from error
-        # Many take only one form of content, and drop or garble the other without a word.
-        self._takes_strings = {"user": self._shows([{"role": "user", "content": PROBE}])}
+        # Many templates take only string content or only lists of parts, and silently drop or
+        # garble the other. So probe which form each role takes.
+        self._takes_strings = {"user": self._renders_probe([{"role": "user", "content": PROBE}])}
         self._takes_parts: dict[str, bool] = {}
         user = self._turn("user", "Hi")
         called = self._turn("assistant", "") | {"tool_calls": [PROBE_CALL]}
@@ -47,21 +48,23 @@ class ChatTemplate:
         }
         for role, (before, after) in surroundings.items():
             strings, parts = (
-                self._shows([*before, {"role": role, "content": content}, *after])
+                self._renders_probe([*before, {"role": role, "content": content}, *after])
                 for content in (PROBE, [text_part(PROBE)])
             )
-            if role != "user" and not (strings or parts):  # it may object to the surroundings
+            # The template may have rejected the probe's other messages, so assume the user role's
+            # forms.
+            if role != "user" and not (strings or parts):
                 strings, parts = self._takes_strings["user"], self._takes_parts["user"]
             self._takes_strings[role], self._takes_parts[role] = strings, parts
         first, later = self._turn("system", "Hi"), self._turn("system", PROBE)
-        self._takes_later_systems = self._shows([first, later, user]) and self._shows(
-            [user, self._turn("assistant", "Hi"), later, user]
-        )
+        self._takes_later_systems = self._renders_probe(
+            [first, later, user]
+        ) and self._renders_probe([user, self._turn("assistant", "Hi"), later, user])
         function = {"name": PROBE, "description": "", "parameters": {"properties": {}}}
-        self.shows_tools = self._shows([user], [{"type": "function", "function": function}])
+        self.shows_tools = self._renders_probe([user], [{"type": "function", "function": function}])
 
     def render(self, messages: list[Message], chat: Chat) -> str:
-        """`messages` are the chat's, normalised and with their media as template parts."""
+        """Renders the prompt's text. `messages` are normalised, with media as template parts."""
         if not self.source:
             raise RequestError("the model has no chat template; use /v1/completions", chat.param)
         for name in "messages", "tools":
@@ -87,7 +90,7 @@ class ChatTemplate:
             return self._template.render(
                 chat.template_variables | self._tokens | ours | {"tools": chat.tools}
             )
-        except Exception as error:  # a template is a program, run on the user's data
+        except Exception as error:  # a template can raise anything on the user's data
             cause = self._tokenizer.plain(str(error))[:200]
             raise RequestError(
                 f"the chat template does not take them: {cause}", chat.param
@@ -105,8 +108,10 @@ class ChatTemplate:
     def _turn(self, role: str, text: str) -> Message:
         return {"role": role, "content": text if self._takes_strings["user"] else [text_part(text)]}
 
-    def _shows(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> bool:
-        """Whether the probe is in the prompt, and not inside a part that was printed whole."""
+    def _renders_probe(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None = None
+    ) -> bool:
+        """Whether the probe's text is rendered as text, and not as the repr of its part."""
         try:
             text = self._render(messages, Chat([], tools))
         except RequestError:

@@ -7,36 +7,38 @@ from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.types.errors import RequestError
 
-# Longer text is refused without tokenizing it. Prose has about four.
+# Text with more characters per token of context is refused without tokenizing. Prose has about
+# four.
 MAX_CHARACTERS_PER_TOKEN = 64
-# Text above this many bytes for each token of the context is first counted in slices.
+# Text with more bytes per token of context probably does not fit, so it is first counted in slices.
 LIKELY_BYTES_PER_TOKEN = 6
 SLICE_CHARACTERS = 1 << 14
 TOKENS_PER_CUT = 64  # a generous bound on the tokens that a cut between two slices adds
-WORKING_BYTES_PER_BYTE = 320  # the tokenizer's peak, on text with a token for each byte
+WORKING_BYTES_PER_BYTE = 320  # the tokenizer's peak memory, on text with one token per byte
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: GuardedTokenizer, context: int) -> None:
-        self._tokenizer, self._context = tokenizer, context
-        # Long texts take turns here, so they hold neither much memory nor a short text's thread.
+    def __init__(self, tokenizer: GuardedTokenizer, max_model_len: int) -> None:
+        self._tokenizer, self._max_model_len = tokenizer, max_model_len
+        # Long texts share one thread, which bounds their memory and keeps the default pool free for
+        # short texts.
         self._long_texts = ThreadPoolExecutor(1, "long-texts")
 
     def check_characters(self, count: int, param: str) -> None:
-        if count > self._context * MAX_CHARACTERS_PER_TOKEN:
+        if count > self._max_model_len * MAX_CHARACTERS_PER_TOKEN:
             raise self.overflow(f"{count} characters", param)
 
     async def encode(
         self, text: str, param: str, add_special_tokens: bool, must_fit: bool, budget: RequestBudget
     ) -> list[int]:
-        """With `must_fit`, text that is far longer than the context is refused early."""
+        """Tokenizes text. With `must_fit`, text far longer than the context is refused early."""
         encode = self._tokenizer.encode
         if len(text) <= SLICE_CHARACTERS:
             return await asyncio.to_thread(encode, text, param, add_special_tokens)
 
         def encode_long() -> list[int]:
             size = len(text.encode(errors="replace"))
-            if must_fit and size > self._context * LIKELY_BYTES_PER_TOKEN:
+            if must_fit and size > self._max_model_len * LIKELY_BYTES_PER_TOKEN:
                 self._check_slices(self._tokenizer.plain(text), param, budget)
             with budget.working_memory(size * WORKING_BYTES_PER_BYTE, param):
                 return encode(text, param, add_special_tokens)
@@ -44,19 +46,19 @@ class TextEncoder:
         return await asyncio.get_running_loop().run_in_executor(self._long_texts, encode_long)
 
     def overflow(self, size: str, param: str) -> RequestError:
-        # Client frameworks match this opening and this code.
+        # LiteLLM matches the start of this message, and LangChain matches the code.
         return RequestError(
-            f"This model's maximum context length is {self._context} tokens, with at least one "
-            f"for the answer. The prompt holds {size}.",
+            f"This model's maximum context length is {self._max_model_len} tokens, with at least "
+            f"one for the answer. The prompt holds {size}.",
             param,
             "context_length_exceeded",
         )
 
     def _check_slices(self, text: str, param: str, budget: RequestBudget) -> None:
-        least_tokens = 0
+        min_tokens = 0
         for start in range(0, len(text), SLICE_CHARACTERS):
             budget.raise_if_cancelled()
             piece = self._tokenizer.trust(text[start : start + SLICE_CHARACTERS])
-            least_tokens += len(self._tokenizer.encode(piece, param)) - TOKENS_PER_CUT
-            if least_tokens > self._context:
-                raise self.overflow(f"more than {least_tokens} tokens", param)
+            min_tokens += len(self._tokenizer.encode(piece, param)) - TOKENS_PER_CUT
+            if min_tokens > self._max_model_len:
+                raise self.overflow(f"more than {min_tokens} tokens", param)

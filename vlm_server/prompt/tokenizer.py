@@ -1,7 +1,7 @@
-"""A tokenizer for which the user's text stays text.
+"""A tokenizer that does not read special tokens in a user's text as control tokens.
 
-Special tokens are never recognised by their own spelling. Text that we trust, which is the chat
-template and an image's markup, spells them with aliases that no user can guess.
+Special tokens are never recognised by their own spelling. Trusted text, which is the chat template
+and an image's markup, spells them with random aliases that no user can guess.
 """
 
 import re
@@ -14,7 +14,7 @@ from vlm_server.types.errors import RequestError
 
 class GuardedTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        """Takes `tokenizer` over, and changes it."""
+        """Modifies `tokenizer` in place, so the caller must not use it afterwards."""
         secret = secrets.token_hex(12)
         added = tokenizer.get_added_tokens_decoder()
         specials = {token_id: token for token_id, token in added.items() if token.special}
@@ -46,7 +46,7 @@ class GuardedTokenizer:
         return self._ids.get(token)
 
     def trust(self, text: str) -> str:
-        """`text` with its special tokens spelled so that `encode` takes them as such."""
+        """Replaces special tokens in `text` with aliases, which `encode` reads as those tokens."""
         return self._spellings.sub(lambda match: self._aliases.get(match[0], ""), text)
 
     def plain(self, text: str) -> str:
@@ -59,7 +59,7 @@ class GuardedTokenizer:
         except UnicodeEncodeError:
             cause = "the text holds half of a surrogate pair, as when an emoji is cut in two"
             raise RequestError(cause, param) from None
-        # Only the batch call lets go of the GIL.
+        # Only the batch call releases the GIL.
         (encoding,) = self._tokenizer.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
         )

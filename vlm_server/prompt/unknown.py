@@ -1,4 +1,4 @@
-"""Tells the operator of names in requests that the server does not read."""
+"""Logs the request fields that the server ignores."""
 
 import logging
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 MAX_NAMES = 256
-# Any other key may be a user's text, which stays out of the log.
+# Only names that look like identifiers are logged. Any other key may be a user's text.
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
-"""Processes for the native code that a request could crash, or keep busy for ever.
+"""Worker processes for native code that a request could crash or keep busy for ever.
 
-A thread can be neither stopped nor lost alone. PDFium may take any time over a small file, and
-llguidance overflows its stack on a long chain of rules.
+A thread cannot be killed, and its crash would end the server. PDFium can take any length of time on
+a small file, and llguidance overflows its stack on a long chain of rules.
 """
 
 import contextlib
@@ -22,39 +22,41 @@ from vlm_server.engine.child import ChildProcess, ignore_sigterm
 from vlm_server.types.errors import EngineError
 
 SECONDS = 20
-LOOK_SECONDS = 0.25
+POLL_SECONDS = 0.25
 EXIT_SECONDS = 1
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 MEMORY_BYTES = 2 << 30
-STACK_BYTES = 4 << 20  # less than the engine's, so that a grammar that passes here passes there
+STACK_BYTES = 4 << 20  # smaller than the engine's stack, so a grammar that passes is safe there
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
 
 Result = TypeVar("Result")
 
 
 class WorkerError(Exception):
-    """Its message continues a sentence, as in "the file ..."."""
+    """A worker timed out or crashed. The message completes a sentence such as "the file ..."."""
 
 
 class WorkerPool:
-    """There are as many as threads have called at once."""
+    """Starts workers on demand, one for each concurrent call, and reuses idle ones."""
 
     def __init__(self, *makers: Callable[[], object], memory_bytes: int = MEMORY_BYTES) -> None:
-        """Each worker calls the makers once. What they give comes first in every call."""
+        """Each worker calls `makers` once, and passes their results first to every function."""
         self._makers, self._memory_bytes = makers, memory_bytes
         self._idle: queue.LifoQueue[ChildProcess] = queue.LifoQueue()
         self._all: set[ChildProcess] = set()
 
-    def call(self, check: Callable[[], None], function: Callable[..., Result], *own: Any) -> Result:
-        """Whatever `check` raises ends the call."""
+    def call(
+        self, check: Callable[[], None], function: Callable[..., Result], *args: Any
+    ) -> Result:
+        """Runs `function` in a worker. `check` is polled, and kills the worker if it raises."""
         check()
         worker = (idle := self._take_idle()) or self._start()
         try:
             if not idle:
                 ipc.send(worker.link, self._makers)
-            ipc.send(worker.link, (function, own))
+            ipc.send(worker.link, (function, args))
             deadline = time.monotonic() + SECONDS
-            while not ipc.readable(worker.link, LOOK_SECONDS):
+            while not ipc.readable(worker.link, POLL_SECONDS):
                 check()
                 if time.monotonic() > deadline:
                     raise WorkerError(f"takes more than {SECONDS} s to process")
@@ -111,20 +113,20 @@ def serve(link: socket.socket) -> None:
         os._exit(1)
 
 
-def _outcome(context: tuple[Any, ...], function: Callable[..., Any], own: tuple[Any, ...]) -> Any:
+def _outcome(context: tuple[Any, ...], function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     try:
-        return function(*context, *own)
+        return function(*context, *args)
     except (ValueError, MemoryError) as error:
         return error
-    except Exception as error:  # its class would make the caller import the library
+    except Exception as error:  # unpickling its class would import the library in the caller
         return RuntimeError(str(error))
 
 
 if __name__ == "__main__":
     memory_bytes, link_number = map(int, sys.argv[1:])
-    for kind, most in (resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_CORE, 0):
+    for kind, limit in (resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_CORE, 0):
         with contextlib.suppress(ValueError):  # a lower limit is in force
-            resource.setrlimit(kind, (most, most))
+            resource.setrlimit(kind, (limit, limit))
     ignore_sigterm()
     caller = socket.socket(fileno=link_number)
     threading.stack_size(STACK_BYTES)

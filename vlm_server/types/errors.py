@@ -10,7 +10,7 @@ class EngineError(Exception):
 
 
 class RequestError(ValueError):
-    """The request is refused, or has failed alone.
+    """The request is invalid, or has failed without affecting other requests.
 
     The log shows the message without its quoted parts, and only up to its first colon. So put the
     user's text in `!r`, and a library's message after a colon.

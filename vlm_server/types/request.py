@@ -1,4 +1,4 @@
-"""What the front end and the engine say to each other."""
+"""The messages between the front end and the engine process."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ PatchesByDigest = Mapping[bytes, NDArray[np.uint8]]
 
 @dataclass(frozen=True)
 class Span:
-    """The run of prompt tokens that stands for one view: a whole image, or one of its tiles."""
+    """The prompt's placeholder tokens for one view: a whole image, or one of its tiles."""
 
     offset: int
     grid: Grid
@@ -36,7 +36,8 @@ class Prompt:
     positions: NDArray[np.int32]  # [tokens, 3]
     spans: tuple[Span, ...] = ()
     salt: bytes = b""  # prompts with different salts share nothing in any cache
-    # Pictures seen before are not decoded unless the engine asks, which it seldom needs to.
+    # Pixel patches by digest. Those of an image that was seen before are left out, since the engine
+    # probably has it cached. `other_patches` decodes them if the engine asks.
     patches: PatchesByDigest = field(default_factory=dict)
     other_patches: Callable[[], PatchesByDigest] = dict  # stays in the front end
 
@@ -45,17 +46,19 @@ class Prompt:
         return sum(span.grid.tokens for span in self.spans)
 
     def without_patches(self) -> "Prompt":
-        """All of them are then sent only if the engine asks."""
+        """Returns a copy whose patches are all sent only if the engine asks for them."""
         return replace(
             self, patches={}, other_patches=lambda: {**self.patches, **self.other_patches()}
         )
 
 
 class ReasoningSpec(NamedTuple):
-    is_open: bool  # else the model may open it with its first token
+    """The tokens that delimit a request's reasoning, and the reasoning's token budget."""
+
+    is_open: bool  # whether the prompt opened it; if not, the model's first token may
     open_id: int
     close_id: int
-    gap_id: int | None  # the blank line after it
+    gap_id: int | None  # the white space token that usually follows the closing tag
     budget: int | None
 
 
@@ -64,12 +67,12 @@ class Request:
     id: int
     prompt: Prompt
     sampling: SamplingParams
-    max_tokens: int  # fits the context
-    stop_token_ids: frozenset[int]  # with the model's own, unless they are ignored
+    max_tokens: int  # already limited to the space left in the context
+    stop_token_ids: frozenset[int]  # includes the model's EOS tokens, unless ignore_eos is set
     banned_token_ids: tuple[int, ...] = ()
     reasoning: ReasoningSpec | None = None
-    grammar: str | None = None  # for llguidance; it begins after the thought
-    trigger: bytes | None = None  # if given, the grammar holds only after each use of this tag
+    grammar: str | None = None  # an llguidance grammar, which applies after the reasoning
+    trigger: bytes | None = None  # if set, the grammar applies only after each such tag
 
 
 class Cancel(NamedTuple):
@@ -81,7 +84,7 @@ class Profile(NamedTuple):
 
 
 class Pause(NamedTuple):
-    """Its reader lags. It gives up its place and its pages until it is resumed."""
+    """Pauses a request whose client reads slowly. It leaves the batch and frees its KV pages."""
 
     request_id: int
 
@@ -91,19 +94,19 @@ class Resume(NamedTuple):
 
 
 class ImagePatches(NamedTuple):
-    """A prompt's other patches."""
+    """The patches that a prompt left out, sent after the engine has asked for them."""
 
     request_id: int
     patches: PatchesByDigest
 
 
 class SampledToken(NamedTuple):
-    token_id: int  # negative if none could be drawn
-    logprobs: tuple[tuple[int, float], ...] = ()  # the drawn token's, then the likeliest tokens'
+    token_id: int  # negative if no token could be sampled
+    logprobs: tuple[tuple[int, float], ...] = ()  # the sampled token's, then the top tokens'
 
 
 class EngineOutput(NamedTuple):
-    """A request's next token."""
+    """The engine's output for one token of one request."""
 
     request_id: int
     sampled: SampledToken
@@ -112,6 +115,7 @@ class EngineOutput(NamedTuple):
     admitted_at: float = 0  # on the monotonic clock, which processes share
     prompt_logprobs: tuple[
         SampledToken, ...
-    ] = ()  # with the first token, if asked for: all but token 0
+        # Sent with the first token, if requested: one entry for each prompt token after token 0.
+    ] = ()
     is_first: bool = False
-    is_constrained: bool = False  # the token is part of the grammar's sentence
+    is_constrained: bool = False  # whether the grammar constrained this token

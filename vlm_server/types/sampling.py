@@ -1,4 +1,4 @@
-"""How a request's tokens are chosen, and when it ends."""
+"""SamplingParams: how a request's tokens are sampled, and when it ends."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,10 +26,10 @@ RANGES = {
     "prompt_logprobs": (0, 20),
 }
 OPTIONAL = "seed", "max_tokens", "thinking_token_budget", "logprobs", "prompt_logprobs"
-WHOLE = "n", "top_k", "min_tokens", *OPTIONAL
+INTEGERS = "n", "top_k", "min_tokens", *OPTIONAL
 
 
-@dataclass(kw_only=True)  # not frozen, because scripts for vLLM change theirs
+@dataclass(kw_only=True)  # not frozen, because scripts written for vLLM modify their params
 class SamplingParams:
     n: int = 1
     temperature: float = 1
@@ -45,7 +45,7 @@ class SamplingParams:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
-    logprobs: int | None = None  # how many of the likeliest tokens to report besides the drawn one
+    logprobs: int | None = None  # the number of top tokens to report besides the sampled one
     prompt_logprobs: int | None = None  # likewise, for each token of the prompt
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -54,12 +54,12 @@ class SamplingParams:
     structured_outputs: Mapping[str, Any] | None = None  # json, json_object, regex, choice, grammar
 
     def __post_init__(self) -> None:
-        """The engine trusts these values, and one of another type would stop it."""
+        """Validates the values. The engine trusts them, and one of a wrong type would crash it."""
         for name, (low, high) in RANGES.items():
             if (value := getattr(self, name)) is None and name in OPTIONAL:
                 continue
-            if name in WHOLE:
-                setattr(self, name, value := _whole(value, name))
+            if name in INTEGERS:
+                setattr(self, name, value := _as_integer(value, name))
             if not (_is_number(value) and low <= value <= high):
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise RequestError(f"must be {allowed}", name)
@@ -74,17 +74,21 @@ class SamplingParams:
             limit = f"at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
             raise RequestError(f"takes {limit}", "stop")
         self.stop = tuple(text for text in stop if text)
-        self.stop_token_ids = tuple(_whole(n, "stop_token_ids") for n in self.stop_token_ids or ())
+        self.stop_token_ids = tuple(
+            _as_integer(n, "stop_token_ids") for n in self.stop_token_ids or ()
+        )
         if self.logit_bias:
-            self.logit_bias = {_whole(n, "logit_bias"): bias for n, bias in self.logit_bias.items()}
+            self.logit_bias = {
+                _as_integer(n, "logit_bias"): bias for n, bias in self.logit_bias.items()
+            }
 
     @property
     def has_penalties(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-def _whole(value: Any, name: str) -> int:
-    """Also from numpy's integers, and from 1e3."""
+def _as_integer(value: Any, name: str) -> int:
+    """Converts any whole number, such as a numpy integer or 1e3, to an int."""
     if not _is_number(value) or value % 1:
         raise RequestError(f"takes whole numbers, not {value!r:.40}", name)
     return int(value)

@@ -1,8 +1,8 @@
-// A file on its way into a message, and its card: a preview, and what it costs.
+// An attached file, and its card with a preview and its token count.
 
 import { getJson } from "./server.js";
 
-const MAX_MEGABYTES = 190; // as base64, that is a request's limit
+const MAX_MEGABYTES = 190; // in base64, this fills the server's limit on a request body
 const CLIP = /\.(mp4|m4v|mov|webm|mkv|avi)$/i;
 
 export class Attachment {
@@ -58,7 +58,7 @@ function dataUrl(file) {
   });
 }
 
-/** A PDF has an entry for each page. */
+/** Summarises the entries of /tokenize/media. A PDF has one for each page. */
 function described(media) {
   const total = (key) => sum(media.map((entry) => entry[key]));
   const buckets = (kind, used) => {

@@ -10,8 +10,8 @@ const options = find("#options form").elements;
 const detail = () => (options.low.checked ? "low" : "auto");
 
 let messages = [];
-let attachments = []; // those in the composer
-let running = null; // the AbortController of the answer that is on its way
+let attachments = []; // the files attached to the unsent message
+let running = null; // the AbortController of the request in progress
 
 function attach(files) {
   for (const file of files) {
@@ -60,7 +60,7 @@ async function send() {
   const { signal } = running;
   const turn = new Turn(text, files);
   find("#turns").append(turn.view);
-  find("main").scrollTop = 0; // its end, since the column is reversed
+  find("main").scrollTop = 0; // scrolls to the end, because the column is reversed
 
   let asked, problem;
   try {
@@ -76,7 +76,7 @@ async function send() {
     turn.end({ stopped: signal.aborted, problem });
     messages.push(asked, { role: "assistant", content: turn.answer });
   } else {
-    // Back into the composer, to be mended and sent again.
+    // Put the message back into the composer, so that the user can edit and resend it.
     turn.view.remove();
     question.value = [text, question.value].filter(Boolean).join("\n");
     setAttachments([...files, ...attachments]);

@@ -1,7 +1,7 @@
 // Requests to the server that the page came from.
 
 const dialog = document.querySelector("#key");
-let asking = null; // requests that are refused together share one question
+let asking = null; // the open API key dialog, shared by all requests that got a 401
 
 export async function getJson(path, body) {
   return (await request(path, body)).json();
@@ -42,11 +42,11 @@ async function request(path, body, signal) {
   if (response.status === 401 && (await (asking ??= askForKey(key)))) {
     return request(path, body, signal);
   }
-  const failure = await response.json().catch(() => null); // a proxy's may be HTML
+  const failure = await response.json().catch(() => null); // a proxy's error page may be HTML
   throw new Error(failure?.error?.message ?? `The server answered with status ${response.status}.`);
 }
 
-/** Whether one was given. It is kept until the tab closes. */
+/** Asks for an API key, and returns whether one was given. It is kept until the tab closes. */
 async function askForKey(refused) {
   const form = dialog.querySelector("form");
   form.querySelector(".problem").textContent = refused ? "That key was refused." : "";

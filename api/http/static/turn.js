@@ -13,7 +13,7 @@ export class Turn {
     this.showWait(attachments.length > 0);
   }
 
-  /** On a CPU, a photo can take most of a minute. */
+  /** Shows the time spent waiting, because on a CPU a photo can take most of a minute. */
   showWait(hasFiles) {
     const timer = setInterval(() => {
       if (this.hasBegun || !this.view.isConnected) return clearInterval(timer);
@@ -40,8 +40,8 @@ export class Turn {
     this.finishReason = choice.finish_reason;
     const { content, reasoning } = choice.delta;
     if (reasoning) {
-      this.find(".thought").hidden = false;
-      this.find(".thought p").append(reasoning);
+      this.find(".reasoning").hidden = false;
+      this.find(".reasoning p").append(reasoning);
     }
     if (content) {
       this.find("summary").textContent = "Thought";
@@ -52,8 +52,8 @@ export class Turn {
   end({ stopped, problem }) {
     this.view.ariaBusy = "false";
     this.find(".problem").textContent = problem ?? "";
-    const thought = this.usage?.completion_tokens_details.reasoning_tokens;
-    this.find("summary").textContent = thought ? `Thought for ${counted(thought, "token")}` : "Thought";
+    const reasoningTokens = this.usage?.completion_tokens_details.reasoning_tokens;
+    this.find("summary").textContent = reasoningTokens ? `Thought for ${counted(reasoningTokens, "token")}` : "Thought";
     this.find(".speed").textContent = [
       stopped && "Stopped",
       this.finishReason === "length" && "Cut off at the token limit",

@@ -25,7 +25,7 @@ def poisoned(qwen, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tight(poisoned):
-    """A server with little room and little patience."""
+    """A server with a small queue, a small KV cache and a short client timeout."""
     flags = "--max-num-seqs 2 --max-num-queued-reqs 4 --max-queued-bytes 8000000 --client-timeout 3"
     pool = "--kv-cache-memory-bytes", kv_bytes(poisoned, 4096)
     with serving(poisoned, *flags.split(), *pool, "--allowed-media-domains", "127.0.0.1") as server:

@@ -115,10 +115,10 @@ def test_an_upload_is_counted_and_answered_and_markup_stays_text(page):
     turn = finished(page)
     assert turn.locator(".answer").text_content() == "".join(MARKUP)
     expect(turn.locator(".speed")).to_contain_text(re.compile(r"First token in \d.*\(60 image"))
-    expect(turn.locator(".thought p")).to_be_hidden()
+    expect(turn.locator(".reasoning p")).to_be_hidden()
     turn.locator("summary").press("Enter")
     expect(turn.get_by_text("".join(THOUGHT))).to_be_visible()
-    assert page.locator(":is(.answer, .question, .name, .thought p, #model) > *").count() == 0
+    assert page.locator(":is(.answer, .question, .name, .reasoning p, #model) > *").count() == 0
     assert turn.locator("img").evaluate("image => image.naturalWidth") == 320
 
 

@@ -1,4 +1,4 @@
-"""Processes that end."""
+"""Shutdown: signals, drains, and engine processes that die or hang."""
 
 import os
 import signal

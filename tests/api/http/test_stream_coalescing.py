@@ -9,7 +9,7 @@ from vlm_server.api.http.chat_request import ChatRequest
 from vlm_server.api.http.chat_response import ChatResponse
 from vlm_server.api.http.responses import ResponsesResponse
 from vlm_server.api.http.responses_request import ResponsesRequest
-from vlm_server.api.http.service import MOST_EVENTS_AT_ONCE, _stream
+from vlm_server.api.http.service import MAX_EVENTS_PER_WRITE, _stream
 from vlm_server.engine.client import OutputQueue
 from vlm_server.output.processor import TokenOutput, Usage
 from vlm_server.output.tool_call import Delta
@@ -80,5 +80,5 @@ def test_a_response_is_announced_before_its_first_token():
 
 
 def test_a_backlog_leaves_in_parts_so_that_a_slow_reader_holds_it_up():
-    backlog = [f"@{n}" for n in range(MOST_EVENTS_AT_ONCE + 1)]
+    backlog = [f"@{n}" for n in range(MAX_EVENTS_PER_WRITE + 1)]
     assert asyncio.run(writes_after(chat(), [backlog]))[1] == [backlog[:-1], backlog[-1:]]

@@ -70,7 +70,7 @@ def test_an_unsupported_keyword_is_named(server):
     assert refusal.value.param == "response_format"
 
 
-def test_an_end_in_mid_thought_does_not_escape_the_grammar(thinker):
+def test_an_end_in_mid_reasoning_does_not_escape_the_grammar(thinker):
     (end,) = thinker.post("/tokenize", prompt="<|im_end|>", add_special_tokens=False)["tokens"]
     wanted = {"structured_outputs": {"choice": ["yes"]}, "thinking_token_budget": 4}
     assert thinker.text(TEXT, max_tokens=30, logit_bias={end: 100}, extra_body=wanted) == "yes"

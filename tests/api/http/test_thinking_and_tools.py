@@ -17,7 +17,7 @@ def calls(choice):
     ]
 
 
-def test_a_thought_content_and_two_calls(scripted):
+def test_reasoning_content_and_two_calls(scripted):
     reply = scripted.chat(ONE_IMAGE, logprobs=True, **BOTH)
     (choice,) = ChatCompletion.model_validate(reply.to_dict()).choices
     assert choice.message.reasoning == choice.message.reasoning_content == "Let me look."
@@ -56,12 +56,12 @@ def test_the_stream_equals_the_whole_wherever_it_ends(scripted, max_tokens):
     ]
 
 
-def test_an_answer_cut_off_in_its_thought_has_no_content(scripted):
+def test_an_answer_cut_off_in_reasoning_has_no_content(scripted):
     message = scripted.chat(TEXT, max_tokens=2).choices[0].message
     assert (message.reasoning, message.content) == ("Let me look.", None)
 
 
-def test_without_tools_a_call_is_text_and_the_thought_can_be_hidden(scripted):
+def test_without_tools_a_call_is_text_and_reasoning_can_be_hidden(scripted):
     message = (
         scripted.chat(TEXT, max_tokens=99, extra_body={"include_reasoning": False})
         .choices[0]
@@ -110,14 +110,14 @@ def test_tools_beside_a_schema_give_a_call_or_the_schema(server):
         ({"chat_template_kwargs": {"enable_thinking": False}}, 0),
     ],
 )
-def test_the_thought_keeps_to_its_budget_and_the_grammar_follows(thinker, options, tokens):
+def test_reasoning_keeps_to_its_budget_and_the_grammar_follows(thinker, options, tokens):
     shape = {"structured_outputs": {"choice": ["left", "right"]}}
     reply = thinker.chat(TEXT, max_tokens=400, extra_body=options | shape)
     assert reply.usage.completion_tokens_details.reasoning_tokens == tokens + 1
     assert reply.choices[0].message.content in ("left", "right")
 
 
-def test_a_model_that_opens_its_own_thought(qwen3):
+def test_a_model_that_opens_reasoning(qwen3):
     with serving(qwen3) as server:
         (opening,) = server.post("/tokenize", prompt="<think>")["tokens"]
         options = {"thinking_token_budget": 3, "structured_outputs": {"regex": "[ab]{5}"}}
