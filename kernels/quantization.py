@@ -1,4 +1,4 @@
-"""Rounds a layer's weights to integers."""
+"""Quantises a layer's weights to int8."""
 
 from collections.abc import Callable
 
@@ -6,15 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GROUP_SIZE = 64  # inputs that are summed in one integer, as in cpu/native/groups.h
-HADAMARD_SIZE = 32  # inputs that are mixed before both sides are rounded: see cpu/native/operands.h
-ROWS_AT_ONCE = 256  # so that no float32 copy of a whole layer is made
+# The C++ kernels in cpu/native/ assume the same two sizes.
+GROUP_SIZE = 64  # the inputs that share one scale
+HADAMARD_SIZE = 32  # the inputs that W8A8 mixes by a Hadamard transform, to spread outliers
+ROWS_AT_ONCE = 256  # working in blocks avoids a float32 copy of a whole layer
 
 
 def to_int8(
     weight: Tensor, group: int = GROUP_SIZE, prepare: Callable[[Tensor], Tensor] = lambda rows: rows
 ) -> tuple[Tensor, Tensor]:
-    """[outputs, groups, group] integers, padded with zeros, and [outputs, groups] scales."""
+    """Quantises symmetrically, with a scale for each group of inputs, after applying `prepare`.
+
+    Returns [outputs, groups, group] integers, padded with zeros, and [outputs, groups] scales.
+    """
     outputs, missing = len(weight), -weight.shape[1] % group
     groups = (weight.shape[1] + missing) // group
     integers = torch.empty(outputs, groups, group, dtype=torch.int8)

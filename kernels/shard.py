@@ -1,4 +1,4 @@
-"""One rank's place among the ranks that split a tower between them."""
+"""One rank's part of a model under tensor parallelism."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 
 class TensorSlice(NamedTuple):
-    """A stretch of a dimension of size `full_size`. What lies beyond that size is zeros."""
+    """A range within a dimension of size `full_size`. Any part beyond that size reads as zeros."""
 
     start: int
     length: int
@@ -18,16 +18,19 @@ class TensorSlice(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
+    """A rank's position in its tensor-parallel group."""
+
     tp_rank: int = 0
     tp_size: int = 1
     group: ProcessGroup | None = None
-    reduce_dtype: torch.dtype | None = None  # None: the activations' own
+    reduce_dtype: torch.dtype | None = None  # of all-reduces; None keeps the activations' type
 
-    def split(self, width: int) -> TensorSlice:
-        length = math.ceil(width / self.tp_size)
-        return TensorSlice(self.tp_rank * length, length, width)
+    def split(self, size: int) -> TensorSlice:
+        """Gives this rank's slice of a dimension. All ranks get the same length."""
+        length = math.ceil(size / self.tp_size)
+        return TensorSlice(self.tp_rank * length, length, size)
 
-    def split_heads(self, heads: int, head_dim: int) -> TensorSlice:
-        """Where ranks outnumber heads, neighbouring ranks hold copies of one."""
-        first, own = self.tp_rank * heads // self.tp_size, math.ceil(heads / self.tp_size)
-        return TensorSlice(first * head_dim, own * head_dim, heads * head_dim)
+    def split_heads(self, num_heads: int, head_dim: int) -> TensorSlice:
+        """Gives this rank's heads. If ranks outnumber heads, neighbouring ranks replicate one."""
+        first, count = self.tp_rank * num_heads // self.tp_size, math.ceil(num_heads / self.tp_size)
+        return TensorSlice(first * head_dim, count * head_dim, num_heads * head_dim)

@@ -1,1 +1,1 @@
-"""A short file for each architecture, and the reading of its checkpoint. All without torch."""
+"""Reads checkpoints and their configs, with one file for each model family. Imports no torch."""

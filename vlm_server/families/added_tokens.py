@@ -1,4 +1,4 @@
-"""The tokens that a checkpoint lists outside tokenizer.json, read as transformers reads them."""
+"""Adds the tokens that a checkpoint lists outside tokenizer.json, as transformers does."""
 
 import logging
 from typing import Any
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def add_listed_tokens(tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
-    """A new token takes the next free id, so the order is transformers'."""
+    """Adds the tokens in transformers' order, which matters as each takes the next free id."""
     named, unnamed = checkpoint.special_tokens()
     specials = [_token(entry, special=True) for entry in (*named.values(), *unnamed)]
     present = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
@@ -38,7 +38,7 @@ def add_listed_tokens(tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
 def _numbered(
     checkpoint: Checkpoint, special: set[str], present: set[str]
 ) -> list[tuple[int, AddedToken]]:
-    """The tokens that are listed with an id. The older file counts only without the newer list."""
+    """Lists tokens with their ids, from `added_tokens_decoder` or else from added_tokens.json."""
     listed = checkpoint.json("tokenizer_config.json", optional=True).get("added_tokens_decoder")
     if listed is None:
         older = checkpoint.json("added_tokens.json", optional=True)

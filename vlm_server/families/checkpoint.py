@@ -1,4 +1,4 @@
-"""A model's files."""
+"""Finds a model's folder, and reads its configs, special tokens and chat template."""
 
 import json
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from vlm_server.types.errors import StartError
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 STANDARD_TOKENS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}  # that tokenizer class's defaults
+LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}  # LlamaTokenizer's defaults
 
-Token = str | dict[str, Any]  # its spelling, or a record with `content` and flags
+Token = str | dict[str, Any]  # a token's text, or an object with `content` and flags
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class Checkpoint:
 
     @classmethod
     def find(cls, model: str, weights: bool = True) -> Self:
-        """A folder, or else a model on the hub, which is downloaded."""
+        """Opens `model` as a local folder, or else downloads it from the Hugging Face hub."""
         if (folder := Path(model).expanduser()).is_dir():
             return cls(folder.absolute())
-        import huggingface_hub  # slow, and a folder does not need it
+        import huggingface_hub  # slow to import, and a local folder does not need it
 
         wanted = [*SMALL_FILES, "model*.safetensors"] if weights else SMALL_FILES
         try:
@@ -52,20 +52,23 @@ class Checkpoint:
             raise StartError(f"{self.folder / name} is not a JSON object: {error}") from error
 
     def processor(self, kind: str, optional: bool = False) -> dict[str, Any]:
-        """transformers 5 saves it inside the processor's file, and 4 in a file of its own."""
+        """Reads the config of the `image` or the `video` processor.
+
+        transformers 5 nests it in processor_config.json, and version 4 saves a separate file.
+        """
         nested = self.json("processor_config.json", optional=True).get(f"{kind}_processor")
-        own_file = (
+        separate = (
             "preprocessor_config.json" if kind == "image" else f"{kind}_preprocessor_config.json"
         )
-        return nested or self.json(own_file, optional)
+        return nested or self.json(separate, optional)
 
     def named_tokens(self) -> dict[str, str]:
-        """Such as `eos_token`, with their spellings."""
+        """Maps the names of special tokens, such as `eos_token`, to their text."""
         named, _ = self.special_tokens()
         return {name: t if isinstance(t, str) else t["content"] for name, t in named.items()}
 
     def special_tokens(self) -> tuple[dict[str, Token], list[Token]]:
-        """The tokens that have a name and those that have none, in transformers' order."""
+        """Returns the named and the unnamed special tokens, each in transformers' order."""
         config = self.json("tokenizer_config.json", optional=True)
         is_older = "added_tokens_decoder" not in config
         older = self.json("special_tokens_map.json", optional=True) if is_older else {}
@@ -73,8 +76,8 @@ class Checkpoint:
         given = dict.fromkeys(STANDARD_TOKENS) | (LLAMA_TOKENS if is_llama else {}) | config | older
         named = {name: token for name, token in given.items() if name.endswith("_token")}
         unnamed: list[Token] = []
-        own = config.get("extra_special_tokens") or config.get("additional_special_tokens")
-        for extra in own, older.get("extra_special_tokens"):
+        listed = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+        for extra in listed, older.get("extra_special_tokens"):
             if isinstance(extra, dict):
                 named |= extra
             else:
@@ -87,7 +90,7 @@ class Checkpoint:
             return self.text("chat_template.jinja")
         for name in ("chat_template.json", "tokenizer_config.json"):
             template = self.json(name, optional=True).get("chat_template")
-            if isinstance(template, list):  # several, by name
+            if isinstance(template, list):  # a list of named templates
                 template = {one["name"]: one["template"] for one in template}.get("default")
             if isinstance(template, str):
                 return template

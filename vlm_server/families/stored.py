@@ -1,4 +1,4 @@
-"""Compares a checkpoint's weight files with its config, from their headers and without torch."""
+"""Inspects a checkpoint's safetensors files without torch, and compares them with its config."""
 
 import hashlib
 import json
@@ -38,11 +38,11 @@ class StoredTensor(NamedTuple):
     def equals(self, other: "StoredTensor") -> bool:
         if (self.dtype, self.shape, self.size) != (other.dtype, other.shape, other.size):
             return False
-        return all(own == theirs for own, theirs in zip(self.chunks(), other.chunks(), strict=True))
+        return all(a == b for a, b in zip(self.chunks(), other.chunks(), strict=True))
 
 
 def reconcile_with_weights(model: Architecture, checkpoint: Checkpoint) -> Architecture:
-    """Unties a head that has values of its own, and warns of weights that will not be loaded."""
+    """Unties a stored head that differs from the embeddings, and warns of unread weight files."""
     if not (stored := _stored_tensors(checkpoint)):
         return model
     files = set(checkpoint.folder.glob("*.safetensors")) - set(checkpoint.weight_files())
@@ -65,7 +65,7 @@ def reconcile_with_weights(model: Architecture, checkpoint: Checkpoint) -> Archi
 
 
 def fingerprint(checkpoint: Checkpoint) -> str | None:
-    """A digest of the first bytes of every tensor. None if the weights cannot be read."""
+    """Hashes the first bytes of every tensor. Returns None if the weights cannot be read."""
     digest, tensors = hashlib.sha256(), sorted(_stored_tensors(checkpoint))
     for tensor in tensors:
         digest.update(tensor.name.encode() + next(tensor.chunks(SAMPLE_BYTES), b""))
@@ -78,7 +78,10 @@ def tensor_names(checkpoint: Checkpoint) -> set[str]:
 
 
 def _stored_tensors(checkpoint: Checkpoint) -> list[StoredTensor]:
-    """Empty if a file is absent or damaged. `plan` needs no weights, and loading reports both."""
+    """Lists the tensors of all weight files, or none if a file is absent or damaged.
+
+    That is no error here, because `plan` needs no weights and the loader reports both cases.
+    """
     try:
         return [tensor for file in checkpoint.weight_files() for tensor in _read_header(file)]
     except (StartError, OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -86,7 +89,7 @@ def _stored_tensors(checkpoint: Checkpoint) -> list[StoredTensor]:
 
 
 def _read_header(path: Path) -> Iterator[StoredTensor]:
-    """The safetensors library gives no offsets, and cannot read bfloat16 without torch."""
+    """Parses a header, since safetensors gives no offsets and needs torch to read bfloat16."""
     with path.open("rb") as file:
         if (length := int.from_bytes(file.read(8), "little")) > MAX_HEADER_BYTES:
             raise ValueError("not a safetensors file")

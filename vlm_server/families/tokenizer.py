@@ -26,20 +26,20 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def transformers_tokenizer(checkpoint: Checkpoint) -> Any:
-    from transformers import AutoTokenizer  # slow, and seldom needed
+    from transformers import AutoTokenizer  # slow to import, and seldom needed
 
     tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    tokenizer.chat_template = checkpoint.chat_template()  # it may be in the processor's file
+    tokenizer.chat_template = checkpoint.chat_template()  # it may be in chat_template.json
     return tokenizer
 
 
 def _converted(checkpoint: Checkpoint) -> Tokenizer:
-    """From the older files, such as a SentencePiece model."""
+    """Has transformers build the tokenizer from older files, such as a SentencePiece model."""
     if not any(map(checkpoint.has, ("tokenizer.model", "vocab.json"))):
         raise StartError(f"{checkpoint.folder} has no tokenizer.json, nor an older tokenizer")
     try:
         tokenizer: Tokenizer = transformers_tokenizer(checkpoint).backend_tokenizer
-    except Exception as error:  # likewise
+    except Exception as error:  # transformers' errors have no narrower common class
         cause = str(error).strip().partition("\n")[0]
         raise StartError(f"the model's tokenizer does not load: {cause}") from error
     return tokenizer

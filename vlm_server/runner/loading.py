@@ -1,4 +1,4 @@
-"""Sets a rank up on its device. A device's packages are imported only where it is used."""
+"""Creates a rank's runner on its device, and imports only that device's packages."""
 
 import itertools
 import logging
@@ -33,7 +33,7 @@ def load(
     on_device = {"cpu": _on_cpu, "cuda": _on_cuda, "neuron": _on_neuron}[deployment.target.device]
     runner = on_device(deployment, index, rendezvous_file, make)
     if not index:
-        _describe(deployment, runner)
+        _log_setup(deployment, runner)
     return runner
 
 
@@ -66,7 +66,7 @@ def _on_neuron(
     from vlm_server.kernels.neuron.backend import NeuronBackend
     from vlm_server.runner.manifest import Manifest
 
-    # Even a rank alone joins a group, before all else: that is what gives it one core.
+    # Joining a process group assigns the rank its NeuronCore, so even a single rank joins first.
     rank = Rank(deployment.mesh, index, rendezvous_file, "neuron")
     manifest = None if index else Manifest(deployment, get_platform_target())
     if manifest:
@@ -82,23 +82,24 @@ def _on_neuron(
                 log.info("Graph %d of %d is ready", next(numbers), total)
 
         limits = (nki_limits(deployment, tower) for tower in deployment.towers)
-        runner = make(deployment, rank, *(NeuronBackend(own, on_graph) for own in limits))
+        runner = make(deployment, rank, *(NeuronBackend(each, on_graph) for each in limits))
     if manifest:
         manifest.save()
     return runner
 
 
 def _progress(graphs: int, rank: int) -> "tqdm[NoReturn]":
-    """Rank 0's, on a terminal."""
+    """Creates a progress bar that shows only on rank 0, and only on a terminal."""
     return tqdm(desc="Compiling", total=graphs, unit=" graphs", disable=True if rank else None)
 
 
-def _describe(deployment: Deployment, runner: Runner) -> None:
+def _log_setup(deployment: Deployment, runner: Runner) -> None:
     mesh, limits, (text, vision) = deployment.mesh, deployment.limits, runner.backends
-    log.info("Decoder: degree %d, %s, on %s", mesh.text_tp_size, deployment.text.dtype, text.name)
+    decoder = mesh.text_tp_size, deployment.text.dtype, text.name
+    log.info("Decoder: tensor-parallel size %d, %s, on %s", *decoder)
     if deployment.architecture.vision:
         facts = mesh.num_encoders, mesh.vision_tp_size, deployment.vision.dtype, vision.name
-        log.info("Vision encoders: %d of degree %d, %s, on %s", *facts)
+        log.info("Vision encoders: %d of tensor-parallel size %d, %s, on %s", *facts)
     for kind, shapes in deployment.buckets.graphs(text.pads_context).items():
         if shapes:
             log.info("%s: %s", kind, " ".join(shapes))

@@ -1,6 +1,6 @@
-"""Records which set-ups a cache of Trainium's graphs holds whole, and says why one is not there.
+"""Records which set-ups are fully compiled in Trainium's compile cache, and explains a miss.
 
-The compiled graphs themselves are found by their content, so set-ups share those that they have in
+The cache finds a compiled graph by its content, so set-ups share the graphs that they have in
 common.
 """
 
@@ -37,6 +37,7 @@ class Manifest:
         self._file = deployment.target.cache / "manifests" / f"{self.key}.json"
 
     def announce(self) -> None:
+        """Logs whether this set-up is cached, and if not, how the nearest cached one differs."""
         cache = self._file.parent.parent
         if self._file.exists():
             log.info("Loading the graphs of set-up %s from %s", self.key, cache)
@@ -57,14 +58,14 @@ class Manifest:
     def _differences(self) -> list[list[str]]:
         found = []
         for file in self._file.parent.glob("*.json"):
-            with contextlib.suppress(OSError, ValueError, KeyError):  # another may be writing it
+            with contextlib.suppress(OSError, ValueError, KeyError):  # it may be half written
                 theirs = json.loads(file.read_bytes())["facts"]
-                found.append([name for name, own in self._facts.items() if theirs.get(name) != own])
+                found.append([key for key, ours in self._facts.items() if theirs.get(key) != ours])
         return found
 
 
 def _facts(deployment: Deployment, platform: str) -> dict[str, Any]:
-    """All that changes a graph. Of the weights, only the names do: they tell of biases."""
+    """Collects all that a compiled graph depends on. Weight names count, as they reveal biases."""
     model, limits, target = deployment.architecture, deployment.limits, deployment.target
     opened = (safe_open(file, "numpy") for file in deployment.checkpoint.weight_files())
     return {

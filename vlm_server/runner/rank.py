@@ -1,4 +1,4 @@
-"""This process's place in the world, and its process groups."""
+"""This process's rank, and its torch.distributed process groups."""
 
 from datetime import timedelta
 
@@ -9,50 +9,50 @@ from torch import Tensor
 from vlm_server.kernels.shard import Shard
 from vlm_server.settings.mesh import Mesh
 
-# A rank may wait for another that compiles. It is the front end that notices a hang.
-PATIENCE = timedelta(days=1)
+# The timeout is long because a rank may wait for another to compile. The watchdog reports hangs.
+COLLECTIVE_TIMEOUT = timedelta(days=1)
 
 
 class Rank:
     def __init__(
         self, mesh: Mesh, index: int = 0, rendezvous_file: str = "", collectives: str | None = None
     ) -> None:
-        """Returns once every rank has come. They meet through a file, so no port is opened."""
+        """Blocks until all ranks have joined. The rendezvous uses a file, and opens no port."""
         self.mesh, self.index = mesh, index
+        text, vision, world = mesh.text_tp_size, mesh.vision_tp_size, mesh.world_size
         if collectives:
-            meeting = f"file://{rendezvous_file}"
-            dist.init_process_group(collectives, meeting, PATIENCE, mesh.world_size, index)
-        self._groups = {
-            degree: self._group(degree)
-            for degree in sorted({mesh.text_tp_size, mesh.vision_tp_size})
-        }
-        # On Neuron a graph with a collective is one program for the world, which all must run.
-        self.encodes_in_lockstep = (
-            collectives == "neuron" and 1 < mesh.vision_tp_size < mesh.world_size
-        )
-        # And it would compile a broadcast for each size of image.
-        through_host = collectives == "neuron" and mesh.vision_tp_size < mesh.world_size
-        self._hosts = dist.new_group(timeout=PATIENCE, backend="gloo") if through_host else None
+            url = f"file://{rendezvous_file}"
+            dist.init_process_group(collectives, url, COLLECTIVE_TIMEOUT, world, index)
+        self._groups = {size: self._tp_group(size) for size in sorted({text, vision})}
+        # On Neuron a graph with a collective is one program for all ranks, so all must run it.
+        self.encodes_in_lockstep = collectives == "neuron" and 1 < vision < world
+        # Neuron would compile a broadcast for each image size, so features go through the hosts.
+        self._host_group = None
+        if collectives == "neuron" and vision < world:
+            self._host_group = dist.new_group(timeout=COLLECTIVE_TIMEOUT, backend="gloo")
 
-    def shard(self, degree: int, reduce_dtype: str | None) -> Shard:
+    def shard(self, tp_size: int, reduce_dtype: str | None) -> Shard:
         dtype = getattr(torch, reduce_dtype) if reduce_dtype else None
-        return Shard(self.index % degree, degree, self._groups[degree], dtype)
+        return Shard(self.index % tp_size, tp_size, self._groups[tp_size], dtype)
 
-    def spread(self, features: Tensor, encoder: int) -> None:
-        """Overwrites `features` on every rank with the given encoder's."""
+    def broadcast_features(self, features: Tensor, encoder: int) -> None:
+        """Overwrites `features` on every rank with those that the given encoder computed."""
         source = encoder * self.mesh.vision_tp_size
-        if self._hosts:
+        if self._host_group:
             on_host = features.cpu()
-            dist.broadcast(on_host, source, self._hosts)
+            dist.broadcast(on_host, source, self._host_group)
             features.copy_(on_host)
         elif self.mesh.vision_tp_size < self.mesh.world_size:
             dist.broadcast(features, source)
 
-    def _group(self, size: int) -> dist.ProcessGroup | None:
-        """Every rank must create every group, also those that it is not in."""
+    def _tp_group(self, size: int) -> dist.ProcessGroup | None:
+        """Returns this rank's group of `size` neighbours, if it is in one.
+
+        torch requires every rank to create every group, including those that it is not in.
+        """
         if size == 1:
             return None
         firsts = range(0, self.mesh.world_size - size + 1, size)
-        groups = {n: dist.new_group(list(range(n, n + size)), PATIENCE) for n in firsts}
-        own: dist.ProcessGroup | None = groups.get(self.index // size * size)
-        return own
+        groups = {n: dist.new_group(list(range(n, n + size)), COLLECTIVE_TIMEOUT) for n in firsts}
+        group: dist.ProcessGroup | None = groups.get(self.index // size * size)
+        return group

@@ -1,4 +1,4 @@
-"""Carries out one rank's part of a step plan."""
+"""The model runner, which carries out one rank's part of each step plan."""
 
 import logging
 from itertools import islice, zip_longest
@@ -28,109 +28,114 @@ log = logging.getLogger("vlm_server.engine")
 
 
 class Runner:
-    """Between graphs it only copies whole rows, since Trainium would compile any other op."""
+    """Holds one rank's models, graphs and encoder cache, and runs step plans on them.
+
+    Between graphs it only copies whole rows, because Trainium would compile any other op.
+    """
 
     def __init__(
         self, deployment: Deployment, rank: Rank, text_ops: Backend, vision_ops: Backend
     ) -> None:
-        """Reads the weights and compiles every graph. Nothing is compiled later."""
+        """Loads the weights and compiles every graph. Nothing is compiled later."""
         model, limits, buckets = deployment.architecture, deployment.limits, deployment.buckets
-        mesh = deployment.mesh
+        mesh, files = deployment.mesh, deployment.checkpoint.weight_files()
         readers: list[WeightReader] = []
 
-        def weights(ops: Backend, shard: Shard, weight_format: WeightFormat) -> WeightReader:
-            weight_format = weight_format if deployment.quantization else "w16a16"
-            readers.append(
-                WeightReader(deployment.checkpoint.weight_files(), ops, shard, weight_format)
-            )
+        def weights(ops: Backend, shard: Shard, int8_format: WeightFormat) -> WeightReader:
+            weight_format = int8_format if deployment.quantization else "w16a16"
+            readers.append(WeightReader(files, ops, shard, weight_format))
             return readers[-1]
 
         self.graph_stats = GraphStats()
-        self._rank, self._buckets, self._encoder_batch_patches = (
-            rank,
-            buckets,
-            limits.encoder_batch_patches,
-        )
-        self._mergers = model.vision.num_feature_maps if model.vision else 0
-        self._width = model.decoder.hidden_size
+        self._rank, self._buckets = rank, buckets
+        self._encoder_batch_patches = limits.encoder_batch_patches
+        self._num_feature_maps = model.vision.num_feature_maps if model.vision else 0
+        self._hidden_size = model.decoder.hidden_size
         self._ops, self.backends = text_ops, (text_ops, vision_ops)
-        self.features: dict[bytes, Tensor] = {}  # [mergers, tokens, width], by digest
+        # The encoder cache: [feature maps, tokens, hidden size] for each view's digest.
+        self.features: dict[bytes, Tensor] = {}
         if model.vision and mesh.encoder_of(rank.index) is not None:
             shard = rank.shard(mesh.vision_tp_size, deployment.vision.reduce_dtype)
-            tower = resolve_name(model.vision.model_class)(
-                model.vision, weights(vision_ops, shard, "w8a8")
-            )
-            self.vision = VisionGraphs(tower, limits, buckets, self._ops.activation_dtype)
+            encoder_class = resolve_name(model.vision.model_class)
+            encoder = encoder_class(model.vision, weights(vision_ops, shard, "w8a8"))
+            self.vision = VisionGraphs(encoder, limits, buckets, self._ops.activation_dtype)
         if mesh.has_decoder(rank.index):
             shard = rank.shard(mesh.text_tp_size, deployment.text.reduce_dtype)
-            decoder = resolve_name(model.decoder.model_class)(
-                model.decoder, weights(text_ops, shard, "w8a16")
-            )
-            self.text = TextGraphs(decoder, deployment, self._mergers, self.graph_stats)
+            decoder_class = resolve_name(model.decoder.model_class)
+            decoder = decoder_class(model.decoder, weights(text_ops, shard, "w8a16"))
+            self.text = TextGraphs(decoder, deployment, self._num_feature_maps, self.graph_stats)
             self.head = HeadGraphs(decoder, buckets, self.graph_stats)
-        if not rank.index:  # only rank 0 is sure to read a part of every tensor of both towers
+        if not rank.index:  # only rank 0 is sure to hold both the encoder and the decoder
             _warn_of_unread(readers, model.decoder)
 
     def launch(self, plan: StepPlan) -> Collect:
-        """A device may still be at work when this returns."""
+        """Starts a step, and returns a function that waits for each chunk's sampled tokens."""
         encoded = {}
         if plan.encode:
-            self._round, self._done = self._encode(plan.encode), 0.0
+            self._encoding, self._encoded_fraction = self._encode(plan.encode), 0.0
         if plan.encode_until:
             with self.graph_stats.timing("encoder_seconds"), self.graph_stats.span("vision"):
-                encoded = self._advance_round(plan.encode_until)
+                encoded = self._resume_encoding(plan.encode_until)
                 self._ops.download()()
         if not self._rank.mesh.has_decoder(self._rank.index):
-            return list  # no draws
+            return _no_tokens
         self.features |= encoded
         for digest in plan.evict:
             del self.features[digest]
         states = self.text.forward(plan.chunks, self.features, self.head.sampled_ids)
-        launched = self.head.launch(
-            states, [draw for chunk in plan.chunks for draw in chunk.sampling_rows]
-        )
-        finished = self._ops.download()
+        rows = [row for chunk in plan.chunks for row in chunk.sampling_rows]
+        launched = self.head.launch(states, rows)
+        wait_for_device = self._ops.download()
 
         def collect() -> list[list[SampledToken]]:
-            finished()  # also without draws, since the scheduler times the step
-            sampled = (each for draws in launched for each in draws())
+            wait_for_device()  # even if nothing is sampled, because the scheduler times the step
+            sampled = (token for read_tokens in launched for token in read_tokens())
             return [list(islice(sampled, len(chunk.sampling_rows))) for chunk in plan.chunks]
 
         return collect
 
-    def _advance_round(self, until: float) -> dict[bytes, Tensor]:
-        """Goes by shares of the work and not by a clock, so that all ranks pause at one place."""
+    def _resume_encoding(self, until: float) -> dict[bytes, Tensor]:
+        """Runs the encoder up to a fraction of its work, and returns the features once it is done.
+
+        A fraction, unlike a deadline, makes all ranks pause at the same point.
+        """
         try:
-            while self._done < until or until == 1:
-                self._done = next(self._round)
+            while self._encoded_fraction < until or until == 1:
+                self._encoded_fraction = next(self._encoding)
         except StopIteration as end:
             return dict(end.value)
         return {}
 
     def _encode(self, views: list[View]) -> Resumable[dict[bytes, Tensor]]:
+        """Encodes the views that are assigned to this rank, and receives the others' features."""
         mesh = self._rank.mesh
-        shares, own = assign_views(views, mesh.num_encoders), mesh.encoder_of(self._rank.index)
-        patches = ([view.grid.patches for view in share] for share in shares)
+        assigned, local = assign_views(views, mesh.num_encoders), mesh.encoder_of(self._rank.index)
+        patches = ([view.grid.patches for view in some] for some in assigned)
         runs = [self._buckets.vision_runs(each, self._encoder_batch_patches) for each in patches]
         sizes = [max(turn)[0] for turn in zip_longest(*runs, fillvalue=(0, 0))]
         sizes = sizes if self._rank.encodes_in_lockstep else []
-        encoded = {} if own is None else (yield from self.vision.encode(shares[own], sizes))
-        yield 1  # the rest waits for the round's last step
-        for encoder, share in enumerate(shares):
+        encoded = {} if local is None else (yield from self.vision.encode(assigned[local], sizes))
+        yield 1  # the broadcasts below wait for the step that finishes the encoding
+        for encoder, its_views in enumerate(assigned):
             for size, rows in runs[encoder]:
                 self.graph_stats.count("vision", size, rows)
-            for digest, grid, _ in share:
-                if encoder != own:
-                    shape = self._mergers, grid.tokens, self._width
+            for view in its_views:
+                if encoder != local:
+                    shape = self._num_feature_maps, view.grid.tokens, self._hidden_size
                     dtype, device = self._ops.activation_dtype, self._ops.device
-                    encoded[digest] = torch.empty(shape, dtype=dtype, device=device)
-                self._rank.spread(encoded[digest], encoder)
+                    encoded[view.digest] = torch.empty(shape, dtype=dtype, device=device)
+                self._rank.broadcast_features(encoded[view.digest], encoder)
         return encoded
+
+
+def _no_tokens() -> list[list[SampledToken]]:
+    """Returns the result of a step on a rank that has no decoder."""
+    return []
 
 
 def _warn_of_unread(readers: list[WeightReader], decoder: DecoderConfig) -> None:
     unread = set.intersection(*(reader.unread for reader in readers))
-    if decoder.tie_word_embeddings:  # a stored head was found equal to the embeddings
+    if decoder.tie_word_embeddings:  # then any stored head is a copy of the embeddings
         unread.discard(f"{LM_HEAD}.weight")
     if names := sorted(unread):
         log.warning(
@@ -141,9 +146,9 @@ def _warn_of_unread(readers: list[WeightReader], decoder: DecoderConfig) -> None
         )
 
 
-def assign_views(views: list[View], encoders: int) -> list[list[View]]:
-    """The largest first, each to the encoder with the least to do."""
-    shares: list[list[View]] = [[] for _ in range(encoders)]
+def assign_views(views: list[View], num_encoders: int) -> list[list[View]]:
+    """Gives each view, the largest first, to the encoder that has the fewest patches so far."""
+    assigned: list[list[View]] = [[] for _ in range(num_encoders)]
     for view in sorted(views, key=lambda view: -view.grid.patches):
-        min(shares, key=lambda share: sum(other.grid.patches for other in share)).append(view)
-    return shares
+        min(assigned, key=lambda some: sum(other.grid.patches for other in some)).append(view)
+    return assigned
