@@ -103,4 +103,4 @@ def _log_setup(deployment: Deployment, runner: Runner) -> None:
     for kind, shapes in deployment.buckets.graphs(text.pads_context).items():
         if shapes:
             log.info("%s: %s", kind, " ".join(shapes))
-    log.info("KV cache: %d pages of %d tokens", limits.num_pages - 1, limits.page_size)
+    log.info("KV cache: %d pages of %d tokens", limits.usable_pages, limits.page_size)

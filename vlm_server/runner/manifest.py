@@ -74,7 +74,7 @@ def _facts(deployment: Deployment, platform: str) -> dict[str, Any]:
         "weight names": _digest(*sorted(name for file in opened for name in file.keys())),  # noqa: SIM118
         "degrees": asdict(deployment.mesh),
         "types and kernels": [deployment.text, deployment.vision],
-        "KV cache": [limits.num_pages, limits.page_size],
+        "KV cache": [*(group.num_pages for group in limits.cache_groups), limits.page_size],
         "buckets": asdict(deployment.buckets),
         "platform": [platform, target.neuron_cores],
         "compiler flags": target.compiler_flags,

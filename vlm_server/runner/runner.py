@@ -41,8 +41,7 @@ class Runner:
         mesh, files = deployment.mesh, deployment.checkpoint.weight_files()
         readers: list[WeightReader] = []
 
-        def weights(ops: Backend, shard: Shard, int8_format: WeightFormat) -> WeightReader:
-            weight_format = int8_format if deployment.quantization else "w16a16"
+        def weights(ops: Backend, shard: Shard, weight_format: WeightFormat) -> WeightReader:
             readers.append(WeightReader(files, ops, shard, weight_format))
             return readers[-1]
 
@@ -56,13 +55,13 @@ class Runner:
         self.features: dict[bytes, Tensor] = {}
         if model.vision and mesh.encoder_of(rank.index) is not None:
             shard = rank.shard(mesh.vision_tp_size, deployment.vision.reduce_dtype)
-            encoder_class = resolve_name(model.vision.model_class)
-            encoder = encoder_class(model.vision, weights(vision_ops, shard, "w8a8"))
+            reader = weights(vision_ops, shard, deployment.vision_weight_format)
+            encoder = resolve_name(model.vision.model_class)(model.vision, reader)
             self.vision = VisionGraphs(encoder, limits, buckets, self._ops.activation_dtype)
         if mesh.has_decoder(rank.index):
             shard = rank.shard(mesh.text_tp_size, deployment.text.reduce_dtype)
-            decoder_class = resolve_name(model.decoder.model_class)
-            decoder = decoder_class(model.decoder, weights(text_ops, shard, "w8a16"))
+            reader = weights(text_ops, shard, deployment.text_weight_format)
+            decoder = resolve_name(model.decoder.model_class)(model.decoder, reader)
             self.text = TextGraphs(decoder, deployment, self._num_feature_maps, self.graph_stats)
             self.head = HeadGraphs(decoder, buckets, self.graph_stats)
         if not rank.index:  # only rank 0 is sure to hold both the encoder and the decoder
