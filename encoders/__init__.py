@@ -1,1 +1,1 @@
-"""From an image to features: geometry, pixels and the vision tower."""
+"""Each family's image geometry and vision encoder, and the parts that they share."""

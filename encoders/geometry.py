@@ -1,4 +1,8 @@
-"""How an image becomes views: rectangles that the tower encodes, each on its own."""
+"""The interface to a family's image processing: how an image or a video is cut into views.
+
+A view is what the vision encoder attends within: a whole image, a tile, or the frames that share
+one temporal patch.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +15,7 @@ from vlm_server.encoders.sampling import ClipInfo, Sampling, TokenBudget
 
 
 class Grid(NamedTuple):
-    """A view's patches. Every count of patches or image tokens comes from here."""
+    """A view's size in patches. Every count of patches or image tokens is derived from it."""
 
     rows: int
     columns: int
@@ -27,27 +31,33 @@ class Grid(NamedTuple):
 
     @property
     def merged(self) -> tuple[int, int]:
+        """The view's rows and columns in tokens."""
         return self.rows // self.merge_size, self.columns // self.merge_size
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The views of one image or video, and its text in the prompt. It needs no pixels."""
+
     size: tuple[int, int]  # width and height after resizing
     grids: tuple[Grid, ...]
     markup: str  # the image's text in the prompt, with one placeholder for each view
-    first_size: tuple[int, int] | None = None  # where a model resizes twice, the size in between
-    as_text: bool = False  # the chat template is given the marker in a text part
+    first_size: tuple[int, int] | None = None  # after the first resize, if there are two
+    as_text: bool = False  # whether the chat template gets the marker inside a text part
 
 
 class Geometry(Protocol):
-    """Its methods refuse a size or an option with a ValueError, whose message is for the user."""
+    """A family's rules for resizing, tiling and frame sampling, with the options given so far.
 
-    placeholders: ClassVar[tuple[str, ...]]  # the tokens whose place a view's features take
+    A method refuses a size or an option by raising a ValueError, whose message the user sees.
+    """
+
+    placeholders: ClassVar[tuple[str, ...]]  # the tokens that a view's features replace
     options: ClassVar[tuple[str, ...]]  # the keys of mm_processor_kwargs that it obeys or refuses
 
     @property
     def markers(self) -> dict[str, str]:
-        """What the chat template writes, by kind of part."""
+        """The text that the chat template writes for an "image" part and for a "video" part."""
 
     @property
     def sampling(self) -> Sampling: ...
@@ -57,30 +67,34 @@ class Geometry(Protocol):
 
     @property
     def view_patch_range(self) -> tuple[int, int]:
-        """The smallest bucket that is worth having, and the most patches that a view can have."""
+        """The smallest useful vision bucket, and the most patches that a view can have."""
 
     def requested_patches(self, options: dict[str, Any]) -> int:
-        """The patches in one view that explicit pixel counts ask for, or 0.
+        """Returns the patches in one view that explicit pixel counts ask for, or 0.
 
         The counts are those of the server's `options`, or else the checkpoint's `max_pixels`.
         """
 
     def with_server_options(self, options: dict[str, Any], max_patches: int) -> Self:
-        """With the server's options, scaling views down to `max_patches` where the model allows."""
+        """Applies the server's options. Views are scaled down to `max_patches` where possible."""
 
     def with_request_options(self, options: dict[str, Any]) -> Self:
-        """With a request's or a part's options, which cannot raise the server's budget."""
+        """Applies a request's or a part's options, which cannot raise the server's budget."""
 
-    def low_detail(self) -> Self: ...
+    def low_detail(self) -> Self:
+        """Applies `"detail": "low"`."""
 
-    def layout(self, width: int, height: int) -> Layout: ...
+    def layout(self, width: int, height: int) -> Layout:
+        """Lays out an image of this size."""
 
-    def views(self, image: Image, layout: Layout) -> list[Image]: ...
+    def views(self, image: Image, layout: Layout) -> list[Image]:
+        """Resizes an image and cuts it into the layout's views."""
 
-    def frames_wanted(self, clip: ClipInfo, budget: TokenBudget) -> int: ...
+    def frames_wanted(self, clip: ClipInfo, budget: TokenBudget) -> int:
+        """Returns the number of frames to sample from a video."""
 
     def clip_layout(self, clip: ClipInfo, times: Sequence[float], budget: TokenBudget) -> Layout:
-        """`times` are the sampled frames', in seconds."""
+        """Lays out a video. `times` are the timestamps of the sampled frames, in seconds."""
 
     def clip_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
-        """Each view's frames."""
+        """Resizes the sampled frames, and yields the frames of each view."""

@@ -1,4 +1,4 @@
-"""The options that users gave for one kind of media. A checkpoint's values are not among them."""
+"""The processor options that users gave for images or for videos, without the checkpoint's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Options:
-    """The server's options, then a request's, then a part's. None means that none gave a value."""
+    """The server's, a request's and a part's options, merged in that order. None means unset."""
 
     min_pixels: int | None = None
     max_pixels: int | None = None
@@ -36,7 +36,7 @@ class Options:
     duration: float | None = None
 
     def updated(self, given: dict[str, Any]) -> Self:
-        """Returns these options with `given` on top, less the earlier ones that contradict it."""
+        """Returns these options updated with `given`, dropping earlier ones that contradict it."""
         if not given:
             return self
         dropped: dict[str, Any] = {}
@@ -82,6 +82,7 @@ def for_kind(options: dict[str, Any], scope: str) -> dict[str, Any]:
 
 
 def refuse(given: dict[str, Any], *names: str) -> None:
+    """Raises a ValueError if any of the named options is given."""
     for name in names:
         if name in given:
             raise ValueError(f"{name} is not supported for this model")

@@ -1,7 +1,7 @@
-"""A view's patches and their positions, on the host.
+"""Cuts a view into patches and normalizes them, on the host.
 
-Patches are ordered square by square, so that the patches of one token are neighbouring rows and
-merging them is a reshape.
+Patches are ordered token by token. The patches of one token are then consecutive rows, so merging
+them is a reshape.
 """
 
 import numpy as np
@@ -13,10 +13,10 @@ from vlm_server.encoders.geometry import Grid
 
 
 def cut(frames: list[Image], grid: Grid, patch_size: int) -> NDArray[np.uint8]:
-    """[patches, channel, frame and pixel]"""
+    """Returns a view's pixels as [patches, channels, frames * patch_size**2]."""
     rows, columns = grid.merged
     merge = grid.merge_size
-    # SmolVLM's tile need not be a whole number of patches; the rest is not seen.
+    # A view need not be a whole number of patches. The remaining pixels are dropped.
     pixels = np.stack([np.asarray(frame) for frame in frames])[
         :, : grid.rows * patch_size, : grid.columns * patch_size
     ]
@@ -26,7 +26,7 @@ def cut(frames: list[Image], grid: Grid, patch_size: int) -> NDArray[np.uint8]:
 
 
 def normalize(patches: NDArray[np.uint8], config: VisionConfig, out: NDArray[np.float32]) -> None:
-    """Into [patches, values_per_patch]. A still image fills every frame of a patch."""
+    """Writes normalized patches into `out`. A still image is repeated for each frame of a patch."""
     pixels = patches.shape[2]
     for_clip = config.clip_normalization if pixels > config.patch_size**2 else None
     mean, std = np.array(for_clip or (config.mean, config.std))[:, :, None]
@@ -37,7 +37,7 @@ def normalize(patches: NDArray[np.uint8], config: VisionConfig, out: NDArray[np.
 
 
 def coordinates(grid: Grid) -> NDArray[np.int32]:
-    """[patches, 2]: row and column."""
+    """Returns the row and the column of each patch, as [patches, 2]."""
     merge = grid.merge_size
     row, column, row_within, column_within = np.indices((*grid.merged, merge, merge), np.int32)
     return np.stack([row * merge + row_within, column * merge + column_within], -1).reshape(-1, 2)

@@ -1,22 +1,22 @@
-"""How many of a clip's frames a model is shown."""
+"""Decides how many of a video's frames are sampled."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from vlm_server.encoders.options import Options
 
-MAX_FRAMES = 2048  # shown from one clip, whatever the options say
+MAX_FRAMES = 2048  # sampled from one video, whatever the options say
 
 
 class ClipInfo(NamedTuple):
     size: tuple[int, int]  # width and height
     seconds: float
     frame_count: int
-    is_sampled: bool = False  # a list of frames, which its sender has already chosen
+    is_sampled: bool = False  # true for a list of frames, which the client has already sampled
 
 
 class TokenBudget(NamedTuple):
-    """A clip's share of the context."""
+    """The number of context tokens that one video may take."""
 
     default: int  # the model's defaults are scaled down to fit in this
     limit: int  # explicit options that need more than this are refused
@@ -24,7 +24,7 @@ class TokenBudget(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampling:
-    """A checkpoint's defaults."""
+    """A checkpoint's default frame rate and frame counts."""
 
     fps: float
     min_frames: int
@@ -34,14 +34,14 @@ class Sampling:
     is_smolvlm2: bool = False
 
     def margin(self, seconds: float, options: Options) -> float:
-        """The seconds that are left out at each end of a clip."""
+        """Returns the seconds that are left out at each end of a video."""
         most = options.num_frames or options.max_frames or self.max_frames
         return float(self.is_smolvlm2 and seconds - 2 > most * (options.fps or self.fps))
 
     def count(
         self, clip: ClipInfo, options: Options, budget: TokenBudget, frame_tokens: float
     ) -> int:
-        """`frame_tokens` is the least that a frame is worth showing at."""
+        """Returns the number of frames to sample, if each takes at least `frame_tokens` tokens."""
         wanted, name = self._wanted(clip, options)
         default, most = (min(MAX_FRAMES, int(tokens / frame_tokens)) for tokens in budget)
         needed = min(wanted, clip.frame_count) if name else 1
@@ -50,11 +50,11 @@ class Sampling:
             raise ValueError(
                 f"{name} asks for {needed} frames, and a video may have at most {most}{limit}"
             )
-        # The count may pass the clip's own frames: at a variable rate, one may be shown twice.
+        # The count may exceed the video's frames. At a variable rate, one may be sampled twice.
         return max(needed, min(wanted, default))
 
     def _wanted(self, clip: ClipInfo, options: Options) -> tuple[int, str | None]:
-        """The count, and the name of the explicit option that asks for it."""
+        """Returns the frame count, and the name of the explicit option that asks for it, if any."""
         if options.do_sample_frames is False:
             return clip.frame_count, "do_sample_frames: false"
         if options.num_frames:

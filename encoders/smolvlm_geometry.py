@@ -1,4 +1,4 @@
-"""SmolVLM sees an image as square tiles, and then once whole at a tile's size."""
+"""SmolVLM's geometry: an image is square tiles, followed by the whole image at a tile's size."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +15,11 @@ from vlm_server.encoders.smolvlm_video import video_prompt
 MAX_SIDE = 4096
 SAMPLING = Sampling(fps=1, min_frames=2, max_frames=64)
 PLACEHOLDER = "<image>"
-FENCE = "<fake_token_around_image>"
-WHOLE_VIEW = f"{FENCE}<global-img>{PLACEHOLDER}{FENCE}"
+FAKE_TOKEN = "<fake_token_around_image>"
+GLOBAL_VIEW = f"{FAKE_TOKEN}<global-img>{PLACEHOLDER}{FAKE_TOKEN}"
 # transformers marks a clip with "<video>", which is no special token, so a user's text could hold
 # it. The published chat templates do not write it either. This marker goes in a text part.
-VIDEO_MARKER = f"{FENCE}{PLACEHOLDER}{FENCE}"
+VIDEO_MARKER = f"{FAKE_TOKEN}{PLACEHOLDER}{FAKE_TOKEN}"
 UNSUPPORTED = (
     *("total_pixels", "resized_width", "shortest_edge"),
     *("cap_pixels_per_frame", "max_video_tokens"),
@@ -33,14 +33,15 @@ class SmolVLMGeometry:
 
     grid: Grid
     tile_side: int
-    # The checkpoint's defaults. With the server's options, the first and third are its budget.
+    # The checkpoint's defaults. The server's options replace `longest_side` and
+    # `do_image_splitting`, which then limit what a request may ask for.
     longest_side: int
     resample: Resampling
     do_image_splitting: bool
     frame_side: int  # a frame's longest side after the first resize
     clip_resample: Resampling
     sampling: Sampling = SAMPLING
-    has_video_prompt: bool = False  # SmolVLM2; the first SmolVLM is shown a clip as images
+    has_video_prompt: bool = False  # true for SmolVLM2; the first SmolVLM gets frames as images
     image_options: Options = NO_OPTIONS
     clip_options: Options = NO_OPTIONS
 
@@ -48,7 +49,7 @@ class SmolVLMGeometry:
     def parse(
         cls, images: dict[str, Any], clips: dict[str, Any], chat_template: str, grid: Grid
     ) -> Self:
-        """From the configs of the image processor and the video processor."""
+        """Builds it from the configs of the image processor and the video processor."""
         has_video_prompt = bool(
             clips
             or "video_sampling" in images
@@ -90,15 +91,15 @@ class SmolVLMGeometry:
         return 0
 
     def with_server_options(self, options: dict[str, Any], max_patches: int) -> Self:
-        own = self._with(options)
-        side = own.image_options.longest_edge or self.longest_side
-        return replace(own, longest_side=side, do_image_splitting=own._splits)
+        updated = self._with_options(options)
+        side = updated.image_options.longest_edge or self.longest_side
+        return replace(updated, longest_side=side, do_image_splitting=updated._splits)
 
     def with_request_options(self, options: dict[str, Any]) -> Self:
-        own = self._with(options)
-        if own._splits and not self.do_image_splitting:
+        updated = self._with_options(options)
+        if updated._splits and not self.do_image_splitting:
             raise ValueError("do_image_splitting is off on this server")
-        return own
+        return updated
 
     def low_detail(self) -> Self:
         whole = self.image_options.updated({"do_image_splitting": False})
@@ -117,13 +118,13 @@ class SmolVLMGeometry:
                 f"{most}; size in --mm-processor-kwargs raises that"
             )
         if size == (tile, tile):
-            return Layout(size, (self.grid,), WHOLE_VIEW, first)
+            return Layout(size, (self.grid,), GLOBAL_VIEW, first)
         columns, rows = size[0] // tile, size[1] // tile
         lines = (
-            "".join(f"{FENCE}<row_{r + 1}_col_{c + 1}>{PLACEHOLDER}" for c in range(columns))
+            "".join(f"{FAKE_TOKEN}<row_{r + 1}_col_{c + 1}>{PLACEHOLDER}" for c in range(columns))
             for r in range(rows)
         )
-        markup = "\n".join([*lines, "", WHOLE_VIEW])
+        markup = "\n".join([*lines, "", GLOBAL_VIEW])
         return Layout(size, (self.grid,) * (rows * columns + 1), markup, first)
 
     def views(self, image: Image, layout: Layout) -> list[Image]:
@@ -145,8 +146,8 @@ class SmolVLMGeometry:
         first = _first_size(*clip.size, self.clip_options, self.frame_side)
         size, grids = (self.tile_side,) * 2, (self.grid,) * len(times)
         if not self.has_video_prompt:
-            return Layout(size, grids, WHOLE_VIEW * len(times), first)
-        return Layout(size, grids, video_prompt(WHOLE_VIEW, times, clip.seconds), first, True)
+            return Layout(size, grids, GLOBAL_VIEW * len(times), first)
+        return Layout(size, grids, video_prompt(GLOBAL_VIEW, times, clip.seconds), first, True)
 
     def clip_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
         return ([_resized(frame, layout, self.clip_resample)] for frame in frames)
@@ -156,7 +157,7 @@ class SmolVLMGeometry:
         given = self.image_options.do_image_splitting
         return self.do_image_splitting if given is None else given
 
-    def _with(self, options: dict[str, Any]) -> Self:
+    def _with_options(self, options: dict[str, Any]) -> Self:
         if not options:
             return self
         image, clip = for_kind(options, "images_kwargs"), for_kind(options, "videos_kwargs")
@@ -186,7 +187,7 @@ def _first_size(width: int, height: int, options: Options, default_side: int) ->
 
 
 def _resized(image: Image, layout: Layout, resample: Resampling) -> Image:
-    # The model was trained on two resizes in a row; one would give other pixels.
+    # The model was trained on two resizes in a row. A single resize would give other pixels.
     return image.resize(layout.first_size or image.size, resample).resize(layout.size, resample)
 
 

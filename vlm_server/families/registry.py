@@ -10,7 +10,7 @@ from vlm_server.families.stored import reconcile_with_weights
 from vlm_server.types.errors import StartError
 
 Describe = Callable[[Checkpoint], Architecture]
-ENTRY_POINTS = "vlm_server.families"  # each is named after a model type, and is its `describe`
+ENTRY_POINTS = "vlm_server.families"  # each maps a model type to its `describe` function
 FAMILIES = {
     "qwen3_vl": qwen3_vl.describe,
     "qwen3_vl_moe": qwen3_vl_moe.describe,
@@ -62,7 +62,7 @@ def describe_as(model_type: str, checkpoint: Checkpoint) -> Architecture:
 
 
 def _from_another_package(model_type: str) -> Describe | None:
-    """Only the one that is needed is imported, so a broken package hurts no other model."""
+    """Imports only this model type's entry point, so a broken package affects no other model."""
     if not (points := entry_points(group=ENTRY_POINTS, name=model_type)):
         return None
     point, *others = points

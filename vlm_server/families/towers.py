@@ -33,7 +33,7 @@ def require(config: dict[str, Any], where: str, **supported: object) -> None:
 
 
 def normalization(processor: dict[str, Any], default: Normalization) -> Normalization:
-    """A processor's rescaling and normalizing as one step, for pixels from 0 to 1."""
+    """Combines a processor's rescaling and normalizing into one step, for pixels from 0 to 1."""
     factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
     mean = processor.get("image_mean", default.mean)
     std = processor.get("image_std", default.std)

@@ -1,4 +1,4 @@
-"""Chooses a clip's frames and lays them out, before they are decoded."""
+"""Chooses a video's frames and lays them out, before they are decoded."""
 
 import hashlib
 from collections.abc import Hashable, Iterator
@@ -16,16 +16,16 @@ from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.isolation import Call
 from vlm_server.prompt.media.video import Clip
 from vlm_server.prompt.media.video_timeline import Positions
-from vlm_server.prompt.media_item import MediaItem, fitted
+from vlm_server.prompt.media_item import MediaItem, checked_layout
 from vlm_server.prompt.messages import Attachment
 
 SLACK = 1e-6  # seconds, so that a moment at a frame's start does not fall on the frame before
 
 
-def clip_figure(
+def clip_item(
     attachment: Attachment, geometry: Geometry, tokens: int, budget: RequestBudget, call: Call
 ) -> MediaItem:
-    """The clip takes at most about `tokens` by default, and twice that with explicit options."""
+    """Lays out a video in about `tokens` tokens at most, or twice that with explicit options."""
     source: Any = attachment.source
     clip: Clip | FrameList
     if is_list := isinstance(source, tuple):
@@ -40,9 +40,9 @@ def clip_figure(
     info = ClipInfo(clip.size, clip.seconds, clip.frame_count, is_sampled=is_list)
     token_budget = TokenBudget(tokens, 2 * tokens)
     samples = _positions(clip, info, geometry, token_budget)
-    # As exact as index / fps, since the last bit decides how a prompt rounds a time such as 0.35.
+    # Each time must equal index / fps exactly: its last bit decides how 0.35 is rounded in text.
     times = [float(Fraction(time).limit_denominator(100_000)) for time in clip.times(samples)]
-    layout = fitted(lambda: geometry.clip_layout(info, times, token_budget))
+    layout = checked_layout(lambda: geometry.clip_layout(info, times, token_budget))
 
     def views() -> Iterator[list[Image]]:
         return geometry.clip_views(clip.frames(samples), layout)
@@ -63,7 +63,7 @@ def clip_figure(
 def _positions(
     clip: Clip | FrameList, info: ClipInfo, geometry: Geometry, budget: TokenBudget
 ) -> Positions:
-    """The frames to show: evenly spaced in time, between `video_start` and `video_end`."""
+    """Returns the frames to sample, evenly spaced in time from `video_start` to `video_end`."""
     options, sampling = geometry.clip_options, geometry.sampling
     is_cut = bool(options.video_start) or options.video_end is not None
     if not (is_cut or sampling.is_smolvlm2 or options.do_sample_frames is False):
@@ -102,7 +102,7 @@ def _count(info: ClipInfo, geometry: Geometry, budget: TokenBudget) -> int:
 
 
 def _digests(sources: tuple[bytes | Image, ...]) -> Hashable:
-    """One digest of all files, or None if any of them is pixels in memory."""
+    """Returns one digest of all the files, or None if any source is an in-memory image."""
     digest = hashlib.sha256()
     for source in sources:
         if not isinstance(source, bytes):

@@ -1,4 +1,4 @@
-"""A clip that was sent as a list of pictures."""
+"""A video that was sent as a list of images."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ MAX_PIXELS = 2_000_000_000  # over all frames: about a thousand of 1080p
 
 
 class FrameList:
-    """It has the methods of a `Clip`. Its size is that of its largest frame."""
+    """A list of frames with the same methods as a `Clip`. Its size is its largest frame's."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class FrameList:
         check: Callable[[], None],
         call: Call,
     ) -> None:
-        """Whatever `check` raises ends the decoding. `call` runs a parser in a worker process."""
+        """Reads the headers. `check` raises to cancel, and `call` runs a parser in a worker."""
         if not 0 < len(sources) <= MAX_FRAMES:
             raise MediaError(f"a list must have from 1 to {MAX_FRAMES} frames")
         self._check, self.frame_count = check, len(sources)
@@ -48,7 +48,7 @@ class FrameList:
         return [self._times[int(position)] for position in positions]
 
     def frames(self, positions: Positions) -> Iterator[Image.Image]:
-        """A frame of another shape gets black bars, since the model takes one size for all."""
+        """Yields the frames. One with another aspect ratio is padded with black to match."""
         for position in positions:
             self._check()
             picture = self._pictures[int(position)]
@@ -71,7 +71,7 @@ class FrameList:
 
 
 def _timing(count: int, options: Options, default_fps: float) -> tuple[list[float], float]:
-    """Each frame's time, and the clip's length, in seconds."""
+    """Returns each frame's timestamp and the video's duration, in seconds."""
     fps = options.raw_fps or options.sample_fps or options.fps or default_fps
     indices = range(count) if options.frames_indices is None else options.frames_indices
     if len(indices) != count:

@@ -1,25 +1,25 @@
-"""Lays a request's attachments out for a model, from their headers alone, within the limits."""
+"""Lays out a request's attachments from their headers, and enforces the limits on media."""
 
 from functools import partial
 
 from vlm_server.encoders.geometry import Geometry
 from vlm_server.prompt.budget import RequestBudget
-from vlm_server.prompt.clips import clip_figure
+from vlm_server.prompt.clips import clip_item
 from vlm_server.prompt.media.containers import is_animation, is_clip
 from vlm_server.prompt.media.failures import refusing
 from vlm_server.prompt.media.pdf import is_pdf
 from vlm_server.prompt.media_item import MediaItem
 from vlm_server.prompt.messages import Attachment
-from vlm_server.prompt.stills import still_figures
+from vlm_server.prompt.stills import still_items
 from vlm_server.prompt.workers import WorkerPool
 from vlm_server.settings.media import MediaLimits, ProcessorOptions
 from vlm_server.types.errors import RequestError
 
-MAX_PIXELS = 6_000_000_000  # over all of a request's pictures
+MAX_PIXELS = 6_000_000_000  # summed over a request's images and listed frames
 
 
 def with_detected_kind(attachment: Attachment) -> Attachment:
-    """A clip or an animation is a video, whichever kind of part holds it."""
+    """Marks a video file or an animation as a video, whichever type of part held it."""
     source = attachment.source
     if attachment.kind != "video" and (is_clip(source) or is_animation(source)):
         return attachment._replace(kind="video")
@@ -47,35 +47,41 @@ def lay_out(
     workers: WorkerPool,
     budget: RequestBudget,
 ) -> list[MediaItem]:
-    """The attachments' sources must have been loaded. `options` are the whole request's."""
+    """Returns the media items of attachments that are already loaded, under a request's options."""
     clips = sum(attachment.kind == "video" for attachment in attachments)
     spare_images = limits.image - (len(attachments) - clips)
-    geometry = _narrowed(geometry, options, "mm_processor_kwargs")
-    figures: list[MediaItem] = []
+    geometry = _with_options(geometry, options, "mm_processor_kwargs")
+    items: list[MediaItem] = []
     for attachment in attachments:
         budget.raise_if_cancelled()
         param = attachment.param
-        own = _for_part(geometry, attachment.options, param) if attachment.options else geometry
-        own = own.low_detail() if attachment.low_detail else own
+        part_geometry = (
+            _for_part(geometry, attachment.options, param) if attachment.options else geometry
+        )
+        part_geometry = part_geometry.low_detail() if attachment.low_detail else part_geometry
         with refusing(param, f"the {attachment.kind}"):
             if attachment.kind == "video":
                 call = partial(workers.call, budget.raise_if_cancelled)
-                figures.append(clip_figure(attachment, own, context // 2 // clips, budget, call))
+                items.append(
+                    clip_item(attachment, part_geometry, context // 2 // clips, budget, call)
+                )
                 continue
-            figures += (pages := still_figures(attachment, own, 1 + spare_images, workers, budget))
+            items += (
+                pages := still_items(attachment, part_geometry, 1 + spare_images, workers, budget)
+            )
             spare_images -= len(pages) - 1
-        if sum(figure.source_pixels for figure in figures) > MAX_PIXELS:
+        if sum(item.source_pixels for item in items) > MAX_PIXELS:
             raise RequestError(f"the images have more than {MAX_PIXELS:,} pixels together", param)
-    return figures
+    return items
 
 
 def _for_part(geometry: Geometry, options: ProcessorOptions, param: str) -> Geometry:
     if foreign := options.model_dump(exclude_none=True).keys() - {*geometry.options}:
         raise RequestError(f"{min(foreign)} is not supported by this model", param)
-    return _narrowed(geometry, options, param)
+    return _with_options(geometry, options, param)
 
 
-def _narrowed(geometry: Geometry, options: ProcessorOptions, param: str) -> Geometry:
+def _with_options(geometry: Geometry, options: ProcessorOptions, param: str) -> Geometry:
     try:
         return geometry.with_request_options(
             options.model_dump(include={*geometry.options}, exclude_none=True)

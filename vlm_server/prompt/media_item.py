@@ -1,4 +1,4 @@
-"""A picture, a page or a clip: what takes one marker's place in the prompt."""
+"""An image, a document page or a video that replaces one marker in the prompt."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
@@ -10,18 +10,18 @@ from vlm_server.prompt.media.failures import MediaError
 
 
 class MediaItem(NamedTuple):
-    param: str
-    kind: str  # of the part that the chat template is given
+    param: str  # the request field that it came from, for error messages
+    kind: str  # the type of part that the chat template is given: "image" or "video"
     layout: Layout
-    views: Callable[[], Iterable[list[Image]]]  # each view's frames; this does the decoding
+    views: Callable[[], Iterable[list[Image]]]  # decodes it, and gives each view's frames
     source_pixels: int = 0
-    origin: Hashable = None  # with the layout, it decides the views; None for pixels in memory
-    is_slow: bool = False  # a clip or a page, whose size says little of its time
+    origin: Hashable = None  # identifies the source file and frames; None for an in-memory image
+    is_slow: bool = False  # true for a video or a PDF page, which may take long to decode
     decode_bytes: int = 0  # the peak memory of `views`
 
 
-def fitted(make: Callable[[], Layout]) -> Layout:
-    """A geometry refuses a size with a ValueError, whose message is for the user."""
+def checked_layout(make: Callable[[], Layout]) -> Layout:
+    """Calls a geometry's layout method, and turns its ValueError into a MediaError."""
     try:
         return make()
     except ValueError as error:

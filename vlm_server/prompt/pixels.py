@@ -1,4 +1,4 @@
-"""Decodes and names figures' views, unless the same file has been seen before."""
+"""Decodes media items into patches and hashes them. A file seen before is not decoded again."""
 
 import asyncio
 import contextlib
@@ -19,73 +19,78 @@ from vlm_server.prompt.media.failures import refusing
 from vlm_server.prompt.media_item import MediaItem
 from vlm_server.types.request import PatchesByDigest
 
-REMEMBERED_FIGURES = 4096
-DECODERS = 2  # threads of each kind, each of which may hold a whole picture
+REMEMBERED_ITEMS = 4096
+DECODERS = 2  # threads in each pool; every one may hold a whole decoded image
 MIN_IMAGE_BUDGET = 256 << 20  # enough to decode a 12-megapixel photo beside a page
-TRIM_BYTES = 192 << 20  # after a smaller figure, the next one gains by reusing its memory
+TRIM_BYTES = 192 << 20  # below this peak, the freed heap is kept for the next item to reuse
 
 
 class Views(NamedTuple):
+    """The digests of all views, the decoded patches, and a function that decodes the rest."""
+
     digests: list[bytes]
     patches: PatchesByDigest
     other_patches: Callable[[], PatchesByDigest]
 
 
 class PixelReader:
-    """It remembers digests and no pixels: the engine most likely has all that it needs of those."""
+    """Decodes media on its own threads, and remembers the digests of recent items.
+
+    It keeps no pixels, because the engine probably still has their features or KV pages.
+    """
 
     def __init__(self, patch_size: int) -> None:
         self._patch_size = patch_size
-        self._digests = OrderedDict[Hashable, list[bytes]]()  # the longest unused first
+        self._digests = OrderedDict[Hashable, list[bytes]]()  # least recently used first
         self._lock = threading.Lock()
-        # Text waits for neither, and a picture never waits for a clip or a PDF.
+        # With separate pools, text never waits for media, nor an image for a video or a PDF.
         self.quick_threads = ThreadPoolExecutor(DECODERS, "pictures")
         self.slow_threads = ThreadPoolExecutor(DECODERS, "clips-and-pages")
 
-    async def read(self, figures: Sequence[MediaItem], salt: bytes, budget: RequestBudget) -> Views:
-        """A figure at a time, so that requests take turns, and one that has ended stops."""
-        for figure in figures:
-            budget.check_working_memory(_charge(figure, budget), figure.param)
-        budget.reserve_bytes(sum(map(self._bytes_of, figures)))
+    async def read(self, items: Sequence[MediaItem], salt: bytes, budget: RequestBudget) -> Views:
+        """Decodes one item at a time, so that requests interleave and a cancelled one stops."""
+        for item in items:
+            budget.check_working_memory(_charge(item, budget), item.param)
+        budget.reserve_bytes(sum(map(self._bytes_of, items)))
         loop = asyncio.get_running_loop()
         digests, skipped = [], []
         patches: dict[bytes, NDArray[np.uint8]] = {}
         seen: dict[Hashable, list[bytes]] = {}
-        for figure in figures:
-            key = figure.origin, figure.layout, salt
-            if own := self._digests.get(key):
-                skipped.append(figure)
+        for item in items:
+            key = item.origin, item.layout, salt
+            if item_digests := self._digests.get(key):
+                skipped.append(item)
             else:
-                threads = self.slow_threads if figure.is_slow else self.quick_threads
-                views = await loop.run_in_executor(threads, self._decode, figure, salt, budget)
-                own = [digest for digest, _ in views]
+                threads = self.slow_threads if item.is_slow else self.quick_threads
+                views = await loop.run_in_executor(threads, self._decode, item, salt, budget)
+                item_digests = [digest for digest, _ in views]
                 patches.update(views)
-            digests += own
-            if figure.origin:
-                seen[key] = own
-        self._remember(seen)  # only now, so that a refused request leaves nothing behind
+            digests += item_digests
+            if item.origin:
+                seen[key] = item_digests
+        self._remember(seen)  # after all items, so that a refused request is not remembered
 
         def others() -> PatchesByDigest:
-            return dict(view for figure in skipped for view in self._decode(figure, salt, budget))
+            return dict(view for item in skipped for view in self._decode(item, salt, budget))
 
         return Views(digests, patches, others)
 
-    def _bytes_of(self, figure: MediaItem) -> int:
-        frames = 2 if figure.kind == "video" else 1
-        return sum(grid.patches for grid in figure.layout.grids) * 3 * frames * self._patch_size**2
+    def _bytes_of(self, item: MediaItem) -> int:
+        frames = 2 if item.kind == "video" else 1
+        return sum(grid.patches for grid in item.layout.grids) * 3 * frames * self._patch_size**2
 
     def _decode(
-        self, figure: MediaItem, salt: bytes, budget: RequestBudget
+        self, item: MediaItem, salt: bytes, budget: RequestBudget
     ) -> list[tuple[bytes, NDArray[np.uint8]]]:
         views = []
         with (
-            budget.working_memory(_charge(figure, budget), figure.param),
-            refusing(figure.param, f"the {figure.kind}"),
+            budget.working_memory(_charge(item, budget), item.param),
+            refusing(item.param, f"the {item.kind}"),
             contextlib.ExitStack() as cleanup,
         ):
-            if figure.decode_bytes > TRIM_BYTES:  # or each thread would keep its own peak
+            if item.decode_bytes > TRIM_BYTES:  # otherwise each thread keeps its peak memory
                 cleanup.callback(trim_heap)
-            for frames, grid in zip(figure.views(), figure.layout.grids, strict=True):
+            for frames, grid in zip(item.views(), item.layout.grids, strict=True):
                 patches = cut(frames, grid, self._patch_size)
                 digest = hashlib.sha256(salt + repr(grid).encode())
                 digest.update(patches.data)
@@ -97,12 +102,15 @@ class PixelReader:
             for key, digests in seen.items():
                 self._digests[key] = digests
                 self._digests.move_to_end(key)
-            while len(self._digests) > REMEMBERED_FIGURES:
+            while len(self._digests) > REMEMBERED_ITEMS:
                 self._digests.popitem(last=False)
 
 
-def _charge(figure: MediaItem, budget: RequestBudget) -> int:
-    """A very small budget would refuse every photo, so images are charged in proportion to it."""
-    if figure.kind == "image" and max(figure.decode_bytes, budget.max_bytes) < MIN_IMAGE_BUDGET:
-        return int(figure.decode_bytes * budget.max_bytes / MIN_IMAGE_BUDGET)
-    return figure.decode_bytes
+def _charge(item: MediaItem, budget: RequestBudget) -> int:
+    """Returns the working memory to charge for decoding an item.
+
+    A very small budget would refuse every photo, so an image's charge is scaled down with it.
+    """
+    if item.kind == "image" and max(item.decode_bytes, budget.max_bytes) < MIN_IMAGE_BUDGET:
+        return int(item.decode_bytes * budget.max_bytes / MIN_IMAGE_BUDGET)
+    return item.decode_bytes

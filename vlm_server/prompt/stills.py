@@ -1,4 +1,4 @@
-"""Lays out a picture, or each page of a document, from its header."""
+"""Lays out an image, or each page of a document, from its header."""
 
 import hashlib
 import math
@@ -14,7 +14,7 @@ from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.formats import needs_worker
 from vlm_server.prompt.media.images import RESULT_BYTES, Picture, pictures
 from vlm_server.prompt.media.isolation import Call
-from vlm_server.prompt.media_item import MediaItem, fitted
+from vlm_server.prompt.media_item import MediaItem, checked_layout
 from vlm_server.prompt.messages import Attachment
 from vlm_server.prompt.workers import WorkerPool
 
@@ -22,11 +22,11 @@ LONG_PAGE_RATIO = 3
 
 
 def is_parsed_in_worker(attachment: Attachment) -> bool:
-    """Whether a worker process reads its header."""
+    """Says whether the attachment's header is read in a worker process."""
     return isinstance(attachment.source, bytes) and needs_worker(attachment.source)
 
 
-def still_figures(
+def still_items(
     attachment: Attachment,
     geometry: Geometry,
     max_pages: int,
@@ -37,7 +37,7 @@ def still_figures(
     assert isinstance(source, bytes | Image)
     file = hashlib.sha256(source).digest() if isinstance(source, bytes) else None
     stills = _stills(source, attachment.kind, geometry, max_pages, call)
-    # The count is part of the origin, since it tells how pages were cut into pieces.
+    # The origin includes the number of items, which changes if long pages are cut differently.
     return [
         _still(attachment.param, each, file and (file, n, len(stills)), geometry)
         for n, each in enumerate(stills)
@@ -64,9 +64,12 @@ def _stills(
 
 
 def _piece_count(page: pdf.Page, geometry: Geometry) -> int:
-    """A tiling model scales to a fixed longest side, so a long page is cut to keep about 72 dpi."""
+    """Returns the number of pieces to cut a page into.
+
+    A tiling model scales to a fixed longest side, so a long page is cut to keep about 72 dpi.
+    """
     short, long = sorted(page.points)
-    layout = fitted(lambda: geometry.layout(*page.size))
+    layout = checked_layout(lambda: geometry.layout(*page.size))
     if len(layout.grids) == 1 or long <= LONG_PAGE_RATIO * short:
         return 1
     return math.ceil(long / max(*layout.size, 2 * short))
@@ -78,10 +81,10 @@ def _still(
     def views() -> Iterator[list[Image]]:
         return ([view] for view in still.views(partial(geometry.views, layout=layout), shown))
 
-    layout = fitted(lambda: geometry.layout(*still.size))
+    layout = checked_layout(lambda: geometry.layout(*still.size))
     shown, is_page = math.prod(layout.size), isinstance(still, pdf.Page)
     width, height = still.decoded_size(shown)
-    # Pillow resizes across and then down, and holds the picture and the first pass meanwhile.
+    # Pillow resizes horizontally and then vertically, and holds the source and both results.
     resizing = 4 * (width + layout.size[0]) * height + RESULT_BYTES * shown
     peak = max(still.peak_bytes(shown), resizing)
     pixels = width * height if is_page else math.prod(still.size)

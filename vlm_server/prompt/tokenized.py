@@ -1,4 +1,4 @@
-"""A prompt that is counted and accepted, before any of its pixels are decoded."""
+"""A prompt whose tokens are known, but whose media are not yet decoded."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -18,16 +18,16 @@ class TokenizedPrompt:
     token_ids: list[int]
     cache_salt: str | None = None
     media_items: tuple[MediaItem, ...] = ()
-    offsets: tuple[int, ...] = ()  # of each view among the tokens
+    offsets: tuple[int, ...] = ()  # the index of each view's first token
     budget: RequestBudget = field(
         default_factory=RequestBudget, compare=False
     )  # is charged with the pixels
 
     async def finish(self, model: Architecture, reader: PixelReader) -> Prompt:
-        """The slow part: decodes, resizes and names each view."""
+        """Decodes, resizes and hashes each view, and computes the tokens' positions."""
         salt = hashlib.sha256((self.cache_salt or "").encode(errors="surrogatepass")).digest()
         digests, patches, other_patches = await reader.read(self.media_items, salt, self.budget)
-        grids = (grid for figure in self.media_items for grid in figure.layout.grids)
+        grids = (grid for item in self.media_items for grid in item.layout.grids)
         spans = tuple(Span(*view) for view in zip(self.offsets, grids, digests, strict=True))
         planar = spans if model.decoder.mrope_sections else ()
         planes = ((span.offset, *span.grid.merged) for span in planar)
