@@ -1,10 +1,13 @@
-"""A vision tower's sizes, and where a checkpoint keeps its weights."""
+"""The sizes that every vision tower has. A family's subclass adds its own, and lists its layers."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from vlm_server.kernels.specs import AttentionSpec, LayerSpec, MatrixSpec, ModelSpec, WeightFormat
+
+MlpActivation = Literal["gelu", "gelu_tanh", "quick_gelu"]  # those of an MLP without a gate
 
 
 class Normalization(NamedTuple):
@@ -14,30 +17,10 @@ class Normalization(NamedTuple):
     std: tuple[float, ...]
 
 
-@dataclass(frozen=True)
-class BlockNames:
-    """Relative to `prefix`, which takes the block's index."""
+@dataclass(frozen=True, kw_only=True)
+class VisionConfig(ABC):
+    model_class: ClassVar[str]  # the `Encoder` as "module:Class", so that this imports no torch
 
-    prefix: str
-    attention_norm: str
-    qkv: tuple[str, ...]
-    output: str
-    mlp_norm: str
-    up: str
-    down: str
-
-
-@dataclass(frozen=True)
-class MergerNames:
-    """A merger turns each square of patches into a token: a norm, then one layer or two."""
-
-    after_block: int
-    norm: str
-    layers: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class VisionConfig:
     hidden_size: int
     intermediate_size: int
     out_hidden_size: int
@@ -46,51 +29,27 @@ class VisionConfig:
     norm_eps: float
     patch_size: int
     temporal_patch_size: int
-    merge_size: int
-    position_table_side: int
-    rope_theta: float | None
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    patch_embedding: str
-    position_table: str
-    block_names: BlockNames
-    mergers: tuple[MergerNames, ...]  # the embeddings' first, then one for each deepstack layer
-    activation: Literal["gelu", "gelu_tanh"] = "gelu_tanh"  # of the blocks' MLPs
-    layer_norms: bool = False  # every norm must have a bias; otherwise one without is an RMSNorm
-    clip_normalization: Normalization | None = None  # for patches that hold several frames
-    model_class: str = "vlm_server.encoders.tower:Tower"
+    merge_size: int  # a token is a square of this many patches on each side
+    image_normalization: Normalization
+    video_normalization: Normalization  # for patches that hold several frames
 
+    @abstractmethod
     def spec(self, tp_size: int = 1, weight_format: WeightFormat = "bf16") -> ModelSpec:
-        """Describes one rank's layers."""
-        hidden, inner = self.hidden_size, math.ceil(self.intermediate_size / tp_size)
-        heads, head_dim = self.num_heads // tp_size, hidden // self.num_heads
-        matrices = (
-            MatrixSpec("qkv", 3 * heads * head_dim, hidden, weight_format),
-            MatrixSpec("attention_output", hidden, heads * head_dim, weight_format),
-            MatrixSpec("mlp_up", inner, hidden, weight_format),
-            MatrixSpec("mlp_down", hidden, inner, weight_format),
-        )
-        others = [
-            MatrixSpec("patch_embedding", hidden, self.values_per_patch),
-            MatrixSpec("embedding", self.position_table_side**2, hidden, uses_per_row=0),
-        ]
-        merged, out, uses = self.merged_size, self.out_hidden_size, self.merge_size**-2
-        for merger in self.mergers:
-            part = math.ceil((merged if len(merger.layers) > 1 else out) / tp_size)
-            shapes = [(part, merged), (out, part)][: len(merger.layers)]
-            others += [MatrixSpec("merger", *shape, uses_per_row=uses) for shape in shapes]
-        block = LayerSpec(matrices, AttentionSpec(heads, heads, head_dim))
-        return ModelSpec((block,) * self.num_layers, tuple(others))
+        """Lists one rank's layers and matrices. `weight_format` applies to the blocks only."""
 
     @property
     def num_feature_maps(self) -> int:
-        """The number of [tokens, hidden size] tensors that the decoder gets for each view."""
-        return len(self.mergers)
+        """The number of tensors that the encoder gives the decoder for each view."""
+        return 1
 
     @property
     def num_stages(self) -> int:
-        """The number of graphs that are compiled for each vision bucket."""
-        return 2 + len(self.mergers[:2])
+        """The number of graphs that the encoder compiles for each bucket."""
+        return 3
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_heads
 
     @property
     def values_per_patch(self) -> int:
@@ -98,16 +57,42 @@ class VisionConfig:
 
     @property
     def merged_size(self) -> int:
+        """The width of a token's patches when they are joined into one row."""
         return self.hidden_size * self.merge_size**2
 
     @property
-    def merger_weights(self) -> int:
-        square = self.merged_size
-        return sum(
-            square * ((len(merger.layers) - 1) * square + self.out_hidden_size)
-            for merger in self.mergers
-        )
-
-    @property
     def tp_sizes(self) -> list[int]:
+        """The tensor-parallel sizes that give each rank whole heads."""
         return [n for n in range(1, self.num_heads + 1) if self.num_heads % n == 0]
+
+
+def patch_embedding_spec(config: VisionConfig) -> MatrixSpec:
+    return MatrixSpec("patch_embedding", config.hidden_size, config.values_per_patch)
+
+
+def block_spec(
+    config: VisionConfig,
+    tp_size: int,
+    weight_format: WeightFormat,
+    gated: bool = False,
+    window: int | None = None,
+) -> LayerSpec:
+    """Describes one rank's part of a `blocks.Block`."""
+    hidden, num_heads = config.hidden_size, config.num_heads // tp_size
+    attended, inner = num_heads * config.head_dim, math.ceil(config.intermediate_size / tp_size)
+    matrices = (
+        MatrixSpec("qkv", 3 * attended, hidden, weight_format),
+        MatrixSpec("attention_output", hidden, attended, weight_format),
+        MatrixSpec("mlp_up", 2 * inner if gated else inner, hidden, weight_format),
+        MatrixSpec("mlp_down", hidden, inner, weight_format),
+    )
+    return LayerSpec(matrices, AttentionSpec(num_heads, num_heads, config.head_dim, window))
+
+
+def mlp_merger_spec(config: VisionConfig, tp_size: int) -> tuple[MatrixSpec, ...]:
+    """Describes one rank's part of a merger with two layers."""
+    inner, uses = math.ceil(config.merged_size / tp_size), config.merge_size**-2
+    return (
+        MatrixSpec("merger", inner, config.merged_size, uses_per_row=uses),
+        MatrixSpec("merger", config.out_hidden_size, inner, uses_per_row=uses),
+    )

@@ -28,8 +28,9 @@ def cut(frames: list[Image], grid: Grid, patch_size: int) -> NDArray[np.uint8]:
 def normalize(patches: NDArray[np.uint8], config: VisionConfig, out: NDArray[np.float32]) -> None:
     """Writes normalized patches into `out`. A still image is repeated for each frame of a patch."""
     pixels = patches.shape[2]
-    for_clip = config.clip_normalization if pixels > config.patch_size**2 else None
-    mean, std = np.array(for_clip or (config.mean, config.std))[:, :, None]
+    is_video = pixels > config.patch_size**2
+    normalization = config.video_normalization if is_video else config.image_normalization
+    mean, std = np.array(normalization)[:, :, None]
     scale, shift = (x.repeat(pixels).astype(np.float32) for x in (1 / (255 * std), mean / std))
     frames = out.reshape(len(patches), 3, -1, pixels)
     np.multiply(patches[:, :, None], scale.reshape(3, 1, pixels), out=frames)
@@ -41,12 +42,3 @@ def coordinates(grid: Grid) -> NDArray[np.int32]:
     merge = grid.merge_size
     row, column, row_within, column_within = np.indices((*grid.merged, merge, merge), np.int32)
     return np.stack([row * merge + row_within, column * merge + column_within], -1).reshape(-1, 2)
-
-
-def position_mix(grid: Grid, side: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """Rows of the square position table and their shares, [patches, 4]: bilinear, corners met."""
-    places = coordinates(grid) * (side - 1) / np.maximum([grid.rows - 1, grid.columns - 1], 1)
-    corners = np.floor(places)[:, None] + [[0, 0], [0, 1], [1, 0], [1, 1]]
-    shares = (1 - np.abs(corners - places[:, None])).prod(-1)
-    ids = np.minimum(corners, side - 1) @ [side, 1]
-    return ids.astype(np.int32), shares.astype(np.float32)

@@ -1,14 +1,21 @@
 """SmolVLM and Idefics3: a SigLIP tower over tiles, on a Llama decoder."""
 
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
-from vlm_server.encoders.config import BlockNames, MergerNames, VisionConfig
+from numpy.typing import NDArray
+
+from vlm_server.encoders.config import VisionConfig
 from vlm_server.encoders.geometry import Grid
+from vlm_server.encoders.smolvlm_config import SmolVLMVisionConfig
 from vlm_server.encoders.smolvlm_geometry import SmolVLMGeometry
+from vlm_server.encoders.smolvlm_video import number_to_words
 from vlm_server.families import towers
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.decoders import parse_decoder
+from vlm_server.families.reference import Reference
 
 # Published configs leave out the values that are transformers' defaults.
 TOWER_DEFAULTS = {
@@ -20,15 +27,31 @@ TOWER_DEFAULTS = {
     "patch_size": 32,
 }
 DECODER_TYPES = ("llama", "qwen2", "qwen3")
-BLOCK = BlockNames(
-    prefix="model.vision_model.encoder.layers.{}",
-    attention_norm="layer_norm1",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    output="self_attn.out_proj",
-    mlp_norm="layer_norm2",
-    up="mlp.fc1",
-    down="mlp.fc2",
-)
+
+
+class SmolVLMReference(Reference):
+    """transformers keeps each tile's patches in row-major order; we group them by token."""
+
+    vision: VisionConfig
+    vision_blocks = "encoder.layers"
+    vision_mlp_norm = "layer_norm2"
+    has_vision_rotary = False
+    processor_imports: ClassVar[Mapping[str, object]] = {"num2words": number_to_words}
+
+    def tower_rows(self, x: NDArray[Any], grids: Sequence[Grid]) -> NDArray[Any]:
+        merge, width = self.vision.merge_size, x.shape[-1]
+        side = math.isqrt(x.shape[1]) // merge
+        return x.reshape(-1, side, merge, side, merge, width).swapaxes(2, 3).reshape(-1, width)
+
+    def pixel_rows(self, pixel_values: NDArray[Any], grids: Sequence[Grid]) -> NDArray[Any]:
+        patch = self.vision.patch_size
+        side = pixel_values.shape[-1] // patch
+        tiles = pixel_values[..., : side * patch, : side * patch]
+        patches = tiles.reshape(-1, 3, side, patch, side, patch).transpose(0, 2, 4, 1, 3, 5)
+        return self.tower_rows(patches.reshape(len(patches), side**2, -1), grids)
+
+    def processor_type(self, for_video: bool) -> str:
+        return "smolvlm" if for_video else "idefics3"
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:
@@ -40,15 +63,10 @@ def describe(checkpoint: Checkpoint) -> Architecture:
     decoder = parse_decoder(config, decoder_type, prefix="model.text_model")
     clips = checkpoint.processor("video", optional=True)
     _check(tower, images, clips)
-    mean, std = towers.normalization(images, towers.HALVES)
-    connector = MergerNames(
-        after_block=tower["num_hidden_layers"] - 1,
-        norm="model.vision_model.post_layernorm",
-        layers=("model.connector.modality_projection.proj",),
-    )
+    normalization = towers.normalization(images, towers.HALVES)
     return Architecture(
         decoder,
-        VisionConfig(
+        SmolVLMVisionConfig(
             hidden_size=tower["hidden_size"],
             intermediate_size=tower["intermediate_size"],
             out_hidden_size=decoder.hidden_size,
@@ -58,23 +76,15 @@ def describe(checkpoint: Checkpoint) -> Architecture:
             patch_size=tower["patch_size"],
             temporal_patch_size=1,
             merge_size=merge_size,
-            position_table_side=side,
-            rope_theta=None,
-            mean=mean,
-            std=std,
-            patch_embedding="model.vision_model.embeddings.patch_embedding",
-            position_table="model.vision_model.embeddings.position_embedding",
-            block_names=BLOCK,
-            mergers=(connector,),
+            image_normalization=normalization,
+            video_normalization=normalization,
             activation=towers.activation(tower),
-            layer_norms=True,
+            patches_per_tile=side**2,
         ),
         SmolVLMGeometry.parse(
-            images,
-            clips,
-            checkpoint.chat_template() or "",
-            Grid(side, side, merge_size),
+            images, clips, checkpoint.chat_template() or "", Grid(side, side, merge_size)
         ),
+        reference=SmolVLMReference,
     )
 
 

@@ -1,13 +1,14 @@
-"""Reads the settings that all vision towers and their processors share, as transformers does."""
+"""Reads the settings that vision towers and their processors share, as transformers does."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
+from PIL.Image import Resampling
 
-from vlm_server.encoders.config import Normalization
+from vlm_server.encoders.config import MlpActivation, Normalization
 
-ACTIVATIONS: dict[str, Literal["gelu", "gelu_tanh"]] = {
+ACTIVATIONS: dict[str, MlpActivation] = {
     "gelu": "gelu",
     "gelu_python": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -17,9 +18,35 @@ ACTIVATIONS: dict[str, Literal["gelu", "gelu_tanh"]] = {
     "gelu_accurate": "gelu_tanh",
 }
 HALVES = Normalization((0.5,) * 3, (0.5,) * 3)
+OPENAI_CLIP = Normalization(
+    (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+)
+QWEN_ALIASES = {"num_attention_heads": "num_heads", "num_hidden_layers": "depth"}
 
 
-def activation(tower: dict[str, Any]) -> Literal["gelu", "gelu_tanh"]:
+def qwen_tower_config(config: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Returns a Qwen tower's `vision_config`, with its defaults and with aliases resolved."""
+    tower: dict[str, Any] = defaults | (config.get("vision_config") or {})
+    return tower | {key: tower[alias] for alias, key in QWEN_ALIASES.items() if alias in tower}
+
+
+def check_qwen_processors(
+    tower: dict[str, Any], images: dict[str, Any], clips: dict[str, Any]
+) -> None:
+    """Refuses processor settings that `DynamicResolution` does not follow."""
+    for kind, processor in ("image", images), ("video", clips):
+        require(
+            processor,
+            f"the {kind} processor's config",
+            do_resize=True,
+            resample=Resampling.BICUBIC.value,
+            patch_size=tower["patch_size"],
+            merge_size=tower["spatial_merge_size"],
+            temporal_patch_size=tower["temporal_patch_size"],
+        )
+
+
+def activation(tower: dict[str, Any]) -> MlpActivation:
     if (name := tower.get("hidden_act", "gelu_pytorch_tanh")) not in ACTIVATIONS:
         raise ValueError(f"hidden_act {name!r} in vision_config is not supported")
     return ACTIVATIONS[name]
