@@ -47,16 +47,6 @@ class VisionConfig(ABC):
         """The number of graphs that the encoder compiles for each bucket."""
         return 3
 
-    layer_norms: ClassVar[bool] = False  # transitional, as are the next two
-
-    @property
-    def mergers(self) -> range:
-        return range(self.num_feature_maps)
-
-    @property
-    def merger_weights(self) -> int:
-        return sum(m.outputs * m.inputs for m in self.spec().others if m.role == "merger")
-
     @property
     def head_dim(self) -> int:
         return self.hidden_size // self.num_heads

@@ -20,10 +20,6 @@ class SmolVLMVisionConfig(VisionConfig):
     activation: MlpActivation
     patches_per_tile: int
 
-    @property
-    def position_table_side(self) -> int:
-        return math.isqrt(self.patches_per_tile)
-
     def spec(self, tp_size: int = 1, weight_format: WeightFormat = "bf16") -> ModelSpec:
         table = MatrixSpec("embedding", self.patches_per_tile, self.hidden_size, uses_per_row=0)
         outputs, uses = math.ceil(self.out_hidden_size / tp_size), self.merge_size**-2

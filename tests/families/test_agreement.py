@@ -7,7 +7,8 @@ import torch
 import oracle
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, TEXT, picture, user
 from rig import GREEDY, Prompts, Rig, finished, kv_bytes, views
-from vlm_server.text_decoder import decoder, positions
+from vlm_server.text_decoder import rotary
+from vlm_server.text_decoder.qwen3_vl import Qwen3VLDecoder
 from vlm_server.types.sampling import SamplingParams
 
 FLOAT32, BFLOAT16 = 2e-4, 0.12
@@ -101,16 +102,16 @@ def test_the_reference_ops_in_bfloat16_are_no_worse_than_transformers(model):
 
 
 def test_the_comparison_sees_deepstack_left_out(qwen, monkeypatch):
-    forward = decoder.Decoder.forward
-    monkeypatch.setattr(decoder.Decoder, "forward", lambda *inputs: forward(*inputs[:4]))
+    forward = Qwen3VLDecoder.forward
+    monkeypatch.setattr(Qwen3VLDecoder, "forward", lambda *inputs: forward(*inputs[:4]))
     rig = Rig(qwen, dtype="float32")
     assert worst_gap(rig, TEXT) < FLOAT32
     assert worst_gap(rig, ONE_IMAGE) > 2 * BFLOAT16
 
 
 def test_the_comparison_sees_height_and_width_swapped(qwen, monkeypatch):
-    swapped = np.array([0, 2, 1], np.int32)
-    monkeypatch.setattr(decoder, "frequency_axes", lambda *a: swapped[positions.frequency_axes(*a)])
+    swapped, right = np.array([0, 2, 1], np.int32), rotary.frequency_axes
+    monkeypatch.setattr(rotary, "frequency_axes", lambda *given: swapped[right(*given)])
     rig = Rig(qwen, dtype="float32")
     assert worst_gap(rig, TEXT) < FLOAT32
     assert worst_gap(rig, ONE_IMAGE) > 2 * BFLOAT16

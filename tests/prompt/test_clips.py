@@ -17,7 +17,7 @@ from vlm_server.encoders.smolvlm_video import number_to_words
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import load_tokenizer
 from vlm_server.settings.media import ProcessorOptions
-from vlm_server.tools.verify.clips import QwenVideos, SmolVideos
+from vlm_server.tools.verify.processors import video_processor_class
 from vlm_server.types.errors import RequestError, StartError
 
 FOUR_SECONDS = video(clip(map(numbered_frame, range(40))))
@@ -51,7 +51,9 @@ def frame_list(*frames):
     ids=str,
 )
 def test_frame_counts_agree_with_transformers(qwen, prompts, tmp_path, given):
-    right = QwenVideos(**given).sample_frames(VideoMetadata(40, 10), given.get("num_frames"))
+    right = video_processor_class("qwen3_vl")(**given).sample_frames(
+        VideoMetadata(40, 10), given.get("num_frames")
+    )
     right = pytest.approx(right.reshape(-1, 2).mean(1) / 10, abs=0.051)
     assert times(Prompts(with_processors(qwen, tmp_path, video=given)), FOUR_SECONDS) == right
     assert times(prompts, FOUR_SECONDS, **given) == right
@@ -65,7 +67,9 @@ def test_a_requests_rate_wins_over_the_servers_count(qwen):
 @pytest.mark.parametrize("edges", [(4096, 400_000), (4096, 10**8), (3_000_000, 10**7)])
 def test_size_is_the_budget_of_the_whole_clip(prompts, edges):
     size = dict(zip(("shortest_edge", "longest_edge"), edges, strict=True))
-    given = QwenVideos(size=size)(np.zeros((8, 480, 640, 3), np.uint8), do_sample_frames=False)
+    given = video_processor_class("qwen3_vl")(size=size)(
+        np.zeros((8, 480, 640, 3), np.uint8), do_sample_frames=False
+    )
     grids = layout(prompts, LARGE, size=size).grids
     assert [len(grids), *grids[0][:2]] == given["video_grid_thw"][0].tolist()
 
@@ -186,7 +190,7 @@ def test_smolvlm2_is_shown_the_frames_that_transformers_picks(smolvlm, tmp_path,
     frames = [Image.new("RGB", (32, 32), (number, 0, 0)) for number in range(count)]
     prompt = prompts.build([user(video(clip(frames, 10, "matroska", "ffv1")))])
     metadata = VideoMetadata(count, 10, duration=count / 10)
-    right = SmolVideos().sample_frames(metadata, max_frames, fps=1)
+    right = video_processor_class("smolvlm")().sample_frames(metadata, max_frames, fps=1)
     assert [view.patches.max() for view in views(prompt)] == right.tolist()
 
 

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from vlm_server.encoders.qwen3_vl_config import Qwen3VLVisionConfig
 from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
-from vlm_server.families import towers
+from vlm_server.families import qwen3, towers
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.families.decoders import parse_decoder
 from vlm_server.families.reference import INPUT, Reference, Tap
-from vlm_server.text_decoder.config import rope_parameters
+from vlm_server.text_decoder.config import DecoderConfig
+from vlm_server.text_decoder.rotary import MRope, rope_parameters
 
+PREFIX = "model.language_model"
+MROPE = MRope((24, 20, 20), interleaved=True)
 # Saved configs may leave out the values that are transformers' defaults.
+TEXT_DEFAULTS = qwen3.DEFAULTS | {"max_position_embeddings": 128_000, "rope_theta": 500_000}
 TOWER_DEFAULTS = {
     "depth": 27,
     "hidden_size": 1152,
@@ -63,14 +67,21 @@ class Qwen3VLReference(Reference):
         return {"depth": max(2, count + 1), "deepstack_visual_indexes": list(range(count))}
 
 
-def describe(checkpoint: Checkpoint, model_type: str = "qwen3_vl") -> Architecture:
+def describe(checkpoint: Checkpoint) -> Architecture:
+    decoder = qwen3.decoder_config(checkpoint.json("config.json"), PREFIX, TEXT_DEFAULTS, MROPE)
+    model_class = "vlm_server.text_decoder.qwen3_vl:Qwen3VLDecoder"
+    return with_vision_tower(replace(decoder, model_class=model_class), checkpoint)
+
+
+def with_vision_tower(decoder: DecoderConfig, checkpoint: Checkpoint) -> Architecture:
+    """Returns the architecture of this decoder under the checkpoint's Qwen3-VL tower."""
     config, images = checkpoint.json("config.json"), checkpoint.processor("image")
     tower = towers.qwen_tower_config(config, TOWER_DEFAULTS)
     clips = checkpoint.processor("video", optional=True)
     towers.require(tower, "vision_config", in_channels=3)
     towers.check_qwen_processors(tower, images, clips)
     return Architecture(
-        parse_decoder(config, model_type, prefix="model.language_model"),
+        decoder,
         Qwen3VLVisionConfig(
             hidden_size=tower["hidden_size"],
             intermediate_size=tower["intermediate_size"],

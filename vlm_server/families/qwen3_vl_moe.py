@@ -2,23 +2,29 @@
 
 from dataclasses import replace
 
-from vlm_server.families import qwen3_vl
+from vlm_server.families import qwen3_moe, qwen3_vl
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 
-DEFAULTS = {"num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408}
+# Saved configs may leave out the values that are transformers' defaults.
+TEXT_DEFAULTS = qwen3_vl.TEXT_DEFAULTS | {
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": None,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1408,
+    "norm_topk_prob": True,
+}
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:
-    dense = qwen3_vl.describe(checkpoint, "qwen3_vl_moe")
-    text = DEFAULTS | checkpoint.json("config.json")["text_config"]
-    if text.get("mlp_only_layers") or text.get("decoder_sparse_step", 1) != 1:
-        keys = "mlp_only_layers, decoder_sparse_step"
-        raise ValueError(f"a decoder with experts in only some layers ({keys}) is not supported")
-    if text.get("norm_topk_prob") is False:
+    config = checkpoint.json("config.json")
+    decoder = qwen3_moe.decoder_config(config, qwen3_vl.PREFIX, TEXT_DEFAULTS, qwen3_vl.MROPE)
+    if not decoder.norm_topk_prob:
         raise ValueError("norm_topk_prob is false, but the chosen experts' weights always sum to 1")
-    experts = text.get("num_local_experts") or text["num_experts"]
-    if not 0 < (chosen := text["num_experts_per_tok"]) <= experts:
-        raise ValueError(f"num_experts_per_tok is {chosen}, and there are {experts} experts")
-    sizes = {"intermediate_size": text["moe_intermediate_size"], "experts_per_token": chosen}
-    return replace(dense, decoder=replace(dense.decoder, num_experts=experts, **sizes))
+    model_class = "vlm_server.text_decoder.qwen3_vl_moe:Qwen3VLMoeDecoder"
+    return qwen3_vl.with_vision_tower(replace(decoder, model_class=model_class), checkpoint)

@@ -1,9 +1,9 @@
 """Finds a checkpoint's family by its `model_type`."""
 
 from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import entry_points
 
-from vlm_server.families import qwen3_vl, qwen3_vl_moe, smolvlm, text
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.stored import reconcile_with_weights
@@ -11,13 +11,16 @@ from vlm_server.types.errors import StartError
 
 Describe = Callable[[Checkpoint], Architecture]
 ENTRY_POINTS = "vlm_server.families"  # each maps a model type to its `describe` function
+# Each value is the module in this package that has the model type's `describe` function.
 FAMILIES = {
-    "qwen3_vl": qwen3_vl.describe,
-    "qwen3_vl_moe": qwen3_vl_moe.describe,
-    "idefics3": smolvlm.describe,
-    "smolvlm": smolvlm.describe,
-    "qwen3": text.describe,
-    "llama": text.describe,
+    "qwen3_vl": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl_moe",
+    "idefics3": "smolvlm",
+    "smolvlm": "smolvlm",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3_moe",
+    "llama": "llama",
 }
 
 
@@ -48,7 +51,7 @@ def describe(checkpoint: Checkpoint) -> Architecture:
 
 
 def describe_as(model_type: str, checkpoint: Checkpoint) -> Architecture:
-    family = FAMILIES.get(model_type) or _from_another_package(model_type)
+    family = _built_in(model_type) or _from_another_package(model_type)
     if family is None:
         raise UnknownFamily(checkpoint, model_type)
     try:
@@ -59,6 +62,11 @@ def describe_as(model_type: str, checkpoint: Checkpoint) -> Architecture:
         raise StartError(str(error)) from error
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise StartError(f"a value in {checkpoint.folder}'s configs is wrong: {error}") from error
+
+
+def _built_in(model_type: str) -> Describe | None:
+    module = FAMILIES.get(model_type)
+    return import_module(f"{__package__}.{module}").describe if module else None
 
 
 def _from_another_package(model_type: str) -> Describe | None:

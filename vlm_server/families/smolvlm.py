@@ -11,10 +11,9 @@ from vlm_server.encoders.geometry import Grid
 from vlm_server.encoders.smolvlm_config import SmolVLMVisionConfig
 from vlm_server.encoders.smolvlm_geometry import SmolVLMGeometry
 from vlm_server.encoders.smolvlm_video import number_to_words
-from vlm_server.families import towers
+from vlm_server.families import llama, qwen2, qwen3, towers
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.families.decoders import parse_decoder
 from vlm_server.families.reference import Reference
 
 # Published configs leave out the values that are transformers' defaults.
@@ -26,7 +25,11 @@ TOWER_DEFAULTS = {
     "image_size": 224,
     "patch_size": 32,
 }
-DECODER_TYPES = ("llama", "qwen2", "qwen3")
+DECODERS = {
+    "llama": llama.decoder_config,
+    "qwen2": qwen2.decoder_config,
+    "qwen3": qwen3.decoder_config,
+}
 
 
 class SmolVLMReference(Reference):
@@ -58,9 +61,9 @@ def describe(checkpoint: Checkpoint) -> Architecture:
     config, images = checkpoint.json("config.json"), checkpoint.processor("image")
     tower = TOWER_DEFAULTS | config["vision_config"]
     side, merge_size = tower["image_size"] // tower["patch_size"], config.get("scale_factor", 2)
-    if (decoder_type := config["text_config"].get("model_type", "llama")) not in DECODER_TYPES:
+    if (decoder_type := config["text_config"].get("model_type", "llama")) not in DECODERS:
         raise ValueError(f"model_type {decoder_type!r} in text_config is not supported")
-    decoder = parse_decoder(config, decoder_type, prefix="model.text_model")
+    decoder = DECODERS[decoder_type](config, prefix="model.text_model")
     clips = checkpoint.processor("video", optional=True)
     _check(tower, images, clips)
     normalization = towers.normalization(images, towers.HALVES)

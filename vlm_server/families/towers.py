@@ -26,7 +26,7 @@ QWEN_ALIASES = {"num_attention_heads": "num_heads", "num_hidden_layers": "depth"
 
 def qwen_tower_config(config: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """Returns a Qwen tower's `vision_config`, with its defaults and with aliases resolved."""
-    tower: dict[str, Any] = defaults | (config.get("vision_config") or {})
+    tower: dict[str, Any] = defaults | config["vision_config"]
     return tower | {key: tower[alias] for alias, key in QWEN_ALIASES.items() if alias in tower}
 
 
