@@ -4,10 +4,12 @@ A view is what the vision encoder attends within: a whole image, a tile, or the 
 one temporal patch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL.Image import Image
 
 from vlm_server.encoders.options import Options
@@ -44,6 +46,7 @@ class Layout:
     markup: str  # the image's text in the prompt, with one placeholder for each view
     first_size: tuple[int, int] | None = None  # after the first resize, if there are two
     as_text: bool = False  # whether the chat template gets the marker inside a text part
+    frames_per_view: int = 1
 
 
 class Geometry(Protocol):
@@ -98,3 +101,10 @@ class Geometry(Protocol):
 
     def clip_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
         """Resizes the sampled frames, and yields the frames of each view."""
+
+    def token_positions(self, layout: Layout) -> Iterable[tuple[int, NDArray[np.int32]]]:
+        """Yields the M-RoPE positions of each run of placeholders that is not numbered like text.
+
+        An item is the index of the run's first view, and [tokens, 3] positions that count from 0.
+        A run covers several views if no text lies between them.
+        """

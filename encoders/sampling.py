@@ -1,7 +1,10 @@
-"""Decides how many of a video's frames are sampled."""
+"""Decides how many of a video's frames are sampled, and at which times."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from vlm_server.encoders.options import Options
 
@@ -13,6 +16,7 @@ class ClipInfo(NamedTuple):
     seconds: float
     frame_count: int
     is_sampled: bool = False  # true for a list of frames, which the client has already sampled
+    sampled_seconds: float = 0  # the duration of the part that is sampled, once that is chosen
 
 
 class TokenBudget(NamedTuple):
@@ -24,19 +28,35 @@ class TokenBudget(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampling:
-    """A checkpoint's default frame rate and frame counts."""
+    """A checkpoint's default frame rate and frame counts, and the usual rules for sampling.
+
+    A family whose processor rounds or spaces frames differently subclasses it.
+    """
+
+    # If true, each sample is the frame on screen at one of `moments`. Otherwise it is the nearest.
+    rounds_indices_down: ClassVar[bool] = False
 
     fps: float
     min_frames: int
     max_frames: int
     num_frames: int | None = None
-    # Its processor rounds the count to the nearest and the indices down, and trims a long clip.
-    is_smolvlm2: bool = False
 
     def margin(self, seconds: float, options: Options) -> float:
         """Returns the seconds that are left out at each end of a video."""
-        most = options.num_frames or options.max_frames or self.max_frames
-        return float(self.is_smolvlm2 and seconds - 2 > most * (options.fps or self.fps))
+        return 0
+
+    def moments(
+        self, starts: NDArray[np.float64], first: float, last: float, seconds: float, count: int
+    ) -> NDArray[np.float64]:
+        """Returns the times of `count` samples from the frames that begin at `starts`.
+
+        The times run from `first` to `last`, and the frames last for `seconds` in all.
+        """
+        return np.linspace(first, last, count)
+
+    def whole_frames(self, frames: float) -> int:
+        """Rounds the product of a duration and a frame rate."""
+        return int(frames)
 
     def count(
         self, clip: ClipInfo, options: Options, budget: TokenBudget, frame_tokens: float
@@ -57,10 +77,14 @@ class Sampling:
         """Returns the frame count, and the name of the explicit option that asks for it, if any."""
         if options.do_sample_frames is False:
             return clip.frame_count, "do_sample_frames: false"
+        if clip.is_sampled and not (options.num_frames or options.do_sample_frames):
+            return options.max_frames or clip.frame_count, "the list"
+        return self._sample_size(clip, options)
+
+    def _sample_size(self, clip: ClipInfo, options: Options) -> tuple[int, str | None]:
+        """Like `_wanted`, for a video of which only a sample is to be shown."""
         if options.num_frames:
             return options.num_frames, "num_frames"
-        if clip.is_sampled and not options.do_sample_frames:
-            return options.max_frames or clip.frame_count, "the list"
         fps = options.fps or options.sample_fps
         least = options.min_frames or self.min_frames
         most = options.max_frames or max(self.max_frames, options.min_frames or 0)
@@ -68,10 +92,7 @@ class Sampling:
             wanted = min(self.num_frames, options.max_frames or self.num_frames)
             wanted = max(wanted, options.min_frames or 0)
         else:
-            frames = clip.seconds * (fps or self.fps)
-            # A clip's length has a margin of 2 ms, which must not decide how a half is rounded.
-            wanted = round(round(frames, 2)) if self.is_smolvlm2 else int(frames)
-            wanted = min(max(wanted, least), most)
+            wanted = min(max(self.whole_frames(clip.seconds * (fps or self.fps)), least), most)
         if fps:
             return wanted, "fps"
         return wanted, "min_frames" if wanted == options.min_frames else None

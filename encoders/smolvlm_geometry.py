@@ -1,16 +1,18 @@
 """SmolVLM's geometry: an image is square tiles, followed by the whole image at a tile's size."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
 from vlm_server.encoders.geometry import Grid, Layout
 from vlm_server.encoders.options import NO_OPTIONS, OPTION_KEYS, Options, for_kind, refuse
 from vlm_server.encoders.sampling import ClipInfo, Sampling, TokenBudget
-from vlm_server.encoders.smolvlm_video import video_prompt
+from vlm_server.encoders.smolvlm_video import SmolVLM2Sampling, video_prompt
 
 MAX_SIDE = 4096
 SAMPLING = Sampling(fps=1, min_frames=2, max_frames=64)
@@ -59,12 +61,11 @@ class SmolVLMGeometry:
         )
         clips = clips or images  # the published checkpoints have one config for both
         older = clips.get("video_sampling") or {}
-        sampling = Sampling(
+        sampling = SmolVLM2Sampling(
             fps=older.get("fps") or clips.get("fps") or SAMPLING.fps,
             min_frames=1,
             # For this processor, num_frames is an upper bound.
             max_frames=older.get("max_frames") or clips.get("num_frames") or SAMPLING.max_frames,
-            is_smolvlm2=True,
         )
         frame_size = clips.get("size") or older.get("video_size") or images["size"]
         return cls(
@@ -151,6 +152,10 @@ class SmolVLMGeometry:
 
     def clip_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
         return ([_resized(frame, layout, self.clip_resample)] for frame in frames)
+
+    def token_positions(self, layout: Layout) -> Iterable[tuple[int, NDArray[np.int32]]]:
+        """SmolVLM numbers its image tokens like text."""
+        return ()
 
     @property
     def _splits(self) -> bool:

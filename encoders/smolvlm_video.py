@@ -1,7 +1,11 @@
-"""The text that SmolVLM2 was trained to see around a clip's frames."""
+"""How SmolVLM2 samples a video, and the text that it was trained to see around the frames."""
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import ClassVar
+
+from vlm_server.encoders.options import Options
+from vlm_server.encoders.sampling import Sampling
 
 UNITS = (
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
@@ -9,6 +13,20 @@ UNITS = (
     "nineteen",
 )
 TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+
+
+class SmolVLM2Sampling(Sampling):
+    """Rounds the frame count to the nearest and the indices down, and trims a long video."""
+
+    rounds_indices_down: ClassVar[bool] = True
+
+    def margin(self, seconds: float, options: Options) -> float:
+        most = options.num_frames or options.max_frames or self.max_frames
+        return float(seconds - 2 > most * (options.fps or self.fps))
+
+    def whole_frames(self, frames: float) -> int:
+        # A video's duration includes a margin of 2 ms, which must not decide how a half is rounded.
+        return round(round(frames, 2))
 
 
 def video_prompt(frame_markup: str, times: Sequence[float], seconds: float) -> str:

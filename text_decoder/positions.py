@@ -1,6 +1,6 @@
 """Tokens' M-RoPE positions on three axes: time, height and width. Text has one value on all."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +16,24 @@ def text_positions(first: int, count: int) -> NDArray[np.int32]:
     )
 
 
-def prompt_positions(length: int, planes: Iterable[tuple[int, int, int]]) -> NDArray[np.int32]:
-    """[length, AXES]. Each plane is (offset, rows, columns): tokens that are laid out in 2-D."""
+def grid_positions(times: Sequence[int], rows: int, columns: int) -> NDArray[np.int32]:
+    """Returns the positions of frames of rows x columns tokens, one frame at each of `times`."""
+    positions = np.indices((len(times), rows, columns), np.int32).reshape(MROPE_AXES, -1).T
+    positions[:, 0] = np.repeat(times, rows * columns)
+    return positions
+
+
+def prompt_positions(
+    length: int, runs: Iterable[tuple[int, NDArray[np.int32]]]
+) -> NDArray[np.int32]:
+    """Returns a prompt's positions as [length, MROPE_AXES].
+
+    Each run is the offset of some media tokens, and their positions relative to the first. The
+    text after a run resumes one past the run's largest position on any axis.
+    """
     positions = text_positions(0, length)
-    for offset, rows, columns in planes:
-        end = offset + rows * columns
-        positions[offset:end] = (
-            positions[offset] + np.indices((1, rows, columns)).reshape(MROPE_AXES, -1).T
-        )
-        positions[end:] -= rows * columns - max(rows, columns)
+    for offset, relative in runs:
+        end = offset + len(relative)
+        positions[offset:end] = positions[offset] + relative
+        positions[end:] += relative.max() + 1 - len(relative)
     return positions

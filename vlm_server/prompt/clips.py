@@ -39,7 +39,8 @@ def clip_item(
         clip = Clip(source, budget.raise_if_cancelled)
     info = ClipInfo(clip.size, clip.seconds, clip.frame_count, is_sampled=is_list)
     token_budget = TokenBudget(tokens, 2 * tokens)
-    samples = _positions(clip, info, geometry, token_budget)
+    samples, seconds = _sample(clip, info, geometry, token_budget)
+    info = info._replace(sampled_seconds=seconds)
     # Each time must equal index / fps exactly: its last bit decides how 0.35 is rounded in text.
     times = [float(Fraction(time).limit_denominator(100_000)) for time in clip.times(samples)]
     layout = checked_layout(lambda: geometry.clip_layout(info, times, token_budget))
@@ -60,14 +61,18 @@ def clip_item(
     )
 
 
-def _positions(
+def _sample(
     clip: Clip | FrameList, info: ClipInfo, geometry: Geometry, budget: TokenBudget
-) -> Positions:
-    """Returns the frames to sample, evenly spaced in time from `video_start` to `video_end`."""
+) -> tuple[Positions, float]:
+    """Returns the frames to show, and the seconds that they cover.
+
+    They are evenly spaced in time from `video_start` to `video_end`.
+    """
     options, sampling = geometry.clip_options, geometry.sampling
     is_cut = bool(options.video_start) or options.video_end is not None
-    if not (is_cut or sampling.is_smolvlm2 or options.do_sample_frames is False):
-        return clip.sample(_count(info, geometry, budget))
+    seconds = _duration(clip)
+    if not (is_cut or sampling.rounds_indices_down or options.do_sample_frames is False):
+        return clip.sample(_count(info, geometry, budget)), seconds
 
     ends = clip.sample(2)[[0, -1]]  # frames before the first cannot be decoded
     start, end = clip.times(ends)
@@ -78,7 +83,7 @@ def _positions(
         stop = min(clip.seconds, np.inf if options.video_end is None else options.video_end)
         if start >= stop:
             raise MediaError(f"video_start and video_end leave none of its {clip.seconds:.2f} s")
-        end = max(start, min(end, stop))
+        end, seconds = max(start, min(end, stop)), max(min(stop, seconds) - start, SLACK)
         first, after = starts.searchsorted([start + SLACK, end + SLACK])
         frames, starts = frames[first - 1 : after], starts[first - 1 : after]
         info = info._replace(seconds=stop - start + SLACK, frame_count=len(frames))
@@ -86,12 +91,22 @@ def _positions(
         start, end = start + margin, max(start + margin, min(end, round(clip.seconds, 2) - margin))
     count = len(clip.sample(_count(info, geometry, budget)))  # this also checks the decoding's cost
     if count >= len(frames):
-        return frames
+        return frames, seconds
     # The last frame may stay on screen for long, so a moment may fall well inside it.
     final = frames[-1:] + 1 - SLACK
-    moments = np.linspace(start, end, count) + SLACK
+    moments = sampling.moments(starts, start, end, seconds, count) + SLACK
     edges = np.append(starts, clip.times(final))
-    return np.asarray(np.interp(moments, edges, np.append(frames, final)))
+    return np.asarray(np.interp(moments, edges, np.append(frames, final))), seconds
+
+
+def _duration(clip: Clip | FrameList) -> float:
+    """Returns the video's exact duration, which `Clip.seconds` exceeds by a margin."""
+    if isinstance(clip, FrameList):
+        return clip.seconds
+    (seconds,) = clip.times(np.array([clip.frame_count], np.float64))
+    # A container may round its times to milliseconds, which would hide an integer frame rate.
+    rate = max(1, round(clip.frame_count / max(seconds, SLACK)))
+    return clip.frame_count / rate if abs(clip.frame_count / rate - seconds) < 1e-3 else seconds
 
 
 def _count(info: ClipInfo, geometry: Geometry, budget: TokenBudget) -> int:

@@ -76,8 +76,8 @@ class PixelReader:
         return Views(digests, patches, others)
 
     def _bytes_of(self, item: MediaItem) -> int:
-        frames = 2 if item.kind == "video" else 1
-        return sum(grid.patches for grid in item.layout.grids) * 3 * frames * self._patch_size**2
+        patches = sum(grid.patches for grid in item.layout.grids)
+        return patches * 3 * item.layout.frames_per_view * self._patch_size**2
 
     def _decode(
         self, item: MediaItem, salt: bytes, budget: RequestBudget

@@ -1,10 +1,13 @@
 """A prompt whose tokens are known, but whose media are not yet decoded."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
+from vlm_server.encoders.geometry import Geometry
 from vlm_server.families.architecture import Architecture
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.media_item import MediaItem
@@ -29,8 +32,17 @@ class TokenizedPrompt:
         digests, patches, other_patches = await reader.read(self.media_items, salt, self.budget)
         grids = (grid for item in self.media_items for grid in item.layout.grids)
         spans = tuple(Span(*view) for view in zip(self.offsets, grids, digests, strict=True))
-        planar = spans if model.decoder.mrope_sections else ()
-        planes = ((span.offset, *span.grid.merged) for span in planar)
-        positions = prompt_positions(len(self.token_ids), planes)
+        positions = prompt_positions(len(self.token_ids), self._media_positions(model.geometry))
         token_ids = np.array(self.token_ids, np.int32)
         return Prompt(token_ids, positions, spans, salt, patches, other_patches)
+
+    def _media_positions(
+        self, geometry: Geometry | None
+    ) -> Iterator[tuple[int, NDArray[np.int32]]]:
+        if geometry is None:
+            return
+        first_view = 0
+        for item in self.media_items:
+            for view, positions in geometry.token_positions(item.layout):
+                yield self.offsets[first_view + view], positions
+            first_view += len(item.layout.grids)
