@@ -1,4 +1,4 @@
-"""What a model may ask of a device: a few fused ops, a weight layout, and `compile`."""
+"""The interface between models and devices: fused ops, weight packing, transfers and `compile`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,13 +13,17 @@ from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
 
 Activation = Literal["gelu", "gelu_tanh", "gated_silu", "quick_gelu"]
-RowCopier = Callable[[int, Tensor, int, int], None]  # to which row, from where, the first, how many
+# Takes the first destination row, the source tensor, its first row, and the number of rows.
+RowCopier = Callable[[int, Tensor, int, int], None]
 MAX_TOP_LOGPROBS = 20
-NO_TOKEN = -1  # drawn from logits that are not numbers
+NO_TOKEN = -1  # the sampler's result for a row whose best logit is NaN or infinite
 
 
 class Norm(NamedTuple):
-    """LayerNorm with a bias, RMSNorm without. A wider row is normalised piece by piece."""
+    """A LayerNorm if it has a bias, and otherwise an RMSNorm.
+
+    A row that is wider than `weight` is normalised in groups of that width, such as heads.
+    """
 
     weight: Tensor
     bias: Tensor | None
@@ -34,35 +38,41 @@ class FloatWeights(NamedTuple):
 
 
 class Linear(NamedTuple):
+    """A linear layer, as a back end's `pack_linear` or `pack_table` returns it."""
+
     weight: Tensor  # in the back end's layout
     bias: Tensor | None
     inputs: int
     outputs: int
-    scales: Tensor | None = None  # where the weights are integers
-    layout: int = 0  # which of the back end's
-    gate: Tensor | None = None  # where a gated layer's halves are kept apart
-    input_scales: Tensor | None = None  # where the weights' columns were divided by them
+    scales: Tensor | None = None  # dequantisation scales, if the weights are integers
+    layout: int = 0  # identifies the layout, if the back end has several
+    gate: Tensor | None = None  # the gate projection, if the back end stores it separately
+    input_scales: Tensor | None = None  # multiply the inputs, if the columns were divided by them
 
 
 class Mlp(NamedTuple):
+    """A two-layer MLP and the norm before it."""
+
     norm: Norm
-    up: Linear  # when gated, the gate's rows and then the value's
+    up: Linear  # if gated: the gate projection's rows, then the up projection's
     down: Linear
     activation: Activation
 
 
 class Experts(NamedTuple):
-    """Gated MLPs, of which each row goes through the `top_k` that the router scores highest."""
+    """A mixture of gated MLPs. Each row goes through the `top_k` with the highest router scores."""
 
     norm: Norm
     router: Linear
-    up: Linear  # every expert's gate rows, and then every expert's value rows
-    down: Linear  # every expert's rows
+    up: Linear  # all experts' gate projections, then all experts' up projections
+    down: Linear  # all experts' down projections
     top_k: int
     renormalize: bool = True  # the softmax is over the chosen experts' scores, not over all
 
 
 class Rotary(NamedTuple):
+    """The constants of a rotary position embedding (RoPE or M-RoPE)."""
+
     frequencies: Tensor  # [head_dim / 2] float32
     axes: Tensor  # [head_dim / 2] int32: the position axis that each frequency reads
     scale: float = 1.0  # multiplies the cosines and sines: YaRN's attention factor
@@ -79,7 +89,7 @@ class PagedBatch(NamedTuple):
 
 
 class SamplingControls(NamedTuple):
-    """One row of `SamplingTensors.controls`. The defaults choose the likeliest token."""
+    """One row of `SamplingTensors.controls`. The defaults mean greedy sampling."""
 
     temperature: float = 0
     top_k: float = 0
@@ -88,40 +98,46 @@ class SamplingControls(NamedTuple):
     noise: float = 0  # uniform in [0, 1)
     repetition_penalty: float = 1
     has_penalties: float = 0  # 0 promises that the row's `bias` and `seen` are all zero
-    num_logprobs: float = 0  # the columns of the result that will be read
-    forced_token: float = -1  # takes the place of the draw, to score a known text
+    num_logprobs: float = 0  # how many columns of the result the caller will read
+    forced_token: float = -1  # replaces the sampled token, for prompt logprobs; -1 for none
 
 
 class SamplingTensors(NamedTuple):
-    controls: Tensor  # [rows, len(Controls)] float32
+    """The sampler's inputs besides the logits."""
+
+    controls: Tensor  # [rows, len(SamplingControls)] float32
     bias: Tensor  # [rows, vocab] float32, added to the logits; -inf masks a token
     seen: Tensor  # [rows, vocab] uint8: the tokens that the repetition penalty applies to
 
 
 class Backend(ABC):
-    """Activations are [rows, width], with padding rows last. Indices are int32."""
+    """The ops of one kind of device.
+
+    Activations are [rows, width], with padding rows last. Indices are int32. An op that takes a
+    `residual` adds it to its result.
+    """
 
     name: str
-    dtype: torch.dtype  # of weights that are not rounded
+    dtype: torch.dtype  # of weights that are not quantised
     activation_dtype: torch.dtype
-    pads_context: bool  # whether attention's cost follows the page table's width
-    has_thread_pool = False
+    pads_context: bool  # whether attention costs as much for a page table's unused entries
+    has_thread_pool = False  # whether the ops run on their own threads, and not on torch's
     device = torch.device("cpu")
 
     def place(self, host: Tensor) -> Tensor:
-        """A tensor that graphs can read. On the CPU it is the same one."""
+        """Returns a copy of `host` on the device. On the CPU it returns `host` itself."""
         return host
 
     def upload(self, placed: Tensor, host: Tensor) -> None:  # noqa: B027
-        """Brings what `place` gave up to date. The host's may be rewritten at once."""
+        """Copies `host` into the tensor that `place` made of it. `host` may be reused at once."""
 
     def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
-        """Gives a function that waits for the work launched so far, and gives their values then."""
+        """Returns a function that waits for all work launched so far and returns the values."""
         values = [tensor.tolist() for tensor in tensors]
         return lambda: values
 
     def row_copier(self, to: Tensor) -> RowCopier:
-        """For rows of the same width and type as its own."""
+        """Returns a function that copies rows of the same width and dtype into `to`."""
 
         def copy(at: int, rows: Tensor, first: int, count: int) -> None:
             to[at : at + count].copy_(rows[first : first + count])
@@ -133,7 +149,7 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
-        """Fix `function` to the examples' shapes. They may be on the meta device."""
+        """Compiles `function` for the examples' shapes. The examples may be meta tensors."""
 
     @abstractmethod
     def pack_linear(
@@ -142,31 +158,35 @@ class Backend(ABC):
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
-        """Take a checkpoint's [outputs, inputs] matrix into this back end's layout."""
+        """Converts a checkpoint's [outputs, inputs] matrix into this back end's layout."""
 
     def pack_table(self, weights: FloatWeights, gated: bool, weight_format: WeightFormat) -> Linear:
-        """A layer whose rows can be picked, by `embed` or `experts`."""
+        """Packs a matrix whose rows `embed` or `experts` will look up."""
         return self.pack_linear(weights, gated, weight_format)
 
     @abstractmethod
     def new_kv_cache(
         self, pages: int, heads: int, page_size: int, head_dim: int, dtype: torch.dtype
     ) -> Tensor:
-        """One layer's [at least pages, 2, heads, page_size, head_dim], in any order inside."""
+        """Allocates one layer's KV cache, as [at least pages, 2, heads, page_size, head_dim].
+
+        Only the shape is fixed. The order of the values in memory is the back end's choice.
+        """
 
     @abstractmethod
     def embed(
         self, table: Linear, ids: Tensor, coefficients: Tensor, residual: Tensor | None
     ) -> Tensor:
-        """Mix rows of `table`. `ids` and `coefficients` are [rows, table rows to mix]."""
+        """Returns weighted sums of table rows. `ids` and `coefficients` are [rows, terms]."""
 
     @abstractmethod
     def linear(
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Applies `norm`, if there is one, and then `layer`."""
 
     def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:
-        """The layer before attention, for which a device may have a kernel of its own."""
+        """Applies the norm and the QKV projection, for which a device may have a fused kernel."""
         return self.linear(x, layer, norm)
 
     @abstractmethod
@@ -174,14 +194,14 @@ class Backend(ABC):
 
     @abstractmethod
     def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
-        """The chosen experts' results, weighted by the softmax of their scores."""
+        """Sums the top experts' outputs, weighted by the softmax of their router scores."""
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     @abstractmethod
     def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
-        """[rows, axes] positions to [rows, head_dim] float32: the cosines, then the sines."""
+        """Turns [rows, axes] positions into [rows, head_dim] float32: RoPE cosines, then sines."""
 
     @abstractmethod
     def rotate_and_cache(
@@ -192,7 +212,7 @@ class Backend(ABC):
         cache: Tensor,
         slots: Tensor,
     ) -> Tensor:
-        """Normalise and rotate queries and keys, store keys and values, return the queries."""
+        """Applies QK-norm and RoPE, stores keys and values at `slots`, and returns the queries."""
 
     @abstractmethod
     def paged_attention(
@@ -209,22 +229,26 @@ class Backend(ABC):
         bounds: Tensor,
         weight_format: WeightFormat = "bf16",
     ) -> Tensor:
-        """Attention within runs of rows. `bounds` is [rows, 2]: where each row's run lies.
+        """Computes bidirectional attention within segments of rows, such as images or windows.
 
-        With `w8a8`, queries and keys may be rounded to bytes.
+        `bounds` is [rows, 2]: the first row of each row's segment, and one past its last. With
+        `w8a8`, queries and keys may be quantised to int8.
         """
 
     @abstractmethod
     def sample(self, logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
-        """Ids and raw log-probabilities, [rows, 1 + MAX_TOP_LOGPROBS]: the draw, then the best."""
+        """Returns token ids and their raw logprobs, each [rows, 1 + MAX_TOP_LOGPROBS].
+
+        Column 0 is the sampled token. The others are the most likely tokens, best first.
+        """
 
     @abstractmethod
     def all_reduce(self, x: Tensor, shard: Shard) -> Tensor:
-        """The sum of `x` over the ranks."""
+        """Returns the sum of `x` over the ranks."""
 
     @abstractmethod
     def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
-        """The ranks' columns side by side, cut to `width`."""
+        """Concatenates the ranks' columns, and keeps the first `width`."""
 
     def gather_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         """Returns `x[indices]`. Both have as many rows, and real rows index only real rows."""
@@ -237,12 +261,12 @@ class Backend(ABC):
     def row_parallel(
         self, op: Callable[..., Tensor], shard: Shard, residual: Tensor | None
     ) -> Tensor:
-        """The whole result of an op whose inputs are split between the ranks."""
+        """Runs an op whose inputs are split between the ranks, and all-reduces its result."""
         if shard.tp_size == 1:
             return op(residual=residual)
         total = self.all_reduce(op(residual=None), shard)
         return total if residual is None else self.add(total, residual)
 
     def gather_columns(self, x: Tensor, shard: Shard, width: int) -> Tensor:
-        """The whole result of an op whose outputs are split between the ranks."""
+        """All-gathers the result of a column-parallel op, if there are several ranks."""
         return x if shard.tp_size == 1 else self.all_gather(x, shard, width)

@@ -1,4 +1,4 @@
-"""Picks the back end for a dtype and this machine."""
+"""Chooses between the native CPU kernels and the reference ops."""
 
 import logging
 

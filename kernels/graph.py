@@ -1,4 +1,4 @@
-"""A function fixed to one set of shapes."""
+"""The base class of compiled graphs, and helpers for their nested inputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
@@ -7,27 +7,32 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 Result = TypeVar("Result")
-Resumable = Generator[float, None, Result]  # work that pauses, and gives the share done each time
-BoundGraph = Callable[[tuple[int, int]], Any]  # takes `filled`
+Resumable = Generator[float, None, Result]  # work that yields the fraction done at each pause
+BoundGraph = Callable[[tuple[int, int]], Any]  # a graph with fixed inputs; it takes `filled`
 
 
 class Graph(ABC):
+    """A function compiled for one set of input shapes and dtypes. It refuses any other."""
+
     def __init__(self, examples: tuple[Any, ...]) -> None:
         self._signature = _signature(leaves(examples))
 
     def __call__(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Any:
-        """`filled` is (real rows, the bucket's rows). Results are undefined in the padding."""
+        """Runs the graph. `filled` is (real rows, bucket size); padding results are undefined."""
         return self._run(inputs, self._checked(inputs), filled)
 
     def bind(self, *inputs: Any) -> BoundGraph:
-        """For inputs that are rewritten in place. A call may overwrite the last one's results."""
+        """Binds the graph to inputs that the caller updates in place.
+
+        Each call of the bound graph may overwrite the results of the previous call.
+        """
         return lambda filled: self(*inputs, filled=filled)
 
     def prepare_for(self, *inputs: Any) -> None:  # noqa: B027
-        """Other weights that it will be called with, for a graph that depends on where they lie."""
+        """Announces other weights that later calls will pass, for a graph tied to addresses."""
 
     def run_resumable(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Resumable[Any]:
-        """Other graphs may be called during a pause, but none in slices."""
+        """Runs the graph with pauses, in which other graphs may be called but not resumably."""
         results = self(*inputs, filled=filled)
         yield 1
         return results
@@ -45,27 +50,27 @@ class Graph(ABC):
     def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any: ...
 
 
-def scale_progress(work: Resumable[Result], before: float, share: float) -> Resumable[Result]:
-    """As one part of a larger work."""
+def scale_progress(work: Resumable[Result], before: float, fraction: float) -> Resumable[Result]:
+    """Runs `work` as one part of a larger job, mapping progress p to `before + fraction * p`."""
     try:
         while True:
-            yield before + share * next(work)
+            yield before + fraction * next(work)
     except StopIteration as end:
         return cast(Result, end.value)
 
 
 def leaves(tree: Any) -> list[Any]:
-    """Whatever is not a tuple in a nest of tuples."""
+    """Flattens nested tuples into a list."""
     if not isinstance(tree, tuple):
         return [tree]
     return [leaf for branch in tree for leaf in leaves(branch)]
 
 
-def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(transform: Callable[[Any], Any], tree: Any) -> Any:
     if not isinstance(tree, tuple):
-        return change(tree)
+        return transform(tree)
     rebuild = getattr(tree, "_make", tuple)
-    return rebuild(map_leaves(change, branch) for branch in tree)
+    return rebuild(map_leaves(transform, branch) for branch in tree)
 
 
 def _signature(flat: list[Any]) -> list[Any]:

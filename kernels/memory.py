@@ -1,4 +1,4 @@
-"""Host memory that costs nothing until it is written."""
+"""Allocates zeroed host memory with mmap, so that it takes no RAM until it is written."""
 
 import contextlib
 import math
@@ -14,7 +14,7 @@ def lazy_zeros(*shape: int, dtype: torch.dtype, huge_pages: bool = False) -> Ten
     size = math.prod(shape) * dtype.itemsize
     memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     if huge_pages:
-        with contextlib.suppress(OSError):  # a kernel may be built without them
+        with contextlib.suppress(OSError):  # Linux may be built without transparent huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
     raw = torch.frombuffer(memory, dtype=torch.uint8)
     start = -raw.data_ptr() % HUGE_PAGE

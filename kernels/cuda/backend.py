@@ -1,4 +1,4 @@
-"""The ops on a GPU. Embeddings, angles, experts and collectives are the reference's."""
+"""The CUDA back end. It inherits embeddings, RoPE tables, experts and collectives."""
 
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +47,7 @@ class CudaBackend(ReferenceBackend):
     def linear(
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        if _is_one_token(x, norm):
+        if _fits_matvec(x, norm):
             return layers.matvec(x, layer, norm, residual)
         if norm is not None:
             x = layers.normalise(x, norm)
@@ -57,7 +57,7 @@ class CudaBackend(ReferenceBackend):
         return out if residual is None else out.add_(residual)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
-        if layer.activation == "gated_silu" and _is_one_token(x, layer.norm):
+        if layer.activation == "gated_silu" and _fits_matvec(x, layer.norm):
             x = layers.matvec(x, layer.up, layer.norm, None, gated=True)
         else:
             x = layers.activate(self.linear(x, layer.up, layer.norm), layer.activation)
@@ -96,6 +96,6 @@ class CudaBackend(ReferenceBackend):
         return sample(logits, sampling)
 
 
-def _is_one_token(x: Tensor, norm: Norm | None) -> bool:
-    """And with no norm but the decoder's, which `matvec` folds in."""
+def _fits_matvec(x: Tensor, norm: Norm | None) -> bool:
+    """Says whether `x` is a single row, with at most a full-width RMSNorm, which `matvec` fuses."""
     return len(x) == 1 and (norm is None or (norm.bias is None and len(norm.weight) == x.shape[1]))

@@ -1,4 +1,4 @@
-"""Norms, activations, and a whole layer for a single row."""
+"""Triton kernels for norms, activations, and a fused linear layer for a single row."""
 
 import triton
 import triton.language as tl
@@ -6,24 +6,24 @@ from torch import Tensor
 
 from vlm_server.kernels.backend import Activation, Linear, Norm
 
-ACTIVATED_AT_ONCE = 1024
+ACTIVATION_BLOCK = 1024
 # Narrow tiles give every multiprocessor several programs, and so enough loads in flight.
-MATVEC_TILE = {"ROWS": 4, "SPAN": 1024}
+MATVEC_TILE = {"ROWS": 4, "BLOCK": 1024}
 
 
 def normalise(x: Tensor, norm: Norm) -> Tensor:
     out, width = x.new_empty(x.shape), len(norm.weight)
-    span = triton.next_power_of_2(width)
-    warps = 8 if span > 2048 else 4
-    _normalise[(x.numel() // width,)](x, *norm, out, width, span, num_warps=warps)
+    block = triton.next_power_of_2(width)
+    warps = 8 if block > 2048 else 4
+    _normalise[(x.numel() // width,)](x, *norm, out, width, block, num_warps=warps)
     return out
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
     width = x.shape[1] // (2 if activation == "gated_silu" else 1)
     out = x.new_empty(len(x), width)
-    _activate[(len(x), triton.cdiv(width, ACTIVATED_AT_ONCE))](
-        x, out, width, activation, ACTIVATED_AT_ONCE
+    _activate[(len(x), triton.cdiv(width, ACTIVATION_BLOCK))](
+        x, out, width, activation, ACTIVATION_BLOCK
     )
     return out
 
@@ -31,10 +31,21 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
 def matvec(
     x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, gated: bool = False
 ) -> Tensor:
-    """RMSNorm, product, gate and residual in one pass over the weights."""
+    """Applies the RMSNorm, the matrix, the gate and the residual in one pass over the weights."""
     outputs = layer.outputs // (2 if gated else 1)
-    out, scales, eps = x.new_empty(1, outputs), norm and norm.weight, norm.eps if norm else 0.0
-    fields = x, scales, eps, layer.weight, layer.bias, residual, out, layer.inputs, outputs, gated
+    out, norm_weight, eps = x.new_empty(1, outputs), norm and norm.weight, norm.eps if norm else 0.0
+    fields = (
+        x,
+        norm_weight,
+        eps,
+        layer.weight,
+        layer.bias,
+        residual,
+        out,
+        layer.inputs,
+        outputs,
+        gated,
+    )
     _matvec[(triton.cdiv(outputs, MATVEC_TILE["ROWS"]),)](*fields, **MATVEC_TILE)
     return out
 
@@ -47,42 +58,45 @@ def _normalise(
     eps: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, SPAN)
-    real, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    values = tl.load(x + places, real, 0).to(tl.float32)
+    columns = tl.arange(0, BLOCK)
+    mask, offsets = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(x + offsets, mask, 0).to(tl.float32)
     if bias is not None:
-        values = tl.where(real, values - tl.sum(values) / WIDTH, 0)
+        values = tl.where(mask, values - tl.sum(values) / WIDTH, 0)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    values *= tl.load(weight + columns, real).to(tl.float32)
+    values *= tl.load(weight + columns, mask).to(tl.float32)
     if bias is not None:
-        values += tl.load(bias + columns, real).to(tl.float32)
-    tl.store(out + places, values, real)
+        values += tl.load(bias + columns, mask).to(tl.float32)
+    tl.store(out + offsets, values, mask)
 
 
 @triton.jit
 def _activate(
-    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr, SPAN: tl.constexpr
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    real, own = columns < WIDTH, x + row * WIDTH * (2 if KIND == "gated_silu" else 1) + columns
-    values = tl.load(own, real, 0).to(tl.float32)
-    if KIND == "gelu":
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask, source = (
+        columns < WIDTH,
+        x + row * WIDTH * (2 if ACTIVATION == "gated_silu" else 1) + columns,
+    )
+    values = tl.load(source, mask, 0).to(tl.float32)
+    if ACTIVATION == "gelu":
         values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
-    elif KIND == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
-    elif KIND == "quick_gelu":
+    elif ACTIVATION == "quick_gelu":
         values *= tl.sigmoid(1.702 * values)
     else:
-        values *= tl.sigmoid(values) * tl.load(own + WIDTH, real, 0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, values, real)
+        values *= tl.sigmoid(values) * tl.load(source + WIDTH, mask, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, values, mask)
 
 
 @triton.jit
 def _matvec(
     x: tl.tensor,
-    scales: tl.tensor,
+    norm_weight: tl.tensor,
     eps: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -92,34 +106,34 @@ def _matvec(
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    real, own = rows < OUTPUTS, weight + rows.to(tl.int64)[:, None] * INPUTS
-    sums, second_sums = tl.zeros([ROWS, SPAN], tl.float32), tl.zeros([ROWS, SPAN], tl.float32)
-    squares = tl.zeros([1, SPAN], tl.float32)
-    for first in range(0, INPUTS, SPAN):
-        columns = first + tl.arange(0, SPAN)[None, :]
+    mask, source = rows < OUTPUTS, weight + rows.to(tl.int64)[:, None] * INPUTS
+    sums, up_sums = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+    squares = tl.zeros([1, BLOCK], tl.float32)
+    for first in range(0, INPUTS, BLOCK):
+        columns = first + tl.arange(0, BLOCK)[None, :]
         values = tl.load(x + columns, columns < INPUTS, 0).to(tl.float32)
-        if scales is not None:
+        if norm_weight is not None:
             squares += values * values
-            values *= tl.load(scales + columns, columns < INPUTS, 0).to(tl.float32)
-        inside = real[:, None] & (columns < INPUTS)
-        sums += values * tl.load(own + columns, inside, 0).to(tl.float32)
+            values *= tl.load(norm_weight + columns, columns < INPUTS, 0).to(tl.float32)
+        inside = mask[:, None] & (columns < INPUTS)
+        sums += values * tl.load(source + columns, inside, 0).to(tl.float32)
         if GATED:
-            second_sums += values * tl.load(own + OUTPUTS * INPUTS + columns, inside, 0).to(
+            up_sums += values * tl.load(source + OUTPUTS * INPUTS + columns, inside, 0).to(
                 tl.float32
             )
-    result, second = tl.sum(sums, 1), tl.sum(second_sums, 1)
-    if scales is not None:
-        shrink = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
-        result, second = result * shrink, second * shrink
+    result, up = tl.sum(sums, 1), tl.sum(up_sums, 1)
+    if norm_weight is not None:
+        inv_rms = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+        result, up = result * inv_rms, up * inv_rms
     if bias is not None:
-        result += tl.load(bias + rows, real).to(tl.float32)
+        result += tl.load(bias + rows, mask).to(tl.float32)
         if GATED:
-            second += tl.load(bias + OUTPUTS + rows, real).to(tl.float32)
+            up += tl.load(bias + OUTPUTS + rows, mask).to(tl.float32)
     if GATED:
-        result *= tl.sigmoid(result) * second
+        result *= tl.sigmoid(result) * up
     if residual is not None:
-        result += tl.load(residual + rows, real).to(tl.float32)
-    tl.store(out + rows, result, real)
+        result += tl.load(residual + rows, mask).to(tl.float32)
+    tl.store(out + rows, result, mask)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm_server.kernels.cuda.softmax import LOG2_E, NO_SCORE, product, weigh
+from vlm_server.kernels.cuda.softmax import LOG2_E, MIN_SCORE, dot, online_softmax
 
 ENOUGH_PROGRAMS = 256
 MOST_SPLITS = 32
@@ -68,8 +68,8 @@ def _attend(
     start = tl.load(starts + sequence)
     end = tl.minimum(start + tl.minimum(tl.cdiv((block + 1) * ROWS, GROUP), tokens), pages * PAGE)
     share = tl.cdiv(end, splits * KEYS) * KEYS
-    best, total = tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
-    sums = tl.zeros([ROWS, SPAN], tl.float32)
+    row_max, row_sum = tl.full([ROWS], MIN_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, SPAN], tl.float32)
     for first in range(split * share, tl.minimum((split + 1) * share, end), KEYS):
         keys = first + tl.arange(0, KEYS)
         page = tl.load(page_table + sequence * pages + keys // PAGE, keys < end, 0).to(tl.int64)
@@ -79,17 +79,17 @@ def _attend(
         present = (keys < end)[:, None] & (dims < DIM)
         k = tl.load(cached, present, 0.0).to(q.dtype)
         v = tl.load(cached + KV_HEADS * PAGE * DIM, present, 0.0).to(q.dtype)
-        scores = product(q, tl.trans(k), None) * (LOG2_E * DIM**-0.5)
-        odds, fade, best, total = weigh(
-            scores, keys[None, :] <= start + token[:, None], best, total
+        scores = dot(q, tl.trans(k), None) * (LOG2_E * DIM**-0.5)
+        probs, rescale, row_max, row_sum = online_softmax(
+            scores, keys[None, :] <= start + token[:, None], row_max, row_sum
         )
-        sums = product(odds.to(q.dtype), v, sums * fade)
+        acc = dot(probs.to(q.dtype), v, acc * rescale)
 
-    total = tl.where(total == 0, 1, total)  # a split may have had no key
+    row_sum = tl.where(row_sum == 0, 1, row_sum)  # a split may have had no key
     places = places * splits + split
-    tl.store(parts + places[:, None] * DIM + dims, sums / total[:, None], real)
+    tl.store(parts + places[:, None] * DIM + dims, acc / row_sum[:, None], real)
     if weights is not None:
-        tl.store(weights + places, best + tl.log2(total), token < tokens)
+        tl.store(weights + places, row_max + tl.log2(row_sum), token < tokens)
 
 
 @triton.jit
@@ -104,6 +104,8 @@ def _merge(
     head, dims = tl.program_id(0), tl.arange(0, SPAN)
     places = head * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(weights + places)
-    odds = tl.exp2(logs - tl.max(logs))
+    probs = tl.exp2(logs - tl.max(logs))
     values = tl.load(parts + places[:, None] * DIM + dims[None, :], dims[None, :] < DIM, 0)
-    tl.store(out + head * DIM + dims, tl.sum(values * odds[:, None], 0) / tl.sum(odds), dims < DIM)
+    tl.store(
+        out + head * DIM + dims, tl.sum(values * probs[:, None], 0) / tl.sum(probs), dims < DIM
+    )

@@ -1,4 +1,4 @@
-"""Rotates queries and keys, and writes the KV cache. A program takes one row."""
+"""Triton kernels that apply RoPE and write the KV cache. Each program takes one row."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from vlm_server.kernels.backend import Norm
 
 
 def rotate(qkv: Tensor, heads: int, rotations: Tensor) -> Tensor:
-    """The first `heads` heads of each row."""
+    """Returns the first `heads` heads of each row, with RoPE applied."""
     head_dim = rotations.shape[1]
     out = qkv.new_empty(len(qkv), heads * head_dim)
     _rotate[(len(qkv),)](qkv, rotations, out, qkv.shape[1], heads, head_dim)
@@ -22,9 +22,9 @@ def rotate_and_cache(
     kv_heads, page_size, head_dim = cache.shape[2:]
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     out = qkv.new_empty(len(qkv), heads * head_dim)
-    scales = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
+    norm = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
     sizes = heads, kv_heads, head_dim, page_size, torch.finfo(cache.dtype).max
-    _rotate_and_cache[(len(qkv),)](qkv, *scales, rotations, slots, cache, out, *sizes)
+    _rotate_and_cache[(len(qkv),)](qkv, *norm, rotations, slots, cache, out, *sizes)
     return out
 
 
@@ -39,14 +39,14 @@ def _rotate(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     source, target = qkv + row * WIDTH, out + row * HEADS * DIM
-    _move_heads(source, None, 0.0, rotations + row * DIM, target, DIM, HEADS, DIM, None)
+    _copy_heads(source, None, 0.0, rotations + row * DIM, target, DIM, HEADS, DIM, None)
 
 
 @triton.jit
 def _rotate_and_cache(
     qkv: tl.tensor,
-    query_scales: tl.tensor,
-    key_scales: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
     eps: tl.tensor,
     rotations: tl.tensor,
     slots: tl.tensor,
@@ -56,50 +56,52 @@ def _rotate_and_cache(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
-    MOST: tl.constexpr,
+    MAX_VALUE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    slot, turns = tl.load(slots + row).to(tl.int64), rotations + row * DIM
+    slot, cos_sin = tl.load(slots + row).to(tl.int64), rotations + row * DIM
     queries = qkv + row * (HEADS + 2 * KV_HEADS) * DIM
     keys, values = queries + HEADS * DIM, queries + (HEADS + KV_HEADS) * DIM
     cached_keys = cache + (slot // PAGE * 2 * KV_HEADS * PAGE + slot % PAGE) * DIM
     cached_values = cached_keys + KV_HEADS * PAGE * DIM
-    _move_heads(queries, query_scales, eps, turns, out + row * HEADS * DIM, DIM, HEADS, DIM, None)
-    _move_heads(keys, key_scales, eps, turns, cached_keys, PAGE * DIM, KV_HEADS, DIM, MOST)
-    _move_heads(values, None, eps, None, cached_values, PAGE * DIM, KV_HEADS, DIM, MOST)
+    _copy_heads(queries, query_norm, eps, cos_sin, out + row * HEADS * DIM, DIM, HEADS, DIM, None)
+    _copy_heads(keys, key_norm, eps, cos_sin, cached_keys, PAGE * DIM, KV_HEADS, DIM, MAX_VALUE)
+    _copy_heads(values, None, eps, None, cached_values, PAGE * DIM, KV_HEADS, DIM, MAX_VALUE)
 
 
 @triton.jit
-def _move_heads(
+def _copy_heads(
     source: tl.tensor,
-    scales: tl.tensor,
+    norm_weight: tl.tensor,
     eps: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     target: tl.tensor,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    MOST: tl.constexpr,
+    MAX_VALUE: tl.constexpr,
 ) -> None:
-    """On the way they are normalised, turned and clamped, as far as each of these is given."""
+    """Copies heads, applying the RMSNorm, RoPE and the clamp whose arguments are not None."""
     HALF: tl.constexpr = DIM // 2
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     within = dims < HALF
-    real = (heads < HEADS) & within
-    low = tl.load(source + heads * DIM + dims, real, 0).to(tl.float32)
-    high = tl.load(source + heads * DIM + HALF + dims, real, 0).to(tl.float32)
-    if scales is not None:
-        shrink = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + eps)
-        low *= shrink * tl.load(scales + dims, within, 0).to(tl.float32)
-        high *= shrink * tl.load(scales + HALF + dims, within, 0).to(tl.float32)
-    if turns is not None:
-        cos, sin = tl.load(turns + dims, within, 0), tl.load(turns + HALF + dims, within, 0)
+    mask = (heads < HEADS) & within
+    low = tl.load(source + heads * DIM + dims, mask, 0).to(tl.float32)
+    high = tl.load(source + heads * DIM + HALF + dims, mask, 0).to(tl.float32)
+    if norm_weight is not None:
+        inv_rms = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + eps)
+        low *= inv_rms * tl.load(norm_weight + dims, within, 0).to(tl.float32)
+        high *= inv_rms * tl.load(norm_weight + HALF + dims, within, 0).to(tl.float32)
+    if cos_sin is not None:
+        cos, sin = tl.load(cos_sin + dims, within, 0), tl.load(cos_sin + HALF + dims, within, 0)
         low, high = low * cos - high * sin, high * cos + low * sin
-    if MOST is not None:
-        low = tl.clamp(low, -MOST, MOST, tl.PropagateNan.ALL)
-        high = tl.clamp(high, -MOST, MOST, tl.PropagateNan.ALL)
-        if turns is None:  # a mask hides a stale key from the page's next owner, but not a value
+    if MAX_VALUE is not None:
+        low = tl.clamp(low, -MAX_VALUE, MAX_VALUE, tl.PropagateNan.ALL)
+        high = tl.clamp(high, -MAX_VALUE, MAX_VALUE, tl.PropagateNan.ALL)
+        # NaN values are stored as zero. The mask hides a stale NaN key from the page's next owner,
+        # but a stale NaN value would still reach its output.
+        if cos_sin is None:
             low, high = tl.where(low == low, low, 0), tl.where(high == high, high, 0)
-    tl.store(target + heads * STRIDE + dims, low, real)
-    tl.store(target + heads * STRIDE + HALF + dims, high, real)
+    tl.store(target + heads * STRIDE + dims, low, mask)
+    tl.store(target + heads * STRIDE + HALF + dims, high, mask)

@@ -1,22 +1,28 @@
-"""What both kinds of attention do with each tile of keys."""
+"""The online softmax and the matrix product that both attention kernels use."""
 
 import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet stays a number
+MIN_SCORE = tl.constexpr(-1e30)  # finite, so that a row with no visible key yet does not give NaN
 
 
 @triton.jit
-def weigh(scores: tl.tensor, visible: tl.tensor, best: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """From scores in base 2: their odds, the earlier sums' factor, and the new best and total."""
+def online_softmax(
+    scores: tl.tensor, visible: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
+) -> tl.tensor:
+    """Adds a tile of base-2 scores to a running softmax.
+
+    Returns the tile's unnormalised probabilities, the factor that rescales the accumulator, and the
+    new maximum and sum of each row.
+    """
     scores = tl.where(visible, scores, float("-inf"))
-    new_best = tl.maximum(best, tl.max(scores, 1))
-    odds, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-    return odds, fade[:, None], new_best, total * fade + tl.sum(odds, 1)
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+    return probs, rescale[:, None], new_max, row_sum * rescale + tl.sum(probs, 1)
 
 
 @triton.jit
-def product(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """float32 stays exact; the default would round it to 10 bits."""
-    return tl.dot(left, right, sums, "ieee" if left.dtype == tl.float32 else None)
+def dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """Multiplies tiles. float32 uses IEEE precision, since the default is TF32."""
+    return tl.dot(left, right, acc, "ieee" if left.dtype == tl.float32 else None)

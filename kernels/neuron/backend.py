@@ -17,7 +17,8 @@ from vlm_server.kernels.reference import attention
 from vlm_server.kernels.reference.backend import ReferenceBackend
 from vlm_server.kernels.specs import WeightFormat
 
-INPUTS_FIRST = 1  # the kernels' layout. A table keeps the reference's, so that its rows lie whole
+# The NKI kernels take weights as [inputs, outputs]. Tables stay [outputs, inputs] for row look-ups.
+INPUTS_FIRST = 1
 
 
 class NeuronBackend(ReferenceBackend):
@@ -49,7 +50,7 @@ class NeuronBackend(ReferenceBackend):
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
-        """The gate is a tensor of its own, since a slice would be copied at every call."""
+        """Transposes the weights. The gate is stored apart, as a slice is copied at every call."""
         weight, bias = weights
         halves = [self.place(half.to(self.dtype).T) for half in weight.chunk(1 + gated)]
         bias = None if bias is None else self.place(bias.to(self.dtype))
@@ -85,14 +86,14 @@ class NeuronBackend(ReferenceBackend):
         own = starts + torch.arange(rows, dtype=torch.int32, device=starts.device)
         k, v = cached.index_select(2, own.clamp(max=context - 1))  # padding may reach past the end
         q = queries.unflatten(1, (-1, dim)).transpose(0, 1)
-        attended = self._nki.attention_after(q, k, v, cached.contiguous(), starts)
+        attended = self._nki.causal_attention(q, k, v, cached.contiguous(), starts)
         return attention.with_nan_restored(attended)
 
-    def _within_runs(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+    def _attend_in_segments(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         heads, rows, dim = q.shape
         if self._limits.attention(rows, rows, heads, dim):
-            return super()._within_runs(q, k, v, bounds)
-        return self._nki.attention_within(q, k, v, bounds)
+            return super()._attend_in_segments(q, k, v, bounds)
+        return self._nki.bounded_attention(q, k, v, bounds)
 
     def _product(self, x: Tensor, layer: Linear) -> Tensor:
         if layer.layout != INPUTS_FIRST:

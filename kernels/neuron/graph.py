@@ -10,25 +10,25 @@ from torch import Tensor
 from vlm_server.kernels.graph import Graph, map_leaves
 
 # Dynamo counts every bucket as a recompilation of one function, and by default stops at 8.
-MOST_GRAPHS = 4096
+RECOMPILE_LIMIT = 4096
 
 
 class NeuronGraph(Graph):
     def __init__(
         self, function: Callable[..., Any], examples: tuple[Any, ...], zeros: Callable[..., Tensor]
     ) -> None:
-        """Runs it once, since only that compiles it."""
+        """Compiles `function` by running it once, because `torch.compile` is lazy."""
         super().__init__(examples)
-        torch._dynamo.config.recompile_limit = MOST_GRAPHS
-        torch._dynamo.config.accumulated_recompile_limit = MOST_GRAPHS
+        torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
+        torch._dynamo.config.accumulated_recompile_limit = RECOMPILE_LIMIT
         self._compiled = torch.compile(function, backend="neuron", fullgraph=True, dynamic=False)
 
-        def real(leaf: Any) -> Any:
-            is_blank = isinstance(leaf, Tensor) and leaf.is_meta
-            return zeros(*leaf.shape, dtype=leaf.dtype) if is_blank else leaf
+        def materialize(leaf: Any) -> Any:
+            is_meta = isinstance(leaf, Tensor) and leaf.is_meta
+            return zeros(*leaf.shape, dtype=leaf.dtype) if is_meta else leaf
 
         torch_neuronx.clear_op_tracking()
-        self._compiled(*map_leaves(real, examples))
+        self._compiled(*map_leaves(materialize, examples))
         torch_neuronx.synchronize()
         if ops := torch_neuronx.get_fallback_ops():
             raise RuntimeError(f"torch-neuronx ran these on the CPU: {', '.join(sorted(set(ops)))}")

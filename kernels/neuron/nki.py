@@ -1,4 +1,4 @@
-"""Calls of the NKI library's kernels, in their layouts. Weights are [inputs, outputs]."""
+"""Wrappers that call the NKI library's kernels. Weights are [inputs, outputs]."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ class Nki:
             input=x[None],
             fused_qkv_weights=layer.weight,
             bias=_row(layer.bias),
-            fused_norm_type=_kind(norm),
+            fused_norm_type=_norm_type(norm),
             gamma_norm_weights=_row(norm.weight),
             layer_norm_bias=_row(norm.bias),
             norm_eps=norm.eps,
@@ -43,7 +43,7 @@ class Nki:
             gate_bias, up_bias = up.bias.chunk(2)
         out: Tensor | list[Tensor] = self._mlp[self._cores](
             hidden_tensor=x[None],
-            gate_proj_weights_tensor=up.weight if up.gate is None else up.gate,  # it wants one
+            gate_proj_weights_tensor=up.weight if up.gate is None else up.gate,  # required
             up_proj_weights_tensor=up.weight,
             down_proj_weights_tensor=down.weight,
             normalization_weights_tensor=_row(norm.weight),
@@ -52,28 +52,29 @@ class Nki:
             down_proj_bias_tensor=_row(down.bias),
             normalization_bias_tensor=_row(norm.bias),
             activation_fn=ACTIVATIONS[activation],
-            normalization_type=_kind(norm),
+            normalization_type=_norm_type(norm),
             eps=norm.eps,
             skip_gate_proj=up.gate is None,
         )
         return (out if isinstance(out, Tensor) else out[0])[0]
 
-    def attention_after(
+    def causal_attention(
         self, q: Tensor, k: Tensor, v: Tensor, prior: Tensor, start: Tensor
     ) -> Tensor:
-        """Causal, behind the first `start` of `prior`'s keys and values: [2, heads, keys, dim]."""
+        """Attends causally, and to the first `start` keys of `prior`: [2, heads, keys, dim]."""
         k_prior, v_prior = prior.unbind()
         return self._attend(
             q, k, v, causal_mask=True, k_prior=k_prior, v_prior=v_prior, prior_used_len=start
         )
 
-    def attention_within(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
-        """The kernel takes each bound as [heads, rows, 1]; its early releases had no head axis."""
+    def bounded_attention(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+        """Attends within each row's bounds, which are [rows, 2]."""
+        # The kernel takes each bound as [heads, rows, 1]. Its early releases had no head axis.
         begins, ends = (x.expand(len(q), -1, 1).contiguous() for x in bounds.float().chunk(2, 1))
         return self._attend(q, k, v, causal_mask=False, bound_min=begins, bound_max=ends)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, **mask: Any) -> Tensor:
-        """From [heads, rows, dim] each, to [rows, heads * dim]."""
+        """Returns [rows, heads * dim] from inputs of [heads, rows, dim]."""
         q = q * q.shape[2] ** -0.5  # with a prior, the kernel's own scale must stay 1
         out: Tensor = self._attention[self._cores](
             q=q.contiguous(), k=k.contiguous(), v=v.contiguous(), tp_k=True, **mask
@@ -85,5 +86,5 @@ def _row(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else vector[None]
 
 
-def _kind(norm: Norm) -> Any:
+def _norm_type(norm: Norm) -> Any:
     return NormType.RMS_NORM if norm.bias is None else NormType.LAYER_NORM

@@ -1,1 +1,1 @@
-"""Plain PyTorch. It defines what every op computes."""
+"""The reference back end, in plain PyTorch. It defines what every op computes."""

@@ -28,6 +28,8 @@ from vlm_server.kernels.specs import WeightFormat
 
 
 class EagerGraph(Graph):
+    """A graph that checks its input shapes and then calls the function eagerly."""
+
     def __init__(self, function: Callable[..., Any], examples: tuple[Any, ...]) -> None:
         super().__init__(examples)
         self._function = function
@@ -68,15 +70,15 @@ class ReferenceBackend(Backend):
     def embed(
         self, table: Linear, ids: Tensor, coefficients: Tensor, residual: Tensor | None
     ) -> Tensor:
-        mixed = (self._rows(table, ids) * coefficients[..., None]).sum(1).to(self.dtype)
-        return _plus(mixed, residual)
+        mixed = (self._dequantized_rows(table, ids) * coefficients[..., None]).sum(1).to(self.dtype)
+        return _add_residual(mixed, residual)
 
     def linear(
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         if norm is not None:
             x = _normalise(x, norm)
-        return _plus(self._product(x, layer), residual)
+        return _add_residual(self._product(x, layer), residual)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         x = self.linear(x, layer.up, layer.norm)
@@ -90,23 +92,34 @@ class ReferenceBackend(Backend):
         return self.linear(x, layer.down, residual=residual)
 
     def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
-        x, count, inner = _normalise(x, layer.norm), layer.router.outputs, layer.down.inputs
+        x, num_experts, intermediate = (
+            _normalise(x, layer.norm),
+            layer.router.outputs,
+            layer.down.inputs,
+        )
         scores = self._product(x, layer.router).float()
-        best, picks = (scores if layer.renormalize else scores.softmax(-1)).topk(layer.top_k)
+        best, expert_ids = (scores if layer.renormalize else scores.softmax(-1)).topk(layer.top_k)
         best = best.softmax(-1) if layer.renormalize else best
-        shares, picks = best.to(x.dtype)[..., None], picks.int()
-        if picks.numel() < count:  # a few rows fetch their own experts' weights
-            gate, value = (self._blocks(layer.up, picks + half, inner) for half in (0, count))
+        router_weights, expert_ids = best.to(x.dtype)[..., None], expert_ids.int()
+        if expert_ids.numel() < num_experts:  # few rows: gather the chosen experts' weights
+            gate, value = (
+                self._expert_weights(layer.up, expert_ids + half, intermediate)
+                for half in (0, num_experts)
+            )
             gate, value = (torch.einsum("rw,reiw->rei", x, half) for half in (gate, value))
-            hidden = (F.silu(gate) * value * shares)[..., None]
-            parts = (self._blocks(layer.down, picks, x.shape[1]) @ hidden)[..., 0].transpose(0, 1)
-        else:  # many go through all experts, so that no shape depends on the routing
-            everyone = torch.arange(count, dtype=torch.int32, device=x.device)
-            shares = (shares * (picks[..., None] == everyone)).sum(1)[..., None]
-            gate, value = self._product(x, layer.up).unflatten(1, (2, count, inner)).unbind(1)
-            down = self._rows(layer.down, slice(None)).unflatten(0, (count, -1))
-            parts = (F.silu(gate) * value * shares).transpose(0, 1) @ down.mT
-        return _plus(parts.sum(0), residual)
+            hidden = (F.silu(gate) * value * router_weights)[..., None]
+            partials = (self._expert_weights(layer.down, expert_ids, x.shape[1]) @ hidden)[
+                ..., 0
+            ].transpose(0, 1)
+        else:  # many rows: run all experts, so that no shape depends on the routing
+            all_ids = torch.arange(num_experts, dtype=torch.int32, device=x.device)
+            router_weights = (router_weights * (expert_ids[..., None] == all_ids)).sum(1)[..., None]
+            gate, value = (
+                self._product(x, layer.up).unflatten(1, (2, num_experts, intermediate)).unbind(1)
+            )
+            down = self._dequantized_rows(layer.down, slice(None)).unflatten(0, (num_experts, -1))
+            partials = (F.silu(gate) * value * router_weights).transpose(0, 1) @ down.mT
+        return _add_residual(partials.sum(0), residual)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -129,7 +142,7 @@ class ReferenceBackend(Backend):
         if head_norms is not None:
             q, k = _normalise(q, head_norms[0]), _normalise(k, head_norms[1])
         both = attention.storable(torch.stack([_rotate(k, rotations), v], 1), cache.dtype)
-        # As whole rows of a table, which is the only scatter that lowers to StableHLO.
+        # The cache is written as whole rows of a 2-D table: no other scatter lowers to StableHLO.
         planes = torch.arange(2 * kv_heads, dtype=torch.int32, device=slots.device)
         page, offset = slots[:, None] // page_size, slots[:, None] % page_size
         rows = (page * 2 * kv_heads + planes) * page_size + offset
@@ -153,7 +166,9 @@ class ReferenceBackend(Backend):
         q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
         if rotations is not None:
             q, k = _rotate(q, rotations), _rotate(k, rotations)
-        return self._within_runs(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), bounds)
+        return self._attend_in_segments(
+            q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), bounds
+        )
 
     def sample(self, logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
         return sample(logits.float(), sampling)
@@ -165,43 +180,44 @@ class ReferenceBackend(Backend):
 
     def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
         assert shard.group is not None
-        gather = torch.ops._c10d_functional.all_gather_into_tensor  # its wrapper changes names
-        parts = collectives.wait_tensor(gather(x, shard.tp_size, shard.group.group_name))
-        return torch.cat(parts.chunk(shard.tp_size), 1)[:, :width].contiguous()
+        # The op is called directly, because its Python wrapper's name differs between versions.
+        gather = torch.ops._c10d_functional.all_gather_into_tensor
+        partials = collectives.wait_tensor(gather(x, shard.tp_size, shard.group.group_name))
+        return torch.cat(partials.chunk(shard.tp_size), 1)[:, :width].contiguous()
 
-    def _within_runs(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+    def _attend_in_segments(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         return attention.packed(q, k, v, bounds)
 
     def _product(self, x: Tensor, layer: Linear) -> Tensor:
-        return F.linear(x, self._rows(layer, slice(None)), layer.bias)
+        return F.linear(x, self._dequantized_rows(layer, slice(None)), layer.bias)
 
-    def _blocks(self, layer: Linear, which: Tensor, height: int) -> Tensor:
-        within = torch.arange(height, dtype=torch.int32, device=which.device)
-        return self._rows(layer, which[..., None] * height + within)
+    def _expert_weights(self, layer: Linear, index: Tensor, height: int) -> Tensor:
+        within = torch.arange(height, dtype=torch.int32, device=index.device)
+        return self._dequantized_rows(layer, index[..., None] * height + within)
 
-    def _rows(self, layer: Linear, which: Tensor | slice) -> Tensor:
+    def _dequantized_rows(self, layer: Linear, index: Tensor | slice) -> Tensor:
         if layer.scales is None:
-            return layer.weight[which]
-        groups = layer.weight[which] * layer.scales[which][..., None].to(self.dtype)
+            return layer.weight[index]
+        groups = layer.weight[index] * layer.scales[index][..., None].to(self.dtype)
         return groups.flatten(-2)[..., : layer.inputs]
 
 
-def _plus(x: Tensor, residual: Tensor | None) -> Tensor:
+def _add_residual(x: Tensor, residual: Tensor | None) -> Tensor:
     return x if residual is None else x + residual
 
 
 def _normalise(x: Tensor, norm: Norm) -> Tensor:
     width = norm.weight.shape
-    pieces = x.reshape(-1, *width)
+    groups = x.reshape(-1, *width)
     if norm.bias is None:
-        pieces = F.rms_norm(pieces.float(), width, eps=norm.eps).to(x.dtype) * norm.weight
+        groups = F.rms_norm(groups.float(), width, eps=norm.eps).to(x.dtype) * norm.weight
     else:
-        pieces = F.layer_norm(pieces, width, norm.weight, norm.bias, norm.eps)
-    return pieces.view(x.shape)
+        groups = F.layer_norm(groups, width, norm.weight, norm.bias, norm.eps)
+    return groups.view(x.shape)
 
 
 def _rotate(x: Tensor, rotations: Tensor) -> Tensor:
-    """`x` is [rows, heads, head_dim]. Value i turns with value i + head_dim / 2."""
+    """Applies RoPE to [rows, heads, head_dim]. Channel i pairs with channel i + head_dim / 2."""
     cos, sin = rotations[:, None].chunk(2, -1)
     low, high = x.float().chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)

@@ -27,15 +27,19 @@ PYTEST = (
     "--no-header",
 )
 BENCH = sys.executable, "-m", "vlm_server.api.cli.main", "bench"
-PATIENCE = 6 * 3600  # for a step, with Neuron's compiler
+TIMEOUT_SECONDS = 6 * 3600  # for a step, with Neuron's compiler
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--device", choices=["cuda", "neuron", "cpu"], help="Default: the one found."
+        "--device",
+        choices=["cuda", "neuron", "cpu"],
+        help="The device to check. Default: the one found.",
     )
-    parser.add_argument("--model", help="To time. Default: a small one with random weights.")
+    parser.add_argument(
+        "--model", help="The model to benchmark. Default: a small one with random weights."
+    )
     parser.add_argument("--report", type=Path, default="device-report.md")
     arguments, settings = parser.parse_known_args()  # other flags are the timed server's
     device = arguments.device or hardware.best_device()
@@ -64,7 +68,7 @@ def main():
 def steps(device, model, folder, settings):
     if device == "cuda":
         yield "Kernels", [*PYTEST, TESTS / "kernels/test_cuda_ops.py"]
-    yield "Parity, batching and degrees", [*PYTEST, TESTS / "device/on_device.py"]
+    yield "Parity, batching and tensor parallelism", [*PYTEST, TESTS / "device/on_device.py"]
     if not model:
         sys.path.append(str(TESTS / "support"))
         from checkpoints import write_small_8b
@@ -76,11 +80,13 @@ def steps(device, model, folder, settings):
 
 
 def run(command):
-    """How it went, and all that it printed."""
+    """Runs a command, and returns its verdict and its output."""
     began = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
-            ended = subprocess.run(map(str, command), stdout=log, stderr=log, timeout=PATIENCE)
+            ended = subprocess.run(
+                map(str, command), stdout=log, stderr=log, timeout=TIMEOUT_SECONDS
+            )
             result = "FAILED" if ended.returncode else "passed"
         except subprocess.TimeoutExpired:
             result = "HUNG"

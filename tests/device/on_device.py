@@ -32,7 +32,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="class")
 def llm(model):
-    """Its cache is so small that a crowd is preempted."""
+    """An engine whose KV cache is so small that concurrent requests are preempted."""
     with LLM(model, kv_cache_memory_bytes=kv_bytes(model, 512), **FEW_GRAPHS) as one:
         yield one
 
@@ -47,7 +47,7 @@ def check(llm, model, chats, dtype="bfloat16", sampling=GREEDY):
 
 
 class TestOneEngine:
-    """It ends with the class, since the next needs its device."""
+    """These tests share one engine, which ends with the class to free its device."""
 
     @pytest.mark.parametrize("name", CHATS)
     def test_parity_alone(self, llm, model, name):
@@ -83,9 +83,9 @@ def test_parity_of_smolvlm(smolvlm):
 
 
 @pytest.mark.parametrize(("text", "vision"), [(2, 1), (1, 2), (4, 2)])
-def test_degrees(model, text, vision):
+def test_tensor_parallel(model, text, vision):
     if max(text, vision) > RANKS:
         pytest.skip(f"it takes {max(text, vision)} GPUs, and there are {RANKS}")
-    degrees = {"tensor_parallel_size": text, "vision_tensor_parallel_size": vision}
-    with LLM(model, **degrees, **FEW_GRAPHS) as llm:
+    tp_sizes = {"tensor_parallel_size": text, "vision_tensor_parallel_size": vision}
+    with LLM(model, **tp_sizes, **FEW_GRAPHS) as llm:
         check(llm, model, CROWD)

@@ -57,7 +57,7 @@ def each_tensor(change, inputs):
 
 
 def agree(ops, op, *inputs):
-    """Gives both sides' inputs, as the op left them."""
+    """Compares an op with the reference, and returns both sides' inputs as the op left them."""
     ours = each_tensor(ops.place, inputs)
     theirs = each_tensor(lambda x: x.float() if x.dtype == torch.bfloat16 else x.clone(), inputs)
     assert_near(ops, getattr(ops, op)(*ours), getattr(REFERENCE, op)(*theirs))

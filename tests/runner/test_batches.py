@@ -1,4 +1,4 @@
-"""What could lead a kernel outside its memory never reaches it."""
+"""The runner checks page numbers and lengths, because the kernels trust them."""
 
 import numpy as np
 import pytest

@@ -14,7 +14,7 @@ import torch
 import oracle
 from chats import picture, user
 from checkpoints import write_qwen
-from gpu import StandIn, open_gpu
+from gpu import FakeGpu, open_gpu
 from rig import GREEDY, Rig
 from vlm_server.kernels import cuda
 from vlm_server.kernels.cuda.backend import CudaBackend
@@ -37,7 +37,7 @@ def test_a_batch_that_runs_ahead_agrees_with_transformers(tmp_path, monkeypatch,
 
 
 def test_each_set_of_weights_is_captured_once_and_results_are_the_callers():
-    gpu = StandIn()
+    gpu = FakeGpu()
     twice, thrice = torch.tensor(2.0), torch.tensor(3.0)
     graph = CudaBackend(torch.float32, gpu, list).compile(
         torch.mul, twice, torch.ones(2, device="meta")

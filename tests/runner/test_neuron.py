@@ -39,14 +39,18 @@ def sdk(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("degree", "dtype", "tolerance"),
+    ("tp_size", "dtype", "tolerance"),
     [(2, "bfloat16", 0.12), pytest.param(1, "float32", 2e-4, marks=pytest.mark.slow)],
 )
 def test_real_ranks_agree_with_transformers(
-    sdk, wide, tmp_path, monkeypatch, capfd, degree, dtype, tolerance
+    sdk, wide, tmp_path, monkeypatch, capfd, tp_size, dtype, tolerance
 ):
     monkeypatch.setenv("TORCH_LOGS", "dynamo")
-    settings = {"tensor_parallel_size": degree, "dtype": dtype, "compiled_artifacts": str(tmp_path)}
+    settings = {
+        "tensor_parallel_size": tp_size,
+        "dtype": dtype,
+        "compiled_artifacts": str(tmp_path),
+    }
     with LLM(wide, **FEW_GRAPHS, **settings) as llm:
         start = capfd.readouterr().err
         outputs = llm.chat(SOME, GREEDY, use_tqdm=False)
@@ -61,18 +65,20 @@ def test_real_ranks_agree_with_transformers(
 
 
 @pytest.mark.slow
-def test_split_encoders_run_the_same_graphs_whatever_each_is_dealt(sdk, wide, tmp_path):
-    degrees = {"tensor_parallel_size": 4, "vision_tensor_parallel_size": 2}
+def test_split_encoders_run_the_same_graphs_whatever_views_each_gets(sdk, wide, tmp_path):
+    tp_sizes = {"tensor_parallel_size": 4, "vision_tensor_parallel_size": 2}
     settings = FEW_GRAPHS | {"vision_buckets": [128, 256], "compiled_artifacts": str(tmp_path)}
-    with LLM(wide, **settings, **degrees) as llm:
+    with LLM(wide, **settings, **tp_sizes) as llm:
         for chat in SOME:
             (output,) = llm.chat(chat, GREEDY, use_tqdm=False)
             assert oracle.gap(wide, chat, oracle.tokens_of(output)) < 0.12
 
 
 class OnlyCopies(TorchDispatchMode):
-    """Outside graphs, the device's tensors may be viewed, and copied as they lie. Inside, the
-    host's may not appear."""
+    """Allows only views and contiguous copies of device tensors outside graphs.
+
+    Inside graphs, it refuses host tensors.
+    """
 
     def __init__(self):
         super().__init__()

@@ -13,7 +13,7 @@ CROWD = [*CHATS.values(), *([user(picture(60, 40, n), "Go on. " * n)] for n in r
 
 
 def slow_encoders_time(plans):
-    """A step takes 1 and a round of encoding 100, so that rounds pause on any machine."""
+    """Returns a fake time in which a step takes 1 and an encoder batch 100, so encoding pauses."""
     now = done = 0
     for plan in plans:
         if plan.encode_until:
@@ -59,25 +59,27 @@ def test_alone_in_a_crowd_chunked_cached_or_preempted(request, family, variant):
     ],
     ids=["greedy", "sampled", "penalised"],
 )
-def test_guesses_change_no_answer(qwen, variant, sampling):
+def test_draft_tokens_change_no_answer(qwen, variant, sampling):
     lookup = {"num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
     sampling = replace(sampling, logit_bias=dict.fromkeys(range(40, 52), 30))  # so that it repeats
     plain = Rig(qwen, cpu_kernels=variant)
-    guessing = Rig(qwen, cpu_kernels=variant, speculative_config=lookup, max_num_seqs=6)
+    speculative = Rig(qwen, cpu_kernels=variant, speculative_config=lookup, max_num_seqs=6)
     chats = CROWD[:3]
-    assert guessing.answers(*chats, sampling=sampling) == plain.answers(*chats, sampling=sampling)
-    totals = guessing.engine.scheduler.totals
+    assert speculative.answers(*chats, sampling=sampling) == plain.answers(
+        *chats, sampling=sampling
+    )
+    totals = speculative.engine.scheduler.totals
     assert 10 < totals["accepted_tokens"] < totals["draft_tokens"]
 
 
-def test_running_ahead_changes_no_answer(qwen):
+def test_async_scheduling_changes_no_answer(qwen):
     sampling = replace(SEEDED, max_tokens=20, logit_bias={40: 2})
     ahead = Rig(qwen, ahead=True, max_num_seqs=3, max_num_batched_tokens=50)
     assert ahead.answers(*CROWD, sampling=sampling) == Rig(qwen).answers(*CROWD, sampling=sampling)
     assert {chunk.source_chunk for chunk in ahead.chunks} == {None, 0, 1, 2}
 
 
-def test_rounded_weights_and_cache_keep_the_same_bits_too(qwen, variant):
+def test_quantized_weights_and_cache_keep_the_same_bits_too(qwen, variant):
     rounded = {"cpu_kernels": variant, "quantization": "int8", "kv_cache_dtype": "fp8_e4m3"}
     plain = Rig(qwen, enable_prefix_caching=False, enable_chunked_prefill=False, **rounded)
     alone = [plain.answer(chat, sampling=SEEDED) for chat in CROWD]

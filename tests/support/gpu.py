@@ -1,4 +1,4 @@
-"""A real GPU if there is one, and else Triton's interpreter with a stand-in for CUDA's runtime."""
+"""Opens a real GPU if there is one, and otherwise Triton's interpreter with a fake runtime."""
 
 import os
 
@@ -16,11 +16,11 @@ def open_gpu(monkeypatch):
 
     if REAL:
         return Gpu(0)
-    _mend_the_interpreter(monkeypatch)
-    return StandIn()
+    _patch_interpreter(monkeypatch)
+    return FakeGpu()
 
 
-class StandIn:
+class FakeGpu:
     device = torch.device("cpu")
 
     def __init__(self):
@@ -30,7 +30,7 @@ class StandIn:
         self.captures += 1
 
         def replay():
-            with AsInACapture():
+            with CaptureRules():
                 work()
 
         return replay
@@ -43,8 +43,8 @@ class StandIn:
         return lambda: [copy.tolist() for copy in copies]
 
 
-class AsInACapture(TorchDispatchMode):
-    """Refuses what would wait for the device. Fresh memory holds nothing usable."""
+class CaptureRules(TorchDispatchMode):
+    """Refuses ops that a CUDA graph cannot capture, and fills uninitialised tensors with junk."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
@@ -56,8 +56,8 @@ class AsInACapture(TorchDispatchMode):
         return result
 
 
-def _mend_the_interpreter(monkeypatch):
-    """It multiplies bfloat16's bits as integers, and rounds to short floats unlike a GPU."""
+def _patch_interpreter(monkeypatch):
+    """Fixes Triton's interpreter, which multiplies bfloat16 as integers and rounds differently."""
     import triton.language as tl
     from triton.runtime import interpreter
 

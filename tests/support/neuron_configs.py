@@ -1,12 +1,12 @@
-"""An additional_config with every key of AWS's Qwen3-VL tutorial, at any sizes."""
+"""Builds an additional_config with every key of AWS's Qwen3-VL tutorial, at any sizes."""
 
 
-def nxdi(degree=2, length=4096, patches=2048, text=None, vision=None):
+def nxdi(tp_size=2, length=4096, patches=2048, text=None, vision=None):
     both = {
         "batch_size": 1,
         "enable_bucketing": True,
-        "world_size": degree,
-        "tp_degree": degree,
+        "world_size": tp_size,
+        "tp_degree": tp_size,
         "cast_type": "as-declared",
         "logical_neuron_cores": 2,
         "cc_pipeline_tiling_factor": 2,

@@ -1,4 +1,4 @@
-"""Puts the stand-in for AWS's SDK in reach, and a small model that the NKI kernels take."""
+"""Provides a fake of AWS's Neuron SDK, and a small model that the NKI kernels accept."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ SDK = Path(__file__).with_name("neuron_sdk")
 
 
 def use_fake_sdk(monkeypatch):
-    """In this process and in those that it starts."""
+    """Makes the fake SDK importable in this process and its children."""
     monkeypatch.syspath_prepend(SDK)
     monkeypatch.setenv("PYTHONPATH", str(SDK), prepend=os.pathsep)
     torch.compiler.reset()

@@ -1,4 +1,4 @@
-"""Counts how the graphs are used."""
+"""Counts each graph's runs and rows, for the metrics."""
 
 import contextlib
 import time
@@ -8,9 +8,10 @@ from typing import Any
 
 class GraphStats:
     def __init__(self) -> None:
-        self.buckets: dict[tuple[str, int], tuple[int, int]] = {}  # runs, and real rows
+        # Maps a kind of graph and a bucket size to the number of runs and of real rows.
+        self.buckets: dict[tuple[str, int], tuple[int, int]] = {}
         self.seconds: dict[str, float] = {}
-        # Surrounds each graph's run, and takes its name. A profiler puts its own here.
+        # A context manager around each graph's run, given its name. The profiler replaces it.
         self.span: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     def count(self, graph: str, size: int, rows: int) -> None:

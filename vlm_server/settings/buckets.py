@@ -8,15 +8,15 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Buckets:
     vision: tuple[int, ...]  # patches
-    prefill: tuple[int, ...]  # new tokens of one sequence
-    decode: tuple[int, ...]  # sequences; also the head's rows
+    prefill: tuple[int, ...]  # new tokens
+    decode: tuple[int, ...]  # rows: one for each sequence and draft token; also the head's
     context: tuple[int, ...]  # tokens attended to, for a back end that pads them
 
     def contexts(self, padded: bool) -> tuple[int, ...]:
         return self.context if padded else self.context[-1:]
 
     def prefill_shapes(self, padded: bool) -> list[tuple[int, int]]:
-        """(tokens, context), without those whose tokens would always fit a smaller bucket."""
+        """Lists (tokens, context) pairs, except those whose context fits a smaller token bucket."""
         contexts = self.contexts(padded)
         return [
             (n, c)
@@ -29,20 +29,21 @@ class Buckets:
         return [(size, context) for context in self.contexts(padded) for size in self.decode]
 
     def prefill_pieces(self, start: int, end: int) -> list[tuple[int, int]]:
-        """More tokens than the largest bucket holds go through it several times."""
-        most = self.prefill[-1]
-        return [(first, min(first + most, end)) for first in range(start, end, most)]
+        """Splits a range of tokens into pieces that fit the largest prefill bucket."""
+        largest = self.prefill[-1]
+        return [(first, min(first + largest, end)) for first in range(start, end, largest)]
 
-    def pack_views(self, patches: Sequence[int], usual: int) -> list[list[int]]:
+    def pack_views(self, patches: Sequence[int], batch_patches: int) -> list[list[int]]:
         """Groups views, by index, for the vision graphs: first fit, largest first.
 
-        A pack may fill the largest bucket within `usual`, or the bucket that its first view needs.
+        A pack may fill the largest bucket of at most `batch_patches`, or the bucket that its first
+        view needs if that is larger.
         """
-        room = max((size for size in self.vision if size <= usual), default=0)
+        usual_capacity = max((size for size in self.vision if size <= batch_patches), default=0)
         packs: list[list[int]] = []
         for index in sorted(range(len(patches)), key=lambda index: -patches[index]):
             for pack in packs:
-                capacity = max(room, smallest_bucket(self.vision, patches[pack[0]]))
+                capacity = max(usual_capacity, smallest_bucket(self.vision, patches[pack[0]]))
                 if sum(patches[other] for other in pack) + patches[index] <= capacity:
                     pack.append(index)
                     break
@@ -50,23 +51,30 @@ class Buckets:
                 packs.append([index])
         return packs
 
-    def vision_runs(self, patches: Sequence[int], usual: int) -> list[tuple[int, int]]:
-        """For each pack, its bucket and its real rows."""
-        sums = (sum(patches[index] for index in pack) for pack in self.pack_views(patches, usual))
+    def vision_runs(self, patches: Sequence[int], batch_patches: int) -> list[tuple[int, int]]:
+        """Returns the bucket size and the number of real patches of each pack of views."""
+        sums = (
+            sum(patches[index] for index in pack)
+            for pack in self.pack_views(patches, batch_patches)
+        )
         return [(smallest_bucket(self.vision, rows), rows) for rows in sums]
 
     def graphs(self, padded: bool) -> dict[str, list[str]]:
-        """Every graph that is compiled, by kind, as the log and `plan` list them."""
+        """Lists every compiled graph by kind, for the log and `plan`."""
         return {
             "Vision graphs, by patches": list(map(str, self.vision)),
-            "Prefill graphs, by tokens x context": list(map(_by, self.prefill_shapes(padded))),
-            "Decode graphs, by sequences x context": list(map(_by, self.decode_shapes(padded))),
+            "Prefill graphs, by tokens x context": list(
+                map(_format_shape, self.prefill_shapes(padded))
+            ),
+            "Decode graphs, by sequences x context": list(
+                map(_format_shape, self.decode_shapes(padded))
+            ),
             "Head graphs, by rows": list(map(str, self.decode)),
         }
 
 
 def smallest_bucket(sizes: tuple[int, ...], needed: int) -> int:
-    """The smallest bucket that holds `needed`."""
+    """Returns the smallest bucket that holds `needed`."""
     return sizes[bisect.bisect_left(sizes, needed)]
 
 
@@ -78,5 +86,5 @@ def geometric_buckets(first: int, last: int, growth: int) -> tuple[int, ...]:
     return (first, *geometric_buckets(first * growth, last, growth)) if first < last else (last,)
 
 
-def _by(shape: tuple[int, int]) -> str:
+def _format_shape(shape: tuple[int, int]) -> str:
     return f"{shape[0]}x{shape[1]}"

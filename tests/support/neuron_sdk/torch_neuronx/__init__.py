@@ -13,7 +13,7 @@ _fallen_back = []
 
 
 def lower(graph, inputs):
-    """Tests replace it, to look at the graphs."""
+    """Compiles a traced graph. Tests replace this function to inspect the graphs."""
     return graph
 
 
@@ -45,7 +45,7 @@ dist.Backend.register_backend("neuron", _process_group, devices=["cpu"])
 
 
 def wrap_nki(kernel):
-    """Indexed by the number of cores."""
+    """Returns the kernel's launchers, indexed by the number of cores."""
     return {1: kernel.on(1), 2: kernel.on(2)}
 
 

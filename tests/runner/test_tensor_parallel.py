@@ -1,4 +1,4 @@
-"""Real ranks against transformers."""
+"""Compares tensor-parallel runs on real rank processes with transformers."""
 
 import json
 import os
@@ -31,30 +31,32 @@ def worst_gap(model, chats, **settings):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(("text", "vision"), [(2, 1), (1, 2), (2, 2), (4, 2)])
 def test_qwen(qwen, text, vision, dtype):
-    degrees = {"tensor_parallel_size": text, "vision_tensor_parallel_size": vision}
-    assert worst_gap(qwen, BATCH, dtype=dtype, **degrees) < TOLERANCES[dtype]
+    tp_sizes = {"tensor_parallel_size": text, "vision_tensor_parallel_size": vision}
+    assert worst_gap(qwen, BATCH, dtype=dtype, **tp_sizes) < TOLERANCES[dtype]
 
 
 def test_smolvlm_in_a_larger_world_with_a_type_for_each_tower(smolvlm):
-    degrees = {"tensor_parallel_size": 2, "vision_tensor_parallel_size": 2, "world_size": 4}
-    assert worst_gap(smolvlm, BATCH[:3], vision_dtype="float32", **degrees) < TOLERANCES["bfloat16"]
+    tp_sizes = {"tensor_parallel_size": 2, "vision_tensor_parallel_size": 2, "world_size": 4}
+    assert (
+        worst_gap(smolvlm, BATCH[:3], vision_dtype="float32", **tp_sizes) < TOLERANCES["bfloat16"]
+    )
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-def test_widths_that_the_degrees_do_not_divide(tmp_path, dtype):
+def test_widths_that_the_tp_sizes_do_not_divide(tmp_path, dtype):
     text = {"num_attention_heads": 6, "num_key_value_heads": 3, "vocab_size": 401}
     model = write_qwen(tmp_path, tied=True, text=text, vision={"intermediate_size": 171})
-    degrees = {"tensor_parallel_size": 3, "vision_tensor_parallel_size": 2}
-    assert worst_gap(model, BATCH[:3], dtype=dtype, **degrees) < TOLERANCES[dtype]
+    tp_sizes = {"tensor_parallel_size": 3, "vision_tensor_parallel_size": 2}
+    assert worst_gap(model, BATCH[:3], dtype=dtype, **tp_sizes) < TOLERANCES[dtype]
 
 
-def test_rounding_and_guesses_on_two_ranks_give_what_they_do_on_one(tmp_path):
+def test_quantization_and_speculation_on_two_ranks_give_what_they_do_on_one(tmp_path):
     model = write_qwen(tmp_path, vision={"intermediate_size": 127})
-    trades = {"quantization": "int8", "speculative_config": {"num_speculative_tokens": 3}}
+    options = {"quantization": "int8", "speculative_config": {"num_speculative_tokens": 3}}
     chosen = []
-    for degree in 1, 2:
-        degrees = {"tensor_parallel_size": degree, "vision_tensor_parallel_size": degree}
-        with LLM(model, max_model_len=1024, kv_cache_dtype="fp8", **trades, **degrees) as llm:
+    for tp_size in 1, 2:
+        tp_sizes = {"tensor_parallel_size": tp_size, "vision_tensor_parallel_size": tp_size}
+        with LLM(model, max_model_len=1024, kv_cache_dtype="fp8", **options, **tp_sizes) as llm:
             (output,) = llm.chat(CHATS["one image"], GREEDY, use_tqdm=False)
         chosen.append(oracle.tokens_of(output)[0].logprobs[0][1])
     assert chosen[1] == pytest.approx(chosen[0], abs=TOLERANCES["bfloat16"])
