@@ -1,4 +1,4 @@
-"""Mistakes that a port can make. Each takes a function like `setattr`, to plant itself with."""
+"""Faults that a port could have. Each function plants one with `put`, which acts as `setattr`."""
 
 import os
 from pathlib import Path
@@ -7,14 +7,16 @@ from PIL.Image import Resampling
 
 from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
 from vlm_server.engine.page_pool import PagePool
-from vlm_server.kernels.weights import WeightReader
-from vlm_server.text_decoder import decoder
+from vlm_server.kernels.checkpoint_formats.files import TensorFiles
+from vlm_server.text_decoder import rotary
+from vlm_server.text_decoder.blocks import MixtureOfExperts
+from vlm_server.text_decoder.qwen3_vl import Qwen3VLDecoder
 
 HERE = Path(__file__).parent
 
 
 def plant(name, monkeypatch):
-    """In this process and in those that it starts."""
+    """Plants a fault in this process and in the processes that it starts."""
     globals()[name](monkeypatch.setattr)
     for folder in HERE, HERE / "planted":
         monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
@@ -29,11 +31,6 @@ def transposed_decoder_weight(put):
     _transpose(put, "layers.17.self_attn.o_proj.weight")
 
 
-def swapped_rotary_axes(put):
-    right = decoder.frequency_axes
-    put(decoder, "frequency_axes", lambda *sizes: -right(*sizes) % 3)
-
-
 def wrong_resize_filter(put):
     put(
         Qwen3VLGeometry,
@@ -42,33 +39,38 @@ def wrong_resize_filter(put):
     )
 
 
-def missing_deepstack_addition(put):
-    right = decoder.Decoder.forward
-
-    def forward(self, caches, batch, *additions):
-        return right(self, caches, batch, *additions[:2])
-
-    put(decoder.Decoder, "forward", forward)
-
-
 def prefix_hits_on_the_wrong_pages(put):
-    right = PagePool._hits
-    put(PagePool, "_hits", lambda self, sequence: right(self, sequence)[::-1][1:])
+    correct = PagePool._hits
+    put(PagePool, "_hits", lambda self, sequence: correct(self, sequence)[::-1][1:])
+
+
+def swapped_rotary_axes(put):
+    correct = rotary.frequency_axes
+    put(rotary, "frequency_axes", lambda *arguments: -correct(*arguments) % 3)
+
+
+def missing_deepstack_addition(put):
+    correct = Qwen3VLDecoder.forward
+
+    def forward(self, caches, batch, *features):
+        return correct(self, caches, batch, *features[:2])
+
+    put(Qwen3VLDecoder, "forward", forward)
 
 
 def one_expert_too_few(put):
-    right = WeightReader.experts
+    correct = MixtureOfExperts.read
 
-    def experts(self, norm, name, count, chosen, inner):
-        return right(self, norm, name, count, chosen - ("layers.1." in name), inner)
+    def read(weights, name, norm, *, top_k, **sizes):
+        return correct(weights, name, norm, top_k=top_k - ("layers.1." in name), **sizes)
 
-    put(WeightReader, "experts", experts)
+    put(MixtureOfExperts, "read", read)
 
 
 def _transpose(put, ending):
-    right = WeightReader._read
+    correct = TensorFiles.read
 
     def read(self, name):
-        return right(self, name).T.contiguous() if name.endswith(ending) else right(self, name)
+        return correct(self, name).T.contiguous() if name.endswith(ending) else correct(self, name)
 
-    put(WeightReader, "_read", read)
+    put(TensorFiles, "read", read)

@@ -1,4 +1,4 @@
-"""The criteria, on made-up figures."""
+"""The pass criteria of `verify`, on synthetic logits and components."""
 
 import json
 
@@ -120,7 +120,7 @@ def test_answers_may_part_only_at_a_tie(gap, passes):
 
 
 def test_components_are_judged_row_by_row_in_their_order():
-    layers = [trace.layer(index, "MLP") for index in range(4)]
+    layers = [trace.Component(f"decoder layer {index} MLP", "") for index in range(4)]
     x = noise(1, seed=0, shape=(50, 64))
     x[0] *= 1e4  # as a real model's first token
     expected = dict.fromkeys(layers, x)
@@ -132,7 +132,7 @@ def test_components_are_judged_row_by_row_in_their_order():
     assert report.first_divergence == "decoder layer 1 MLP"
     assert [check.note for check in report.checks[2:]] == [
         "[49, 64] and not [50, 64], with a",
-        "we do not compute it",
+        "our model has no tap of this name",
     ]
     assert not next(components.judge(["a"], [ours], [expected])).passed
 

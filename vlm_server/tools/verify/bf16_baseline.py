@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlm_server.kernels.quantization import GROUP_SIZE, HADAMARD_SIZE
 from vlm_server.planning.deployment import Deployment
-from vlm_server.tools.verify import reference
-from vlm_server.tools.verify.inputs import Inputs
-from vlm_server.tools.verify.trace import Trace
+from vlm_server.tools.verify import transformers_model
+from vlm_server.tools.verify.trace import Trace, reference_of
+from vlm_server.tools.verify.transformers_model import ForcedInputs
 
 MAX_COLUMN_RATIO = 8  # a matrix's columns are equalized where their sizes differ by more
 AttentionQuantizer = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
@@ -30,27 +31,22 @@ def precision(deployment: Deployment) -> str | None:
     return "+".join(["bfloat16", *quantized]) if is_bf16 or quantized else None
 
 
-def run(
-    deployment: Deployment, quantizes_vision: bool, forced_answers: list[tuple[Inputs, list[int]]]
-) -> list[Trace]:
-    model, architecture = reference.load_model(deployment, torch.bfloat16), deployment.architecture
-    decoder = model.get_submodule(architecture.decoder.prefix)
+def run(deployment: Deployment, quantizes_vision: bool, cases: list[ForcedInputs]) -> list[Trace]:
+    model, mode = (
+        transformers_model.load(deployment.checkpoint, torch.bfloat16),
+        Float32Accumulation(),
+    )
     if deployment.quantization:
-        # A tied head is the embedding table, and comes once. A router is too small to round.
-        for name, weight in nn.ModuleList([decoder, model.lm_head]).named_parameters():
-            if weight.dim() > 1 and not name.endswith(".gate.weight"):
-                scales = _column_scales(weight.data)
-                weight.data = (_int8_round_trip(weight.data / scales, GROUP_SIZE) * scales).to(
-                    weight.dtype
-                )
-    mode = Float32Accumulation()
-    if quantizes_vision and architecture.vision:
-        for block in reference.blocks_of(model, architecture.vision):
-            _quantize_block(block, mode)
+        _quantize_decoder(model)
+    if quantizes_vision and deployment.architecture.vision:
+        for module in model.get_encoder("image").modules():
+            if isinstance(module, GradientCheckpointingLayer):  # the base class of all blocks
+                _quantize_block(module, mode)
     if _has_fp8_cache(deployment):
-        mode.quantize_attention(decoder, _quantize_attention_fp8)
+        mode.quantize_attention(model.get_decoder(), _quantize_attention_fp8)
+    reference = reference_of(deployment.architecture, deployment.checkpoint)
     with mode:
-        return [reference.run(model, deployment, *forced) for forced in forced_answers]
+        return [transformers_model.run(model, reference, case) for case in cases]
 
 
 class Float32Accumulation(TorchFunctionMode):
@@ -73,6 +69,16 @@ class Float32Accumulation(TorchFunctionMode):
         if func is F.scaled_dot_product_attention and self._quantizer:
             args = *self._quantizer(*args[:3]), *args[3:]
         return func(*args, **kwargs or {})
+
+
+def _quantize_decoder(model: Any) -> None:
+    """Rounds the matrices of the decoder and the head to int8. As in serving, routers are kept."""
+    routers = transformers_model.router_weights(model)
+    for weight in nn.ModuleList([model.get_decoder(), model.get_output_embeddings()]).parameters():
+        if weight.dim() > 1 and weight not in routers:
+            scales = _column_scales(weight.data)
+            rounded = _int8_round_trip(weight.data / scales, GROUP_SIZE) * scales
+            weight.data = rounded.to(weight.dtype)
 
 
 def _quantize_block(block: nn.Module, mode: Float32Accumulation) -> None:

@@ -12,7 +12,6 @@ from vlm_server.tools.verify.trace import Array, Component
 Components = dict[Component, Array]
 # The largest difference allowed in any value. One 8-bit pixel level is about 0.008.
 EXACT = {trace.TOKEN_IDS: 0.0, trace.PIXELS: 1e-5, trace.POSITIONS: 0.0}
-IN_FLOAT32 = (trace.ANGLES, trace.VISION_ANGLES)  # computed in float32 under any settings
 TOLERANCE = 1e-3
 MAX_RATIO = 2.0
 
@@ -40,7 +39,7 @@ def judge(
                 component, {names[n]: ours[n][component] - expected[n][component] for n in cases}
             )
         else:
-            compared = baseline if component not in IN_FLOAT32 else None
+            compared = None if component.is_float32 else baseline
             errors = (
                 [_relative(side[n][component], expected[n][component]) for n in cases]
                 if side
@@ -52,7 +51,7 @@ def judge(
 
 def _shape_mismatch(ours: Array | None, expected: Array, case: str) -> str:
     if ours is None:
-        return "we do not compute it"
+        return "our model has no tap of this name"
     if ours.shape != expected.shape:
         return f"{list(ours.shape)} and not {list(expected.shape)}, with {case}"
     return ""

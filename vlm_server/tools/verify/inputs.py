@@ -1,118 +1,112 @@
-"""A prompt's token ids and pixels, as transformers makes them and as we do."""
+"""A prompt's token ids and pixels, as transformers' processor makes them and as we do."""
 
 from typing import Any
 
 import numpy as np
 import torch
-import transformers as hf
-from torch import Tensor
+from transformers.video_utils import VideoMetadata
 
 from vlm_server.encoders import patches
 from vlm_server.encoders.config import VisionConfig
+from vlm_server.encoders.geometry import Grid
 from vlm_server.encoders.options import for_kind
 from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.families.reference import Reference
 from vlm_server.families.tokenizer import transformers_tokenizer
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.verify import trace
-from vlm_server.tools.verify.cases import Case
-from vlm_server.tools.verify.clips import clip_inputs
+from vlm_server.tools.verify.cases import CLIP_FPS, Case
+from vlm_server.tools.verify.processors import open_processor
 from vlm_server.tools.verify.trace import Array, Component
 from vlm_server.types.request import Prompt
 
 Inputs = dict[str, Any]
 
 
-class Processor:
-    """With transformers' PIL back end; torchvision's resize gives other pixels."""
+class InputBuilder:
+    """Turns a case into the keyword arguments of transformers' model."""
 
     def __init__(
         self, deployment: Deployment, tokenizer_files: Checkpoint, settings: Settings
     ) -> None:
-        self._checkpoint, self._vision = deployment.checkpoint, deployment.architecture.vision
+        self._reference = trace.reference_of(deployment.architecture, deployment.checkpoint)
         self._tokenizer = transformers_tokenizer(tokenizer_files)
         options = settings.mm_processor_kwargs.model_dump(exclude_none=True)
         self._options = for_kind(options, "images_kwargs")
-        if geometry := deployment.architecture.geometry:
-            _, self._most_patches = geometry.view_patch_range
-            self._images = _image_processor(self._checkpoint)
+        geometry = deployment.architecture.geometry
+        self._max_patches = geometry.view_patch_range[1] if geometry else 0
 
-    def inputs(self, case: Case) -> Inputs:
-        if case.frames:
-            return clip_inputs(self._checkpoint, self._images, self._tokenizer, case)
-        parts = [*({"type": "image"} for _ in case.files), {"type": "text", "text": case.text}]
-        text = self._tokenizer.apply_chat_template(
-            [{"role": "user", "content": parts if self._vision else case.text}],
-            tokenize=False,
-            add_generation_prompt=True,
-        )
+    def build(self, case: Case) -> Inputs:
         if not case.files:
-            return {"input_ids": self._ids(text)}
-        options = self._options | case.options.model_dump(exclude_none=True)
-        make = self._whole_images if hasattr(self._images, "merge_size") else self._tiles
-        return make(text, case.pictures(), options)
-
-    def _ids(self, text: str) -> Tensor:
-        return torch.tensor([self._tokenizer.encode(text, add_special_tokens=False)])
-
-    def _whole_images(self, text: str, pictures: list[Any], options: dict[str, Any]) -> Inputs:
-        """As Qwen's processors do, which cannot be loaded without torchvision."""
-        images = self._images
-        least = options.get("min_pixels", options.get("shortest_edge"))
-        least = least or images.size["shortest_edge"]
-        most = options.get("max_pixels", options.get("longest_edge"))
-        most = most or max(least, images.size["longest_edge"])
-        most = min(most, self._most_patches * images.patch_size**2)
-        size = {"shortest_edge": min(least, most), "longest_edge": most}
-        inputs = dict(images(pictures, size=size, do_resize=True, return_tensors="pt"))
-        image_id = hf.AutoConfig.from_pretrained(self._checkpoint.folder).image_token_id
-        counts = iter(inputs["image_grid_thw"].prod(1) // images.merge_size**2)
-        (ids,) = self._ids(text)
-        times = torch.tensor([next(counts) if one == image_id else 1 for one in ids])
-        ids = ids.repeat_interleave(times)[None]
-        return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == image_id).long()}
-
-    def _tiles(self, text: str, pictures: list[Any], options: dict[str, Any]) -> Inputs:
-        saved = self._checkpoint.json("processor_config.json", optional=True)
-        own = {key: saved[key] for key in saved.keys() & {"image_seq_len"}}
-        given = {key: options[key] for key in options.keys() & {"do_image_splitting", "do_resize"}}
-        if side := options.get("longest_edge"):
-            given["size"] = {"longest_edge": side}
-        inputs = hf.Idefics3Processor(self._images, self._tokenizer, **own)(
-            text=text, images=pictures, add_special_tokens=False, return_tensors="pt", **given
-        )
+            ids = self._tokenizer.encode(self._text(case, []), add_special_tokens=False)
+            return {"input_ids": torch.tensor([ids])}
+        with open_processor(self._reference, self._tokenizer, bool(case.frames)) as processor:
+            arguments = (self._for_video if case.frames else self._for_images)(processor, case)
+            inputs = processor(**arguments, add_special_tokens=False, return_tensors="pt")
         return {name: value for name, value in inputs.items() if name != "attention_mask"}
 
+    def _text(self, case: Case, media: list[dict[str, str]]) -> str:
+        parts = [*media, {"type": "text", "text": case.text}]
+        turn = {"role": "user", "content": parts if self._reference.vision else case.text}
+        text = self._tokenizer.apply_chat_template(
+            [turn], tokenize=False, add_generation_prompt=True
+        )
+        return str(text)
 
-def _image_processor(checkpoint: Checkpoint) -> Any:
-    saved = checkpoint.processor("image")
-    if "merge_size" in saved and "image_processor_type" not in saved:  # MoE types have no default
-        return hf.Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder)
-    return hf.AutoImageProcessor.from_pretrained(checkpoint.folder, backend="pil")
+    def _for_images(self, processor: Any, case: Case) -> dict[str, Any]:
+        options = self._options | case.options.model_dump(exclude_none=True)
+        images = processor.image_processor
+        known = images.valid_kwargs.__annotations__.keys()
+        passed = (options.keys() & known) - {"min_pixels", "max_pixels"}
+        arguments = {key: options[key] for key in passed}
+        if "max_pixels" in known:
+            arguments["size"] = _area_bounds(options, images, self._max_patches)
+        elif side := options.get("longest_edge"):
+            arguments["size"] = {"longest_edge": side}
+        text = self._text(case, [{"type": "image"}] * len(case.files))
+        return arguments | {"text": text, "images": case.pictures()}
+
+    def _for_video(self, processor: Any, case: Case) -> dict[str, Any]:
+        text = self._text(case, [{"type": "video"}])
+        if processor.video_token not in text:  # some chat templates ignore video parts
+            text = self._text(case, [{"type": "text", "text": processor.video_token}])
+        count = len(case.frames)
+        return {
+            "text": text,
+            "videos": [np.array(case.frames)],
+            "video_metadata": [VideoMetadata(count, CLIP_FPS, duration=count / CLIP_FPS)],
+            "do_sample_frames": True,
+            "do_resize": True,
+        }
 
 
-def theirs(inputs: Inputs, vision: VisionConfig | None) -> dict[Component, Array]:
-    seen = {trace.TOKEN_IDS: inputs["input_ids"].T.numpy()}
-    pixels = inputs.get("pixel_values", inputs.get("pixel_values_videos"))
-    if vision and pixels is not None:
-        if pixels.dim() > 2:  # tiles
-            side = vision.patch_size
-            cut = torch.nn.functional.unfold(pixels.flatten(0, -4), side, stride=side)
-            pixels = by_squares(cut.transpose(1, 2), vision.merge_size).flatten(0, 1)
-        seen[trace.PIXELS] = pixels.numpy()
-    return seen
+def _area_bounds(options: dict[str, Any], images: Any, max_patches: int) -> dict[str, int]:
+    """Returns `size` for an image processor whose edges are areas, within the server's limit."""
+    least = options.get("min_pixels", options.get("shortest_edge")) or images.size["shortest_edge"]
+    most = options.get("max_pixels", options.get("longest_edge"))
+    most = most or max(least, images.size["longest_edge"])
+    most = min(most, max_patches * images.patch_size**2)
+    return {"shortest_edge": min(least, most), "longest_edge": most}
+
+
+def grids_of(prompt: Prompt) -> list[Grid]:
+    return [span.grid for span in prompt.spans]
+
+
+def theirs(inputs: Inputs, reference: Reference, grids: list[Grid]) -> dict[Component, Array]:
+    """Returns the token ids and pixels of transformers' processor, in our layout."""
+    components = {trace.TOKEN_IDS: inputs["input_ids"].T.numpy()}
+    if (pixels := inputs.get("pixel_values", inputs.get("pixel_values_videos"))) is not None:
+        components[trace.PIXELS] = reference.pixel_rows(pixels.numpy(), grids)
+    return components
 
 
 def ours(prompt: Prompt, vision: VisionConfig | None) -> dict[Component, Array]:
-    seen: dict[Component, Array] = {trace.TOKEN_IDS: prompt.token_ids[:, None]}
+    """Returns the token ids and normalized pixels that our model is given."""
+    components: dict[Component, Array] = {trace.TOKEN_IDS: prompt.token_ids[:, None]}
     if vision and prompt.spans:
         cut = np.concatenate([prompt.patches[span.digest] for span in prompt.spans])
-        seen[trace.PIXELS] = np.empty((len(cut), vision.values_per_patch), np.float32)
-        patches.normalize(cut, vision, seen[trace.PIXELS])
-    return seen
-
-
-def by_squares(x: Tensor, merge_size: int) -> Tensor:
-    """[tiles, patches, width], from row by row to our order: a token's patches together."""
-    squares = round(x.shape[1] ** 0.5) // merge_size
-    return torch.unflatten(x, 1, (squares, merge_size) * 2).transpose(2, 3).flatten(1, 4)
+        components[trace.PIXELS] = np.empty((len(cut), vision.values_per_patch), np.float32)
+        patches.normalize(cut, vision, components[trace.PIXELS])
+    return components

@@ -10,38 +10,48 @@ from typing import Any
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import nn
 
 from vlm_server.encoders.geometry import Geometry
+from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import SMALL_FILES, Checkpoint
-from vlm_server.tools.verify.reference import model_class
+from vlm_server.families.reference import Reference
+from vlm_server.tools.verify.trace import reference_of
+from vlm_server.tools.verify.transformers_model import auto_class, router_weights
 
 Json = dict[str, Any]
-LAYERS, BLOCKS, TOWER_HEADS = 4, 2, 4
-WIDTH, MLP_WIDTH, EXPERT_WIDTH = 256, 512, 64
-OWN_VOCABULARY = 2048  # so that the top 1,000 are not all
+NUM_LAYERS, NUM_VISION_LAYERS, NUM_VISION_HEADS = 4, 2, 4
+HIDDEN_SIZE, INTERMEDIATE_SIZE, EXPERT_INTERMEDIATE_SIZE = 256, 512, 64
+BYTE_VOCAB_SIZE = 2048  # large enough that the top 1,000 tokens are not all of them
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
-TABLES = "embed_tokens", "pos_embed", "position_embedding"
-# A router must be decided, as a trained one is, or rounding would swap experts that matter.
-GAINS = {"lm_head.weight": 2, ".gate.weight": 3}
+VECTOR_STD, HEAD_GAIN = 0.25, 2
+# A trained router prefers some experts clearly. Without that, rounding would swap experts often.
+ROUTER_GAIN = 3
 
 
-def write(source: Checkpoint, geometry: Geometry | None, vision_degree: int, folder: Path) -> None:
-    """The config is edited as it was published, so that the family still reads that dialect."""
+def write(
+    source: Checkpoint, architecture: Architecture, tp_size: int, vision_tp_size: int, folder: Path
+) -> None:
+    """Writes the checkpoint. config.json is edited in place, so it keeps its published layout."""
     copy_small_files(source, folder)
     config, full = source.json("config.json"), hf.AutoConfig.from_pretrained(source.folder)
+    reference, vision = reference_of(architecture, source), architecture.vision
     text = config.get("text_config", config)
-    additions = len(config.get("vision_config", {}).get("deepstack_visual_indexes", ()))
-    text |= _decoder_sizes(full.get_text_config(), max(LAYERS, additions + 1))
-    if tower := config.get("vision_config"):
-        tower |= _tower_sizes(full.vision_config, text["hidden_size"], additions, vision_degree)
+    num_layers = max(NUM_LAYERS, vision.num_feature_maps if vision else 0)
+    text |= _decoder_sizes(full.get_text_config(), num_layers, tp_size)
+    text |= reference.shrunk_text_config()
+    if vision:
+        tower = config["vision_config"]
+        tower |= _tower_sizes(full.vision_config, reference, text["hidden_size"], vision_tp_size)
+        tower |= reference.shrunk_vision_config()
     if not any(map(source.has, TOKENIZER_FILES)):
-        _write_tokenizer(config, geometry, folder)
+        _write_tokenizer(config, architecture.geometry, folder)
     (folder / "config.json").write_text(json.dumps(config))
 
     shrunk = hf.AutoConfig.from_pretrained(folder)
-    model = model_class(shrunk).from_config(shrunk, dtype=torch.bfloat16)
-    _randomise(model)
-    model.save_pretrained(folder / "weights")  # with configs of its own, which are not wanted
+    model = auto_class(shrunk).from_config(shrunk, dtype=torch.bfloat16)
+    _randomize(model)
+    model.save_pretrained(folder / "weights")  # a subfolder, so that it overwrites no config
     for file in (folder / "weights").glob("model*"):
         file.rename(folder / file.name)
 
@@ -63,36 +73,50 @@ def write_plain_template(geometry: Geometry | None, folder: Path) -> None:
     )
 
 
-def _decoder_sizes(config: Any, layers: int) -> Json:
-    """Heads and experts stay as they are, so the same degrees are valid."""
-    heads, layers = config.num_attention_heads, min(layers, config.num_hidden_layers)
-    unit = math.lcm(heads, 32)
-    most = {"hidden_size": math.ceil(WIDTH / unit) * unit, "intermediate_size": MLP_WIDTH}
-    sizes = _at_most(config, most | {"moe_intermediate_size": EXPERT_WIDTH})
-    if kinds := getattr(config, "layer_types", None):
-        sizes["layer_types"] = kinds[:layers]
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return sizes | {"num_hidden_layers": layers, "head_dim": head_dim}
+def _decoder_sizes(config: Any, num_layers: int, tp_size: int) -> Json:
+    """Returns smaller sizes. The head size, the KV heads and the number of experts are kept."""
+    num_heads, num_layers = config.num_attention_heads, min(num_layers, config.num_hidden_layers)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    limits = {"intermediate_size": INTERMEDIATE_SIZE, "num_hidden_layers": num_layers}
+    limits["moe_intermediate_size"] = EXPERT_INTERMEDIATE_SIZE
+    if hasattr(type(config), "head_dim") or num_heads * head_dim != config.hidden_size:
+        unit = math.lcm(num_heads, 32)
+        limits["hidden_size"] = math.ceil(HIDDEN_SIZE / unit) * unit
+        sizes: Json = {"head_dim": head_dim}
+    else:
+        # Such a model may derive its head size from the hidden size, so it gets fewer heads.
+        num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
+        fewer = min(num_heads, math.lcm(2 * num_kv_heads, tp_size))
+        sizes = {"num_attention_heads": fewer, "hidden_size": fewer * head_dim}
+    if layer_types := getattr(config, "layer_types", None):
+        sizes["layer_types"] = layer_types[:num_layers]
+    return sizes | _at_most(config, limits)
 
 
-def _tower_sizes(config: Any, output_width: int, additions: int, degree: int) -> Json:
-    """Fewer heads of the same size."""
-    key = "num_heads" if hasattr(config, "num_heads") else "num_attention_heads"
-    heads, blocks = getattr(config, key), max(BLOCKS, additions + 1)
-    fewer = next((n for n in range(TOWER_HEADS, heads) if heads % n == n % degree == 0), heads)
-    sizes = {key: fewer, "hidden_size": config.hidden_size // heads * fewer}
-    most = {"depth": blocks, "num_hidden_layers": blocks, "intermediate_size": MLP_WIDTH}
-    sizes |= _at_most(config, most | {"out_hidden_size": output_width})
-    return sizes | ({"deepstack_visual_indexes": list(range(additions))} if additions else {})
+def _tower_sizes(config: Any, reference: Reference, output_size: int, tp_size: int) -> Json:
+    """Returns smaller sizes, with fewer heads of the same size."""
+    num_heads, hidden_key = config.num_attention_heads, reference.vision_hidden_size_key
+    counts = range(NUM_VISION_HEADS, num_heads)
+    fewer = next((n for n in counts if num_heads % n == n % tp_size == 0), num_heads)
+    limits = {
+        "num_attention_heads": fewer,
+        "num_hidden_layers": NUM_VISION_LAYERS,
+        "intermediate_size": INTERMEDIATE_SIZE,
+        hidden_key: getattr(config, hidden_key) // num_heads * fewer,
+        reference.vision_output_size_key: output_size,
+    }
+    return _at_most(config, limits)
 
 
-def _at_most(config: Any, most: dict[str, int]) -> Json:
-    own = config.to_dict()
-    return {key: min(own[key], size) for key, size in most.items() if key in own}
+def _at_most(config: Any, limits: dict[str, int]) -> Json:
+    """Caps those of the keys that the config has, under its own spelling of each."""
+    saved = config.to_dict()
+    spelled = {config.attribute_map.get(key, key): limit for key, limit in limits.items()}
+    return {key: min(saved[key], limit) for key, limit in spelled.items() if key in saved}
 
 
 def _write_tokenizer(config: Json, geometry: Geometry | None, folder: Path) -> None:
-    """Bytes, and the tokens that pictures are written with. The config's ids are made to match."""
+    """Writes a tokenizer of bytes and the family's media tokens, and sets the config's ids."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -103,26 +127,28 @@ def _write_tokenizer(config: Json, geometry: Geometry | None, folder: Path) -> N
     )
     tokenizer.add_special_tokens([*placeholders, *re.findall("<[^<>]+>", markup)])
     for name in "added_tokens", "special_tokens_map", "chat_template", "generation_config":
-        (folder / f"{name}.json").unlink(missing_ok=True)  # they speak of other tokens
+        (folder / f"{name}.json").unlink(missing_ok=True)  # they refer to the real vocabulary
     hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     write_plain_template(geometry, folder)
 
     text = config.get("text_config", config)
-    for own in config, text:
-        own |= {key: OWN_VOCABULARY - 1 for key in own if key.endswith("_token_id")}
-    text |= {"vocab_size": OWN_VOCABULARY, "pad_token_id": None}
+    for section in config, text:
+        section |= {key: BYTE_VOCAB_SIZE - 1 for key in section if key.endswith("_token_id")}
+    text |= {"vocab_size": BYTE_VOCAB_SIZE, "pad_token_id": None}
     ids = map(tokenizer.token_to_id, placeholders)
     config |= zip(("image_token_id", "video_token_id"), ids, strict=False)
 
 
 @torch.no_grad()
-def _randomise(model: Any) -> None:
-    """Large enough for every part to move the logits, which transformers' own start is not."""
+def _randomize(model: Any) -> None:
+    """Draws weights large enough for every part to affect the logits, unlike transformers' init."""
     rng = torch.Generator().manual_seed(0)
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    gains = dict.fromkeys(router_weights(model), ROUTER_GAIN)
+    gains[model.get_output_embeddings().weight] = HEAD_GAIN
     for name, weight in model.named_parameters():
         inputs = weight.shape[-1] if weight.dim() == 3 else weight[0].numel()  # 3: stacked experts
-        is_small = weight.dim() == 1 or any(table in name for table in TABLES)
+        is_matrix = weight.dim() > 1 and weight not in tables
         mean = float(weight.dim() == 1 and name.endswith("weight"))
-        gain = next((gain for end, gain in GAINS.items() if name.endswith(end)), 1)
-        size = 0.25 if is_small else gain / math.sqrt(inputs)
-        weight.copy_(mean + size * torch.randn(weight.shape, generator=rng))
+        std = gains.get(weight, 1) / math.sqrt(inputs) if is_matrix else VECTOR_STD
+        weight.copy_(mean + std * torch.randn(weight.shape, generator=rng))

@@ -29,8 +29,8 @@ from vlm_server.tools.verify import (
     components,
     inputs,
     random_checkpoint,
-    reference,
     serving,
+    transformers_model,
 )
 from vlm_server.tools.verify.cases import (
     Case,
@@ -43,7 +43,8 @@ from vlm_server.tools.verify.logits import LogitChecker
 from vlm_server.tools.verify.ranks import probe_on_ranks
 from vlm_server.tools.verify.report import Check, Report, Step
 from vlm_server.tools.verify.serving import ServedAnswer
-from vlm_server.tools.verify.trace import ForcedAnswer, ProbeResult, Trace
+from vlm_server.tools.verify.trace import ForcedAnswer, ProbeResult, Trace, reference_of
+from vlm_server.tools.verify.transformers_model import ForcedInputs
 from vlm_server.types.errors import StartError
 from vlm_server.types.request import Prompt
 
@@ -89,9 +90,10 @@ def verify(
         # Clips use the checkpoint's defaults, since transformers lacks many of our video options.
         changes["mm_processor_kwargs"] = _for_images_only(settings.mm_processor_kwargs)
         if random_weights:
-            degree = translate(settings)[0].vision_tensor_parallel_size
+            resolved = translate(settings)[0]
+            tp_sizes = resolved.tensor_parallel_size, resolved.vision_tensor_parallel_size
             with _required_step(report, "smoke", "transformers builds it, shrunk"):
-                random_checkpoint.write(checkpoint, architecture.geometry, degree, Path(scratch))
+                random_checkpoint.write(checkpoint, architecture, *tp_sizes, Path(scratch))
             changes |= {"model": scratch, "tokenizer": None}
             files = Checkpoint(Path(scratch))
         else:
@@ -143,42 +145,39 @@ def _serve(
 
 
 def _compare(report: Report, served: Served, settings: Settings, files: Checkpoint) -> None:
-    deployment, vision = served.deployment, served.deployment.architecture.vision
+    deployment, architecture = served.deployment, served.deployment.architecture
+    reference = reference_of(architecture, deployment.checkpoint)
     forced_answers = list(map(_forced_answer, served.prompts, served.single))
     log.info("Feeding the answers through graphs that show their components")
     with _required_step(report, "logits", "the probe runs"):
         probed = probe_on_ranks(deployment, forced_answers)
-    report.setup["back_end"], report.yardstick = (
-        probed.back_end,
-        bf16_baseline.precision(deployment),
-    )
+    report.setup["back_end"] = probed.back_end
+    report.yardstick = bf16_baseline.precision(deployment)
     with _required_step(report, "logits", "transformers runs"):
-        processor = inputs.Processor(deployment, files, translate(settings)[0])
-        given = list(map(processor.inputs, served.cases))
-        fed = [
-            (case_inputs, forced.answer)
-            for case_inputs, forced in zip(given, forced_answers, strict=False)
+        builder = inputs.InputBuilder(deployment, files, translate(settings)[0])
+        built = list(map(builder.build, served.cases))
+        grids = list(map(inputs.grids_of, served.prompts))
+        theirs = [
+            inputs.theirs(one, reference, views) for one, views in zip(built, grids, strict=True)
         ]
+        fed = list(map(ForcedInputs, built, (forced.answer for forced in forced_answers), grids))
         log.info("Running transformers in float32")
-        model = reference.load_model(deployment, torch.float32)
-        expected = [reference.run(model, deployment, *forced) for forced in fed]
+        model = transformers_model.load(deployment.checkpoint, torch.float32)
+        expected = [transformers_model.run(model, reference, case) for case in fed]
         del model
-        baseline = None
+        baseline = []
         if report.yardstick:
             log.info("Running transformers in %s", report.yardstick)
             baseline = bf16_baseline.run(deployment, probed.quantizes_vision, fed)
 
-    checker = LogitChecker(
-        _logits(expected), _logits(baseline) if baseline else None, served.single
-    )
+    baseline_logits = _logits(baseline) if baseline else None
+    checker = LogitChecker(_logits(expected), baseline_logits, served.single)
     report.checks += _agreements(checker, served, probed)
     report.checks += [*checker.logits(_logits(probed.traces)), checker.as_served(), checker.draws()]
     names = [case.name for case in served.cases]
-    ours = [inputs.ours(prompt, vision) for prompt in served.prompts]
-    report.checks += components.judge(
-        names, ours, [inputs.theirs(case_inputs, vision) for case_inputs in given]
-    )
-    sides = ([one.components for one in side] for side in (probed.traces, expected, baseline or ()))
+    ours = [inputs.ours(prompt, architecture.vision) for prompt in served.prompts]
+    report.checks += components.judge(names, ours, theirs)
+    sides = ([one.components for one in side] for side in (probed.traces, expected, baseline))
     report.checks += components.judge(names, *sides)
 
 

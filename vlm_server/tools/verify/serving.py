@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message
 
 from vlm_server.llm.pipeline import Pipeline
 from vlm_server.prompt.pixels import PixelReader
+from vlm_server.tools.sse import DONE, event_data
 from vlm_server.tools.verify.cases import Case
 from vlm_server.tools.verify.trace import Array
 from vlm_server.types.errors import EngineError, RequestError, StartError
@@ -95,7 +96,7 @@ async def _streamed(app: ASGIApp, salt: str, case: Case) -> ServedAnswer:
         "stream_options": {"include_usage": True},
     }
     sent = await _post(app, "/v1/chat/completions", json.dumps(body).encode())
-    events = [json.loads(line[6:]) for line in sent.splitlines() if line.startswith(b"data: {")]
+    events = [json.loads(data) for data in event_data(sent) if data != DONE]
     if not events or "usage" not in events[-1]:
         raise EngineError(f"a stream failed: {sent[-300:].decode(errors='replace').strip()}")
     choices = [choice for event in events for choice in event["choices"]]

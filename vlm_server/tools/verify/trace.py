@@ -1,10 +1,14 @@
 """The values that one model computed for a prompt and its answer."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vlm_server.families.architecture import Architecture
+from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.families.reference import Reference, Tap
 from vlm_server.types.request import Prompt
 
 Array = NDArray[Any]
@@ -12,29 +16,29 @@ MAX_ROWS = 512  # kept of each component; all rows of a photo would take gigabyt
 
 
 class Component(NamedTuple):
-    group: str
+    """A value that is compared between our model and transformers'."""
+
     name: str
+    group: str  # components of one group share a row of the printed table
+    is_float32: bool = False  # under any settings, so the bfloat16 baseline excuses no error
 
 
-TOKEN_IDS, PIXELS, POSITIONS = (
-    Component(name, name) for name in ("token ids", "pixels", "positions")
-)
-PATCH_EMBEDDING = Component("patch embedding", "patch embedding")
-VISION_ANGLES = Component("vision rotary angles", "vision rotary angles")
-ANGLES = Component("decoder rotary angles", "decoder rotary angles")
-EMBEDDINGS = Component("embeddings", "embeddings")
+TOKEN_IDS, PIXELS, POSITIONS = (Component(n, n) for n in ("token ids", "pixels", "positions"))
 
 
-def block(index: int, part: str) -> Component:
-    return Component("vision blocks", f"vision block {index} {part}")
+def reference_of(architecture: Architecture, checkpoint: Checkpoint) -> Reference:
+    return architecture.reference(checkpoint, architecture.decoder, architecture.vision)
 
 
-def merger(index: int) -> Component:
-    return Component("mergers", f"deepstack merger {index - 1}" if index else "merger")
+def tap_component(tap: Tap) -> Component:
+    """Names a tap's component. The group of "decoder layer 3 MLP" is "decoder layers"."""
+    return Component(tap.name, re.sub(r" \d.*", "s", tap.name), tap.is_rotary)
 
 
-def layer(index: int, part: str) -> Component:
-    return Component("decoder layers", f"decoder layer {index} {part}")
+def feature_components(reference: Reference) -> list[Component]:
+    """Names the vision encoder's feature maps, in their order."""
+    names = "merger", *(tap.name for tap in reference.extra_feature_taps())
+    return [Component(name, "mergers") for name in names]
 
 
 class ForcedAnswer(NamedTuple):

@@ -1,0 +1,61 @@
+"""`verify` must name the component in which a fault is planted."""
+
+import pytest
+
+import faults
+from checkpoints import SMOLVLM
+from live import run
+from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("fault", "component"),
+    [
+        ("transposed_vision_weight", "vision block 1 attention"),
+        ("swapped_rotary_axes", "decoder rotary angles"),
+        ("wrong_resize_filter", "pixels"),
+        ("missing_deepstack_addition", "decoder layer 1 deepstack addition"),
+    ],
+)
+def test_a_planted_fault_is_named(verify, probe_here, qwen, monkeypatch, fault, component):
+    faults.plant(fault, monkeypatch)
+    report = verify(qwen)
+    assert report["first_divergence"] == component
+    if component != "pixels":  # a similar filter moves the logits less than bfloat16 does
+        assert {"top 5", "top 20, as served"} < {*report["failed"]}
+    assert not any(report["checks"][name]["step"] == "serving" for name in report["failed"])
+
+
+def test_a_fault_in_a_clip_alone_is_named(verify, probe_here, qwen, monkeypatch):
+    correct = Qwen3VLGeometry.clip_views
+    monkeypatch.setattr(
+        Qwen3VLGeometry, "clip_views", lambda *given: (x[::-1] for x in correct(*given))
+    )
+    report = verify(qwen)
+    assert report["first_divergence"] == "pixels"
+    assert "top 5" in report["failed"]
+
+
+@slow
+def test_a_fault_in_the_prefix_cache_fails_the_cached_ways_alone(verify, qwen3, monkeypatch):
+    faults.plant("prefix_hits_on_the_wrong_pages", monkeypatch)
+    assert verify(qwen3)["failed"] == ["single, cached", "batched, cached", "streamed, cached"]
+
+
+@slow
+def test_a_fault_in_routing_stands_out_from_the_experts_that_rounding_swaps(
+    verify, probe_here, qwen_moe, monkeypatch
+):
+    faults.plant("one_expert_too_few", monkeypatch)
+    assert verify(qwen_moe)["first_divergence"] == "decoder layer 1 MLP"
+
+
+@slow
+def test_the_command_names_a_fault_deep_in_real_weights(monkeypatch):
+    faults.plant("transposed_decoder_weight", monkeypatch)
+    result = run("verify", SMOLVLM)
+    assert result.returncode == 1
+    assert result.stderr.endswith("the first component to diverge is: decoder layer 17 attention\n")
+    assert "decoder layer 17 attention  FAILED" in result.stdout

@@ -1,0 +1,48 @@
+"""`verify --random-weights`, on configs of full size."""
+
+import json
+
+import psutil
+import pytest
+import transformers as hf
+
+from checkpoints import HALVES
+
+pytestmark = pytest.mark.slow
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+
+
+def write_vision_configs(folder, model_type):
+    """Writes transformers' default config and an image processor's, but no tokenizer."""
+    config = hf.AutoConfig.for_model(model_type)
+    if model_type.startswith("qwen3"):
+        config.text_config.rope_parameters |= {"mrope_section": [24, 20, 20]}
+    size = {"shortest_edge": 256**2, "longest_edge": 4096**2}
+    images = HALVES | {"size": size, "patch_size": config.vision_config.patch_size, "merge_size": 2}
+    images["image_processor_type"] = "Qwen2VLImageProcessorFast"
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    config.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe"])
+def test_a_vision_model_passes_from_its_configs_alone(verify, tmp_path, model_type, tp_size):
+    flags = "--random-weights", "-tp", tp_size, "--vision-tensor-parallel-size", tp_size
+    before = psutil.Process().children()
+    report = verify(write_vision_configs(tmp_path, model_type), *flags)
+    checks, setup = report["checks"], report["setup"]
+    assert (report["failed"], setup["degree"], setup["vision_degree"]) == ([], tp_size, tp_size)
+    assert {"vision rotary angles", "vision block 1 MLP", "merger"} < checks.keys()
+    assert ("decoder layer 2 deepstack addition" in checks) == model_type.startswith("qwen3")
+    assert "of 128 positions" in checks["top token"]["note"]  # the fourth answer is the clip's
+    assert psutil.Process().children() == before
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize(("model_type", "changes"), [("qwen3", {})], ids=str)
+def test_a_text_model_passes_from_its_config_alone(verify, tmp_path, model_type, changes, tp_size):
+    hf.AutoConfig.for_model(model_type, **changes).save_pretrained(tmp_path)
+    report = verify(tmp_path, "--random-weights", "-tp", tp_size)
+    assert (report["failed"], report["setup"]["degree"]) == ([], tp_size)
+    assert "decoder layer 3 MLP" in report["checks"]

@@ -1,0 +1,128 @@
+"""Runs transformers' model, and records the values that the family's taps point to."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers as hf
+from torch import Tensor, nn
+
+from vlm_server.encoders.geometry import Grid
+from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.families.reference import INPUT, OUTPUT, Reference, Tap
+from vlm_server.text_decoder.positions import MROPE_AXES
+from vlm_server.tools.verify import trace
+from vlm_server.tools.verify.inputs import Inputs
+from vlm_server.tools.verify.trace import Array, Component, Trace
+
+
+class ForcedInputs(NamedTuple):
+    """The processor's output for a prompt, and the answer that the model is fed after it."""
+
+    inputs: Inputs
+    answer: list[int]
+    grids: list[Grid]  # of the prompt's views, as we cut them
+
+
+class Hook(NamedTuple):
+    component: Component
+    root: nn.Module  # the module that the tap's path starts from
+    tap: Tap
+    rows: Callable[[Any], Array]  # turns the tapped value into the rows to compare
+
+
+def auto_class(config: Any) -> Any:
+    has_vision = hasattr(config, "vision_config")
+    return hf.AutoModelForImageTextToText if has_vision else hf.AutoModelForCausalLM
+
+
+def load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    config = hf.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    # transformers' default, a grouped matmul, refuses experts of some sizes.
+    ops = {"attn_implementation": "sdpa", "experts_implementation": "eager"}
+    return auto_class(config).from_pretrained(checkpoint.folder, dtype=dtype, **ops)
+
+
+def router_weights(model: nn.Module) -> set[Tensor]:
+    """Returns the weights of the expert routers, whose classes transformers names *Router."""
+    routers = (module for module in model.modules() if type(module).__name__.endswith("Router"))
+    return {weight for router in routers for weight in router.parameters()}
+
+
+@torch.inference_mode()
+def run(model: Any, reference: Reference, forced: ForcedInputs) -> Trace:
+    """Runs the prompt and the answer in one pass. The components are in order of computation."""
+    prompt, fed = forced.inputs["input_ids"], torch.tensor([forced.answer[:-1]], dtype=torch.long)
+    ids = torch.cat([prompt, fed], 1)
+    # Only the embedding table sees the answer's ids. If one of them is an image placeholder,
+    # the rest of the model would ask for an image to put there.
+    inputs = forced.inputs | {"input_ids": torch.cat([prompt, prompt[:, -1:].expand_as(fed)], 1)}
+    if (types := inputs.get("mm_token_type_ids")) is not None:
+        inputs["mm_token_type_ids"] = torch.cat([types, torch.zeros_like(fed)], 1)
+    hooks = list(_hooks(model, reference, inputs, forced.grids))
+    values: dict[Component, Array] = {}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(model.get_input_embeddings().register_forward_pre_hook(lambda *_: ids))
+        for hook in hooks:
+            stack.enter_context(_register(hook, values))
+        logits = model(**inputs, use_cache=False, logits_to_keep=len(forced.answer)).logits
+    if missing := [hook.tap for hook in hooks if hook.component not in values]:
+        raise LookupError(f"{missing[0].module}, which has {missing[0].name!r}, was never called")
+    components = {hook.component: values[hook.component] for hook in hooks}
+    return Trace(components, logits[0].float().numpy())
+
+
+def _hooks(model: Any, reference: Reference, inputs: Inputs, grids: list[Grid]) -> Iterator[Hook]:
+    decoder = model.get_decoder()
+    if grids:
+        kind = "video" if "pixel_values_videos" in inputs else "image"
+        order = partial(reference.tower_rows, grids=grids)
+        for tap in reference.vision_taps():
+            rows = partial(_sampled, order=order)
+            yield Hook(trace.tap_component(tap), model.get_encoder(kind), tap, rows)
+        # The feature maps are read where the decoder receives them. The first is in its embeddings.
+        first, *others = trace.feature_components(reference)
+        is_media = inputs["input_ids"] == getattr(model.config, f"{kind}_token_id")
+        embeddings = Tap(first.name, "", "inputs_embeds")
+        yield Hook(first, decoder, embeddings, lambda x: _sampled(x[is_media]))
+        for component, tap in zip(others, reference.extra_feature_taps(), strict=True):
+            yield Hook(component, decoder, tap, _sampled)
+    yield Hook(trace.POSITIONS, decoder, reference.positions_tap(), _position_rows)
+    for tap in reference.decoder_taps():
+        if grids or not tap.needs_media:
+            yield Hook(trace.tap_component(tap), decoder, tap, _sampled)
+
+
+def _register(hook: Hook, values: dict[Component, Array]) -> Any:
+    """Makes the module store its tapped value in `values`. Returns torch's removable handle."""
+    tap, module = hook.tap, hook.root.get_submodule(hook.tap.module)
+
+    def store(value: Any) -> None:
+        value = value if tap.item is None else value[tap.item]
+        if tap.is_rotary:  # transformers holds each angle twice; we hold cosines, then sines
+            value = torch.cat([table.chunk(2, -1)[0] for table in value], -1)
+        values[hook.component] = hook.rows(value[0] if isinstance(value, tuple) else value)
+
+    def before(_: nn.Module, positional: Any, keywords: Any) -> None:
+        names = list(inspect.signature(module.forward).parameters)
+        arguments = dict(zip(names, positional, strict=False)) | keywords
+        if (name := names[0] if tap.value == INPUT else tap.value) not in arguments:
+            raise LookupError(f"{type(module).__name__} got no argument {name!r}")
+        store(arguments[name])
+
+    if tap.value == OUTPUT:
+        return module.register_forward_hook(lambda _, __, result: store(result))
+    return module.register_forward_pre_hook(before, with_kwargs=True)
+
+
+def _sampled(x: Tensor, order: Callable[[Array], Array] | None = None) -> Array:
+    rows = order(x.float().numpy()) if order else x.float().flatten(0, -2).numpy()
+    return rows[trace.sampled_rows(len(rows))]
+
+
+def _position_rows(ids: Tensor) -> Array:
+    """Returns [tokens, axes]. A model with one axis has the same position on all of ours."""
+    return ids.flatten(0, -2).expand(MROPE_AXES, -1).T.numpy()
