@@ -1,16 +1,15 @@
-"""Progress under pressure, pauses, and draws that give no token."""
+"""The scheduler under memory pressure, with paused requests, and with failed sampling."""
 
 import random
 from dataclasses import replace
 
 import pytest
 
-from toy_model import ToyModel, expected_answer, make_request
+from toy_model import ToyModel, expected_answer, make_request, toy_limits
 from vlm_server.engine.core import Engine
-from vlm_server.settings.limits import Limits
 from vlm_server.types.request import SampledToken
 
-ONE_CONTEXT = Limits(
+ONE_CONTEXT = toy_limits(
     max_model_len=64, max_num_seqs=8, max_num_batched_tokens=8, page_size=4, num_pages=17
 )
 
@@ -22,18 +21,20 @@ def endless(request):
 @pytest.mark.parametrize("paced", [False, True])
 @pytest.mark.parametrize("caching", [False, True])
 def test_a_request_that_needs_the_whole_pool_gets_through_an_endless_crowd(paced, caching):
-    dice = random.Random(0)
+    rng = random.Random(0)
     engine = ToyModel(replace(ONE_CONTEXT, prefix_caching=caching)).engine(paced)
     born, ages, whole_pools = {}, [], 0
     for step in range(3000):
         while len(born) < 12:
-            is_large = dice.random() < 0.2
-            pieces = dice.choices([1, 2, 3, b"aaa"], k=12 if is_large else 2)
+            is_large = rng.random() < 0.2
+            pieces = rng.choices([1, 2, 3, b"aaa"], k=12 if is_large else 2)
             request = make_request(number := len(born) + len(ages), pieces, 12)
             room = 64 - len(request.prompt.token_ids)
             engine.scheduler.add(endless(replace(request, max_tokens=room if is_large else 12)))
             born[number], whole_pools = step, whole_pools + is_large
-        ages += [step - born.pop(news.request_id) for news in engine.step() if news.finish_reason]
+        ages += [
+            step - born.pop(output.request_id) for output in engine.step() if output.finish_reason
+        ]
     # At worst it waits for the eleven before it, each alone and with a step for every token.
     assert max(*ages, *(3000 - step for step in born.values())) < 12 * 64
     assert min(whole_pools, engine.scheduler.totals["preemptions"]) > 20
@@ -42,18 +43,18 @@ def test_a_request_that_needs_the_whole_pool_gets_through_an_endless_crowd(paced
 @pytest.mark.parametrize("async_scheduling", [False, True])
 def test_pauses_at_any_moment_change_no_answer(async_scheduling):
     for seed in range(30):
-        dice = random.Random(seed)
+        rng = random.Random(seed)
         engine = ToyModel(replace(ONE_CONTEXT, async_scheduling=async_scheduling)).engine()
         scheduler = engine.scheduler
-        requests = [make_request(n, dice.choices([1, 2, b"aa"], k=5), 20) for n in range(4)]
+        requests = [make_request(n, rng.choices([1, 2, b"aa"], k=5), 20) for n in range(4)]
         answers = [[] for _ in requests]
         for request in requests:
             scheduler.add(request)
         while scheduler.has_work or scheduler.paused:
-            dice.choice([scheduler.pause, scheduler.resume])(dice.randrange(8))
+            rng.choice([scheduler.pause, scheduler.resume])(rng.randrange(8))
             assert not any(sequence.pages for sequence in scheduler.paused.values())
-            for news in engine.step() if scheduler.has_work else ():
-                answers[news.request_id].append(news.sampled.token_id)
+            for output in engine.step() if scheduler.has_work else ():
+                answers[output.request_id].append(output.sampled.token_id)
         assert answers == list(map(expected_answer, requests))
         assert not scheduler.pool.holders
 
@@ -82,6 +83,6 @@ def test_pages_that_another_requests_nan_has_leaked_into_fail_nobody(leaves_firs
     engine.scheduler.add(make_request(1, [1, 2, 3, 4, 5]))
     endings = {}
     while engine.scheduler.has_work:
-        endings |= {news.request_id: news.finish_reason for news in engine.step()}
+        endings |= {output.request_id: output.finish_reason for output in engine.step()}
     assert endings == ({1: "length"} if leaves_first else {0: "no_token", 1: "length"})
     assert leaves_first or spoiled.isdisjoint(engine.scheduler.pool.idle)

@@ -1,10 +1,10 @@
-"""Who waits how long, by the toy model's clock."""
+"""How long streams pause and prompts wait, measured on the toy model's clock."""
 
 import numpy as np
 import pytest
 
-from toy_model import ToyModel, make_request
-from vlm_server.settings.limits import ComputeCosts, Limits
+from toy_model import ToyModel, make_request, toy_limits
+from vlm_server.settings.limits import ComputeCosts
 from vlm_server.types.request import SampledToken
 
 
@@ -18,13 +18,13 @@ def endless(request_id):
 
 
 class Stream:
-    """An engine that has been writing an endless answer for a while, and met a photo before."""
+    """An engine that is decoding an endless request, and has already timed one photo."""
 
     PHOTO_WORK = 20 * (40 * 4 + 40)
 
     def __init__(self, row_time=0):
         costs = ComputeCosts(token=1, patch=1)
-        limits = Limits(
+        limits = toy_limits(
             2000,
             max_num_seqs=33,
             max_num_batched_tokens=100,
@@ -41,11 +41,11 @@ class Stream:
         return [bytes([n]) * 40 for n in range(first, first + 20)]
 
     def wait_for(self, request_id, pieces):
-        """The time to its first token, and the longest step meanwhile."""
+        """Adds a request, and returns the time to its first token and the longest step."""
         self.engine.scheduler.add(make_request(request_id, pieces, max_tokens=1))
         times = [self.model.now]
         while True:
-            ids = [progress.request_id for progress in self.engine.step()]
+            ids = [output.request_id for output in self.engine.step()]
             times.append(self.model.now)
             assert 0 in ids
             if request_id in ids:
@@ -65,7 +65,7 @@ def test_a_photo_is_not_charged_with_the_time_of_a_crowds_answers(row_time):
     stream = Stream(row_time)
     for number in range(10, 41):
         stream.engine.scheduler.add(endless(number))
-    while not stream.engine.scheduler.only_answers:
+    while not stream.engine.scheduler.is_decode_only:
         stream.engine.step()
     wait, pause = stream.wait_for(2, stream.photo(0))
     assert pause < 15 * (1 + 31 * row_time)
@@ -85,8 +85,8 @@ def test_short_requests_overtake_a_photo_but_cannot_hold_it_up_for_ever(size):
     assert stream.model.now - began < 3 * Stream.PHOTO_WORK
 
 
-def test_guesses_leave_room_for_a_prompt():
-    limits = Limits(
+def test_draft_tokens_leave_space_for_a_prompt():
+    limits = toy_limits(
         2000,
         max_num_seqs=32,
         max_num_batched_tokens=32,
@@ -101,5 +101,5 @@ def test_guesses_leave_room_for_a_prompt():
         engine.step()
     assert len(engine.step()) == 32
     engine.scheduler.add(make_request(9, [7, 8, 9]))
-    assert not engine.scheduler.only_answers
-    assert 9 in [progress.request_id for progress in engine.step()]
+    assert not engine.scheduler.is_decode_only
+    assert 9 in [output.request_id for output in engine.step()]

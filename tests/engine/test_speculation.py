@@ -5,9 +5,9 @@ from vlm_server.engine.speculation import NgramProposer
 
 
 @pytest.mark.parametrize(
-    ("text", "guess"),
+    ("text", "drafts"),
     [("abcdeXbcYabc", "deX"), ("bcdeXbcYZbc", "YZb"), ("abcdXc", ""), ("a", ""), ("ababab", "aba")],
 )
-def test_the_longest_match_wins_and_then_the_latest(text, guess):
+def test_the_longest_match_wins_and_then_the_latest(text, drafts):
     tokens = np.array([*text.encode()], np.int32)
-    assert bytes(NgramProposer(2, 4).guess(0, tokens, 3).tolist()).decode() == guess
+    assert bytes(NgramProposer(2, 4).propose(0, tokens, 3).tolist()).decode() == drafts

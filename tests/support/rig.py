@@ -64,7 +64,7 @@ class Rig:
         self._ids = itertools.count()
 
     def answers(self, *chats, sampling=GREEDY, salt=None):
-        """Each chat's sampled tokens, from one batch."""
+        """Runs the chats as one batch, and returns each one's sampled tokens."""
         answers = {next(self._ids): [] for _ in chats}
         for request_id, chat in zip(answers, chats, strict=True):
             prompt = self.prompts.build(chat, salt)
@@ -93,6 +93,7 @@ def kv_bytes(model, tokens, dtype="bfloat16"):
 
 
 def finished(slices):
+    """Runs a resumable computation to its end, and returns its result."""
     try:
         while True:
             next(slices)

@@ -1,4 +1,4 @@
-"""A model whose every token depends on all that its pages hold."""
+"""A fake runner whose tokens hash the whole context in its KV pages, so any mix-up shows."""
 
 import zlib
 
@@ -16,7 +16,7 @@ PLACEHOLDER, STOP, VOCAB = 99, 0, 23
 
 
 def meaning(token_id, index, spans):
-    """What a real model would embed: an image's row, or else the token."""
+    """Returns what a real model would embed at an index: an image's row, or else the token."""
     for span in spans:
         if span.offset <= index < span.end:
             return span.digest, index - span.offset
@@ -24,7 +24,7 @@ def meaning(token_id, index, spans):
 
 
 def next_token(meanings):
-    """Often one of a few, so that guesses have a chance."""
+    """Hashes a context into a token. It is often 1, so that some draft tokens are accepted."""
     number = zlib.crc32(repr(meanings).encode())
     return number % VOCAB if number % 7 < 3 else 1
 
@@ -38,11 +38,11 @@ def expected_answer(request):
 
 
 class ToyModel:
-    """By its clock, decoding takes 1, plus `row_time` for each further row. The rest has costs."""
+    """On its clock a decode takes 1, plus `row_time` per further row, and other work its cost."""
 
     def __init__(self, limits, row_time=0):
         self.limits, self.slots, self.features, self.plans = limits, {}, set(), []
-        self.round, self.done, self.now, self.row_time = [], 0, 0, row_time
+        self.encoder_batch, self.done, self.now, self.row_time = [], 0, 0, row_time
 
     def engine(self, paced=False):
         return Engine(self.limits, self.launch, (lambda: self.now) if paced else None)
@@ -86,14 +86,14 @@ class ToyModel:
                 <= limits.num_encoders * limits.encoder_batch_patches
             )
         if plan.encode:
-            self.round, self.done = plan.encode, 0
+            self.encoder_batch, self.done = plan.encode, 0
             assert self.features.isdisjoint(view.digest for view in plan.encode)
         if plan.encode_until:
             assert self.done < plan.encode_until <= 1
-            work = sum(limits.costs.of_view(view.grid.patches) for view in self.round)
+            work = sum(limits.costs.of_view(view.grid.patches) for view in self.encoder_batch)
             self.now += work * (plan.encode_until - self.done)
             self.done = plan.encode_until
-            self.features |= {view.digest for view in self.round if self.done == 1}
+            self.features |= {view.digest for view in self.encoder_batch if self.done == 1}
 
     def _slot(self, chunk, index):
         return chunk.pages[index // self.limits.page_size], index % self.limits.page_size

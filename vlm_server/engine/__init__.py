@@ -1,1 +1,1 @@
-"""Decides what runs in each step. Deals in ids and counts, never tensors."""
+"""The scheduler and the processes that run it. It works with ids and counts, never tensors."""

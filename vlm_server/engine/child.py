@@ -1,4 +1,4 @@
-"""A process of our own, which lives no longer than the one that started it."""
+"""Starts a Python child process that is killed when its parent ends."""
 
 import contextlib
 import fcntl
@@ -9,10 +9,12 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-KILL_SECONDS = 5  # a process that is stuck in a driver does not die
+KILL_SECONDS = 5  # how long to wait for a killed process; one stuck in a driver never exits
 
 
 class ChildProcess:
+    """A module run with `python -m`, and a socket to it (`link`) for `ipc.py`'s messages."""
+
     def __init__(
         self,
         module: str,
@@ -21,21 +23,24 @@ class ChildProcess:
         defaults: Mapping[str, str] | None = None,
         quiet: bool = False,
     ) -> None:
-        """Its arguments are `words`, its end of `link`, and `files`. `defaults` are variables."""
+        """The child's arguments are `words`, the descriptor of its end of `link`, and `files`.
+
+        `defaults` are environment variables that apply unless already set. `quiet` drops stderr.
+        """
         self.link, far_end = socket.socketpair()
         self._lifeline, watched = socket.socketpair()
         with far_end, watched:
             self.process = subprocess.Popen(
-                # -P: nothing in the current folder may shadow a module.
+                # -P: keeps files in the current folder from shadowing modules.
                 [sys.executable, "-P", "-m", module, *words, *map(str, [far_end.fileno(), *files])],
                 pass_fds=[far_end.fileno(), watched.fileno(), *files],
                 env={**(defaults or {}), **os.environ},
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL if quiet else None,
-                start_new_session=True,  # Ctrl-C is for the parent, which then ends its children
+                start_new_session=True,  # Ctrl-C reaches only the parent, which ends its children
             )
-            # When our end closes, the system kills the child's group. The child need not be able
-            # to run for that: it may be stopped, or stuck with the GIL.
+            # When the parent's end of the lifeline closes, Linux sends SIGKILL to the child's
+            # process group. This works even if the child is stopped, or stuck holding the GIL.
             fcntl.fcntl(watched, fcntl.F_SETOWN, -self.process.pid)
             fcntl.fcntl(watched, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
@@ -48,5 +53,5 @@ class ChildProcess:
 
 
 def ignore_sigterm() -> None:
-    """systemd sends it to every process of a service, and the parent needs this one to drain."""
+    """Keeps a child alive while its parent drains: systemd sends SIGTERM to every process."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""The front end's handle on the engine. Any thread and any event loop may use it."""
+"""The front end's client of the engine process. It is safe to use from any thread or event loop."""
 
 import asyncio
 import contextlib
@@ -23,21 +23,22 @@ from vlm_server.types.request import (
     Request,
     Resume,
 )
-from vlm_server.types.stats import EngineStats, ProfileResult
+from vlm_server.types.stats import EngineOutputs, EngineStats, ProfileResult
 
 STOPPED = "the engine has stopped"
-BACKLOG_TOKENS = 2048
+BACKLOG_TOKENS = 2048  # unread outputs in a queue, above which its requests are paused
 
 log = logging.getLogger(__name__)
 
 
 class OutputQueue:
-    """Where the progress of some requests arrives. They pause while its reader lags."""
+    """Receives the engine's outputs for some requests, and pauses them while its reader lags."""
 
     def __init__(self) -> None:
         self.request_ids: set[int] = set()
-        self.other_patches: dict[int, Callable[[], PatchesByDigest]] = {}  # until they are sent
-        self.tell: Callable[[Pause | Resume], None] = lambda _: None
+        # For each request, a function that decodes the images whose patches were not sent with it.
+        self.other_patches: dict[int, Callable[[], PatchesByDigest]] = {}
+        self.send: Callable[[Pause | Resume], None] = lambda _: None
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[EngineOutput | None] = asyncio.Queue()
         self._failure: str | None = None
@@ -47,62 +48,65 @@ class OutputQueue:
     def is_empty(self) -> bool:
         return self._queue.empty()
 
-    def put(self, progress: EngineOutput | None) -> None:
-        """None tells the reader to leave."""
+    def put(self, output: EngineOutput | None) -> None:
+        """Queues an output, from any thread. None tells the reader to stop."""
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._arrive, progress)
+            self._loop.call_soon_threadsafe(self._enqueue, output)
 
     def fail(self, failure: str) -> None:
-        """It overtakes any backlog, for which there may be no time."""
+        """Makes the next `get` raise. It skips unread outputs, as the server may be exiting."""
         self._failure = failure
         self.put(None)
 
     async def get(self) -> EngineOutput | None:
         while self._paused and self._queue.qsize() < BACKLOG_TOKENS // 2:
-            self.tell(Resume(self._paused.pop()))
-        progress = await self._queue.get()
+            self.send(Resume(self._paused.pop()))
+        output = await self._queue.get()
         if self._failure:
             raise EngineError(self._failure)
-        return progress
+        return output
 
     def drop(self, request_id: int) -> None:
-        """Its reader has ended it, and gets no more of its progress, queued or on the way."""
+        """Discards a request's queued and future outputs, as after a stop string."""
         self.request_ids.discard(request_id)
-        for progress in [self._queue.get_nowait() for _ in range(self._queue.qsize())]:
-            if self._is_wanted(progress):
-                self._queue.put_nowait(progress)
+        for output in [self._queue.get_nowait() for _ in range(self._queue.qsize())]:
+            if self._is_wanted(output):
+                self._queue.put_nowait(output)
 
-    def _is_wanted(self, progress: EngineOutput | None) -> bool:
-        return progress is None or progress.request_id in self.request_ids
+    def _is_wanted(self, output: EngineOutput | None) -> bool:
+        return output is None or output.request_id in self.request_ids
 
-    def _arrive(self, progress: EngineOutput | None) -> None:
-        if not self._is_wanted(progress):
+    def _enqueue(self, output: EngineOutput | None) -> None:
+        if not self._is_wanted(output):
             return
-        self._queue.put_nowait(progress)
-        if progress and self._queue.qsize() > BACKLOG_TOKENS:
-            self._paused.add(progress.request_id)
-            self.tell(Pause(progress.request_id))
+        self._queue.put_nowait(output)
+        if output and self._queue.qsize() > BACKLOG_TOKENS:
+            self._paused.add(output.request_id)
+            self.send(Pause(output.request_id))
 
 
 class EngineClient:
     def __init__(self, deployment: Deployment) -> None:
-        self.failure: str | None = None  # why it has stopped
-        self.stats = EngineStats(0, 0, 0, deployment.limits.num_pages - 1, 0, {}, {})
-        self._world = RankLauncher(deployment)
+        self.failure: str | None = None  # why the engine has stopped, once it has
+        self.stats = EngineStats(0, 0, 0, deployment.limits.usable_pages, 0, {}, {})
+        self._ranks = RankLauncher(deployment)
         self._output_queues: dict[int, OutputQueue] = {}
-        self._captures: deque[Future[ProfileResult]] = deque()  # not yet answered
-        self._sender = ThreadPoolExecutor(1, "to-engine")  # pixels take a while to copy
-        self._decoder = ThreadPoolExecutor(2, "pixels-again")
+        self._profile_results: deque[Future[ProfileResult]] = deque()  # in the order of asking
+        self._sender = ThreadPoolExecutor(1, "to-engine")  # sending large images takes a while
+        self._decoder = ThreadPoolExecutor(2, "image-decoder")
         self._listener = threading.Thread(target=self._listen, name="from-engine", daemon=True)
 
     def wait_until_ready(
-        self, tokenizer_json: str, end_ids: frozenset[int], patience: float
+        self, tokenizer_json: str, end_ids: frozenset[int], timeout: float
     ) -> None:
-        """Rank 0 needs the first two to follow grammars."""
-        self._tell((tokenizer_json, end_ids))
-        self._world.wait_until_loaded()
+        """Waits for all ranks to load, and starts the watchdog with `timeout` seconds.
+
+        Rank 0 needs the tokenizer and the end-of-sequence ids to compile grammars.
+        """
+        self._send((tokenizer_json, end_ids))
+        self._ranks.wait_until_loaded()
         self._listener.start()
-        self._world.watch(patience)
+        self._ranks.watch(timeout)
 
     def check_alive(self) -> None:
         if self.failure:
@@ -110,8 +114,8 @@ class EngineClient:
 
     @contextlib.contextmanager
     def serving(self, output_queue: OutputQueue) -> Iterator[None]:
-        """On leaving, the inbox's unfinished requests are cancelled."""
-        output_queue.tell = self._tell
+        """Connects a queue to the engine, and cancels its unfinished requests on exit."""
+        output_queue.send = self._send
         try:
             yield
         finally:
@@ -124,28 +128,28 @@ class EngineClient:
         self._output_queues[request.id] = output_queue
         self.check_alive()
         prompt = replace(request.prompt, other_patches=dict)
-        self._tell(replace(request, prompt=prompt))
+        self._send(replace(request, prompt=prompt))
 
     def cancel(self, request_id: int) -> None:
-        """A request that has ended is passed over."""
+        """Cancels a request. It does nothing if the request has already ended."""
         if self._output_queues.pop(request_id, None):
-            self._tell(Cancel(request_id))
+            self._send(Cancel(request_id))
 
     async def profile(self, on: bool) -> ProfileResult:
-        """Starts or stops a capture, and waits until the engine has."""
-        answer = Future[ProfileResult]()
-        answer.set_running_or_notify_cancel()  # it keeps its place if the caller leaves
-        self._captures.append(answer)
+        """Starts or stops the profiler, and waits for the engine's reply."""
+        result = Future[ProfileResult]()
+        result.set_running_or_notify_cancel()  # a cancelled caller must not cancel the future
+        self._profile_results.append(result)
         self.check_alive()
-        self._tell(Profile(on))
-        return await asyncio.wrap_future(answer)
+        self._send(Profile(on))
+        return await asyncio.wrap_future(result)
 
     def stop(self, failure: str) -> None:
-        """Open requests fail with this message, and so do later ones."""
+        """Kills the ranks. Open and later requests fail with this message."""
         self.failure = self.failure or failure
         for output_queue in list(self._output_queues.values()):
             output_queue.fail(self.failure)
-        self._world.kill()
+        self._ranks.kill()
 
     def close(self) -> None:
         self.stop(STOPPED)
@@ -153,47 +157,45 @@ class EngineClient:
             self._listener.join()
         self._decoder.shutdown(wait=False, cancel_futures=True)
         self._sender.shutdown(cancel_futures=True)
-        for link in self._world.links:
+        for link in self._ranks.links:
             link.close()
 
-    def _tell(self, message: object) -> None:
+    def _send(self, message: object) -> None:
         if not self.failure:
-            self._sender.submit(ipc.send, self._world.links[0], message)
+            self._sender.submit(ipc.send, self._ranks.links[0], message)
 
-    def _supply(
+    def _send_patches(
         self, request_id: int, output_queue: OutputQueue, decode: Callable[[], PatchesByDigest]
     ) -> None:
         try:
-            self._tell(ImagePatches(request_id, decode()))
-        except Exception as error:  # whatever it is, the request must not wait for ever
+            self._send(ImagePatches(request_id, decode()))
+        except Exception as error:  # without a failure the request would wait for ever
             output_queue.fail(f"a picture could not be decoded again: {error}")
 
     def _listen(self) -> None:
         try:
-            for report in self._world.messages():
-                if isinstance(report, ProfileResult):
-                    self._captures.popleft().set_result(report)
-                    continue
-                self.stats = report.stats
-                for progress in report.progress:
-                    find = (
-                        self._output_queues.pop
-                        if progress.finish_reason
-                        else self._output_queues.get
-                    )
-                    if output_queue := find(progress.request_id, None):
-                        output_queue.put(progress)
-                for request_id in report.lacking_pixels:
-                    output_queue = self._output_queues.get(request_id)
-                    if output_queue and (
-                        decode := output_queue.other_patches.pop(request_id, None)
-                    ):
-                        self._decoder.submit(self._supply, request_id, output_queue, decode)
+            for message in self._ranks.messages():
+                if isinstance(message, ProfileResult):
+                    self._profile_results.popleft().set_result(message)
+                else:
+                    self._dispatch(message)
         except EngineError as error:
             if not self.failure:
                 log.error("The engine has stopped: %s", error)
             self.stop(f"{STOPPED}: {error}")
         finally:
             self.stop(STOPPED)
-            while self._captures:
-                self._captures.popleft().set_result(ProfileResult(failure=self.failure))
+            while self._profile_results:
+                self._profile_results.popleft().set_result(ProfileResult(failure=self.failure))
+
+    def _dispatch(self, message: EngineOutputs) -> None:
+        """Hands each output to its request's queue, and sends the images that the engine needs."""
+        self.stats, queues = message.stats, self._output_queues
+        for output in message.outputs:
+            find = queues.pop if output.finish_reason else queues.get
+            if queue := find(output.request_id, None):
+                queue.put(output)
+        for request_id in message.awaiting_patches:
+            queue = queues.get(request_id)
+            if queue and (decode := queue.other_patches.pop(request_id, None)):
+                self._decoder.submit(self._send_patches, request_id, queue, decode)

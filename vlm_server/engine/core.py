@@ -1,4 +1,4 @@
-"""The engine's step."""
+"""The engine's step: schedule, run, record."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,8 @@ from vlm_server.types.step import Collect, StepPlan
 
 
 class Engine:
+    """Joins the scheduler to a runner. `launch` starts a step; `clock` feeds the prefill budget."""
+
     def __init__(
         self,
         limits: Limits,
@@ -17,13 +19,13 @@ class Engine:
     ) -> None:
         self.scheduler = Scheduler(limits, clock)
         self._launch = launch
-        self._ahead: tuple[StepPlan, Collect] | None = None
+        self._in_flight: tuple[StepPlan, Collect] | None = None
 
     def step(self) -> list[EngineOutput]:
-        """Schedule, run, record. Where it can, the next step is launched before this is read."""
-        plan, collect = self._ahead or self._run(self.scheduler.schedule())
-        following = self.scheduler.schedule_after(plan)
-        self._ahead = self._run(following) if following else None
+        """Runs one step. With async scheduling, the next is launched before this one is read."""
+        plan, collect = self._in_flight or self._run(self.scheduler.schedule())
+        next_plan = self.scheduler.schedule_async(plan)
+        self._in_flight = self._run(next_plan) if next_plan else None
         return self.scheduler.record(plan, collect())
 
     def _run(self, plan: StepPlan) -> tuple[StepPlan, Collect]:

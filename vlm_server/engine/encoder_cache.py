@@ -1,4 +1,4 @@
-"""Which views' features the runner holds, and which it is working on."""
+"""The encoder cache: tracks which views' features the runner holds, and schedules the missing."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -8,72 +8,75 @@ from vlm_server.settings.limits import Limits
 from vlm_server.types.request import Span
 from vlm_server.types.step import StepPlan, View
 
-LEAST_SHARE = 1e-3  # of a round in a step, however slow the machine seems
+MIN_PROGRESS = 1e-3  # the least fraction of an encoder batch in a step, however small the budget
 
 
 class EncoderCache:
-    """Views are encoded in rounds. One round is under way at a time, over one step or many.
+    """Views are encoded in batches, one batch at a time. A batch may take several steps.
 
-    Features in use may exceed the cache's capacity, so a prompt never waits for room here.
+    Features that are in use may exceed the capacity, so a prompt never waits for space here.
     """
 
-    def __init__(self, limits: Limits, pace: PrefillBudget) -> None:
-        self._limits, self._pace = limits, pace
-        self._room = limits.encoder_cache_tokens
-        self._cached: OrderedDict[bytes, int] = OrderedDict()  # tokens; the longest unused first
-        self._round: dict[bytes, View] = {}
-        self._done = 0.0  # the share of the round
+    def __init__(self, limits: Limits, budget: PrefillBudget) -> None:
+        self._limits, self._budget = limits, budget
+        self._free_tokens = limits.encoder_cache_tokens
+        # Each cached view's number of tokens by its digest, least recently used first.
+        self._cached: OrderedDict[bytes, int] = OrderedDict()
+        self._batch: dict[bytes, View] = {}
+        self._progress = 0.0  # the fraction of the batch that has been scheduled
 
     def has(self, span: Span) -> bool:
         return span.digest in self._cached
 
-    def use(self, span: Span) -> None:
+    def touch(self, span: Span) -> None:
+        """Marks a span's features as the most recently used."""
         self._cached.move_to_end(span.digest)
 
-    def advance(self, plan: StepPlan, needed: list[View], later: Iterable[View]) -> None:
-        """Goes on with the round, or begins one with some of these views."""
+    def schedule(self, plan: StepPlan, needed: list[View], upcoming: Iterable[View]) -> None:
+        """Adds as much of the current batch as the budget allows, or starts one of these views."""
         if plan.encode_until:
             return
-        if not self._round:
-            self._round, self._done = self._choose(needed, later), 0
-            plan.encode = list(self._round.values())
-        views = self._round.values()
+        if not self._batch:
+            self._batch, self._progress = self._new_batch(needed, upcoming), 0
+            plan.encode = list(self._batch.values())
+        views = self._batch.values()
         work = sum(self._limits.costs.of_view(view.grid.patches) for view in views)
         work /= min(len(views), self._limits.num_encoders)
-        share = max(self._pace.room("encode") / work, LEAST_SHARE)
-        plan.encode_until = min(1, self._done + share)
-        self._pace.spend("encode", (plan.encode_until - self._done) * work)
-        self._done = plan.encode_until
-        if self._done == 1:
+        fraction = max(self._budget.remaining("encode") / work, MIN_PROGRESS)
+        plan.encode_until = min(1, self._progress + fraction)
+        self._budget.spend("encode", (plan.encode_until - self._progress) * work)
+        self._progress = plan.encode_until
+        if self._progress == 1:
             self._cached.update({view.digest: view.grid.tokens for view in views})
-            self._room -= sum(view.grid.tokens for view in views)
-            self._round = {}
+            self._free_tokens -= sum(view.grid.tokens for view in views)
+            self._batch = {}
 
-    def trim(self, in_use: set[bytes]) -> list[bytes]:
-        """Drops a round that nobody waits for, and features until the rest fit. Gives those."""
-        if in_use.isdisjoint(self._round):
-            self._round = {}
+    def evict(self, in_use: set[bytes]) -> list[bytes]:
+        """Evicts unused features until the cache is within capacity, and returns their digests.
+
+        It also abandons the current batch if no request needs any of its views.
+        """
+        if in_use.isdisjoint(self._batch):
+            self._batch = {}
         evicted = []
         for digest, tokens in self._cached.items():
-            if self._room >= 0:
+            if self._free_tokens >= 0:
                 break
             if digest not in in_use:
                 evicted.append(digest)
-                self._room += tokens
+                self._free_tokens += tokens
         for digest in evicted:
             del self._cached[digest]
         return evicted
 
-    def _choose(self, needed: list[View], later: Iterable[View]) -> dict[bytes, View]:
-        """While one encoder is at work, the others can be too, at no cost in time."""
+    def _new_batch(self, needed: list[View], upcoming: Iterable[View]) -> dict[bytes, View]:
+        """Picks a batch's views. Upcoming views fill it up, since idle encoders save no time."""
         limits = self._limits
-        chosen = {} if limits.chunked_prefill else {view.digest: view for view in needed}
-        for view in (*needed, *later):
-            patches = view.grid.patches + sum(other.grid.patches for other in chosen.values())
-            if (
-                len(chosen) >= limits.num_encoders
-                and patches > limits.num_encoders * limits.encoder_batch_patches
-            ):
+        max_patches = limits.num_encoders * limits.encoder_batch_patches
+        batch = {} if limits.chunked_prefill else {view.digest: view for view in needed}
+        for view in (*needed, *upcoming):
+            patches = view.grid.patches + sum(other.grid.patches for other in batch.values())
+            if len(batch) >= limits.num_encoders and patches > max_patches:
                 break
-            chosen[view.digest] = view
-        return chosen
+            batch[view.digest] = view
+        return batch

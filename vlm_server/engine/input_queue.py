@@ -1,4 +1,8 @@
-"""Takes requests in beside the steps, so that neither reading nor a grammar holds a step up."""
+"""The engine's input queue: receives the front end's messages while a step is running.
+
+Threads read the socket and compile grammars, so neither delays a step. They queue changes to the
+scheduler, which the engine's thread applies between steps.
+"""
 
 import queue
 import socket
@@ -13,9 +17,9 @@ from vlm_server.engine.masks import GrammarCompiler
 from vlm_server.engine.scheduler import Scheduler
 from vlm_server.types.request import Cancel, ImagePatches, Pause, Profile, Request, Resume
 
-COMPILERS = 2
-IDLE_SECONDS = 1
-STACK_BYTES = 16 << 20  # llguidance recurses, and a grammar was tried on a quarter of this
+GRAMMAR_THREADS = 2
+IDLE_SECONDS = 1  # after this long without work, freed heap memory goes back to the system
+STACK_BYTES = 16 << 20  # llguidance recurses; a worker has checked each grammar on a quarter of it
 
 
 class InputQueue:
@@ -31,11 +35,11 @@ class InputQueue:
         self._changes: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._compiling: set[int] = set()
         threading.stack_size(STACK_BYTES)
-        self._compilers = ThreadPoolExecutor(COMPILERS, "grammar")
-        threading.Thread(target=self._read, name="arrivals", daemon=True).start()
+        self._compilers = ThreadPoolExecutor(GRAMMAR_THREADS, "grammar")
+        threading.Thread(target=self._read, name="input-queue", daemon=True).start()
 
     def apply(self, wait: bool) -> None:
-        """Only here is the scheduler touched."""
+        """Applies the queued changes to the scheduler. With `wait`, it first waits for one."""
         while wait or not self._changes.empty():
             self._next_change()()
             wait = False
@@ -59,7 +63,7 @@ class InputQueue:
                 elif isinstance(message, Resume):
                     self._changes.put(partial(self._scheduler.resume, message.request_id))
                 elif isinstance(message, ImagePatches):
-                    self._changes.put(partial(self._scheduler.supply, message))
+                    self._changes.put(partial(self._scheduler.add_patches, message))
                 elif isinstance(message, Profile):
                     self._changes.put(partial(self._profile, message.on))
                 elif message.grammar is None:
@@ -67,7 +71,7 @@ class InputQueue:
                 else:
                     self._compiling.add(message.id)
                     self._compilers.submit(self._compile, message, message.grammar)
-        except Exception as error:  # the engine must not go on deaf
+        except Exception as error:  # raised on the engine's thread, so that the process ends
             self._changes.put(partial(_raise, error))
 
     def _compile(self, request: Request, grammar: str) -> None:
@@ -77,7 +81,7 @@ class InputQueue:
                 self._scheduler.add(request, compiled)
 
         if request.id in self._compiling:
-            compiled = None  # with which the request fails, and does not wait for ever
+            compiled = None  # if compiling raises, the request is added anyway, and then fails
             try:
                 compiled = self._grammars.compile(grammar)
             finally:

@@ -42,10 +42,10 @@ class PagePool:
         for page in hits:
             self.idle.pop(page, None)
             self.holders[page] += 1
-        first = sequence.computed // self._page_size
+        first = sequence.num_computed_tokens // self._page_size
         self._let_go(sequence.pages[first : first + len(hits)])
         sequence.pages[first : first + len(hits)] = hits
-        sequence.skip_to((first + len(hits)) * self._page_size)
+        sequence.skip_cached_prefix((first + len(hits)) * self._page_size)
 
     def grow(self, sequence: Sequence, guesses: int = 0) -> bool:
         """Whether the sequence could be given a slot for each of its tokens."""
@@ -65,7 +65,9 @@ class PagePool:
         """Makes the pages that were filled since token `start` findable."""
         if not self._caching:
             return
-        for index in range(start // self._page_size, sequence.computed // self._page_size):
+        for index in range(
+            start // self._page_size, sequence.num_computed_tokens // self._page_size
+        ):
             key, page = sequence.page_key(index, self._page_size), sequence.pages[index]
             if self._page_by_key.setdefault(key, page) == page:
                 self._key_by_page[page] = key
@@ -78,14 +80,14 @@ class PagePool:
 
     def release(self, sequence: Sequence) -> None:
         self._let_go(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        sequence.pages, sequence.num_computed_tokens = [], 0
 
     def _hits(self, sequence: Sequence) -> list[int]:
         """Those that follow its computed pages. A token whose logits are needed is never a hit."""
-        if not (self._caching and sequence.takes_cached_pages):
+        if not (self._caching and sequence.uses_prefix_cache):
             return []
         size, hits = self._page_size, []
-        for index in range(sequence.computed // size, sequence.first_unread // size):
+        for index in range(sequence.num_computed_tokens // size, sequence.logits_start // size):
             page = self._page_by_key.get(sequence.page_key(index, size))
             if page is None:
                 break

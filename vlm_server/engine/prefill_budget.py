@@ -1,4 +1,8 @@
-"""How much work on prompts a step may hold, going by how long the last steps took."""
+"""The prefill budget: how much prefill and vision encoding one step may hold.
+
+It bounds the pause that a new prompt causes in the streams that are decoding. The budget is a
+time, and the timings of recent steps convert it into multiply-adds.
+"""
 
 import math
 from collections import defaultdict, deque
@@ -9,76 +13,84 @@ from vlm_server.settings.limits import Limits
 from vlm_server.types.step import Chunk
 
 Kind = Literal["encode", "prefill"]
-Load = tuple[int, int]  # decode steps under the same load take about the same time
+# The log2 of a decode batch's rows and of its total context. Equal loads take about equal times.
+DecodeLoad = tuple[int, int]
 
-# Answers pause for this many decode steps, and a prompt loses one part in as many to them. With
-# more prompts waiting, more people pay for each decode step, so the slices grow.
-DECODE_STEPS_PER_SLICE = 10
-MOST_GROWTH = 3
+# A step's budget is the time of this many decode steps. Streams then pause for that long, and a
+# prompt loses a tenth of its speed to them.
+BUDGET_IN_DECODE_STEPS = 10
+# Each decode step delays all waiting prompts, so the budget grows with the root of their number.
+MAX_GROWTH = 3
 REMEMBERED_STEPS = 256
-SHORT_CONTEXT = 1024  # tokens that add little to a decode step
-FADE = 0.8  # of what earlier steps say about the price of work
+SHORT_CONTEXT = 1024  # up to this many tokens of context add little to a decode step's time
+DECAY = 0.8  # the weight of earlier steps in the running cost of a multiply-add
 
 
 class PrefillBudget:
-    """Without a clock, or without chunked prefill, a step may take any time."""
+    """The budget is unlimited without a clock, and when chunked prefill is off."""
 
     def __init__(self, limits: Limits, clock: Callable[[], float] | None) -> None:
         self._clock = clock if limits.chunked_prefill else None
-        self._full_step = limits.max_num_batched_tokens * limits.costs.token
-        self._decode_seconds = defaultdict[Load, deque[float]](
+        self._full_step_work = limits.max_num_batched_tokens * limits.costs.token
+        self._decode_seconds = defaultdict[DecodeLoad, deque[float]](
             lambda: deque(maxlen=REMEMBERED_STEPS)
         )
-        self._load: Load | None = None
-        self._history: dict[Kind, tuple[float, float]] = {}  # seconds, and multiply-adds
-        self._planned: dict[Kind, float] = {}  # multiply-adds
+        self._load: DecodeLoad | None = None
+        self._history: dict[Kind, tuple[float, float]] = {}  # decayed seconds and multiply-adds
+        self._planned: dict[Kind, float] = {}  # multiply-adds in the current step
         self._began = self._growth = 0.0
 
-    def begin_step(self, answers: list[Chunk], prompts: int) -> None:
-        rows = sum(1 + chunk.num_draft_tokens for chunk in answers)
-        contexts = sum(chunk.end for chunk in answers) // SHORT_CONTEXT
-        self._load = (rows.bit_length(), contexts.bit_length()) if answers else None
-        self._growth = min(math.sqrt(prompts), MOST_GROWTH)
+    def begin_step(self, decodes: list[Chunk], num_prefills: int) -> None:
+        rows = sum(1 + chunk.num_draft_tokens for chunk in decodes)
+        contexts = sum(chunk.end for chunk in decodes) // SHORT_CONTEXT
+        self._load = (rows.bit_length(), contexts.bit_length()) if decodes else None
+        self._growth = min(math.sqrt(num_prefills), MAX_GROWTH)
         self._began, self._planned = self._clock() if self._clock else 0, {}
 
-    def room(self, kind: Kind) -> float:
-        """The multiply-adds that still fit in this step."""
+    def remaining(self, kind: Kind) -> float:
+        """Returns the multiply-adds of this kind that still fit in the step."""
         if not self._clock:
             return math.inf
         if self._load and self._load not in self._decode_seconds:
-            return 0  # it is timed alone once, or prompts would be charged with its time
-        seconds = self._full_step * self._price("prefill")
+            return 0  # a new decode load runs alone once, so that its time can be told apart
+        seconds = self._full_step_work * self._unit_seconds("prefill")
         if self._history and self._decode_seconds:
-            seconds = DECODE_STEPS_PER_SLICE * self._growth * self._decode_step()
-        return (seconds - self._planned_seconds()) / self._price(kind)
+            seconds = BUDGET_IN_DECODE_STEPS * self._growth * self._decode_step_seconds()
+        return (seconds - self._planned_seconds()) / self._unit_seconds(kind)
 
     def spend(self, kind: Kind, work: float) -> None:
         self._planned[kind] = self._planned.get(kind, 0) + work
 
     def end_step(self) -> None:
+        """Learns from the step's duration what a decode step or a multiply-add takes."""
         if not self._clock:
             return
-        seconds, planned = self._clock() - self._began, self._planned_seconds()
-        if not planned:
+        seconds, expected = self._clock() - self._began, self._planned_seconds()
+        if not expected:
             if self._load:
                 self._decode_seconds[self._load].append(seconds)
-        elif (seconds := seconds - (self._decode_step() if self._load else 0)) > 0:
-            took = {
-                k: seconds * w * self._price(k) / planned for k, w in self._planned.items() if w
+        elif (seconds := seconds - (self._decode_step_seconds() if self._load else 0)) > 0:
+            seconds_by_kind = {
+                kind: seconds * work * self._unit_seconds(kind) / expected
+                for kind, work in self._planned.items()
+                if work
             }
-            for kind, own in took.items():
+            for kind, spent in seconds_by_kind.items():
                 earlier, work = self._history.get(kind, (0, 0))
-                self._history[kind] = FADE * earlier + own, FADE * work + self._planned[kind]
-        self._load, self._planned = None, {}  # a step that ran ahead has no time of its own
+                self._history[kind] = DECAY * earlier + spent, DECAY * work + self._planned[kind]
+        self._load, self._planned = None, {}  # an async step skips `begin_step`, and is not timed
 
     def _planned_seconds(self) -> float:
-        return sum(work * self._price(kind) for kind, work in self._planned.items())
+        return sum(work * self._unit_seconds(kind) for kind, work in self._planned.items())
 
-    def _price(self, kind: Kind) -> float:
-        """Until a kind of work has been timed, it is taken to cost what the other does."""
+    def _unit_seconds(self, kind: Kind) -> float:
+        """Returns the time of one multiply-add. An untimed kind of work borrows the other's."""
         seconds, work = self._history.get(kind) or next(iter(self._history.values()), (1, 1))
         return seconds / work
 
-    def _decode_step(self) -> float:
-        """The quickest, since decoding is slowed just when a picture arrives and is resized."""
+    def _decode_step_seconds(self) -> float:
+        """Returns the fastest recent decode step at this load.
+
+        The latest steps would mislead: resizing a new request's image slows them down.
+        """
         return min(self._decode_seconds[self._load or min(self._decode_seconds)])

@@ -1,4 +1,4 @@
-"""A rank's own process. Rank 0 also schedules, and sends each step's plan to the others."""
+"""The main loop of a rank's process. Rank 0 also schedules, and sends the others each step plan."""
 
 import contextlib
 import gc
@@ -23,9 +23,11 @@ from vlm_server.types.request import EngineOutput
 from vlm_server.types.stats import EngineOutputs, EngineStats
 from vlm_server.types.step import Collect, StepPlan
 
-# Waking the front end costs a quick step a tenth of its time, and no screen shows tokens faster.
+# While only decoding, outputs are sent at most this often. Waking the front end costs a short step
+# a tenth of its time, and no screen shows tokens faster.
 REPORT_SECONDS = 0.02
-MOST_STRETCH = 3  # of that time, in a crowd, where each report costs a write for every stream
+# The interval grows with the root of the batch size, since each report costs a write per stream.
+MAX_REPORT_FACTOR = 3
 
 
 def main(link: socket.socket, index: int, rendezvous_file: str, peers: list[socket.socket]) -> None:
@@ -50,26 +52,26 @@ def run_rank(
         from vlm_server.runner.profiler import Profiler
 
         runner = load(deployment, index, rendezvous_file)
-    except Exception as error:  # whatever it is, the front end reports it
+    except Exception as error:  # the front end reports any failure to load
         who = f"rank {index}" if peers else "the model"
         cause = " ".join(str(error).split()) or type(error).__name__
         ipc.send(link, StartError(f"{who} did not load: {cause}"))
-        threading.Event().wait()  # leaving now would fail the other ranks, and hide the cause
+        threading.Event().wait()  # exiting would make other ranks fail, and hide this cause
     if not index:
         definition, end_ids = ipc.receive(link)
         grammars = GrammarCompiler(definition, deployment.architecture.decoder.vocab_size, end_ids)
         del definition
-    gc.freeze()  # or a collection would walk all of torch in the middle of a step
+    gc.freeze()  # keeps garbage collections from walking all of torch's objects during a step
     ignore_sigterm()
     ipc.send(link, None)
-    pulse = Heartbeat(link, deployment)
+    heartbeat = Heartbeat(link, deployment)
     while index:
         runner.launch(ipc.receive(peers[0]))
 
     profiler = Profiler(runner, deployment)
 
     def launch(plan: StepPlan) -> Collect:
-        pulse.allow(plan)
+        heartbeat.allow(plan)
         if involved := peers if plan.encode_until else peers[: deployment.mesh.text_tp_size - 1]:
             message = ipc.frame(plan)
             for peer in involved:
@@ -77,33 +79,38 @@ def run_rank(
         return profiler.launch(plan)
 
     engine = Engine(deployment.limits, launch, time.perf_counter)
-    arrivals = InputQueue(
-        link, engine.scheduler, grammars, lambda on: pulse.send(profiler.switch(on))
+    inputs = InputQueue(
+        link, engine.scheduler, grammars, lambda on: heartbeat.send(profiler.switch(on))
     )
-    serve(arrivals, engine, runner.graph_stats, pulse)
+    serve(inputs, engine, runner.graph_stats, heartbeat)
 
 
-def serve(arrivals: InputQueue, engine: Engine, graph_stats: GraphStats, pulse: Heartbeat) -> None:
+def serve(
+    inputs: InputQueue, engine: Engine, graph_stats: GraphStats, heartbeat: Heartbeat
+) -> None:
     scheduler, pool = engine.scheduler, engine.scheduler.pool
-    news: list[EngineOutput] = []
+    outputs: list[EngineOutput] = []
     reported_at = 0.0
     while True:
-        arrivals.apply(wait=not scheduler.has_work)
-        if scheduler.has_work and (scheduler.only_answers or not news):  # none waits on a prompt
-            pulse.begin()
-            news += engine.step()
-            pulse.rest()
-        can_wait = scheduler.only_answers and not any(n.is_first or n.finish_reason for n in news)
+        inputs.apply(wait=not scheduler.has_work)
+        # Unsent outputs are reported before a step with a prefill, which may be long.
+        if scheduler.has_work and (scheduler.is_decode_only or not outputs):
+            heartbeat.begin()
+            outputs += engine.step()
+            heartbeat.rest()
+        can_wait = scheduler.is_decode_only and not any(
+            n.is_first or n.finish_reason for n in outputs
+        )
         running = len(scheduler.running)
-        interval = REPORT_SECONDS * min(math.sqrt(running), MOST_STRETCH)
+        interval = REPORT_SECONDS * min(math.sqrt(running), MAX_REPORT_FACTOR)
         if can_wait and time.monotonic() < reported_at + interval:
             continue
-        waiting = len(scheduler.waiting) + len(scheduler.lacking_pixels) + len(scheduler.paused)
+        waiting = len(scheduler.waiting) + len(scheduler.awaiting_patches) + len(scheduler.paused)
         totals = {**scheduler.totals, **graph_stats.seconds}
         pages = len(pool.holders), len(pool.free), len(pool.idle)
         stats = EngineStats(running, waiting, *pages, totals, graph_stats.buckets)
-        pulse.send(EngineOutputs(news, stats, list(scheduler.lacking_pixels)))
-        news, reported_at = [], time.monotonic()
+        heartbeat.send(EngineOutputs(outputs, stats, list(scheduler.awaiting_patches)))
+        outputs, reported_at = [], time.monotonic()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Each step narrows the gap between a sequence's tokens and its computed tokens, within budgets."""
+"""The scheduler: admission, preemption, continuous batching and chunked prefill.
+
+A sequence has a length and a number of computed tokens. Each step computes some of the missing
+tokens, within `max_num_batched_tokens` and the prefill budget. Decodes go before prefills.
+"""
 
 import time
 from collections import Counter, OrderedDict
@@ -19,19 +23,19 @@ MASK_WAIT_SECONDS = 0.005
 
 
 class Scheduler:
-    """Requests are let in as they came. The queues are by request id, oldest first."""
+    """Admits requests first come, first served. Each queue is by request id, oldest first."""
 
     def __init__(self, limits: Limits, clock: Callable[[], float] | None = None) -> None:
         self.limits = limits
         self.pool = PagePool(limits)
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}
-        self.lacking_pixels: dict[int, Sequence] = {}  # set aside until the front end sends them
-        self.paused: dict[int, Sequence] = {}  # until their readers catch up
-        self.totals: Counter[str] = Counter()
-        self._pace = PrefillBudget(limits, clock)
-        self._encoding = EncoderCache(limits, self._pace)
-        self._drafter: Proposer = NgramProposer(*limits.ngram_range)
+        self.awaiting_patches: dict[int, Sequence] = {}  # until the front end sends their images
+        self.paused: dict[int, Sequence] = {}  # until their clients have read their backlog
+        self.totals: Counter[str] = Counter()  # the counters behind the metrics
+        self._budget = PrefillBudget(limits, clock)
+        self._encoder_cache = EncoderCache(limits, self._budget)
+        self._proposer: Proposer = NgramProposer(*limits.ngram_range)
         self._may_overtake = True
 
     @property
@@ -39,111 +43,116 @@ class Scheduler:
         return bool(self.running or self.waiting)
 
     @property
-    def only_answers(self) -> bool:
-        """Whether the next step is sure to be quick."""
+    def is_decode_only(self) -> bool:
+        """Whether the next step is sure to hold only decodes, and so to be short."""
         may_admit = self.waiting and len(self.running) < self.limits.max_num_seqs
-        answering = all(each.is_answering for each in self.running.values())
-        return bool(self.running) and answering and not may_admit
+        all_decoding = all(each.is_decoding for each in self.running.values())
+        return bool(self.running) and all_decoding and not may_admit
 
     def add(self, request: Request, grammar: GrammarMatcher | None = None) -> None:
         self.waiting[request.id] = Sequence(request, grammar)
 
-    def supply(self, pixels: ImagePatches) -> None:
-        if sequence := self.lacking_pixels.pop(pixels.request_id, None):
-            sequence.patches |= pixels.patches
-            self._put_first(sequence)
+    def add_patches(self, message: ImagePatches) -> None:
+        """Gives a request the image patches that it waits for, and puts it first in the queue."""
+        if sequence := self.awaiting_patches.pop(message.request_id, None):
+            sequence.patches |= message.patches
+            self._requeue_first(sequence)
 
     def pause(self, request_id: int) -> None:
+        """Takes a request out of the batch and frees its pages, until it is resumed."""
         if sequence := self.running.get(request_id) or self.waiting.get(request_id):
             self.remove(request_id)
             self.paused[request_id] = sequence
 
     def resume(self, request_id: int) -> None:
-        """It queues up again, or a slow reader could keep others waiting for its prefills."""
+        """Queues a paused request last, so that a slow client's recomputation delays no other."""
         if sequence := self.paused.pop(request_id, None):
             self.waiting[request_id] = sequence
 
     def remove(self, request_id: int) -> None:
-        """Ends a request at any stage. One that has ended already is passed over."""
+        """Ends a request at any stage. It does nothing if the request has already ended."""
         self.waiting.pop(request_id, None)
-        self.lacking_pixels.pop(request_id, None)
+        self.awaiting_patches.pop(request_id, None)
         self.paused.pop(request_id, None)
         if sequence := self.running.pop(request_id, None):
             self.pool.release(sequence)
 
     def schedule(self) -> StepPlan:
-        self._make_room()
+        self._grow_or_preempt()
         self._admit()
         plan = StepPlan()
         running = _with_masks_ready(list(self.running.values()))
-        prompts = [each for each in running if not each.is_answering]
-        answers = [each for each in running if each.is_answering]
-        self._plan_answers(plan, answers, prompts_wait=bool(prompts))
-        self._pace.begin_step(plan.chunks, len(prompts))
-        self._plan_prompts(plan, prompts)
-        plan.evict = self._encoding.trim(in_use={span.digest for _, span in self._spans_ahead()})
+        prefills = [each for each in running if not each.is_decoding]
+        decodes = [each for each in running if each.is_decoding]
+        self._schedule_decodes(plan, decodes, prefills_wait=bool(prefills))
+        self._budget.begin_step(plan.chunks, len(prefills))
+        self._schedule_prefills(plan, prefills)
+        plan.evict = self._encoder_cache.evict({span.digest for _, span in self._pending_spans()})
         return plan
 
-    def schedule_after(self, plan: StepPlan) -> StepPlan | None:
-        """The next step, where it can be known before this one's tokens are."""
-        if not (self.limits.async_scheduling and self.only_answers):
+    def schedule_async(self, plan: StepPlan) -> StepPlan | None:
+        """Returns the step after `plan`, if it can be scheduled before `plan`'s tokens are read."""
+        if not (self.limits.async_scheduling and self.is_decode_only):
             return None
-        places = {chunk.request_id: place for place, chunk in enumerate(plan.chunks)}
+        indices = {chunk.request_id: index for index, chunk in enumerate(plan.chunks)}
         running = self.running.values()
-        if not all(each.may_run_ahead and each.request.id in places for each in running):
+        if not all(each.allows_async and each.request.id in indices for each in running):
             return None
-        going_on = [each for each in running if each.room_for_guesses]
-        if not (going_on and all(self.pool.grow(each, 1) for each in going_on)):
+        continuing = [each for each in running if each.max_lookahead]
+        if not (continuing and all(self.pool.grow(each, 1) for each in continuing)):
             return None
-        return StepPlan(chunks=[each.chunk_ahead(places[each.request.id]) for each in going_on])
+        return StepPlan(chunks=[each.async_chunk(indices[each.request.id]) for each in continuing])
 
     def record(self, plan: StepPlan, results: list[list[SampledToken]]) -> list[EngineOutput]:
-        self._pace.end_step()
-        news = []
+        """Updates the sequences with a step's sampled tokens, and returns the new tokens."""
+        self._budget.end_step()
+        outputs = []
         for chunk, sampled in zip(plan.chunks, results, strict=True):
             if not (sequence := self.running.get(chunk.request_id)):
-                continue  # it ended while this step ran ahead
+                continue  # the request ended after async scheduling had launched this step
             if any(each.token_id < 0 for each in sampled):
-                news += self._fail(sequence)
+                outputs += self._fail_or_retry(sequence)
                 continue
-            news += (own := sequence.take(chunk, sampled))
+            outputs += (new := sequence.update(chunk, sampled))
             self.pool.publish(sequence, chunk.start)
-            if chunk.num_draft_tokens:
-                self.totals.update(
-                    draft_tokens=chunk.num_draft_tokens, accepted_tokens=len(own) - 1
-                )
-            if own and own[0].is_first:
-                asked = sequence.prompt_length * self.limits.prefix_caching
-                self.totals.update(
-                    prefix_cache_queries=asked, prefix_cache_hits=own[0].cached_tokens
-                )
-            if own and own[-1].finish_reason:
+            if drafted := chunk.num_draft_tokens:
+                self.totals.update(draft_tokens=drafted, accepted_tokens=len(new) - 1)
+            if new and new[0].is_first:
+                queries = sequence.prompt_length * self.limits.prefix_caching
+                hits = new[0].cached_tokens
+                self.totals.update(prefix_cache_queries=queries, prefix_cache_hits=hits)
+            if new and new[-1].finish_reason:
                 self.remove(chunk.request_id)
-        return news
+        return outputs
 
-    def _fail(self, sequence: Sequence) -> list[EngineOutput]:
-        """NaN can leak into the pages before the token that caused it, since zero times NaN is NaN.
+    def _fail_or_retry(self, sequence: Sequence) -> list[EngineOutput]:
+        """Handles a sequence for which no token could be sampled, as when its logits are NaN.
 
-        So none of them stays cached, and a sequence that took cached pages tries again without.
+        A NaN can spread to the pages before the token that caused it, because 0 x NaN is NaN. So
+        all its pages leave the prefix cache. If it had prefix-cache hits, the NaN may be another
+        request's, and it starts again without the cache.
         """
         self.pool.forget(sequence)
         self.remove(sequence.request.id)
-        if not (sequence.takes_cached_pages and sequence.took_cached_pages):
+        if not (sequence.uses_prefix_cache and sequence.had_prefix_hit):
             return [sequence.failure()]
-        sequence.takes_cached_pages = False
-        self._put_first(sequence)
+        sequence.uses_prefix_cache = False
+        self._requeue_first(sequence)
         return []
 
-    def _make_room(self) -> None:
-        """The youngest give way. The oldest always fits, since the pool holds a full context."""
+    def _grow_or_preempt(self) -> None:
+        """Gives each running sequence the pages that it needs, preempting the youngest if need be.
+
+        The oldest sequence always fits, because the KV cache holds at least one full context.
+        """
         for request_id, sequence in list(self.running.items()):
             while request_id in self.running and not self.pool.grow(sequence):
                 _, youngest = self.running.popitem()
                 self.pool.release(youngest)
-                self._put_first(youngest)
+                self._requeue_first(youngest)
                 self.totals["preemptions"] += 1
 
-    def _put_first(self, sequence: Sequence) -> None:
+    def _requeue_first(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
         self.waiting.move_to_end(sequence.request.id, last=False)
 
@@ -154,102 +163,106 @@ class Scheduler:
                 return
             self.running[request_id] = self.waiting.pop(request_id)
 
-    def _plan_answers(self, plan: StepPlan, answers: list[Sequence], prompts_wait: bool) -> None:
-        limits = self.limits
-        tokens = (
-            limits.max_num_batched_tokens // 2 if prompts_wait else limits.max_num_batched_tokens
-        )
-        spare_rows = min(limits.max_decode_rows, tokens) - len(answers)
-        for sequence in answers[: limits.max_num_batched_tokens]:
-            most = min(limits.num_speculative_tokens, spare_rows, sequence.room_for_guesses)
-            guessed = 0
-            if most > 0 and self.pool.grow(sequence, most):
-                draft = self._drafter.guess(sequence.request.id, sequence.tokens, most)
-                guessed = sequence.suppose(draft)
-            plan.chunks.append(sequence.next_chunk(sequence.length + guessed, is_decode=True))
-            spare_rows -= guessed
+    def _schedule_decodes(
+        self, plan: StepPlan, decodes: list[Sequence], prefills_wait: bool
+    ) -> None:
+        """Adds one token of each sequence, and draft tokens in the rows that are left."""
+        limits, max_tokens = self.limits, self.limits.max_num_batched_tokens
+        max_rows = min(limits.max_decode_rows, max_tokens // 2 if prefills_wait else max_tokens)
+        spare_rows = max_rows - len(decodes)
+        for sequence in decodes[:max_tokens]:
+            max_drafts = min(limits.num_speculative_tokens, spare_rows, sequence.max_lookahead)
+            num_drafts = 0
+            if max_drafts > 0 and self.pool.grow(sequence, max_drafts):
+                drafts = self._proposer.propose(sequence.request.id, sequence.tokens, max_drafts)
+                num_drafts = sequence.set_draft_tokens(drafts)
+            plan.chunks.append(sequence.next_chunk(sequence.length + num_drafts, is_decode=True))
+            spare_rows -= num_drafts
 
-    def _plan_prompts(self, plan: StepPlan, prompts: list[Sequence]) -> None:
-        """Much shorter ones go before the oldest, which still gets half of every other step."""
-        if not prompts:
+    def _schedule_prefills(self, plan: StepPlan, prefills: list[Sequence]) -> None:
+        """Adds prompts, oldest first, until the step's tokens or the prefill budget run out.
+
+        A prompt with less than half of the oldest one's work left overtakes it. The oldest still
+        gets at least half of every other step, so it cannot starve.
+        """
+        if not prefills:
             return
-        oldest, order = prompts[0], prompts
-        if self._may_overtake and self.limits.chunked_prefill and len(prompts) > 1:
-            work = {sequence: self._work_left(sequence) for sequence in prompts}
-            order = sorted(prompts, key=lambda each: min(work[each], work[oldest] / 2))
+        oldest, order = prefills[0], prefills
+        if self._may_overtake and self.limits.chunked_prefill and len(prefills) > 1:
+            work = {sequence: self._work_left(sequence) for sequence in prefills}
+            order = sorted(prefills, key=lambda each: min(work[each], work[oldest] / 2))
         self._may_overtake = False
-        all_tokens, all_room = (
-            self.limits.max_num_batched_tokens - plan.tokens,
-            self._pace.room("prefill"),
-        )
+        all_tokens, all_budget = self._tokens_left(plan), self._budget.remaining("prefill")
         for sequence in order:
-            tokens, room = (
-                self.limits.max_num_batched_tokens - plan.tokens,
-                self._pace.room("prefill"),
-            )
-            if not tokens or room <= 0:
+            tokens, budget = self._tokens_left(plan), self._budget.remaining("prefill")
+            if not tokens or budget <= 0:
                 return
             if sequence is oldest:
-                self._may_overtake = 2 * tokens >= all_tokens and 2 * room >= all_room
-            if not self._advance(sequence, plan):
+                self._may_overtake = 2 * tokens >= all_tokens and 2 * budget >= all_budget
+            if not self._schedule_prefill_chunk(sequence, plan):
                 return
 
-    def _advance(self, sequence: Sequence, plan: StepPlan) -> bool:
-        """Plans as much of a prompt as the step has room for. Says whether another may follow."""
-        limits = self.limits
+    def _schedule_prefill_chunk(self, sequence: Sequence, plan: StepPlan) -> bool:
+        """Chunked prefill: adds as much of a prompt as fits. Returns whether another may follow."""
+        limits, budget = self.limits, self._budget
         self.pool.catch_up(sequence)
         if not sequence.admitted_at:
-            self._note_first_turn(sequence)
-        start = sequence.computed
-        end = min(sequence.length, start + limits.max_num_batched_tokens - plan.tokens)
+            self._record_first_schedule(sequence)
+        start = sequence.num_computed_tokens
+        end = min(sequence.length, start + self._tokens_left(plan))
         if end < sequence.length and not limits.chunked_prefill:
             return False
-        if needed := self._unencoded(sequence, end):
+        if needed := self._unencoded_spans(sequence, end):
             if any(span.digest not in sequence.patches for span in needed):
                 self.remove(sequence.request.id)
-                self.lacking_pixels[sequence.request.id] = sequence
+                self.awaiting_patches[sequence.request.id] = sequence
                 return True
-            self._encode(plan, list(map(sequence.view, needed)))
-            if self._unencoded(sequence, end) or self._pace.room("prefill") <= 0:
+            self._schedule_encoder(plan, list(map(sequence.view, needed)))
+            if self._unencoded_spans(sequence, end) or budget.remaining("prefill") <= 0:
                 return False
-        affordable = self._pace.room("prefill") / limits.costs.of_tokens(start, end) * (end - start)
-        end = int(min(end, start + max(affordable, limits.min_chunk_tokens)))
+        fraction = budget.remaining("prefill") / limits.costs.of_tokens(start, end)
+        end = int(min(end, start + max(fraction * (end - start), limits.min_chunk_tokens)))
         plan.chunks.append(chunk := sequence.next_chunk(end))
-        self._pace.spend("prefill", limits.costs.of_tokens(start, end))
+        budget.spend("prefill", limits.costs.of_tokens(start, end))
         for span in chunk.spans:
-            self._encoding.use(span)
+            self._encoder_cache.touch(span)
         return end == sequence.length
 
-    def _note_first_turn(self, sequence: Sequence) -> None:
+    def _tokens_left(self, plan: StepPlan) -> int:
+        return self.limits.max_num_batched_tokens - plan.tokens
+
+    def _record_first_schedule(self, sequence: Sequence) -> None:
         sequence.admitted_at, views = time.monotonic(), len(sequence.request.prompt.spans)
-        hits = views - len(self._unencoded(sequence, sequence.length))
+        hits = views - len(self._unencoded_spans(sequence, sequence.length))
         self.totals.update(mm_cache_queries=views, mm_cache_hits=hits)
 
-    def _encode(self, plan: StepPlan, needed: list[View]) -> None:
-        later = (
+    def _schedule_encoder(self, plan: StepPlan, needed: list[View]) -> None:
+        upcoming = (
             sequence.view(span)
-            for sequence, span in self._spans_ahead()
-            if not self._encoding.has(span) and span.digest in sequence.patches
+            for sequence, span in self._pending_spans()
+            if not self._encoder_cache.has(span) and span.digest in sequence.patches
         )
-        self._encoding.advance(plan, needed, later)
+        self._encoder_cache.schedule(plan, needed, upcoming)
 
-    def _unencoded(self, sequence: Sequence, end: int) -> list[Span]:
-        spans = sequence.spans_within(sequence.computed, end)
-        return [span for span in spans if not self._encoding.has(span)]
+    def _unencoded_spans(self, sequence: Sequence, end: int) -> list[Span]:
+        spans = sequence.spans_within(sequence.num_computed_tokens, end)
+        return [span for span in spans if not self._encoder_cache.has(span)]
 
-    def _spans_ahead(self) -> Iterator[tuple[Sequence, Span]]:
+    def _pending_spans(self) -> Iterator[tuple[Sequence, Span]]:
+        """Yields the image spans that running sequences have not finished prefilling."""
         for sequence in self.running.values():
-            for span in sequence.spans_within(sequence.computed, sequence.length):
+            for span in sequence.spans_within(sequence.num_computed_tokens, sequence.length):
                 yield sequence, span
 
     def _work_left(self, sequence: Sequence) -> float:
-        costs, views = self.limits.costs, self._unencoded(sequence, sequence.length)
-        encoding = sum(costs.of_view(span.grid.patches) for span in views)
-        return encoding + costs.of_tokens(sequence.computed, sequence.length)
+        """Returns the multiply-adds that remain before a sequence's next token."""
+        costs, spans = self.limits.costs, self._unencoded_spans(sequence, sequence.length)
+        encoding = sum(costs.of_view(span.grid.patches) for span in spans)
+        return encoding + costs.of_tokens(sequence.num_computed_tokens, sequence.length)
 
 
 def _with_masks_ready(running: list[Sequence]) -> list[Sequence]:
-    """Waits briefly for grammars' masks. A sequence whose mask is late sits the step out."""
+    """Waits briefly for grammars' token masks, and leaves out the sequences whose mask is late."""
     masks = {
         each: mask for each in running if each.request.grammar and (mask := each.constraints.mask())
     }
@@ -257,6 +270,6 @@ def _with_masks_ready(running: list[Sequence]) -> list[Sequence]:
         return running
     quick = [mask for each, mask in masks.items() if not each.constraints.is_slow]
     futures.wait(quick, MASK_WAIT_SECONDS)
-    if len(masks) == len(running):  # or the engine would spin on empty steps
+    if len(masks) == len(running):  # without this wait the engine would spin on empty steps
         futures.wait(masks.values(), MASK_WAIT_SECONDS, futures.FIRST_COMPLETED)
     return [each for each in running if each not in masks or masks[each].done()]

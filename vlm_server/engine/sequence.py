@@ -1,4 +1,4 @@
-"""A request's state: so many tokens, so many of them computed."""
+"""The engine's state of one request: its tokens, how many are computed, and its KV pages."""
 
 import hashlib
 import random
@@ -19,58 +19,61 @@ class Sequence:
         prompt, seed = request.prompt, request.sampling.seed
         self.request = request
         self.prompt_length = self.length = len(prompt.token_ids)
-        self.computed = 0
-        self.cached_tokens = 0  # of the prompt, found in the prefix cache
-        self.takes_cached_pages, self.took_cached_pages = True, False
+        self.num_computed_tokens = 0  # those whose keys and values are in the KV cache
+        self.num_cached_tokens = 0  # prompt tokens that were prefix-cache hits
+        self.uses_prefix_cache, self.had_prefix_hit = True, False
         self.pages: list[int] = []
         self.patches = dict(prompt.patches)
-        self._furthest = 0  # that it has been computed to, also before a preemption
-        # The first token whose logits have yet to be read.
-        self.first_unread = self.length - 1 if request.sampling.prompt_logprobs is None else 0
-        self._scored_prompt: list[SampledToken] = []
+        self._max_computed = 0  # the highest `num_computed_tokens` so far; preemption keeps it
+        # The index of the first token whose logits are still needed.
+        self.logits_start = self.length - 1 if request.sampling.prompt_logprobs is None else 0
+        self._prompt_logprobs: list[SampledToken] = []
         self._tokens = np.pad(prompt.token_ids, (0, request.max_tokens))
         self.admitted_at = 0.0
         self.constraints = Constraints(request.reasoning, grammar, request.trigger)
-        self._lacks_grammar = request.grammar is not None and grammar is None
+        self._grammar_failed = request.grammar is not None and grammar is None  # to compile
         self._page_keys: list[bytes] = []
-        self._dice = random.Random(None if seed is None else seed % 2**64)
-        self._noise: list[float] = []  # for each token of the answer, however often it is drawn
-        steered = request.grammar or (request.reasoning and request.reasoning.budget is not None)
-        self._may_guess = not steered  # a guide cannot be wound back
+        self._rng = random.Random(None if seed is None else seed % 2**64)
+        self._noise: list[float] = []  # one number for each output token, kept if it is resampled
+        has_budget = request.reasoning and request.reasoning.budget is not None
+        self._allows_lookahead = not (request.grammar or has_budget)  # these cannot be rolled back
 
     @cached_property
     def _positions(self) -> NDArray[np.int32]:
-        """Only now, since a long queue would hold them for a whole context each."""
+        """All tokens' rotary positions. They are made late, to keep queued requests small."""
         prompt = self.request.prompt
-        answer = text_positions(int(prompt.positions.max()) + 1, self.request.max_tokens)
-        return np.concatenate([prompt.positions, answer])
+        output = text_positions(int(prompt.positions.max()) + 1, self.request.max_tokens)
+        return np.concatenate([prompt.positions, output])
 
     @property
     def tokens(self) -> NDArray[np.int32]:
         return self._tokens[: self.length]
 
     @property
-    def is_answering(self) -> bool:
-        return self.prompt_length <= self.computed == self.length - 1
+    def is_decoding(self) -> bool:
+        """Whether all tokens are computed except the newest output token."""
+        return self.prompt_length <= self.num_computed_tokens == self.length - 1
 
     @property
-    def room_for_guesses(self) -> int:
-        return len(self._tokens) - self.length - 1 if self._may_guess else 0
+    def max_lookahead(self) -> int:
+        """How many tokens beyond the known ones may be scheduled, as drafts or asynchronously."""
+        return len(self._tokens) - self.length - 1 if self._allows_lookahead else 0
 
     @property
-    def may_run_ahead(self) -> bool:
-        """Whether a draw can be set up without the token before it."""
-        return self._may_guess and not self.request.sampling.has_penalties
+    def allows_async(self) -> bool:
+        """Whether a token's sampling can be prepared before the previous token is known."""
+        return self._allows_lookahead and not self.request.sampling.has_penalties
 
-    def suppose(self, guesses: NDArray[np.int32]) -> int:
-        """Lets the next chunk reach past the known tokens, by as many as it gives."""
-        self._tokens[self.length : self.length + len(guesses)] = guesses
-        return len(guesses)
+    def set_draft_tokens(self, drafts: NDArray[np.int32]) -> int:
+        """Puts draft tokens after the known tokens for the next chunk, and returns their number."""
+        self._tokens[self.length : self.length + len(drafts)] = drafts
+        return len(drafts)
 
-    def skip_to(self, cached: int) -> None:
-        self.took_cached_pages = True
-        self.cached_tokens += max(0, cached - self._furthest)
-        self.computed, self._furthest = cached, max(cached, self._furthest)
+    def skip_cached_prefix(self, end: int) -> None:
+        """Marks the tokens before `end` as computed. Only those new to it count as cached."""
+        self.had_prefix_hit = True
+        self.num_cached_tokens += max(0, end - self._max_computed)
+        self.num_computed_tokens, self._max_computed = end, max(end, self._max_computed)
 
     def spans_within(self, start: int, end: int) -> list[Span]:
         if start >= self.prompt_length:
@@ -81,121 +84,117 @@ class Sequence:
         return View(span.digest, span.grid, self.patches[span.digest])
 
     def next_chunk(self, end: int, is_decode: bool = False) -> Chunk:
-        start = self.computed
-        tokens, positions = self._tokens[start:end], self._positions[start:end]
-        draws = [self._draw(index + 1) for index in range(self.first_unread, end)]
-        spans, guesses = self.spans_within(start, end), max(0, end - self.length)
+        """Returns the chunk from the first uncomputed token up to `end`."""
+        start = self.num_computed_tokens
         return Chunk(
             self.request.id,
             start,
-            tokens,
-            positions,
+            self._tokens[start:end],
+            self._positions[start:end],
             (self.pages,),
-            spans,
-            draws,
+            self.spans_within(start, end),
+            [self._sampling_row(index + 1) for index in range(self.logits_start, end)],
             is_decode,
-            guesses,
+            max(0, end - self.length),
         )
 
-    def chunk_ahead(self, source_chunk: int) -> Chunk:
-        """For the token that the running step is drawing."""
+    def async_chunk(self, source_chunk: int) -> Chunk:
+        """Returns a decode chunk for the token that the step in flight is still sampling."""
         start, end = self.length, self.length + 1
-        unknown, positions = self._tokens[start:end], self._positions[start:end]
-        draws = [self._draw(end)]
         return Chunk(
             self.request.id,
             start,
-            unknown,
-            positions,
+            self._tokens[start:end],  # a placeholder: the runner takes the token from the device
+            self._positions[start:end],
             (self.pages,),
             [],
-            draws,
-            True,
-            0,
-            source_chunk,
+            [self._sampling_row(end)],
+            is_decode=True,
+            source_chunk=source_chunk,
         )
 
-    def take(self, chunk: Chunk, results: list[SampledToken]) -> list[EngineOutput]:
-        """Takes in what a chunk's draws gave, and gives the new tokens.
+    def update(self, chunk: Chunk, results: list[SampledToken]) -> list[EngineOutput]:
+        """Records the results of a chunk's sampling rows, and returns the new output tokens.
 
-        A draw that followed a guess counts only if the draw before it made that same token. So
-        guesses change no answer, sampled or greedy.
+        A draft token is accepted only if the row before it sampled that same token. So
+        speculation changes no output, whether sampled or greedy.
         """
-        self.computed = chunk.end - chunk.num_draft_tokens
-        scored = min(len(results), self.length - 1 - self.first_unread)
-        self._scored_prompt += results[:scored]
-        self.first_unread += scored
-        news = []
-        for sampled in results[scored:]:
-            self.computed = self.length
-            was_guessed = self._tokens[self.length] == sampled.token_id
-            news.append(self._append(sampled))
-            if news[-1].finish_reason or not was_guessed:
+        self.num_computed_tokens = chunk.end - chunk.num_draft_tokens
+        num_scored = min(len(results), self.length - 1 - self.logits_start)
+        self._prompt_logprobs += results[:num_scored]
+        self.logits_start += num_scored
+        outputs = []
+        for sampled in results[num_scored:]:
+            self.num_computed_tokens = self.length
+            matches_draft = self._tokens[self.length] == sampled.token_id
+            outputs.append(self._append(sampled))
+            if outputs[-1].finish_reason or not matches_draft:
                 break
-        self._furthest = max(self._furthest, self.computed)
-        return news
+        self._max_computed = max(self._max_computed, self.num_computed_tokens)
+        return outputs
 
     def failure(self) -> EngineOutput:
-        """Its end, when a draw gave no token."""
-        ending: FinishReason = "grammar_failed" if self.constraints.failed else "no_token"
-        return EngineOutput(self.request.id, SampledToken(-1), self.cached_tokens, ending)
+        """Returns the output that ends the request when no token could be sampled."""
+        reason: FinishReason = "grammar_failed" if self.constraints.failed else "no_token"
+        return EngineOutput(self.request.id, SampledToken(-1), self.num_cached_tokens, reason)
 
     def _append(self, sampled: SampledToken) -> EngineOutput:
         self._tokens[self.length] = sampled.token_id
-        self.first_unread, self.length = self.length, self.length + 1
-        scored, self._scored_prompt = tuple(self._scored_prompt), []
-        ending, is_first = self._ending(sampled.token_id), self.length == self.prompt_length + 1
-        is_constrained = ending in (None, "length") and self.constraints.accept(sampled.token_id)
+        self.logits_start, self.length = self.length, self.length + 1
+        prompt_logprobs, self._prompt_logprobs = tuple(self._prompt_logprobs), []
+        reason = self._finish_reason(sampled.token_id)
+        is_first = self.length == self.prompt_length + 1
+        is_constrained = reason in (None, "length") and self.constraints.accept(sampled.token_id)
         return EngineOutput(
             self.request.id,
             sampled,
-            self.cached_tokens,
-            ending,
+            self.num_cached_tokens,
+            reason,
             self.admitted_at,
-            scored,
+            prompt_logprobs,
             is_first,
             is_constrained,
         )
 
-    def _draw(self, index: int) -> SamplingRow:
+    def _sampling_row(self, index: int) -> SamplingRow:
+        """Returns how to sample the token at `index`, or how to score it if it is known."""
         request, sampling = self.request, self.request.sampling
         if index < self.length:
             return SamplingRow(sampling, sampling.prompt_logprobs, int(self._tokens[index]))
-        place = index - self.prompt_length
-        if place == len(self._noise):
-            self._noise.append(self._dice.random())
-        too_soon = place < sampling.min_tokens or self.constraints.must_not_stop
+        output_index, banned = index - self.prompt_length, request.banned_token_ids
+        if output_index == len(self._noise):
+            self._noise.append(self._rng.random())
+        if output_index < sampling.min_tokens or self.constraints.must_not_stop:
+            banned = (*banned, *request.stop_token_ids)
         return SamplingRow(
             sampling,
             sampling.logprobs,
             self.constraints.forced_token(),
-            self._noise[place],
+            self._noise[output_index],
             self._tokens[:index] if sampling.has_penalties else None,
             self.prompt_length,
-            (*request.banned_token_ids, *request.stop_token_ids)
-            if too_soon
-            else request.banned_token_ids,
+            banned,
             self.constraints.token_bitmask(),
         )
 
-    def _ending(self, token_id: int) -> FinishReason | None:
-        if self.constraints.failed or self._lacks_grammar:
+    def _finish_reason(self, token_id: int) -> FinishReason | None:
+        if self.constraints.failed or self._grammar_failed:
             return "grammar_failed"
         if token_id in self.request.stop_token_ids:
             return "stop"
         return "length" if self.length == len(self._tokens) else None
 
     def page_key(self, index: int, page_size: int) -> bytes:
-        """Names a full page by all that its keys and values depend on."""
-        keys = self._page_keys
+        """Returns a full page's prefix-cache key: a hash of all that its contents depend on."""
+        keys, prompt = self._page_keys, self.request.prompt
         while len(keys) <= index:
             start = len(keys) * page_size
-            key = hashlib.sha256(keys[-1] if keys else self.request.prompt.salt)
+            key = hashlib.sha256(keys[-1] if keys else prompt.salt)
             key.update(self._tokens[start : start + page_size].tobytes())
-            # Placeholder tokens are the same for every image.
+            # All images have the same placeholder tokens, so the key needs their digests. The
+            # same video frames get other time positions at another frame rate.
             for span in self.spans_within(start, start + page_size):
                 key.update(span.digest + span.offset.to_bytes(4))
-                # The same frames get other time positions at another frame rate.
-                key.update(self.request.prompt.positions[span.offset].tobytes())
+                key.update(prompt.positions[span.offset].tobytes())
             keys.append(key.digest())
         return keys[index]

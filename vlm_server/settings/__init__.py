@@ -1,1 +1,1 @@
-"""What the user asks for, and the limits and buckets that follow from it."""
+"""The user's settings, and the records of limits, buckets and ranks that planning derives."""

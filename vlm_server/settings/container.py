@@ -1,4 +1,4 @@
-"""The memory and the cores that this process may use, within its control groups."""
+"""Finds the memory and the cores that this process may use, within its cgroup limits."""
 
 import contextlib
 import math
@@ -16,17 +16,20 @@ def memory_bytes(root: Path = ROOT) -> int:
 
 
 def cores(root: Path = ROOT) -> int:
-    """More threads than a quota pays for would use it up, and then all stand still."""
+    """Returns the usable cores. Threads beyond a CPU quota would get all threads throttled."""
     quotas = [
         *_numbers(root, "", "cpu.max"),
         *_numbers(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
     ]
-    paid = (math.ceil(quota / period) for quota, period in quotas if quota > 0)
-    return min([len(os.sched_getaffinity(0)), *paid])
+    allowed = (math.ceil(quota / period) for quota, period in quotas if quota > 0)
+    return min([len(os.sched_getaffinity(0)), *allowed])
 
 
 def _numbers(root: Path, controller: str, *names: str) -> Iterator[list[int]]:
-    """What these files say in our group, and in each above it. Version 2's controller is ""."""
+    """Yields the numbers in these files of our cgroup and each ancestor.
+
+    The controller is the empty string for cgroup v2.
+    """
     for group in _groups(root, controller):
         folder = root / "sys/fs/cgroup" / controller / group.relative_to("/")
         with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"

@@ -1,4 +1,4 @@
-"""What the settings mean on each device."""
+"""Chooses the device, and decides which settings apply to it."""
 
 import os
 from pathlib import Path
@@ -15,13 +15,13 @@ NKI_SWITCHES = {
     "attention": "attn_kernel_enabled",
 }
 CORE_KEYS = "logical_nc_config", "logical_neuron_cores"
-# They have no effect on one engine, unless its device honours them.
-IDLE = (
+# Settings that have no effect on a single engine, unless SUPPORTED lists them for its device.
+IGNORED = (
     *("trust_remote_code", "compiled_artifacts", "enforce_eager", "gpu_memory_utilization"),
     *("optimization_level", "async_scheduling", "enable_auto_tool_choice", "tool_call_parser"),
     *("reasoning_parser", "enable_prompt_tokens_details", "ray_address", "data_parallel_size"),
 )
-HONOURED = {
+SUPPORTED = {
     "cpu": (),
     "cuda": ("gpu_memory_utilization", "enforce_eager", "async_scheduling"),
     "neuron": (
@@ -31,7 +31,8 @@ HONOURED = {
     ),
 }
 CPU_ONLY = "quantization", "cpu_kernels"
-DECLINED = {"cpu": (), "cuda": CPU_ONLY, "neuron": (*CPU_ONLY, "kv_cache_dtype")}
+# Settings that a device does not support. They are reset to their defaults there.
+UNSUPPORTED = {"cpu": (), "cuda": CPU_ONLY, "neuron": (*CPU_ONLY, "kv_cache_dtype")}
 
 
 def choose_device(settings: Settings) -> Device:
@@ -41,11 +42,17 @@ def choose_device(settings: Settings) -> Device:
 
 
 def for_device(settings: Settings, device: Device, unused: list[str]) -> tuple[Settings, list[str]]:
-    """The settings without those that the device declines, and all that have no effect on it."""
-    defaults = {name: Settings.model_fields[name].default for name in (*IDLE, *DECLINED[device])}
+    """Resets the settings that a device does not support, and names all that have no effect."""
+    defaults = {
+        name: Settings.model_fields[name].default for name in (*IGNORED, *UNSUPPORTED[device])
+    }
     given = [name for name in defaults if getattr(settings, name) not in (None, defaults[name])]
-    idle = [name for name in (*given, *unused) if name.rpartition(".")[2] not in HONOURED[device]]
-    return settings.model_copy(update={name: defaults[name] for name in DECLINED[device]}), idle
+    ignored = [
+        name for name in (*given, *unused) if name.rpartition(".")[2] not in SUPPORTED[device]
+    ]
+    return settings.model_copy(
+        update={name: defaults[name] for name in UNSUPPORTED[device]}
+    ), ignored
 
 
 def target(settings: Settings, device: Device) -> Target:
@@ -54,15 +61,15 @@ def target(settings: Settings, device: Device) -> Target:
     flags = os.environ.get("NEURON_CC_FLAGS", "").split()
     if settings.optimization_level is not None:
         flags.append(f"--optlevel={min(max(settings.optimization_level, 1), 3)}")
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vlm-server", "neuron")
-    cache = Path(settings.compiled_artifacts or usual).expanduser().absolute()
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vlm-server", "neuron")
+    cache = Path(settings.compiled_artifacts or default).expanduser().absolute()
     return Target(
         device, neuron_cores=_cores(settings), compiler_flags=" ".join(flags), cache=cache
     )
 
 
 def towers(settings: Settings) -> tuple[TowerSetup, TowerSetup]:
-    """The decoder's, and the vision encoder's."""
+    """Returns the set-up of the decoder, and that of the vision encoder."""
     nxdi = settings.additional_config.override_neuron_config
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
     vision_dtype = dtype if settings.vision_dtype == "auto" else settings.vision_dtype
@@ -75,6 +82,7 @@ def towers(settings: Settings) -> tuple[TowerSetup, TowerSetup]:
 
 
 def _switched_on(*groups: NxdiTower) -> frozenset[str]:
+    """Returns the NKI kernels that none of these groups of keys switches off."""
     return frozenset(
         kernel
         for kernel, key in NKI_SWITCHES.items()

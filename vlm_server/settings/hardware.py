@@ -1,4 +1,4 @@
-"""What this machine has to run on, found without torch."""
+"""Detects GPUs and Trainium devices, without importing torch."""
 
 import ctypes
 import logging
@@ -9,21 +9,21 @@ from typing import NamedTuple
 from vlm_server.settings.target import Device
 from vlm_server.types.errors import StartError
 
-NATIVE_NEURONX = (2, 14)  # before it, the name is that of an XLA product or of a placeholder
+NATIVE_NEURONX = (2, 14)  # older torch-neuronx packages are XLA-based, or placeholders
 NO_NEURON_SDK = (
     "Trainium needs torch-neuronx 2.14 or later, from AWS's Neuron SDK; PyPI has only a "
     "placeholder. Start from a Neuron machine image, or install our `neuron` extra with AWS's "
     "Neuron pip index as --extra-index-url (docs/trainium.md). --device cpu does without"
 )
-COMPUTE_CAPABILITY_MAJOR = 75  # the CUDA driver's number for that attribute
+COMPUTE_CAPABILITY_MAJOR = 75  # the CUDA driver's id of this device attribute
 FIRST_WITH_BFLOAT16 = 8
 
 log = logging.getLogger(__name__)
 
 
 class Gpu(NamedTuple):
-    memory: int
-    generation: int
+    memory: int  # in bytes
+    generation: int  # the major compute capability
 
 
 def best_device() -> Device:
@@ -44,7 +44,7 @@ def require(device: Device, ranks: int) -> None:
 
 
 def gpus() -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, by NVIDIA's driver."""
+    """Asks NVIDIA's driver for the GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -62,6 +62,7 @@ def gpus() -> list[Gpu]:
 
 
 def _cuda_obstacle(ranks: int) -> str | None:
+    """Returns why that many ranks cannot run on CUDA, or None if they can."""
     found = gpus()
     if not found:
         return "NVIDIA's driver is missing, or shows no GPU"

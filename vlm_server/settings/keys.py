@@ -1,4 +1,4 @@
-"""Groups of settings in which a misspelt key is an error."""
+"""A pydantic model that refuses unknown keys, and the wording of validation errors."""
 
 import difflib
 from collections.abc import Iterable
@@ -23,9 +23,9 @@ def unknown_key_message(key: str, known: Iterable[str]) -> str:
 
 
 def first_validation_error(error: ValidationError) -> tuple[str, str]:
-    """Where it is, as in `messages[2].content`, and what is wrong. Never the value itself."""
+    """Returns the first error's path, such as `messages[2].content`, and message, but no value."""
     fault = error.errors(include_input=False, include_url=False)[0]
-    # pydantic adds the type that it tried, in a union, and "[key]".
+    # Leaves out the steps that pydantic adds: the member of a union that it tried, and "[key]".
     steps = [step for step in fault["loc"] if step != "str" and "[" not in str(step)]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     return path.lstrip(".")[:200], fault["msg"].removeprefix("Value error, ")

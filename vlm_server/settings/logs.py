@@ -1,4 +1,4 @@
-"""The log's format, the same in every process."""
+"""Sets up logging, with the same format in every process."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""The settings for images and video. A request may give some of them too."""
+"""The options for images and video, which both the settings and requests may give."""
 
 from typing import Annotated, Any, Self
 
@@ -17,8 +17,8 @@ Index = Annotated[int, Field(ge=0, lt=2**30)]
 Rate = Annotated[float, Field(gt=0, le=1000)]
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
 
-# Keys of transformers, vLLM and qwen-vl-utils that would change what the model sees, each with the
-# values that ask for what happens anyway. Any other value is refused.
+# Options of transformers, vLLM and qwen-vl-utils that are not implemented. Each lists the values
+# that match this server's fixed behaviour. Those are accepted, and any other value is refused.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "crop_size": (),
     "default_to_square": (False,),
@@ -59,7 +59,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 
 
 class Size(StrictModel):
-    """Areas for Qwen3-VL, despite the names, and lengths for SmolVLM."""
+    """transformers' `size`: areas in pixels for Qwen models, and side lengths for SmolVLM."""
 
     shortest_edge: Count | None = None
     longest_edge: Count | None = None
@@ -79,7 +79,7 @@ class Size(StrictModel):
 
 
 class MediaOptions(StrictModel):
-    """docs/media-options.md gives each key's meaning."""
+    """The preprocessing options, which docs/media-options.md explains."""
 
     min_pixels: Count | None = None
     max_pixels: Count | None = None
@@ -101,7 +101,7 @@ class MediaOptions(StrictModel):
     video_start: Seconds | None = None
     video_end: Seconds | None = None
 
-    # These give the times of a list of frames.
+    # These keys give the timestamps of a video that is sent as a list of frames.
     sample_fps: Rate | None = None
     raw_fps: Rate | None = None
     frames_indices: list[Index] | None = Field(None, fail_fast=True)
@@ -140,7 +140,7 @@ class ProcessorOptions(MediaOptions):
     videos_kwargs: MediaOptions | None = None
 
 
-# The keys of a content part that are options for its picture or clip.
+# The keys of a content part that are options for its image or video.
 OPTION_NAMES = frozenset({*ProcessorOptions.model_fields, *UNSUPPORTED, "nframes"})
 
 

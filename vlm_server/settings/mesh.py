@@ -1,11 +1,14 @@
-"""Which rank holds what."""
+"""The mesh: which ranks hold the decoder, and which hold each copy of the vision encoder."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """The first ranks split the decoder. Each `vision_tp_size` ranks split one encoder."""
+    """The first `text_tp_size` ranks shard the decoder.
+
+    Each run of `vision_tp_size` consecutive ranks shards one copy of the vision encoder.
+    """
 
     world_size: int = 1
     text_tp_size: int = 1
@@ -19,5 +22,6 @@ class Mesh:
         return rank < self.text_tp_size
 
     def encoder_of(self, rank: int) -> int | None:
+        """Returns the copy of the vision encoder that a rank holds a shard of, if any."""
         encoder = rank // self.vision_tp_size
         return encoder if encoder < self.num_encoders else None

@@ -1,4 +1,4 @@
-"""Translates `additional_config` into our own settings."""
+"""Translates AWS's Neuron keys in `additional_config` into this server's settings."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ NXDI_TEXT = {
     "world_size": "world_size",
     "tp_degree": "tensor_parallel_size",
     "torch_dtype": "dtype",
-    "attention_dtype": "dtype",  # attention has no type of its own here, so they must agree
+    "attention_dtype": "dtype",  # attention has no separate dtype, so both keys must agree
     "rpl_reduce_dtype": "reduce_dtype",
 }
 NXDI_VISION = {
@@ -41,7 +41,7 @@ PLUGIN_VISION = {
     "max_vision_seq_len": "max_image_patches",
     "max_encoder_seq_len": "max_image_patches",
 }
-# On Trainium these keys size the graphs, and the flag may ask for less.
+# A flag may lower these settings below the value of AWS's key. It then caps these buckets too.
 CAPPED_BUCKETS = {
     "max_num_seqs": ("decode_buckets",),
     "max_model_len": ("prefill_buckets", "context_buckets"),
@@ -49,7 +49,7 @@ CAPPED_BUCKETS = {
 
 
 def translate(settings: Settings) -> tuple[Settings, list[str]]:
-    """The settings with AWS's keys applied, and those keys that have no effect."""
+    """Returns the settings with AWS's keys applied, and the keys that have no effect."""
     config, result = settings.additional_config, _Translation(settings)
     nxdi = config.override_neuron_config
     for name, group in (
@@ -69,7 +69,7 @@ def translate(settings: Settings) -> tuple[Settings, list[str]]:
 class _Translation:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._values: dict[str, tuple[Any, str]] = {}  # by setting: the value, and who gave it
+        self._values: dict[str, tuple[Any, str]] = {}  # each setting's value, and its source key
         self.unused: list[str] = []
 
     @property
@@ -91,7 +91,7 @@ class _Translation:
                 update[name] = flag
                 for buckets in update.keys() & CAPPED_BUCKETS[name]:
                     update[buckets] = [min(size, flag) for size in update[buckets]]
-            # vLLM's flag starts the ranks, so it may name the world and not the decoder's degree.
+            # In vLLM this flag sets the number of ranks, so it may equal the world size instead.
             elif name != "tensor_parallel_size" or flag != update.get("world_size"):
                 self._set(name, flag, name)
         return self._settings.model_copy(update=update)
@@ -138,8 +138,8 @@ def _nxdi_text(name: str, keys: dict[str, Any]) -> dict[str, Any]:
 
 def _plugin_vision(name: str, keys: dict[str, Any], world: int) -> dict[str, Any]:
     if copies := keys.pop("dp_size", None):
-        degree = keys.setdefault("tp_size", max(1, world // copies))
-        if degree * copies != world:
-            product = f"{name} has tp_size {degree} and dp_size {copies}"
+        tp_size = keys.setdefault("tp_size", max(1, world // copies))
+        if tp_size * copies != world:
+            product = f"{name} has tp_size {tp_size} and dp_size {copies}"
             raise StartError(f"{product}, but the world size is {world}")
     return keys

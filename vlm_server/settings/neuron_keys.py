@@ -1,4 +1,4 @@
-"""The keys of `additional_config`, in both of AWS's dialects."""
+"""The keys of `additional_config`, as in NxD Inference and in vLLM's Neuron plugin."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from vlm_server.settings.keys import StrictModel
 
-# Scripts pass torch.bfloat16 itself.
+# Python scripts pass a torch dtype, such as torch.bfloat16, instead of its name.
 _dtype_name = BeforeValidator(lambda dtype: str(dtype).removeprefix("torch."))
 Dtype = Annotated[Literal["bfloat16", "float32"], _dtype_name]
 DtypeOrAuto = Annotated[Literal["auto", "bfloat16", "float32"], _dtype_name]
@@ -47,7 +47,7 @@ class NxdiVision(NxdiTower):
 
 
 class Nxdi(NxdiText):
-    """A text model's keys stand at this level."""
+    """`override_neuron_config`. A text-only model gives its keys here, outside the two groups."""
 
     text_neuron_config: NxdiText = NxdiText()
     vision_neuron_config: NxdiVision = NxdiVision()
@@ -63,7 +63,7 @@ class PluginText(StrictModel):
 
 
 class PluginVision(StrictModel):
-    """Three of the keys have a newer name each."""
+    """The plugin's vision keys. Three have an old (`vision`) and a new (`encoder`) spelling."""
 
     tp_size: PositiveInt | None = None
     dp_size: PositiveInt | None = None

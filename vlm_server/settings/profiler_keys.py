@@ -15,7 +15,7 @@ Group = TypeVar("Group", bound=BaseModel)
 
 
 class ProfilerKeys(BaseModel, extra="allow"):
-    profiler: Literal["torch", "cuda"] | None = None  # the device decides
+    profiler: Literal["torch", "cuda"] | None = None  # ignored: the device decides the profiler
     torch_profiler_dir: str = ""
     delay_iterations: NonNegativeInt = 0
     max_iterations: int = Field(0, ge=0, le=MAX_PROFILED_STEPS)
@@ -29,7 +29,7 @@ class NeuronProfilerKeys(BaseModel, extra="allow"):
 
 
 def read_profiling(settings: Settings) -> tuple[ProfilerConfig, list[str]]:
-    """And the keys that have no effect."""
+    """Returns the profiler's configuration, and the given keys that have no effect."""
     aws_keys = settings.additional_config.neuron_profiler
     if settings.profiler_config is None:
         return ProfilerConfig(Path()), ["neuron_profiler"] if aws_keys else []

@@ -1,11 +1,11 @@
-"""What a capture takes in."""
+"""The profiler's configuration: which steps it records, and where it writes the trace."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 Phase = Literal["vision", "prefill", "decode"]
-MAX_PROFILED_STEPS = 2000  # so that a capture that nobody stops does not fill the memory
+MAX_PROFILED_STEPS = 2000  # bounds the memory of a capture that is never stopped
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,6 @@ class ProfilerConfig:
     folder: Path
     delay_steps: int = 0
     max_steps: int = MAX_PROFILED_STEPS
-    phase: Phase | None = None  # None: every step
-    batch_size: int | None = None  # of the decode steps to take
+    phase: Phase | None = None  # None records every step
+    batch_size: int | None = None  # if given, only decode steps of this size are recorded
     neuron_activities: tuple[str, ...] = ("device_profile", "system_profile")

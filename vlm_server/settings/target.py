@@ -1,4 +1,4 @@
-"""The device that graphs are compiled for, and how."""
+"""The device that graphs are compiled for, and its compiler options."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,22 +8,24 @@ Device = Literal["cpu", "cuda", "neuron"]
 
 
 class TowerSetup(NamedTuple):
+    """The data types and kernels of the decoder, or of the vision encoder."""
+
     dtype: str
     reduce_dtype: str | None = None
-    nki_kernels: frozenset[str] = frozenset()  # those that are switched on, for Trainium
+    nki_kernels: frozenset[str] = frozenset()  # the NKI kernels that are enabled on Trainium
 
 
 @dataclass(frozen=True)
 class Target:
     device: Device = "cpu"
     cpu_kernels: str = "auto"
-    eager: bool = False  # no CUDA graphs
-    neuron_cores: int = 2  # physical ones in a rank's logical core
-    compiler_flags: str = ""  # Neuron's
-    cache: Path = Path()  # of Neuron's compiled graphs
+    eager: bool = False  # run without CUDA graphs
+    neuron_cores: int = 2  # physical NeuronCores in a rank's logical core
+    compiler_flags: str = ""  # for Neuron's compiler
+    cache: Path = Path()  # the folder that caches Neuron's compiled graphs
 
     def environment(self, rank: int, world: int) -> dict[str, str]:
-        """What a rank must set before it imports torch."""
+        """Returns the environment variables that a rank must set before it imports torch."""
         loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if self.device != "neuron":
             return loopback | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}

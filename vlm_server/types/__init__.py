@@ -1,1 +1,1 @@
-"""The records that cross folders."""
+"""Plain records that several packages share."""

@@ -1,4 +1,4 @@
-"""What the engine reports of itself."""
+"""The messages that the engine sends to the front end."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,26 +7,29 @@ from vlm_server.types.request import EngineOutput
 
 
 class EngineStats(NamedTuple):
+    """The figures behind the metrics. Page counts are summed over the cache groups."""
+
     running: int
     waiting: int
     pages_in_use: int
     pages_free: int
-    pages_cached: int  # held by no request
-    totals: Mapping[str, float]  # since the start
-    buckets: Mapping[tuple[str, int], tuple[int, int]]  # by graph and size: runs, and real rows
+    pages_cached: int  # in the prefix cache, and held by no request
+    totals: Mapping[str, float]  # counters since the start
+    # For each kind of graph and bucket size: its runs, and their rows without padding.
+    buckets: Mapping[tuple[str, int], tuple[int, int]]
 
 
 class EngineOutputs(NamedTuple):
-    """After a step, or after several quick ones."""
+    """The new tokens of one step, or of several short ones."""
 
-    progress: list[EngineOutput]
+    outputs: list[EngineOutput]
     stats: EngineStats
-    lacking_pixels: list[int]  # requests
+    awaiting_patches: list[int]  # the ids of requests whose images the engine needs
 
 
 class ProfileResult(NamedTuple):
-    """The answer to a `Profile`."""
+    """The engine's reply to a `Profile` message."""
 
-    trace: str | None = None  # its file
+    trace: str | None = None  # the path of the trace file
     steps: int = 0
     failure: str | None = None
