@@ -1,4 +1,4 @@
-"""Checkpoints as people edit and save them give transformers' result, or are refused by name."""
+"""An edited checkpoint gives transformers' result, or is refused with the name of the key."""
 
 import shutil
 
@@ -27,7 +27,7 @@ IMAGES, CLIPS = "preprocessor_config.json", "video_preprocessor_config.json"
 
 @pytest.fixture
 def copy(request, tmp_path):
-    """Copies a session's checkpoint, with changes to one of its configs."""
+    """Copies a shared fixture's checkpoint, with changes to one of its configs."""
 
     def copy(name, changes=None, file="config.json"):
         folder = shutil.copytree(request.getfixturevalue(name), tmp_path / "model")
@@ -110,7 +110,8 @@ def test_the_native_kernels_take_the_exact_gelu(copy):
 def test_absent_keys_take_transformers_defaults(tmp_path, model_type):
     size = {"shortest_edge": 224, "longest_edge": 224}
     edited(tmp_path, IMAGES, {"size": size, "max_image_size": size})
-    towers = {} if model_type in ("llama", "qwen3") else {"text_config": {}, "vision_config": {}}
+    has_vision = "vision_config" in hf.CONFIG_MAPPING[model_type].sub_configs
+    towers = {"text_config": {}, "vision_config": {}} if has_vision else {}
     edited(tmp_path, "config.json", {"model_type": model_type} | towers)
     bare = registry.describe(Checkpoint(tmp_path))
     hf.AutoConfig.from_pretrained(tmp_path).to_json_file(tmp_path / "config.json", use_diff=False)

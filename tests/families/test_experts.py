@@ -1,6 +1,5 @@
 """Qwen3-VL-MoE against transformers."""
 
-import json
 import shutil
 
 import pytest
@@ -9,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import oracle
 from chats import CHATS, ONE_IMAGE
-from checkpoints import write_qwen
+from checkpoints import edited, write_qwen
 from rig import GREEDY, Rig, deploy
 from vlm_server import LLM
 from vlm_server.kernels.backend import Experts, FloatWeights, Norm
@@ -21,8 +20,11 @@ from vlm_server.types.errors import StartError
 
 @pytest.fixture(scope="module")
 def all_chosen(tmp_path_factory):
-    """For bfloat16. Rounding swaps experts that nearly tie, in transformers too, so a model that
-    leaves some out has no bound on its worst token. The choice is held in float32, and op by op."""
+    """A model in which every token uses every expert, for the bfloat16 tests.
+
+    Rounding swaps experts that nearly tie, in transformers too, so top-k routing has no error
+    bound in bfloat16. Other tests check the routing in float32, and on the op alone.
+    """
     return write_qwen(tmp_path_factory.mktemp("all"), moe=True, text={"num_experts_per_tok": 12})
 
 
@@ -62,8 +64,8 @@ def test_experts_may_be_stored_either_way_round_also_when_square(tmp_path):
 
 
 @pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w8a16"])
-@pytest.mark.parametrize("rows", [1, 30])
-def test_an_expert_that_nobody_chose_is_not_read(variant, weight_format, rows):
+@pytest.mark.parametrize(("rows", "renormalize"), [(1, True), (30, True), (30, False)])
+def test_an_expert_that_nobody_chose_is_not_read(variant, weight_format, rows, renormalize):
     torch.manual_seed(0)
     x, router = torch.randn(rows, 64).abs(), torch.randn(6, 64).bfloat16() / 8
     up, down = torch.randn(2, 6, 96, 64) / 8, torch.randn(6, 64, 96) / 10
@@ -78,6 +80,7 @@ def test_an_expert_that_nobody_chose_is_not_read(variant, weight_format, rows):
         layer = Experts(
             Norm(torch.ones(64), None, 1e-6), ops.pack_linear(FloatWeights(router)), *packed, 3
         )
+        layer = layer._replace(renormalize=renormalize)
         return ops.compile(lambda x: ops.experts(x, layer, x), x)(x)
 
     right = result(ReferenceBackend(torch.float32))
@@ -94,10 +97,13 @@ def test_memory_counts_every_expert_and_work_the_chosen(qwen, qwen_moe):
     )
 
 
-@pytest.mark.parametrize("change", [{"mlp_only_layers": [0]}, {"num_experts_per_tok": 13}])
-def test_a_layout_that_is_not_ours_is_refused(qwen_moe, tmp_path, change):
-    config = json.loads((qwen_moe / "config.json").read_text())
-    config["text_config"] |= change
-    (shutil.copytree(qwen_moe, tmp_path / "m") / "config.json").write_text(json.dumps(config))
-    with pytest.raises(StartError, match="experts"):
-        deploy(tmp_path / "m")
+def test_some_layers_may_have_a_dense_mlp(tmp_path):
+    mixed = write_qwen(tmp_path, moe=True, text={"decoder_sparse_step": 2, "mlp_only_layers": [3]})
+    assert deploy(mixed).architecture.decoder.moe_layers == (1,)
+    assert oracle.gap(mixed, ONE_IMAGE, Rig(mixed, dtype="float32").answer(ONE_IMAGE)) < 2e-4
+
+
+def test_choosing_more_experts_than_there_are_is_refused(qwen_moe, tmp_path):
+    folder = shutil.copytree(qwen_moe, tmp_path / "m")
+    with pytest.raises(StartError, match="num_experts_per_tok is 13"):
+        deploy(edited(folder, "config.json", {"text_config.num_experts_per_tok": 13}))
