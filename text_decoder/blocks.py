@@ -185,8 +185,3 @@ class LmHead(Block):
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = self.ops.linear(hidden, self.projection, self.norm)
         return self.ops.gather_columns(logits, self.shard, self.vocab_size)
-
-    @property
-    def inputs(self) -> int:
-        """Transitional: goes once the runner reads `config.hidden_size`."""
-        return self.projection.inputs

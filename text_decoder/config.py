@@ -100,14 +100,7 @@ class DecoderConfig:
         divisors = (n for n in range(1, self.num_heads + 1) if self.num_heads % n == 0)
         return [n for n in divisors if self.num_kv_heads % n == 0 or n % self.num_kv_heads == 0]
 
-    # Transitional: these go once planning and the prompt read `spec()` and `mrope`.
-    num_experts = 0
-    experts_per_token = 1
-
-    @property
-    def mrope_sections(self) -> tuple[int, ...] | None:
-        return self.mrope.sections if self.mrope else None
-
+    # Transitional: these go once the runner and `bench` read `spec()`.
     def kv_heads_per_rank(self, degree: int) -> int:
         return math.ceil(self.num_kv_heads / degree)
 

@@ -59,6 +59,8 @@ def test_logits_agree_and_every_tensor_is_used(write, model_type, keys, caplog):
 )
 def test_two_ranks_agree_with_yarn(write, model_type, keys):
     folder = write(model_type, rope_parameters=dict(YARN), **keys)
+    # transformers' default kernel for experts refuses an odd size, which we split unevenly.
+    edited(folder, "config.json", {"experts_implementation": "eager"})
     with LLM(folder, max_model_len=256, dtype="float32", tensor_parallel_size=2) as llm:
         (output,) = llm.chat(CHAT, GREEDY, use_tqdm=False)
     assert oracle.gap(folder, CHAT, oracle.tokens_of(output)) < FLOAT32
