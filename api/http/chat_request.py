@@ -170,4 +170,4 @@ class ChatRequest(Conversation, GenerationRequest):
         name = function.get("name") if isinstance(function, dict) else None
         if not isinstance(name, str) or name not in schemas:
             raise RequestError("must name one of the tools", "tool_choice")
-        return ToolUse({name: schemas[name]}, "required", several=False, strict=strict)
+        return ToolUse({name: schemas[name]}, "required", parallel=False, strict=strict)

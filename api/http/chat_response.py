@@ -6,8 +6,8 @@ from vlm_server.api.http.chat_request import ChatRequest
 from vlm_server.api.http.choices_response import ChoicesResponse, logprob_for_json
 from vlm_server.api.http.protocol import Json
 from vlm_server.api.http.request_log import new_id
+from vlm_server.chat_formats.deltas import Delta, joined
 from vlm_server.output.processor import Logprob, TokenOutput
-from vlm_server.output.tool_call import Delta, joined
 
 
 class ChatResponse(ChoicesResponse):

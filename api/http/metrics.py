@@ -170,7 +170,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         """Yields the metrics that are read at scrape time: the engine's and the request queue's."""
         stats, limits = self._pipeline.engine.stats, self._pipeline.deployment.limits
-        pages = limits.num_pages - 1  # page 0 is reserved for the writes of padding rows
+        pages = limits.usable_pages
         usage = stats.pages_in_use / pages
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         yield self._family(

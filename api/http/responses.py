@@ -13,8 +13,8 @@ from vlm_server.api.http.request_log import new_id
 from vlm_server.api.http.responses_request import ResponsesRequest
 from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
+from vlm_server.chat_formats.deltas import Delta
 from vlm_server.output.processor import TokenOutput, Usage
-from vlm_server.output.tool_call import Delta
 
 HEADS: dict[str, Json] = {
     "reasoning": {"id": "rs_", "type": "reasoning", "summary": []},

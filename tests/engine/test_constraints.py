@@ -4,12 +4,11 @@ from types import SimpleNamespace
 
 from llguidance import LLMatcher
 
-from toy_model import ToyModel, expected_answer, make_request
+from toy_model import ToyModel, expected_answer, make_request, toy_limits
 from vlm_server.engine.constraints import Constraints
 from vlm_server.engine.masks import GrammarCompiler, Mask, tokenizer_definition
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import load_tokenizer
-from vlm_server.settings.limits import Limits
 from vlm_server.types.request import ReasoningSpec
 
 
@@ -18,7 +17,9 @@ def test_the_grammar_also_begins_after_a_closing_tag_in_ordinary_tokens(qwen_thi
     opening, closing, end = map(tokenizer.token_to_id, ["<think>", "</think>", "<|im_end|>"])
     grammars = GrammarCompiler(tokenizer.to_str(), tokenizer.get_vocab_size(), [end])
     grammar = grammars.compile(LLMatcher.grammar_from_regex("yes"))
-    constraints = Constraints(ReasoningSpec(True, opening, closing, None, None), grammar)
+    constraints = Constraints(
+        ReasoningSpec(True, opening, closing, b"</think>", None, None), grammar
+    )
     for character in "so</think>":
         assert constraints.token_bitmask() is None
         constraints.accept(tokenizer.token_to_id(character))
@@ -43,7 +44,7 @@ def test_others_go_on_while_a_mask_is_late():
     late = Future()
     grammar = SimpleNamespace(mask_after=lambda *_, **__: late, is_slow=True)
     engine = ToyModel(
-        Limits(
+        toy_limits(
             max_model_len=64, max_num_seqs=8, max_num_batched_tokens=8, page_size=4, num_pages=33
         )
     ).engine()

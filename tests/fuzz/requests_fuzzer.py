@@ -19,9 +19,15 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 with atheris.instrument_imports(include=["vlm_server"]):
     from vlm_server.api.http.app import create_app
+    from vlm_server.chat_formats.deltas import joined
+    from vlm_server.chat_formats.qwen import FORMAT
     from vlm_server.llm.pipeline import Pipeline
-    from vlm_server.output.parser import OutputParser, ParserOptions
-    from vlm_server.output.tool_call import joined
+    from vlm_server.output.parser import (
+        OutputParser,
+        ParserOptions,
+        ReasoningOptions,
+        ToolCallOptions,
+    )
     from vlm_server.prompt.media.links import Download
     from vlm_server.settings.settings import Settings
     from vlm_server.types.errors import RequestError
@@ -33,12 +39,13 @@ from chats import user, video
 
 FOLDER = Path(__file__).parents[2] / "build/fuzz"  # the model, the corpus and failing inputs
 ODD_VALUES = [None, True, 0, -1, 2**31, 2**64, 10**400, 1e308, 1e-320, "", "\0", "\ud83d", [], {}]
-FORMS = [
-    ParserOptions(reasoning, calls, one_call)
-    for reasoning in ("none", "possible", "open")
-    for calls in ("none", "possible", "instead")
-    for one_call in (False, True)
+REASONINGS = [None, *(ReasoningOptions(FORMAT.reasoning, is_open) for is_open in (False, True))]
+CALLS = [
+    ToolCallOptions(FORMAT.tool_calls, {}, is_constrained, stop_after_first)
+    for is_constrained in (False, True)
+    for stop_after_first in (False, True)
 ]
+FORMS = [ParserOptions(reasoning, calls) for reasoning in REASONINGS for calls in (None, *CALLS)]
 
 
 def places(tree):

@@ -5,10 +5,20 @@ import random
 
 import pytest
 
-from vlm_server.output.parser import OutputParser, ParserOptions
-from vlm_server.output.tool_call import joined
+from vlm_server.chat_formats.deltas import joined
+from vlm_server.chat_formats.qwen import FORMAT
+from vlm_server.output.parser import OutputParser, ParserOptions, ReasoningOptions, ToolCallOptions
 
-THINKS, CALLS = ParserOptions("open", "possible"), ParserOptions("none", "possible")
+
+def options(reasoning="none", calls="none", stop_after_first=False):
+    tool_calls = ToolCallOptions(FORMAT.tool_calls, {}, calls == "constrained", stop_after_first)
+    return ParserOptions(
+        None if reasoning == "none" else ReasoningOptions(FORMAT.reasoning, reasoning == "open"),
+        None if calls == "none" else tool_calls,
+    )
+
+
+THINKS, CALLS = options("open", "possible"), options("none", "possible")
 TRICKY = json.dumps(
     {"text": 'a "}</tool_call> </think> \\', "list": [{"é": "<"}]}, ensure_ascii=False
 )
@@ -26,7 +36,7 @@ def read(form, pieces):
 
 
 CASES = [
-    (ParserOptions(), " <think>a</think> <tool_call>\n", None),
+    (options(), " <think>a</think> <tool_call>\n", None),
     (
         THINKS,
         "\nHm, a < b.\n</think>\n\nYes </think> \n",
@@ -34,11 +44,11 @@ CASES = [
     ),
     (THINKS, "Cut <tool_call> </thi", [("reasoning", "Cut <tool_call> </thi")]),
     (
-        ParserOptions("possible"),
+        options("possible"),
         "\n<think>\nHm</think>Yes",
         [("reasoning", "Hm"), ("content", "Yes")],
     ),
-    (ParserOptions("possible"), " Say <think>", None),
+    (options("possible"), " Say <think>", None),
     (
         THINKS,
         f"Hm</think>\n\n{call(TRICKY)}",
@@ -56,7 +66,7 @@ CASES = [
         ],
     ),
     (
-        ParserOptions("none", "possible", True),
+        options("none", "possible", True),
         call("{}") + call("{}"),
         [("name", "zoom"), ("arguments", "{}")],
     ),
@@ -70,7 +80,7 @@ CASES = [
     (CALLS, "<tool_call>zoom()</tool_call>", None),
     (CALLS, "<tool_call>[1]</tool_call>", None),
     (CALLS, call('{"a": 1}')[:45], None),
-    (ParserOptions("none", "instead"), json.dumps({"quote": call("{}")}), None),
+    (options("none", "constrained"), json.dumps({"quote": call("{}")}), None),
 ]
 
 
@@ -90,8 +100,10 @@ def test_any_cuts_and_any_end_give_the_same():
         assert read(form, pieces) == read(form, [text]), pieces
 
 
-@pytest.mark.parametrize(("calls", "arguments"), [("instead", '{"a": "bc"}'), ("possible", LONG)])
+@pytest.mark.parametrize(
+    ("calls", "arguments"), [("constrained", '{"a": "bc"}'), ("possible", LONG)]
+)
 def test_arguments_are_streamed_before_the_call_ends(calls, arguments):
     before = call(arguments).partition('"}}')[0]
-    deltas = OutputParser(ParserOptions("none", calls)).feed(before, last=False)
+    deltas = OutputParser(options("none", calls)).feed(before, last=False)
     assert [delta.text for delta in deltas] == ["zoom", arguments[:-2]]

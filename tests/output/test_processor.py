@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from vlm_server.output.parser import OutputParser, ParserOptions
+from vlm_server.chat_formats.deltas import joined
+from vlm_server.chat_formats.qwen import FORMAT
+from vlm_server.output.parser import OutputParser, ParserOptions, ReasoningOptions, ToolCallOptions
 from vlm_server.output.processor import OutputProcessor
 from vlm_server.output.stop_strings import StopStrings
-from vlm_server.output.tool_call import joined
 from vlm_server.output.vocabulary import Vocabulary
 from vlm_server.types.request import EngineOutput, Prompt, Request, SampledToken
 from vlm_server.types.sampling import SamplingParams
@@ -21,7 +22,7 @@ def test_pieces_join_to_what_the_tokenizer_decodes(qwen, skip):
     for _ in range(200):
         noise = dice.choices(range(tokenizer.get_vocab_size() + 5), k=8)
         ids = tokenizer.encode("é橋🙂").ids + noise
-        answer = OutputProcessor(request, Vocabulary(tokenizer), None)
+        answer = OutputProcessor(request, Vocabulary(tokenizer), ParserOptions())
         reasons = [None] * (len(ids) - 1) + ["length"]
         pieces = [
             answer.add(EngineOutput(0, SampledToken(n), 0, r))
@@ -53,7 +54,9 @@ def test_characters_that_span_tokens_reach_reasoning_content_and_arguments_whole
     tokenizer = Tokenizer.from_file(str(qwen / "tokenizer.json"))
     text = '橋🙂</think>é<tool_call>{"name": "a", "arguments": {"橋": "🙂"}}</tool_call>'
     ids, vocabulary = tokenizer.encode(text).ids, Vocabulary(tokenizer)
-    form = ParserOptions("open", "possible")
+    form = ParserOptions(
+        ReasoningOptions(FORMAT.reasoning, True), ToolCallOptions(FORMAT.tool_calls, {})
+    )
     request = Request(0, Prompt(np.zeros(1), np.zeros((1, 3))), SamplingParams(), 99, frozenset())
     for end in range(1, len(ids) + 1):
         answer, deltas = OutputProcessor(request, vocabulary, form), []

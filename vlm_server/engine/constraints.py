@@ -5,8 +5,6 @@ from concurrent.futures import Future
 from vlm_server.engine.masks import GrammarMatcher, Mask
 from vlm_server.types.request import ReasoningSpec
 
-THINK_CLOSE = b"</think>"
-
 
 class Constraints:
     """Tracks which tokens a sequence may sample next.
@@ -78,7 +76,7 @@ class Constraints:
         if self._reasoning and self._in_reasoning:
             self._reasoning_tokens += 1
             closes = token_id == self._reasoning.close_id
-            if closes or self._text_after(THINK_CLOSE, token_id) is not None:
+            if closes or self._text_after(self._reasoning.close_tag, token_id) is not None:
                 self._in_reasoning, self._extra_allowed_id, self._tail = (
                     False,
                     self._reasoning.gap_id,

@@ -14,6 +14,10 @@ class Architecture:
     vision: VisionConfig | None = None  # a text model has no vision and no geometry
     geometry: Geometry | None = None
     reference: type[Reference] = Reference  # how `verify` compares this family with transformers
+    # The import path of the ChatFormat in which the family writes reasoning and tool calls. Each
+    # of the two is enabled only if the chat template has its tag, so the default also suits a
+    # family with neither.
+    chat_format: str = "vlm_server.chat_formats.qwen:FORMAT"
 
     @property
     def vision_tp_sizes(self) -> list[int]:

@@ -20,7 +20,6 @@ from vlm_server.families.tokenizer import load_tokenizer
 from vlm_server.output.processor import OutputProcessor, TokenOutput
 from vlm_server.output.vocabulary import Vocabulary
 from vlm_server.planning.deployment import Deployment
-from vlm_server.planning.memory_fit import fitted_to_memory
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.builder import PromptBuilder
 from vlm_server.prompt.messages import Chat
@@ -44,7 +43,7 @@ class GenerationJob(NamedTuple):
 class Pipeline:
     def __init__(self, settings: Settings) -> None:
         """Starts the engine, and returns when the model has loaded."""
-        self.deployment = deployment = fitted_to_memory(Deployment.resolve(settings), settings)
+        self.deployment = deployment = Deployment.resolve(settings)
         checkpoint = deployment.checkpoint
         files = Checkpoint.find(settings.tokenizer, False) if settings.tokenizer else checkpoint
         self._request_ids = itertools.count()
@@ -61,10 +60,12 @@ class Pipeline:
             guarded = GuardedTokenizer(tokenizer)
             self.prompts = PromptBuilder(deployment, settings, guarded, files)
             cleanup.callback(self.prompts.close)
-            gap = guarded.encode("\n\n", "")
-            grammars = partial(GrammarCompiler, definition, vocab_size, self._end_ids)
             self._rules = OutputRulesBuilder(
-                self.prompts.template.source, self.vocabulary, gap, grammars
+                self.prompts.chat_format,
+                self.prompts.template.source,
+                self.vocabulary,
+                partial(guarded.encode, param=""),
+                partial(GrammarCompiler, definition, vocab_size, self._end_ids),
             )
             cleanup.callback(self._rules.close)
             self.engine.wait_until_ready(definition, self._end_ids, settings.engine_timeout)
@@ -200,5 +201,5 @@ class Pipeline:
         )
         self.engine.submit(request, output_queue)
         return request.id, OutputProcessor(
-            request, self.vocabulary, rules.form, choice, rules.spelling
+            request, self.vocabulary, rules.parser_options, choice, rules.spelling
         )

@@ -1,51 +1,73 @@
-"""Splits an answer into its thought, its content and its tool calls.
+"""Splits generated text into reasoning, content and tool calls, in the model's chat format.
 
-It reads a character at a time, so the result cannot depend on how the text was cut into pieces.
+It reads a character at a time, so the result does not depend on where the tokens split the text.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from vlm_server.output.tool_call import CALL_OPEN, Delta, ToolCall
-
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+from vlm_server.chat_formats.base import CallParser, ReasoningTags, Schemas, ToolCallSyntax
+from vlm_server.chat_formats.deltas import Delta
 
 
-@dataclass(frozen=True)
-class ParserOptions:
-    reasoning: Literal["none", "possible", "open"] = "none"
-    # "instead": a grammar has the answer be either well-formed calls or content, never both.
-    calls: Literal["none", "possible", "instead"] = "none"
-    one_call: bool = False
+class ReasoningOptions(NamedTuple):
+    tags: ReasoningTags
+    is_open: bool  # whether the prompt opened the reasoning; if not, the model may open it first
+
+
+class ToolCallOptions(NamedTuple):
+    syntax: ToolCallSyntax
+    schemas: Schemas
+    # Whether a grammar makes the output either valid calls or content, and never both.
+    is_constrained: bool = False
+    stop_after_first: bool = False
+
+
+class ParserOptions(NamedTuple):
+    """What to look for in one request's output. By default, everything is content."""
+
+    reasoning: ReasoningOptions | None = None
+    tool_calls: ToolCallOptions | None = None
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """The tags that must reach the parser, even if they are special tokens."""
+        reasoning, calls = self
+        reasoning_tags = (reasoning.tags.open, reasoning.tags.close) if reasoning else ()
+        return *reasoning_tags, *(calls.syntax.tags if calls else ())
 
 
 class OutputParser:
-    def __init__(self, form: ParserOptions) -> None:
-        self.thinking = form.reasoning == "open"
-        self.calls = 0
-        self.done = False  # all that was asked for has come
-        self._form = form
-        self._may_think = form.reasoning == "possible"
-        self._held = ""  # white space, then the start of what may be a tag
-        self._after_tag = self.thinking  # white space next to a tag is not text
+    def __init__(self, options: ParserOptions) -> None:
+        self._reasoning, self._tool_calls = reasoning, _ = options
+        self.in_reasoning = bool(reasoning and reasoning.is_open)
+        self.num_calls = 0
+        self.done = False  # set once the only call that the request allows is complete
+        # A tag that counts only if it comes next: the reasoning's opening tag, and then its label.
+        self._leading_tag = reasoning.tags.open if reasoning and not reasoning.is_open else ""
+        self._held = ""  # white space, followed by what may be the start of a tag
+        self._after_tag = self.in_reasoning  # white space next to a tag is dropped
         self._has_content = False
-        self._call: ToolCall | None = None
+        self._call: CallParser | None = None
+        self._call_text = ""  # the open call with its tag, which becomes content if it is invalid
         self._deltas: list[Delta] = []
 
     def feed(self, text: str, last: bool) -> list[Delta]:
+        """Adds text, and returns the deltas that are now certain. `last` flushes the rest."""
         for character in text:
             if self.done:
                 break
             if self._call is None:
                 self._read_text(character)
-            elif self._call.add(character):
+                continue
+            self._call_text += character
+            if self._call.add(character):
                 self._end_call(self._call)
         if self._call and last:
             self._end_call(self._call)
         elif self._call:
-            self._deltas += self._call.news()
-        if last and (self._held.strip() or not self.thinking):
-            self._say(self._held)
+            self._deltas += self._call.take_deltas()
+        if last and (self._held.strip() or not self.in_reasoning):
+            self._emit(self._held)
         deltas, self._deltas = self._deltas, []
         return deltas
 
@@ -53,45 +75,60 @@ class OutputParser:
         if self._after_tag and not self._held and character.isspace():
             return
         self._held += character
-        tags, start = self._tags(), self._held.lstrip()
+        tags, start = self._expected_tags(), self._held.lstrip()
         if start in tags:
             self._take_tag(start)
         elif not any(tag.startswith(start) for tag in tags):
-            self._may_think = False
-            # The last character may itself begin a tag, or the white space before one.
-            text = self._held
-            certain = text.removesuffix("<").rstrip() if self._tags() else text
-            self._held = text[len(certain) :]
-            self._say(certain)
+            self._leading_tag = ""
+            text = _before_possible_tag(self._held, self._expected_tags())
+            self._held = self._held[len(text) :]
+            self._emit(text)
 
-    def _tags(self) -> list[str]:
-        if self.thinking:
-            return [THINK_CLOSE]
-        calls = self._form.calls
-        may_call = calls != "none" and not (calls == "instead" and self._has_content)
-        return [THINK_OPEN] * self._may_think + [CALL_OPEN] * may_call
+    def _expected_tags(self) -> list[str]:
+        tags, calls = [self._leading_tag] if self._leading_tag else [], self._tool_calls
+        if self._reasoning and self.in_reasoning:
+            tags.append(self._reasoning.tags.close)
+        elif calls and not (calls.is_constrained and self._has_content):
+            tags.append(calls.syntax.open)
+        return tags
 
     def _take_tag(self, tag: str) -> None:
-        if tag == CALL_OPEN:
-            self._call = ToolCall(self.calls, self._held, self._form.calls == "instead")
-        self.thinking = tag == THINK_OPEN
-        self._held, self._after_tag, self._may_think = "", True, False
+        is_leading, self._leading_tag = tag == self._leading_tag, ""
+        if self._reasoning and is_leading:
+            if not self.in_reasoning:
+                self.in_reasoning, self._leading_tag = True, self._reasoning.tags.label
+        elif self.in_reasoning:
+            self.in_reasoning = False
+        elif calls := self._tool_calls:
+            self._call = calls.syntax.parser(self.num_calls, calls.schemas, calls.is_constrained)
+            self._call_text = self._held
+        self._held, self._after_tag = "", True
 
-    def _end_call(self, call: ToolCall) -> None:
+    def _end_call(self, call: CallParser) -> None:
         self._call = None
-        if (deltas := call.end()) is None:
-            self._say(call.as_text)
+        if (deltas := call.finish()) is None:
+            self._emit(self._call_text)
             return
         self._deltas += deltas
-        self.calls += 1
-        self.done = self._form.one_call
+        self.num_calls += 1
+        self.done = bool(self._tool_calls and self._tool_calls.stop_after_first)
 
-    def _say(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         if not text:
             return
         self._after_tag = False
-        self._has_content |= not self.thinking
-        kind: Literal["reasoning", "content"] = "reasoning" if self.thinking else "content"
+        self._has_content |= not self.in_reasoning
+        kind: Literal["reasoning", "content"] = "reasoning" if self.in_reasoning else "content"
         if self._deltas and self._deltas[-1].kind == kind:
             text = self._deltas.pop().text + text
         self._deltas.append(Delta(kind, text))
+
+
+def _before_possible_tag(text: str, tags: list[str]) -> str:
+    """Cuts off the end of `text` that may be the start of a tag, or the white space before one."""
+    if not tags:
+        return text
+    for start in range(max(0, len(text) - max(map(len, tags))), len(text)):
+        if any(tag.startswith(text[start:]) for tag in tags):
+            return text[:start].rstrip()
+    return text.rstrip()

@@ -3,10 +3,10 @@
 import codecs
 from typing import Literal, NamedTuple
 
+from vlm_server.chat_formats.deltas import Delta
 from vlm_server.output.parser import OutputParser, ParserOptions
 from vlm_server.output.restore import Restorer, Spelling
 from vlm_server.output.stop_strings import StopStrings
-from vlm_server.output.tool_call import Delta
 from vlm_server.output.vocabulary import Vocabulary
 from vlm_server.types.errors import RequestError
 from vlm_server.types.request import EngineOutput, Request, SampledToken
@@ -59,7 +59,7 @@ class OutputProcessor:
         self,
         request: Request,
         vocabulary: Vocabulary,
-        parser_options: ParserOptions | None,
+        parser_options: ParserOptions,
         choice: int = 0,
         spelling: Spelling | None = None,
     ) -> None:
@@ -67,8 +67,9 @@ class OutputProcessor:
         self._vocabulary, self._choice = vocabulary, choice
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
-        self._skipped = vocabulary.special_ids if sampling.skip_special_tokens else frozenset()
-        self._parser = OutputParser(parser_options or ParserOptions())
+        skipped = vocabulary.special_ids if sampling.skip_special_tokens else frozenset()
+        self._skipped = skipped.difference(vocabulary.added_ids(parser_options.tags).values())
+        self._parser = OutputParser(parser_options)
         self._restorer = Restorer(spelling) if spelling else None
         self._prompt_counts = len(request.prompt.token_ids), request.prompt.image_tokens
         self._tokens = self._reasoning_tokens = 0
@@ -91,9 +92,9 @@ class OutputProcessor:
         self._tokens += 1
         if self._tokens > self._sampling.min_tokens:
             text = stops.feed(text, bool(ending))
-        was_thinking = parser.thinking
+        was_in_reasoning = parser.in_reasoning
         deltas = parser.feed(text, last=bool(ending or stops.found))
-        self._reasoning_tokens += was_thinking or parser.thinking
+        self._reasoning_tokens += was_in_reasoning or parser.in_reasoning
 
         finish: Ending | None = "stop" if stops.found or (parser.done and not ending) else ending
         counts = engine_output.cached_tokens, self._tokens, self._reasoning_tokens
@@ -104,7 +105,7 @@ class OutputProcessor:
             deltas,
             self._logprobs(engine_output.sampled),
             list(map(self._logprobs, engine_output.prompt_logprobs)),
-            "tool_calls" if finish == "stop" and parser.calls else finish,
+            "tool_calls" if finish == "stop" and parser.num_calls else finish,
             stops.found,
             Usage(*self._prompt_counts, *counts),
             engine_output.admitted_at,

@@ -45,6 +45,10 @@ class Vocabulary:
     def added_id(self, spelling: str) -> int | None:
         return self._added_ids.get(spelling)
 
+    def added_ids(self, spellings: Iterable[str]) -> dict[str, int]:
+        """Returns the id of each of the spellings that is an added token."""
+        return {text: self._added_ids[text] for text in spellings if text in self._added_ids}
+
     def spelling(self, token_id: int) -> str:
         if token_id in self._added:
             return self._added[token_id].decode()

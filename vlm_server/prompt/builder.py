@@ -7,6 +7,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
+from vlm_server.chat_formats.base import load_chat_format
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.planning.deployment import Deployment
 from vlm_server.prompt.budget import RequestBudget
@@ -40,6 +41,7 @@ class PromptBuilder:
         tokenizer: GuardedTokenizer,
         tokenizer_files: Checkpoint,
     ) -> None:
+        self.chat_format = load_chat_format(deployment.architecture.chat_format)
         self.template = ChatTemplate(tokenizer_files, tokenizer)
         self._model, self._max_model_len = deployment.architecture, deployment.limits.max_model_len
         self._settings, self._tokenizer = settings, tokenizer
@@ -159,7 +161,7 @@ class PromptBuilder:
             raise RequestError(cause, lost)
         self._text.check_characters(len(self._tokenizer.plain(text)), chat.param)
         shown = [_with_template_parts(message, items, self._markers) for message in messages]
-        check_coverage(shown, chat, self.template.render)
+        check_coverage(shown, chat, self.template.render, self.chat_format.reasoning)
         return self._with_markup(text, items)
 
     def _with_markup(self, text: str, items: list[MediaItem]) -> str:

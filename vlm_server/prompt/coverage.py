@@ -9,12 +9,14 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from vlm_server.output.parser import THINK_CLOSE, THINK_OPEN
+from vlm_server.chat_formats.base import ReasoningTags
 from vlm_server.prompt.messages import Chat, Message
 from vlm_server.types.errors import RequestError
 
 
-def check_coverage(messages: list[Message], chat: Chat, render: Callable[..., str]) -> None:
+def check_coverage(
+    messages: list[Message], chat: Chat, render: Callable[..., str], tags: ReasoningTags | None
+) -> None:
     """Raises if the template drops content. `messages` are normalised, with template parts."""
     prefix = f"probe{secrets.token_hex(4)}n"
     subjects: list[tuple[str, str]] = []  # each probe's description and field name, for the error
@@ -23,7 +25,9 @@ def check_coverage(messages: list[Message], chat: Chat, render: Callable[..., st
         subjects.append((subject, param))
         return f"{prefix}{len(subjects) - 1}x"
 
-    probed = [_probed(message, chat.message_param(n), probe) for n, message in enumerate(messages)]
+    probed = [
+        _probed(message, chat.message_param(n), probe, tags) for n, message in enumerate(messages)
+    ]
     if chat.continue_final_message and probed[-1].get("reasoning_content"):
         place = chat.message_param(len(messages) - 1)
         probed[-1]["reasoning_content"] = probe("the reasoning that is to be continued", place)
@@ -33,16 +37,22 @@ def check_coverage(messages: list[Message], chat: Chat, render: Callable[..., st
             raise RequestError(f"the model's chat template would drop {subject}", param)
 
 
-def _probed(message: Message, param: str, probe: Callable[[str, str], str]) -> Message:
+def _probed(
+    message: Message, param: str, probe: Callable[[str, str], str], tags: ReasoningTags | None
+) -> Message:
     def text(given: str) -> str:
         subject = f"text of this {message['role']} message"
-        before, found, rest = given.partition(THINK_OPEN)
-        if found and before.strip() and THINK_CLOSE in rest:  # templates cut the text at these tags
-            after = rest.rpartition(THINK_CLOSE)[2]
-            tags = THINK_OPEN + THINK_CLOSE
-            return (
-                text(before) + tags + (probe(subject, f"{param}.content") if after.strip() else "")
-            )
+        if tags:
+            # Templates cut the text at the reasoning tags, so each side gets its own probe.
+            before, found, rest = given.partition(tags.open)
+            if found and before.strip() and tags.close in rest:
+                after = rest.rpartition(tags.close)[2]
+                return (
+                    text(before)
+                    + tags.open
+                    + tags.close
+                    + (probe(subject, f"{param}.content") if after.strip() else "")
+                )
         return probe(subject, f"{param}.content") if given.strip() else given
 
     def call(number: int, given: dict[str, Any]) -> dict[str, Any]:

@@ -4,27 +4,36 @@ These functions run in a worker process, because a grammar can crash or stall ll
 """
 
 import json
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 from pydantic_core import from_json
 
+from vlm_server.chat_formats.base import Schemas, ToolCallSyntax
+from vlm_server.chat_formats.lark import LarkBuilder, json_value, literal
 from vlm_server.engine.masks import GrammarCompiler
 from vlm_server.output.restore import Spelling, label_spellings
-from vlm_server.output.tool_call import CALL_CLOSE, CALL_OPEN
 from vlm_server.types.errors import RequestError
 
 MAX_CHARACTERS = 1_000_000
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
-# With free white space, a small model can write nothing else until its tokens run out.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_OBJECT = {"type": "object"}
+NO_PARAMETERS = {"additionalProperties": False}
+
+
+class Functions(NamedTuple):
+    """The functions that a request may call, and the syntax in which the model calls them."""
+
+    syntax: ToolCallSyntax
+    tag_ids: Mapping[str, int]
+    schemas: Schemas
+    strict: Collection[str]
 
 
 def for_output(
-    grammars: GrammarCompiler, wanted: Mapping[str, Any], param: str
+    compiler: GrammarCompiler, wanted: Mapping[str, Any], param: str
 ) -> tuple[str, Spelling]:
     """Builds the grammar for vLLM's `structured_outputs`.
 
@@ -38,14 +47,14 @@ def for_output(
     value = given[kind]
     if kind in ("json", "json_object"):
         rule = _json_rule(value if kind == "json" else ANY_OBJECT, param)
-        return _checked(grammars, f'start: " "? {rule}', param), Spelling(leading_space=True)
+        return _checked(compiler, f'start: " "? {rule}', param), Spelling(leading_space=True)
     if kind == "choice":
         if not (value and isinstance(value, list) and all(isinstance(one, str) for one in value)):
             raise RequestError("choice must be a list of strings", param)
-        _check_size(" | ".join(map(_literal, value)), param)
+        _check_size(" | ".join(map(literal, value)), param)
         labels = label_spellings(value)
-        grammar = f'start: LABEL\nLABEL: " "? ({" | ".join(map(_literal, labels))})'
-        return _compiled(grammars, grammar, param), Spelling(True, labels)
+        grammar = f'start: LABEL\nLABEL: " "? ({" | ".join(map(literal, labels))})'
+        return _compiled(compiler, grammar, param), Spelling(True, labels)
     if not isinstance(value, str) or (not value.isascii() and _has_surrogates(value)):
         raise RequestError(f"{kind} must be text", param)
     _check_size(value, param)
@@ -53,79 +62,71 @@ def for_output(
         grammar = LLMatcher.grammar_from_regex(value) if kind == "regex" else any_to_lark(value)
     except Exception as error:  # the converter of GBNF raises nothing narrower
         raise RequestError(f"the grammar does not parse: {str(error)[:200]}", param) from None
-    if _may_begin_with_space(grammars, _checked(grammars, grammar, param)):
+    if _may_begin_with_space(compiler, _checked(compiler, grammar, param)):
         return grammar, Spelling()
-    return _compiled(grammars, _after_optional_space(grammar), param), Spelling(leading_space=True)
+    return _compiled(compiler, _after_optional_space(grammar), param), Spelling(leading_space=True)
 
 
 def for_calls(
-    grammars: GrammarCompiler,
-    schemas: Mapping[str, Any],
-    strict: Collection[str],
-    several: bool,
-    tag_ids: Mapping[str, int | None],
-    otherwise: Any = None,
+    compiler: GrammarCompiler, functions: Functions, parallel: bool, otherwise: Any = None
 ) -> str:
-    """Calls of the named functions, or else JSON of the schema `otherwise`."""
-    opening, closing = (_tag(tag, tag_ids) for tag in (CALL_OPEN, CALL_CLOSE))
-    calls = 'call ("\\n" call)*' if several else "call"
+    """Builds the grammar of an output that is tool calls, or JSON of the schema `otherwise`."""
+    syntax = functions.syntax
     other = "" if otherwise is None else f" | {_json_rule(otherwise, 'response_format')}"
-    frame = f'start: " "? ({calls}{other})\ncall: {opening} "\\n" body "}}\\n" {closing}'
-    return _with_bodies(grammars, frame, schemas, strict)
+
+    def start(lark: LarkBuilder, body: str) -> str:
+        padding, separator = (literal(s) if s else "" for s in (syntax.padding, syntax.separator))
+        opening, closing = lark.tag(syntax.open), lark.tag(syntax.close)
+        call = lark.rule(f"{opening} {padding} {body} {padding} {closing}")
+        calls = f"{call} ({separator} {call})*" if parallel else call
+        return f'" "? ({calls}{other})'
+
+    return _call_grammar(compiler, functions, start)
 
 
-def for_open_call(
-    grammars: GrammarCompiler,
-    schemas: Mapping[str, Any],
-    strict: Collection[str],
-    tag_ids: Mapping[str, int | None],
-) -> str:
-    """The rest of a call that the model has opened. Only strict functions' schemas are enforced."""
-    closing = f"{_tag(CALL_CLOSE, tag_ids)} | {_literal(CALL_CLOSE)}"
-    frame = f'start: "\\n"? body "}}" "\\n"? ({closing})'
-    enforced = {name: schema if name in strict else ANY_OBJECT for name, schema in schemas.items()}
-    return _with_bodies(grammars, frame, enforced, strict)
+def for_open_call(compiler: GrammarCompiler, functions: Functions) -> str:
+    """Builds the grammar of the rest of a call that the model has opened by itself.
 
-
-def _with_bodies(
-    grammars: GrammarCompiler, frame: str, schemas: Mapping[str, Any], strict: Collection[str]
-) -> str:
-    """Adds the rule `body` to `frame`: a function's name and its arguments.
-
-    A function that is not strict is held to as much of its schema as can be enforced.
+    It enforces the functions' names, and the schemas of the strict functions only.
     """
-    arguments = {
-        name: _json_rule(
-            (schema or {"additionalProperties": False}) | ANY_OBJECT, "tools", name not in strict
-        )
-        for name, schema in schemas.items()
-    }
+    syntax, _, schemas, strict = functions
 
-    def grammar() -> str:
-        rules = [frame, "body: " + " | ".join(f"body_{n}" for n in range(len(arguments)))]
-        for number, (name, rule) in enumerate(arguments.items()):
-            header = _literal(f'{{"name": "{name}", "arguments": ')
-            rules += [f"body_{number}: {header} json_{number}", f"json_{number}: {rule}"]
-        return "\n".join(rules)
+    def start(lark: LarkBuilder, body: str) -> str:
+        padding = f"{literal(syntax.padding)}?" if syntax.padding else ""
+        return f"{padding} {body} {padding} ({lark.tag(syntax.close)} | {literal(syntax.close)})"
 
-    _check_size(grammar(), "tools")
-    if not _fault(grammars, grammar()):
-        return grammar()
-    for name, rule in arguments.items():
-        if (fault := _fault(grammars, f"start: {rule}")) and name in strict:
-            raise RequestError(f"the schema of the strict tool {name!r} {fault}", "tools")
-        if fault:
-            arguments[name] = _json_rule(ANY_OBJECT, "tools")
-    return _compiled(grammars, grammar(), "tools")
+    enforced = {name: schema if name in strict else ANY_OBJECT for name, schema in schemas.items()}
+    return _call_grammar(compiler, functions._replace(schemas=enforced), start)
 
 
-def _tag(tag: str, tag_ids: Mapping[str, int | None]) -> str:
-    """A tag that is a token of its own is matched by its id alone."""
-    return _literal(tag) if tag_ids[tag] is None else f"<[{tag_ids[tag]}]>"
+def _call_grammar(
+    compiler: GrammarCompiler, functions: Functions, start: Callable[[LarkBuilder, str], str]
+) -> str:
+    """Builds a grammar with `start`, which gets the rule for any one function and its arguments.
+
+    A strict function whose schema does not compile is refused. Any other then takes any object.
+    """
+    syntax, tag_ids, given, strict = functions
+    schemas = {name: (schema or NO_PARAMETERS) | ANY_OBJECT for name, schema in given.items()}
+
+    def build(names: Collection[str]) -> str:
+        lark = LarkBuilder(tag_ids)
+        bodies = [lark.rule(syntax.grammar(lark, n, schemas[n], n in strict)) for n in names]
+        return lark.build(start(lark, lark.rule(" | ".join(bodies))))
+
+    _check_size(grammar := build(schemas), "tools")
+    if not _compile_error(compiler, grammar):
+        return grammar
+    for name in schemas:
+        if (error := _compile_error(compiler, build([name]))) and name in strict:
+            raise RequestError(f"the schema of the strict tool {name!r} {error}", "tools")
+        if error:
+            schemas[name] = dict(ANY_OBJECT)
+    return _compiled(compiler, build(schemas), "tools")
 
 
-def _may_begin_with_space(grammars: GrammarCompiler, grammar: str) -> bool:
-    compiled = grammars.compile(grammar)
+def _may_begin_with_space(compiler: GrammarCompiler, grammar: str) -> bool:
+    compiled = compiler.compile(grammar)
     assert compiled is not None
     return compiled.matcher.validate_tokens(compiled.tokenizer.greedy_tokenize(" ")) > 0
 
@@ -139,19 +140,15 @@ def _after_optional_space(grammar: str) -> str:
     return json.dumps({"grammars": [start, first | {"name": name}, *others]})
 
 
-def _json_rule(schema: Any, param: str, lenient: bool = False) -> str:
-    """A `lenient` rule passes over the keywords that llguidance lacks."""
+def _json_rule(schema: Any, param: str) -> str:
+    """Returns the expression for JSON of a schema, which may be given as a string."""
     try:
         schema = from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
     except (ValueError, TypeError) as error:
         raise RequestError(f"the schema is not valid JSON: {error}", param) from None
     if not isinstance(schema, dict):
         raise RequestError("the schema must be a JSON object", param)
-    return "%json " + json.dumps(schema | {"x-guidance": LAYOUT | {"lenient": lenient}})
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text)
+    return json_value(schema)
 
 
 def _has_surrogates(text: str) -> bool:
@@ -163,20 +160,20 @@ def _check_size(grammar: str, param: str) -> None:
         raise RequestError(f"is longer than {MAX_CHARACTERS:,} characters", param)
 
 
-def _checked(grammars: GrammarCompiler, grammar: str, param: str) -> str:
+def _checked(compiler: GrammarCompiler, grammar: str, param: str) -> str:
     _check_size(grammar, param)
-    return _compiled(grammars, grammar, param)
+    return _compiled(compiler, grammar, param)
 
 
-def _compiled(grammars: GrammarCompiler, grammar: str, param: str) -> str:
-    if fault := _fault(grammars, grammar):
-        raise RequestError(fault, param)
+def _compiled(compiler: GrammarCompiler, grammar: str, param: str) -> str:
+    if error := _compile_error(compiler, grammar):
+        raise RequestError(error, param)
     return grammar
 
 
-def _fault(grammars: GrammarCompiler, grammar: str) -> str | None:
+def _compile_error(compiler: GrammarCompiler, grammar: str) -> str | None:
     """Compiles the grammar and computes its first mask, as the engine will. Returns any error."""
-    if (compiled := grammars.compile(grammar)) is None:
+    if (compiled := compiler.compile(grammar)) is None:
         return "is not supported with this model's tokenizer"
     compiled.matcher.compute_bitmask()
     if not (error := compiled.matcher.get_error()):

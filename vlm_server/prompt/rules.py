@@ -1,16 +1,16 @@
-"""What an answer must keep to, and how it is to be read: thought, tools and grammar."""
+"""Decides how a request's output is constrained and parsed: reasoning, tool calls and grammar."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from vlm_server.chat_formats.base import ChatFormat, ReasoningTags
 from vlm_server.engine.masks import GrammarCompiler
-from vlm_server.output.parser import THINK_CLOSE, THINK_OPEN, ParserOptions
+from vlm_server.output.parser import ParserOptions, ReasoningOptions, ToolCallOptions
 from vlm_server.output.restore import Spelling
-from vlm_server.output.tool_call import CALL_CLOSE, CALL_OPEN
 from vlm_server.output.vocabulary import Vocabulary
 from vlm_server.prompt import grammar
 from vlm_server.prompt.budget import RequestBudget
@@ -19,51 +19,59 @@ from vlm_server.types.errors import RequestError
 from vlm_server.types.request import ReasoningSpec
 from vlm_server.types.sampling import SamplingParams
 
-WRITERS = 2
+GRAMMAR_THREADS = 2
 
-Written = TypeVar("Written")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class ToolUse:
-    schemas: dict[str, Any]  # of the functions that may be called, by name
-    choice: str = "auto"  # or "none", or "required"
-    several: bool = True
-    strict: frozenset[str] = frozenset()  # the names whose arguments must keep to the schema
+    schemas: dict[str, Any]  # the callable functions' JSON schemas, by name
+    choice: str = "auto"  # "auto", "none" or "required"
+    parallel: bool = True
+    strict: frozenset[str] = frozenset()  # the functions whose arguments must match their schema
 
 
 class OutputRules(NamedTuple):
-    form: ParserOptions = ParserOptions()
+    parser_options: ParserOptions = ParserOptions()
     reasoning: ReasoningSpec | None = None
     grammar: str | None = None
     banned_token_ids: tuple[int, ...] = ()
-    trigger: bytes | None = None  # if given, the grammar holds only after each use of this tag
+    trigger: bytes | None = None  # if set, the grammar applies only after each such tag
     spelling: Spelling | None = None
 
     @property
     def decides_the_end(self) -> bool:
+        """Whether a grammar covers the output up to its end."""
         return self.grammar is not None and self.trigger is None
 
 
 class OutputRulesBuilder:
-    """A model's ways are read off its chat template, so there is no parser to name."""
+    """Builds each request's OutputRules.
+
+    The parts of the chat format whose opening tag is in the chat template are enabled. So a
+    fine-tune that adds or removes reasoning or tools needs no flag.
+    """
 
     def __init__(
         self,
+        chat_format: ChatFormat,
         template: str,
         vocabulary: Vocabulary,
-        gap: list[int],
-        make_grammars: Callable[[], GrammarCompiler],
+        encode: Callable[[str], list[int]],
+        make_compiler: Callable[[], GrammarCompiler],
     ) -> None:
-        """`gap` is the blank line that follows a thought, as tokens."""
-        self._vocabulary = vocabulary
-        self._thinks = THINK_OPEN in template
-        self._calls_tools = CALL_OPEN in template
-        self._gap_id = gap[-1] if gap else None
-        self._workers, self._writers = (
-            WorkerPool(make_grammars),
-            ThreadPoolExecutor(WRITERS, "rules"),
+        self._format, self._vocabulary = chat_format, vocabulary
+        tags, syntax = chat_format.reasoning, chat_format.tool_calls
+        self._reasoning_tags = tags if tags and tags.open in template else None
+        self._call_syntax = syntax if syntax and syntax.open in template else None
+        self._gap_id = (encode(tags.gap) or [None])[-1] if tags else None
+        self._tag_ids = vocabulary.added_ids(
+            [*((tags.open, tags.close) if tags else ()), *(syntax.tags if syntax else ())]
         )
+        self._turn_boundary_ids = vocabulary.special_ids.difference(self._tag_ids.values())
+        self._workers = WorkerPool(make_compiler)
+        self._threads = ThreadPoolExecutor(GRAMMAR_THREADS, "rules")
 
     def close(self) -> None:
         self._workers.close()
@@ -71,13 +79,16 @@ class OutputRulesBuilder:
     async def for_text(
         self, sampling: SamplingParams, param: str, budget: RequestBudget
     ) -> OutputRules:
+        """Builds the rules for raw text. `param` names the structured output's field in errors."""
         if not (wanted := sampling.structured_outputs):
             return OutputRules()
-        text, spelling = await self._written(budget, param, grammar.for_output, dict(wanted), param)
-        # The only token of an answer must not be a space that is then dropped.
+        text, spelling = await self._in_worker(
+            budget, param, grammar.for_output, dict(wanted), param
+        )
+        # If only one token is generated, it must not be the leading space, which is dropped.
         is_one_token = sampling.max_tokens == 1 and spelling.leading_space
-        barred = self._vocabulary.space_ids if is_one_token else ()
-        return OutputRules(grammar=text, spelling=spelling, banned_token_ids=barred)
+        banned = self._vocabulary.space_ids if is_one_token else ()
+        return OutputRules(grammar=text, spelling=spelling, banned_token_ids=banned)
 
     async def for_chat(
         self,
@@ -87,62 +98,78 @@ class OutputRulesBuilder:
         param: str,
         budget: RequestBudget,
     ) -> OutputRules:
-        """`param` is what the request calls its structured output."""
-        state = await asyncio.to_thread(self._thought_state, token_ids) if self._thinks else "none"
-        reasoning = self._reasoning(state, sampling.thinking_token_budget)
-        if not reasoning and (
-            sampling.structured_outputs or (tools and tools.choice == "required")
-        ):
-            state = "none"  # without a closing token to wait for, the grammar begins at once
+        """Builds the rules for a chat. `param` names the structured output's field in errors."""
+        tags = self._reasoning_tags
+        reasoning = await asyncio.to_thread(self._reasoning, tags, token_ids) if tags else None
+        spec = self._reasoning_spec(reasoning, sampling.thinking_token_budget)
+        if not spec and (sampling.structured_outputs or (tools and tools.choice == "required")):
+            reasoning = None  # without a closing token to wait for, the grammar begins at once
         rules = await self.for_text(sampling, param, budget)
-        rules = rules._replace(form=ParserOptions(state), reasoning=reasoning)
+        rules = rules._replace(parser_options=ParserOptions(reasoning), reasoning=spec)
         if tools is None:
             return rules
         if tools.choice == "none":
-            opening = self._vocabulary.added_id(CALL_OPEN)
-            barred = () if opening is None else (opening,)
-            return rules._replace(banned_token_ids=(*rules.banned_token_ids, *barred))
-        if not self._calls_tools:
-            raise RequestError(
-                "the model's chat template has no tool calls in Qwen's format", "tools"
-            )
-        tag_ids = {tag: self._vocabulary.added_id(tag) for tag in (CALL_OPEN, CALL_CLOSE)}
-        functions = tools.schemas, tools.strict
-        if tools.choice == "auto" and not rules.grammar:
-            rules = rules._replace(form=ParserOptions(state, "possible", not tools.several))
-            if not tools.strict:
-                return rules
-            call = await self._written(budget, "tools", grammar.for_open_call, *functions, tag_ids)
-            return rules._replace(grammar=call, trigger=CALL_OPEN.encode())
-        otherwise = _schema_of(sampling, param) if tools.choice == "auto" else None
-        calls = await self._written(
-            budget, "tools", grammar.for_calls, *functions, tools.several, tag_ids, otherwise
-        )
-        form = ParserOptions(state, "instead")
-        return rules._replace(form=form, grammar=calls, spelling=Spelling(leading_space=True))
+            syntax = self._format.tool_calls
+            banned = [self._tag_ids[syntax.open]] if syntax and syntax.open in self._tag_ids else []
+            return rules._replace(banned_token_ids=(*rules.banned_token_ids, *banned))
+        return await self._with_tools(rules, tools, sampling, param, budget)
 
-    async def _written(
-        self, budget: RequestBudget, param: str, write: Callable[..., Written], *own: Any
-    ) -> Written:
+    async def _with_tools(
+        self,
+        rules: OutputRules,
+        tools: ToolUse,
+        sampling: SamplingParams,
+        param: str,
+        budget: RequestBudget,
+    ) -> OutputRules:
+        if (syntax := self._call_syntax) is None:
+            cause = f"the model's chat template has no tool calls in {self._format.name}'s format"
+            raise RequestError(cause, "tools")
+        is_free = tools.choice == "auto" and not rules.grammar
+        calls = ToolCallOptions(syntax, tools.schemas, not is_free, is_free and not tools.parallel)
+        rules = rules._replace(parser_options=rules.parser_options._replace(tool_calls=calls))
+        functions = grammar.Functions(syntax, self._tag_ids, tools.schemas, tools.strict)
+        if is_free and not tools.strict:
+            return rules
+        if is_free:
+            text = await self._in_worker(budget, "tools", grammar.for_open_call, functions)
+            return rules._replace(grammar=text, trigger=syntax.open.encode())
+        otherwise = _schema_of(sampling, param) if tools.choice == "auto" else None
+        text = await self._in_worker(
+            budget, "tools", grammar.for_calls, functions, tools.parallel, otherwise
+        )
+        return rules._replace(grammar=text, spelling=Spelling(leading_space=True))
+
+    async def _in_worker(
+        self, budget: RequestBudget, param: str, function: Callable[..., Result], *args: Any
+    ) -> Result:
         try:
             return await asyncio.get_running_loop().run_in_executor(
-                self._writers, self._workers.call, budget.raise_if_cancelled, write, *own
+                self._threads, self._workers.call, budget.raise_if_cancelled, function, *args
             )
         except WorkerError as error:
             raise RequestError(f"the grammar {error}", param) from None
 
-    def _thought_state(self, token_ids: list[int]) -> Literal["none", "possible", "open"]:
-        # Only the turn that is under way counts: a user may have typed the tags.
-        special = self._vocabulary.special_ids
-        last_turn = list(takewhile(lambda token_id: token_id not in special, reversed(token_ids)))
+    def _reasoning(self, tags: ReasoningTags, token_ids: list[int]) -> ReasoningOptions | None:
+        """Reads the reasoning's state at the end of the prompt. Returns None if it is closed."""
+        # Only the last turn counts, because a user may have typed the tags in an earlier one.
+        boundaries = self._turn_boundary_ids
+        last_turn = list(takewhile(lambda n: n not in boundaries, reversed(token_ids)))
         text = self._vocabulary.text_of(reversed(last_turn))
-        return "none" if THINK_CLOSE in text else "open" if THINK_OPEN in text else "possible"
+        return None if tags.close in text else ReasoningOptions(tags, is_open=tags.open in text)
 
-    def _reasoning(self, state: str, budget: int | None) -> ReasoningSpec | None:
-        open_id, close_id = map(self._vocabulary.added_id, (THINK_OPEN, THINK_CLOSE))
-        if state == "none" or open_id is None or close_id is None:
+    def _reasoning_spec(
+        self, reasoning: ReasoningOptions | None, max_tokens: int | None
+    ) -> ReasoningSpec | None:
+        """Describes the reasoning for the engine, which needs each tag to be a single token."""
+        if reasoning is None:
             return None
-        return ReasoningSpec(state == "open", open_id, close_id, self._gap_id, budget)
+        tags, is_open = reasoning
+        open_id, close_id = self._tag_ids.get(tags.open), self._tag_ids.get(tags.close)
+        if open_id is None or close_id is None:
+            return None
+        close_tag = tags.close.encode()
+        return ReasoningSpec(is_open, open_id, close_id, close_tag, self._gap_id, max_tokens)
 
 
 def _schema_of(sampling: SamplingParams, param: str) -> Any:

@@ -58,6 +58,7 @@ class ReasoningSpec(NamedTuple):
     is_open: bool  # whether the prompt opened it; if not, the model's first token may
     open_id: int
     close_id: int
+    close_tag: bytes  # the closing tag's text, since the model may spell it in ordinary tokens
     gap_id: int | None  # the white space token that usually follows the closing tag
     budget: int | None
 

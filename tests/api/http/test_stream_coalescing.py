@@ -10,9 +10,9 @@ from vlm_server.api.http.chat_response import ChatResponse
 from vlm_server.api.http.responses import ResponsesResponse
 from vlm_server.api.http.responses_request import ResponsesRequest
 from vlm_server.api.http.service import MAX_EVENTS_PER_WRITE, _stream
+from vlm_server.chat_formats.deltas import Delta
 from vlm_server.engine.client import OutputQueue
 from vlm_server.output.processor import TokenOutput, Usage
-from vlm_server.output.tool_call import Delta
 from vlm_server.types.errors import EngineError
 from vlm_server.types.request import EngineOutput
 

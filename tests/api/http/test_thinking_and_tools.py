@@ -1,10 +1,12 @@
 import json
+import shutil
 
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from chats import ONE_IMAGE, TEXT
+from checkpoints import QWEN_TEMPLATE, edited
 from live import serving
 from tools import RESET, SCRIPT, SHAPE, ZOOM
 
@@ -130,8 +132,23 @@ def test_a_model_that_opens_reasoning(qwen3):
         assert len(message.content.strip("ab")) == 0 < len(message.content)
         off = {"chat_template_kwargs": {"enable_thinking": False}}
         assert server.text(TEXT, logit_bias={opening: 100}, extra_body=off) == "<think>" * 8
-        with pytest.raises(openai.BadRequestError, match="no tool calls in Qwen's format"):
-            server.chat(TEXT, **BOTH)
+
+
+def test_a_template_without_tools_or_reasoning_refuses_tools_by_name(qwen, tmp_path):
+    """Like Qwen2.5-VL: the tokenizer has the tags, and its own template has tools."""
+    folder = shutil.copytree(qwen, tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    edited(folder, "tokenizer_config.json", {"chat_template": QWEN_TEMPLATE})
+    plain = "{% for turn in messages %}{{ turn.content }}<|im_end|>{% endfor %}"
+    edited(folder, "chat_template.json", {"chat_template": plain})
+    named = {"type": "function", "function": {"name": "zoom"}}
+    with serving(folder) as server:
+        for choice in "auto", "required", named:
+            with pytest.raises(openai.BadRequestError, match="has no tool calls") as refusal:
+                server.chat(TEXT, tool_choice=choice, stream=True, **BOTH)
+            assert refusal.value.param == "tools"
+        (opening,) = server.post("/tokenize", prompt="<think>")["tokens"]
+        assert server.text(TEXT, logit_bias={opening: 100}) == "<think>" * 8
 
 
 def tool_of(name, field, strict=False):

@@ -1,41 +1,34 @@
-"""Reads one tool call in Qwen's format: a JSON object between two tags."""
+"""The format of Qwen2.5 and Qwen3: <think> tags, and a JSON object within <tool_call> tags."""
 
 import json
 import re
-from collections.abc import Iterable
-from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Any
+
+from vlm_server.chat_formats.base import ChatFormat, ReasoningTags, Schemas, ToolCallSyntax
+from vlm_server.chat_formats.deltas import Delta
+from vlm_server.chat_formats.lark import LarkBuilder, json_value, literal
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 HEADER = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"arguments"\s*:\s*\{')
-# What was streamed as a call cannot become text again. So a call that no grammar vouches for is
-# held back until it has parsed, or has grown this long.
+# Text that was streamed as a call cannot become content again. So a call that no grammar
+# constrains is held back until it has parsed, or has grown this long.
 HELD_CHARACTERS = 256
 
 
-class Delta(NamedTuple):
-    kind: Literal["reasoning", "content", "name", "arguments"]
-    text: str
-    call: int = 0
+class JsonCallParser:
+    """Parses `{"name": ..., "arguments": {...}}`, and streams the arguments as they are written."""
 
-
-class ToolCall:
-    def __init__(self, index: int, opening: str, well_formed: bool) -> None:
-        self._index, self._opening = index, opening
-        self._patience = 0 if well_formed else HELD_CHARACTERS
+    def __init__(self, index: int, schemas: Schemas, is_constrained: bool) -> None:
+        self._index = index
+        self._max_held = 0 if is_constrained else HELD_CHARACTERS
         self._text = ""
         self._depth = 0
         self._in_string = self._escaped = self._in_arguments = False
-        self._name: str | None = None  # known early only if the arguments follow it
-        self._arguments = ""  # those that are in no delta yet
+        self._name: str | None = None  # set before the end only if the name precedes the arguments
+        self._arguments = ""  # the characters of the arguments that are in no delta yet
         self._held: list[Delta] = []
 
-    @property
-    def as_text(self) -> str:
-        return self._opening + self._text
-
     def add(self, character: str) -> bool:
-        """Whether that completed the closing tag."""
         self._text += character
         if self._in_string:
             self._in_string = self._escaped or character != '"'
@@ -54,12 +47,12 @@ class ToolCall:
             self._in_arguments = self._depth > 1
         return not self._in_string and self._text.endswith(CALL_CLOSE)
 
-    def news(self) -> list[Delta]:
-        return self._release() if self._committed else self._hold()
+    def take_deltas(self) -> list[Delta]:
+        self._hold_arguments()
+        return self._release() if self._is_streaming else []
 
-    def end(self) -> list[Delta] | None:
-        """The rest of the call, or None if it is only text."""
-        if self._committed:
+    def finish(self) -> list[Delta] | None:
+        if self._is_streaming:
             return self._release()
         try:
             call, length = json.JSONDecoder().raw_decode(body := self._text.lstrip())
@@ -78,22 +71,30 @@ class ToolCall:
         ]
 
     @property
-    def _committed(self) -> bool:
-        return self._name is not None and len(self._text) > self._patience
+    def _is_streaming(self) -> bool:
+        return self._name is not None and len(self._text) > self._max_held
 
-    def _hold(self) -> list[Delta]:
+    def _hold_arguments(self) -> None:
         if self._arguments:
             self._held.append(Delta("arguments", self._arguments, self._index))
             self._arguments = ""
-        return []
 
     def _release(self) -> list[Delta]:
-        self._hold()
+        self._hold_arguments()
         deltas, self._held = self._held, []
         return deltas
 
 
-def joined(deltas: Iterable[Delta]) -> list[Delta]:
-    """Neighbours of one kind as one."""
-    runs = groupby(deltas, lambda delta: (delta.kind, delta.call))
-    return [Delta(kind, "".join(delta.text for delta in run), call) for (kind, call), run in runs]
+def json_call_grammar(lark: LarkBuilder, name: str, schema: dict[str, Any], strict: bool) -> str:
+    header = literal(f'{{"name": "{name}", "arguments": ')
+    arguments = lark.rule(json_value(schema, lenient=not strict))
+    return f"{header} {arguments} {literal('}')}"
+
+
+FORMAT = ChatFormat(
+    "Qwen",
+    ReasoningTags("<think>", "</think>", gap="\n\n"),
+    ToolCallSyntax(
+        CALL_OPEN, CALL_CLOSE, JsonCallParser, json_call_grammar, padding="\n", separator="\n"
+    ),
+)
