@@ -112,14 +112,14 @@ class CpuBackend(Backend):
     ) -> Tensor:
         _check_fit(x, layer, norm, residual, layer.outputs)
         fields = x, residual, *self._norm(norm, x), *_layer(layer)
-        return record("linear", blank(x, layer.outputs), *fields, work=_work(layer))
+        return record("linear", blank(x, layer.outputs), *fields, **_costs(layer))
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         norm, up, down, activation = layer
         _check_fit(x, up, norm, residual, down.outputs)
         out, kind = blank(x, down.outputs), get_args(Activation).index(activation)
         fields = x, residual, *self._norm(norm, x), *_layer(up), *_layer(down), kind
-        return record("mlp", out, *fields, work=_work(up) + _work(down))
+        return record("mlp", out, *fields, **_costs(up, down))
 
     def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
         norm, router, up, down, chosen, renormalize = layer
@@ -128,12 +128,15 @@ class CpuBackend(Backend):
         _require(width % (2 * self._library.lanes) == 0, f"experts in a model of width {width}")
         routing = self.linear(x, router, norm), count, chosen, renormalize
         fields = x, residual, *routing, *self._norm(norm, x), *_layer(up), *_layer(down)
-        work = (_work(up) + _work(down)) * chosen // count
-        return record("experts", blank(x, width), *fields, work=work)
+        costs = {name: total * chosen // count for name, total in _costs(up, down).items()}
+        return record("experts", blank(x, width), *fields, **costs)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         _check_shape(y, x.shape)
         return record("add", blank(x, x.shape[1]), x, y, x.shape[1])
+
+    def gather_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        return record("gather_rows", blank(indices, x.shape[1]), x, indices, x.shape[1])
 
     def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
         half = rotary.frequencies.shape[0]
@@ -157,10 +160,13 @@ class CpuBackend(Backend):
     def paged_attention(
         self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
     ) -> Tensor:
-        page_table, starts = paged.page_table, paged.starts
-        (rows, width), (sequences, table_width) = queries.shape, page_table.shape
-        sizes = width // cache.shape[-1], rows // sequences, table_width
-        fields = queries, page_table, starts, *sizes, *_cache(cache)
+        (rows, width), (sequences, table_width) = queries.shape, paged.page_table.shape
+        _require(scale > 0, f"an attention scale of {scale}")
+        _check_shape(paged.query_starts, (sequences + 1,))
+        _check_shape(paged.key_bounds, (rows, 2))
+        tables = paged.page_table, paged.query_starts, paged.key_bounds
+        sizes = width // cache.shape[-1], sequences, table_width
+        fields = queries, *tables, *sizes, float(scale), *_cache(cache)
         return record("paged_attention", blank(queries, width), *fields)
 
     def packed_attention(
@@ -208,6 +214,16 @@ class CpuBackend(Backend):
 
     def _require_whole_vectors(self, size: int, what: str) -> None:
         _require(size % self._library.lanes == 0, f"{what} of {size}")
+
+
+def _costs(*layers: Linear) -> dict[str, int]:
+    """Returns the cost fields of the `Call` that multiplies by these layers."""
+    tensors = [each for layer in layers for each in (layer.weight, layer.scales)]
+    return {
+        "work": sum(map(_work, layers)),
+        "multiply_adds": sum(layer.inputs * layer.outputs for layer in layers),
+        "weight_bytes": sum(tensor.nbytes for tensor in tensors if tensor is not None),
+    }
 
 
 def _work(layer: Linear) -> int:

@@ -17,6 +17,8 @@ class Call(NamedTuple):
     rows: int
     fields: tuple[Any, ...]  # symbols, constant tensors, numbers and None, in the C++ op's order
     work: int  # for each row, roughly in multiply-adds; 0 for an op that is not worth slicing
+    multiply_adds: int = 0  # the exact number for each row, in ops with weights
+    weight_bytes: int = 0  # packed weights and scales; for experts, those that one row reads
 
 
 class Recording:
@@ -44,6 +46,10 @@ class Symbol:
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def view(self, *shape: int) -> Self:
         if math.prod(shape) != math.prod(self.shape):
             raise ValueError(f"cannot view {self.shape} as {shape}")
@@ -55,8 +61,16 @@ def blank(like: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tenso
     return cast(Tensor, _recording_of(like).new_symbol((like.shape[0], width), dtype))
 
 
-def record(kernel: str | Callable[..., None], out: Tensor, *fields: Any, work: int = 0) -> Tensor:
-    _recording_of(out).calls.append(Call(kernel, out.shape[0], (out, *fields), work))
+def record(
+    kernel: str | Callable[..., None],
+    out: Tensor,
+    *fields: Any,
+    work: int = 0,
+    multiply_adds: int = 0,
+    weight_bytes: int = 0,
+) -> Tensor:
+    call = Call(kernel, out.shape[0], (out, *fields), work, multiply_adds, weight_bytes)
+    _recording_of(out).calls.append(call)
     return out
 
 

@@ -52,7 +52,7 @@ class NativeGraph(Graph):
         self._address = self._records.ctypes.data
         self._host_calls: dict[int, Callable[..., None]] = {}
         pointers = []  # record, column, base (the arena is the last), offset
-        for index, (kernel, rows, fields, _) in enumerate(recording.calls):
+        for index, (kernel, rows, fields, *_) in enumerate(recording.calls):
             if callable(kernel):
                 self._host_calls[index] = kernel
             words = [0 if callable(kernel) else library.address(kernel), rows, *map(word, fields)]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cpu_kernels import BYTES, ROUNDED, WITH_BYTES, check, ints, norm
+from cpu_kernels import BYTES, ROUNDED, WITH_BYTES, check, ints, norm, paged_batch
 from vlm_server.kernels.cpu.backend import CpuBackend
 
 FP8 = torch.float8_e4m3fn
@@ -229,9 +229,9 @@ def test_cached_attention_in_chunks(
     caches[backends[0]].fill_(torch.nan)  # what a page's last owner left must not matter
 
     def make(ops):
-        def attend(qkv, turns, slots, table, starts):
-            queries = ops.rotate_and_cache(qkv, norms, turns, caches[ops], slots)
-            return ops.paged_attention(queries, caches[ops], table, starts)
+        def attend(qkv, turns, paged):
+            queries = ops.rotate_and_cache(qkv, norms, turns, caches[ops], paged.slots)
+            return ops.paged_attention(queries, caches[ops], paged, head_dim**-0.5)
 
         return attend
 
@@ -241,27 +241,10 @@ def test_cached_attention_in_chunks(
         slots = ints(table[:, places // page_size] * page_size + places % page_size).flatten()
         qkv = torch.randn(2 * tokens, (heads + 2 * kv_heads) * head_dim)
         turns = rotations(2 * tokens, head_dim)
-        check(backends, make, qkv, turns, slots, table, ints([start] * 2), error=ROUNDED)
+        bounds = ints([[0, place + 1] for place in places.tolist()] * 2)
+        paged = paged_batch(table, ints([0, tokens, 2 * tokens]), bounds, slots)
+        check(backends, make, qkv, turns, paged, error=ROUNDED)
         start += tokens
-
-
-def test_decoding_at_uneven_lengths_up_to_a_full_page_table(backends):
-    starts, pages = [0, 15, 255, 256, 703], 44
-    table = ints(torch.randperm(len(starts) * pages)).view(-1, pages)
-    slots = ints(table[:, :, None] * 16 + torch.arange(16)).flatten()
-    qkv, turns = torch.randn(len(slots), 4 * 64), rotations(len(slots), 64)
-
-    def make(ops):
-        cache = ops.new_kv_cache(table.numel(), 1, 16, 64, ops.dtype)
-
-        def attend(qkv, turns, slots, queries, table, starts):
-            ops.rotate_and_cache(qkv, None, turns, cache, slots)
-            return ops.paged_attention(queries, cache, table, starts)
-
-        return attend
-
-    queries = torch.randn(len(starts), 2 * 64)
-    check(backends, make, qkv, turns, slots, queries, table, ints(starts), error=ROUNDED)
 
 
 def test_an_fp8_cache_gives_back_what_torch_would_round_to(variant):
@@ -271,12 +254,13 @@ def test_an_fp8_cache_gives_back_what_torch_would_round_to(variant):
     values = torch.cat([values, -values]).view(-1, 64)
     cache, pages = ops.new_kv_cache(16, 1, 16, 64, FP8), ints(torch.arange(16))
 
-    def attend(qkv, turns, slots, table, starts):  # each row to itself alone
-        queries = ops.rotate_and_cache(qkv, None, turns, cache, slots)
-        return ops.paged_attention(queries, cache, table, starts)
+    def attend(qkv, turns, paged):  # each row attends only to itself
+        queries = ops.rotate_and_cache(qkv, None, turns, cache, paged.slots)
+        return ops.paged_attention(queries, cache, paged, 1.0)
 
     qkv = torch.cat([torch.zeros(16, 128), values], 1)
-    inputs = qkv, rotations(16, 64), 16 * pages, pages[:, None].clone(), 0 * pages
+    paged = paged_batch(pages[:, None].clone(), ints(range(17)), ints([[0, 1]] * 16), 16 * pages)
+    inputs = qkv, rotations(16, 64), paged
     assert torch.equal(
         ops.compile(attend, *inputs)(*inputs), values.clamp(-448, 448).to(FP8).float()
     )

@@ -5,8 +5,9 @@ import torch
 
 from cpu_kernels import check, ints, norm, weights
 from rig import finished
-from vlm_server.kernels.backend import FloatWeights, Mlp, Rotary
+from vlm_server.kernels.backend import Mlp, Rotary
 from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.cpu.packing import PackedFormat
 
 
 @pytest.mark.parametrize("mixed", [1, 4])
@@ -15,7 +16,7 @@ def test_embed(backends, mixed, weight_format):
     given = weights(101, 43, bias=False)
 
     def make(ops):
-        table = ops.pack_linear(FloatWeights(*given), weight_format=weight_format)
+        table = ops.pack_linear(given, weight_format=weight_format)
         return lambda ids, shares, residual: ops.embed(table, ids, shares, residual)
 
     ids, shares = ints(torch.randint(101, (70, mixed))), torch.rand(70, mixed).round(decimals=1)
@@ -24,6 +25,24 @@ def test_embed(backends, mixed, weight_format):
 
 def test_add(backends):
     check(backends, lambda ops: ops.add, torch.randn(70, 19), torch.randn(70, 19))
+
+
+def test_gather_rows(backends):
+    ops, x, indices = backends[0], torch.randn(70, 19), ints(torch.randint(70, (90,)))
+    assert torch.equal(ops.compile(ops.gather_rows, x, indices)(x, indices), x[indices])
+
+
+@pytest.mark.parametrize("weight_format", ["bf16", "w8a8"])
+def test_a_call_counts_its_multiply_adds_in_every_format(backends, weight_format):
+    ops, x = backends[0], torch.randn(3, 2048)
+    layer = ops.pack_linear(weights(2048, 2048), False, weight_format)
+    graph = ops.compile(ops.linear, x, layer)
+    with ops.timing() as timings:
+        graph(x, layer)
+    (call,) = timings[0].calls
+    assert call.multiply_adds == 2048 * 2048
+    size = 1 if layer.layout == PackedFormat.W8A8 else 2
+    assert call.weight_bytes == pytest.approx(2048 * 2048 * size, rel=0.02)
 
 
 def test_rotations_far_into_a_context(backends):

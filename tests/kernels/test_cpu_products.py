@@ -30,7 +30,7 @@ def test_linear(backends, product_error, rows, outputs, inputs, bias, weight_for
     given = weights(outputs, inputs, bias)
 
     def make(ops):
-        layer = ops.pack_linear(FloatWeights(*given), weight_format=weight_format)
+        layer = ops.pack_linear(given, weight_format=weight_format)
         return lambda x, residual: ops.linear(x, layer, residual=residual)
 
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
@@ -43,7 +43,7 @@ def test_norm_before_linear(backends, product_error, width, pieces, bias):
     given, before = weights(40, width * pieces), norm(width, bias)
 
     def make(ops):
-        layer = ops.pack_linear(FloatWeights(*given))
+        layer = ops.pack_linear(given)
         return lambda x: ops.linear(x, layer, before)
 
     check(backends, make, 3 + 5 * torch.randn(9, width * pieces), error=product_error)
@@ -51,7 +51,7 @@ def test_norm_before_linear(backends, product_error, width, pieces, bias):
 
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize("hidden", [7, 48, 172])
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "gated_silu"])
 @pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w8a16", "w8a8"])
 def test_mlp(backends, product_error, rows, hidden, activation, weight_format):
     gated = activation == "gated_silu"
@@ -59,8 +59,8 @@ def test_mlp(backends, product_error, rows, hidden, activation, weight_format):
 
     def make(ops):
         layers = (
-            ops.pack_linear(FloatWeights(*up), gated, weight_format),
-            ops.pack_linear(FloatWeights(*down), False, weight_format),
+            ops.pack_linear(up, gated, weight_format),
+            ops.pack_linear(down, False, weight_format),
         )
         return lambda x: ops.mlp(x, Mlp(before, *layers, activation), x)
 
@@ -74,7 +74,7 @@ def test_a_product_of_bytes_withstands_an_outlier(backends, rows, inputs):
     given, x = weights(150, inputs), torch.randn(rows, inputs)
     x[:, 3] += 30
     given[0][:, 3] = 0
-    layers = [ops.pack_linear(FloatWeights(*given), weight_format="w8a8") for ops in backends]
+    layers = [ops.pack_linear(given, weight_format="w8a8") for ops in backends]
     if layers[0].layout != PackedFormat.W8A8:
         pytest.skip("these kernels do not multiply bytes")
     ours, right = (
@@ -90,7 +90,7 @@ def test_int8_weights_withstand_an_outlier_in_another_group(backends, rows):
     x[:, 64:128], given[0][:, 64:128] = 1e6, 0
 
     def make(ops):
-        layer = ops.pack_linear(FloatWeights(*given), weight_format="w8a16")
+        layer = ops.pack_linear(given, weight_format="w8a16")
         return lambda x: ops.linear(x, layer)
 
     check(backends, make, x)
@@ -217,7 +217,7 @@ def test_a_weight_that_is_no_number_spoils_its_own_output(backends, value):
     assert not out[:, 8].any()
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "gated_silu"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "gated_silu"])
 def test_activations_hold_at_huge_values(backends, product_error, activation):
     gated, scale = activation == "gated_silu", Norm(torch.full((32,), 1e4), None, 1e-6)
     up, down = weights((1 + gated) * 32, 32), weights(32, 32)
@@ -225,8 +225,8 @@ def test_activations_hold_at_huge_values(backends, product_error, activation):
     def make(ops):
         layer = Mlp(
             scale,
-            ops.pack_linear(FloatWeights(*up), gated),
-            ops.pack_linear(FloatWeights(*down)),
+            ops.pack_linear(up, gated),
+            ops.pack_linear(down),
             activation,
         )
         return lambda x: ops.mlp(x, layer)
@@ -242,8 +242,8 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, weight
     for threads, rows in [(1, 400), *((3, rows) for rows in ROWS)]:
         ops = CpuBackend(variant, threads)
         layers = (
-            ops.pack_linear(FloatWeights(*up), True, weight_format),
-            ops.pack_linear(FloatWeights(*down), False, weight_format),
+            ops.pack_linear(up, True, weight_format),
+            ops.pack_linear(down, False, weight_format),
         )
         layer = Mlp(before, *layers, "gated_silu")
         results.append(ops.compile(ops.mlp, x, layer)(x, layer, filled=(rows, 400))[:rows])
@@ -258,8 +258,8 @@ def test_threads_that_come_late_multiply_no_earlier_rows(variant, weight_format)
     before, graphs = norm(192, False), []
     for ops in CpuBackend(variant, 1), CpuBackend(variant, 7):
         layers = (
-            ops.pack_linear(FloatWeights(*up), True, weight_format),
-            ops.pack_linear(FloatWeights(*down), False, weight_format),
+            ops.pack_linear(up, True, weight_format),
+            ops.pack_linear(down, False, weight_format),
         )
         layer = Mlp(before, *layers, "gated_silu")
         graphs.append(partial(ops.compile(ops.mlp, x, layer), x, layer))

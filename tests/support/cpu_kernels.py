@@ -2,7 +2,7 @@
 
 import torch
 
-from vlm_server.kernels.backend import FloatWeights, Norm
+from vlm_server.kernels.backend import FloatWeights, Norm, PagedBatch
 from vlm_server.kernels.cpu.packing import PackedFormat
 from vlm_server.kernels.quantization import GROUP_SIZE
 from vlm_server.kernels.reference.backend import ReferenceBackend
@@ -58,6 +58,14 @@ def norm(width, bias):
 
 def ints(values):
     return torch.as_tensor(values, dtype=torch.int32)
+
+
+def paged_batch(page_table, query_starts, key_bounds, slots=None):
+    fields = {}
+    if "starts" in PagedBatch._fields:
+        fields["starts"] = key_bounds[query_starts[:-1].clamp(max=len(key_bounds) - 1), 1] - 1
+    slots = ints([0] * len(key_bounds)) if slots is None else slots
+    return PagedBatch(slots, page_table, query_starts, key_bounds, **fields)
 
 
 def check(backends, make_function, *inputs, error=EXACT):

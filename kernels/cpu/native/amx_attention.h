@@ -11,10 +11,10 @@ constexpr int QUERIES_PER_TASK = 8 * TILE_ROWS;
 
 class Attention {
  public:
-  explicit Attention(long head_dim)
-      : head_dim_(head_dim), queries_{query_values_, steps_for(head_dim)} {}
+  Attention(long head_dim, float log2_scale)
+      : head_dim_(head_dim), scale_(log2_scale), queries_{query_values_, steps_for(head_dim)} {}
 
-  void add_query(const float* query, long keys, float* out) {
+  void add_query(const float* query, KeyRange keys, float* out) {
     for (long i = 0; i < head_dim_; i += PANEL) {
       auto some = [&](long first) { return load_first(query + first, head_dim_ - first); };
       store_operands(queries_.at(count_, i / LANES), some(i), some(i + LANES));
@@ -24,10 +24,9 @@ class Attention {
   }
 
   void run(auto group_at, auto find_next) {
-    long keys = rows_[count_ - 1].keys, last_group = (keys - 1) / LANES;
-    for (long first_key = 0; first_key < keys; first_key += STRETCH) {
-      for (long i = 0, index = first_key / LANES; i < STRETCH / LANES; i++, index++)
-        groups_[i] = index <= last_group ? group_at(index) : groups_[i - 1];
+    KeyRange keys = keys_of(rows_, count_);
+    for (long first_key = keys.first_stretch_key(); first_key < keys.end; first_key += STRETCH) {
+      find_groups(groups_, first_key, keys, group_at);
       find_next(first_key, next_keys_);
       paired_groups_ = 0;
       for (long top = 0; top < count_; top += TILE_ROWS)
@@ -46,7 +45,7 @@ class Attention {
   struct Row {
     Floats total;  // of its weights, exp2(score - base), lane by lane
     float base;
-    long keys;
+    KeyRange keys;
     float* out;
   };
 
@@ -57,8 +56,9 @@ class Attention {
   }
 
   void attend(long top, long height, long first_key) {
-    long keys = std::min<long>(STRETCH, rows_[top + height - 1].keys - first_key);
-    if (keys <= 0) return;
+    KeyRange range = keys_of(rows_ + top, height);
+    long keys = std::min<long>(STRETCH, range.end - first_key);
+    if (keys <= 0 || range.first >= first_key + STRETCH) return;
     long panels = ceil_div(keys, PANEL), steps = ceil_div(head_dim_, LANES);
     long rows_per_turn = ceil_div(height, queries_.steps / DEPTH);
     for (long panel = 0; panel < panels; panel++) {
@@ -117,7 +117,12 @@ class Attention {
       Row& row = rows_[top + index];
       const float* scores = scores_[panel % 2][index];
       Floats left = load(scores), right = load(scores + LANES);
-      if (long visible = row.keys - first_key - panel * PANEL; visible < PANEL) [[unlikely]] {
+      long start = first_key + panel * PANEL;
+      if (long hidden = row.keys.first - start; hidden > 0) [[unlikely]] {
+        left = first_lanes(hidden) ? none : left;
+        right = first_lanes(hidden - LANES) ? none : right;
+      }
+      if (long visible = row.keys.end - start; visible < PANEL) [[unlikely]] {
         left = first_lanes(visible) ? left : none;
         right = first_lanes(visible - LANES) ? right : none;
       }
@@ -145,7 +150,7 @@ class Attention {
   }
 
   long head_dim_, count_ = 0, paired_groups_ = 0;
-  float scale_ = LOG2_E / std::sqrt(float(head_dim_));
+  float scale_;
   Operands<> queries_;
   Group<> groups_[STRETCH / LANES];
   const Bf16* next_keys_[STRETCH / LANES] = {};

@@ -35,11 +35,13 @@ struct Mixture {
 
 class Attention {
  public:
-  explicit Attention(long head_dim)
-      : head_dim_(head_dim), queries_{query_values_, ceil_div(head_dim, LANES)} {}
+  // `log2_scale` is the softmax's scale times log2(e). It must be positive.
+  Attention(long head_dim, float log2_scale)
+      : head_dim_(head_dim),
+        scale_(log2_scale),
+        queries_{query_values_, ceil_div(head_dim, LANES)} {}
 
-  // The query sees the first `keys` keys, and no fewer than the query before it.
-  void add_query(const float* query, long keys, float* out) {
+  void add_query(const float* query, KeyRange keys, float* out) {
     for (long i = 0; i < head_dim_; i += LANES)
       store_operands(queries_.at(count_, i / LANES), load_first(query + i, head_dim_ - i));
     rows_[count_].keys = keys;
@@ -49,11 +51,9 @@ class Attention {
   // `group_at(index)` gives the Group of tokens index * LANES onwards.
   // `find_next(first_key, addresses)` may name the keys that are read after that key's stretch.
   void run(auto group_at, auto find_next) {
-    long keys = rows_[count_ - 1].keys, last_group = (keys - 1) / LANES;
-    for (long first_key = 0; first_key < keys; first_key += STRETCH) {
-      // A panel is two groups. Past the end the last one stands in, and is masked.
-      for (long i = 0, index = first_key / LANES; i < STRETCH / LANES; i++, index++)
-        groups_[i] = index <= last_group ? group_at(index) : groups_[i - 1];
+    KeyRange keys = keys_of(rows_, count_);
+    for (long first_key = keys.first_stretch_key(); first_key < keys.end; first_key += STRETCH) {
+      find_groups(groups_, first_key, keys, group_at);
       find_next(first_key, next_.keys);
       if (FETCHES_ACROSS_PAGES) next_.begin(head_dim_);
       for (long top = 0; top < count_; top += TILE_ROWS)
@@ -64,12 +64,13 @@ class Attention {
 
  private:
   struct Row : Mixture {
-    long keys;
+    KeyRange keys;
   };
 
   void attend(long top, long height, long first_key) {
-    long keys = std::min<long>(STRETCH, rows_[top + height - 1].keys - first_key);
-    if (keys <= 0) return;
+    KeyRange range = keys_of(rows_ + top, height);
+    long keys = std::min<long>(STRETCH, range.end - first_key);
+    if (keys <= 0 || range.first >= first_key + STRETCH) return;
     long groups = ceil_div(keys, LANES), steps = queries_.steps;
     bool cold = top == 0 && !next_.count;
     auto multiply = [&]<class Source>(const Operand* a, long steps, Source blocks, auto... out) {
@@ -117,7 +118,14 @@ class Attention {
   // Turns a row of scores into weights, and gives the factor by which the earlier ones shrink.
   float weigh(Row& row, long index, long groups, long first_key) {
     float* scores = scores_[index];
-    long visible = std::max(0L, row.keys - first_key);
+    long hidden = row.keys.first - first_key, visible = std::max(0L, row.keys.end - first_key);
+    if (hidden >= STRETCH) {  // its keys start later, so it has no highest score to subtract yet
+      for (long i = 0; i < groups; i++)
+        store_operands(weights_ + (i * TILE_ROWS + index) * LANES, Floats{});
+      return 1;
+    }
+    for (long i = 0; i < hidden; i += LANES)
+      store(scores + i, first_lanes(hidden - i) ? splat(-INFINITY) : load(scores + i));
     for (long i = visible / LANES * LANES; i < groups * LANES; i += LANES)
       store(scores + i, first_lanes(visible - i) ? load(scores + i) : splat(-INFINITY));
     Floats highests = splat(-INFINITY), total = {}, scale = splat(scale_);
@@ -137,7 +145,7 @@ class Attention {
   }
 
   long head_dim_, count_ = 0;
-  float scale_ = LOG2_E / std::sqrt(float(head_dim_));
+  float scale_;
   Operands<> queries_;
   Group<> groups_[STRETCH / LANES];
   NextGroups next_;

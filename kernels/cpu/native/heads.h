@@ -52,6 +52,36 @@ struct Group {
   }
 };
 
+// The keys that a query attends to, as indices into its sequence.
+struct KeyRange {
+  long first, end;
+
+  long first_group() const { return first / LANES; }
+  long end_group() const { return ceil_div(end, LANES); }
+  long first_stretch_key() const { return first / STRETCH * STRETCH; }
+  KeyRange operator|(KeyRange other) const {
+    return {std::min(first, other.first), std::max(end, other.end)};
+  }
+};
+
+// The smallest range that covers the keys of `count` rows.
+inline KeyRange keys_of(const auto* rows, long count) {
+  KeyRange all = rows[0].keys;
+  for (long row = 1; row < count; row++) all = all | rows[row].keys;
+  return all;
+}
+
+// Looks up the groups of the stretch that starts at `first_key`. A group outside `keys` may belong
+// to another sequence, so the nearest one inside takes its place, and is masked.
+inline void find_groups(Group<> (&groups)[STRETCH / LANES], long first_key, KeyRange keys,
+                        auto group_at) {
+  long base = first_key / LANES, first = std::max(keys.first_group() - base, 0L);
+  long end = std::min<long>(keys.end_group() - base, STRETCH / LANES);
+  for (long i = first; i < end; i++) groups[i] = group_at(base + i);
+  std::fill(groups, groups + first, groups[first]);
+  std::fill(groups + end, std::end(groups), groups[end - 1]);
+}
+
 #ifdef __AVX512BF16__
 
 // Four perfect shuffles.

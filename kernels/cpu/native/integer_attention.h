@@ -20,7 +20,7 @@ class IntegerAttention {
         factors_(query_factors),
         queries_{query_values_, Head<Term>::steps_for(head_dim)} {}
 
-  void add_query(const float* query, long, float* out) {
+  void add_query(const float* query, KeyRange, float* out) {
     Head<Term> own(query, factors_, head_dim_);
     float scale = own.least_scale();
     excesses_[count_] = own.put_query(1 / scale, [&](long i) { return queries_.at(count_, i); });

@@ -4,7 +4,7 @@
 #include "operands.h"
 #include "product.h"
 
-enum Activation : long { GELU, GELU_TANH, GATED_SILU };
+enum Activation : long { GELU, GELU_TANH, GATED_SILU, QUICK_GELU };
 
 struct Rows {
   const float* first;
@@ -48,6 +48,7 @@ void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const
 inline Floats times_sigmoid(Floats x, Floats of) { return x / (1 + exp2(of * -LOG2_E)); }
 
 inline Floats gelu(Floats x, Activation kind) {
+  if (kind == QUICK_GELU) return times_sigmoid(x, x * 1.702f);
   // (1 + tanh(u)) / 2 is the sigmoid of 2u.
   if (kind == GELU_TANH)
     return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));

@@ -63,7 +63,7 @@ struct PackedAttentionOp {
       }
     });
     share_queries(shop, view, [&](long head, auto add_queries) {
-      Attention attention(head_dim);
+      Attention attention(head_dim, LOG2_E / std::sqrt(float(head_dim)));
       add_queries(attention);
       attention.run([&](long index) { return group_at(head, index); }, [](long, auto&) {});
     });
@@ -133,7 +133,7 @@ struct PackedAttentionOp {
         for (long row = top; row < end; row++) {
           float query[MAX_HEAD_DIM], *result = out + (row * heads + head) * head_dim;
           prefetch(result, bytes);
-          attention.add_query(turned(row, head, query), count, result);
+          attention.add_query(turned(row, head, query), {0, count}, result);
         }
       });
     });

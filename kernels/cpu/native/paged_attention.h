@@ -87,87 +87,122 @@ struct RotateAndCacheOp {
 struct PagedAttentionOp {
   float* out;
   const float* queries;
-  const int32_t *page_table, *starts;
-  long query_heads, rows_per_sequence, table_width;
+  const int32_t *page_table, *query_starts, *key_bounds;  // see PagedBatch in kernels/backend.py
+  long num_heads, num_sequences, table_width;
+  double scale;
   Cache cache;
 
+  // A sequence that has rows in this call. For each KV head its queries are the heads that share
+  // it, token after token, and each QUERIES_PER_TASK of them are a task.
+  struct Sequence {
+    const int32_t* pages;
+    long first_row, num_queries, first_task, tasks_per_head;
+    KeyRange keys;  // of all its rows
+  };
+
+  // One KV head of one sequence.
+  struct KvHead {
+    const Sequence* sequence;
+    long index;
+  };
+
   void run(Workshop& shop, long rows) const {
-    // A task's queries are the heads that share a KV head, token after token.
-    long sharers = query_heads / cache.heads;
-    long count = std::min(rows, rows_per_sequence) * sharers,
-         parts = ceil_div(count, QUERIES_PER_TASK);
-    shop.pool.run(
-        ceil_div(rows, rows_per_sequence) * cache.heads * parts, [&](long task, Turn turn) {
-          long part = task % parts, head = task / parts % cache.heads,
-               sequence = task / parts / cache.heads;
-          if (FETCHES_ACROSS_PAGES && rows_per_sequence == 1 && !cache.is_fp8 && !turn.follows)
-            fetch_first_stretch(sequence, head);
-          Attention attention(cache.head_dim);
-          for (long i = part * QUERIES_PER_TASK; i < std::min(count, (part + 1) * QUERIES_PER_TASK);
-               i++) {
-            long token = i / sharers, row = sequence * rows_per_sequence + token;
-            long at = (row * query_heads + head * sharers + i % sharers) * cache.head_dim;
-            attention.add_query(queries + at, starts[sequence] + token + 1, out + at);
-          }
-          attend(attention, sequence, head, rows, turn.leads);
-        });
+    long heads_per_kv = num_heads / cache.heads, tasks = 0;
+    Sequence *sequences = shop.scratch.take<Sequence>(num_sequences), *end = sequences;
+    for (long i = 0; i < num_sequences && query_starts[i] < rows; i++) {
+      long first = query_starts[i], count = std::min<long>(query_starts[i + 1], rows) - first;
+      if (count <= 0) continue;
+      KeyRange keys = keys_of_row(first);
+      for (long row = first + 1; row < first + count; row++) keys = keys | keys_of_row(row);
+      long parts = ceil_div(count * heads_per_kv, QUERIES_PER_TASK);
+      *end++ = {page_table + i * table_width, first, count * heads_per_kv, tasks, parts, keys};
+      tasks += cache.heads * parts;
+    }
+    shop.pool.run(tasks, [=, this](long task, Turn turn) {
+      auto has_begun = [=](const Sequence& each) { return each.first_task <= task; };
+      const Sequence* sequence = std::partition_point(sequences, end, has_begun) - 1;
+      auto [index, part] = std::div(task - sequence->first_task, sequence->tasks_per_head);
+      KvHead head{sequence, index};
+      if (FETCHES_ACROSS_PAGES && is_read_once(sequence) && !cache.is_fp8 && !turn.follows)
+        fetch_first_stretch(head);
+      // The usual scale is 1 / sqrt(head_dim). Dividing by the root rounds as packed attention does.
+      Attention attention(cache.head_dim, LOG2_E / float(1 / scale));
+      long last = std::min(sequence->num_queries, (part + 1) * QUERIES_PER_TASK);
+      for (long i = part * QUERIES_PER_TASK; i < last; i++) {
+        long row = sequence->first_row + i / heads_per_kv;
+        long at = (row * num_heads + index * heads_per_kv + i % heads_per_kv) * cache.head_dim;
+        attention.add_query(queries + at, keys_of_row(row), out + at);
+      }
+      attend(attention, head, end, turn.leads);
+    });
+  }
+
+  KeyRange keys_of_row(long row) const { return {key_bounds[2 * row], key_bounds[2 * row + 1]}; }
+
+  // Whether one task reads all keys of a head, as in decoding with or without draft tokens. Those
+  // keys come from memory, so they are prefetched.
+  static bool is_read_once(const Sequence* sequence) { return sequence->tasks_per_head == 1; }
+
+  // Moves to the next task's head. Returns false if there is none before `end` to prefetch.
+  bool advance(KvHead& head, const Sequence* end) const {
+    if (++head.index == cache.heads) head = {head.sequence + 1, 0};
+    return head.sequence < end && is_read_once(head.sequence);
   }
 
   template <class Stored = Bf16>
-  Group<Stored> group_of(long sequence, long head, uint32_t token) const {
-    uint32_t size = cache.page_size;  // dividing is slow enough to show
-    return cache.group<Stored>(page_table[sequence * table_width + token / size], token % size,
-                               head);
+  Group<Stored> group_of(KvHead head, long group) const {
+    uint32_t token = group * LANES, size = cache.page_size;  // dividing is slow enough to show
+    return cache.group<Stored>(head.sequence->pages[token / size], token % size, head.index);
   }
 
-  void fetch_first_stretch(long sequence, long head) const {
-    for (long token = 0; token < STRETCH && token <= starts[sequence]; token += LANES)
-      prefetch(group_of(sequence, head, token).keys, 2 * LANES * cache.head_dim * sizeof(Bf16));
+  void fetch_first_stretch(KvHead head) const {
+    KeyRange keys = head.sequence->keys;
+    long end = std::min(keys.end_group(), keys.first_group() + STRETCH / LANES);
+    for (long group = keys.first_group(); group < end; group++)
+      prefetch(group_of(head, group).keys, 2 * LANES * cache.head_dim * sizeof(Bf16));
   }
 
-  // Decoding reads each key once, so it fetches the next stretch, or the next task's first.
-  void find_next(long sequence, long head, long first_key, long rows, auto& keys) const {
-    if ((first_key += STRETCH) > starts[sequence]) {
-      first_key = 0;
-      if (++head == cache.heads) head = 0, sequence++;
-    }
-    for (const Bf16*& some : keys) {
-      bool exists = sequence < rows && first_key <= starts[sequence];
-      some = exists ? group_of(sequence, head, first_key).keys : nullptr;
-      first_key += LANES;
-    }
+  // Lists the groups of the next stretch, or the first groups of the next task.
+  void find_next(KvHead head, long first_key, const Sequence* end, auto& addresses) const {
+    long group = (first_key + STRETCH) / LANES, end_group = head.sequence->keys.end_group();
+    if (group >= end_group && advance(head, end))
+      group = head.sequence->keys.first_group(), end_group = head.sequence->keys.end_group();
+    for (const Bf16*& address : addresses)
+      address = group < end_group ? group_of(head, group++).keys : nullptr;
   }
 
-  // As many groups as the thread reads now, a whole stretch further on, so that short stretches
-  // leave no gap in the fetching. They may be those of later tasks in the first `rows` rows, so
-  // with 0 they are its own task's.
-  void find_a_stretch_on(long sequence, long head, long first_key, long rows, auto& keys) const {
-    auto groups_of = [this](long sequence) { return starts[sequence] / LANES + 1; };
-    long left = groups_of(sequence) - first_key / LANES, index = (first_key + STRETCH) / LANES;
-    for (const Bf16*& some : keys) {
-      while (left > 0 && index >= groups_of(sequence)) {
-        index -= groups_of(sequence);
-        if (++head == cache.heads) head = 0, sequence++;
-        if (sequence >= rows) left = 0;
+  // Lists as many groups as the thread reads now, a whole stretch further on, so that short
+  // stretches leave no gap in the prefetching. They may be of later tasks, in sequences before `end`.
+  void find_a_stretch_on(KvHead head, long first_key, const Sequence* end, auto& addresses) const {
+    KeyRange keys = head.sequence->keys;
+    long now = std::max(first_key / LANES, keys.first_group()), group = now + STRETCH / LANES;
+    long left = std::min(keys.end_group(), (first_key + STRETCH) / LANES) - now;
+    for (const Bf16*& address : addresses) {
+      while (left > 0 && group >= keys.end_group()) {
+        group -= keys.end_group();
+        if (advance(head, end))
+          keys = head.sequence->keys, group += keys.first_group();
+        else
+          left = 0;
       }
-      some = left-- > 0 ? group_of(sequence, head, index++ * LANES).keys : nullptr;
+      address = left-- > 0 ? group_of(head, group++).keys : nullptr;
     }
   }
 
-  void attend(Attention& attention, long sequence, long head, long rows, bool leads) const {
+  void attend(Attention& attention, KvHead head, const Sequence* end, bool leads) const {
+    auto list_next = [&](long first_key, auto& addresses) {
+      if (!is_read_once(head.sequence)) return;
+      if (FETCHES_ACROSS_PAGES)
+        find_a_stretch_on(head, first_key, leads ? end : head.sequence, addresses);
+      else
+        find_next(head, first_key, end, addresses);
+    };
     if (!cache.is_fp8)
-      return attention.run([&](long index) { return group_of(sequence, head, index * LANES); },
-                           [&](long first_key, auto& keys) {
-                             if (rows_per_sequence > 1) return;
-                             if (FETCHES_ACROSS_PAGES)
-                               find_a_stretch_on(sequence, head, first_key, leads ? rows : 0, keys);
-                             else
-                               find_next(sequence, head, first_key, rows, keys);
-                           });
+      return attention.run([&](long index) { return group_of(head, index); }, list_next);
     long size = LANES * cache.head_dim;
     alignas(CACHE_LINE) Bf16 stretch[2 * STRETCH * MAX_HEAD_DIM];
     auto widened = [&](long index) {
-      Group<Fp8> stored = group_of<Fp8>(sequence, head, index * LANES);
+      Group<Fp8> stored = group_of<Fp8>(head, index);
       Bf16* keys = stretch + index % (STRETCH / LANES) * 2 * size;
       prefetch(stored.keys, size), prefetch(stored.values, size);
       widen_all(stored.keys, size, keys);

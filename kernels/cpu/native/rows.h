@@ -44,6 +44,19 @@ struct AddOp {
   }
 };
 
+struct GatherRowsOp {
+  float* out;
+  const float* x;
+  const int32_t* indices;
+  long width;
+
+  void run(Workshop& shop, long rows) const {
+    shop.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
+      std::copy_n(x + indices[row] * width, width, out + row * width);
+    });
+  }
+};
+
 struct RotationsOp {
   float* out;
   const int32_t* positions;
