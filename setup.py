@@ -9,16 +9,17 @@ from setuptools import Extension, setup
 NATIVE = Path("kernels/cpu/native")
 ROOT = Path(__file__).parent
 DIGEST = runpy.run_path(f"{ROOT}/vlm_server/kernels/cpu/digest.py")["source_digest"](ROOT / NATIVE)
-# The compiler may not fuse a multiplication with an addition: it could do so for a lone row and
-# not for a batch, and a token's result would then depend on its company.
+# Without -ffp-contract=off, the compiler might fuse a multiply and an add in the kernel for one row
+# but not in the kernel for several, and a token's result would then depend on its batch.
 COMMON = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 COMMON += [f"-DSOURCE_DIGEST={DIGEST}"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 VNNI = [*AVX512, "-mavx512vnni"]
-# Each rules out the later ones, since a -march in CXXFLAGS would change its layout of the weights.
+# Each variant disables the later instruction sets, because a -march in CXXFLAGS would otherwise
+# change its weight layout.
 FLAGS_BY_VARIANT = {
-    # Without the last, GCC 12 keeps one of a tile's sums in memory.
+    # Without -fira-loop-pressure, GCC 12 keeps one of a tile's sums in memory.
     "avx2": [*AVX2, "-mno-avx512f", "-mno-amx-bf16", "-fira-loop-pressure"],
     "avx512": [*AVX512, "-mno-avx512vnni", "-mno-avx512bf16", "-mno-amx-bf16"],
     "avx512_vnni": [*VNNI, "-mno-avx512bf16", "-mno-amx-bf16"],
@@ -33,7 +34,7 @@ libraries = [
         depends=sorted(map(str, NATIVE.glob("*.h"))),
         extra_compile_args=[*COMMON, *flags],
         extra_link_args=["-pthread"],
-        py_limited_api=True,  # they use no Python at all
+        py_limited_api=True,  # the libraries do not use Python's C API at all
     )
     for variant, flags in FLAGS_BY_VARIANT.items()
 ]

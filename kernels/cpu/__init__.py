@@ -1,1 +1,1 @@
-"""Our own x86 kernels, recorded once per bucket and replayed natively."""
+"""The native x86 back end: C++ kernels, recorded once for each bucket and then replayed."""

@@ -1,4 +1,4 @@
-"""The memory that all graphs share for their intermediate values, and for large results."""
+"""The memory that all graphs share for intermediate values and for large results."""
 
 import weakref
 from collections import deque
@@ -15,44 +15,47 @@ ALIGNMENT = 64
 class Arena:
     def __init__(self) -> None:
         self._reserve(ALIGNMENT)
-        self._returned: deque[Tensor] = deque(maxlen=2)  # a vision block's input and its output
+        self._free: deque[Tensor] = deque(maxlen=2)  # two, for a vision block's input and output
 
-    def lend(self, size: int) -> Tensor:
-        """Bytes that come back when their last view goes. Fresh pages would have to be zeroed, and
-        the heap would be left with hundreds of megabytes of holes."""
-        memory = self._returned.pop() if self._returned else None
+    def borrow(self, size: int) -> Tensor:
+        """Returns a buffer that is reused once its last view has been freed.
+
+        New pages would have to be zeroed, and the heap would keep hundreds of megabytes of holes.
+        """
+        memory = self._free.pop() if self._free else None
         if memory is None or len(memory) < size:
             memory = huge_page_buffer(size)
-        loan = memory.numpy()[:size]
-        weakref.finalize(loan, self._returned.append, memory)
-        return torch.from_numpy(loan)
+        view = memory.numpy()[:size]
+        weakref.finalize(view, self._free.append, memory)
+        return torch.from_numpy(view)
 
     def _reserve(self, size: int) -> None:
         self.memory = huge_page_buffer(size)
-        self.aside = huge_page_buffer(size)  # for a graph that pauses
+        # For a paused graph, while others use `memory`.
+        self.resumable_memory = huge_page_buffer(size)
 
-    def place(self, recording: Recording, elsewhere: set[int]) -> dict[int, int]:
-        """An offset for every other buffer: the lowest that is free for all of its life."""
+    def place(self, recording: Recording, external: set[int]) -> dict[int, int]:
+        """Gives each buffer outside `external` the lowest offset that is free while it lives."""
         uses = [
             [field.buffer for field in call.fields if isinstance(field, Symbol)]
             for call in recording.calls
         ]
         last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
         offsets: dict[int, int] = {}
-        taken: list[tuple[int, int, int]] = []  # start, end, last use
+        live: list[tuple[int, int, int]] = []  # start, end, last use
         needed = 0
         for time, buffers in enumerate(uses):
-            taken = [stretch for stretch in taken if stretch[2] >= time]
+            live = [interval for interval in live if interval[2] >= time]
             for buffer in buffers:
-                if buffer in offsets or buffer in elsewhere:
+                if buffer in offsets or buffer in external:
                     continue
                 size = recording.sizes[buffer] + -recording.sizes[buffer] % ALIGNMENT
                 offset = 0
-                for start, end, _ in sorted(taken):
+                for start, end, _ in sorted(live):
                     if offset + size > start:
                         offset = end
                 offsets[buffer] = offset
-                taken.append((offset, offset + size, last_use[buffer]))
+                live.append((offset, offset + size, last_use[buffer]))
                 needed = max(needed, offset + size)
         if needed > len(self.memory):
             self._reserve(needed)

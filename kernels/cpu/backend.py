@@ -1,4 +1,4 @@
-"""The ops as calls of our C++ kernels. Fields are given in the order of the structs in native/."""
+"""Records each op as a call of a C++ kernel, with fields in the order of its struct in native/."""
 
 import contextlib
 import ctypes
@@ -27,17 +27,18 @@ from vlm_server.kernels.backend import (
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import Library
 from vlm_server.kernels.cpu.packing import AmxPacker, PackedFormat, Packer
-from vlm_server.kernels.cpu.recording import address_of, blank, record
+from vlm_server.kernels.cpu.recording import address_of, new_output, record
 from vlm_server.kernels.cpu.replay import NativeGraph, OpTimings
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
 
-MAX_HEAD_DIM = 256  # as in native/heads.h
-SHELF_PAGES = 16  # as in native/paged_attention.h
-# A fresh huge page takes milliseconds, so the layers' caches reach theirs at different tokens.
-CACHE_STAGGER = 316 * 4096  # the golden section of one
+MAX_HEAD_DIM = 256  # as in native/kv_layout.h
+PAGE_GROUP = 16  # as in native/paged_attention.h
+# Faulting a huge page takes milliseconds, so each layer's cache starts at a different offset in
+# one. The layers then reach their next huge page at different tokens.
+CACHE_STAGGER = 316 * 4096  # 0.618 of a huge page, which spaces any number of layers evenly
 
 
 class CpuBackend(Backend):
@@ -59,7 +60,7 @@ class CpuBackend(Backend):
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[list[OpTimings]]:
-        """Gives a list that fills with the times of the ops that are replayed meanwhile."""
+        """Yields a list that collects the timings of all ops replayed inside the block."""
         self._library.timings = timings = list[OpTimings]()
         try:
             yield timings
@@ -67,14 +68,14 @@ class CpuBackend(Backend):
             self._library.timings = None
 
     def row_copier(self, to: Tensor) -> RowCopier:
-        """Without torch's ops, whose code the weights have pushed out of every cache."""
-        room, kind, size = len(to), (to.shape[1], to.dtype), to[0].nbytes
+        """Copies with memmove, because the weights have evicted torch's code from the caches."""
+        capacity, kind, size = len(to), (to.shape[1], to.dtype), to[0].nbytes
 
         def copy(at: int, rows: Tensor, first: int, count: int) -> None:
             height, width = rows.shape
             if (width, rows.dtype) != kind:
                 raise TypeError(f"rows of {width} {rows.dtype} do not go into rows of {kind}")
-            if min(at, first, count) < 0 or at + count > room or first + count > height:
+            if min(at, first, count) < 0 or at + count > capacity or first + count > height:
                 raise IndexError(f"{count} rows do not go from row {first} to row {at}")
             ctypes.memmove(to.data_ptr() + at * size, address_of(rows) + first * size, count * size)
 
@@ -94,16 +95,16 @@ class CpuBackend(Backend):
         _require(head_dim <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
         self._require_whole_vectors(head_dim, "a decoder's head size")
         self._require_whole_vectors(page_size, "a page size")
-        pages += -pages % SHELF_PAGES
-        shape, skipped = (pages, 2, heads, page_size, head_dim), next(self._staggers) % HUGE_PAGE
-        size = skipped + math.prod(shape) * dtype.itemsize
+        pages += -pages % PAGE_GROUP
+        shape, offset = (pages, 2, heads, page_size, head_dim), next(self._staggers) % HUGE_PAGE
+        size = offset + math.prod(shape) * dtype.itemsize
         memory = huge_page_buffer(size)
-        return memory[skipped:].view(dtype).view(shape)
+        return memory[offset:].view(dtype).view(shape)
 
     def embed(
         self, table: Linear, ids: Tensor, coefficients: Tensor, residual: Tensor | None
     ) -> Tensor:
-        out = blank(ids, table.inputs)
+        out = new_output(ids, table.inputs)
         _check_fit(out, table, None, residual, table.inputs)
         return record("embed", out, ids, coefficients, residual, ids.shape[1], *_layer(table))
 
@@ -112,35 +113,35 @@ class CpuBackend(Backend):
     ) -> Tensor:
         _check_fit(x, layer, norm, residual, layer.outputs)
         fields = x, residual, *self._norm(norm, x), *_layer(layer)
-        return record("linear", blank(x, layer.outputs), *fields, **_costs(layer))
+        return record("linear", new_output(x, layer.outputs), *fields, **_costs(layer))
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         norm, up, down, activation = layer
         _check_fit(x, up, norm, residual, down.outputs)
-        out, kind = blank(x, down.outputs), get_args(Activation).index(activation)
+        out, kind = new_output(x, down.outputs), get_args(Activation).index(activation)
         fields = x, residual, *self._norm(norm, x), *_layer(up), *_layer(down), kind
         return record("mlp", out, *fields, **_costs(up, down))
 
     def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
-        norm, router, up, down, chosen, renormalize = layer
+        norm, router, up, down, top_k, renormalize = layer
         width, count = x.shape[1], router.outputs
         _check_fit(x, up, norm, residual, width)
         _require(width % (2 * self._library.lanes) == 0, f"experts in a model of width {width}")
-        routing = self.linear(x, router, norm), count, chosen, renormalize
+        routing = self.linear(x, router, norm), count, top_k, renormalize
         fields = x, residual, *routing, *self._norm(norm, x), *_layer(up), *_layer(down)
-        costs = {name: total * chosen // count for name, total in _costs(up, down).items()}
-        return record("experts", blank(x, width), *fields, **costs)
+        costs = {name: total * top_k // count for name, total in _costs(up, down).items()}
+        return record("experts", new_output(x, width), *fields, **costs)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         _check_shape(y, x.shape)
-        return record("add", blank(x, x.shape[1]), x, y, x.shape[1])
+        return record("add", new_output(x, x.shape[1]), x, y, x.shape[1])
 
     def gather_rows(self, x: Tensor, indices: Tensor) -> Tensor:
-        return record("gather_rows", blank(indices, x.shape[1]), x, indices, x.shape[1])
+        return record("gather_rows", new_output(indices, x.shape[1]), x, indices, x.shape[1])
 
     def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
         half = rotary.frequencies.shape[0]
-        out = blank(positions, 2 * half)
+        out = new_output(positions, 2 * half)
         return record("rotations", out, positions, positions.shape[1], *rotary, half)
 
     def rotate_and_cache(
@@ -155,7 +156,7 @@ class CpuBackend(Backend):
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         norms = [field for norm in head_norms or (None, None) for field in self._norm(norm, qkv)]
         fields = qkv, rotations, slots, heads, *norms, *_cache(cache)
-        return record("rotate_and_cache", blank(qkv, heads * head_dim), *fields)
+        return record("rotate_and_cache", new_output(qkv, heads * head_dim), *fields)
 
     def paged_attention(
         self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
@@ -167,7 +168,7 @@ class CpuBackend(Backend):
         tables = paged.page_table, paged.query_starts, paged.key_bounds
         sizes = width // cache.shape[-1], sequences, table_width
         fields = queries, *tables, *sizes, float(scale), *_cache(cache)
-        return record("paged_attention", blank(queries, width), *fields)
+        return record("paged_attention", new_output(queries, width), *fields)
 
     def packed_attention(
         self,
@@ -179,14 +180,14 @@ class CpuBackend(Backend):
     ) -> Tensor:
         width = qkv.shape[1] // 3
         _require(width // heads <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
-        in_bytes = weight_format == "w8a8" and self._packer.multiplies_bytes
-        fields = qkv, rotations, bounds, heads, width // heads, in_bytes
-        work = width * qkv.shape[0] * (3 if in_bytes else 4) // 2
-        return record("packed_attention", blank(qkv, width), *fields, work=work)
+        int8_scores = weight_format == "w8a8" and self._packer.has_w8a8
+        fields = qkv, rotations, bounds, heads, width // heads, int8_scores
+        work = width * qkv.shape[0] * (3 if int8_scores else 4) // 2
+        return record("packed_attention", new_output(qkv, width), *fields, work=work)
 
     def sample(self, logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
-        ids = blank(logits, 1 + MAX_TOP_LOGPROBS, torch.int32)
-        logprobs = blank(logits, 1 + MAX_TOP_LOGPROBS)
+        ids = new_output(logits, 1 + MAX_TOP_LOGPROBS, torch.int32)
+        logprobs = new_output(logits, 1 + MAX_TOP_LOGPROBS)
         return record("sample", ids, logprobs, logits, *sampling, logits.shape[1]), logprobs
 
     def all_reduce(self, x: Tensor, shard: Shard) -> Tensor:
@@ -195,7 +196,7 @@ class CpuBackend(Backend):
             torch.distributed.all_reduce(total, group=shard.group)
             out.copy_(total)
 
-        return record(all_reduce, blank(x, x.shape[1]), x)
+        return record(all_reduce, new_output(x, x.shape[1]), x)
 
     def all_gather(self, x: Tensor, shard: Shard, width: int) -> Tensor:
         def all_gather(out: Tensor, part: Tensor) -> None:
@@ -203,7 +204,7 @@ class CpuBackend(Backend):
             torch.distributed.all_gather(parts, part, group=shard.group)
             out.copy_(torch.cat(parts, 1)[:, :width])
 
-        return record(all_gather, blank(x, width), x)
+        return record(all_gather, new_output(x, width), x)
 
     def _norm(self, norm: Norm | None, x: Tensor) -> tuple[Any, ...]:
         if norm is None:
@@ -227,7 +228,7 @@ def _costs(*layers: Linear) -> dict[str, int]:
 
 
 def _work(layer: Linear) -> int:
-    """Multiply-adds for a row. Those on bytes count half, as they take half the time."""
+    """Estimates a row's time in multiply-adds. W8A8 ones count half, as they are twice as fast."""
     return layer.inputs * layer.outputs // (2 if layer.layout == PackedFormat.W8A8 else 1)
 
 
@@ -241,15 +242,15 @@ def _cache(cache: Tensor) -> tuple[Any, ...]:
     return cache, cache.shape[0], *cache.shape[2:], cache.dtype == torch.float8_e4m3fn
 
 
-def _require(condition: bool, otherwise: str) -> None:
+def _require(condition: bool, unsupported: str) -> None:
     if not condition:
-        raise ValueError(f"the CPU kernels do not take {otherwise}; use --cpu-kernels reference")
+        raise ValueError(f"the CPU kernels do not take {unsupported}; use --cpu-kernels reference")
 
 
 def _check_fit(
     x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, outputs: int
 ) -> None:
-    """The kernels trust their sizes, and a checkpoint may disagree with its own config."""
+    """Checks the shapes, which the kernels do not. A checkpoint may disagree with its config."""
     rows, width = x.shape
     _check_shape(x, (rows, layer.inputs))
     if norm is not None and width % norm.weight.shape[0]:

@@ -1,4 +1,4 @@
-"""This machine's limits, measured with the kernels' own threads and instructions."""
+"""Measures peak memory bandwidth and arithmetic rate, with the kernels' own threads."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from vlm_server.kernels.cpu.library import Library, runnable_variants
 from vlm_server.kernels.memory import huge_page_buffer
 
 TRIES = 7
-BYTES_READ = 512 << 20  # more than any cache holds
+BYTES_READ = 512 << 20  # larger than any CPU cache
 ROUNDS = 100_000
 
 
@@ -21,14 +21,14 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings() -> Ceilings | None:
-    """Takes a few seconds. None where the kernels do not run."""
+    """Measures both peaks in a few seconds. Returns None if no kernel variant runs here."""
     libraries = [Library(variant, torch.get_num_threads()) for variant in runnable_variants()]
     if not libraries:
         return None
     memory = huge_page_buffer(BYTES_READ)
     memory.numpy().fill(1)
     return Ceilings(
-        _best_rate(partial(libraries[0].read_through, memory)),
+        _best_rate(partial(libraries[0].read_memory, memory)),
         max(_best_rate(partial(each.multiply_in_registers, ROUNDS)) for each in libraries),
     )
 

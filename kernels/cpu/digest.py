@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def source_digest(folder: Path) -> int:
-    """63 bits, so that it fits a C long."""
+    """Returns a hash of the folder's C++ sources, in 63 bits so that it fits a C long."""
     sources = sorted([*folder.glob("[!.]*.h"), *folder.glob("[!.]*.cpp")])
     digest = hashlib.sha256(b"\0".join(source.read_bytes() for source in sources))
     return int.from_bytes(digest.digest()[:8]) >> 1

@@ -1,7 +1,7 @@
-"""Moves the differences in size between a matrix's columns to its inputs, as SmoothQuant does.
+"""Moves differences in magnitude from a matrix's columns to its inputs, as SmoothQuant does.
 
-Integers that share a scale have the same absolute error. That is harmless only if all of a row's
-inputs meet weights of about the same size. A model's outlier channels meet very small ones.
+Integers that share a scale have the same absolute error. That is harmless only if all inputs are
+multiplied by weights of similar magnitude, and a model's outlier channels have very small weights.
 """
 
 from typing import NamedTuple
@@ -11,19 +11,20 @@ from torch import Tensor
 
 from vlm_server.kernels.cpu.library import Library
 
-# Columns within this ratio need no scales: 16-bit products are 20 times finer than bfloat16's.
+# Columns within this ratio need no scales, because W16A16 has 20 times less error than bfloat16.
 EVEN_RATIO = 8
-# Rows may ignore an input by this much before 16-bit products become coarser than bfloat16's.
+# If a block's column is smaller than the block's average by more than this ratio, an outlier in
+# that input makes W16A16 less precise than bfloat16.
 OUTLIER_RATIO = 128
 LARGEST_EXPONENT = 60
-BLOCK_ROWS = 64  # at least, so that no column of a block is small by chance
+BLOCK_ROWS = 64  # the minimum, so that no column of a block is small by chance
 MAX_BLOCKS = 512
-BLOCKS_AT_ONCE = 16  # so that no bfloat16 copy of a whole layer is made
+BLOCKS_PER_CHUNK = 16  # avoids a bfloat16 copy of the whole layer
 
 
 class Equalization(NamedTuple):
     scales: Tensor | None  # [inputs] powers of two: they divide the columns and multiply the inputs
-    is_even: bool  # whether they suit every block of rows, such as each expert's
+    suits_all_rows: bool  # whether the scales suit every block of rows, such as each expert's
 
 
 def equalize(weight: Tensor, library: Library) -> Equalization:
@@ -31,23 +32,23 @@ def equalize(weight: Tensor, library: Library) -> Equalization:
     columns = squares.sum(0)
     smallest, largest = map(float, columns.aminmax())
     if not 0 < largest < torch.inf:
-        return Equalization(None, is_even=largest == 0)
+        return Equalization(None, suits_all_rows=largest == 0)
     scales = None
     if largest > smallest * EVEN_RATIO**2:
         used = columns > 0
         exponents = (columns / columns[used].median()).log2_().div_(2).round_()
         scales = exponents.clamp_(-LARGEST_EXPONENT, LARGEST_EXPONENT).exp2_()
         squares = squares.div_(scales.square())[:, used]
-    is_even = (squares.amin(1) * OUTLIER_RATIO**2 >= squares.mean(1)).all()
-    return Equalization(scales, bool(is_even))
+    suits_all_rows = (squares.amin(1) * OUTLIER_RATIO**2 >= squares.mean(1)).all()
+    return Equalization(scales, bool(suits_all_rows))
 
 
 def _squares_by_block(weight: Tensor, library: Library) -> Tensor:
-    """[blocks, inputs] sums of squares, to which large rows add no more than small ones."""
+    """Returns [blocks, inputs] sums of squares, with each row normalised to count equally."""
     blocks = min(max(len(weight) // BLOCK_ROWS, 1), MAX_BLOCKS)
     squares = torch.zeros(blocks, weight.shape[1])
-    for first in range(0, blocks, BLOCKS_AT_ONCE):
-        end = min(first + BLOCKS_AT_ONCE, blocks)
+    for first in range(0, blocks, BLOCKS_PER_CHUNK):
+        end = min(first + BLOCKS_PER_CHUNK, blocks)
         rows = weight[len(weight) * first // blocks : len(weight) * end // blocks]
         library.add_column_squares(rows.bfloat16().contiguous(), squares[first:end])
     return squares

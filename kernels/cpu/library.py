@@ -25,36 +25,36 @@ FEATURES_BY_VARIANT = {
 }
 AMX_REQUEST = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 RECORD_WORDS = 32  # as in native/library.cpp
-SOURCES = Path(__file__).resolve().parent / "native"  # a wheel leaves them out
+SOURCES = Path(__file__).resolve().parent / "native"  # absent in an installed wheel
 
 
 def runnable_variants() -> list[str]:
-    """Those that were built and that this processor has the instructions for, fastest first."""
+    """Lists the variants that are built and that this processor can run, fastest first."""
     has = torch.cpu.get_capabilities()
     found = [
         variant
         for variant, features in FEATURES_BY_VARIANT.items()
         if all(map(has.get, features)) and _path(variant) and (variant != "amx" or _may_use_amx())
     ]
-    # Where AMX has the silicon, the vector units' BF16 instruction is slower than float32.
+    # On processors with AMX, the vector BF16 instruction is slower than float32.
     return sorted(found, key=lambda variant: variant == "avx512_bf16" and bool(has.get("amx_bf16")))
 
 
 class Library:
-    """The kernels, with threads of their own. One replay runs at a time."""
+    """One variant's shared library and its thread pool. Only one replay may run at a time."""
 
     def __init__(self, variant: str, threads: int) -> None:
         self._native = native = ctypes.CDLL(path := _path(variant))
         _refuse_stale(native, path)
-        native.open_workshop.restype = c_void_p
+        native.create_context.restype = c_void_p
         native.replay.argtypes = c_void_p, c_void_p, *[c_long] * 5
         native.timed_replay.argtypes = *native.replay.argtypes, c_void_p
         native.replay.restype = native.timed_replay.restype = c_bool
         native.measure_reading.restype = native.measure_arithmetic.restype = c_long
-        self.timings: list[Any] | None = None  # of replays, while a profiler wants them
+        self.timings: list[Any] | None = None  # collects OpTimings while a profiler is active
         self.lanes: int = native.lanes()
-        self._workshop = c_void_p(native.open_workshop(c_long(threads)))
-        weakref.finalize(self, native.close_workshop, self._workshop)
+        self._context = c_void_p(native.create_context(c_long(threads)))
+        weakref.finalize(self, native.destroy_context, self._context)
 
     def address(self, kernel: str) -> int:
         return ctypes.cast(self._native[f"kernel_{kernel}"], c_void_p).value or 0
@@ -67,42 +67,45 @@ class Library:
         part: tuple[int, int],
         times: int = 0,
     ) -> None:
-        """`times` is where to note the time before each op and after the last, if anywhere."""
+        """Runs `count` records. A nonzero `times` points to `count + 1` timestamps to fill."""
         if not (0 < filled[0] <= filled[1] and 0 <= part[0] < part[1]):
             raise IndexError(f"rows {filled} or part {part} are outside the graph")
-        inputs = self._workshop, records, count, *filled, *part
+        inputs = self._context, records, count, *filled, *part
         if not (
             self._native.timed_replay(*inputs, times) if times else self._native.replay(*inputs)
         ):
             raise MemoryError("no memory is left for the kernels' scratch space")
 
     def add_column_squares(self, weight: Tensor, sums: Tensor) -> None:
-        """`weight` is contiguous bfloat16, and `sums` has a row for each block of its rows."""
+        """Adds the column squares of each block of rows of `weight` to one row of `sums`.
+
+        `weight` must be contiguous bfloat16.
+        """
         sizes = map(c_long, weight.shape)
         self._native.add_column_squares(
-            self._workshop, _pointer(weight), *sizes, _pointer(sums), c_long(len(sums))
+            self._context, _pointer(weight), *sizes, _pointer(sums), c_long(len(sums))
         )
 
     def to_int16(self, weight: Tensor, input_scales: Tensor | None) -> tuple[Tensor, Tensor]:
-        """[outputs, inputs] integers, padded with zeros to whole groups; [outputs, 1] scales."""
+        """Returns [outputs, inputs] int16 weights, padded to whole groups, and each row's scale."""
         weight, (outputs, inputs) = weight.bfloat16().contiguous(), weight.shape
         factors = None if input_scales is None else 1 / input_scales
         integers = torch.empty(outputs, inputs + -inputs % GROUP_SIZE, dtype=torch.int16)
         scales = torch.empty(outputs, 1, dtype=torch.bfloat16)
-        given = _pointer(weight), c_long(outputs), c_long(inputs), _pointer(factors)
-        self._native.round_to_int16(self._workshop, *given, _pointer(integers), _pointer(scales))
+        arguments = _pointer(weight), c_long(outputs), c_long(inputs), _pointer(factors)
+        self._native.round_to_int16(self._context, *arguments, _pointer(integers), _pointer(scales))
         return integers, scales
 
-    def read_through(self, memory: Tensor) -> int:
-        where = _pointer(memory), c_long(memory.nbytes)
-        return int(self._native.measure_reading(self._workshop, *where))
+    def read_memory(self, memory: Tensor) -> int:
+        arguments = _pointer(memory), c_long(memory.nbytes)
+        return int(self._native.measure_reading(self._context, *arguments))
 
     def multiply_in_registers(self, rounds: int) -> int:
-        return int(self._native.measure_arithmetic(self._workshop, c_long(rounds)))
+        return int(self._native.measure_arithmetic(self._context, c_long(rounds)))
 
 
 def _refuse_stale(native: ctypes.CDLL, path: str | None) -> None:
-    """A library from other sources would misread the weights and the records, and give garbage."""
+    """Raises if the library was built from other sources: it would misread weights and records."""
     if hasattr(native, "source_digest"):
         native.source_digest.restype = c_long
         if not SOURCES.is_dir() or native.source_digest() == source_digest(SOURCES):
@@ -118,7 +121,7 @@ def _pointer(tensor: Tensor | None) -> c_void_p:
 
 
 def _may_use_amx() -> bool:
-    """Each process must ask. Linux before 5.16, and some sandboxes, refuse."""
+    """Requests AMX permission for this process. Linux before 5.16 and some sandboxes refuse."""
     return not ctypes.CDLL(None).syscall(*map(c_long, AMX_REQUEST))
 
 

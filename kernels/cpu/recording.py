@@ -1,4 +1,4 @@
-"""Runs a function once on symbols, and notes the kernels that it calls."""
+"""Runs a function once on symbolic tensors, and records the kernels that it calls."""
 
 import math
 import struct
@@ -16,7 +16,7 @@ class Call(NamedTuple):
     kernel: str | Callable[..., None]  # a native kernel's name, or a function of tensors
     rows: int
     fields: tuple[Any, ...]  # symbols, constant tensors, numbers and None, in the C++ op's order
-    work: int  # for each row, roughly in multiply-adds; 0 for an op that is not worth slicing
+    work: int  # a row's estimated time, in multiply-adds; 0 for an op too cheap to split
     multiply_adds: int = 0  # the exact number for each row, in ops with weights
     weight_bytes: int = 0  # packed weights and scales; for experts, those that one row reads
 
@@ -24,7 +24,7 @@ class Call(NamedTuple):
 class Recording:
     def __init__(self, function: Callable[..., Any], examples: tuple[Any, ...]) -> None:
         self.calls: list[Call] = []
-        self.sizes: list[int] = []  # each buffer's bytes, the inputs' first
+        self.sizes: list[int] = []  # each buffer's size in bytes; the inputs come first
         inputs = map_leaves(self._symbol_for, examples)
         self.input_count = len(self.sizes)
         self.results = function(*inputs)
@@ -39,7 +39,7 @@ class Recording:
 
 @dataclass(frozen=True)
 class Symbol:
-    """Stands for a tensor. It can only be viewed, so an op that would not be replayed raises."""
+    """A symbolic tensor. It supports only `view`, so an op that would not be replayed raises."""
 
     recording: Recording
     buffer: int
@@ -56,8 +56,8 @@ class Symbol:
         return replace(self, shape=shape)
 
 
-def blank(like: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A new symbol, with as many rows as `like`."""
+def new_output(like: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Returns a new symbolic tensor with as many rows as `like`."""
     return cast(Tensor, _recording_of(like).new_symbol((like.shape[0], width), dtype))
 
 
@@ -74,8 +74,8 @@ def record(
     return out
 
 
-def word(field: Any) -> int:
-    """A field's eight bytes. A symbol's are filled in at each replay."""
+def encode_field(field: Any) -> int:
+    """Encodes a field in eight bytes. A symbol is 0 until the graph binds its address."""
     if isinstance(field, Tensor):
         return address_of(field)
     if isinstance(field, float):

@@ -1,4 +1,4 @@
-"""A recording as a graph: a table of kernel calls that C++ walks."""
+"""Replays a recording as a graph: a table of kernel calls that C++ runs without Python."""
 
 import ctypes
 import math
@@ -14,22 +14,22 @@ from torch import Tensor
 
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import RECORD_WORDS, Library
-from vlm_server.kernels.cpu.recording import Call, Recording, Symbol, address_of, word
+from vlm_server.kernels.cpu.recording import Call, Recording, Symbol, address_of, encode_field
 from vlm_server.kernels.graph import BoundGraph, Graph, Resumable, leaves, map_leaves
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 
-FIRST_FIELD = 2  # after the kernel's address and its rows
-ROWS_PER_SLICE = 512  # of the heaviest product; lighter ops take more
+FIRST_FIELD = 2  # a record starts with the kernel's address and its number of rows
+ROWS_PER_PART = 512  # for the most expensive op of a resumable graph; cheaper ops take more
 
 
 class OpTimings(NamedTuple):
     calls: list[Call]
-    share: float  # of each call's rows
+    row_fraction: float  # the fraction of each call's rows that was computed
     times: Sequence[int]  # before each call and after the last, in nanoseconds since 1970
 
 
 class NativeGraph(Graph):
-    """Inputs are read where they lie, and results are new tensors. All else is in the arena."""
+    """A recorded graph. It reads inputs in place, and keeps intermediate values in the arena."""
 
     def __init__(
         self,
@@ -40,13 +40,13 @@ class NativeGraph(Graph):
     ) -> None:
         super().__init__(examples)
         self._function, self._library, self._arena = function, library, arena
-        self._others: list[NativeGraph] = []  # for expected weights in other formats
+        self._other_formats: list[NativeGraph] = []  # for weights that were packed in other formats
         self._recording = recording = Recording(function, examples)  # keeps constants alive
         results = [leaf.buffer for leaf in leaves(recording.results) if leaf is not None]
-        outside = [*range(recording.input_count), *results]
-        if len(set(outside)) < len(outside):
+        external = [*range(recording.input_count), *results]
+        if len(set(external)) < len(external):
             raise ValueError("each result of a graph must be a value of its own")
-        offsets = arena.place(recording, set(outside))
+        offsets = arena.place(recording, set(external))
 
         self._records = np.zeros((len(recording.calls), RECORD_WORDS), np.int64)
         self._address = self._records.ctypes.data
@@ -55,11 +55,15 @@ class NativeGraph(Graph):
         for index, (kernel, rows, fields, *_) in enumerate(recording.calls):
             if callable(kernel):
                 self._host_calls[index] = kernel
-            words = [0 if callable(kernel) else library.address(kernel), rows, *map(word, fields)]
+            words = [
+                0 if callable(kernel) else library.address(kernel),
+                rows,
+                *map(encode_field, fields),
+            ]
             self._records[index, : len(words)] = words
             for column, field in enumerate(fields, FIRST_FIELD):
                 if isinstance(field, Symbol):
-                    base = -1 if field.buffer in offsets else outside.index(field.buffer)
+                    base = -1 if field.buffer in offsets else external.index(field.buffer)
                     pointers.append((index, column, base, offsets.get(field.buffer, 0)))
         self._pointers = np.array(pointers).T.copy()
 
@@ -67,13 +71,19 @@ class NativeGraph(Graph):
         return Graph.__call__(self._graph_for(inputs), *inputs, filled=filled)
 
     def prepare_for(self, *inputs: Any) -> None:
-        """A layer's format depends on its weights, so the blocks of one tower may differ."""
+        """Records again if these weights have other formats, as blocks of one encoder may."""
         if not self._graph_for(inputs).accepts(inputs):
-            self._others.append(NativeGraph(self._function, inputs, self._library, self._arena))
+            self._other_formats.append(
+                NativeGraph(self._function, inputs, self._library, self._arena)
+            )
 
     def bind(self, *inputs: Any) -> BoundGraph:
-        """It binds them at its first call, when the arena has its final size, and is not to be
-        called in any other way after that. It keeps its results, so it borrows none."""
+        """Returns a function that replays the graph on these inputs, into the same results.
+
+        Addresses are bound at the first call, when the arena has its final size. After that, the
+        graph must not be called in any other way. The results live as long as the function, so they
+        do not borrow the arena's reusable buffers.
+        """
         bind = cache(
             lambda: self._bind(self._checked(inputs), self._arena.memory, huge_page_buffer)
         )
@@ -86,31 +96,34 @@ class NativeGraph(Graph):
         return run
 
     def run_resumable(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Resumable[Any]:
-        return self._graph_for(inputs)._slices(inputs, filled)
+        return self._graph_for(inputs)._run_in_parts(inputs, filled)
 
     def _graph_for(self, inputs: tuple[Any, ...]) -> "NativeGraph":
-        return next((other for other in self._others if other.accepts(inputs)), self)
+        return next((other for other in self._other_formats if other.accepts(inputs)), self)
 
-    def _slices(self, inputs: tuple[Any, ...], filled: tuple[int, int]) -> Resumable[Any]:
-        results = self._bind(self._checked(inputs), self._arena.aside, self._arena.lend)
+    def _run_in_parts(self, inputs: tuple[Any, ...], filled: tuple[int, int]) -> Resumable[Any]:
+        results = self._bind(
+            self._checked(inputs), self._arena.resumable_memory, self._arena.borrow
+        )
         calls, done = self._recording.calls, 0.0
-        whole = sum(call.rows * call.work for call in calls) or 1
-        # Attention's work grows with the bucket, and an MLP's scratch memory must not.
+        total = sum(call.rows * call.work for call in calls) or 1
+        # Attention is left out: its cost per row grows with the bucket, and would let an MLP's
+        # parts, and so its scratch memory, grow too.
         heaviest = max([1, *(call.work for call in calls if call.kernel != "packed_attention")])
         for index, call in enumerate(calls):
             if index in self._host_calls:
                 self._call_host(index, filled)
                 continue
             rows = call.rows * filled[0] / filled[1]
-            parts = math.ceil(rows / ROWS_PER_SLICE * min(max(call.work, 1) / heaviest, 1))
+            parts = math.ceil(rows / ROWS_PER_PART * min(max(call.work, 1) / heaviest, 1))
             for part in range(parts):
                 self._replay_records(index, index + 1, filled, (part, parts))
                 done += call.rows * call.work / parts
-                yield done / whole
+                yield done / total
         return results
 
     def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any:
-        results = self._bind(flat, self._arena.memory, self._arena.lend)
+        results = self._bind(flat, self._arena.memory, self._arena.borrow)
         self._replay(filled)
         return results
 
@@ -125,18 +138,18 @@ class NativeGraph(Graph):
     def _replay_records(
         self, first: int, end: int, filled: tuple[int, int], part: tuple[int, int] = (0, 1)
     ) -> None:
-        stretch = self._address + first * 8 * RECORD_WORDS, end - first, filled, part
+        arguments = self._address + first * 8 * RECORD_WORDS, end - first, filled, part
         if (timings := self._library.timings) is None:
-            self._library.replay(*stretch)
+            self._library.replay(*arguments)
             return
         times = array("q", bytes(8 * (end - first + 1)))
-        self._library.replay(*stretch, times.buffer_info()[0])
-        share = filled[0] / filled[1] / part[1]
-        timings.append(OpTimings(self._recording.calls[first:end], share, times))
+        self._library.replay(*arguments, times.buffer_info()[0])
+        row_fraction = filled[0] / filled[1] / part[1]
+        timings.append(OpTimings(self._recording.calls[first:end], row_fraction, times))
 
-    def _bind(self, flat: list[Any], arena: Tensor, large: Callable[[int], Tensor]) -> Any:
-        """Makes the results, and points the records at them, the inputs and the arena."""
-        results = map_leaves(partial(_allocate, large), self._recording.results)
+    def _bind(self, flat: list[Any], arena: Tensor, allocate_large: Callable[[int], Tensor]) -> Any:
+        """Allocates the results, and writes the addresses of all buffers into the records."""
+        results = map_leaves(partial(_allocate, allocate_large), self._recording.results)
         tensors = (*flat, *leaves(results), arena)
         bases = np.array([address_of(tensor) for tensor in tensors if isinstance(tensor, Tensor)])
         records, columns, base, offset = self._pointers
@@ -152,18 +165,18 @@ class NativeGraph(Graph):
             timings.append(OpTimings([call], filled[0] / filled[1], (began, time.time_ns())))
 
 
-def _allocate(large: Callable[[int], Tensor], symbol: Symbol | None) -> Tensor | None:
+def _allocate(allocate_large: Callable[[int], Tensor], symbol: Symbol | None) -> Tensor | None:
     if symbol is None:
         return None
     if (size := symbol.recording.sizes[symbol.buffer]) < HUGE_PAGE:
         return torch.empty(symbol.shape, dtype=symbol.dtype)
-    return large(size).view(symbol.dtype).view(symbol.shape)
+    return allocate_large(size).view(symbol.dtype).view(symbol.shape)
 
 
 def _real_rows(filled: tuple[int, int]) -> Callable[[Symbol, int], Tensor]:
     def at(symbol: Symbol, address: int) -> Tensor:
         memory = ctypes.c_char * symbol.recording.sizes[symbol.buffer]
-        whole = torch.frombuffer(memory.from_address(address), dtype=symbol.dtype)
-        return whole.view(symbol.shape)[: math.ceil(symbol.shape[0] * filled[0] / filled[1])]
+        total = torch.frombuffer(memory.from_address(address), dtype=symbol.dtype)
+        return total.view(symbol.shape)[: math.ceil(symbol.shape[0] * filled[0] / filled[1])]
 
     return at

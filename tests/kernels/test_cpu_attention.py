@@ -25,8 +25,8 @@ def bounds_of(lengths):
 @pytest.mark.parametrize("lengths", [[1], [17, 4, 64], [300, 531]])
 def test_packed_attention(backends, head_dim, rotated, lengths):
     rows, bounds = sum(lengths), bounds_of(lengths)
-    qkv, turns = torch.randn(rows, 9 * head_dim), rotations(rows, head_dim) if rotated else None
-    check(backends, lambda ops: ops.packed_attention, qkv, 3, turns, bounds, error=ROUNDED)
+    qkv, rope = torch.randn(rows, 9 * head_dim), rotations(rows, head_dim) if rotated else None
+    check(backends, lambda ops: ops.packed_attention, qkv, 3, rope, bounds, error=ROUNDED)
 
 
 @pytest.mark.parametrize("head_dim", [16, 64, 72, 256])
@@ -50,7 +50,7 @@ def test_attention_follows_scores_that_drift_far_from_the_first(backends, slope)
 
 
 def attention_errors(ops, qkv):
-    """Ours, and that of rounding the inputs and the weights to bfloat16."""
+    """Returns the kernel's error, and the error of attention with bfloat16 inputs and weights."""
 
     def attention(queries, keys, values, rounded=lambda x: x):
         scores = queries @ keys.T / queries.shape[1] ** 0.5
@@ -86,7 +86,7 @@ def error_of_bytes(backends, qkv):
 
 
 @pytest.mark.parametrize("size", [1e-9, 1, 1e9])
-def test_scores_in_bytes_agree_between_stretches_of_other_scales(backends, size):
+def test_scores_in_bytes_agree_between_kv_tiles_of_other_scales(backends, size):
     qkv = torch.randn(700, 192)
     qkv[:256, 64:128] /= 4
     qkv[:, :64] *= size
@@ -94,9 +94,9 @@ def test_scores_in_bytes_agree_between_stretches_of_other_scales(backends, size)
     assert error_of_bytes(backends, qkv) < 2**-6
 
 
-def test_long_keys_coarsen_the_bytes_of_their_own_stretch_alone(backends):
+def test_long_keys_coarsen_the_bytes_of_their_own_kv_tile_alone(backends):
     qkv = torch.randn(600, 192)
-    qkv[:, 0], qkv[:256, 64] = 1, -200  # no query attends to the first stretch
+    qkv[:, 0], qkv[:256, 64] = 1, -200  # no query attends to the first KV tile
     assert error_of_bytes(backends, qkv) < 2**-6
 
 
@@ -104,7 +104,7 @@ def test_long_keys_coarsen_the_bytes_of_their_own_stretch_alone(backends):
 def test_scores_in_bytes_withstand_an_outlying_channel(backends, outlier, partner):
     qkv = torch.randn(600, 192)
     qkv[:, outlier], qkv[:, partner] = 30, 0
-    assert error_of_bytes(backends, qkv) < 0.05  # with no spreading it is 0.07
+    assert error_of_bytes(backends, qkv) < 0.05  # without the Hadamard transform it is 0.07
 
 
 @pytest.mark.parametrize("head_dim", [64, 72, 256])
@@ -131,9 +131,9 @@ def test_16_bit_attention_keeps_the_many_keys_behind_one_that_leads(int16_ops, l
 def test_the_keys_far_behind_a_sink_keep_their_weight(int16_ops, keys, lead, value):
     qkv = torch.zeros(keys, 192)
     qkv[:, 0], qkv[3, 64], qkv[:, 128:], qkv[3, 128:] = 8, lead, 1, value
-    shares = qkv[:, 64].double().softmax(0)
-    error = one_view(int16_ops, qkv) - shares @ qkv[:, 128].double()
-    assert error.abs().max() < 2**-9 * (shares @ qkv[:, 128].double().abs())
+    probs = qkv[:, 64].double().softmax(0)
+    error = one_view(int16_ops, qkv) - probs @ qkv[:, 128].double()
+    assert error.abs().max() < 2**-9 * (probs @ qkv[:, 128].double().abs())
 
 
 @either_format
@@ -229,8 +229,8 @@ def test_cached_attention_in_chunks(
     caches[backends[0]].fill_(torch.nan)  # what a page's last owner left must not matter
 
     def make(ops):
-        def attend(qkv, turns, paged):
-            queries = ops.rotate_and_cache(qkv, norms, turns, caches[ops], paged.slots)
+        def attend(qkv, rope, paged):
+            queries = ops.rotate_and_cache(qkv, norms, rope, caches[ops], paged.slots)
             return ops.paged_attention(queries, caches[ops], paged, head_dim**-0.5)
 
         return attend
@@ -240,10 +240,10 @@ def test_cached_attention_in_chunks(
         places = torch.arange(start, start + tokens)
         slots = ints(table[:, places // page_size] * page_size + places % page_size).flatten()
         qkv = torch.randn(2 * tokens, (heads + 2 * kv_heads) * head_dim)
-        turns = rotations(2 * tokens, head_dim)
+        rope = rotations(2 * tokens, head_dim)
         bounds = ints([[0, place + 1] for place in places.tolist()] * 2)
         paged = paged_batch(table, ints([0, tokens, 2 * tokens]), bounds, slots)
-        check(backends, make, qkv, turns, paged, error=ROUNDED)
+        check(backends, make, qkv, rope, paged, error=ROUNDED)
         start += tokens
 
 
@@ -254,8 +254,8 @@ def test_an_fp8_cache_gives_back_what_torch_would_round_to(variant):
     values = torch.cat([values, -values]).view(-1, 64)
     cache, pages = ops.new_kv_cache(16, 1, 16, 64, FP8), ints(torch.arange(16))
 
-    def attend(qkv, turns, paged):  # each row attends only to itself
-        queries = ops.rotate_and_cache(qkv, None, turns, cache, paged.slots)
+    def attend(qkv, rope, paged):  # each row attends only to itself
+        queries = ops.rotate_and_cache(qkv, None, rope, cache, paged.slots)
         return ops.paged_attention(queries, cache, paged, 1.0)
 
     qkv = torch.cat([torch.zeros(16, 128), values], 1)

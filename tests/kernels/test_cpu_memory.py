@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from cpu_kernels import ints
-from vlm_server.kernels.cpu.backend import SHELF_PAGES
+from vlm_server.kernels.cpu.backend import PAGE_GROUP
 from vlm_server.kernels.memory import HUGE_PAGE
 
 
@@ -65,24 +65,22 @@ def resident_pages(cache):
     return sum(flag & 1 for flag in flags)
 
 
-@pytest.mark.parametrize(("shelves", "touched"), [(3, [0, 1, 1]), (2, [0, 1, 0])])
-def test_the_next_shelf_of_a_cache_is_touched_ahead_and_nothing_beyond_it(
-    backends, shelves, touched
-):
-    """In small pages, so that each touch shows."""
+@pytest.mark.parametrize(("page_groups", "touched"), [(3, [0, 1, 1]), (2, [0, 1, 0])])
+def test_the_next_page_group_is_prefaulted_and_nothing_beyond_it(backends, page_groups, touched):
+    """The cache is in 4 KiB pages here, so that each fault is visible."""
     ops, x = backends[0], torch.ones(64, 16)
-    memory = mmap.mmap(-1, 3 * SHELF_PAGES * 4096, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, 3 * PAGE_GROUP * 4096, flags=mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_NOHUGEPAGE)
-    room = torch.frombuffer(memory, dtype=ops.dtype).view(3, SHELF_PAGES, 2, 1, 16, 64)
-    store_token(ops, room[:shelves].flatten(0, 1), (SHELF_PAGES + 1) * 16)
+    cache = torch.frombuffer(memory, dtype=ops.dtype).view(3, PAGE_GROUP, 2, 1, 16, 64)
+    store_token(ops, cache[:page_groups].flatten(0, 1), (PAGE_GROUP + 1) * 16)
     add = ops.compile(ops.add, x, x)
-    for _ in range(200):  # a worker does it after its next turn
+    for _ in range(200):  # a worker prefaults after its next op
         add(x, x)
-        if resident_pages(room[2]):
+        if resident_pages(cache[2]):
             break
         time.sleep(0.005)
-    assert [resident_pages(shelf) for shelf in room] == touched
-    assert not room[2].any()
+    assert [resident_pages(group) for group in cache] == touched
+    assert not cache[2].any()
 
 
 def test_rows_are_copied_within_both_tensors(backends):

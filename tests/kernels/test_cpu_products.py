@@ -81,7 +81,7 @@ def test_a_product_of_bytes_withstands_an_outlier(backends, rows, inputs):
         ops.compile(ops.linear, x, layer)(x, layer)
         for ops, layer in zip(backends, layers, strict=True)
     )
-    assert (ours - right).square().mean().sqrt() < 0.055  # with no spreading it is 0.07
+    assert (ours - right).square().mean().sqrt() < 0.055  # 0.07 without the Hadamard transform
 
 
 @pytest.mark.parametrize("rows", [1, 13])
@@ -126,7 +126,7 @@ def test_16_bit_products_are_finer_than_those_of_bfloat16_activations(
 
 
 def error_over_bfloat16s(ours, x, matrix):
-    """For each output."""
+    """Returns each output's error, relative to that of rounding activations to bfloat16."""
     right, usual = x.double() @ matrix.double().T, x.bfloat16().double() @ matrix.double().T
     return (ours - right).norm(dim=0) / (usual - right).norm(dim=0)
 
@@ -252,7 +252,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, weight
 
 @pytest.mark.parametrize("weight_format", ["w16a16", "w8a16", "w8a8"])
 def test_threads_that_come_late_multiply_no_earlier_rows(variant, weight_format):
-    """Each thread keeps its own copy of a few rows, and with so many most sit a product out."""
+    """Each thread packs a private tile. With seven threads, most get no task of a product."""
     torch.manual_seed(0)
     up, down, x = weights(1024, 192), weights(192, 512), torch.randn(6, 192)
     before, graphs = norm(192, False), []
@@ -270,7 +270,7 @@ def test_threads_that_come_late_multiply_no_earlier_rows(variant, weight_format)
 
 
 def test_kernels_run_between_torchs_own_bfloat16_products(backends):
-    """Which set the matrix unit up in their own way, on the same thread."""
+    """torch configures the AMX tile registers differently, on the same thread."""
     matrix, x = weights(150, 590)[0], torch.randn(40, 590)
     first = product(backends[0], x, matrix)
     theirs = x[:5].bfloat16() @ matrix.T

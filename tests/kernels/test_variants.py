@@ -51,7 +51,7 @@ def test_a_builders_own_march_changes_no_variants_layout(march):
 def test_a_library_from_other_sources_is_refused(tmp_path, monkeypatch, kernels):
     monkeypatch.setattr(library, "SOURCES", shutil.copytree(library.SOURCES, tmp_path / "native"))
     choose_backend("bfloat16", kernels)
-    with (library.SOURCES / "layer.h").open("a") as file:
+    with (library.SOURCES / "packed_linear.h").open("a") as file:
         file.write("// changed by a pull\n")
     with pytest.raises(ValueError, match=r"abi3\.so was built from another version.*pip install"):
         choose_backend("bfloat16", kernels)

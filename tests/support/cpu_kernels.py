@@ -1,4 +1,4 @@
-"""Holds the native kernels against the reference ops, on the same bfloat16 weights."""
+"""Compares the native kernels with the reference ops, on the same bfloat16 weights."""
 
 import torch
 
@@ -15,7 +15,7 @@ EXACT = 2e-5
 
 
 class Reference(ReferenceBackend):
-    """Where the kernels multiply integers, it first rounds as they do for even columns."""
+    """The reference ops, with the quantization of the integer kernels but no equalization."""
 
     def __init__(self, variant):
         super().__init__(torch.float32)

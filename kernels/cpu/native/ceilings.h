@@ -1,24 +1,24 @@
-// Work that does nothing but read, or nothing but multiply, to find this machine's limits.
+// Microbenchmarks of this machine's peak memory bandwidth and peak arithmetic rate, for `bench`.
 #pragma once
 
-#include "across_pages.h"
+#include "context.h"
 #include "layout.h"
-#include "workshop.h"
+#include "prefetch.h"
 
 constexpr long CEILING_TASKS = 256;
 
-// Several streams at once, as the matrix kernel reads. Gives the bytes that were read.
-inline long read_through(Workshop& shop, const char* memory, long bytes) {
+// Reads memory in the pattern that the matmul kernels use. Returns the number of bytes read.
+inline long read_memory(Context& ctx, const char* memory, long bytes) {
   constexpr long STREAMS = ALWAYS_ACROSS_PAGES ? 1 : 4, RUN = ALWAYS_ACROSS_PAGES ? 8 : 1;
   constexpr long RUN_BYTES = RUN * sizeof(Ints);
   long stream_bytes = bytes / CEILING_TASKS / STREAMS / RUN_BYTES * RUN_BYTES;
-  shop.pool.run(CEILING_TASKS, [=](long task) {
+  ctx.pool.run(CEILING_TASKS, [=](long task) {
     Ints seen = {};
     for (long at = 0; at < stream_bytes; at += RUN_BYTES)
       for (long stream = 0; stream < STREAMS; stream++)
         for (long i = 0; i < RUN; i++) {
           const char* run = memory + (stream * CEILING_TASKS + task) * stream_bytes + at;
-          if constexpr (ALWAYS_ACROSS_PAGES) fetch_across_pages<8 * CACHE_LINE>(run, i);
+          if constexpr (ALWAYS_ACROSS_PAGES) prefetch_across_pages<8 * CACHE_LINE>(run, i);
           seen |= load<Ints>(run + i * sizeof(Ints));
         }
     [[maybe_unused]] volatile Ints kept = seen;
@@ -26,10 +26,10 @@ inline long read_through(Workshop& shop, const char* memory, long bytes) {
   return CEILING_TASKS * STREAMS * stream_bytes;
 }
 
-// Independent sums that never leave the registers. Gives the operations that were done.
-inline long multiply_in_registers(Workshop& shop, long rounds) {
+// Runs independent multiply-adds in registers. Returns the number of floating-point operations.
+inline long multiply_in_registers(Context& ctx, long rounds) {
 #ifdef __AMX_BF16__
-  shop.pool.run(CEILING_TASKS, [=](long) {
+  ctx.pool.run(CEILING_TASKS, [=](long) {
     for (long round = 0; round < rounds / 8; round++) {
       _tile_dpbf16ps(0, 4, 6);
       _tile_dpbf16ps(1, 4, 7);
@@ -40,7 +40,7 @@ inline long multiply_in_registers(Workshop& shop, long rounds) {
   return CEILING_TASKS * (rounds / 8) * TILE_ROWS * PANEL * DEPTH * LANES * 2;
 #else
   constexpr int SUMS = 12, TERMS = sizeof(float) / sizeof(Operand);
-  shop.pool.run(CEILING_TASKS, [=](long) {
+  ctx.pool.run(CEILING_TASKS, [=](long) {
     volatile Floats unknown = splat(0.01f);
     Floats x = unknown, sums[SUMS];
     for (Floats& sum : sums) sum = unknown;

@@ -1,4 +1,4 @@
-// A mixture of experts. Only the chosen ones' weights are read, each once for all of its rows.
+// The mixture-of-experts op. It reads only the selected experts, each once for all of its rows.
 #pragma once
 
 #include <vector>
@@ -6,63 +6,64 @@
 #include "linear.h"
 
 struct ExpertsOp {
-  Flow flow;
+  RowIo io;
   const float* scores;  // [row][expert]
-  long count, chosen;
+  long num_experts, top_k;
   long renormalize;  // the softmax is over the chosen experts' scores, not over all
   Norm norm;
-  Linear up, down;  // the experts one after another, each in whole panels
+  Linear up, down;  // the experts are concatenated, each in whole panels
 
-  struct Visit {
+  struct RoutedRow {
     long row;
-    float share;
+    float weight;
   };
 
-  // A row takes its experts in rising order, so its sum has the same bits in any batch.
-  void run(Workshop& shop, long rows) const {
-    std::vector<std::vector<Visit>> visits(count);
-    for (long row = 0; row < rows; row++) route(row, visits);
-    for (long i = 0; i < rows * up.inputs; i++) flow.out[i] = flow.residual ? flow.residual[i] : 0;
-    for (long expert = 0; expert < count; expert++)
-      if (!visits[expert].empty()) add(shop, expert, visits[expert]);
+  // Experts are added in index order, so a row's sum has the same bits in any batch.
+  void run(Context& ctx, long rows) const {
+    std::vector<std::vector<RoutedRow>> routed(num_experts);
+    for (long row = 0; row < rows; row++) route(row, routed);
+    for (long i = 0; i < rows * up.inputs; i++) io.out[i] = io.residual ? io.residual[i] : 0;
+    for (long expert = 0; expert < num_experts; expert++)
+      if (!routed[expert].empty()) add_expert(ctx, expert, routed[expert]);
   }
 
-  // By selection, which stays within the experts even where scores are not numbers.
-  void route(long row, std::vector<std::vector<Visit>>& visits) const {
-    const float* own = scores + row * count;
-    std::vector<long> order(count);
-    for (long expert = 0; expert < count; expert++) order[expert] = expert;
+  // Selects a row's top-k experts. Selection sort keeps the indices valid even if scores are NaN.
+  void route(long row, std::vector<std::vector<RoutedRow>>& routed) const {
+    const float* values = scores + row * num_experts;
+    std::vector<long> order(num_experts);
+    for (long expert = 0; expert < num_experts; expert++) order[expert] = expert;
     float total = 0;
-    for (long place = 0; place < chosen; place++) {
-      for (long other = place + 1; other < count; other++)
-        if (own[order[other]] > own[order[place]]) std::swap(order[other], order[place]);
-      total += std::exp(own[order[place]] - own[order[0]]);
+    for (long rank = 0; rank < top_k; rank++) {
+      for (long other = rank + 1; other < num_experts; other++)
+        if (values[order[other]] > values[order[rank]]) std::swap(order[other], order[rank]);
+      total += std::exp(values[order[rank]] - values[order[0]]);
     }
-    for (long place = chosen; place < count && !renormalize; place++)
-      total += std::exp(own[order[place]] - own[order[0]]);
-    for (long place = 0; place < chosen; place++)
-      visits[order[place]].push_back({row, std::exp(own[order[place]] - own[order[0]]) / total});
+    for (long rank = top_k; rank < num_experts && !renormalize; rank++)
+      total += std::exp(values[order[rank]] - values[order[0]]);
+    for (long rank = 0; rank < top_k; rank++)
+      routed[order[rank]].push_back(
+          {row, std::exp(values[order[rank]] - values[order[0]]) / total});
   }
 
-  void add(Workshop& shop, long expert, const std::vector<Visit>& visits) const {
+  void add_expert(Context& ctx, long expert, const std::vector<RoutedRow>& routed) const {
     long width = up.inputs;
-    Mlp{norm, only(up, expert), only(down, expert), GATED_SILU}.apply(
-        shop, visits.size(), [&](long row) { return flow.x + visits[row].row * width; },
+    Mlp{norm, expert_layer(up, expert), expert_layer(down, expert), GATED_SILU}.apply(
+        ctx, routed.size(), [&](long row) { return io.x + routed[row].row * width; },
         [&](long row, long panel, Floats left, Floats right) {
-          float* sums = flow.out + visits[row].row * width + panel * PANEL;
-          store(sums, fma(left, splat(visits[row].share), load(sums)));
-          store(sums + LANES, fma(right, splat(visits[row].share), load(sums + LANES)));
+          float* sums = io.out + routed[row].row * width + panel * PANEL;
+          store(sums, fma(left, splat(routed[row].weight), load(sums)));
+          store(sums + LANES, fma(right, splat(routed[row].weight), load(sums + LANES)));
         },
-        expect_nothing);
+        no_prefetch);
   }
 
-  Linear only(const Linear& all, long expert) const {
-    long first = expert * all.panels() / count;
+  Linear expert_layer(const Linear& all, long expert) const {
+    long first = expert * all.panels() / num_experts;
     return with_weight_type(all.format, [&]<class Weight>(Weight) {
       Panel<Weight> panel(all, first);
-      Linear own = all;
-      own.weight = panel.weights, own.scales = panel.scales, own.outputs /= count;
-      return own;
+      Linear values = all;
+      values.weight = panel.weights, values.scales = panel.scales, values.outputs /= num_experts;
+      return values;
     });
   }
 };

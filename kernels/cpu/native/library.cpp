@@ -1,17 +1,17 @@
-// What Python calls. Compiled once for each instruction set.
+// The C interface that library.py loads. It is compiled once for each instruction set.
 
 #include "ceilings.h"
 #include "experts.h"
 #include "linear.h"
 #include "packed_attention.h"
 #include "paged_attention.h"
-#include "rows.h"
+#include "row_ops.h"
 #include "sample.h"
-#include "weights.h"
+#include "weight_quantization.h"
 
-// One op of a recording. Every field of an op is eight bytes wide.
+// One recorded kernel call. Every field of an op's struct is eight bytes wide.
 struct Record {
-  void (*kernel)(Workshop&, long rows, Part, const void* fields);
+  void (*kernel)(Context&, long rows, Part, const void* fields);
   long bucket_rows;
   long fields[30];
 };
@@ -19,17 +19,17 @@ struct Record {
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 template <class Op>
-void run(const Op& op, Workshop& shop, long rows, Part part) {
-  if constexpr (requires { op.run(shop, rows, part); })
-    op.run(shop, rows, part);
+void run(const Op& op, Context& ctx, long rows, Part part) {
+  if constexpr (requires { op.run(ctx, rows, part); })
+    op.run(ctx, rows, part);
   else if (part.index == 0)
-    op.run(shop, rows);
+    op.run(ctx, rows);
 }
 
 #define KERNEL(name, Op)                                                                \
   static_assert(sizeof(Op) <= sizeof(Record::fields));                                  \
-  EXPORT void kernel_##name(Workshop& shop, long rows, Part part, const void* fields) { \
-    run(load<Op>(fields), shop, rows, part);                                            \
+  EXPORT void kernel_##name(Context& ctx, long rows, Part part, const void* fields) { \
+    run(load<Op>(fields), ctx, rows, part);                                            \
   }
 
 KERNEL(embed, EmbedOp)
@@ -46,54 +46,55 @@ KERNEL(sample, SampleOp)
 
 EXPORT long source_digest() { return SOURCE_DIGEST; }  // see digest.py
 EXPORT long lanes() { return LANES; }
-EXPORT Workshop* open_workshop(long threads) { return new Workshop(threads); }
-EXPORT void close_workshop(Workshop* shop) { delete shop; }
+EXPORT Context* create_context(long threads) { return new Context(threads); }
+EXPORT void destroy_context(Context* ctx) { delete ctx; }
 
-// `sums` is [blocks][inputs], for equal blocks of the rows.
-EXPORT void add_column_squares(Workshop* shop, const Bf16* weights, long rows, long inputs,
+// Splits the rows into equal blocks, and adds each block's column squares to sums[block][inputs].
+EXPORT void add_column_squares(Context* ctx, const Bf16* weights, long rows, long inputs,
                                float* sums, long blocks) {
-  KernelMode mode;
-  shop->pool.run(blocks, [=](long block) {
-    auto [first, count] = Part{block, blocks}.of(rows);
+  ThreadSetup mode;
+  ctx->pool.run(blocks, [=](long block) {
+    auto [first, count] = Part{block, blocks}.range(rows);
     add_squares(weights + first * inputs, count, inputs, sums + block * inputs);
   });
 }
 
-EXPORT void round_to_int16(Workshop* shop, const Bf16* weights, long rows, long inputs,
+EXPORT void round_to_int16(Context* ctx, const Bf16* weights, long rows, long inputs,
                            const float* factors, int16_t* out, Bf16* scales) {
-  KernelMode mode;
+  ThreadSetup mode;
   long padded = round_up(inputs, Int16Block::TERMS);
-  shop->pool.run_rows(rows, ROWS_PER_TASK, [=](long row) {
+  ctx->pool.run_rows(rows, ROWS_PER_TASK, [=](long row) {
     scales[row] = round_row(weights + row * inputs, inputs, factors, out + row * padded);
   });
 }
 
-EXPORT long measure_reading(Workshop* shop, const char* memory, long bytes) {
-  return read_through(*shop, memory, bytes);
+EXPORT long measure_reading(Context* ctx, const char* memory, long bytes) {
+  return read_memory(*ctx, memory, bytes);
 }
-EXPORT long measure_arithmetic(Workshop* shop, long rounds) {
-  KernelMode mode;
-  return multiply_in_registers(*shop, rounds);
+EXPORT long measure_arithmetic(Context* ctx, long rounds) {
+  ThreadSetup mode;
+  return multiply_in_registers(*ctx, rounds);
 }
 
-// Runs a part of each op on the first `real` of every `bucket` rows. False when memory ran out.
-EXPORT bool replay(Workshop* shop, const Record* records, long count, long real, long bucket,
+// Runs one part of each recorded op, on the fraction `filled / bucket` of its rows. Returns false
+// if scratch memory could not be allocated.
+EXPORT bool replay(Context* ctx, const Record* records, long count, long filled, long bucket,
                    long part, long parts) try {
-  KernelMode mode;
+  ThreadSetup mode;
   for (const Record* record = records; record < records + count; record++)
-    record->kernel(*shop, ceil_div(record->bucket_rows * real, bucket), {part, parts},
+    record->kernel(*ctx, ceil_div(record->bucket_rows * filled, bucket), {part, parts},
                    record->fields);
   return true;
 } catch (const std::bad_alloc&) {
   return false;
 }
 
-// The same, and notes the time before each op and after the last, in nanoseconds since 1970.
-EXPORT bool timed_replay(Workshop* shop, const Record* records, long count, long real, long bucket,
+// Like `replay`, and stores the time before each op and after the last, in nanoseconds since 1970.
+EXPORT bool timed_replay(Context* ctx, const Record* records, long count, long filled, long bucket,
                          long part, long parts, long* times) {
   for (long i = 0;; i++) {
     times[i] = std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
     if (i == count) return true;
-    if (!replay(shop, records + i, 1, real, bucket, part, parts)) return false;
+    if (!replay(ctx, records + i, 1, filled, bucket, part, parts)) return false;
   }
 }

@@ -1,9 +1,10 @@
-// Linear layers and MLPs, with the norm before them and the residual after.
+// The linear and MLP ops, fused with the preceding norm and the residual addition.
 #pragma once
 
+#include "matmul.h"
 #include "operands.h"
-#include "product.h"
 
+// In the order of `Activation` in kernels/backend.py.
 enum Activation : long { GELU, GELU_TANH, GATED_SILU, QUICK_GELU };
 
 struct Rows {
@@ -13,39 +14,41 @@ struct Rows {
   const float* operator()(long row) const { return first + row * stride; }
 };
 
-void with_operands(Workshop& shop, long rows, long width, const Norm& norm, auto row_at, auto use) {
-  Scaling scaling{norm, nullptr};
+void with_operands(Context& ctx, long rows, long width, const Norm& norm, auto row_at, auto use) {
+  InputScaling scaling{norm, nullptr};
   if constexpr (!HAS_AMX)
-    if (rows <= TILE_ROWS) return use(to_own_tiles<Operands<>>(shop, rows, width, scaling, row_at));
-  use(to_operands(shop, rows, width, scaling, row_at));
+    if (rows <= TILE_ROWS) return use(private_tiles<Operands<>>(ctx, rows, width, scaling, row_at));
+  use(pack_operands(ctx, rows, width, scaling, row_at));
 }
 
-// Multiplies the normalised rows, as operands of the kind that the layer's weights meet.
-void apply_layer(Workshop& shop, long rows, auto row_at, const Norm& norm, const Linear& layer,
-                 auto put, auto expect) {
-  auto times = [&]<class Weight>(Weight, const auto& a) {
-    multiply<Weight>(shop.pool, a, rows, layer, put, expect);
+// Normalises the rows, packs them in the format that the layer's weights need, and multiplies.
+void apply_layer(Context& ctx, long rows, auto row_at, const Norm& norm, const Linear& layer,
+                 auto put, auto prefetch_out) {
+  auto multiply_by = [&]<class Weight>(Weight, const auto& a) {
+    multiply<Weight>(ctx.pool, a, rows, layer, put, prefetch_out);
   };
   long width = layer.inputs;
-  Scaling scaling{norm, layer.input_scales};
+  InputScaling scaling{norm, layer.input_scales};
   auto in_groups = [&]<class Weight>(Weight weight) {
-    using Rounded = std::conditional_t<sizeof weight == 1, Int8Operands, GroupOperands<Int16Block>>;
+    using Quantized =
+        std::conditional_t<sizeof weight == 1, Int8Operands, GroupOperands<Int16Block>>;
     if constexpr (!HAS_AMX)
       if (rows <= TILE_ROWS)
-        return times(weight, to_own_tiles<Rounded>(shop, rows, width, scaling, row_at));
-    times(weight, to_groups<Rounded>(shop, rows, width, scaling, row_at));
+        return multiply_by(weight, private_tiles<Quantized>(ctx, rows, width, scaling, row_at));
+    multiply_by(weight, pack_groups<Quantized>(ctx, rows, width, scaling, row_at));
   };
-  if (layer.format == INT8) return in_groups(int8_t{});
+  if (layer.format == W8A16) return in_groups(int8_t{});
 #ifndef __AVX512BF16__
-  if (layer.format == INT16) return in_groups(int16_t{});
+  if (layer.format == W16A16) return in_groups(int16_t{});
 #endif
 #if defined(__AVX512VNNI__) && !defined(__AMX_BF16__)
-  if (layer.format == TWINS) return times(Twins{}, to_bytes(shop, rows, width, scaling, row_at));
+  if (layer.format == W8A8)
+    return multiply_by(W8A8Pair{}, pack_w8a8(ctx, rows, width, scaling, row_at));
 #endif
-  with_operands(shop, rows, width, norm, row_at, [&](const auto& a) { times(Bf16{}, a); });
+  with_operands(ctx, rows, width, norm, row_at, [&](const auto& a) { multiply_by(Bf16{}, a); });
 }
 
-inline Floats times_sigmoid(Floats x, Floats of) { return x / (1 + exp2(of * -LOG2_E)); }
+inline Floats times_sigmoid(Floats x, Floats y) { return x / (1 + exp2(y * -LOG2_E)); }
 
 inline Floats gelu(Floats x, Activation kind) {
   if (kind == QUICK_GELU) return times_sigmoid(x, x * 1.702f);
@@ -56,54 +59,59 @@ inline Floats gelu(Floats x, Activation kind) {
   return x;
 }
 
-constexpr auto expect_nothing = [](long, long) {};
+constexpr auto no_prefetch = [](long, long) {};
 
 struct Mlp {
   Norm norm;
   Linear up, down;
   Activation activation;
 
-  void apply(Workshop& shop, long rows, auto row_at, auto put, auto expect) const {
+  void apply(Context& ctx, long rows, auto row_at, auto put, auto prefetch_out) const {
     long vectors = ceil_div(down.inputs, LANES);
-    auto activated = [=, kind = activation](auto keep) {  // keep(row, index, a hidden vector)
+    // Makes the up projection's epilogue, which calls store_hidden(row, vector index, values).
+    auto activated = [=, kind = activation](auto store_hidden) {
       return [=](long row, long panel, Floats left, Floats right) {
-        if (kind == GATED_SILU) return keep(row, panel, times_sigmoid(left, left) * right);
-        keep(row, 2 * panel, gelu(left, kind));
-        if (2 * panel + 1 < vectors) keep(row, 2 * panel + 1, gelu(right, kind));
+        if (kind == GATED_SILU) return store_hidden(row, panel, times_sigmoid(left, left) * right);
+        store_hidden(row, 2 * panel, gelu(left, kind));
+        if (2 * panel + 1 < vectors) store_hidden(row, 2 * panel + 1, gelu(right, kind));
       };
     };
     if (up.format == BF16 && down.format == BF16) {
-      auto hidden = blank_operands<Operand>(shop.more_scratch, rows, steps_for(down.inputs));
+      auto hidden = new_operands<Operand>(ctx.extra_scratch, rows, steps_for(down.inputs));
       for (long row = 0; vectors < hidden.steps && row < rows; row++)
         store_operands(hidden.at(row, vectors), Floats{});
-      auto keep = [=](long row, long i, Floats some) { store_operands(hidden.at(row, i), some); };
-      auto claim = [=, each = activation == GATED_SILU ? 1 : 2](long row, long panel) {
-        if (rows <= TILE_ROWS) prefetch<TO_WRITE>(hidden.at(row, panel * each), 1);
+      auto store_hidden = [=](long row, long i, Floats vec) {
+        store_operands(hidden.at(row, i), vec);
       };
-      with_operands(shop, rows, up.inputs, norm, row_at, [&](const auto& a) {
-        multiply<Bf16>(shop.pool, a, rows, up, activated(keep), claim);
+      auto prefetch_hidden = [=, step = activation == GATED_SILU ? 1 : 2](long row, long panel) {
+        if (rows <= TILE_ROWS) prefetch<FOR_WRITE>(hidden.at(row, panel * step), 1);
+      };
+      with_operands(ctx, rows, up.inputs, norm, row_at, [&](const auto& a) {
+        multiply<Bf16>(ctx.pool, a, rows, up, activated(store_hidden), prefetch_hidden);
       });
-      return multiply<Bf16>(shop.pool, hidden, rows, down, put, expect);
+      return multiply<Bf16>(ctx.pool, hidden, rows, down, put, prefetch_out);
     }
-    // The scales for rounding are only known once all of a row is there.
-    float* hidden = shop.more_scratch.take<float>(rows * vectors * LANES);
-    auto keep = [=](long row, long i, Floats some) {
-      store(hidden + (row * vectors + i) * LANES, some);
+    // Quantization scales depend on the whole row, so the hidden activations are kept as floats
+    // first.
+    float* hidden = ctx.extra_scratch.get<float>(rows * vectors * LANES);
+    auto store_hidden = [=](long row, long i, Floats vec) {
+      store(hidden + (row * vectors + i) * LANES, vec);
     };
-    auto claim = [=, each = activation == GATED_SILU ? LANES : PANEL](long row, long panel) {
-      prefetch<TO_WRITE>(hidden + row * vectors * LANES + panel * each, each * sizeof(float));
+    auto prefetch_hidden = [=, kind = activation](long row, long panel) {
+      long step = kind == GATED_SILU ? LANES : PANEL;
+      prefetch<FOR_WRITE>(hidden + row * vectors * LANES + panel * step, step * sizeof(float));
     };
-    apply_layer(shop, rows, row_at, norm, up, activated(keep), claim);
-    apply_layer(shop, rows, Rows{hidden, vectors * LANES}, Norm{}, down, put, expect);
+    apply_layer(ctx, rows, row_at, norm, up, activated(store_hidden), prefetch_hidden);
+    apply_layer(ctx, rows, Rows{hidden, vectors * LANES}, Norm{}, down, put, prefetch_out);
   }
 };
 
-// The rows that go into a layer and come out of it.
-struct Flow {
+// The input, output and optional residual rows of an op.
+struct RowIo {
   float* out;
   const float *x, *residual;
 
-  Flow from(long row, long inputs, long outputs) const {
+  RowIo from(long row, long inputs, long outputs) const {
     return {out + row * outputs, x + row * inputs, residual ? residual + row * outputs : nullptr};
   }
 
@@ -119,35 +127,35 @@ struct Flow {
     };
   }
 
-  auto fetcher(long width) const {
+  auto prefetcher(long width) const {
     return [=, *this](long row, long panel) {
-      prefetch<TO_WRITE>(out + row * width + panel * PANEL, PANEL * sizeof(float));
+      prefetch<FOR_WRITE>(out + row * width + panel * PANEL, PANEL * sizeof(float));
       if (residual) prefetch(residual + row * width + panel * PANEL, PANEL * sizeof(float));
     };
   }
 };
 
 struct LinearOp {
-  Flow flow;
+  RowIo io;
   Norm norm;
   Linear layer;
 
-  void run(Workshop& shop, long all_rows, Part part) const {
-    auto [first, rows] = part.of(all_rows);
-    Flow own = flow.from(first, layer.inputs, layer.outputs);
-    apply_layer(shop, rows, Rows{own.x, layer.inputs}, norm, layer, own.writer(layer.outputs),
-                own.fetcher(layer.outputs));
+  void run(Context& ctx, long all_rows, Part part) const {
+    auto [first, rows] = part.range(all_rows);
+    RowIo slice = io.from(first, layer.inputs, layer.outputs);
+    apply_layer(ctx, rows, Rows{slice.x, layer.inputs}, norm, layer, slice.writer(layer.outputs),
+                slice.prefetcher(layer.outputs));
   }
 };
 
 struct MlpOp {
-  Flow flow;
+  RowIo io;
   Mlp mlp;
 
-  void run(Workshop& shop, long all_rows, Part part) const {
-    auto [first, rows] = part.of(all_rows);
+  void run(Context& ctx, long all_rows, Part part) const {
+    auto [first, rows] = part.range(all_rows);
     long inputs = mlp.up.inputs, outputs = mlp.down.outputs;
-    Flow own = flow.from(first, inputs, outputs);
-    mlp.apply(shop, rows, Rows{own.x, inputs}, own.writer(outputs), own.fetcher(outputs));
+    RowIo slice = io.from(first, inputs, outputs);
+    mlp.apply(ctx, rows, Rows{slice.x, inputs}, slice.writer(outputs), slice.prefetcher(outputs));
   }
 };

@@ -1,66 +1,71 @@
-// Rows of activations, normalised and laid out as the left side of a product.
+// Normalises, quantizes and packs rows of activations as the left side of a matmul.
 #pragma once
 
+#include "context.h"
 #include "layout.h"
 #include "norm.h"
-#include "workshop.h"
 
-inline long even_height(long rows) {  // a low tile runs at half speed
+// Returns a tile height that splits the rows evenly. A last tile of few rows would run at half
+// speed.
+inline long even_height(long rows) {
   return HAS_AMX ? TILE_ROWS : ceil_div(rows, ceil_div(rows, TILE_ROWS));
 }
 
-// What is applied to a row before it is rounded. Both parts are optional.
-struct Scaling {
+// The norm and the equalization scales that are applied to a row before packing. Both are optional.
+struct InputScaling {
   Norm norm;
   const float* input_scales;
 };
 
-// Calls put(index, values) for each vector of a row, and fetches the next row.
-inline void each_vector(const float* row, long width, const Scaling& scaling, auto put) {
-  auto pass = [=, scales = scaling.input_scales](long i, Floats some) {
+// Calls put(index, values) for each vector of the scaled row, and prefetches the next row.
+inline void for_each_vector(const float* row, long width, const InputScaling& scaling, auto put) {
+  auto emit = [=, scales = scaling.input_scales](long i, Floats vec) {
     prefetch(row + width + i, 1);
-    put(i, scales ? some * load(scales + i) : some);
+    put(i, scales ? vec * load(scales + i) : vec);
   };
   const Norm& norm = scaling.norm;
   if (norm.weight)
-    for (long piece = 0; piece < width; piece += norm.width)
-      norm.apply(row + piece, [=](long i, Floats some) { pass(piece + i, some); });
+    for (long start = 0; start < width; start += norm.width)
+      norm.apply(row + start, [=](long i, Floats vec) { emit(start + i, vec); });
   else
     for (long i = 0; i < width; i += LANES)
-      pass(i, width - i >= LANES ? load(row + i) : load_first(row + i, width - i));
+      emit(i, width - i >= LANES ? load(row + i) : load_first(row + i, width - i));
 }
 
 template <class Value>
-Operands<Value> blank_operands(Scratch& scratch, long rows, long steps) {
-  return {scratch.take<Value>(Operands<Value>::size(rows, steps)), steps, even_height(rows)};
+Operands<Value> new_operands(Scratch& scratch, long rows, long steps) {
+  return {scratch.get<Value>(Operands<Value>::size(rows, steps)), steps, even_height(rows)};
 }
 
-inline void put_row(const Operands<>& a, long row, const float* x, long width, Scaling scaling) {
+inline void pack_row(const Operands<>& a, long row, const float* x, long width,
+                     InputScaling scaling) {
   if (DEPTH > 1) store_operands(a.at(row, a.steps - 1), Floats{});
-  each_vector(x, width, scaling, [first = a.at(row)](size_t i, Floats some) {
-    store_operands(first + Operands<>::offset(i / LANES), some);
+  for_each_vector(x, width, scaling, [first = a.at(row)](size_t i, Floats vec) {
+    store_operands(first + Operands<>::offset(i / LANES), vec);
   });
 }
 
-// `row_at` says where each row lies.
-Operands<> to_operands(Workshop& shop, long rows, long width, Scaling scaling, auto row_at) {
-  auto a = blank_operands<Operand>(shop.scratch, rows, steps_for(width));
-  shop.pool.run_rows(rows, 2 * TILE_ROWS / DEPTH,
-                     [&](long row) { put_row(a, row, row_at(row), width, scaling); });
+// Packs rows for a BF16 layer. `row_at(row)` returns the address of a row.
+Operands<> pack_operands(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
+  auto a = new_operands<Operand>(ctx.scratch, rows, steps_for(width));
+  ctx.pool.run_rows(rows, 2 * TILE_ROWS / DEPTH,
+                     [&](long row) { pack_row(a, row, row_at(row), width, scaling); });
   return a;
 }
 
-constexpr float ROUNDER = 3 << 22;  // once this is added, the nearest integer is in the lowest bits
+// Adding this to a float leaves the nearest integer in the low bits of the sum.
+constexpr float ROUNDING_BIAS = 3 << 22;
 
-inline void store_low_halves(int16_t* to, Ints x) {
+inline void store_low_int16s(int16_t* to, Ints x) {
   using Terms = int16_t __attribute__((vector_size(2 * LANES)));
   Terms terms = __builtin_convertvector(x, Terms);
   std::memcpy(to, &terms, sizeof terms);
 }
 
-inline void store_rounded(int16_t* to, Floats x) { store_low_halves(to, Ints(x + ROUNDER)); }
+inline void store_rounded(int16_t* to, Floats x) { store_low_int16s(to, Ints(x + ROUNDING_BIAS)); }
 
-// Two vectors, `stride` apart. AVX2 narrows two at the cost of one.
+// Rounds two vectors to int16 and stores them `stride` apart. AVX2 narrows both with one
+// instruction.
 inline void store_rounded(int16_t* to, long stride, Floats first, Floats second) {
 #ifdef __AVX512F__
   store_rounded(to, first), store_rounded(to + stride, second);
@@ -70,55 +75,56 @@ inline void store_rounded(int16_t* to, long stride, Floats first, Floats second)
 #endif
 }
 
-// For values whose squares overflow.
+// The slow path of scale_for_norm, for values whose squares overflow.
 [[gnu::cold, gnu::noinline]] inline float scale_for_huge(const Floats* values, long count,
-                                                         float length) {
+                                                         float norm) {
   Floats squares = {};
   for (long i = 0; i < count; i++) squares += (values[i] * 0x1p-80f) * (values[i] * 0x1p-80f);
-  return std::sqrt(lane_sum(squares)) / length * 0x1p80f;
+  return std::sqrt(reduce_sum(squares)) / norm * 0x1p80f;
 }
 
-// What the values must be divided by to have this length. Never zero.
-inline float scale_for_length(const Floats* values, long count, float length) {
+// Returns the divisor that gives the values this L2 norm. It is never zero.
+inline float scale_for_norm(const Floats* values, long count, float norm) {
   Floats squares[] = {splat(1e-35f), {}};
   for (long i = 0; i < count; i++) squares[i % 2] = fma(values[i], values[i], squares[i % 2]);
-  float sum = lane_sum(squares[0] + squares[1]);
-  return sum == INFINITY ? scale_for_huge(values, count, length) : std::sqrt(sum) * (1 / length);
+  float sum = reduce_sum(squares[0] + squares[1]);
+  return sum == INFINITY ? scale_for_huge(values, count, norm) : std::sqrt(sum) * (1 / norm);
 }
 
-// Never zero.
-inline float largest_of(const Floats* values, long count) {
-  Floats highest = splat(1e-30f), nans = {};
+// Returns the largest magnitude, or NaN if a value is not finite. It is never zero.
+inline float abs_max(const Floats* values, long count) {
+  Floats maximum = splat(1e-30f), nans = {};
   for (long i = 0; i < count; i++)
-    highest = max(highest, max(values[i], -values[i])), nans += values[i] - values[i];
-  return lane_max(highest) + lane_sum(nans);  // no integer could carry a NaN
+    maximum = max(maximum, max(values[i], -values[i])), nans += values[i] - values[i];
+  return reduce_max(maximum) + reduce_sum(nans);  // integers cannot hold a NaN, so the scale does
 }
 
-// What a group of activations is divided by before it is rounded.
-inline float scale_of(const Floats* values, Int8Block) {
-  constexpr float LARGEST = 127 * 256;  // two signed bytes can hold it
-  return largest_of(values, Int8Block::TERMS / LANES) / LARGEST;
+// Returns the quantization scale of a group of activations, for W8A16.
+inline float group_scale(const Floats* values, Int8Block) {
+  constexpr float MAX_VALUE = 127 * 256;  // AMX splits each value into two signed bytes
+  return abs_max(values, Int8Block::TERMS / LANES) / MAX_VALUE;
 }
 
-// A sum of products is at most the product of its sides' lengths. The weights' is below 2^16, and
-// this one below 2^15, so no sum overflows.
-inline float scale_of(const Floats* values, Int16Block) {
-  constexpr float LENGTH = 32700;
-  return scale_for_length(values, Int16Block::TERMS / LANES, LENGTH);
+// The same for W16A16. A dot product is at most the product of the L2 norms (Cauchy-Schwarz). The
+// weights' norm is below 2^16 and this one below 2^15, so an int32 sum cannot overflow.
+inline float group_scale(const Floats* values, Int16Block) {
+  constexpr float MAX_NORM = 32700;
+  return scale_for_norm(values, Int16Block::TERMS / LANES, MAX_NORM);
 }
 
 template <class Kind>
-struct GroupOperands : Operands<TermGroup<Kind>> {
+struct GroupOperands : Operands<QuantizedGroup<Kind>> {
   using Block = Kind;
   static constexpr long TERMS_PER_STEP = Block::TERMS;
 
   GroupOperands() = default;
   GroupOperands(Scratch& scratch, long rows, long groups)
-      : Operands<TermGroup<Block>>(blank_operands<TermGroup<Block>>(scratch, rows, groups)) {}
+      : Operands<QuantizedGroup<Block>>(
+            new_operands<QuantizedGroup<Block>>(scratch, rows, groups)) {}
 
   auto writer(long row) const {
-    return [first = this->at(row)](long group, float scale, long i, Ints whole) {
-      store_low_halves(first[group * TILE_ROWS].terms + i * LANES, whole);
+    return [first = this->at(row)](long group, float scale, long i, Ints rounded) {
+      store_low_int16s(first[group * TILE_ROWS].terms + i * LANES, rounded);
       first[group * TILE_ROWS].scale = scale;
     };
   }
@@ -126,24 +132,24 @@ struct GroupOperands : Operands<TermGroup<Kind>> {
 
 #ifdef __AMX_BF16__
 
-// The matrix unit multiplies bytes, so a row's high and low bytes become two rows.
-struct Int8Operands : Operands<Twins> {
+// AMX has no int16 product, so a row's high bytes and low bytes are packed as two rows.
+struct Int8Operands : Operands<W8A8Pair> {
   using Block = Int8Block;
   float* scales;  // [row][group]
 
   Int8Operands(Scratch& scratch, long rows, long groups) {
     steps = DEPTH * groups, height = TILE_ROWS / 2;
-    values = scratch.take<Twins>(size(2 * rows, steps) + rows * groups * 2);
+    values = scratch.get<W8A8Pair>(size(2 * rows, steps) + rows * groups * 2);
     scales = reinterpret_cast<float*>(values + size(2 * rows, steps));
   }
 
   auto writer(long row) const {
-    return [first = at(2 * row), own = scales + row * steps / DEPTH](long group, float scale,
-                                                                     long i, Ints whole) {
+    return [first = at(2 * row), local = scales + row * steps / DEPTH](long group, float scale,
+                                                                     long i, Ints rounded) {
       char* bytes = reinterpret_cast<char*>(first + offset(DEPTH * group)) + i * LANES;
-      store_low_bytes(bytes, (whole + 128) >> 8);
-      store_low_bytes(bytes + CACHE_LINE, whole);
-      own[group] = scale;
+      store_low_bytes(bytes, (rounded + 128) >> 8);
+      store_low_bytes(bytes + CACHE_LINE, rounded);
+      local[group] = scale;
     };
   }
 };
@@ -152,71 +158,74 @@ struct Int8Operands : Operands<Twins> {
 using Int8Operands = GroupOperands<Int8Block>;
 #endif
 
-template <class Rounded, class Block = typename Rounded::Block>
-void put_row(const Rounded& a, long row, const float* x, long width, Scaling scaling) {
+template <class Quantized, class Block = typename Quantized::Block>
+void pack_row(const Quantized& a, long row, const float* x, long width, InputScaling scaling) {
   constexpr long VECTORS = Block::TERMS / LANES;
   long groups = ceil_div(width, Block::TERMS);
   Floats values[groups * VECTORS];
   float scales[groups];
   std::fill_n(values + (groups - 1) * VECTORS, VECTORS, Floats{});
-  each_vector(x, width, scaling, [&](long i, Floats some) { values[i / LANES] = some; });
+  for_each_vector(x, width, scaling, [&](long i, Floats vec) { values[i / LANES] = vec; });
   auto put = a.writer(row);
-  for (long group = 0; group < groups; group++)  // apart, so that their divisions overlap
-    scales[group] = scale_of(values + group * VECTORS, Block{});
+  // All scales are computed first, so that their divisions overlap.
+  for (long group = 0; group < groups; group++)
+    scales[group] = group_scale(values + group * VECTORS, Block{});
   for (long group = 0; group < groups; group++) {
-    Floats shrink = splat(1 / scales[group]);
+    Floats inverse = splat(1 / scales[group]);
     for (int i = 0; i < VECTORS; i++) {
-      Floats whole = fma(values[group * VECTORS + i], shrink, splat(ROUNDER));
-      put(group, scales[group], i, Ints(whole));
+      Floats rounded = fma(values[group * VECTORS + i], inverse, splat(ROUNDING_BIAS));
+      put(group, scales[group], i, Ints(rounded));
     }
   }
 }
 
-template <class Rounded>
-Rounded to_groups(Workshop& shop, long rows, long width, Scaling scaling, auto row_at) {
-  Rounded a(shop.scratch, rows, ceil_div(width, Rounded::Block::TERMS));
-  shop.pool.run_rows(rows, a.height,
-                     [&](long row) { put_row(a, row, row_at(row), width, scaling); });
+template <class Quantized>
+Quantized pack_groups(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
+  Quantized a(ctx.scratch, rows, ceil_div(width, Quantized::Block::TERMS));
+  ctx.pool.run_rows(rows, a.height,
+                     [&](long row) { pack_row(a, row, row_at(row), width, scaling); });
   return a;
 }
 
-// At most a tile of rows, which each thread lays out for itself. That is quicker than fetching them
-// from another core.
+// Operands of at most one tile, of which each thread packs a private copy. That is faster than
+// reading a shared copy from another core's cache.
 template <class Tile, class RowAt>
-struct OwnTiles : Tile {
-  long rows, width, room;
-  Scaling scaling;
+struct PrivateTiles : Tile {
+  long rows, width, stride;
+  InputScaling scaling;
   RowAt row_at;
 
-  const auto* tile_for(Turn turn) const {
-    Tile own = *this;
-    own.values = decltype(own.values)((char*)own.values + turn.thread * room);
-    if (!turn.is_first) return own.values;
+  const auto* tile_for(TaskInfo info) const {
+    Tile local = *this;
+    local.values = decltype(local.values)((char*)local.values + info.thread * stride);
+    if (!info.is_first) return local.values;
     if (scaling.norm.weight) prefetch(scaling.norm.weight, scaling.norm.width * sizeof(float));
     if (scaling.input_scales) prefetch(scaling.input_scales, width * sizeof(float));
     prefetch(row_at(0), width * sizeof(float));
-    for (long row = 0; row < rows; row++) put_row(own, row, row_at(row), width, scaling);
-    return own.values;
+    for (long row = 0; row < rows; row++) pack_row(local, row, row_at(row), width, scaling);
+    return local.values;
   }
 };
 
 template <class Tile, class RowAt>
-auto to_own_tiles(Workshop& shop, long rows, long width, Scaling scaling, RowAt row_at) {
+auto private_tiles(Context& ctx, long rows, long width, InputScaling scaling, RowAt row_at) {
   long steps = ceil_div(width, Tile::TERMS_PER_STEP);
   long bytes = Tile::size(TILE_ROWS, steps + 1) * sizeof(*Tile::values);
-  // A thread's room is whole cache lines, and stays in one place from layer to layer.
-  long room = shop.tile_bytes = std::max(shop.tile_bytes, round_up(bytes, CACHE_LINE));
-  char* all = shop.scratch.take<char>(shop.pool.threads() * room);
+  // Each thread's buffer is whole cache lines and keeps its address from layer to layer, so that it
+  // stays in that core's cache.
+  long stride = std::max(ctx.private_tile_bytes, round_up(bytes, CACHE_LINE));
+  ctx.private_tile_bytes = stride;
+  char* all = ctx.scratch.get<char>(ctx.pool.threads() * stride);
   Tile first;
   first.values = decltype(first.values)(all), first.steps = steps;
-  return OwnTiles<Tile, RowAt>{first, rows, width, room, scaling, row_at};
+  return PrivateTiles<Tile, RowAt>{first, rows, width, stride, scaling, row_at};
 }
 
 #ifdef __AVX512VNNI__
 
-// Hadamard's transform. It spreads an outlier over its 32 neighbours, so that one scale suits a
-// whole row. The weights were given the inverse.
-inline void spread(Floats& low, Floats& high) {
+// Applies a 32-point Hadamard transform. It distributes an outlier over 32 channels, so that one
+// scale suits a whole row. packing.py applies the inverse to the weights.
+inline void hadamard(Floats& low, Floats& high) {
   constexpr Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   Floats both[] = {low + high, low - high};
 #pragma GCC unroll 4
@@ -227,56 +236,61 @@ inline void spread(Floats& low, Floats& high) {
   low = both[0], high = both[1];
 }
 
-constexpr float KEEPS_LENGTH = 0.176776695f;  // spreading makes a length sqrt(32) times as great
+// 1 / sqrt(32), which makes the transform orthonormal.
+constexpr float HADAMARD_NORM = 0.176776695f;
 
-// Rounds two vectors to a step of bytes, and gives the sum of those as signed, lane by lane.
-inline Ints store_twins(Twins* to, const Floats* values, float shrink, float added = 0) {
+// Rounds two vectors to one step of bytes. Returns the sum of those bytes as signed values, by
+// lane.
+inline Ints store_w8a8(W8A8Pair* to, const Floats* values, float inverse, float added = 0) {
   Ints total = {};
   for (int half = 0; half < 2; half++) {
-    Ints whole = Ints(fma(values[half], splat(shrink), splat(ROUNDER + added)));
-    store_low_bytes(to + half * LANES / 2, whole);
-    total += whole << 24 >> 24;
+    Ints rounded = Ints(fma(values[half], splat(inverse), splat(ROUNDING_BIAS + added)));
+    store_low_bytes(to + half * LANES / 2, rounded);
+    total += rounded << 24 >> 24;
   }
   return total;
 }
 
-// What a row's sums gain because the other side is stored with 128 added.
-inline int32_t excess_of(Ints total) { return 128 * int32_t(lane_sum(to_floats(total))); }
+// Returns what to subtract from a row's sums, because the right side is stored with a zero point of
+// 128.
+inline int32_t zero_point_correction(Ints total) {
+  return 128 * int32_t(reduce_sum(to_floats(total)));
+}
 
-// Rows rounded to bytes, each with a scale of its own.
-struct ByteOperands : Operands<Twins> {
+// The activations of a W8A8 product: int8, with one scale for each row.
+struct W8A8Operands : Operands<W8A8Pair> {
   struct Row {
     float scale;
-    int32_t excess;
+    int32_t correction;
   }* rows;
 
-  Floats restore(long row, Floats sums) const {
-    return to_floats(Ints(sums) - rows[row].excess) * rows[row].scale;
+  Floats dequantize(long row, Floats sums) const {
+    return to_floats(Ints(sums) - rows[row].correction) * rows[row].scale;
   }
 };
 
-ByteOperands to_bytes(Workshop& shop, long rows, long width, Scaling scaling, auto row_at) {
-  long steps = ceil_div(width, 2 * LANES), size = Operands<Twins>::size(rows, steps);
-  Twins* room = shop.scratch.take<Twins>(size + rows * sizeof(ByteOperands::Row));
-  ByteOperands a{{room, steps, even_height(rows)}, (ByteOperands::Row*)(room + size)};
-  shop.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
-    Floats values[2 * steps], highest = splat(1e-30f), nans = {};
-    auto keep = [&](size_t i, Floats some) {  // the next row arrives meanwhile
-      if (i % PANEL == 0) return void(values[i / LANES] = some);
+W8A8Operands pack_w8a8(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
+  long steps = ceil_div(width, 2 * LANES), size = Operands<W8A8Pair>::size(rows, steps);
+  W8A8Pair* stride = ctx.scratch.get<W8A8Pair>(size + rows * sizeof(W8A8Operands::Row));
+  W8A8Operands a{{stride, steps, even_height(rows)}, (W8A8Operands::Row*)(stride + size)};
+  ctx.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
+    Floats values[2 * steps], maximum = splat(1e-30f), nans = {};
+    auto transform = [&](size_t i, Floats vec) {  // overlaps with the next row's prefetch
+      if (i % PANEL == 0) return void(values[i / LANES] = vec);
       Floats low = values[i / LANES - 1];
-      spread(low, some);
-      values[i / LANES - 1] = low, values[i / LANES] = some;
-      highest = max(highest, max(max(low, -low), max(some, -some)));
-      nans += low - low;  // a NaN in `some` has spread to it too
+      hadamard(low, vec);
+      values[i / LANES - 1] = low, values[i / LANES] = vec;
+      maximum = max(maximum, max(max(low, -low), max(vec, -vec)));
+      nans += low - low;  // the transform has carried any NaN in `vec` to `low`
     };
-    each_vector(row_at(row), width, scaling, keep);
-    if (ceil_div(width, LANES) % 2) keep(round_up(width, LANES), Floats{});
-    float scale = lane_max(highest) / 127 + lane_sum(nans);
+    for_each_vector(row_at(row), width, scaling, transform);
+    if (ceil_div(width, LANES) % 2) transform(round_up(width, LANES), Floats{});
+    float scale = reduce_max(maximum) / 127 + reduce_sum(nans);
     Ints total = {};
-    Twins* first = a.at(row);
+    W8A8Pair* first = a.at(row);
     for (long step = 0; step < steps; step++)
-      total += store_twins(first + a.offset(step), values + 2 * step, 1 / scale);
-    a.rows[row] = {scale, excess_of(total)};
+      total += store_w8a8(first + a.offset(step), values + 2 * step, 1 / scale);
+    a.rows[row] = {scale, zero_point_correction(total)};
   });
   return a;
 }

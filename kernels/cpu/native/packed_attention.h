@@ -1,68 +1,69 @@
-// The vision tower's attention: each row sees all the rows of its own view.
+// The vision encoder's attention over packed segments (views or windows). Each row attends to all
+// rows of its own segment.
 #pragma once
 
 #include <vector>
 
 #include "attention.h"
-#include "workshop.h"
+#include "context.h"
 
 #ifndef __AMX_BF16__
 #include "integer_attention.h"
 #endif
 
-// Some heads of one view.
-struct ViewPart {
-  long first, count, first_head, own_heads;
+// The rows of one segment, and a range of its heads.
+struct Segment {
+  long first, count, first_head, num_heads;
 };
 
 struct PackedAttentionOp {
   float* out;
   const float *qkv, *rotations;
   const int32_t* bounds;
-  long heads, head_dim, scores_in_bytes;
+  long heads, head_dim, int8_scores;
 
-  // A part is some of the heads, so nothing has to be kept between parts.
-  void run(Workshop& shop, long rows, Part part) const {
-    auto [first_head, own_heads] = part.of(heads);
-    for (long first = 0; own_heads && first < rows; first = bounds[2 * first + 1])
-      attend(shop, {first, bounds[2 * first + 1] - first, first_head, own_heads});
+  // Each part takes a range of heads, so no state is kept between parts.
+  void run(Context& ctx, long rows, Part part) const {
+    auto [first_head, num_heads] = part.range(heads);
+    for (long first = 0; num_heads && first < rows; first = bounds[2 * first + 1])
+      attend(ctx, {first, bounds[2 * first + 1] - first, first_head, num_heads});
   }
 
-  void attend(Workshop& shop, ViewPart view) const {
+  void attend(Context& ctx, Segment segment) const {
 #if defined(__AVX512VNNI__) && !defined(__AMX_BF16__)
-    if (scores_in_bytes) return attend_in_integers<Twins>(shop, view);
+    if (int8_scores) return attend_in_integers<W8A8Pair>(ctx, segment);
 #endif
 #ifdef __AVX512BF16__
-    attend_in_bfloat16(shop, view);
+    attend_in_bfloat16(ctx, segment);
 #else
-    attend_in_integers<int16_t>(shop, view);
+    attend_in_integers<int16_t>(ctx, segment);
 #endif
   }
 
-  void attend_in_bfloat16(Workshop& shop, ViewPart view) const {
-    auto [first, count, first_head, own_heads] = view;
+  void attend_in_bfloat16(Context& ctx, Segment segment) const {
+    auto [first, count, first_head, num_heads] = segment;
     long groups = ceil_div(count, LANES), size = round_up(head_dim, LANES) * LANES;
-    Bf16* memory = shop.scratch.take<Bf16>(own_heads * 2 * groups * size);
+    Bf16* memory = ctx.scratch.get<Bf16>(num_heads * 2 * groups * size);
     auto group_at = [=](long head, long index) {
       Bf16* keys = memory + 2 * ((head - first_head) * groups + index) * size;
-      return Group<>{keys, keys + size};
+      return TokenGroup<>{keys, keys + size};
     };
-    shop.pool.run(groups, [&](long index) {
-      static constexpr float NOTHING[MAX_HEAD_DIM] = {};
-      long top = first + index * LANES, end = first_head + own_heads;
+    ctx.pool.run(groups, [&](long index) {
+      static constexpr float ZEROS[MAX_HEAD_DIM] = {};
+      long top = first + index * LANES, end = first_head + num_heads;
       for (long head = first_head; head < end; head++) {
-        float room[LANES][MAX_HEAD_DIM];
+        float buffer[LANES][MAX_HEAD_DIM];
         const float *keys[LANES], *values[LANES];
         for (long token = 0, row = top; token < LANES; token++, row++) {
           bool exists = row < first + count, is_last = head + 1 == end;
-          fetch_key_and_value(is_last ? row + LANES : row, is_last ? first_head : head + 1);
-          keys[token] = exists ? turned(row, heads + head, room[token]) : NOTHING;
-          values[token] = exists ? head_of(row, 2 * heads + head) : NOTHING;
+          prefetch_kv(is_last ? row + LANES : row, is_last ? first_head : head + 1);
+          keys[token] = exists ? rotated(row, heads + head, buffer[token]) : ZEROS;
+          values[token] = exists ? head_of(row, 2 * heads + head) : ZEROS;
         }
         put_group(group_at(head, index), keys, values, head_dim);
       }
     });
-    share_queries(shop, view, [&](long head, auto add_queries) {
+    for_each_task(ctx, segment, [&](long head, auto add_queries) {
       Attention attention(head_dim, LOG2_E / std::sqrt(float(head_dim)));
       add_queries(attention);
       attention.run([&](long index) { return group_at(head, index); }, [](long, auto&) {});
@@ -70,62 +71,63 @@ struct PackedAttentionOp {
   }
 
 #ifndef __AMX_BF16__
-  // A head that integers would make too coarse is computed in bfloat16 instead.
+  // A head for which integers would be too imprecise falls back to bfloat16.
   template <class Term>
-  void attend_in_integers(Workshop& shop, ViewPart view) const {
-    auto [first, count, first_head, own_heads] = view;
-    long each = ceil_div(count, STRETCH), size = round_up(head_dim, LANES) * STRETCH;
-    auto* stretches = shop.more_scratch.take<Stretch<Term>>(own_heads * each);
-    int16_t* memory = shop.scratch.take<int16_t>(own_heads * each * 2 * size);
-    shop.pool.run(own_heads * each, [&](long task) {
-      long head = first_head + task / each, top = first + task % each * STRETCH;
-      Stretch<Term>& stretch = stretches[task];
-      stretch.count = std::min<long>(STRETCH, first + count - top), stretch.squares = {};
-      stretch.values = memory + 2 * task * size, stretch.keys = (Term*)(stretch.values + size);
-      for (long row = top; row < top + stretch.count; row++) {
+  void attend_in_integers(Context& ctx, Segment segment) const {
+    auto [first, count, first_head, num_heads] = segment;
+    long tiles = ceil_div(count, KV_TILE), size = round_up(head_dim, LANES) * KV_TILE;
+    auto* kv_tiles = ctx.extra_scratch.get<QuantizedKvTile<Term>>(num_heads * tiles);
+    int16_t* memory = ctx.scratch.get<int16_t>(num_heads * tiles * 2 * size);
+    ctx.pool.run(num_heads * tiles, [&](long task) {
+      long head = first_head + task / tiles, top = first + task % tiles * KV_TILE;
+      QuantizedKvTile<Term>& kv_tile = kv_tiles[task];
+      kv_tile.count = std::min<long>(KV_TILE, first + count - top), kv_tile.squares = {};
+      kv_tile.values = memory + 2 * task * size, kv_tile.keys = (Term*)(kv_tile.values + size);
+      for (long row = top; row < top + kv_tile.count; row++) {
         float query[MAX_HEAD_DIM], key[MAX_HEAD_DIM];
         prefetch(head_of(row + 4, head), head_dim * sizeof(float));
-        fetch_key_and_value(row + 4, head);
-        stretch.squares.add_squares(turned(row, head, query), turned(row, heads + head, key),
+        prefetch_kv(row + 4, head);
+        kv_tile.squares.add_squares(rotated(row, head, query), rotated(row, heads + head, key),
                                     head_dim);
       }
-      stretch.put_values(head_dim, [&](long i) { return head_of(top + i, 2 * heads + head); });
+      kv_tile.put_values(head_dim, [&](long i) { return head_of(top + i, 2 * heads + head); });
     });
-    std::vector<Channels> factors(own_heads);
-    std::vector<bool> is_coarse(own_heads);
-    for (long task = 0; task < own_heads * each; task++) {
-      factors[task / each].add(stretches[task].squares);
-      if (stretches[task].is_coarse) is_coarse[task / each] = true;
+    std::vector<ChannelStats> factors(num_heads);
+    std::vector<bool> needs_bf16(num_heads);
+    for (long task = 0; task < num_heads * tiles; task++) {
+      factors[task / tiles].add(kv_tiles[task].squares);
+      if (kv_tiles[task].needs_bf16) needs_bf16[task / tiles] = true;
     }
-    for (long own = 0; own < own_heads; own++) {
-      if (!factors[own].are_finite()) is_coarse[own] = true;
-      factors[own] = factors[own].balance();
+    for (long local = 0; local < num_heads; local++) {
+      if (!factors[local].are_finite()) needs_bf16[local] = true;
+      factors[local] = factors[local].balance();
     }
-    shop.pool.run(own_heads * each, [&](long task) {
-      long index = heads + first_head + task / each, top = first + task % each * STRETCH;
-      stretches[task].put_keys([&](long token) {
+    ctx.pool.run(num_heads * tiles, [&](long task) {
+      long index = heads + first_head + task / tiles, top = first + task % tiles * KV_TILE;
+      kv_tiles[task].put_keys([&](long token) {
         float key[MAX_HEAD_DIM];
         prefetch(head_of(top + token + 4, index), head_dim * sizeof(float));
-        return Head<Term>(turned(top + token, index, key), factors[task / each].keys, head_dim);
+        return QuantizedHead<Term>(rotated(top + token, index, key), factors[task / tiles].keys,
+                                   head_dim);
       });
     });
-    share_queries(shop, view, [&](long head, auto add_queries) {
-      long own = head - first_head;
-      if (is_coarse[own]) return;
-      IntegerAttention<Term> attention(head_dim, factors[own].queries);
+    for_each_task(ctx, segment, [&](long head, auto add_queries) {
+      long local = head - first_head;
+      if (needs_bf16[local]) return;
+      IntegerAttention<Term> attention(head_dim, factors[local].queries);
       add_queries(attention);
-      attention.run(stretches + own * each, each);
+      attention.run(kv_tiles + local * tiles, tiles);
     });
-    for (long own = 0; own < own_heads; own++)
-      if (is_coarse[own]) attend_in_bfloat16(shop, {first, count, first_head + own, 1});
+    for (long local = 0; local < num_heads; local++)
+      if (needs_bf16[local]) attend_in_bfloat16(ctx, {first, count, first_head + local, 1});
   }
 #endif
 
-  // Calls attend(head, add_queries) for each task; add_queries(attention) adds that task's queries.
-  void share_queries(Workshop& shop, ViewPart view, auto attend) const {
-    auto [first, count, first_head, own_heads] = view;
+  // Calls attend(head, add_queries) for each task. add_queries(attention) adds that task's queries.
+  void for_each_task(Context& ctx, Segment segment, auto attend) const {
+    auto [first, count, first_head, num_heads] = segment;
     long parts = ceil_div(count, QUERIES_PER_TASK);
-    shop.pool.run(own_heads * parts, [&](long task) {
+    ctx.pool.run(num_heads * parts, [&](long task) {
       long head = first_head + task / parts, top = first + task % parts * QUERIES_PER_TASK;
       long end = std::min(first + count, top + QUERIES_PER_TASK), bytes = head_dim * sizeof(float);
       attend(head, [&](auto& attention) {
@@ -133,13 +135,13 @@ struct PackedAttentionOp {
         for (long row = top; row < end; row++) {
           float query[MAX_HEAD_DIM], *result = out + (row * heads + head) * head_dim;
           prefetch(result, bytes);
-          attention.add_query(turned(row, head, query), {0, count}, result);
+          attention.add_query(rotated(row, head, query), {0, count}, result);
         }
       });
     });
   }
 
-  void fetch_key_and_value(long row, long head) const {
+  void prefetch_kv(long row, long head) const {
     for (long third = 1; third < 3; third++)
       prefetch(head_of(row, third * heads + head), head_dim * sizeof(float));
   }
@@ -148,9 +150,9 @@ struct PackedAttentionOp {
     return qkv + (row * 3 * heads + index) * head_dim;
   }
 
-  const float* turned(long row, long index, float* room) const {
+  const float* rotated(long row, long index, float* buffer) const {
     if (!rotations) return head_of(row, index);
-    rotate(head_of(row, index), rotations + row * head_dim, head_dim, room);
-    return room;
+    rotate(head_of(row, index), rotations + row * head_dim, head_dim, buffer);
+    return buffer;
   }
 };

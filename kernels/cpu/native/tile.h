@@ -1,7 +1,8 @@
-// The matrix kernel behind linear layers and both halves of attention. See also groups.h and amx.h.
+// The matmul micro-kernel for vector registers, used by linear layers and by attention. W16A16 and
+// W8A16 layers use integer_tile.h instead, and AMX uses amx.h.
 //
-// Each sum runs over its terms in order, in one lane. So a result has the same bits whichever tile,
-// batch or thread it is computed in.
+// Each sum is accumulated in one lane, in the order of its terms. So a result has the same bits in
+// any tile, batch or thread.
 #pragma once
 
 #include <array>
@@ -9,21 +10,21 @@
 
 #include "layout.h"
 
-// For 16-bit integers, or for Twins, whose weights are unsigned.
+// Accumulates a pair of terms in int32: int16 terms, or W8A8 pairs with an unsigned right side.
 template <int ROWS, size_t N, class Value, class Block>
 inline void add_two_terms(Ints (&sums)[ROWS][N], const Value* a, Blocks<N, Block> b, int first) {
   Ints pairs[N];
 #pragma GCC unroll 8
-  for (size_t i = 0; i < N; i++) pairs[i] = load<Ints>(pair_in(b[i], first));
+  for (size_t i = 0; i < N; i++) pairs[i] = load<Ints>(pair_at(b[i], first));
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
     auto terms = Ints{} + load<int32_t>(a + row * LANES + first);
 #pragma GCC unroll 8
     for (size_t i = 0; i < N; i++)
-      if constexpr (std::is_same_v<Value, Twins>)
+      if constexpr (std::is_same_v<Value, W8A8Pair>)
         add_byte_products(sums[row][i], pairs[i], terms);
       else
-        add_pair_products(sums[row][i], Halves(pairs[i]), terms);
+        add_pair_products(sums[row][i], Int16s(pairs[i]), terms);
   }
 }
 
@@ -34,7 +35,7 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, B
                           int first) {
   __m512bh pairs[N];
 #pragma GCC unroll 8
-  for (size_t i = 0; i < N; i++) pairs[i] = load<__m512bh>(pair_in(b[i], first));
+  for (size_t i = 0; i < N; i++) pairs[i] = load<__m512bh>(pair_at(b[i], first));
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++) {
     __m512bh terms = __m512bh(_mm512_set1_epi32(load<int32_t>(a + row * LANES + first)));
@@ -50,10 +51,11 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, B
                           int first) {
 #pragma GCC unroll 2
   for (int term = 0; term < 2; term++) {
-    asm("" ::: "memory");  // loading again is cheaper than the registers that would hold the pairs
+    // This barrier makes GCC load the pairs again for each term, which frees registers.
+    asm("" ::: "memory");
     Floats widened[N];
 #pragma GCC unroll 8
-    for (size_t i = 0; i < N; i++) widened[i] = load_term(pair_in(b[i], first), term);
+    for (size_t i = 0; i < N; i++) widened[i] = load_term(pair_at(b[i], first), term);
 #pragma GCC unroll 12
     for (int row = 0; row < ROWS; row++) {
       Floats factor = splat(a[row * LANES + first + term]);
@@ -67,7 +69,7 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, B
 
 template <int ROWS, size_t N, class Value, class Source>
 void multiply_rows(const Value* a, long steps, const Source& source, float* out, long stride) {
-  Source blocks_at = source;  // a copy can stay in registers
+  Source blocks_at = source;  // a local copy can stay in registers
   std::conditional_t<std::is_same_v<Value, Operand>, Floats, Ints> sums[ROWS][N] = {};
   for (long step = 0; step < steps; step++, a += TILE_ROWS * LANES) {
     auto b = blocks_at(step);
@@ -85,24 +87,25 @@ void multiply_rows(const Value* a, long steps, const Source& source, float* out,
     for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, Floats(sums[row][i]));
 }
 
-// A tile of several panels needs more registers for each row, and for its blocks.
-constexpr int most_rows(int panels) {
+// Returns the most rows of a tile that is `panels` wide. Wider tiles need more registers per row.
+constexpr int max_rows(int panels) {
   return panels == 1 ? TILE_ROWS : panels == 2 ? TILE_ROWS / 3 : 1;
 }
 
-// out[rows][N * LANES] = one tile of operands, times the Blocks<N> that `source(step)` gives.
+// Computes out[rows][N * LANES]: one tile of operands times the blocks that `source(step)` returns.
 template <class Value, class Source>
 void multiply_tile(long rows, const Value* a, long steps, const Source& source, float* out,
                    long stride) {
   constexpr size_t N = std::tuple_size_v<decltype(source(0))>;
   static constexpr auto by_rows = []<int... ROW>(std::integer_sequence<int, ROW...>) {
-    if constexpr (IS_TERM_GROUP<Value>)
+    if constexpr (IS_QUANTIZED_GROUP<Value>)
       return std::array{multiply_groups<ROW + 1, N, Value, Source>...};
     else
       return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
-  }(std::make_integer_sequence<int, most_rows(N / 2)>());
-  if constexpr (IS_TERM_GROUP<Value>)
-    by_rows[rows - 1](a, steps, source, out);  // no linear layer leaves gaps between rows
+  }(std::make_integer_sequence<int, max_rows(N / 2)>());
+  if constexpr (IS_QUANTIZED_GROUP<Value>)
+    // Only linear layers use groups, and their output rows are contiguous.
+    by_rows[rows - 1](a, steps, source, out);
   else
     by_rows[rows - 1](a, steps, source, out, stride);
 }

@@ -1,25 +1,26 @@
-// The small ops, which treat each row alone.
+// The small ops that process each row independently: embedding, addition, gather and RoPE tables.
 #pragma once
 
-#include "product.h"
+#include "matmul.h"
 
 constexpr long ROWS_PER_TASK = 32;
 
+// Looks up rows of a packed table, and sums them weighted by `coefficients`.
 struct EmbedOp {
   float* out;
   const int32_t* ids;
-  const float *shares, *residual;
-  long mixed;
+  const float *coefficients, *residual;
+  long ids_per_row;
   Linear table;
 
-  void run(Workshop& shop, long rows) const {
+  void run(Context& ctx, long rows) const {
     long width = table.inputs;
-    shop.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
+    ctx.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
       float* sums = out + row * width;
       for (long i = 0; i < width; i++) sums[i] = residual ? residual[row * width + i] : 0;
-      for (long at = row * mixed; at < (row + 1) * mixed; at++) {
-        if (shares[at] == 0) continue;
-        for (long i = 0; i < width; i++) sums[i] += shares[at] * value(ids[at], i);
+      for (long at = row * ids_per_row; at < (row + 1) * ids_per_row; at++) {
+        if (coefficients[at] == 0) continue;
+        for (long i = 0; i < width; i++) sums[i] += coefficients[at] * value(ids[at], i);
       }
     });
   }
@@ -37,8 +38,8 @@ struct AddOp {
   const float *x, *y;
   long width;
 
-  void run(Workshop& shop, long rows) const {
-    shop.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
+  void run(Context& ctx, long rows) const {
+    ctx.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
       for (long i = row * width; i < (row + 1) * width; i++) out[i] = x[i] + y[i];
     });
   }
@@ -50,13 +51,14 @@ struct GatherRowsOp {
   const int32_t* indices;
   long width;
 
-  void run(Workshop& shop, long rows) const {
-    shop.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
+  void run(Context& ctx, long rows) const {
+    ctx.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
       std::copy_n(x + indices[row] * width, width, out + row * width);
     });
   }
 };
 
+// Computes each row's RoPE cosines and sines. `axes` gives the M-RoPE axis of each frequency.
 struct RotationsOp {
   float* out;
   const int32_t* positions;
@@ -66,8 +68,8 @@ struct RotationsOp {
   double scale;
   long half;
 
-  void run(Workshop& shop, long rows) const {
-    shop.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
+  void run(Context& ctx, long rows) const {
+    ctx.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
       for (long i = 0; i < half; i++) {
         float angle = positions[row * axis_count + axes[i]] * frequencies[i];
         out[2 * row * half + i] = std::cos(angle) * float(scale);

@@ -1,4 +1,4 @@
-// What every kernel works with: threads, and scratch memory.
+// The state that all kernels share: the thread pool and scratch memory.
 #pragma once
 
 #include <sys/mman.h>
@@ -10,7 +10,7 @@
 #include <sanitizer/asan_interface.h>
 #endif
 
-#include "pool.h"
+#include "thread_pool.h"
 
 constexpr long HUGE_PAGE = 2 << 20;
 
@@ -18,9 +18,9 @@ class Scratch {
  public:
   ~Scratch() { std::free(memory_); }
 
-  // Room for `count` values, until the next call.
+  // Returns a buffer for `count` values. It is valid until the next call.
   template <class Value>
-  Value* take(long count) {
+  Value* get(long count) {
     if (long bytes = round_up(count * sizeof(Value), HUGE_PAGE); bytes > bytes_) {
       std::free(memory_);
       memory_ = std::aligned_alloc(HUGE_PAGE, bytes);
@@ -40,21 +40,21 @@ class Scratch {
   long bytes_ = 0;
 };
 
-struct Workshop {
-  explicit Workshop(int threads) : pool(threads) {}
+struct Context {
+  explicit Context(int threads) : pool(threads) {}
 
-  Pool pool;
-  Scratch scratch, more_scratch;
-  long tile_bytes = 0;  // the most that OwnTiles have needed
+  ThreadPool pool;
+  Scratch scratch, extra_scratch;
+  long private_tile_bytes = 0;  // the largest size that one thread's PrivateTiles have needed
 };
 
-// One of the equal parts that an op is run in, with pauses between them.
+// One of the equal parts that a resumable op is split into. Other graphs may run between parts.
 struct Part {
   long index, count;
 
-  // The first of the things that fall to it, and how many.
-  std::pair<long, long> of(long things) const {
-    long first = things * index / count;
-    return {first, things * (index + 1) / count - first};
+  // Returns the first item of this part, and its number of items.
+  std::pair<long, long> range(long items) const {
+    long first = items * index / count;
+    return {first, items * (index + 1) / count - first};
   }
 };

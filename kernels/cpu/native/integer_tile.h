@@ -1,75 +1,78 @@
-// The tile for integer weights. A group of terms is summed exactly, in integers, and then scaled.
+// The matmul micro-kernel for W8A16 and W16A16. Each group of 64 terms is summed exactly in int32,
+// and then scaled and accumulated in float32.
 #pragma once
 
 #include <array>
 
 #include "vector.h"
 
-// Two terms of each column lie side by side: [pair][PANEL][2].
+// One group of int8 weights for LANES columns, with their scales. The layout is [pair][PANEL][2].
 struct Int8Block {
   static constexpr int TERMS = 64;
   const int8_t* values;
   Floats scales;
 
-  Halves pair(int term) const { return to_halves(values + term * PANEL); }
+  Int16s pair(int term) const { return load_int8s(values + term * PANEL); }
   Floats scaled(Floats sums) const { return sums * scales; }
 };
 
-// A column has one scale for all of its groups, which is applied at the end.
+// The same for int16 weights. A column has one scale for all groups, which the epilogue applies.
 struct Int16Block {
   static constexpr int TERMS = 64;
   const int16_t* values;
 
-  Halves pair(int term) const { return load<Halves>(values + term * PANEL); }
+  Int16s pair(int term) const { return load<Int16s>(values + term * PANEL); }
   Floats scaled(Floats sums) const { return sums; }
 };
 
-// What one row brings to a block.
+// One group of a row's activations, as int16 with a scale.
 template <class Block>
-struct TermGroup {
+struct QuantizedGroup {
   static constexpr int TERMS = Block::TERMS;
   int16_t terms[TERMS];
   float scale;
 };
 
 template <class Value>
-constexpr bool IS_TERM_GROUP = requires(Value group) { group.terms; };
+constexpr bool IS_QUANTIZED_GROUP = requires(Value group) { group.terms; };
 
 // Adds one group of each row, times the blocks, to out[ROWS][N * LANES].
 template <int ROWS, class Value, class Block, size_t N>
 [[gnu::always_inline]] inline void add_group(const Value* a, const std::array<Block, N>& b,
                                              auto fetch, float* out) {
-  constexpr int UNROLLED = 8;  // terms; a longer loop is slower
-  constexpr long TILE_BYTES_A_TERM = ceil_div(TILE_ROWS * sizeof(Value), Block::TERMS);
-  Ints whole[ROWS][N] = {};
+  constexpr int UNROLLED = 8;  // terms; unrolling further is slower
+  constexpr long TILE_BYTES_PER_TERM = ceil_div(TILE_ROWS * sizeof(Value), Block::TERMS);
+  Ints group_sums[ROWS][N] = {};
 #pragma GCC unroll 1
   for (size_t first = 0; first < Block::TERMS; first += UNROLLED)
 #pragma GCC unroll 8
     for (int term = 0; term < UNROLLED; term += 2) {
       fetch(first, term);
-      if (ROWS > 8) prefetch((const char*)(a + TILE_ROWS) + (first + term) * TILE_BYTES_A_TERM, 1);
-      Halves pairs[N];
+      if (ROWS > 8)
+        prefetch((const char*)(a + TILE_ROWS) + (first + term) * TILE_BYTES_PER_TERM, 1);
+      Int16s pairs[N];
 #pragma GCC unroll 8
       for (size_t i = 0; i < N; i++) pairs[i] = b[i].pair(first + term);
 #pragma GCC unroll 12
       for (int row = 0; row < ROWS; row++) {
         Ints terms = Ints{} + load<int32_t>(a[row].terms + first + term);
 #pragma GCC unroll 8
-        for (size_t i = 0; i < N; i++) add_pair_products(whole[row][i], pairs[i], terms);
+        for (size_t i = 0; i < N; i++) add_pair_products(group_sums[row][i], pairs[i], terms);
       }
     }
-  if (LANES == 16) asm("" ::: "memory");  // or GCC moves `out` into registers, and spills them
+  // This barrier keeps GCC from holding `out` in registers and spilling them.
+  if (LANES == 16) asm("" ::: "memory");
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++)
 #pragma GCC unroll 8
     for (size_t i = 0; i < N; i++) {
       float* sums = out + (row * N + i) * LANES;
-      Floats group = b[i].scaled(to_floats(whole[row][i]));
+      Floats group = b[i].scaled(to_floats(group_sums[row][i]));
       store(sums, fma(group, splat(a[row].scale), load(sums)));
     }
 }
 
-// Several tiles take turns with each step's blocks, and share its fetches.
+// Computes out[TILES * ROWS][N * LANES]. The tiles share each step's blocks and its prefetches.
 template <int ROWS, size_t N, class Value, class Source, int TILES = 1>
 void multiply_groups(const Value* a, long steps, const Source& source, float* out) {
   Source blocks_at = source;

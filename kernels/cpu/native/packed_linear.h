@@ -1,0 +1,32 @@
+// A linear layer's packed weights, as packing.py lays them out. A panel is PANEL output columns.
+#pragma once
+
+#include "layout.h"
+
+// The bits of the weights (W) and of the activations (A). All formats but BF16 are integers.
+enum PackedFormat : long { BF16, W8A16, W8A8, W16A16 };
+
+struct Linear {
+  // [panel][step]. In a gated layer, each panel holds LANES gates and then their LANES values.
+  const void* weight;
+  const float* bias;  // [panel][PANEL], or null
+  long inputs, outputs;
+  // [panel][group], with a panel's two halves stored like a pair of terms. Only W8A16 has more than
+  // one group.
+  const Bf16* scales;
+  // [inputs], padded to whole groups, or null. See equalization.py.
+  const float* input_scales;
+  PackedFormat format;
+  long plane_bytes;  // the distance between planes; only used with AMX
+
+  long panels() const { return ceil_div(outputs, PANEL); }
+};
+
+// Calls use(Weight{}) with the type of one weight. Tables and experts, which use it, are never
+// W8A8.
+auto with_weight_type(PackedFormat format, auto use) {
+#ifndef __AVX512BF16__
+  if (format == W16A16) return use(int16_t{});
+#endif
+  return format == W8A16 ? use(int8_t{}) : use(Bf16{});
+}

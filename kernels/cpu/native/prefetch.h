@@ -1,0 +1,63 @@
+// Software prefetching from several 4 KiB pages at once. Intel's hardware prefetcher follows each
+// page separately, so reading eight pages at once is about 25% faster than reading one.
+#pragma once
+
+#include "kv_layout.h"
+
+// AMX does not need it, because its weight layout already reads 16 streams.
+constexpr bool PREFETCH_ACROSS_PAGES = LANES == 16 && !HAS_AMX;
+
+// Whether a single row also prefetches across pages, although it could read three sequential
+// streams, which is faster on AMD. Only Intel has AVX-512 without BF16.
+#if defined(__AVX512F__) && !defined(__AVX512BF16__)
+constexpr bool ALWAYS_ACROSS_PAGES = true;
+#else
+constexpr bool ALWAYS_ACROSS_PAGES = false;
+#endif
+
+// Zen 5 reads fastest from one sequential stream. It is AMD's first core with VP2INTERSECT.
+inline bool prefers_one_stream() {
+  return LANES == 16 && !ALWAYS_ACROSS_PAGES && __builtin_cpu_is("amd") &&
+         __builtin_cpu_supports("avx512vp2intersect");
+}
+
+// Prefetches for a sequential reader, which calls this for each cache line of each run of
+// RUN_BYTES. Line i prefetches from i + 1 pages ahead, in a pattern that covers every line of
+// memory once.
+template <size_t RUN_BYTES>
+void prefetch_across_pages(const void* run, size_t line) {
+  constexpr size_t PAGE = 4096, PAGES = RUN_BYTES / CACHE_LINE, SLICE = PAGE / PAGES;
+  size_t within = size_t(run) % PAGE;
+  prefetch((const char*)run - within + (line + 1) * (PAGE - SLICE) + within / PAGES, 1);
+}
+
+// Prefetches the token groups that a thread will read next, taking `burst` values of each in
+// rotation.
+struct KvPrefetcher {
+  static constexpr long PIECE = 2 * PANEL;  // the values that a tile reads for one pair of terms
+  const Bf16* keys[KV_TILE / LANES] = {};
+  long count = 0, group = 0, done = 0, burst = 0, burst_end = 0, size = 0;
+
+  void begin(long head_dim) {
+    count = std::find(keys, std::end(keys), nullptr) - keys;
+    group = done = 0;
+    size = 2 * LANES * head_dim;
+    burst_end = burst = prefers_one_stream() ? size : PIECE;
+  }
+
+  void prefetch_piece() {
+    if (done >= size) return;
+    prefetch(keys[group] + done, PIECE * sizeof(Bf16));
+    if ((done += PIECE) < burst_end) return;
+    if (++group == count) group = 0, burst_end += burst;
+    done = burst_end - burst;
+  }
+};
+
+// Wraps a tile's block source, so that the tile prefetches a piece after each pair of terms.
+template <class Source>
+struct WithKvPrefetch : Source {
+  KvPrefetcher* next;
+
+  void fetch(long, long, int) const { next->prefetch_piece(); }
+};

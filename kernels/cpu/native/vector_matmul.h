@@ -1,0 +1,226 @@
+// Splits a linear layer's matmul into tasks and prefetches its weights, for AVX2 and AVX-512.
+#pragma once
+
+#include "context.h"
+#include "packed_linear.h"
+#include "prefetch.h"
+#include "tile.h"
+
+constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
+constexpr long STREAM_AHEAD_BYTES = 4 << 10, NON_TEMPORAL_AHEAD_BYTES = 7 << 10;
+constexpr long SCALES_AHEAD_STEPS = 16;
+
+// A view of one panel of a packed layer.
+template <class Weight>
+struct Panel {
+  static constexpr bool IS_INT8 = std::is_same_v<Weight, int8_t>;
+  static constexpr bool IS_INT16 = std::is_same_v<Weight, int16_t>;
+  static constexpr bool IN_GROUPS = IS_INT8 || IS_INT16;
+  // The number of weights of one column in a step.
+  static constexpr long STEP = IS_INT8 ? Int8Block::TERMS : IS_INT16 ? Int16Block::TERMS : LANES;
+  static constexpr long TERM_BYTES = PANEL * sizeof(Weight), STEP_BYTES = STEP * TERM_BYTES;
+  const Weight* weights;
+  const Bf16* scales = nullptr;
+
+  Panel(const Linear& layer, long index) {
+    long steps = ceil_div(layer.inputs, std::is_same_v<Weight, W8A8Pair> ? 2 * STEP : STEP);
+    weights = static_cast<const Weight*>(layer.weight) + index * steps * STEP * PANEL;
+    if (IN_GROUPS) scales = layer.scales + index * (IS_INT8 ? steps : 1) * PANEL;
+  }
+
+  auto block(long step, int half) const {
+    const Weight* first = weights + step * STEP * PANEL + half * 2 * LANES;
+    if constexpr (IS_INT8)
+      return Int8Block{first, load_term(scales + step * PANEL, half)};
+    else if constexpr (IS_INT16)
+      return Int16Block{first};
+    else
+      return PanelHalf<Weight>{first};
+  }
+
+  float value(long term, long output) const {
+    long half = output / LANES, column = output % LANES;
+    if constexpr (IN_GROUPS) {
+      long in_step = term % STEP, group = IS_INT8 ? term / STEP : 0;
+      return block(term / STEP, half).values[in_step / 2 * 2 * PANEL + 2 * column + in_step % 2] *
+             load_term(scales + group * PANEL, half)[column];
+    } else {
+      return widen(pair_at(block(0, half), term / 2 * 2)[block_index(term % 2, column)]);
+    }
+  }
+
+  void prefetch_scales(long step) const {
+    if (IS_INT8) prefetch(scales + (step + SCALES_AHEAD_STEPS) * PANEL, 1);
+  }
+
+  // Prefetches the start of the panel, for a thread that has not just read the previous panel.
+  void prefetch_start() const {
+    if (IS_INT8) prefetch(scales, SCALES_AHEAD_STEPS * PANEL * sizeof(Bf16));
+    prefetch<NON_TEMPORAL>(weights, NON_TEMPORAL_AHEAD_BYTES);
+  }
+};
+
+// The weight source when all rows fit in one tile, as in decoding. Each weight is read once, from
+// COUNT panels at a time. Prefetches are issued between terms and not in bursts.
+template <class Weight, int COUNT, Hint HINT = TO_L1>
+struct StreamedPanels {
+  Panel<Weight> panels[COUNT];
+
+  auto operator()(long step) const {
+    Blocks<2 * COUNT, decltype(panels[0].block(0, 0))> blocks;
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * COUNT; i++) blocks[i] = panels[i / 2].block(step, i % 2);
+    for (auto& panel : panels) panel.prefetch_scales(step);
+    return blocks;
+  }
+
+  // Prefetches ahead of term `first + term` of the step. Only `term` is a compile-time constant.
+  void fetch(long step, long first, int term) const {
+    constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
+    if constexpr (PREFETCH_ACROSS_PAGES && COUNT <= 2 && HINT != NON_TEMPORAL) {
+      constexpr long RUN = 8;  // terms
+      long start = step * Panel<Weight>::STEP + first + term / RUN * RUN;
+      for (long byte = 0; byte < 2 * TERM_BYTES; byte += CACHE_LINE)
+        for (auto& panel : panels)
+          prefetch_across_pages<RUN * TERM_BYTES>(panel.weights + start * PANEL,
+                                               (term % RUN * TERM_BYTES + byte) / CACHE_LINE);
+      return;
+    }
+    // With three streams, a short prefetch distance is fastest: the hardware prefetcher does the
+    // rest.
+    constexpr long SHORT_LEAD = LANES == 16 ? 256 : Panel<Weight>::IS_INT8 ? 768 : 384;
+    long ahead = COUNT > 2 ? SHORT_LEAD
+        : HINT == NON_TEMPORAL ? NON_TEMPORAL_AHEAD_BYTES : STREAM_AHEAD_BYTES;
+    if (term * TERM_BYTES % CACHE_LINE) return;
+    for (auto& panel : panels) {
+      const Weight* now = panel.weights + (step * panel.STEP + first + term) * PANEL;
+      prefetch<HINT>((const char*)now + ahead, 2 * TERM_BYTES);
+    }
+  }
+};
+
+// The weight source when several tiles read the same panel. Each prefetches a part of the next one.
+template <class Weight>
+struct SharedPanel {
+  Panel<Weight> panel;
+  const char* ahead;
+  long bytes_per_step;  // to prefetch
+
+  auto operator()(long step) const {
+    if (!Panel<Weight>::IN_GROUPS) prefetch(ahead + step * bytes_per_step, bytes_per_step);
+    panel.prefetch_scales(step);
+    return std::array{panel.block(step, 0), panel.block(step, 1)};
+  }
+
+  // Integer formats have long steps, so they prefetch between terms: a burst would stall the step.
+  void fetch(long step, long first, int term) const {
+    constexpr long STEP = Panel<Weight>::STEP;
+    if (Panel<Weight>::IN_GROUPS && term % 4 == 0)
+      prefetch(ahead + size_t((step * STEP + first + term) * bytes_per_step) / STEP, 1);
+  }
+};
+
+// Multiplies at most one tile of rows. The panels are split into COUNT ranges, and each task takes
+// one panel from each. The task captures by value, so that a worker gets all its arguments in one
+// transfer.
+template <class Weight, int COUNT, Hint HINT = TO_L1>
+void multiply_one_tile(ThreadPool& pool, const auto& a, long rows, const Linear& layer,
+                       auto epilogue, auto prefetch_out) {
+  long panels = layer.panels(), tasks = ceil_div(panels, COUNT);
+  pool.run(tasks, [=](long task, TaskInfo info) {
+    const auto* tile = a.values;
+    if constexpr (requires { a.tile_for(info); })
+      tile = a.tile_for(info);
+    else if (info.is_first)  // other cores wrote much of the tile
+      for (long step = 0; step < a.steps; step++)
+        prefetch(tile + a.offset(step), rows * a.PER_STEP * sizeof *tile);
+    if (HINT == NON_TEMPORAL && COUNT == 1 && !info.ran_previous)
+      Panel<Weight>(layer, task).prefetch_start();
+    for (long row = 0; row < rows; row++)
+      for (long panel = task; panel < panels; panel += tasks) prefetch_out(row, panel);
+    auto blocks = [&]<int... RUN>(std::integer_sequence<int, RUN...>) {
+      return StreamedPanels<Weight, COUNT, HINT>{
+          {{layer, std::min(task + RUN * tasks, panels - 1)}...}};
+    }(std::make_integer_sequence<int, COUNT>());
+    Floats sums[max_rows(COUNT)][COUNT][2];
+    multiply_tile(rows, tile, a.steps, blocks, reinterpret_cast<float*>(sums), COUNT * PANEL);
+    for (long row = 0; row < rows; row++)
+      for (long run = 0; run < COUNT && task + run * tasks < panels; run++)
+        epilogue(row, task + run * tasks, sums[row][run]);
+  });
+}
+
+// Multiplies two tiles of rows by integer weights while streaming the weights once. The tiles have
+// equal heights, so with an odd number of rows one stale row is multiplied and discarded.
+template <class Weight, class Value>
+void multiply_two_tiles(ThreadPool& pool, const Operands<Value>& a, long rows, const Linear& layer,
+                        auto epilogue, auto prefetch_out) {
+  using Source = StreamedPanels<Weight, 1>;
+  static constexpr auto by_height = []<int... MORE>(std::integer_sequence<int, MORE...>) {
+    return std::array{multiply_groups<TILE_ROWS - MORE, 2, Value, Source, 2>...};
+  }(std::make_integer_sequence<int, TILE_ROWS / 2>());
+  pool.run(layer.panels(), [=](long panel) {
+    for (long row = 0; row < rows; row++) prefetch_out(row, panel);
+    Floats sums[2 * TILE_ROWS][2];
+    by_height[TILE_ROWS - a.height](a.values, a.steps, Source{{{layer, panel}}},
+                                    reinterpret_cast<float*>(sums));
+    for (long row = 0; row < rows; row++) epilogue(row, panel, sums[row]);
+  });
+}
+
+// Multiplies many rows, as in prefill. The rows are split into bands that fit in the L2 cache, and
+// each band is multiplied by every panel.
+template <class Weight>
+void multiply_in_bands(ThreadPool& pool, const auto& a, long rows, const Linear& layer,
+                       auto epilogue, auto prefetch_out) {
+  long panels = layer.panels(), tiles = ceil_div(rows, a.height);
+  long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values);
+  long bands = std::min(tiles, ceil_div(operand_bytes, OPERAND_BYTES_IN_L2));
+  pool.run(bands * panels, [&](long task) {
+    long band = task / panels, panel = task % panels;
+    long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
+    SharedPanel<Weight> blocks{{layer, panel},
+                               (const char*)Panel<Weight>(layer, panel + 1).weights,
+                               round_up(ceil_div(Panel<Weight>::STEP_BYTES, count), CACHE_LINE)};
+    for (long tile = first; tile < first + count; tile++) {
+      long top = tile * a.height, height = std::min(a.height, rows - top);
+      Floats sums[TILE_ROWS][2];
+      for (long row = 0; row < height; row++) prefetch_out(top + row, panel);
+      multiply_tile(height, a.at(top), a.steps, blocks, reinterpret_cast<float*>(sums), PANEL);
+      for (long row = 0; row < height; row++) epilogue(top + row, panel, sums[row]);
+      blocks.ahead += a.steps * blocks.bytes_per_step;
+    }
+  });
+}
+
+template <class Weight>
+void multiply_panels(ThreadPool& pool, const auto& a, long rows, const Linear& layer, auto epilogue,
+                     auto prefetch_out) {
+  // Non-temporal prefetches keep the weights from evicting the KV cache and Python from L3. With
+  // many cores, the L3 caches may hold a small model's weights too.
+  [[maybe_unused]] bool bypasses_cache = pool.threads() <= 4 && __builtin_cpu_is("amd");
+#ifdef __AVX512BF16__
+  if (bypasses_cache && rows <= TILE_ROWS && prefers_one_stream())
+    return multiply_one_tile<Weight, 1, NON_TEMPORAL>(pool, a, rows, layer, epilogue, prefetch_out);
+#endif
+  // With very few rows, the latency of the accumulators limits speed too, so a task takes several
+  // panels.
+  if constexpr (!ALWAYS_ACROSS_PAGES) {
+    if (rows == 1 && bypasses_cache)
+      return multiply_one_tile<Weight, 3, NON_TEMPORAL>(pool, a, rows, layer, epilogue,
+          prefetch_out);
+    if (rows == 1)
+      return multiply_one_tile<Weight, 3>(pool, a, rows, layer, epilogue, prefetch_out);
+  }
+  // A panel of wider weights already prefetches from eight pages, which is enough.
+  if constexpr (!PREFETCH_ACROSS_PAGES || Panel<Weight>::IS_INT8)
+    if (rows <= max_rows(2))
+      return multiply_one_tile<Weight, 2>(pool, a, rows, layer, epilogue, prefetch_out);
+  static_assert(max_rows(1) == TILE_ROWS, "only multiply_one_tile fills PrivateTiles");
+  if (rows <= max_rows(1))
+    return multiply_one_tile<Weight, 1>(pool, a, rows, layer, epilogue, prefetch_out);
+  if constexpr (LANES == 8 && Panel<Weight>::IN_GROUPS)
+    if (rows <= 2 * TILE_ROWS)
+      return multiply_two_tiles<Weight>(pool, a, rows, layer, epilogue, prefetch_out);
+  multiply_in_bands<Weight>(pool, a, rows, layer, epilogue, prefetch_out);
+}
