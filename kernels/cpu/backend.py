@@ -29,6 +29,7 @@ from vlm_server.kernels.cpu.library import Library
 from vlm_server.kernels.cpu.packing import AmxPacker, PackedFormat, Packer
 from vlm_server.kernels.cpu.recording import address_of, new_output, record
 from vlm_server.kernels.cpu.replay import NativeGraph, OpTimings
+from vlm_server.kernels.cpu.tuning import Tuning
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 from vlm_server.kernels.shard import Shard
@@ -47,13 +48,16 @@ class CpuBackend(Backend):
     pads_context = False
     has_thread_pool = True
 
-    def __init__(self, variant: str, threads: int) -> None:
+    def __init__(self, variant: str, threads: int, tuning: Tuning | None = None) -> None:
+        """`tuning` overrides the one that suits this processor, for tests and measurements."""
         self.name = f"the {variant} kernels"
-        self._library = library = Library(variant, threads)
+        self._library = library = Library(variant, threads, tuning)
         packer = AmxPacker if variant == "amx" else Packer
-        self._packer = packer(library, variant)
+        self._packer = packer(library)
         self._arena = Arena()
-        self._staggers = itertools.count(0, CACHE_STAGGER)
+        self._staggers = itertools.count(
+            0, CACHE_STAGGER if library.tuning.stagger_kv_caches else 0
+        )
 
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
         return NativeGraph(function, examples, self._library, self._arena)
@@ -180,7 +184,7 @@ class CpuBackend(Backend):
     ) -> Tensor:
         width = qkv.shape[1] // 3
         _require(width // heads <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
-        int8_scores = weight_format == "w8a8" and self._packer.has_w8a8
+        int8_scores = weight_format == "w8a8" and self._library.has_w8a8
         fields = qkv, rotations, bounds, heads, width // heads, int8_scores
         work = width * qkv.shape[0] * (3 if int8_scores else 4) // 2
         return record("packed_attention", new_output(qkv, width), *fields, work=work)

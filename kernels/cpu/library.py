@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.cpu.digest import source_digest
+from vlm_server.kernels.cpu.tuning import Processor, Tuning, choose_tuning
 from vlm_server.kernels.quantization import GROUP_SIZE
 
 AVX2 = ("avx2", "fma3")
@@ -43,7 +44,7 @@ def runnable_variants() -> list[str]:
 class Library:
     """One variant's shared library and its thread pool. Only one replay may run at a time."""
 
-    def __init__(self, variant: str, threads: int) -> None:
+    def __init__(self, variant: str, threads: int, tuning: Tuning | None = None) -> None:
         self._native = native = ctypes.CDLL(path := _path(variant))
         _refuse_stale(native, path)
         native.create_context.restype = c_void_p
@@ -53,7 +54,14 @@ class Library:
         native.measure_reading.restype = native.measure_arithmetic.restype = c_long
         self.timings: list[Any] | None = None  # collects OpTimings while a profiler is active
         self.lanes: int = native.lanes()
-        self._context = c_void_p(native.create_context(c_long(threads)))
+        self.interleave: int = native.interleave()  # see native/layout.h
+        self.has_w16a16, self.has_w8a8 = bool(native.has_w16a16()), bool(native.has_w8a8())
+        vendor = ctypes.create_string_buffer(16)
+        family = native.identify_processor(vendor)
+        self.processor = Processor(vendor.value.decode(errors="replace"), family)
+        self.tuning = tuning or choose_tuning(variant, self.processor, threads)
+        switches = (c_bool * len(self.tuning))(*self.tuning)
+        self._context = c_void_p(native.create_context(c_long(threads), switches))
         weakref.finalize(self, native.destroy_context, self._context)
 
     def address(self, kernel: str) -> int:

@@ -33,12 +33,9 @@ class PackedFormat(IntEnum):
 class Packer:
     """Packs layers one after another into huge pages, in the order in which they are read."""
 
-    def __init__(self, library: Library, variant: str) -> None:
+    def __init__(self, library: Library) -> None:
         self._library, self._lanes = library, library.lanes
-        self._prefers_int16 = variant in ("avx2", "avx512", "avx512_vnni")
-        # With AMX, quantizing the activations would cost more time than int8 products save.
-        self.has_w8a8 = variant in ("avx512_vnni", "avx512_bf16")
-        self._interleave = 1 if self._lanes == 16 else 4
+        self._interleave = library.interleave
         self._slab = torch.empty(0)
 
     def pack(
@@ -62,10 +59,10 @@ class Packer:
         self, weight: Tensor, weight_format: WeightFormat
     ) -> tuple[PackedFormat, Tensor | None]:
         """Returns the format and input scales. W16A16 becomes BF16 where it is less precise."""
-        if weight_format == "w8a16" or (weight_format == "w8a8" and self.has_w8a8):
+        if weight_format == "w8a16" or (weight_format == "w8a8" and self._library.has_w8a8):
             layout = PackedFormat.W8A16 if weight_format == "w8a16" else PackedFormat.W8A8
             return layout, equalize(weight, self._library).scales
-        if weight_format != "bf16" and self._prefers_int16:
+        if weight_format != "bf16" and self._library.has_w16a16:
             input_scales, suits_all_rows = equalize(weight, self._library)
             if suits_all_rows:
                 return PackedFormat.W16A16, input_scales

@@ -14,7 +14,8 @@ from unittest import mock
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "build/sanitize"
 FLAGS = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-TESTS = [f"kernels/test_cpu_{kind}.py" for kind in ("products", "attention", "ops")]
+TESTS = [f"kernels/test_cpu_{kind}.py" for kind in ("products", "attention", "ops", "tuning")]
+TESTS += ["kernels/test_cpu_paged_attention.py"]
 TESTS += ["kernels/test_sampling.py", "kernels/test_recording.py"]
 TESTS += ["runner/test_same_bits.py", "runner/test_batches.py", "families/test_experts.py"]
 

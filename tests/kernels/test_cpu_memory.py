@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from cpu_kernels import ints
-from vlm_server.kernels.cpu.backend import PAGE_GROUP
+from vlm_server.kernels.cpu.backend import PAGE_GROUP, CpuBackend
+from vlm_server.kernels.cpu.tuning import Tuning
 from vlm_server.kernels.memory import HUGE_PAGE
 
 
@@ -18,6 +19,12 @@ def test_layers_caches_reach_fresh_huge_pages_at_different_tokens(backends):
     caches = [ops.new_kv_cache(400, 3, 16, 64, ops.dtype) for _ in range(30)]
     tenths = Counter(cache.data_ptr() % HUGE_PAGE * 10 // HUGE_PAGE for cache in caches)
     assert max(tenths.values()) <= 4
+
+
+def test_the_stagger_can_be_turned_off(variant):
+    ops = CpuBackend(variant, 1, Tuning(stagger_kv_caches=False))
+    caches = [ops.new_kv_cache(400, 3, 16, 64, ops.dtype) for _ in range(3)]
+    assert {cache.data_ptr() % HUGE_PAGE for cache in caches} == {0}
 
 
 def test_a_large_result_takes_the_place_of_one_that_is_gone(backends):
@@ -65,10 +72,15 @@ def resident_pages(cache):
     return sum(flag & 1 for flag in flags)
 
 
-@pytest.mark.parametrize(("page_groups", "touched"), [(3, [0, 1, 1]), (2, [0, 1, 0])])
-def test_the_next_page_group_is_prefaulted_and_nothing_beyond_it(backends, page_groups, touched):
+@pytest.mark.parametrize(
+    ("page_groups", "prefault", "touched"),
+    [(3, True, [0, 1, 1]), (2, True, [0, 1, 0]), (3, False, [0, 1, 0])],
+)
+def test_the_next_page_group_is_prefaulted_and_nothing_beyond_it(
+    variant, page_groups, prefault, touched
+):
     """The cache is in 4 KiB pages here, so that each fault is visible."""
-    ops, x = backends[0], torch.ones(64, 16)
+    ops, x = CpuBackend(variant, 3, Tuning(prefault_kv=prefault)), torch.ones(64, 16)
     memory = mmap.mmap(-1, 3 * PAGE_GROUP * 4096, flags=mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_NOHUGEPAGE)
     cache = torch.frombuffer(memory, dtype=ops.dtype).view(3, PAGE_GROUP, 2, 1, 16, 64)

@@ -5,20 +5,20 @@
 // far.
 #pragma once
 
-#include "amx.h"
 #include "kv_layout.h"
+#include "tuning.h"
 
 constexpr int QUERIES_PER_TASK = 8 * TILE_ROWS;
 
 class Attention {
  public:
-  Attention(long head_dim, float log2_scale)
+  Attention(long head_dim, float log2_scale, const Tuning&)
       : head_dim_(head_dim), scale_(log2_scale), queries_{query_values_, steps_for(head_dim)} {}
 
   void add_query(const float* query, KeyRange keys, float* out) {
     for (long i = 0; i < head_dim_; i += PANEL) {
       auto vec = [&](long first) { return load_first(query + first, head_dim_ - first); };
-      store_operands(queries_.at(count_, i / LANES), vec(i), vec(i + LANES));
+      store_bf16(queries_.at(count_, i / LANES), vec(i), vec(i + LANES));
       std::fill_n(acc(count_, i), PANEL, 0);
     }
     rows_[count_++] = {Floats{}, NO_BASE, keys, out};
@@ -133,7 +133,7 @@ class Attention {
         raise_base(top + index, panel, reduce_max(max(left, right)) * scale_);
         low = weight(left), high = weight(right);
       }
-      store_operands(weights_[panel][index], low, high);
+      store_bf16(weights_[panel][index], low, high);
       row.total += low + high;
     }
   }

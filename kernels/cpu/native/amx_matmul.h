@@ -1,7 +1,6 @@
 // Splits a linear layer's matmul into tasks and prefetches its weights, for AMX.
 #pragma once
 
-#include "amx.h"
 #include "context.h"
 #include "packed_linear.h"
 
@@ -124,12 +123,12 @@ void multiply_band(const auto& a, long first, long end, Panel<int8_t> panel, aut
 
 // Splits the rows into bands that fit in the L2 cache, and multiplies each band by every panel.
 template <class Weight>
-void multiply_panels(ThreadPool& pool, const auto& a, long rows, const Linear& layer, auto epilogue,
+void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer, auto epilogue,
                      auto prefetch_out) {
   long panels = layer.panels(), tiles = ceil_div(rows, TILE_ROWS);
   long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values) * TILE_ROWS / a.height;
   long bands = std::min(tiles, ceil_div(operand_bytes, OPERAND_BYTES_IN_L2));
-  pool.run(bands * panels, [&](long task) {
+  ctx.pool.run(bands * panels, [&](long task) {
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands * TILE_ROWS, end = tiles * (band + 1) / bands * TILE_ROWS;
     multiply_band(

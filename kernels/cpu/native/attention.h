@@ -4,13 +4,16 @@
 // an exact zero. So a query's result does not depend on the other queries of its task.
 #pragma once
 
-#ifdef __AMX_BF16__
+#include "vector.h"
+
+#if HAS_AMX
 #include "amx_attention.h"
 #else
 
 #include "kv_layout.h"
 #include "prefetch.h"
 #include "tile.h"
+#include "tuning.h"
 
 constexpr int QUERIES_PER_TASK = 4 * TILE_ROWS;
 
@@ -36,9 +39,10 @@ struct SoftmaxState {
 class Attention {
  public:
   // `log2_scale` is the softmax's scale times log2(e). It must be positive.
-  Attention(long head_dim, float log2_scale)
+  Attention(long head_dim, float log2_scale, const Tuning& tuning)
       : head_dim_(head_dim),
         scale_(log2_scale),
+        sequential_prefetch_(tuning.sequential_kv_prefetch),
         queries_{query_values_, ceil_div(head_dim, LANES)} {}
 
   void add_query(const float* query, KeyRange keys, float* out) {
@@ -56,7 +60,7 @@ class Attention {
     for (long first_key = keys.first_tile_key(); first_key < keys.end; first_key += KV_TILE) {
       find_groups(groups_, first_key, keys, group_at);
       find_next(first_key, next_.keys);
-      if (PREFETCH_ACROSS_PAGES) next_.begin(head_dim_);
+      if (PREFETCH_ACROSS_PAGES) next_.begin(head_dim_, sequential_prefetch_);
       for (long top = 0; top < count_; top += TILE_ROWS)
         attend(top, std::min<long>(TILE_ROWS, count_ - top), first_key);
     }
@@ -148,6 +152,7 @@ class Attention {
 
   long head_dim_, count_ = 0;
   float scale_;
+  bool sequential_prefetch_;
   Operands<> queries_;
   TokenGroup<> groups_[KV_TILE / LANES];
   KvPrefetcher next_;

@@ -7,9 +7,10 @@
 
 constexpr long CEILING_TASKS = 256;
 
-// Reads memory in the pattern that the matmul kernels use. Returns the number of bytes read.
-inline long read_memory(Context& ctx, const char* memory, long bytes) {
-  constexpr long STREAMS = ALWAYS_ACROSS_PAGES ? 1 : 4, RUN = ALWAYS_ACROSS_PAGES ? 8 : 1;
+// Reads memory as four streams, or as one that is prefetched across pages. Returns the bytes read.
+template <bool ACROSS_PAGES>
+long read_streams(Context& ctx, const char* memory, long bytes) {
+  constexpr long STREAMS = ACROSS_PAGES ? 1 : 4, RUN = ACROSS_PAGES ? 8 : 1;
   constexpr long RUN_BYTES = RUN * sizeof(Ints);
   long stream_bytes = bytes / CEILING_TASKS / STREAMS / RUN_BYTES * RUN_BYTES;
   ctx.pool.run(CEILING_TASKS, [=](long task) {
@@ -18,7 +19,7 @@ inline long read_memory(Context& ctx, const char* memory, long bytes) {
       for (long stream = 0; stream < STREAMS; stream++)
         for (long i = 0; i < RUN; i++) {
           const char* run = memory + (stream * CEILING_TASKS + task) * stream_bytes + at;
-          if constexpr (ALWAYS_ACROSS_PAGES) prefetch_across_pages<8 * CACHE_LINE>(run, i);
+          if constexpr (ACROSS_PAGES) prefetch_across_pages<8 * CACHE_LINE>(run, i);
           seen |= load<Ints>(run + i * sizeof(Ints));
         }
     [[maybe_unused]] volatile Ints kept = seen;
@@ -26,16 +27,18 @@ inline long read_memory(Context& ctx, const char* memory, long bytes) {
   return CEILING_TASKS * STREAMS * stream_bytes;
 }
 
+// Reads memory in the pattern that suits this processor. Returns the number of bytes read.
+inline long read_memory(Context& ctx, const char* memory, long bytes) {
+  if (PREFETCH_ACROSS_PAGES && !ctx.tuning.three_streams)
+    return read_streams<true>(ctx, memory, bytes);
+  return read_streams<false>(ctx, memory, bytes);
+}
+
 // Runs independent multiply-adds in registers. Returns the number of floating-point operations.
 inline long multiply_in_registers(Context& ctx, long rounds) {
-#ifdef __AMX_BF16__
+#if HAS_AMX
   ctx.pool.run(CEILING_TASKS, [=](long) {
-    for (long round = 0; round < rounds / 8; round++) {
-      _tile_dpbf16ps(0, 4, 6);
-      _tile_dpbf16ps(1, 4, 7);
-      _tile_dpbf16ps(2, 5, 6);
-      _tile_dpbf16ps(3, 5, 7);
-    }
+    for (long round = 0; round < rounds / 8; round++) multiply_tile_registers();
   });
   return CEILING_TASKS * (rounds / 8) * TILE_ROWS * PANEL * DEPTH * LANES * 2;
 #else
@@ -47,8 +50,8 @@ inline long multiply_in_registers(Context& ctx, long rounds) {
     for (long round = 0; round < rounds; round++)
 #pragma GCC unroll 12
       for (Floats& sum : sums)
-#ifdef __AVX512BF16__
-        sum = _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x));
+#if HAS_BF16_DOT
+        add_bf16_products(sum, Ints(x), Ints(x));
 #else
         sum = fma(x, x, sum);
 #endif

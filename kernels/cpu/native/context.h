@@ -1,4 +1,4 @@
-// The state that all kernels share: the thread pool and scratch memory.
+// The state that all kernels share: the thread pool, the tuning record and scratch memory.
 #pragma once
 
 #include <sys/mman.h>
@@ -11,6 +11,7 @@
 #endif
 
 #include "thread_pool.h"
+#include "tuning.h"
 
 constexpr long HUGE_PAGE = 2 << 20;
 
@@ -41,9 +42,10 @@ class Scratch {
 };
 
 struct Context {
-  explicit Context(int threads) : pool(threads) {}
+  Context(int threads, Tuning tuning) : pool(threads), tuning(tuning) {}
 
   ThreadPool pool;
+  const Tuning tuning;
   Scratch scratch, extra_scratch;
   long private_tile_bytes = 0;  // the largest size that one thread's PrivateTiles have needed
 };

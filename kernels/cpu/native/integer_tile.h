@@ -2,39 +2,7 @@
 // and then scaled and accumulated in float32.
 #pragma once
 
-#include <array>
-
-#include "vector.h"
-
-// One group of int8 weights for LANES columns, with their scales. The layout is [pair][PANEL][2].
-struct Int8Block {
-  static constexpr int TERMS = 64;
-  const int8_t* values;
-  Floats scales;
-
-  Int16s pair(int term) const { return load_int8s(values + term * PANEL); }
-  Floats scaled(Floats sums) const { return sums * scales; }
-};
-
-// The same for int16 weights. A column has one scale for all groups, which the epilogue applies.
-struct Int16Block {
-  static constexpr int TERMS = 64;
-  const int16_t* values;
-
-  Int16s pair(int term) const { return load<Int16s>(values + term * PANEL); }
-  Floats scaled(Floats sums) const { return sums; }
-};
-
-// One group of a row's activations, as int16 with a scale.
-template <class Block>
-struct QuantizedGroup {
-  static constexpr int TERMS = Block::TERMS;
-  int16_t terms[TERMS];
-  float scale;
-};
-
-template <class Value>
-constexpr bool IS_QUANTIZED_GROUP = requires(Value group) { group.terms; };
+#include "layout.h"
 
 // Adds one group of each row, times the blocks, to out[ROWS][N * LANES].
 template <int ROWS, class Value, class Block, size_t N>
@@ -52,7 +20,7 @@ template <int ROWS, class Value, class Block, size_t N>
         prefetch((const char*)(a + TILE_ROWS) + (first + term) * TILE_BYTES_PER_TERM, 1);
       Int16s pairs[N];
 #pragma GCC unroll 8
-      for (size_t i = 0; i < N; i++) pairs[i] = b[i].pair(first + term);
+      for (size_t i = 0; i < N; i++) pairs[i] = b[i].load_pair(first + term);
 #pragma GCC unroll 12
       for (int row = 0; row < ROWS; row++) {
         Ints terms = Ints{} + load<int32_t>(a[row].terms + first + term);
@@ -60,8 +28,7 @@ template <int ROWS, class Value, class Block, size_t N>
         for (size_t i = 0; i < N; i++) add_pair_products(group_sums[row][i], pairs[i], terms);
       }
     }
-  // This barrier keeps GCC from holding `out` in registers and spilling them.
-  if (LANES == 16) asm("" ::: "memory");
+  end_integer_group();
 #pragma GCC unroll 12
   for (int row = 0; row < ROWS; row++)
 #pragma GCC unroll 8

@@ -1,4 +1,4 @@
-// The layout of keys and values in memory, and RoPE.
+// The layout of keys and values in memory.
 #pragma once
 
 #include "fp8.h"
@@ -21,7 +21,7 @@ void put_term(Stored* block, long term, Floats columns) {
   for (int i = 0; i < LANES; i++) first[block_index(0, i)] = narrowed[i];
 }
 
-#ifdef __AVX512BF16__
+#if HAS_BF16_DOT
 
 inline void put_column(Bf16* block, long column, Floats terms) {
   Bf16 narrowed[LANES];
@@ -85,75 +85,9 @@ inline void find_groups(TokenGroup<> (&groups)[KV_TILE / LANES], long first_key,
   std::fill(groups + end, std::end(groups), groups[end - 1]);
 }
 
-#ifdef __AVX512BF16__
-
-// Transposes a 16 by 16 matrix with four rounds of perfect shuffles.
-inline void transpose(Ints (&rows)[LANES]) {
-  constexpr Ints LOW = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-#pragma GCC unroll 4
-  for (int round = 0; round < 4; round++) {
-    Ints mixed[LANES];
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++)
-      mixed[i] = __builtin_shuffle(rows[i / 2], rows[LANES / 2 + i / 2], LOW + i % 2 * LANES / 2);
-    std::memcpy(rows, mixed, sizeof mixed);
-  }
-}
-
-// Stores all tokens of a group. It moves whole vectors, where TokenGroup::put moves single values.
-inline void put_group(TokenGroup<> group, const float* const (&keys)[LANES],
-                      const float* const (&values)[LANES], long head_dim) {
-  auto vec = [=](const float* head, long first) {
-    return load_first(head + first, head_dim - first);
-  };
-  for (long first = 0; first < head_dim; first += 2 * LANES) {
-    Ints pairs[LANES];
-    for (int token = 0; token < LANES; token++)
-      store_operands((Bf16*)&pairs[token], vec(keys[token], first),
-                     vec(keys[token], first + LANES));
-    transpose(pairs);
-    std::memcpy(group.keys + first * LANES, pairs, sizeof pairs / 2);
-    if (first + LANES < head_dim)
-      std::memcpy(group.keys + first * LANES + BLOCK, pairs + LANES / 2, sizeof pairs / 2);
-  }
-  constexpr Int16s INTERLEAVED = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
-                               8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-  for (int token = 0; token < LANES; token += 2)
-    for (long first = 0; first < head_dim; first += LANES) {
-      Int16s both;
-      store_operands((Bf16*)&both, vec(values[token], first), vec(values[token + 1], first));
-      both = __builtin_shuffle(both, INTERLEAVED);
-      std::memcpy(group.values + (first + token) * LANES, &both, sizeof both);
-    }
-}
-
-#else
-
-inline void put_group(TokenGroup<> group, const float* const (&keys)[LANES],
-                      const float* const (&values)[LANES], long head_dim) {
-  for (int token = 0; token < LANES; token++)
-    group.put(token, keys[token], values[token], head_dim);
-}
-
-#endif
-
 // Loads one step of a head, padded with zeros past `head_dim`.
 inline Floats load_step(const float* head, long step, long head_dim) {
   long remaining = head_dim - step * LANES;
   return remaining >= LANES ? load(head + step * LANES)
                             : load_first(head + step * LANES, remaining);
-}
-
-// Applies RoPE, rotating element i with element i + head_dim / 2. `rotation` holds the cosines and
-// then the sines. `out` must not overlap `x`.
-inline void rotate(const float* x, const float* rotation, long head_dim, float* out) {
-  long half = head_dim / 2;
-  for (long first = 0; first < half; first += LANES) {
-    // The last vector overlaps the one before, which is faster than a mask.
-    long i = std::max(0L, std::min(first, half - LANES));
-    auto vec = [&](const float* values) { return load_step(values + i, 0, half - i); };
-    Floats low = vec(x), high = vec(x + half), cos = vec(rotation), sin = vec(rotation + half);
-    store_first(out + i, half - i, low * cos - high * sin);
-    store_first(out + half + i, half - i, high * cos + low * sin);
-  }
 }

@@ -4,14 +4,14 @@
 // left side (activations, queries or softmax weights). The right side is weights, keys or values.
 #pragma once
 
-#include "integer_tile.h"
+#include <array>
 
-// The right side is made of blocks of LANES terms by LANES columns, with the terms in pairs: [LANES
-// / 2][column / INTERLEAVE][2][INTERLEAVE]. INTERLEAVE is 1 for AVX-512, whose BF16 instruction
-// needs a column's two terms side by side. It is 4 for AVX2, which then widens a term with one
-// unpack instruction. A block of keys or values is contiguous; for weights, see PanelHalf.
+#include "vector.h"
+
+// The right side is made of blocks of LANES terms by LANES columns, with the terms in pairs:
+// [LANES / 2][column / INTERLEAVE][2][INTERLEAVE]. A block of keys or values is contiguous; for
+// weights, see PanelHalf.
 constexpr int BLOCK = LANES * LANES;
-constexpr int INTERLEAVE = LANES == 16 ? 1 : 4;
 constexpr long block_index(long term, long column) {
   return term / 2 * 2 * LANES + (column / INTERLEAVE * 2 + term % 2) * INTERLEAVE +
          column % INTERLEAVE;
@@ -28,52 +28,59 @@ struct PanelHalf {
   const Value* values;
 };
 
-// Returns the address of the terms `first` and `first + 1` in a block.
+// Returns the address of the terms `first` and `first + 1` in a block of keys or values.
 template <class Value>
-const Value* pair_at(const Value* block, int first) {
+const Value* pair_at(const Value* block, long first) {
   return block + first * LANES;
 }
+
+// The same for weights. All vector kernels find the weights of a term through this function.
 template <class Value>
-const Value* pair_at(PanelHalf<Value> block, int first) {
+const Value* pair_at(PanelHalf<Value> block, long first) {
   return block.values + first * PANEL;
 }
+
+// One quantization group of int8 weights for LANES columns, with their scales. Integer weights
+// always have a column's two terms side by side, whatever INTERLEAVE is.
+struct Int8Block : PanelHalf<int8_t> {
+  static constexpr int TERMS = 64;
+  Floats scales;
+
+  Int16s load_pair(int term) const { return load_int8s(pair_at(*this, term)); }
+  Floats scaled(Floats sums) const { return sums * scales; }
+};
+
+// The same for int16 weights. A column has one scale for all groups, which the epilogue applies.
+struct Int16Block : PanelHalf<int16_t> {
+  static constexpr int TERMS = 64;
+
+  Int16s load_pair(int term) const { return load<Int16s>(pair_at(*this, term)); }
+  Floats scaled(Floats sums) const { return sums; }
+};
+
+// One group of a row's activations, as int16 with a scale.
+template <class Block>
+struct QuantizedGroup {
+  static constexpr int TERMS = Block::TERMS;
+  int16_t terms[TERMS];
+  float scale;
+};
+
+template <class Value>
+constexpr bool IS_QUANTIZED_GROUP = requires(Value group) { group.terms; };
 
 // Two int8 terms of a W8A8 product. On both sides, a pair takes the place of one bfloat16 term.
 struct W8A8Pair {
   int8_t first, second;
 };
 
-// Loads term 0 or 1 of a pair, for LANES columns, as floats.
-inline Floats load_term(const Bf16* pair, int term) {
-#ifdef __AVX512F__
-  Ints pairs = load<Ints>(pair);
-  return Floats(term ? pairs & ~0xffff : pairs << 16);
-#else
-  __m256i zeros = {}, pairs = load<__m256i>(pair);
-  return Floats(term ? _mm256_unpackhi_epi16(zeros, pairs) : _mm256_unpacklo_epi16(zeros, pairs));
-#endif
-}
-
-#ifdef __AVX512BF16__
-
+// The type of the operands that are multiplied with bfloat16.
+#if HAS_BF16_DOT
 using Operand = Bf16;
-
-inline void store_operands(Operand* to, Floats x) {
-  __m256bh narrowed = _mm512_cvtneps_pbh(x);
-  std::memcpy(to, &narrowed, sizeof narrowed);
-}
-
-inline void store_operands(Operand* to, Floats first, Floats second) {
-  __m512bh narrowed = _mm512_cvtne2ps_pbh(second, first);
-  std::memcpy(to, &narrowed, sizeof narrowed);
-}
-
+inline void store_operands(Operand* to, Floats x) { store_bf16(to, x); }
 #else
-
 using Operand = float;
-
 inline void store_operands(Operand* to, Floats x) { store(to, x); }
-
 #endif
 
 constexpr long steps_for(long terms) { return round_up(ceil_div(terms, LANES), DEPTH); }

@@ -46,7 +46,13 @@ KERNEL(sample, SampleOp)
 
 EXPORT long source_digest() { return SOURCE_DIGEST; }  // see digest.py
 EXPORT long lanes() { return LANES; }
-EXPORT Context* create_context(long threads) { return new Context(threads); }
+EXPORT long interleave() { return INTERLEAVE; }
+EXPORT long has_w16a16() { return HAS_W16A16; }
+EXPORT long has_w8a8() { return HAS_W8A8; }
+EXPORT long identify_processor(char* vendor) { return read_processor(vendor); }
+EXPORT Context* create_context(long threads, const Tuning* tuning) {
+  return new Context(threads, *tuning);
+}
 EXPORT void destroy_context(Context* ctx) { delete ctx; }
 
 // Splits the rows into equal blocks, and adds each block's column squares to sums[block][inputs].

@@ -3,6 +3,7 @@
 
 #include "matmul.h"
 #include "operands.h"
+#include "w8a8.h"
 
 // In the order of `Activation` in kernels/backend.py.
 enum Activation : long { GELU, GELU_TANH, GATED_SILU, QUICK_GELU };
@@ -14,10 +15,12 @@ struct Rows {
   const float* operator()(long row) const { return first + row * stride; }
 };
 
+// Packs the normalised rows for a BF16 layer, and calls use(operands).
 void with_operands(Context& ctx, long rows, long width, const Norm& norm, auto row_at, auto use) {
   InputScaling scaling{norm, nullptr};
   if constexpr (!HAS_AMX)
-    if (rows <= TILE_ROWS) return use(private_tiles<Operands<>>(ctx, rows, width, scaling, row_at));
+    if (ctx.tuning.private_tiles && rows <= TILE_ROWS)
+      return use(private_tiles<Operands<>>(ctx, rows, width, scaling, row_at));
   use(pack_operands(ctx, rows, width, scaling, row_at));
 }
 
@@ -25,7 +28,7 @@ void with_operands(Context& ctx, long rows, long width, const Norm& norm, auto r
 void apply_layer(Context& ctx, long rows, auto row_at, const Norm& norm, const Linear& layer,
                  auto put, auto prefetch_out) {
   auto multiply_by = [&]<class Weight>(Weight, const auto& a) {
-    multiply<Weight>(ctx.pool, a, rows, layer, put, prefetch_out);
+    multiply<Weight>(ctx, a, rows, layer, put, prefetch_out);
   };
   long width = layer.inputs;
   InputScaling scaling{norm, layer.input_scales};
@@ -33,15 +36,15 @@ void apply_layer(Context& ctx, long rows, auto row_at, const Norm& norm, const L
     using Quantized =
         std::conditional_t<sizeof weight == 1, Int8Operands, GroupOperands<Int16Block>>;
     if constexpr (!HAS_AMX)
-      if (rows <= TILE_ROWS)
+      if (ctx.tuning.private_tiles && rows <= TILE_ROWS)
         return multiply_by(weight, private_tiles<Quantized>(ctx, rows, width, scaling, row_at));
     multiply_by(weight, pack_groups<Quantized>(ctx, rows, width, scaling, row_at));
   };
   if (layer.format == W8A16) return in_groups(int8_t{});
-#ifndef __AVX512BF16__
+#if HAS_W16A16
   if (layer.format == W16A16) return in_groups(int16_t{});
 #endif
-#if defined(__AVX512VNNI__) && !defined(__AMX_BF16__)
+#if HAS_W8A8
   if (layer.format == W8A8)
     return multiply_by(W8A8Pair{}, pack_w8a8(ctx, rows, width, scaling, row_at));
 #endif
@@ -61,6 +64,7 @@ inline Floats gelu(Floats x, Activation kind) {
 
 constexpr auto no_prefetch = [](long, long) {};
 
+// An MLP or one expert. `apply` passes its output to `put`, as `multiply` in matmul.h does.
 struct Mlp {
   Norm norm;
   Linear up, down;
@@ -87,9 +91,9 @@ struct Mlp {
         if (rows <= TILE_ROWS) prefetch<FOR_WRITE>(hidden.at(row, panel * step), 1);
       };
       with_operands(ctx, rows, up.inputs, norm, row_at, [&](const auto& a) {
-        multiply<Bf16>(ctx.pool, a, rows, up, activated(store_hidden), prefetch_hidden);
+        multiply<Bf16>(ctx, a, rows, up, activated(store_hidden), prefetch_hidden);
       });
-      return multiply<Bf16>(ctx.pool, hidden, rows, down, put, prefetch_out);
+      return multiply<Bf16>(ctx, hidden, rows, down, put, prefetch_out);
     }
     // Quantization scales depend on the whole row, so the hidden activations are kept as floats
     // first.

@@ -1,7 +1,9 @@
 // The matrix multiplication of a linear layer: packed activations times packed weights.
 #pragma once
 
-#ifdef __AMX_BF16__
+#include "vector.h"
+
+#if HAS_AMX
 #include "amx_matmul.h"
 #else
 #include "vector_matmul.h"
@@ -11,7 +13,7 @@
 // the two vectors of each row and panel. Some time before that, it may call prefetch_out(row,
 // panel), so that the caller can prefetch what `put` will touch.
 template <class Weight>
-void multiply(ThreadPool& pool, const auto& a, long rows, const Linear& layer, auto put,
+void multiply(Context& ctx, const auto& a, long rows, const Linear& layer, auto put,
               auto prefetch_out) {
   auto epilogue = [=, bias = layer.bias, scales = layer.scales](long row, long panel,
                                                                 Floats* sums) {
@@ -23,5 +25,8 @@ void multiply(ThreadPool& pool, const auto& a, long rows, const Linear& layer, a
     };
     put(row, panel, result(0), result(1));
   };
-  multiply_panels<Weight>(pool, a, rows, layer, epilogue, prefetch_out);
+  auto prefetch_if_tuned = [=, enabled = ctx.tuning.prefetch_outputs](long row, long panel) {
+    if (enabled) prefetch_out(row, panel);
+  };
+  multiply_panels<Weight>(ctx, a, rows, layer, epilogue, prefetch_if_tuned);
 }

@@ -53,28 +53,6 @@ Operands<> pack_operands(Context& ctx, long rows, long width, InputScaling scali
   return a;
 }
 
-// Adding this to a float leaves the nearest integer in the low bits of the sum.
-constexpr float ROUNDING_BIAS = 3 << 22;
-
-inline void store_low_int16s(int16_t* to, Ints x) {
-  using Terms = int16_t __attribute__((vector_size(2 * LANES)));
-  Terms terms = __builtin_convertvector(x, Terms);
-  std::memcpy(to, &terms, sizeof terms);
-}
-
-inline void store_rounded(int16_t* to, Floats x) { store_low_int16s(to, Ints(x + ROUNDING_BIAS)); }
-
-// Rounds two vectors to int16 and stores them `stride` apart. AVX2 narrows both with one
-// instruction.
-inline void store_rounded(int16_t* to, long stride, Floats first, Floats second) {
-#ifdef __AVX512F__
-  store_rounded(to, first), store_rounded(to + stride, second);
-#else
-  __m256i both = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
-  _mm256_storeu2_m128i((__m128i*)(to + stride), (__m128i*)to, _mm256_permute4x64_epi64(both, 0xd8));
-#endif
-}
-
 // The slow path of scale_for_norm, for values whose squares overflow.
 [[gnu::cold, gnu::noinline]] inline float scale_for_huge(const Floats* values, long count,
                                                          float norm) {
@@ -130,7 +108,7 @@ struct GroupOperands : Operands<QuantizedGroup<Kind>> {
   }
 };
 
-#ifdef __AMX_BF16__
+#if HAS_AMX
 
 // AMX has no int16 product, so a row's high bytes and low bytes are packed as two rows.
 struct Int8Operands : Operands<W8A8Pair> {
@@ -220,79 +198,3 @@ auto private_tiles(Context& ctx, long rows, long width, InputScaling scaling, Ro
   first.values = decltype(first.values)(all), first.steps = steps;
   return PrivateTiles<Tile, RowAt>{first, rows, width, stride, scaling, row_at};
 }
-
-#ifdef __AVX512VNNI__
-
-// Applies a 32-point Hadamard transform. It distributes an outlier over 32 channels, so that one
-// scale suits a whole row. packing.py applies the inverse to the weights.
-inline void hadamard(Floats& low, Floats& high) {
-  constexpr Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  Floats both[] = {low + high, low - high};
-#pragma GCC unroll 4
-  for (int bit = 1; bit < LANES; bit *= 2)
-#pragma GCC unroll 2
-    for (Floats& x : both)
-      x = fma(x, LANE & bit ? splat(-1) : splat(1), __builtin_shuffle(x, LANE ^ bit));
-  low = both[0], high = both[1];
-}
-
-// 1 / sqrt(32), which makes the transform orthonormal.
-constexpr float HADAMARD_NORM = 0.176776695f;
-
-// Rounds two vectors to one step of bytes. Returns the sum of those bytes as signed values, by
-// lane.
-inline Ints store_w8a8(W8A8Pair* to, const Floats* values, float inverse, float added = 0) {
-  Ints total = {};
-  for (int half = 0; half < 2; half++) {
-    Ints rounded = Ints(fma(values[half], splat(inverse), splat(ROUNDING_BIAS + added)));
-    store_low_bytes(to + half * LANES / 2, rounded);
-    total += rounded << 24 >> 24;
-  }
-  return total;
-}
-
-// Returns what to subtract from a row's sums, because the right side is stored with a zero point of
-// 128.
-inline int32_t zero_point_correction(Ints total) {
-  return 128 * int32_t(reduce_sum(to_floats(total)));
-}
-
-// The activations of a W8A8 product: int8, with one scale for each row.
-struct W8A8Operands : Operands<W8A8Pair> {
-  struct Row {
-    float scale;
-    int32_t correction;
-  }* rows;
-
-  Floats dequantize(long row, Floats sums) const {
-    return to_floats(Ints(sums) - rows[row].correction) * rows[row].scale;
-  }
-};
-
-W8A8Operands pack_w8a8(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
-  long steps = ceil_div(width, 2 * LANES), size = Operands<W8A8Pair>::size(rows, steps);
-  W8A8Pair* stride = ctx.scratch.get<W8A8Pair>(size + rows * sizeof(W8A8Operands::Row));
-  W8A8Operands a{{stride, steps, even_height(rows)}, (W8A8Operands::Row*)(stride + size)};
-  ctx.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
-    Floats values[2 * steps], maximum = splat(1e-30f), nans = {};
-    auto transform = [&](size_t i, Floats vec) {  // overlaps with the next row's prefetch
-      if (i % PANEL == 0) return void(values[i / LANES] = vec);
-      Floats low = values[i / LANES - 1];
-      hadamard(low, vec);
-      values[i / LANES - 1] = low, values[i / LANES] = vec;
-      maximum = max(maximum, max(max(low, -low), max(vec, -vec)));
-      nans += low - low;  // the transform has carried any NaN in `vec` to `low`
-    };
-    for_each_vector(row_at(row), width, scaling, transform);
-    if (ceil_div(width, LANES) % 2) transform(round_up(width, LANES), Floats{});
-    float scale = reduce_max(maximum) / 127 + reduce_sum(nans);
-    Ints total = {};
-    W8A8Pair* first = a.at(row);
-    for (long step = 0; step < steps; step++)
-      total += store_w8a8(first + a.offset(step), values + 2 * step, 1 / scale);
-    a.rows[row] = {scale, zero_point_correction(total)};
-  });
-  return a;
-}
-
-#endif

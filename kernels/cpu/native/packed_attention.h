@@ -6,8 +6,9 @@
 
 #include "attention.h"
 #include "context.h"
+#include "rope.h"
 
-#ifndef __AMX_BF16__
+#if !HAS_AMX
 #include "integer_attention.h"
 #endif
 
@@ -30,10 +31,10 @@ struct PackedAttentionOp {
   }
 
   void attend(Context& ctx, Segment segment) const {
-#if defined(__AVX512VNNI__) && !defined(__AMX_BF16__)
+#if HAS_W8A8
     if (int8_scores) return attend_in_integers<W8A8Pair>(ctx, segment);
 #endif
-#ifdef __AVX512BF16__
+#if HAS_BF16_DOT
     attend_in_bfloat16(ctx, segment);
 #else
     attend_in_integers<int16_t>(ctx, segment);
@@ -52,25 +53,24 @@ struct PackedAttentionOp {
       static constexpr float ZEROS[MAX_HEAD_DIM] = {};
       long top = first + index * LANES, end = first_head + num_heads;
       for (long head = first_head; head < end; head++) {
-        float buffer[LANES][MAX_HEAD_DIM];
-        const float *keys[LANES], *values[LANES];
         for (long token = 0, row = top; token < LANES; token++, row++) {
           bool exists = row < first + count, is_last = head + 1 == end;
           prefetch_kv(is_last ? row + LANES : row, is_last ? first_head : head + 1);
-          keys[token] = exists ? rotated(row, heads + head, buffer[token]) : ZEROS;
-          values[token] = exists ? head_of(row, 2 * heads + head) : ZEROS;
+          float buffer[MAX_HEAD_DIM];
+          const float* key = exists ? rotated(row, heads + head, buffer) : ZEROS;
+          const float* value = exists ? head_of(row, 2 * heads + head) : ZEROS;
+          group_at(head, index).put(token, key, value, head_dim);
         }
-        put_group(group_at(head, index), keys, values, head_dim);
       }
     });
     for_each_task(ctx, segment, [&](long head, auto add_queries) {
-      Attention attention(head_dim, LOG2_E / std::sqrt(float(head_dim)));
+      Attention attention(head_dim, LOG2_E / std::sqrt(float(head_dim)), ctx.tuning);
       add_queries(attention);
       attention.run([&](long index) { return group_at(head, index); }, [](long, auto&) {});
     });
   }
 
-#ifndef __AMX_BF16__
+#if !HAS_AMX
   // A head for which integers would be too imprecise falls back to bfloat16.
   template <class Term>
   void attend_in_integers(Context& ctx, Segment segment) const {

@@ -25,7 +25,7 @@ struct Linear {
 // Calls use(Weight{}) with the type of one weight. Tables and experts, which use it, are never
 // W8A8.
 auto with_weight_type(PackedFormat format, auto use) {
-#ifndef __AVX512BF16__
+#if HAS_W16A16
   if (format == W16A16) return use(int16_t{});
 #endif
   return format == W8A16 ? use(int8_t{}) : use(Bf16{});

@@ -5,6 +5,7 @@
 #include "context.h"
 #include "norm.h"
 #include "prefetch.h"
+#include "rope.h"
 
 // The number of pages in a page group, within which each head's pages are contiguous. If a head's
 // pages lay a whole page apart, they would compete for the same few sets of the CPU's caches.
@@ -62,7 +63,8 @@ struct RotateAndCacheOp {
     for (long row = 0; row < rows; row++)
       for (long head = 0; slots[row] % LANES == 0 && head < cache.heads; head++)
         std::fill_n(cache.group<Stored>(slots[row], head).values, LANES * head_dim, Stored{});
-    for (long row = 0; row < rows; row++) cache.prefault_next_pages<Stored>(ctx.pool, slots[row]);
+    for (long row = 0; ctx.tuning.prefault_kv && row < rows; row++)
+      cache.prefault_next_pages<Stored>(ctx.pool, slots[row]);
 
     constexpr long FEW_ROWS = 32;
     // Decode rows each miss the cache, so each is a task. A prompt's rows share token groups.
@@ -123,7 +125,7 @@ struct PagedAttentionOp {
       *end++ = {page_table + i * table_width, first, count * heads_per_kv, tasks, parts, keys};
       tasks += cache.heads * parts;
     }
-    ctx.pool.run(tasks, [=, this](long task, TaskInfo info) {
+    ctx.pool.run(tasks, [=, this, tuning = ctx.tuning](long task, TaskInfo info) {
       auto has_begun = [=](const Sequence& each) { return each.first_task <= task; };
       const Sequence* sequence = std::partition_point(sequences, end, has_begun) - 1;
       auto [index, part] = std::div(task - sequence->first_task, sequence->tasks_per_head);
@@ -131,7 +133,7 @@ struct PagedAttentionOp {
       if (PREFETCH_ACROSS_PAGES && is_read_once(sequence) && !cache.is_fp8 && !info.ran_previous)
         prefetch_first_tile(head);
       // Dividing by sqrt(head_dim), the usual 1 / scale, rounds as packed attention does.
-      Attention attention(cache.head_dim, LOG2_E / float(1 / scale));
+      Attention attention(cache.head_dim, LOG2_E / float(1 / scale), tuning);
       long last = std::min(sequence->num_queries, (part + 1) * QUERIES_PER_TASK);
       for (long i = part * QUERIES_PER_TASK; i < last; i++) {
         long row = sequence->first_row + i / heads_per_kv;

@@ -4,23 +4,6 @@
 
 #include "kv_layout.h"
 
-// AMX does not need it, because its weight layout already reads 16 streams.
-constexpr bool PREFETCH_ACROSS_PAGES = LANES == 16 && !HAS_AMX;
-
-// Whether a single row also prefetches across pages, although it could read three sequential
-// streams, which is faster on AMD. Only Intel has AVX-512 without BF16.
-#if defined(__AVX512F__) && !defined(__AVX512BF16__)
-constexpr bool ALWAYS_ACROSS_PAGES = true;
-#else
-constexpr bool ALWAYS_ACROSS_PAGES = false;
-#endif
-
-// Zen 5 reads fastest from one sequential stream. It is AMD's first core with VP2INTERSECT.
-inline bool prefers_one_stream() {
-  return LANES == 16 && !ALWAYS_ACROSS_PAGES && __builtin_cpu_is("amd") &&
-         __builtin_cpu_supports("avx512vp2intersect");
-}
-
 // Prefetches for a sequential reader, which calls this for each cache line of each run of
 // RUN_BYTES. Line i prefetches from i + 1 pages ahead, in a pattern that covers every line of
 // memory once.
@@ -38,11 +21,11 @@ struct KvPrefetcher {
   const Bf16* keys[KV_TILE / LANES] = {};
   long count = 0, group = 0, done = 0, burst = 0, burst_end = 0, size = 0;
 
-  void begin(long head_dim) {
+  void begin(long head_dim, bool sequential) {
     count = std::find(keys, std::end(keys), nullptr) - keys;
     group = done = 0;
     size = 2 * LANES * head_dim;
-    burst_end = burst = prefers_one_stream() ? size : PIECE;
+    burst_end = burst = sequential ? size : PIECE;
   }
 
   void prefetch_piece() {

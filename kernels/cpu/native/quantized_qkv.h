@@ -7,6 +7,7 @@
 
 #include "kv_layout.h"
 #include "operands.h"
+#include "w8a8.h"
 
 constexpr int MAX_STEPS = MAX_HEAD_DIM / LANES;
 constexpr float KEY_NORM = 32700;  // the L2 norm of a quantized key or query
@@ -78,7 +79,7 @@ struct QuantizedHead {
   }
 };
 
-#ifdef __AVX512VNNI__
+#if HAS_W8A8
 
 // The int8 version. Queries and keys both get an orthonormal Hadamard transform, which preserves
 // their dot product. Keys are stored with a zero point of 128.

@@ -15,12 +15,6 @@
 #include "prefault.h"
 #include "vector.h"
 
-#ifdef __AMX_BF16__
-#include "amx.h"
-#else
-struct MatrixUnit {};
-#endif
-
 // An atomic counter that threads can wait on.
 class alignas(64) Counter {
  public:
@@ -37,7 +31,7 @@ class alignas(64) Counter {
     using namespace std::chrono;
     auto began = steady_clock::now();
     for (int spins = 1; value_ == old; spins++) {
-      _mm_pause();
+      spin_pause();
       if (spins % 32) continue;
       if (auto waited = steady_clock::now() - began; waited > 3ms)
         sleep_while(old);
@@ -58,11 +52,7 @@ class alignas(64) Counter {
 
 // Prepares the calling thread for kernels while it is in scope. Denormal numbers are flushed to
 // zero, because each costs some processors about 100 cycles.
-struct ThreadSetup : MatrixUnit {
-  unsigned saved = _mm_getcsr();
-  ThreadSetup() { _mm_setcsr(saved | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
-  ~ThreadSetup() { _mm_setcsr(saved); }
-};
+struct ThreadSetup : MatrixUnit, FlushDenormals {};
 
 // Tells a task where it runs. `is_first` is set on a thread's first task of each `run`. That is
 // reliable because a thread reports its tasks only once it finds no more, and `run` waits for those

@@ -1,5 +1,5 @@
 // The matmul micro-kernel for vector registers, used by linear layers and by attention. W16A16 and
-// W8A16 layers use integer_tile.h instead, and AMX uses amx.h.
+// W8A16 layers use integer_tile.h instead, and AMX uses isa_amx.h.
 //
 // Each sum is accumulated in one lane, in the order of its terms. So a result has the same bits in
 // any tile, batch or thread.
@@ -8,11 +8,13 @@
 #include <array>
 #include <utility>
 
+#include "integer_tile.h"
 #include "layout.h"
 
-// Accumulates a pair of terms in int32: int16 terms, or W8A8 pairs with an unsigned right side.
-template <int ROWS, size_t N, class Value, class Block>
-inline void add_two_terms(Ints (&sums)[ROWS][N], const Value* a, Blocks<N, Block> b, int first) {
+// Accumulates a pair of terms with one dot-product instruction for each vector of sums. The terms
+// are bfloat16, int16, or W8A8 pairs with an unsigned right side.
+template <int ROWS, size_t N, class Sum, class Value, class Block>
+inline void add_two_terms(Sum (&sums)[ROWS][N], const Value* a, Blocks<N, Block> b, int first) {
   Ints pairs[N];
 #pragma GCC unroll 8
   for (size_t i = 0; i < N; i++) pairs[i] = load<Ints>(pair_at(b[i], first));
@@ -23,36 +25,20 @@ inline void add_two_terms(Ints (&sums)[ROWS][N], const Value* a, Blocks<N, Block
     for (size_t i = 0; i < N; i++)
       if constexpr (std::is_same_v<Value, W8A8Pair>)
         add_byte_products(sums[row][i], pairs[i], terms);
+      else if constexpr (std::is_same_v<Value, Bf16>)
+        add_bf16_products(sums[row][i], terms, pairs[i]);
       else
         add_pair_products(sums[row][i], Int16s(pairs[i]), terms);
   }
 }
 
-#ifdef __AVX512BF16__
-
+// Without a BF16 instruction, the right side is widened to floats one term at a time.
 template <int ROWS, size_t N, class Block>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Block> b,
-                          int first) {
-  __m512bh pairs[N];
-#pragma GCC unroll 8
-  for (size_t i = 0; i < N; i++) pairs[i] = load<__m512bh>(pair_at(b[i], first));
-#pragma GCC unroll 12
-  for (int row = 0; row < ROWS; row++) {
-    __m512bh terms = __m512bh(_mm512_set1_epi32(load<int32_t>(a + row * LANES + first)));
-#pragma GCC unroll 8
-    for (size_t i = 0; i < N; i++) sums[row][i] = _mm512_dpbf16_ps(sums[row][i], terms, pairs[i]);
-  }
-}
-
-#else
-
-template <int ROWS, size_t N, class Block>
-inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, Block> b,
-                          int first) {
+inline void add_two_terms(Floats (&sums)[ROWS][N], const float* a, Blocks<N, Block> b, int first) {
 #pragma GCC unroll 2
   for (int term = 0; term < 2; term++) {
     // This barrier makes GCC load the pairs again for each term, which frees registers.
-    asm("" ::: "memory");
+    compiler_barrier();
     Floats widened[N];
 #pragma GCC unroll 8
     for (size_t i = 0; i < N; i++) widened[i] = load_term(pair_at(b[i], first), term);
@@ -64,8 +50,6 @@ inline void add_two_terms(Floats (&sums)[ROWS][N], const Operand* a, Blocks<N, B
     }
   }
 }
-
-#endif
 
 template <int ROWS, size_t N, class Value, class Source>
 void multiply_rows(const Value* a, long steps, const Source& source, float* out, long stride) {

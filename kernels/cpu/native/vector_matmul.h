@@ -28,25 +28,29 @@ struct Panel {
     if (IN_GROUPS) scales = layer.scales + index * (IS_INT8 ? steps : 1) * PANEL;
   }
 
+  // Returns the address of the weights of an even `term`, in one half of the panel.
+  const Weight* at(long term, int half = 0) const {
+    return pair_at(PanelHalf<Weight>{weights + half * 2 * LANES}, term);
+  }
+
   auto block(long step, int half) const {
-    const Weight* first = weights + step * STEP * PANEL + half * 2 * LANES;
+    PanelHalf<Weight> first{at(step * STEP, half)};
     if constexpr (IS_INT8)
       return Int8Block{first, load_term(scales + step * PANEL, half)};
     else if constexpr (IS_INT16)
       return Int16Block{first};
     else
-      return PanelHalf<Weight>{first};
+      return first;
   }
 
+  // Returns one weight as a float, for embedding lookups.
   float value(long term, long output) const {
-    long half = output / LANES, column = output % LANES;
-    if constexpr (IN_GROUPS) {
-      long in_step = term % STEP, group = IS_INT8 ? term / STEP : 0;
-      return block(term / STEP, half).values[in_step / 2 * 2 * PANEL + 2 * column + in_step % 2] *
-             load_term(scales + group * PANEL, half)[column];
-    } else {
-      return widen(pair_at(block(0, half), term / 2 * 2)[block_index(term % 2, column)]);
-    }
+    long half = output / LANES, column = output % LANES, group = IS_INT8 ? term / STEP : 0;
+    const Weight* pair = at(term / 2 * 2, half);
+    if constexpr (IN_GROUPS)
+      return pair[2 * column + term % 2] * load_term(scales + group * PANEL, half)[column];
+    else
+      return widen(pair[block_index(term % 2, column)]);
   }
 
   void prefetch_scales(long step) const {
@@ -82,19 +86,18 @@ struct StreamedPanels {
       long start = step * Panel<Weight>::STEP + first + term / RUN * RUN;
       for (long byte = 0; byte < 2 * TERM_BYTES; byte += CACHE_LINE)
         for (auto& panel : panels)
-          prefetch_across_pages<RUN * TERM_BYTES>(panel.weights + start * PANEL,
-                                               (term % RUN * TERM_BYTES + byte) / CACHE_LINE);
+          prefetch_across_pages<RUN * TERM_BYTES>(panel.at(start),
+                                                  (term % RUN * TERM_BYTES + byte) / CACHE_LINE);
       return;
     }
-    // With three streams, a short prefetch distance is fastest: the hardware prefetcher does the
-    // rest.
-    constexpr long SHORT_LEAD = LANES == 16 ? 256 : Panel<Weight>::IS_INT8 ? 768 : 384;
-    long ahead = COUNT > 2 ? SHORT_LEAD
-        : HINT == NON_TEMPORAL ? NON_TEMPORAL_AHEAD_BYTES : STREAM_AHEAD_BYTES;
+    // Three streams are fastest with a short lead, because the hardware prefetcher does the rest.
+    constexpr long AHEAD = COUNT > 2              ? THREE_STREAM_LEAD<Weight>
+                           : HINT == NON_TEMPORAL ? NON_TEMPORAL_AHEAD_BYTES
+                                                  : STREAM_AHEAD_BYTES;
     if (term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
-      const Weight* now = panel.weights + (step * panel.STEP + first + term) * PANEL;
-      prefetch<HINT>((const char*)now + ahead, 2 * TERM_BYTES);
+      const Weight* now = panel.at(step * panel.STEP + first + term);
+      prefetch<HINT>((const char*)now + AHEAD, 2 * TERM_BYTES);
     }
   }
 };
@@ -193,34 +196,31 @@ void multiply_in_bands(ThreadPool& pool, const auto& a, long rows, const Linear&
   });
 }
 
+// Chooses the kernel for this number of rows. Every choice gives the same bits.
 template <class Weight>
-void multiply_panels(ThreadPool& pool, const auto& a, long rows, const Linear& layer, auto epilogue,
+void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer, auto epilogue,
                      auto prefetch_out) {
-  // Non-temporal prefetches keep the weights from evicting the KV cache and Python from L3. With
-  // many cores, the L3 caches may hold a small model's weights too.
-  [[maybe_unused]] bool bypasses_cache = pool.threads() <= 4 && __builtin_cpu_is("amd");
-#ifdef __AVX512BF16__
-  if (bypasses_cache && rows <= TILE_ROWS && prefers_one_stream())
-    return multiply_one_tile<Weight, 1, NON_TEMPORAL>(pool, a, rows, layer, epilogue, prefetch_out);
-#endif
-  // With very few rows, the latency of the accumulators limits speed too, so a task takes several
-  // panels.
-  if constexpr (!ALWAYS_ACROSS_PAGES) {
-    if (rows == 1 && bypasses_cache)
-      return multiply_one_tile<Weight, 3, NON_TEMPORAL>(pool, a, rows, layer, epilogue,
-          prefetch_out);
-    if (rows == 1)
-      return multiply_one_tile<Weight, 3>(pool, a, rows, layer, epilogue, prefetch_out);
+  const Tuning& tuning = ctx.tuning;
+  ThreadPool& pool = ctx.pool;
+  if constexpr (!requires { a.tile_for(TaskInfo{}); }) {  // PrivateTiles have at most one tile
+    if constexpr (HAS_TWO_TILE_KERNEL && Panel<Weight>::IN_GROUPS)
+      if (tuning.two_tiles && TILE_ROWS < rows && rows <= 2 * TILE_ROWS)
+        return multiply_two_tiles<Weight>(pool, a, rows, layer, epilogue, prefetch_out);
+    if (rows > TILE_ROWS)
+      return multiply_in_bands<Weight>(pool, a, rows, layer, epilogue, prefetch_out);
   }
-  // A panel of wider weights already prefetches from eight pages, which is enough.
+  if (tuning.non_temporal_tile)
+    return multiply_one_tile<Weight, 1, NON_TEMPORAL>(pool, a, rows, layer, epilogue, prefetch_out);
+  // With very few rows the accumulators' latency limits speed too, so a task takes several panels.
+  if (tuning.three_streams && rows == 1) {
+    if (tuning.non_temporal_row)
+      return multiply_one_tile<Weight, 3, NON_TEMPORAL>(pool, a, rows, layer, epilogue,
+                                                        prefetch_out);
+    return multiply_one_tile<Weight, 3>(pool, a, rows, layer, epilogue, prefetch_out);
+  }
+  // Across pages, one panel of 16-bit weights already reads eight pages at once, which is enough.
   if constexpr (!PREFETCH_ACROSS_PAGES || Panel<Weight>::IS_INT8)
-    if (rows <= max_rows(2))
+    if (tuning.two_streams && rows <= max_rows(2))
       return multiply_one_tile<Weight, 2>(pool, a, rows, layer, epilogue, prefetch_out);
-  static_assert(max_rows(1) == TILE_ROWS, "only multiply_one_tile fills PrivateTiles");
-  if (rows <= max_rows(1))
-    return multiply_one_tile<Weight, 1>(pool, a, rows, layer, epilogue, prefetch_out);
-  if constexpr (LANES == 8 && Panel<Weight>::IN_GROUPS)
-    if (rows <= 2 * TILE_ROWS)
-      return multiply_two_tiles<Weight>(pool, a, rows, layer, epilogue, prefetch_out);
-  multiply_in_bands<Weight>(pool, a, rows, layer, epilogue, prefetch_out);
+  multiply_one_tile<Weight, 1>(pool, a, rows, layer, epilogue, prefetch_out);
 }

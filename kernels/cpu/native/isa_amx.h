@@ -1,9 +1,20 @@
-// The matmul micro-kernel for Intel AMX. Each of the eight tile registers holds 16 rows of 64
-// bytes. Registers 0 to 3 hold the sums, 4 and 5 the upper and lower operand rows, and 6 and 7 the
-// two halves of a panel.
+// The operations for Intel AMX: those of AVX-512, and a matmul micro-kernel on the tile registers.
+//
+// Each of the eight tile registers holds 16 rows of 64 bytes. Registers 0 to 3 hold the sums, 4 and
+// 5 the upper and lower operand rows, and 6 and 7 the two halves of a panel.
 #pragma once
 
-#include "layout.h"
+#define HAS_AMX 1
+
+constexpr int TILE_ROWS = 32, DEPTH = 2;
+constexpr bool PREFETCH_ACROSS_PAGES = false;  // the weights' layout already reads 16 streams
+
+#include "isa_avx512.h"
+
+// Returns whether any lane is greater than `limit`.
+inline bool any_above(Floats x, float limit) {
+  return _mm512_cmp_ps_mask(x, splat(limit), _CMP_GT_OQ);
+}
 
 // Configures the tile registers while it is in scope. The configuration belongs to the thread, and
 // torch may have set a different one.
@@ -41,7 +52,7 @@ template <class Value>
   constexpr long ROW = PANEL * sizeof(float);
   char *upper = static_cast<char*>(out), *lower = upper + LANES * ROW;
   bool has_lower = rows > LANES;
-  asm volatile("" ::: "memory");  // GCC does not know that tile loads read memory
+  compiler_barrier();  // GCC does not know that tile loads read memory
   if (options.accumulate) {
     _tile_loadd(0, upper, ROW);
     _tile_loadd(1, upper + CACHE_LINE, ROW);
@@ -71,4 +82,12 @@ template <class Value>
   _tile_stored(1, upper + CACHE_LINE, ROW);
   if (has_lower) _tile_stored(2, lower, ROW);
   if (has_lower) _tile_stored(3, lower + CACHE_LINE, ROW);
+}
+
+// Multiplies whatever the tile registers hold, without touching memory, to measure the peak rate.
+inline void multiply_tile_registers() {
+  _tile_dpbf16ps(0, 4, 6);
+  _tile_dpbf16ps(1, 4, 7);
+  _tile_dpbf16ps(2, 5, 6);
+  _tile_dpbf16ps(3, 5, 7);
 }

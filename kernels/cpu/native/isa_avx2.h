@@ -1,0 +1,76 @@
+// The vector operations for AVX2 with FMA. vector.h says what each one does.
+#pragma once
+
+#define HAS_INT8_DOT 0
+#define HAS_BF16_DOT 0
+#define HAS_AMX 0
+
+constexpr int LANES = 8;
+
+#include "vector_types.h"
+// This needs the types above.
+#include "isa_x86.h"
+
+constexpr int TILE_ROWS = 6, DEPTH = 1;
+constexpr int INTERLEAVE = 4;  // so that load_term is one unpack instruction
+constexpr bool PREFETCH_ACROSS_PAGES = false, HAS_TWO_TILE_KERNEL = true;
+template <class Weight>
+constexpr long THREE_STREAM_LEAD = sizeof(Weight) == 1 ? 768 : 384;
+
+inline __m256i mask_of(long count) { return __m256i(first_lanes(count)); }
+inline Floats load_first(const float* x, long n) { return _mm256_maskload_ps(x, mask_of(n)); }
+inline Int16s load_int8s(const void* x) { return Int16s(_mm256_cvtepi8_epi16(load<__m128i>(x))); }
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
+inline void store_first(float* to, long n, Floats x) {
+  if (n >= LANES) return store(to, x);  // masked stores are slow on AMD
+  _mm256_maskstore_ps(to, mask_of(n), x);
+}
+
+inline Floats load_term(const Bf16* pair, int term) {
+  __m256i zeros = {}, pairs = load<__m256i>(pair);
+  return Floats(term ? _mm256_unpackhi_epi16(zeros, pairs) : _mm256_unpacklo_epi16(zeros, pairs));
+}
+
+inline void store_rounded(int16_t* to, long stride, Floats first, Floats second) {
+  __m256i both = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
+  _mm256_storeu2_m128i((__m128i*)(to + stride), (__m128i*)to, _mm256_permute4x64_epi64(both, 0xd8));
+}
+
+// Assembly keeps GCC from reordering the additions and spilling registers.
+inline void add_pair_products(Ints& sums, Int16s a, Ints b) {
+  Ints products;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(b), "xm"(a));
+}
+
+inline void end_integer_group() {}
+
+inline float reduce_lanes(Floats x, auto combine) {
+  x = combine(x, __builtin_shuffle(x, Ints{4, 5, 6, 7, 0, 1, 2, 3}));
+  x = combine(x, __builtin_shuffle(x, Ints{2, 3, 0, 1, 6, 7, 4, 5}));
+  return combine(x, __builtin_shuffle(x, Ints{1, 0, 3, 2, 5, 4, 7, 6}))[0];
+}
+
+inline float reduce_sum(Floats x) {
+  return reduce_lanes(x, [](Floats a, Floats b) { return a + b; });
+}
+
+inline float reduce_max(Floats x) {
+  return reduce_lanes(x, [](Floats a, Floats b) { return max(a, b); });
+}
+
+// The exponents -127 and 128 encode zero and infinity, so x is clamped to them. A NaN passes
+// through, because min and max return their second operand for it.
+inline Floats exp2_with(Floats x, auto polynomial) {
+  x = _mm256_min_ps(splat(128), max(splat(-127), x));
+  Floats floor = _mm256_floor_ps(x);
+  return polynomial(x - floor) * Floats((__builtin_convertvector(floor, Ints) + 127) << 23);
+}
+
+// Adding to the exponent's bits saves two instructions.
+inline Floats exp2_nonpositive_with(Floats x, auto polynomial) {
+  x = max(splat(-120), x);
+  Floats floor = _mm256_floor_ps(x);
+  return Floats(Ints(polynomial(x - floor)) + (Ints(_mm256_cvtps_epi32(floor)) << 23));
+}

@@ -1,0 +1,118 @@
+// The vector operations for AVX-512, with its optional VNNI and BF16 extensions. vector.h says what
+// each one does.
+#pragma once
+
+#ifdef __AVX512VNNI__
+#define HAS_INT8_DOT 1
+#else
+#define HAS_INT8_DOT 0
+#endif
+
+#ifdef __AVX512BF16__
+#define HAS_BF16_DOT 1
+#else
+#define HAS_BF16_DOT 0
+#endif
+
+#ifndef HAS_AMX  // isa_amx.h builds on this header, with tiles of its own
+#define HAS_AMX 0
+constexpr int TILE_ROWS = 12, DEPTH = 1;
+constexpr bool PREFETCH_ACROSS_PAGES = true;
+#endif
+
+constexpr int LANES = 16;
+
+#include "vector_types.h"
+// This needs the types above.
+#include "isa_x86.h"
+
+constexpr int INTERLEAVE = 1;  // the BF16 instruction needs a column's two terms side by side
+constexpr bool HAS_TWO_TILE_KERNEL = false;
+template <class Weight>
+constexpr long THREE_STREAM_LEAD = 256;
+
+inline __mmask16 mask_of(long count) { return (1u << std::clamp<long>(count, 0, LANES)) - 1; }
+inline Floats load_first(const float* x, long n) { return _mm512_maskz_loadu_ps(mask_of(n), x); }
+inline void store_first(float* to, long n, Floats x) { _mm512_mask_storeu_ps(to, mask_of(n), x); }
+inline Int16s load_int8s(const void* x) { return Int16s(_mm512_cvtepi8_epi16(load<__m256i>(x))); }
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline float reduce_sum(Floats x) { return _mm512_reduce_add_ps(x); }
+inline float reduce_max(Floats x) { return _mm512_reduce_max_ps(x); }
+
+inline Floats load_term(const Bf16* pair, int term) {
+  Ints pairs = load<Ints>(pair);
+  return Floats(term ? pairs & ~0xffff : pairs << 16);
+}
+
+inline void store_rounded(int16_t* to, long stride, Floats first, Floats second) {
+  store_rounded(to, first), store_rounded(to + stride, second);
+}
+
+inline void add_pair_products(Ints& sums, Int16s a, Ints b) {
+#if HAS_INT8_DOT
+  sums = Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#else
+  sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#ifdef __AVX512VL__  // the tests' emulation has no vector registers to name
+  asm("" : "+v"(sums));  // keeps GCC from reordering the additions and spilling registers
+#endif
+#endif
+}
+
+// The barrier keeps GCC from holding the float sums in registers too, and spilling them.
+[[gnu::always_inline]] inline void end_integer_group() { compiler_barrier(); }
+
+inline Floats exp2_with(Floats x, auto polynomial) {
+  return _mm512_scalef_ps(polynomial(_mm512_reduce_ps(x, _MM_FROUND_FLOOR)), x);
+}
+
+inline Floats exp2_nonpositive_with(Floats x, auto polynomial) { return exp2_with(x, polynomial); }
+
+#if HAS_INT8_DOT
+
+// Adds the products of four bytes to each lane.
+inline void add_byte_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes) {
+  sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(unsigned_bytes), __m512i(signed_bytes)));
+}
+
+// Stores the low byte of each lane. GCC's generic vector conversion would go one lane at a time.
+inline void store_low_bytes(void* to, Ints x) {
+  __m128i bytes = _mm512_cvtepi32_epi8(__m512i(x));
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+// Applies an unnormalised 32-point Hadamard transform to two vectors, in place.
+inline void hadamard(Floats& low, Floats& high) {
+  constexpr Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Floats both[] = {low + high, low - high};
+#pragma GCC unroll 4
+  for (int bit = 1; bit < LANES; bit *= 2)
+#pragma GCC unroll 2
+    for (Floats& x : both)
+      x = fma(x, LANE & bit ? splat(-1) : splat(1), __builtin_shuffle(x, LANE ^ bit));
+  low = both[0], high = both[1];
+}
+
+#endif
+
+#if HAS_BF16_DOT
+
+// Adds the products of two bfloat16 terms to each lane.
+inline void add_bf16_products(Floats& sums, Ints a, Ints b) {
+  sums = _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+}
+
+// Rounds one vector to bfloat16, and stores it.
+inline void store_bf16(Bf16* to, Floats x) {
+  __m256bh narrowed = _mm512_cvtneps_pbh(x);
+  std::memcpy(to, &narrowed, sizeof narrowed);
+}
+
+// Rounds two vectors to bfloat16, and stores one after the other.
+inline void store_bf16(Bf16* to, Floats first, Floats second) {
+  __m512bh narrowed = _mm512_cvtne2ps_pbh(second, first);
+  std::memcpy(to, &narrowed, sizeof narrowed);
+}
+
+#endif

@@ -1,0 +1,18 @@
+// Rotary position embedding (RoPE) of one head.
+#pragma once
+
+#include "kv_layout.h"
+
+// Applies RoPE, rotating element i with element i + head_dim / 2. `rotation` holds the cosines and
+// then the sines. `out` must not overlap `x`.
+inline void rotate(const float* x, const float* rotation, long head_dim, float* out) {
+  long half = head_dim / 2;
+  for (long first = 0; first < half; first += LANES) {
+    // The last vector overlaps the one before, which is faster than a mask.
+    long i = std::max(0L, std::min(first, half - LANES));
+    auto vec = [&](const float* values) { return load_step(values + i, 0, half - i); };
+    Floats low = vec(x), high = vec(x + half), cos = vec(rotation), sin = vec(rotation + half);
+    store_first(out + i, half - i, low * cos - high * sin);
+    store_first(out + half + i, half - i, high * cos + low * sin);
+  }
+}

@@ -1,0 +1,70 @@
+// The activations of the W8A8 product, in which int8 activations are multiplied by int8 weights.
+// add_two_terms in tile.h multiplies them, and packing.py quantizes the weights.
+//
+// Each 32 channels first get a Hadamard transform. It distributes an outlier over those channels,
+// so that one scale suits a whole row. packing.py applies the inverse transform to the weights.
+#pragma once
+
+#include "operands.h"
+
+#if HAS_W8A8
+
+constexpr float HADAMARD_NORM = 0.176776695f;
+
+// Rounds two vectors to one step of bytes. Returns the sum of those bytes as signed values, by
+// lane.
+inline Ints store_w8a8(W8A8Pair* to, const Floats* values, float inverse, float added = 0) {
+  Ints total = {};
+  for (int half = 0; half < 2; half++) {
+    Ints rounded = Ints(fma(values[half], splat(inverse), splat(ROUNDING_BIAS + added)));
+    store_low_bytes(to + half * LANES / 2, rounded);
+    total += rounded << 24 >> 24;
+  }
+  return total;
+}
+
+// Returns what to subtract from a row's sums, because the right side is stored with a zero point of
+// 128.
+inline int32_t zero_point_correction(Ints total) {
+  return 128 * int32_t(reduce_sum(to_floats(total)));
+}
+
+// The activations of a W8A8 product: int8, with one scale for each row.
+struct W8A8Operands : Operands<W8A8Pair> {
+  struct Row {
+    float scale;
+    int32_t correction;
+  }* rows;
+
+  Floats dequantize(long row, Floats sums) const {
+    return to_floats(Ints(sums) - rows[row].correction) * rows[row].scale;
+  }
+};
+
+W8A8Operands pack_w8a8(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
+  long steps = ceil_div(width, 2 * LANES), size = Operands<W8A8Pair>::size(rows, steps);
+  W8A8Pair* stride = ctx.scratch.get<W8A8Pair>(size + rows * sizeof(W8A8Operands::Row));
+  W8A8Operands a{{stride, steps, even_height(rows)}, (W8A8Operands::Row*)(stride + size)};
+  ctx.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
+    Floats values[2 * steps], maximum = splat(1e-30f), nans = {};
+    auto transform = [&](size_t i, Floats vec) {  // overlaps with the next row's prefetch
+      if (i % PANEL == 0) return void(values[i / LANES] = vec);
+      Floats low = values[i / LANES - 1];
+      hadamard(low, vec);
+      values[i / LANES - 1] = low, values[i / LANES] = vec;
+      maximum = max(maximum, max(max(low, -low), max(vec, -vec)));
+      nans += low - low;  // the transform has carried any NaN in `vec` to `low`
+    };
+    for_each_vector(row_at(row), width, scaling, transform);
+    if (ceil_div(width, LANES) % 2) transform(round_up(width, LANES), Floats{});
+    float scale = reduce_max(maximum) / 127 + reduce_sum(nans);
+    Ints total = {};
+    W8A8Pair* first = a.at(row);
+    for (long step = 0; step < steps; step++)
+      total += store_w8a8(first + a.offset(step), values + 2 * step, 1 / scale);
+    a.rows[row] = {scale, zero_point_correction(total)};
+  });
+  return a;
+}
+
+#endif

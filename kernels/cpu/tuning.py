@@ -1,0 +1,60 @@
+"""The choices that change the CPU kernels' speed but never their results."""
+
+from typing import NamedTuple
+
+ZEN_5_FAMILY = 0x1A
+# With more threads, the L3 caches of their cores may hold a small model's weights too.
+MAX_NON_TEMPORAL_THREADS = 4
+
+
+class Processor(NamedTuple):
+    """What the CPUID instruction reports."""
+
+    vendor: str
+    family: int
+
+
+class Tuning(NamedTuple):
+    """One switch for each optional method, in the order of native/tuning.h.
+
+    A non-temporal prefetch keeps weights out of AMD's L3 cache, so that they do not evict the KV
+    cache and Python's data. AMX has its own matmul, and uses only `prefetch_outputs`,
+    `prefault_kv` and `stagger_kv_caches`.
+    """
+
+    # Up to one tile of rows reads the weights as one non-temporal stream. Overrides the next three.
+    non_temporal_tile: bool = False
+    # A single row reads three panels of weights at once, each sequentially.
+    three_streams: bool = True
+    # Those three streams are non-temporal.
+    non_temporal_row: bool = False
+    # Up to a third of a tile of rows reads two panels at once. With AVX-512, only for W8A16.
+    two_streams: bool = True
+    # With AVX2, two tiles of rows share one pass over integer weights.
+    two_tiles: bool = True
+    # Each thread packs its own copy of up to one tile of rows, instead of reading another core's.
+    private_tiles: bool = True
+    # A matmul prefetches its output and residual before it needs them.
+    prefetch_outputs: bool = True
+    # With AVX-512, decoding prefetches the KV cache in address order, not from many pages at once.
+    sequential_kv_prefetch: bool = False
+    # A worker faults in the next page group of the KV cache before tokens are stored there.
+    prefault_kv: bool = True
+    # Each layer's KV cache starts at a different offset in a huge page, so that a growing sequence
+    # faults in new huge pages in a few layers at a time.
+    stagger_kv_caches: bool = True
+
+
+def choose_tuning(variant: str, processor: Processor, threads: int) -> Tuning:
+    """Returns the fastest known tuning. docs/cpu-kernels.md has the measured gains."""
+    is_amd = processor.vendor == "AuthenticAMD"
+    non_temporal = is_amd and threads <= MAX_NON_TEMPORAL_THREADS
+    # With these kernels, Zen 5 reads memory fastest as one sequential stream.
+    sequential = is_amd and processor.family >= ZEN_5_FAMILY and variant == "avx512_bf16"
+    return Tuning(
+        non_temporal_tile=non_temporal and sequential,
+        # With AVX-512, Intel is faster with one stream that is prefetched across pages.
+        three_streams=is_amd or variant == "avx2",
+        non_temporal_row=non_temporal,
+        sequential_kv_prefetch=sequential,
+    )
