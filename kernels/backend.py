@@ -79,13 +79,23 @@ class Rotary(NamedTuple):
 
 
 class PagedBatch(NamedTuple):
-    """Where a ragged batch's rows and their keys are, for one cache group. All are int32."""
+    """Locates a ragged batch's rows and their keys, for one cache group. The tensors are int32.
+
+    Sequence s has the rows from `query_starts[s]` to `query_starts[s + 1]`, and may have none. A
+    real row has at least one key. The last three fields are fixed when a graph is compiled. They
+    never change the result, but let a back end choose a cheaper method.
+    """
 
     slots: Tensor  # [rows]: where each row's key and value are stored
     page_table: Tensor  # [sequences, pages]
     query_starts: Tensor  # [sequences + 1]: each sequence's first row, then the first padding row
     key_bounds: Tensor  # [rows, 2]: each row's first key and one past its last, in its sequence
     starts: Tensor  # [sequences]: tokens already in the cache
+    max_query_len: int | None = None  # no sequence has more rows
+    max_total_pages: int | None = None  # the sequences' keys together fill no more pages
+    is_causal: bool = (
+        False  # a sequence's rows are consecutive tokens, each seeing keys 0 to itself
+    )
 
 
 class SamplingControls(NamedTuple):
@@ -121,6 +131,7 @@ class Backend(ABC):
     dtype: torch.dtype  # of weights that are not quantised
     activation_dtype: torch.dtype
     pads_context: bool  # whether attention costs as much for a page table's unused entries
+    max_prefill_seqs: int | None = None  # the most sequences in a prefill graph, if it has a limit
     has_thread_pool = False  # whether the ops run on their own threads, and not on torch's
     device = torch.device("cpu")
 
@@ -218,7 +229,7 @@ class Backend(ABC):
     def paged_attention(
         self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
     ) -> Tensor:
-        """Causal attention. Each sequence has as many rows, its first at index `starts[i]`."""
+        """Attends from each row to the cached keys within its bounds. `scale` multiplies scores."""
 
     @abstractmethod
     def packed_attention(

@@ -76,8 +76,7 @@ class CudaBackend(ReferenceBackend):
     def paged_attention(
         self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
     ) -> Tensor:
-        page_table, starts = paged.page_table, paged.starts
-        return paged_attention(queries, cache, page_table, starts)
+        return paged_attention(queries, cache, paged, scale)
 
     def packed_attention(
         self,

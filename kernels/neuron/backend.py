@@ -23,6 +23,8 @@ INPUTS_FIRST = 1
 
 class NeuronBackend(ReferenceBackend):
     name = "Trainium"
+    # The NKI attention kernel takes either cached keys or several sequences, but not both.
+    max_prefill_seqs = 1
 
     def __init__(self, limits: NkiLimits, on_graph: Callable[[], object]) -> None:
         super().__init__(getattr(torch, limits.dtype))
@@ -75,19 +77,18 @@ class NeuronBackend(ReferenceBackend):
     def paged_attention(
         self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
     ) -> Tensor:
-        page_table, starts = paged.page_table, paged.starts
-        (sequences, pages), (page_size, dim) = page_table.shape, cache.shape[3:]
-        rows, context = len(queries) // sequences, pages * page_size
-        if sequences > 1 or self._limits.attention(
-            rows, context + rows, queries.shape[1] // dim, dim
-        ):
+        (num_seqs, pages), (page_size, dim) = paged.page_table.shape, cache.shape[3:]
+        rows, context, heads = len(queries), pages * page_size, queries.shape[1] // dim
+        is_causal_prefill = num_seqs == 1 and paged.is_causal
+        if not is_causal_prefill or self._limits.attention(rows, context + rows, heads, dim):
             return super().paged_attention(queries, cache, paged, scale)
-        cached = attention.gathered(cache, page_table)[:, 0]
-        own = starts + torch.arange(rows, dtype=torch.int32, device=starts.device)
-        k, v = cached.index_select(2, own.clamp(max=context - 1))  # padding may reach past the end
+        cached = attention.gather_pages(cache, paged.page_table)[:, 0]
+        start = paged.key_bounds[:1, 1] - 1
+        new = start + torch.arange(rows, dtype=torch.int32, device=start.device)
+        k, v = cached.index_select(2, new.clamp(max=context - 1))  # padding may reach past the end
         q = queries.unflatten(1, (-1, dim)).transpose(0, 1)
-        attended = self._nki.causal_attention(q, k, v, cached.contiguous(), starts)
-        return attention.with_nan_restored(attended)
+        attended = self._nki.causal_attention(q, k, v, cached.contiguous(), start, scale)
+        return attention.restore_nan(attended)
 
     def _attend_in_segments(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         heads, rows, dim = q.shape

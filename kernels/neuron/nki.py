@@ -59,23 +59,24 @@ class Nki:
         return (out if isinstance(out, Tensor) else out[0])[0]
 
     def causal_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, prior: Tensor, start: Tensor
+        self, q: Tensor, k: Tensor, v: Tensor, prior: Tensor, start: Tensor, scale: float
     ) -> Tensor:
         """Attends causally, and to the first `start` keys of `prior`: [2, heads, keys, dim]."""
         k_prior, v_prior = prior.unbind()
         return self._attend(
-            q, k, v, causal_mask=True, k_prior=k_prior, v_prior=v_prior, prior_used_len=start
+            q, k, v, scale, causal_mask=True, k_prior=k_prior, v_prior=v_prior, prior_used_len=start
         )
 
     def bounded_attention(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         """Attends within each row's bounds, which are [rows, 2]."""
         # The kernel takes each bound as [heads, rows, 1]. Its early releases had no head axis.
         begins, ends = (x.expand(len(q), -1, 1).contiguous() for x in bounds.float().chunk(2, 1))
-        return self._attend(q, k, v, causal_mask=False, bound_min=begins, bound_max=ends)
+        scale = q.shape[2] ** -0.5
+        return self._attend(q, k, v, scale, causal_mask=False, bound_min=begins, bound_max=ends)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, **mask: Any) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, **mask: Any) -> Tensor:
         """Returns [rows, heads * dim] from inputs of [heads, rows, dim]."""
-        q = q * q.shape[2] ** -0.5  # with a prior, the kernel's own scale must stay 1
+        q = q * scale  # with a prior, the kernel's own scale must stay 1
         out: Tensor = self._attention[self._cores](
             q=q.contiguous(), k=k.contiguous(), v=v.contiguous(), tp_k=True, **mask
         )

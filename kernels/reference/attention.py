@@ -1,51 +1,118 @@
-"""Attention in blocks of queries, so that no mask grows with the square of a bucket."""
+"""Paged and packed attention in plain PyTorch, at static shapes."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-QUERY_BLOCK = 1024
-# A mask cannot hide NaN from a page's next owner, since zero times NaN is NaN. So the cache holds a
-# huge finite value in its place, and an output that shows a trace of it becomes NaN again.
-NAN_MARK, LEAST_TRACE = 2.0**120, 2.0**40
+from vlm_server.kernels.backend import PagedBatch
+
+QUERY_BLOCK = 1024  # queries attend in blocks, so that no mask grows with the square of a bucket
+# Masking cannot hide a cached NaN from other sequences, because zero times NaN is NaN. So the cache
+# stores NAN_MARKER in its place, and an output above MARKER_THRESHOLD is turned back into NaN.
+NAN_MARKER, MARKER_THRESHOLD = 2.0**120, 2.0**40
 
 
-def storable(keys_and_values: Tensor, dtype: torch.dtype) -> Tensor:
-    """[rows, 2, heads, head_dim], all finite. An fp8 cache has no room for the mark."""
-    most = torch.finfo(dtype).max
-    has_nan = keys_and_values.isnan().any(3, keepdim=True).any(1)
-    k, v = keys_and_values.nan_to_num().clamp(-most, most).unbind(1)
-    return torch.stack([k, v.masked_fill(has_nan, NAN_MARK) if most > NAN_MARK else v], 1)
+def sanitize_for_cache(keys_and_values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Makes [rows, 2, heads, head_dim] finite in `dtype`, and marks the heads that were not.
+
+    fp8 cannot represent the marker, so there NaN becomes zero and infinity saturates.
+    """
+    largest = torch.finfo(dtype).max
+    k, v = keys_and_values.nan_to_num().clamp(-largest, largest).unbind(1)
+    if largest > NAN_MARKER:
+        is_bad = keys_and_values.isnan() | (keys_and_values.abs() > largest)
+        k = k.masked_fill(is_bad[:, 0], 0)  # a score that overflows would pass the mask as NaN
+        v = v.masked_fill(is_bad.any(3, keepdim=True).any(1), NAN_MARKER)
+    return torch.stack([k, v], 1)
 
 
-def with_nan_restored(attended: Tensor) -> Tensor:
-    return attended.masked_fill(attended.abs() > LEAST_TRACE, torch.nan)
+def restore_nan(attended: Tensor) -> Tensor:
+    return attended.masked_fill(attended.abs() > MARKER_THRESHOLD, torch.nan)
 
 
-def paged(queries: Tensor, cache: Tensor, page_table: Tensor, starts: Tensor) -> Tensor:
-    sequences, head_dim = page_table.shape[0], cache.shape[-1]
-    q = queries.unflatten(0, (sequences, -1)).unflatten(2, (-1, head_dim))
-    k, v = gathered(cache, page_table).to(q.dtype)
-    ends = starts[:, None] + 1 + torch.arange(q.shape[1], dtype=torch.int32, device=q.device)
-    return with_nan_restored(_attend(q.transpose(1, 2), k, v, torch.zeros_like(ends), ends))
+def paged_attention(queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float) -> Tensor:
+    """Attends over the KV cache, in the layout that the batch's static bounds make cheapest."""
+    num_seqs, table_width = paged.page_table.shape
+    q = queries.unflatten(1, (-1, cache.shape[-1]))
+    if num_seqs == 1:
+        out = _attend_pages(q[None], cache, paged.page_table, paged.key_bounds[None], scale)
+    elif paged.max_total_pages is not None and paged.max_total_pages <= table_width:
+        pages, bounds = _concatenate_contexts(paged, page_size=cache.shape[3])
+        out = _attend_pages(q[None], cache, pages[None], bounds[None], scale)
+    else:
+        rows, places = _pad_queries(paged)
+        out = _attend_pages(q[rows], cache, paged.page_table, paged.key_bounds[rows], scale)
+        out = out.index_select(0, places)
+    return restore_nan(out)
 
 
-def packed(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
-    """[heads, rows, head_dim] each."""
-    return _attend(q[None], k[None], v[None], bounds[None, :, 0], bounds[None, :, 1])
+def packed_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+    """Attends within each row's bounds. `q`, `k` and `v` are [heads, rows, head_dim]."""
+    return _attend(q[None], k[None], v[None], bounds[None], q.shape[2] ** -0.5)
 
 
-def gathered(cache: Tensor, page_table: Tensor) -> Tensor:
-    """Keys and values: [2, sequences, heads, context, head_dim]."""
+def gather_pages(cache: Tensor, page_table: Tensor) -> Tensor:
+    """Returns the keys and values as [2, sequences, heads, context, head_dim]."""
     return cache[page_table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, begins: Tensor, ends: Tensor) -> Tensor:
-    """[batch, heads, rows, head_dim] each. A query sees the keys from its begin to its end."""
-    keys = torch.arange(k.shape[2], dtype=torch.int32, device=k.device)
-    blocks = []
+def _concatenate_contexts(paged: PagedBatch, page_size: int) -> tuple[Tensor, Tensor]:
+    """Joins the pages that the sequences use into one context, as wide as the page table.
+
+    Returns those pages, and each row's key bounds within them. Attention then costs the same for
+    many sequences as for one.
+    """
+    table, starts, bounds = paged.page_table, paged.query_starts[:, None], paged.key_bounds
+    num_seqs, width = table.shape
+    rows, columns = _arange(len(bounds), table), _arange(width, table)
+    owns_row = (rows >= starts[:-1]) & (rows < starts[1:])  # [sequences, rows]
+    page_counts = ((bounds[:, 1] * owns_row).amax(1, keepdim=True) + page_size - 1) // page_size
+    page_ends = page_counts.cumsum(0, dtype=torch.int32)
+    page_starts = page_ends - page_counts
+    owns_column = (columns >= page_starts) & (columns < page_ends)  # [sequences, width]
+    entries = _arange(num_seqs, table)[:, None] * width + columns - page_starts
+    pages = table.flatten().index_select(0, (entries * owns_column).sum(0, dtype=torch.int32))
+    first_keys = (page_starts * owns_row).sum(0, dtype=torch.int32) * page_size
+    return pages, bounds + first_keys[:, None]
+
+
+def _pad_queries(paged: PagedBatch) -> tuple[Tensor, Tensor]:
+    """Lays the rows out as [sequences, max_query_len], so each context is gathered only once.
+
+    Returns the row at each place of that layout, and the flat place of each row.
+    """
+    starts, num_rows = paged.query_starts, len(paged.key_bounds)
+    query_len, rows = paged.max_query_len or num_rows, _arange(num_rows, starts)
+    padded_rows = (starts[:-1, None] + _arange(query_len, starts)).clamp(max=num_rows - 1)
+    sequences = (rows >= starts[1:-1, None]).sum(0, dtype=torch.int32)
+    offsets = (rows - starts.index_select(0, sequences)).clamp(max=query_len - 1)
+    return padded_rows, sequences * query_len + offsets
+
+
+def _attend_pages(
+    q: Tensor, cache: Tensor, page_table: Tensor, bounds: Tensor, scale: float
+) -> Tensor:
+    """Attends from `q`, [batch, rows, heads, head_dim], over one list of pages for each batch."""
+    k, v = gather_pages(cache, page_table).to(q.dtype)
+    return _attend(q.transpose(1, 2), k, v, bounds, scale)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float) -> Tensor:
+    """Returns [batch * rows, heads * head_dim] from inputs of [batch, heads, rows, head_dim].
+
+    `bounds` is [batch, rows, 2]: each query's first key, and one past its last.
+    """
+    keys, blocks = _arange(k.shape[2], k), []
     for first in range(0, q.shape[2], QUERY_BLOCK):
         rows = slice(first, first + QUERY_BLOCK)
-        visible = (keys >= begins[:, None, rows, None]) & (keys < ends[:, None, rows, None])
-        blocks.append(F.scaled_dot_product_attention(q[:, :, rows], k, v, visible, enable_gqa=True))
+        visible = (keys >= bounds[:, None, rows, :1]) & (keys < bounds[:, None, rows, 1:])
+        blocks.append(
+            F.scaled_dot_product_attention(
+                q[:, :, rows], k, v, visible, scale=scale, enable_gqa=True
+            )
+        )
     return torch.cat(blocks, 2).transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def _arange(count: int, like: Tensor) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device=like.device)

@@ -141,7 +141,7 @@ class ReferenceBackend(Backend):
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         if head_norms is not None:
             q, k = _normalise(q, head_norms[0]), _normalise(k, head_norms[1])
-        both = attention.storable(torch.stack([_rotate(k, rotations), v], 1), cache.dtype)
+        both = attention.sanitize_for_cache(torch.stack([_rotate(k, rotations), v], 1), cache.dtype)
         # The cache is written as whole rows of a 2-D table: no other scatter lowers to StableHLO.
         planes = torch.arange(2 * kv_heads, dtype=torch.int32, device=slots.device)
         page, offset = slots[:, None] // page_size, slots[:, None] % page_size
@@ -152,8 +152,7 @@ class ReferenceBackend(Backend):
     def paged_attention(
         self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
     ) -> Tensor:
-        page_table, starts = paged.page_table, paged.starts
-        return attention.paged(queries, cache, page_table, starts)
+        return attention.paged_attention(queries, cache, paged, scale)
 
     def packed_attention(
         self,
@@ -186,7 +185,7 @@ class ReferenceBackend(Backend):
         return torch.cat(partials.chunk(shard.tp_size), 1)[:, :width].contiguous()
 
     def _attend_in_segments(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
-        return attention.packed(q, k, v, bounds)
+        return attention.packed_attention(q, k, v, bounds)
 
     def _product(self, x: Tensor, layer: Linear) -> Tensor:
         return F.linear(x, self._dequantized_rows(layer, slice(None)), layer.bias)

@@ -10,7 +10,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from vlm_server.kernels.backend import Linear, Mlp, Norm, SamplingControls, SamplingTensors
+from vlm_server.kernels.backend import (
+    Linear,
+    Mlp,
+    Norm,
+    PagedBatch,
+    SamplingControls,
+    SamplingTensors,
+)
 from vlm_server.kernels.cuda.backend import CudaBackend
 
 
@@ -33,16 +40,25 @@ def layer(inputs, outputs, bias=False):
 def call_every_op(ops):
     gated = Mlp(Norm(blank(4096), None, 1e-6), layer(4096, 24576), layer(12288, 4096), "gated_silu")
     norms = (Norm(blank(128), None, 1e-6),) * 2
-    for sequences, tokens, kv_dtype in (
-        (1, 1, ops.dtype),
-        (1, 2048, ops.dtype),
-        (32, 1, torch.float8_e4m3fn),
+    for rows, sequences, max_query_len, kv_dtype in (
+        (1, 1, 1, ops.dtype),
+        (2048, 1, 2048, ops.dtype),
+        (2048, 32, 2048, ops.dtype),
+        (32, 32, 4, torch.float8_e4m3fn),
     ):
-        rows, cache = sequences * tokens, blank(4096, 2, 8, 16, 128, dtype=kv_dtype)
+        cache = blank(4096, 2, 8, 16, 128, dtype=kv_dtype)
+        tensors = (
+            indices(rows),
+            indices(sequences, 2048),
+            indices(sequences + 1),
+            indices(rows, 2),
+            None,
+        )
+        paged = PagedBatch(*tensors, max_query_len=max_query_len)
         x = ops.mlp(blank(rows, 4096), gated, blank(rows, 4096))
         qkv = ops.qkv(x, layer(4096, 6144), gated.norm)
-        queries = ops.rotate_and_cache(qkv, norms, floats(rows, 128), cache, indices(rows))
-        ops.paged_attention(queries, cache, indices(sequences, 2048), indices(sequences))
+        queries = ops.rotate_and_cache(qkv, norms, floats(rows, 128), cache, paged.slots)
+        ops.paged_attention(queries, cache, paged, 128**-0.5)
     norm, up, down = (
         Norm(blank(1152), blank(1152), 1e-6),
         layer(1152, 4304, True),

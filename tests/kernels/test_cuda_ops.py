@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gpu import open_gpu
+from ragged import CASES, PAGE_SIZE, attend_row_by_row, causal, ragged_batch
 from vlm_server.kernels.backend import (
     NO_TOKEN,
     FloatWeights,
@@ -113,20 +114,30 @@ def test_rotate_and_cache(ops, heads, kv_heads, dim, norms):
     assert_near(ops, ours[3], theirs[3])
 
 
-@pytest.mark.parametrize(
-    ("tokens", "starts", "pages", "heads", "kv_heads", "dim"),
-    [
-        (1, [0, 63, 64, 191], 12, 8, 2, 128),  # decoding, with the keys split
-        (1, [5, 31], 2, 9, 3, 80),  # unsplit
-        (50, [0], 4, 3, 1, 64),  # a token's heads straddle two blocks
-        (40, [100], 9, 4, 2, 32),  # after a cached prefix
-    ],
-)
-def test_paged_attention(ops, tokens, starts, pages, heads, kv_heads, dim):
-    queries = values(ops, len(starts) * tokens, heads * dim)
-    cache = values(ops, len(starts) * pages, 2, kv_heads, 16, dim)
-    table = torch.randperm(len(cache), dtype=torch.int32).view(-1, pages)
-    agree(ops, "paged_attention", queries, cache, table, torch.tensor(starts, dtype=torch.int32))
+def check_paged_attention(ops, paged, heads, kv_heads, dim):
+    queries = values(ops, len(paged.slots), heads * dim)
+    cache = values(ops, paged.page_table.numel(), 2, kv_heads, PAGE_SIZE, dim)
+    got = ops.paged_attention(*each_tensor(ops.place, (queries, cache, paged)), 0.1)
+    right = attend_row_by_row(queries, cache, paged, 0.1)
+    assert_near(ops, got[: len(right)], right)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_paged_attention(ops, case):
+    """The keys are split among programs, and a token's three heads can straddle two blocks."""
+    sequences, promises = CASES[case]
+    check_paged_attention(ops, ragged_batch(sequences, padding=3, **promises), 3, 1, 64)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 2, 128), (9, 3, 80)])
+@pytest.mark.parametrize("tokens", [1, 6])
+def test_paged_attention_without_splits(ops, tokens, heads, kv_heads, dim):
+    paged = ragged_batch([causal(5, 5 + tokens), causal(31, 32)], 2, max_query_len=tokens)
+    check_paged_attention(ops, paged, heads, kv_heads, dim)
+
+
+def four_tokens_in_page_one():
+    return ragged_batch([causal(0, 4)], 1)._replace(page_table=torch.ones(1, 1).int())
 
 
 def test_an_fp8_cache_is_clamped_written_and_read(ops):
@@ -134,17 +145,17 @@ def test_an_fp8_cache_is_clamped_written_and_read(ops):
     qkv[0, -1], slots = 1000, torch.arange(16, 21, dtype=torch.int32)
     ours, theirs = agree(ops, "rotate_and_cache", qkv, None, angles(5, 32), cache, slots)
     torch.testing.assert_close(ours[3].float().cpu(), theirs[3].float(), rtol=0, atol=0)
-    table, start = torch.ones(1, 1, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
-    agree(ops, "paged_attention", values(ops, 5, 64), theirs[3], table, start)
+    agree(ops, "paged_attention", values(ops, 4, 64), theirs[3], four_tokens_in_page_one(), 0.2)
 
 
 def test_nan_reaches_its_own_sequence_and_not_the_pages_next_owner(ops):
-    cache, table = ops.zeros(2, 2, 1, 16, 32, dtype=ops.dtype), torch.ones(1, 1, dtype=torch.int32)
+    cache = ops.zeros(2, 2, 1, 16, 32, dtype=ops.dtype)
+    paged = each_tensor(ops.place, four_tokens_in_page_one())
 
     def attend(qkv, slots):
         turns, slots = ops.place(angles(4, 32)), ops.place(torch.tensor(slots, dtype=torch.int32))
         queries = ops.rotate_and_cache(ops.place(qkv), None, turns, cache, slots)
-        return ops.paged_attention(queries, cache, ops.place(table), ops.place(0 * table[0]))
+        return ops.paged_attention(queries, cache, paged, 0.2)
 
     spoilt = values(ops, 4, 96)
     spoilt[2] = torch.nan

@@ -12,6 +12,7 @@ import oracle
 import trainium
 from chats import CHATS
 from live import run
+from ragged import attend_row_by_row, causal, ragged_batch
 from rig import GREEDY, Rig, deploy
 from vlm_server import LLM, SamplingParams
 from vlm_server.kernels.backend import FloatWeights, Mlp, Norm
@@ -137,6 +138,19 @@ def test_the_mlp_kernel_applies_the_layers_activation(sdk, wide, activation):
     got = ops.mlp(x, Mlp(norm, identity, identity, activation))
     name = activation.replace("gelu_tanh", "gelu_pytorch_tanh")
     assert torch.equal(got, ACT2FN[name](2 * x.float()).bfloat16())
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_only_a_causal_batch_takes_the_attention_kernel(sdk, wide, is_causal):
+    ops = trainium.backends(deploy(wide, **FEW_GRAPHS))[0]
+    bounds = causal(40, 140) if is_causal else [(n, n + 50) for n in range(100)]
+    paged = ragged_batch([bounds], padding=28, is_causal=is_causal)
+    queries, cache = torch.randn(128, 64).bfloat16(), torch.randn(12, 2, 1, 16, 32).bfloat16()
+    with torch.profiler.profile() as profile:
+        got = ops.paged_attention(queries, cache, paged, 0.25)
+    assert any(event.name == "nki::result" for event in profile.events()) == is_causal
+    right = attend_row_by_row(queries, cache, paged, 0.25)
+    torch.testing.assert_close(got[:100].float(), right, atol=0.02, rtol=0)
 
 
 def test_an_op_that_falls_back_to_the_cpu_stops_the_start(sdk, wide):

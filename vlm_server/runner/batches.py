@@ -44,8 +44,19 @@ class BatchBuffers:
         paged = self._slots, self._pages, query_starts, self._key_bounds, self._starts
         inputs = map(torch.from_numpy, arrays[:3])
         self._ops = ops
-        self._host = Batch._make((*inputs, (PagedBatch(*map(torch.from_numpy, paged)),)))
-        self.batch: Batch = map_leaves(ops.place, self._host)
+        self._host = Batch._make(
+            (
+                *inputs,
+                (
+                    PagedBatch(*map(torch.from_numpy, paged))._replace(
+                        max_query_len=tokens, is_causal=True
+                    ),
+                ),
+            )
+        )
+        self.batch: Batch = map_leaves(
+            lambda x: ops.place(x) if isinstance(x, Tensor) else x, self._host
+        )
         self._rows = 0
         # Quicker than numpy for single values.
         *self._row_cells, _, self._start_cells = (array.data for array in arrays)
@@ -105,7 +116,8 @@ class BatchBuffers:
 
     def _upload(self) -> None:
         for placed, host in zip(leaves(self.batch), leaves(self._host), strict=True):
-            self._ops.upload(placed, host)
+            if isinstance(host, Tensor):
+                self._ops.upload(placed, host)
 
     def _place(self, sequence: int, pages: list[int], start: int) -> None:
         """Entries beyond its pages stay as they were, since attention masks them."""
