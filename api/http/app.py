@@ -19,6 +19,7 @@ from vlm_server.api.http import (
 from vlm_server.api.http.admission import AdmissionControl
 from vlm_server.api.http.connection import drain_before_close
 from vlm_server.api.http.errors import handle_errors, with_request_ids
+from vlm_server.api.http.json_body import BodyParser
 from vlm_server.api.http.service import Service
 from vlm_server.llm.pipeline import Pipeline
 from vlm_server.settings.settings import Settings
@@ -28,6 +29,7 @@ def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="vlm-server", version=version("vlm-server"), docs_url=None, redoc_url=None)
     admission = AdmissionControl(pipeline.engine, settings, pipeline.deployment.limits.max_num_seqs)
+    app.state.body_parser = BodyParser()
     service = Service(pipeline, admission, settings.served_model_name or [settings.model])
     add_middleware_stack(app, admission, settings, service.metrics.count_failure)
     for routes in chat, completions, responses, tokens:

@@ -1,7 +1,6 @@
 """Parses a request's JSON body without holding up the event loop."""
 
 import asyncio
-import json
 import re
 import secrets
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pydantic_core import from_json
 
 from vlm_server.types.errors import RequestError
 
+BOM = "\N{BYTE ORDER MARK}".encode()  # Windows editors put it at the start of a file
 LARGE_BYTES = 4 << 20  # the parser holds the GIL for about a millisecond a megabyte
 LONG_STRING_BYTES = 1 << 15
 PIECE_BYTES = 1 << 18
@@ -21,6 +21,8 @@ PLAIN_RUN = re.compile(rb"[A-Za-z0-9+/ %]{12}")
 
 
 class BodyParser:
+    """Parses small bodies on the event loop, and large ones on a thread that all routes share."""
+
     def __init__(self) -> None:
         # The parser holds the GIL, so more threads would be no faster and would starve the event
         # loop.
@@ -34,11 +36,11 @@ class BodyParser:
 
 
 def parsed(data: bytes | bytearray) -> dict[str, Any]:
+    """Parses a JSON object in UTF-8, with or without a byte order mark."""
     try:
-        encoding = json.detect_encoding(data)
-        fields = _value(data if encoding == "utf-8" else data.decode(encoding))
+        fields = _value(data[len(BOM) :] if data.startswith(BOM) else data)
     except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+        raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
     return fields
@@ -46,8 +48,6 @@ def parsed(data: bytes | bytearray) -> dict[str, Any]:
 
 def parsed_in_pieces(data: bytearray) -> dict[str, Any]:
     """Parses long strings, such as data URLs, apart from the rest and a piece at a time."""
-    if not json.detect_encoding(data).startswith("utf-8"):
-        return parsed(data)
     prefix, skeleton, copied = secrets.token_hex(12), bytearray(), 0
     strings: dict[str, str] = {}
     try:
@@ -57,12 +57,12 @@ def parsed_in_pieces(data: bytearray) -> dict[str, Any]:
             copied = end
     except ValueError as error:
         cause = f"in the string at byte {start:,}: {error}"
-        raise RequestError(f"the body is not valid JSON: {cause}") from None
+        raise RequestError(f"the body is not valid JSON in UTF-8: {cause}") from None
     fields: dict[str, Any] = _restored(parsed(skeleton + memoryview(data)[copied:]), strings)
     return fields
 
 
-def _value(text: str | bytes | bytearray) -> Any:
+def _value(text: bytes | bytearray) -> Any:
     """Parses with pydantic's parser, which limits nesting and refuses NaN and lone surrogates."""
     return from_json(text, allow_inf_nan=False, cache_strings=False)
 

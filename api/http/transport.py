@@ -33,7 +33,8 @@ def post(
 ) -> Callable[[Handler[RequestBody]], None]:
     """Adds a route whose handler is cancelled if the client leaves."""
     admission: AdmissionControl = app.state.admission
-    parser, unknown = BodyParser(), UnknownNames()
+    parser: BodyParser = app.state.body_parser
+    unknown = UnknownNames()
 
     def add(handler: Handler[RequestBody]) -> None:
         async def endpoint(request: Request) -> Response:

@@ -17,7 +17,9 @@ def tokenizer(qwen):
 
 def encode(tokenizer, text, context, must_fit=True, budget=None):
     encoder = TextEncoder(tokenizer, context)
-    return asyncio.run(encoder.encode(text, "prompt", False, must_fit, budget or RequestBudget()))
+    return asyncio.run(
+        encoder.encode(lambda: text, "prompt", False, must_fit, budget or RequestBudget())
+    )
 
 
 def test_an_overlong_text_is_refused_after_its_first_slices(tokenizer, monkeypatch):

@@ -66,8 +66,8 @@ class PromptBuilder:
     async def from_chat(self, chat: Chat) -> TokenizedPrompt:
         messages = await asyncio.to_thread(self._normalised, chat)
         items = await self._media_items(attachments(messages), chat.media_options, chat.budget)
-        text = await asyncio.to_thread(self._render, messages, items, chat)
-        token_ids = await self._text.encode(text, chat.param, False, chat.must_fit, chat.budget)
+        render = partial(self._render, messages, items, chat)
+        token_ids = await self._text.encode(render, chat.param, False, chat.must_fit, chat.budget)
         tokenized = await self._tokenized(token_ids, items, chat.cache_salt, chat.param)
         return replace(tokenized, budget=chat.budget)
 
@@ -85,14 +85,13 @@ class PromptBuilder:
         self._text.check_characters(len(text), "prompt")
         items = await self._media_items(list(media), options or ProcessorOptions(), budget)
 
-        def marked_up() -> str:
+        def render() -> str:
             trusted = self._tokenizer.trust(text)
             if items and (markers := len(self._any_marker.findall(trusted))) != len(items):
                 raise RequestError(f"has {markers} image markers for {len(items)} images", "prompt")
             return self._with_markup(trusted, items)
 
-        trusted = await asyncio.to_thread(marked_up)
-        token_ids = await self._text.encode(trusted, "prompt", add_special_tokens, must_fit, budget)
+        token_ids = await self._text.encode(render, "prompt", add_special_tokens, must_fit, budget)
         return await self._tokenized(token_ids, items, cache_salt, "prompt")
 
     def from_ids(self, token_ids: Sequence[int], cache_salt: str | None = None) -> TokenizedPrompt:
@@ -109,9 +108,8 @@ class PromptBuilder:
             raise self._text.overflow(f"{len(tokenized.token_ids)} tokens", param)
         if not tokenized.token_ids:
             raise RequestError("must not be empty", param)
-        self.check_ids(
-            tokenized.token_ids, param
-        )  # a tokenizer may have more tokens than its model
+        # A tokenizer may have more tokens than its model.
+        self.check_ids(tokenized.token_ids, param)
 
     async def finish(self, tokenized: TokenizedPrompt, param: str) -> Prompt:
         self.check_fits(tokenized, param)
@@ -146,22 +144,22 @@ class PromptBuilder:
         return self._reader.quick_threads if any(map(is_parsed_in_worker, media)) else None
 
     def _render(self, messages: list[Message], items: list[MediaItem], chat: Chat) -> str:
-        def render(shown: list[MediaItem]) -> tuple[str, bool]:
-            text = self.template.render(
-                [_with_template_parts(m, shown, self._markers) for m in messages], chat
-            )
-            return text, self._any_marker.findall(text) == [
-                self._markers[item.kind] for item in shown
-            ]
+        """Renders the chat template, and refuses a chat of which the template drops any part."""
 
-        text, complete = render(items)
-        if not complete:
-            lost = next((item.param for item in items if not render([item])[1]), chat.param)
+        def render(shown: list[MediaItem]) -> tuple[list[Message], str]:
+            converted = [_with_template_parts(each, shown, self._markers) for each in messages]
+            return converted, self.template.render(converted, chat)
+
+        def has_markers(text: str, shown: list[MediaItem]) -> bool:
+            return self._any_marker.findall(text) == [self._markers[item.kind] for item in shown]
+
+        converted, text = render(items)
+        if not has_markers(text, items):
+            dropped = (item.param for item in items if not has_markers(render([item])[1], [item]))
             cause = "the model's chat template would drop this; send it in a user message"
-            raise RequestError(cause, lost)
+            raise RequestError(cause, next(dropped, chat.param))
         self._text.check_characters(len(self._tokenizer.plain(text)), chat.param)
-        shown = [_with_template_parts(message, items, self._markers) for message in messages]
-        check_coverage(shown, chat, self.template.render, self.chat_format.reasoning)
+        check_coverage(converted, chat, self.template.render, self.chat_format.reasoning)
         return self._with_markup(text, items)
 
     def _with_markup(self, text: str, items: list[MediaItem]) -> str:

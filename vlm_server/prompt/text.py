@@ -1,6 +1,7 @@
 """Tokenizes a prompt's text within bounds of time and memory."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from vlm_server.prompt.budget import RequestBudget
@@ -29,21 +30,36 @@ class TextEncoder:
             raise self.overflow(f"{count} characters", param)
 
     async def encode(
-        self, text: str, param: str, add_special_tokens: bool, must_fit: bool, budget: RequestBudget
+        self,
+        render: Callable[[], str],
+        param: str,
+        add_special_tokens: bool,
+        must_fit: bool,
+        budget: RequestBudget,
     ) -> list[int]:
-        """Tokenizes text. With `must_fit`, text far longer than the context is refused early."""
-        encode = self._tokenizer.encode
-        if len(text) <= SLICE_CHARACTERS:
-            return await asyncio.to_thread(encode, text, param, add_special_tokens)
+        """Calls `render` on a thread, and tokenizes its text.
 
-        def encode_long() -> list[int]:
+        Short text is tokenized on the same thread, which saves a trip through the event loop. With
+        `must_fit`, text that is far longer than the context is refused early.
+        """
+        encode = self._tokenizer.encode
+
+        def encode_if_short() -> list[int] | str:
+            text = render()
+            return text if len(text) > SLICE_CHARACTERS else encode(text, param, add_special_tokens)
+
+        def encode_long(text: str) -> list[int]:
             size = len(text.encode(errors="replace"))
             if must_fit and size > self._max_model_len * LIKELY_BYTES_PER_TOKEN:
                 self._check_slices(self._tokenizer.plain(text), param, budget)
             with budget.working_memory(size * WORKING_BYTES_PER_BYTE, param):
                 return encode(text, param, add_special_tokens)
 
-        return await asyncio.get_running_loop().run_in_executor(self._long_texts, encode_long)
+        result = await asyncio.to_thread(encode_if_short)
+        if isinstance(result, list):
+            return result
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._long_texts, encode_long, result)
 
     def overflow(self, size: str, param: str) -> RequestError:
         # LiteLLM matches the start of this message, and LangChain matches the code.

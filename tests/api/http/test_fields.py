@@ -90,3 +90,16 @@ def test_a_body_parsed_in_pieces_is_the_same_or_as_wrong(monkeypatch):
         assert json_body.parsed_in_pieces(data) == body
         data[dice.randrange(2, len(data))] = dice.choice(b'"\\a\n')
         assert outcome(json_body.parsed_in_pieces, data) == outcome(json_body.parsed, data)
+
+
+@pytest.mark.parametrize("padding", [0, json_body.LARGE_BYTES], ids=["small", "large"])
+def test_a_body_is_utf_8_with_or_without_a_byte_order_mark(server, padding):
+    text = json.dumps({"prompt": "橋", "user": "a" * padding}, ensure_ascii=False)
+    plain, marked, wide = (
+        server.raw("/tokenize", text.encode(encoding))
+        for encoding in ("utf-8", "utf-8-sig", "utf-16")
+    )
+    assert plain[0] == 200
+    assert marked == plain
+    assert wide[0] == 400
+    assert b"not valid JSON in UTF-8" in wide[1]
