@@ -47,6 +47,7 @@ class CpuBackend(Backend):
     activation_dtype = torch.float32
     pads_context = False
     has_thread_pool = True
+    skips_padding_rows = True
 
     def __init__(self, variant: str, threads: int, tuning: Tuning | None = None) -> None:
         """`tuning` overrides the one that suits this processor, for tests and measurements."""
