@@ -16,6 +16,7 @@ from vlm_server.api.cli.interrupts import interrupt_on_sigterm
 from vlm_server.api.cli.values import MAX_COUNT, count, image_size
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.workloads import WORKLOADS, Load, Workload
+from vlm_server.tools.tables import format_table
 from vlm_server.types.errors import StartError
 
 LATENCIES = {
@@ -132,15 +133,17 @@ def _figures(result: dict[str, Any]) -> Iterable[str]:
         "  Throughput: {output_tokens_per_second:,.1f} output tokens/s, "
         "{requests_per_second:,.3f} requests/s"
     ).format(**result) + (f", {shares['throughput']:.1%} of the limit" if result["shares"] else "")
-    yield _row("ms", COLUMNS) + ("  of the limit" if result["shares"] else "")
-    for name, title in LATENCIES.items():
-        if spread := result["latency"][name]:
-            share = f"{shares[name]:14.1%}" if shares.get(name) else ""
-            yield _row(title, (f"{1000 * spread[key]:,.1f}" for key in COLUMNS)) + share
-
-
-def _row(title: str, cells: Iterable[str]) -> str:
-    return f"  {title:24}" + "".join(f" {cell:>9}" for cell in cells)
+    header = ["ms", *COLUMNS, "of the limit" if result["shares"] else ""]
+    rows = (
+        [
+            title,
+            *(f"{1000 * seconds[key]:,.1f}" for key in COLUMNS),
+            f"{shares[name]:.1%}" if shares.get(name) else "",
+        ]
+        for name, title in LATENCIES.items()
+        if (seconds := result["latency"][name])
+    )
+    yield format_table(header, rows, indent=2)
 
 
 def _seed(text: str) -> int:

@@ -3,10 +3,6 @@
 import argparse
 import contextlib
 import importlib
-import logging
-import secrets
-import socket
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,9 +58,10 @@ def check(arguments: argparse.Namespace) -> None:
 def server(settings: Settings, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Yields a client's keyword arguments, for --url or for a private server that it starts."""
     if arguments.url is None:
-        key = secrets.token_urlsafe()  # the port is open to this machine's other users
-        with _own_server(settings.model_copy(update={"api_key": key})) as url:
-            yield {"url": url, "api_key": key}
+        from vlm_server.tools.server_process import ServerProcess, without_replicas
+
+        with ServerProcess(without_replicas(settings), log_requests=False) as private:
+            yield {"url": private.wait_until_serving(), "api_key": private.key}
     else:
         given = vars(arguments)
         yield {name: given.get(name) for name in ("url", "api_key", "model")} | {
@@ -94,27 +91,3 @@ def failures_as_one_line() -> Iterator[None]:
         raise StartError(f"some text is not valid {error.encoding}") from None
     except OSError as error:
         raise StartError(str(error)) from None
-
-
-@contextlib.contextmanager
-def _own_server(settings: Settings) -> Iterator[str]:
-    """On a thread, not in a child: if this process is killed, the ranks leave with it."""
-    import uvicorn
-
-    from vlm_server.api.http.app import create_app
-    from vlm_server.llm.pipeline import Pipeline
-
-    with (
-        contextlib.closing(Pipeline(settings)) as pipeline,
-        socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener,
-    ):
-        logging.getLogger("vlm_server").setLevel(logging.WARNING)  # no line for each request
-        app = create_app(pipeline, settings)
-        http = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
-        thread = threading.Thread(target=http.run, args=([listener],), name="http", daemon=True)
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            http.should_exit = True
-            thread.join()

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlm_server.settings.settings import Settings
+from vlm_server.tools.tables import format_table
 from vlm_server.tools.verify.report import Check, Report
 from vlm_server.types.errors import StartError
 
@@ -41,7 +42,8 @@ def _lines(report: Report) -> Iterator[str]:
     facts = ["shrunk, with random weights"] * report.random_weights
     facts += (f"{key.replace('_', ' ')} {value}" for key, value in report.setup.items() if value)
     yield ", ".join([report.model, *facts]) + "\n"
-    rows = [["step", "check", "", "error", "tolerance", report.yardstick or "", "ratio", ""]]
+    header = ["step", "check", "", "error", "tolerance", report.yardstick or "", "ratio", ""]
+    rows = []
     for check in _condensed(report.checks):
         figures = check.error, check.tolerance, check.yardstick_error
         rows.append(
@@ -54,8 +56,7 @@ def _lines(report: Report) -> Iterator[str]:
                 check.note,
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    yield format_table(header, rows, left=len(header))
     if report.passed:
         yield f"\nAll {len(report.checks)} checks passed."
 

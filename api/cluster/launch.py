@@ -38,10 +38,8 @@ NEW_RAY = {
     "object_store_memory": 100 << 20,  # no request passes through it
 }
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
-FRONTS_OWN = {
-    *("port", "allowed_origins", "allowed_hosts", "data_parallel_size", "ray_address"),
-    *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"),
-}
+# The proxy applies these settings, so replicas keep their defaults.
+PROXY_SETTINGS = "allowed_origins", "allowed_hosts", "data_parallel_size", "ray_address"
 
 log = logging.getLogger(__name__)
 
@@ -125,8 +123,8 @@ def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
         log.warning("The cluster has room for %d replicas; waiting for it to grow", capacity)
     log.info("Starting %s each", wanted)
 
-    defaults = {name: Settings.model_fields[name].default for name in FRONTS_OWN}
-    inner = settings.model_copy(update=defaults | {"port": 0, "api_key": key, "device": device})
+    defaults = {name: Settings.model_fields[name].default for name in PROXY_SETTINGS}
+    inner = settings.model_copy(update=defaults | {"device": device})
     cpus, gpus = each.pop("CPU"), each.pop("GPU", 0)
     deployment = serve.deployment(
         ray_actor_options={"num_cpus": cpus, "num_gpus": gpus, "resources": each},
@@ -146,6 +144,6 @@ def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
             for app in apps:
                 undo.callback(serve.delete, app, _blocking=False)
         serve.start(proxy_location="Disabled", logging_config=LOGGING)
-        actor = deployment.bind(inner, name if settings.ray_address else None)
+        actor = deployment.bind(inner, key, name if settings.ray_address else None)
         targets = [serve.RunTarget(actor, app, route_prefix=None) for app in apps]
         yield serve.run_many(targets, wait_for_applications_running=False)

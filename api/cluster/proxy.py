@@ -22,6 +22,7 @@ from vlm_server.api.http.service import EventStream
 from vlm_server.api.http.transport import read_body, while_connected
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.settings.settings import Settings
+from vlm_server.tools.sse import complete_events
 from vlm_server.types.errors import EngineError, RequestError
 
 UNRELAYED_HEADERS = (
@@ -107,12 +108,9 @@ async def _events(
     pool: ReplicaPool, answer: aiohttp.ClientResponse, request_id: str
 ) -> AsyncGenerator[str]:
     """Relays complete events only, so that an error event can follow if the replica dies."""
-    rest = b""
     try:
-        async for block in answer.content.iter_any():
-            events, gap, rest = (rest + block).rpartition(b"\n\n")
-            if gap:
-                yield (events + gap).decode()
+        async for events in complete_events(answer.content.iter_any()):
+            yield events.decode()
             await asyncio.sleep(0)  # let other tasks run while buffered data lasts
     except aiohttp.ClientError:
         failure = report_failure(request_id, EngineError(pool.failure or LOST), None)[1]

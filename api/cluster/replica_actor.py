@@ -12,9 +12,8 @@ import ray
 from ray import serve
 from ray.serve._private import replica
 
-from vlm_server.engine import ipc
-from vlm_server.engine.child import ChildProcess
 from vlm_server.settings.settings import Settings
+from vlm_server.tools.server_process import ServerProcess
 from vlm_server.types.errors import StartError
 
 NAMESPACE = "vlm-server"
@@ -22,7 +21,7 @@ RETRY_SECONDS = 10  # how long a replica that failed to load stays, so the proxy
 
 
 class ReplicaActor:
-    def __init__(self, settings: Settings, owner: str | None) -> None:
+    def __init__(self, settings: Settings, key: str, owner: str | None) -> None:
         """Starts the server without waiting, so that `address` can report a failure to load.
 
         `owner` is the name of the proxy's Owner actor, or None on a local Ray.
@@ -31,10 +30,9 @@ class ReplicaActor:
         self._app = serve.get_replica_context().app_name
         if not owner:
             _keep_serve_on_loopback()
-        self._server = ChildProcess("vlm_server.api.cluster.server")
         host = ray.util.get_node_ip_address()
-        ipc.send(self._server.link, settings.model_copy(update={"host": host}))
-        self._started = ThreadPoolExecutor(1).submit(self._first_word)
+        self._server = ServerProcess(settings, host=host, key=key)
+        self._started = ThreadPoolExecutor(1).submit(self._url_or_error)
 
     async def address(self) -> str | StartError:
         return await asyncio.shield(asyncio.wrap_future(self._started))
@@ -48,12 +46,11 @@ class ReplicaActor:
     def __del__(self) -> None:
         self._server.kill()
 
-    def _first_word(self) -> str | StartError:
+    def _url_or_error(self) -> str | StartError:
         try:
-            word: str | StartError = ipc.receive(self._server.link)
-        except (EOFError, ConnectionError):
-            return StartError(f"a replica exited with {self._server.process.wait()} while starting")
-        return word
+            return self._server.wait_until_serving()
+        except StartError as error:
+            return error
 
     def _is_serving(self) -> bool:
         if isinstance(url := self._started.result(), StartError):

@@ -31,11 +31,11 @@ def test_each_command_is_listed_and_has_help(capsys, command):
     assert ("--block-size" in text) != (command in main.WITH_BRIEF_HELP)
 
 
-@pytest.mark.parametrize("command", [None, "serve", "chat", "batch"])
+@pytest.mark.parametrize("command", [None, *main.COMMANDS])
 def test_help_imports_nothing_slow(command):
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     result = run(*filter(None, [command, "--help"]), env=environment)
     imported = set(re.findall(r"\| +(\S+)\n", result.stderr))
     assert "argparse" in imported
-    assert not imported & {"torch", "numpy", "fastapi", "openai", "PIL"}
+    assert not imported & {"torch", "numpy", "fastapi", "openai", "PIL", "rich"}
     assert command or "pydantic" not in imported

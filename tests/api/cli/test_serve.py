@@ -23,7 +23,7 @@ def test_it_starts_without_the_slow_imports_that_it_may_never_need():
     program = "import sys, vlm_server.api.cli.serve; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "fastapi" in modules
-    assert not {"aiohttp", "torch", "transformers", "vlm_server.api.cluster"} & set(modules)
+    assert not {"aiohttp", "rich", "torch", "transformers", "vlm_server.api.cluster"} & set(modules)
 
 
 def test_flags_take_vllms_spellings_and_beat_variables(monkeypatch):

@@ -98,7 +98,7 @@ class TestTwoLocalReplicas:
 
     @pytest.mark.parametrize(
         ("victim", "fate"),
-        [("ServeReplica", "kill"), ("engine.process", "kill"), ("cluster.server", "suspend")],
+        [("ServeReplica", "kill"), ("engine.process", "kill"), ("child_server", "suspend")],
     )
     def test_a_lost_replica_is_passed_over_and_comes_back(self, pair, victim, fate):
         getattr(descendants(pair.process, victim)[0], fate)()

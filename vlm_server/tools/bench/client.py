@@ -7,6 +7,7 @@ from typing import Any
 
 import aiohttp
 
+from vlm_server.tools.sse import DONE, complete_events, event_data
 from vlm_server.types.errors import StartError
 
 Json = dict[str, Any]
@@ -120,10 +121,10 @@ class Client:
                 if response.status != 200:
                     reply.failure = await _refusal(response)
                     return reply
-                async for line in response.content:
-                    now = time.perf_counter()
-                    if line[:5] == b"data:" and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                        reply.add_chunk(json.loads(data), now)
+                async for events in complete_events(response.content.iter_any()):
+                    for data in event_data(events):
+                        if data.strip() != DONE:
+                            reply.add_chunk(json.loads(data), time.perf_counter())
         except aiohttp.ClientPayloadError:
             reply.failure = reply.failure or "the connection broke in the middle of the answer"
         except aiohttp.ClientError as error:

@@ -4,6 +4,8 @@ import asyncio
 import logging
 import platform
 import re
+import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -17,10 +19,10 @@ from vlm_server.tools.bench.client import Client, Json, open_session
 from vlm_server.tools.bench.content import PromptGenerator
 from vlm_server.tools.bench.cost_model import CostModel
 from vlm_server.tools.bench.roofline import Roofline
-from vlm_server.tools.bench.server import ADDRESS_AND_TLS, serving
 from vlm_server.tools.bench.summary import summarise
 from vlm_server.tools.bench.traffic import Trial, run_load, warm_up
 from vlm_server.tools.bench.workloads import Load, Workload
+from vlm_server.tools.server_process import ADDRESS_AND_TLS, ONE_ENGINE, ServerProcess
 
 FORMAT_VERSION = 1
 
@@ -40,18 +42,29 @@ def bench_url(job: Job, url: str, api_key: str | None, model: str | None) -> Jso
 
 
 def bench_model(job: Job, settings: Settings) -> Json:
-    one_replica = {"data_parallel_size": 1, "ray_address": None}
-    deployment = Deployment.resolve(settings.model_copy(update=one_replica))
+    deployment = Deployment.resolve(settings.model_copy(update=ONE_ENGINE))
     cost_model = CostModel.of(deployment, job.workload.image_size)
     given = settings.model_dump(mode="json", exclude_unset=True, exclude=ADDRESS_AND_TLS)
     before = ceilings_of(deployment)  # measured first, since the server fills the GPU's memory
     log.info("Starting a server for %s", settings.model)
-    with serving(given) as server:
-        _, trials = asyncio.run(_trials(job, f"{server.url()}/v1", server.key, None))
+    trials = _trials_on_private_server(job, settings)
     after = ceilings_of(deployment)
     means = np.mean([before, after], axis=0).tolist() if before and after else None
     report = _report(job, settings.model, trials, Roofline(cost_model, *means) if means else None)
     return report | {"server_settings": given, "device": deployment.target.device}
+
+
+def _trials_on_private_server(job: Job, settings: Settings) -> list[Trial]:
+    """Runs the job, and then prints the warnings and errors that the server logged during it."""
+    with (
+        tempfile.NamedTemporaryFile("r", errors="replace") as server_log,
+        ServerProcess(settings, log_file=Path(server_log.name)) as server,
+    ):
+        url = server.wait_until_serving()
+        server_log.read()  # this process has already given the start's warnings
+        _, trials = asyncio.run(_trials(job, f"{url}/v1", server.key, None))
+        sys.stderr.writelines(line for line in server_log if " INFO " not in line)
+    return trials
 
 
 async def _trials(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import jinja2
 
 from vlm_server.tools.bench.client import Json
+from vlm_server.tools.tables import format_table
 
 HEADINGS = "graph", "op", "calls", "ms a step", "time", "GFLOP/s", "of peak", "GB/s", "of peak"
 MAX_ROWS, MAX_NAME_LENGTH = 20, 48
@@ -38,12 +39,8 @@ th:nth-child(-n+2), td:nth-child(-n+2) { text-align: left }
 
 
 def as_text(analysis: Json) -> str:
-    rows = [HEADINGS, *(_row(analysis, op, MAX_NAME_LENGTH) for op in analysis["ops"][:MAX_ROWS])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = [str.ljust] * 2 + [str.rjust] * (len(HEADINGS) - 2)
-    cells = (zip(aligns, row, widths, strict=True) for row in rows)
-    table = ("  ".join(align(cell, width) for align, cell, width in row).rstrip() for row in cells)
-    return "\n".join([*_summary(analysis), "", *table])
+    rows = (_row(analysis, op, MAX_NAME_LENGTH) for op in analysis["ops"][:MAX_ROWS])
+    return "\n".join([*_summary(analysis), "", format_table(HEADINGS, rows, left=2)])
 
 
 def as_html(analysis: Json) -> str:

@@ -17,13 +17,13 @@ from vlm_server.settings.settings import Settings
 from vlm_server.tools.bench.ceilings import ceilings_of
 from vlm_server.tools.bench.client import Client, Json, open_session
 from vlm_server.tools.bench.content import PromptGenerator
-from vlm_server.tools.bench.server import Server
 from vlm_server.tools.bench.summary import summarise
 from vlm_server.tools.bench.traffic import run_load, warm_up
 from vlm_server.tools.bench.workloads import Load, Workload
 from vlm_server.tools.profile.analysis import analyse
 from vlm_server.tools.profile.report import as_html
 from vlm_server.tools.profile.spec import SCHEMA_VERSION, RunSpec
+from vlm_server.tools.server_process import ServerProcess, without_replicas
 from vlm_server.types.errors import StartError
 
 FILES = {
@@ -74,14 +74,16 @@ def _run(spec: RunSpec, paths: dict[str, Path]) -> Json:
     steps = {"max_iterations": sizes.osl if spec.phase == "decode" else 0}
     capture = {"torch_profiler_dir": str(folder), "phase": spec.phase, **steps}
     given = spec.serve_config | {"profiler_config": capture | {"batch_size": sizes.steady_state_bs}}
-    deployment = Deployment.resolve(Settings.read(given), weights=False)
+    settings = without_replicas(Settings.read(given))
+    deployment = Deployment.resolve(settings, weights=False)
     workloads = _workloads(spec, deployment)
 
     ceilings = ceilings_of(deployment)
     log.info("Starting a server; its log is %s", paths["log"])
-    server = Server(given, paths["log"])
+    server = ServerProcess(settings, log_file=paths["log"])
     try:
-        result, trace = asyncio.run(_capture(server.url(), server.key, spec, workloads))
+        url = server.wait_until_serving()
+        result, trace = asyncio.run(_capture(url, server.key, spec, workloads))
     finally:
         _write(paths["teardown"], server.stop())
     _write(paths["bench_result_json"], result)

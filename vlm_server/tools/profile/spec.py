@@ -10,14 +10,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_
 from vlm_server.settings.keys import StrictModel, first_validation_error
 from vlm_server.settings.profiling import MAX_PROFILED_STEPS, Phase
 from vlm_server.settings.settings import Settings
-from vlm_server.tools.bench.server import ADDRESS_AND_TLS
+from vlm_server.tools.server_process import ADDRESS_AND_TLS, ONE_ENGINE, without_replicas
 from vlm_server.types.errors import StartError
 
 SCHEMA_VERSION = 1
 # Prefixes of the environment variables that change what is compiled or where it runs.
 VARIABLES = "NEURON_", "TORCH_NEURONX_", "XLA_", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"
 # The profiled server is a private one, with one engine.
-NOT_KEPT = {*ADDRESS_AND_TLS, "data_parallel_size", "ray_address", "profiler_config"}
+NOT_KEPT = {*ADDRESS_AND_TLS, *ONE_ENGINE, "profiler_config"}
 
 
 class Sizes(StrictModel):
@@ -42,7 +42,9 @@ class RunSpec(StrictModel):
     @classmethod
     def of(cls, name: str, phase: Phase, settings: Settings, **sizes: Any) -> Self:
         """Builds a spec from flags. Other phases than decode ask for one output token."""
-        given = settings.model_dump(mode="json", exclude_unset=True, exclude=NOT_KEPT)
+        given = without_replicas(settings).model_dump(
+            mode="json", exclude_unset=True, exclude=NOT_KEPT
+        )
         given["model"] = settings.model
         for key in given.keys() & {"model", "tokenizer"}:
             if given[key] and (folder := Path(given[key]).expanduser()).exists():

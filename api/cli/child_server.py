@@ -1,0 +1,37 @@
+"""The program that a ServerProcess runs. It serves, and reports its URL or its failure to start."""
+
+import logging
+import os
+import socket
+import sys
+
+from vlm_server.engine import ipc
+from vlm_server.settings.logs import log_to_stderr
+from vlm_server.tools.server_process import Launch
+from vlm_server.types.errors import StartError
+
+
+def main() -> None:
+    link = socket.socket(fileno=int(sys.argv[1]))
+    launch: Launch = ipc.receive(link)
+    if launch.log_file:
+        with launch.log_file.open("wb") as file:
+            for stream in sys.stdout, sys.stderr:
+                os.dup2(file.fileno(), stream.fileno())
+    log_to_stderr()
+    from vlm_server.api.cli.serve import serve  # after the redirection, so that the log is whole
+
+    def announce(url: str) -> None:
+        if not launch.log_requests:
+            logging.getLogger("vlm_server").setLevel(logging.WARNING)
+        ipc.send(link, url)
+
+    try:
+        serve(launch.settings, announce)
+    except StartError as error:
+        ipc.send(link, StartError(str(error)))  # a subclass may not survive pickling
+        sys.exit(f"vlm-server: {error}" if launch.log_file else 1)
+
+
+if __name__ == "__main__":
+    main()
