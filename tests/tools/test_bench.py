@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import oracle
@@ -248,6 +249,18 @@ def test_the_arithmetic_and_bytes_are_those_of_transformers(family, request):
     assert cost_model_of(path, dtype="float32").weight_bytes == 2 * cost_model.weight_bytes
     cached = sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
     assert cost_model.kv_bytes(tokens, tokens + 1) == 2 * cached
+
+
+def test_a_decode_step_reads_only_the_chosen_experts(qwen_moe):
+    config = hf.AutoConfig.from_pretrained(qwen_moe).text_config
+    chosen = config.num_experts_per_tok / config.num_experts
+    read = sum(
+        weight.numel() * (chosen if ".experts." in name else 1)
+        for name, weight in load_file(qwen_moe / "model.safetensors").items()
+        if weight.ndim > 1 and "visual" not in name and "embed_tokens" not in name
+    )
+    assert chosen < 1
+    assert cost_model_of(qwen_moe).weight_bytes == 2 * read
 
 
 def test_ceilings_are_measured_on_the_cores_that_a_quota_pays_for(qwen, monkeypatch, request):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from safetensors.torch import load_file
 
 from chats import ONE_IMAGE, TEXT
 from live import run, serving
@@ -196,11 +197,40 @@ def test_a_step_that_another_ran_ahead_of_ends_before_the_recorder_pauses(
     assert [step["dur"] < 100 for step in steps] == [True] * 3
 
 
-def test_a_spec_keeps_nothing_of_tls_or_replicas():
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_vision_products_count_every_multiply_add_in_any_format(
+    qwen, variant, quantization, tmp_path
+):
+    """W8A8 products take half the time of others, but have as many operations."""
+    capture = {"torch_profiler_dir": str(tmp_path), "phase": "vision"}
+    rig = Rig(qwen, cpu_kernels=variant, quantization=quantization, profiler_config=capture)
+    profiler = rig.runner = Profiler(rig.runner, rig.deployment)
+    profiler.switch(on=True)
+    rig.answer(ONE_IMAGE)
+    trace = profiler.switch(on=False).trace
+    spec = RunSpec(**VERSION_1 | {"phase": "vision"})
+    analysis = analyse(spec, rig.deployment, read(trace)["traceEvents"], None)
+
+    ops = {op["op"]: op for op in analysis["ops"] if op["operations_per_second"]}
+    counted = {name: op["operations_per_second"] * op["seconds"] for name, op in ops.items()}
+    patches = sum(patches for step in of_kind(trace, "step") for patches in step["args"]["views"])
+    weights = load_file(qwen / "model.safetensors")
+    per_patch = sum(
+        weight.numel() / (4 if "merger" in name else 1)  # a merger's row is 2x2 patches
+        for name, weight in weights.items()
+        if "visual" in name and weight.ndim > 1 and "pos_embed" not in name
+    )
+    assert counted["linear"] + counted["mlp"] == pytest.approx(2 * patches * per_patch)
+    whole = analysis["operations_per_second"] * analysis["seconds"]
+    assert whole == pytest.approx(sum(counted.values()))
+
+
+def test_a_spec_keeps_nothing_of_tls_or_replicas(caplog):
     tls = {"ssl_certfile": __file__, "ssl_ca_certs": __file__, "ssl_cert_reqs": 2}
     settings = settings_for("m", **tls, data_parallel_size=2, ray_address="auto")
     spec = RunSpec.of("run", "prefill", settings, isl=1, conc=1)
     assert spec.serve_config.keys() == {"model", "max_model_len", "device"}
+    assert "this command runs one engine" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -241,7 +271,7 @@ def test_rates_and_the_verdict_from_a_known_trace(qwen, step, ceilings, bound):
 
     events = [
         event("step", "step", step, chunks=[[99, 100]], draws=1, views=[]),
-        *[event("op", "mlp", 1, rows=3, work_per_row=1000)] * 2,
+        *[event("op", "mlp", 1, rows=3, multiply_adds_per_row=1000, weight_bytes=2000)] * 2,
         event("op", "paged_attention", 1),
     ]
     analysis = analyse(RunSpec(**VERSION_1), deploy(qwen), events, ceilings)

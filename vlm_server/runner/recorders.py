@@ -79,7 +79,12 @@ class NativeRecorder(Recorder):
             for calls, share, times in replays:
                 for call, start, end in zip(calls, times, times[1:], strict=False):
                     name = call.kernel if isinstance(call.kernel, str) else call.kernel.__name__
-                    args = {"graph": graph, "rows": call.rows * share, "work_per_row": call.work}
+                    args = {
+                        "graph": graph,
+                        "rows": call.rows * share,
+                        "multiply_adds_per_row": call.multiply_adds,
+                        "weight_bytes": call.weight_bytes,
+                    }
                     yield self.event("op", name, start, end, **args)
 
 

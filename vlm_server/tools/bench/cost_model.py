@@ -1,70 +1,92 @@
-"""The arithmetic and the bytes that a model cannot do without. A multiply-add is two operations."""
+"""The least arithmetic and memory traffic that a model needs, from its layer description.
 
+All figures are for the whole model, however many ranks run it. A multiply-add is two operations.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from vlm_server.kernels.specs import MatrixSpec, ModelSpec
+from vlm_server.planning.costs import bytes_per_weight, kv_bytes_per_token, multiply_adds
 from vlm_server.planning.deployment import Deployment
-from vlm_server.planning.memory import bytes_per_decoder_weight
-from vlm_server.planning.sizing import BYTES_PER_VALUE
 from vlm_server.settings.limits import ComputeCosts
-from vlm_server.text_decoder.config import DecoderConfig
 from vlm_server.types.errors import StartError
+
+NO_VISION = ModelSpec((), ())
 
 
 @dataclass(frozen=True)
 class CostModel:
-    decoder: DecoderConfig
-    costs: ComputeCosts  # of the layers alone
-    image_operations: int
-    bytes_per_weight: float
-    bytes_per_kv_value: float
+    layers: ComputeCosts  # the multiply-adds of the decoder's layers and the vision blocks
+    head_multiply_adds: float  # for each row of logits
+    other_patch_multiply_adds: float  # for each patch, before and after the vision blocks
+    weight_bytes: float  # read by every decode step
+    vision_weight_bytes: float
+    kv_bytes_by_window: dict[int | None, int]  # of one token, by the layers' attention window
+    image_patches: tuple[int, ...]  # of each view of the benchmark's image
 
     @classmethod
     def of(cls, deployment: Deployment, image_size: tuple[int, int] | None) -> Self:
+        model = deployment.architecture
+        decoder = model.decoder.spec(1, deployment.text_weight_format)
+        vision = (
+            model.vision.spec(1, deployment.vision_weight_format) if model.vision else NO_VISION
+        )
+        kv_bytes = Counter[int | None]()
+        for layer in decoder.layers:
+            alone = ModelSpec((layer,), ())
+            kv_bytes[layer.attention.window] += kv_bytes_per_token(alone, deployment.kv_dtype)
         return cls(
-            deployment.architecture.decoder,
-            deployment.limits.costs,
-            _image_operations(deployment, image_size) if image_size else 0,
-            bytes_per_weight=bytes_per_decoder_weight(deployment),
-            bytes_per_kv_value=BYTES_PER_VALUE[deployment.kv_dtype],
+            layers=deployment.limits.costs,
+            head_multiply_adds=sum(map(multiply_adds, decoder.others)),
+            other_patch_multiply_adds=sum(map(multiply_adds, vision.others)),
+            weight_bytes=_bytes_read(decoder.matrices, deployment.text.dtype),
+            vision_weight_bytes=_bytes_read(vision.matrices, deployment.vision.dtype),
+            kv_bytes_by_window=kv_bytes,
+            image_patches=_patches_of_views(deployment, image_size) if image_size else (),
         )
 
     @property
-    def weight_bytes(self) -> float:
-        """What every decode step reads."""
-        return (self.costs.token + self._head_weights) * self.bytes_per_weight
+    def kv_bytes_per_token(self) -> int:
+        return sum(self.kv_bytes_by_window.values())
 
     @property
-    def kv_bytes_per_token(self) -> float:
-        return self.decoder.kv_values_per_token(1) * self.bytes_per_kv_value
+    def image_operations(self) -> int:
+        return sum(map(self.view_operations, self.image_patches))
+
+    def view_operations(self, patches: int) -> int:
+        return 2 * round(self.layers.of_view(patches) + patches * self.other_patch_multiply_adds)
 
     def text_operations(self, start: int, end: int, logit_rows: int = 1) -> int:
-        """For the tokens from `start` up to `end`."""
-        return 2 * (round(self.costs.of_tokens(start, end)) + logit_rows * self._head_weights)
+        """Returns the decoder's operations for a sequence's tokens from `start` up to `end`."""
+        return 2 * round(self.layers.of_tokens(start, end) + logit_rows * self.head_multiply_adds)
+
+    def kv_bytes_at(self, context: float) -> float:
+        """Returns what one decode step reads of a sequence's KV cache of `context` tokens."""
+        by_window = self.kv_bytes_by_window.items()
+        return sum(size * min(context, window or context) for window, size in by_window)
 
     def kv_bytes(self, start: int, end: int) -> float:
-        """What the decode steps that take in these tokens read of the cache."""
-        return _pairs(start, end) * self.kv_bytes_per_token
-
-    @property
-    def _head_weights(self) -> int:
-        return self.decoder.vocab_size * self.decoder.hidden_size
+        """Returns what decoding the tokens from `start` up to `end` reads of the KV cache."""
+        return sum(map(self.kv_bytes_at, range(start + 1, end + 1)))
 
 
-def _pairs(start: int, end: int) -> int:
-    """Each token attends to itself and to those before it."""
-    return (end * (end + 1) - start * (start + 1)) // 2
+def _bytes_read(matrices: Iterable[MatrixSpec], dtype: str) -> float:
+    """Counts the matrices that a row is multiplied by: no lookup table, and only chosen experts."""
+    return sum(
+        matrix.outputs * matrix.inputs * matrix.experts_per_token * bytes_per_weight(matrix, dtype)
+        for matrix in matrices
+        if matrix.uses_per_row
+    )
 
 
-def _image_operations(deployment: Deployment, size: tuple[int, int]) -> int:
-    model, costs = deployment.architecture, deployment.limits.costs
+def _patches_of_views(deployment: Deployment, size: tuple[int, int]) -> tuple[int, ...]:
+    model = deployment.architecture
     if not (model.vision and model.geometry):
         raise StartError("this is a text model, and takes no images: use --workload text")
     try:
-        grids = model.geometry.layout(*size).grids
+        return tuple(grid.patches for grid in model.geometry.layout(*size).grids)
     except ValueError as error:
         raise StartError(f"the image is refused: {error}") from None
-    config = model.vision
-    per_patch = config.hidden_size * config.values_per_patch
-    ends = sum(grid.patches * per_patch + grid.tokens * config.merger_weights for grid in grids)
-    return 2 * (ends + round(sum(costs.of_view(grid.patches) for grid in grids)))

@@ -36,7 +36,7 @@ class Roofline:
     def _step(self, reply: RequestResult) -> float:
         """Returns the ideal time of the decode step halfway through the answer."""
         context = reply.prompt_tokens + reply.output_tokens / 2
-        read = self.cost_model.weight_bytes + context * self.cost_model.kv_bytes_per_token
+        read = self.cost_model.weight_bytes + self.cost_model.kv_bytes_at(context)
         return read / self.bytes_per_second
 
     def _run(self, replies: list[RequestResult]) -> float:

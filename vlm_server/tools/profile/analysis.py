@@ -4,13 +4,12 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from vlm_server.planning.deployment import Deployment
-from vlm_server.planning.sizing import BYTES_PER_VALUE
 from vlm_server.tools.bench.client import Json
 from vlm_server.tools.bench.cost_model import CostModel
 from vlm_server.tools.profile.spec import SCHEMA_VERSION, RunSpec
 
 COLLECTIVES = "all_reduce", "all_gather", "nccl", "wait_tensor"
-PRODUCTS = "linear", "mlp", "experts"
+ATTENTION_OPS = "paged_attention", "packed_attention"
 
 
 class Work(NamedTuple):
@@ -25,8 +24,6 @@ def analyse(
     ranks = mesh.vision_tp_size if spec.phase == "vision" else mesh.text_tp_size
     sharing = mesh.world_size if deployment.target.device == "cpu" else mesh.text_tp_size
     bandwidth, peak = (each / sharing for each in ceilings) if ceilings else (None, None)
-    vision_bytes = BYTES_PER_VALUE[deployment.vision.dtype]
-    weight_bytes = vision_bytes if spec.phase == "vision" else cost_model.bytes_per_weight
 
     def rates(work: Work, seconds: float) -> Json:
         arithmetic, reading = (amount / seconds if amount and seconds else None for amount in work)
@@ -40,7 +37,7 @@ def analyse(
     steps = [event for event in events if event.get("cat") == "step"]
     attention, whole = (
         Work(*(amount / ranks for amount in work))
-        for work in _demanded(cost_model, [step["args"] for step in steps], vision_bytes)
+        for work in _required_work(cost_model, [step["args"] for step in steps])
     )
     calls: dict[tuple[str, str], list[Json]] = defaultdict(list)
     for event in events:
@@ -48,9 +45,7 @@ def analyse(
             calls[event["args"]["graph"], event["name"]].append(event)
     seconds, ops = _seconds(steps), list[Json]()
     for (graph, name), op_events in sorted(calls.items(), key=lambda item: -_seconds(item[1])):
-        work = attention if name in ("paged_attention", "packed_attention") else Work()
-        if name in PRODUCTS:
-            work = _of_products([event["args"] for event in op_events], weight_bytes)
+        work = attention if name in ATTENTION_OPS else _recorded_work(op_events)
         is_collective = any(word in name.lower() for word in COLLECTIVES)
         row = {"graph": graph, "op": name, "is_collective": is_collective, "calls": len(op_events)}
         took = _seconds(op_events)
@@ -82,26 +77,32 @@ def _seconds(events: list[Json]) -> float:
     return float(sum(event["dur"] for event in events)) / 1e6
 
 
-def _of_products(calls: list[Json], bytes_per_weight: float) -> Work:
-    multiply_adds = sum(call["rows"] * call["work_per_row"] for call in calls)
-    return Work(2 * multiply_adds, bytes_per_weight * sum(call["work_per_row"] for call in calls))
+def _recorded_work(events: list[Json]) -> Work:
+    """Sums the work that the CPU kernels record for ops with weights. Other ops record none."""
+    calls = [event["args"] for event in events if "multiply_adds_per_row" in event["args"]]
+    multiply_adds = sum(call["rows"] * call["multiply_adds_per_row"] for call in calls)
+    return Work(2 * multiply_adds, sum(call["weight_bytes"] for call in calls))
 
 
-def _demanded(cost_model: CostModel, steps: list[Json], vision_bytes: int) -> tuple[Work, Work]:
-    """Over the ranks that split the tower: attention's work, and that of the whole phase."""
-    costs = cost_model.costs
+def _required_work(cost_model: CostModel, steps: list[Json]) -> tuple[Work, Work]:
+    """Returns the work of attention and that of the whole phase, summed over the ranks."""
     chunks = [chunk for step in steps for chunk in step["chunks"]]
     views = [patches for step in steps for patches in step["views"]]
-    everything = sum(costs.of_tokens(*chunk) for chunk in chunks) + sum(map(costs.of_view, views))
-    products = costs.token * sum(end - start for start, end in chunks) + costs.patch * sum(views)
-    cache = cost_model.kv_bytes_per_token * sum(end for _, end in chunks)
-    head = cost_model.text_operations(0, 0, logit_rows=sum(step["draws"] for step in steps))
+    only_attention = cost_model.layers._replace(token=0, patch=0)
+    attention = sum(only_attention.of_tokens(*chunk) for chunk in chunks)
+    attention += sum(map(only_attention.of_view, views))
+    operations = (
+        sum(cost_model.text_operations(start, end, logit_rows=0) for start, end in chunks)
+        + cost_model.text_operations(0, 0, logit_rows=sum(step["draws"] for step in steps))
+        + sum(map(cost_model.view_operations, views))
+    )
+    cache = sum(cost_model.kv_bytes_at(end) for _, end in chunks)
     weights = sum(
         cost_model.weight_bytes * bool(step["chunks"])
-        + vision_bytes * costs.patch * bool(step["views"])
+        + cost_model.vision_weight_bytes * bool(step["views"])
         for step in steps
     )
-    return Work(2 * (everything - products), cache), Work(2 * everything + head, weights + cache)
+    return Work(2 * attention, cache), Work(operations, weights + cache)
 
 
 def _bound(host: float, collectives: float, overall: Json) -> str:
