@@ -68,7 +68,7 @@ def test_every_setting_is_in_the_docs():
     page = (Path(__file__).parents[3] / "docs/settings.md").read_text()
     for name, field in Settings.model_fields.items():
         assert f"{name.replace('_', '-')}` |" in page
-        assert field.description in page
+        assert " ".join(field.description.split()) in page
 
 
 def failure(*arguments, **options):
