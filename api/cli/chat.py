@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vlm_server.api.client.blocking import Conversation
 
 HELP = "/attach FILE ... adds to the next question, /new forgets all, /exit or Ctrl-D leaves."
+NOT_UTF8 = "the input is not UTF-8; save it as UTF-8"
 LINK = re.compile(r"(https?|file)://\S+|data:\S+", re.IGNORECASE)
 FILE_NAME = re.compile(r"\S+\.[a-z][a-z0-9]{2,3}", re.IGNORECASE)
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -166,7 +167,7 @@ def _input_lines() -> Iterator[str]:
     if editable:
         importlib.import_module("readline")  # gives input() arrow keys and a history
     elif not sys.stdin.isatty():
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")
     while True:
         if sys.stdin.isatty() and not editable:  # input() would put its prompt among the answers
             print("> ", end="", file=sys.stderr, flush=True)
@@ -176,6 +177,10 @@ def _input_lines() -> Iterator[str]:
             if sys.stdin.isatty():
                 _print_stderr("")
             return
+        except UnicodeDecodeError:
+            raise StartError(NOT_UTF8) from None
+        if "\0" in line:  # UTF-16 without a byte-order mark decodes, but is full of NUL bytes
+            raise StartError(NOT_UTF8)
         if line:
             yield line
 

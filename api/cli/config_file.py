@@ -43,6 +43,9 @@ def _load(path: str) -> Any:
         return yaml.load(Path(path).expanduser().read_bytes(), _Loader)
     except OSError as error:
         raise StartError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.reader.ReaderError as error:
+        cause = f"it is not UTF-8, or has a control character, at position {error.position}"
+        raise StartError(f"cannot read {path}: {cause}") from None
     except _RepeatedKeyError as error:
         raise StartError(f"{path}: {error}") from None
     except (yaml.YAMLError, ValueError, LookupError) as error:  # tags such as !!bool raise these

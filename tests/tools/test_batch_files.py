@@ -38,7 +38,7 @@ def resumed(path, items=ITEMS, model=MODEL):
     return [item.custom_id for item in left]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("between", ["\n", "\r\n", "\r", "\n\n \t\r\n", "\n\N{BYTE ORDER MARK}"])
 @pytest.mark.parametrize("is_ended", [True, False])
 def test_input_as_people_save_it(path, encoding, between, is_ended):
@@ -70,10 +70,18 @@ def test_a_bad_line_is_named_and_spoils_no_other(path, line, custom_id, cause):
     assert cause in bad.fault.message
 
 
-def test_utf_16_that_was_cut_short_is_named(path):
-    path.write_bytes("\n".join(LINES).encode("utf-16")[:-1])
-    with pytest.raises(StartError, match=r"cannot read .* truncated"):
-        list(read_lines(path))
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_no_line_in_another_encoding_is_sent(path, encoding):
+    path.write_bytes("".join(f"{line}\r\n" for line in LINES).encode(encoding, "ignore"))
+    faults = [item.fault and item.fault.message.partition(": ")[2] for item in read_lines(path)]
+    assert set(faults) == {"it is not UTF-8; save the file as UTF-8"}
+
+
+def test_results_that_were_saved_as_utf_16_are_named_and_left_alone(path):
+    path.write_text(VERSION_1, "utf-16")
+    with pytest.raises(StartError, match=r"line 1 .* is not UTF-8"):
+        resumed(path)
+    assert path.read_text("utf-16") == VERSION_1
 
 
 def test_a_file_cut_at_any_byte_resumes_to_the_same_bytes(path, monkeypatch):

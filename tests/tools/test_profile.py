@@ -241,6 +241,13 @@ def test_a_stored_spec_opens_however_it_was_saved(tmp_path, encoding):
     assert RunSpec.read(file).model_dump(mode="json") == VERSION_1
 
 
+def test_a_spec_in_a_windows_code_page_is_refused_with_the_cause(tmp_path):
+    text = json.dumps(VERSION_1 | {"run_name": "café"}, ensure_ascii=False)
+    (file := tmp_path / "spec").write_text(text, "cp1252")
+    with pytest.raises(StartError, match="not UTF-8"):
+        RunSpec.read(file)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

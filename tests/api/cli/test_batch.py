@@ -246,7 +246,8 @@ def test_killed_halfway_it_resumes_with_nothing_lost_or_done_twice(qwen, server)
 @pytest.mark.parametrize("fate", ["Ctrl-C", "the engine dies"])
 def test_it_stops_with_a_word_on_what_is_left(qwen, fate):
     with halfway(qwen, map(str, range(200))) as process:
-        (listener,) = (one for one in process.net_connections() if one.status == "LISTEN")
+        (child,) = process.children()
+        (listener,) = (one for one in child.net_connections() if one.status == "LISTEN")
         assert (
             Server(process, None, "http://{}:{}".format(*listener.laddr)).raw("/v1/models")[0]
             == 401
@@ -254,7 +255,7 @@ def test_it_stops_with_a_word_on_what_is_left(qwen, fate):
         if fate == "Ctrl-C":
             process.send_signal(signal.SIGINT)
         else:
-            Server(process, None).ranks[0].kill()
+            Server(child, None).ranks[0].kill()
         assert process.wait(60) == (130 if fate == "Ctrl-C" else 1)
     assert [name for name, record in records().items() if record["error"]] == ["<line 1>"]
     assert f"{201 - len(records())} are left" in (log := Path("log").read_text())

@@ -31,9 +31,11 @@ def shown(text):
 
 
 def test_it_runs_the_model_and_prints_only_the_answer(qwen, server):
-    result = run("chat", "my cat.png", "--model", qwen, "What?", *GREEDY)
+    result = run("chat", "my cat.png", "--model", qwen, "What?", *GREEDY, "--data-parallel-size", 2)
     assert (result.returncode, result.stdout) == (0, shown(server.text([user(PHOTO, "What?")])))
     assert "cut off" in result.stderr
+    assert "this command runs one engine" in result.stderr
+    assert "chatcmpl" not in result.stderr  # no log line for each request
 
 
 def test_the_question_may_come_first_and_be_long(server, capsys):
@@ -47,7 +49,7 @@ def test_a_question_that_begins_like_a_flag_stays_as_typed():
     assert main.parse(["chat", question]).words == [question]
 
 
-def test_the_thought_goes_to_stderr(scripted, capsys):
+def test_reasoning_goes_to_stderr(scripted, capsys):
     run_in_process("chat", "Well?", "--url", scripted.url, "--temperature", 0)
     out, err = capsys.readouterr()
     assert (err, out[:11]) == ("Let me look.\n", "One moment.")
@@ -60,6 +62,16 @@ def test_each_line_of_input_is_a_turn(server, capsys, monkeypatch):
     first = server.text(messages := [user(PHOTO, "What?")])
     second = server.text([*messages, {"role": "assistant", "content": first}, user("Why?")])
     assert capsys.readouterr().out == shown(first) + shown(second) + shown(first)
+
+
+@pytest.mark.parametrize(
+    "typed", ["Why?\n".encode("utf-16"), "Why?\n".encode("utf-16-le"), "Où?\n".encode("cp1252")]
+)
+def test_input_in_another_encoding_is_named_and_not_sent(server, typed, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
+    with pytest.raises(StartError, match="not UTF-8"):
+        run_in_process("chat", "--url", server.url, *GREEDY)
+    assert capsys.readouterr().out == ""
 
 
 def test_at_a_terminal_a_failure_or_ctrl_c_costs_one_turn_and_escape_codes_are_dropped(server):

@@ -64,6 +64,12 @@ def test_a_config_file_without_settings_is_refused(tmp_path, text):
         parse("--config", path)
 
 
+def test_a_config_file_in_a_windows_code_page_is_refused_with_the_cause(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("model: café\n", "cp1252")
+    with pytest.raises(StartError, match=r"not UTF-8.* at position 10"):
+        parse("--config", path)
+
+
 def test_every_setting_is_in_the_docs():
     page = (Path(__file__).parents[3] / "docs/settings.md").read_text()
     for name, field in Settings.model_fields.items():

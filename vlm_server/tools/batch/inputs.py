@@ -82,17 +82,13 @@ class InputWatcher:
 
 def read_lines(path: Path) -> Iterator[Item]:
     """Yields one item for each line that is not blank."""
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
     lines_by_id: dict[str, int] = {}
-    # A stray byte spoils its own line, and no other.
-    with path.open(encoding=encoding, errors="surrogateescape") as lines:
-        try:
-            for number, line in enumerate(lines, 1):
-                if text := line.lstrip("\N{BYTE ORDER MARK}").strip():  # joined files keep theirs
-                    yield _item(text, number, lines_by_id)
-        except UnicodeError as error:  # UTF-16 cannot find its footing again
-            raise StartError(f"cannot read {path}: {error}") from None
+    # With surrogateescape, a byte that is not UTF-8 fails its own line and no other.
+    with path.open(encoding="utf-8", errors="surrogateescape") as lines:
+        for number, line in enumerate(lines, 1):
+            # Any line may start with a byte-order mark, because concatenated files keep theirs.
+            if text := line.lstrip("\N{BYTE ORDER MARK}").strip():
+                yield _item(text, number, lines_by_id)
 
 
 def read_folder(folder: Path, asked: Json) -> tuple[list[Item], list[Path]]:
@@ -125,9 +121,9 @@ def _item(text: str, number: int, lines_by_id: dict[str, int]) -> Item:
     try:
         fields = from_json(text.encode(), allow_inf_nan=False)
         json.dumps(fields, allow_nan=False)  # 1e999 is read as infinity, which cannot be sent
-    except UnicodeEncodeError:
-        return refused("invalid_json_line", "it is not UTF-8")
     except ValueError as error:
+        if isinstance(error, UnicodeError) or "\0" in text:  # UTF-16 is full of NUL bytes
+            return refused("invalid_json_line", "it is not UTF-8; save the file as UTF-8")
         return refused("invalid_json_line", f"it is not JSON: {error}".replace("line 1 ", ""))
     if not isinstance(fields, dict):
         return refused("invalid_json_line", "it must be one JSON object")

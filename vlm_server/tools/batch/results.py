@@ -156,7 +156,13 @@ class Results:
         with self.path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:
-                    yield line, self._record(json.loads(line)) if line.strip() else None
+                    text = line.decode("utf-8-sig").strip()
+                    yield line, self._record(json.loads(text)) if text else None
+                except UnicodeDecodeError:
+                    cause = f"line {number} of {self.path} is not UTF-8"
+                    raise StartError(
+                        f"{cause}: convert the file, or name another --output"
+                    ) from None
                 except (ValueError, LookupError, TypeError, AttributeError):
                     if line.endswith(b"\n") or not RECORD_PREFIX.startswith(
                         line[: len(RECORD_PREFIX)]

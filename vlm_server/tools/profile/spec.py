@@ -62,6 +62,8 @@ class RunSpec(StrictModel):
     def read(cls, file: Path) -> Self:
         try:
             fields = json.loads(file.expanduser().read_bytes())
+        except UnicodeDecodeError:
+            raise StartError(f"the run spec {file} is not UTF-8; save it as UTF-8") from None
         except (OSError, ValueError) as error:
             raise StartError(f"cannot read the run spec {file}: {error}") from None
         if isinstance(fields, dict) and fields.get("schema_version") not in (None, SCHEMA_VERSION):
