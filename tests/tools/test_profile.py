@@ -40,6 +40,11 @@ VERSION_1 = {
         "seed": 0,
     },
 }
+# Users' scripts read these keys.
+MANIFEST_KEYS = [
+    *("schema_version", "vlm_server_version", "run_name", "phase", "failure", "run_spec", "trace"),
+    *("bench_result_json", "log", "teardown", "analysis", "report", "neuron_profile"),
+]
 
 
 def read(file):
@@ -70,6 +75,7 @@ def test_decode_is_captured_at_its_batch_size_and_repeated_from_its_spec(
     (folder,) = tmp_path.iterdir()
     manifest = read(folder / "manifest.json")
     assert (manifest["schema_version"], manifest["failure"]) == (1, None)
+    assert list(manifest) == MANIFEST_KEYS
     assert {file.name for file in folder.iterdir()} - {"manifest.json"} < set(manifest.values())
     assert not any("secret" in file.read_text() for file in folder.iterdir())
     assert read(folder / manifest["teardown"])["left_running"] == []
