@@ -90,7 +90,6 @@ class PagedBatch(NamedTuple):
     page_table: Tensor  # [sequences, pages]
     query_starts: Tensor  # [sequences + 1]: each sequence's first row, then the first padding row
     key_bounds: Tensor  # [rows, 2]: each row's first key and one past its last, in its sequence
-    starts: Tensor  # [sequences]: tokens already in the cache
     max_query_len: int | None = None  # no sequence has more rows
     max_total_pages: int | None = None  # the sequences' keys together fill no more pages
     is_causal: bool = (
@@ -131,6 +130,7 @@ class Backend(ABC):
     dtype: torch.dtype  # of weights that are not quantised
     activation_dtype: torch.dtype
     pads_context: bool  # whether attention costs as much for a page table's unused entries
+    skips_padding_rows = False  # whether a graph's cost follows its real rows, and not its bucket
     max_prefill_seqs: int | None = None  # the most sequences in a prefill graph, if it has a limit
     has_thread_pool = False  # whether the ops run on their own threads, and not on torch's
     device = torch.device("cpu")

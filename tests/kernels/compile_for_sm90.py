@@ -52,7 +52,6 @@ def call_every_op(ops):
             indices(sequences, 2048),
             indices(sequences + 1),
             indices(rows, 2),
-            None,
         )
         paged = PagedBatch(*tensors, max_query_len=max_query_len)
         x = ops.mlp(blank(rows, 4096), gated, blank(rows, 4096))

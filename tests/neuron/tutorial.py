@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import trainium
 from neuron_configs import nxdi
 from rig import settings_for
-from vlm_server.encoders.tower import Tower
 from vlm_server.kernels import neuron, weights
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.rank import Rank
@@ -96,10 +96,10 @@ def planned(plan, graph, bucket, layers=1):
     return {row["op"]: layers for row in rows if row["kernel"] == "nki"}
 
 
-def vision_graphs(plan, degree):
+def vision_graphs(plan, tp_size):
     """Embed, block, the embeddings' merger, and deepstack's."""
     for bucket in "1024", "16384":
-        sums = {("all_reduce", degree): 1} if degree > 1 else {}
+        sums = {("all_reduce", tp_size): 1} if tp_size > 1 else {}
         block = planned(plan, "vision", bucket) | dict.fromkeys(sums, 2)
         yield from [{}, block, sums, sums]
 
@@ -121,13 +121,16 @@ def test_the_tutorial(model, graphs):
 
 
 @pytest.mark.parametrize(
-    ("degree", "kernels"), [(1, {"qkv", "attention"}), (4, {"qkv", "attention", "mlp"})]
+    ("tp_size", "kernels"), [(1, {"qkv", "attention"}), (4, {"qkv", "attention", "mlp"})]
 )
-def test_other_vision_degrees(model, graphs, degree, kernels):
-    deployment, plan = tutorial(model, {"tp_degree": degree} | ALL_ON)
-    shard, (_, ops) = Rank(deployment.mesh, 5).shard(degree, None), trainium.backends(deployment)
+def test_other_vision_tp_sizes(model, graphs, tp_size, kernels):
+    deployment, plan = tutorial(model, {"tp_degree": tp_size} | ALL_ON)
+    shard, (_, ops) = Rank(deployment.mesh, 5).shard(tp_size, None), trainium.backends(deployment)
+    config = deployment.architecture.vision
     with torch.inference_mode():
-        tower = Tower(deployment.architecture.vision, weights.WeightReader([model], ops, shard))
-        VisionGraphs(tower, deployment.limits, deployment.buckets, torch.bfloat16)
-    assert graphs == list(vision_graphs(plan, degree))
+        encoder = resolve_name(config.model_class)(
+            config, weights.WeightReader([model], ops, shard)
+        )
+        VisionGraphs(encoder, deployment.limits, deployment.buckets, torch.bfloat16)
+    assert graphs == list(vision_graphs(plan, tp_size))
     assert planned(plan, "vision", "16384").keys() == kernels

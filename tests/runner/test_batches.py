@@ -15,11 +15,11 @@ from vlm_server.types.step import Chunk, SamplingRow, StepPlan
 )
 def test_a_bad_page_or_length_is_refused(qwen, is_decode, start, pages):
     rig = Rig(qwen, max_num_seqs=1)
-    assert rig.deployment.limits.num_pages == 65
+    assert rig.deployment.limits.usable_pages == 64
 
     def launch(start, pages):
         tokens, draws = np.ones(1, np.int32), [SamplingRow(GREEDY)]
-        chunk = Chunk(0, start, tokens, text_positions(0, 1), pages, [], draws, is_decode)
+        chunk = Chunk(0, start, tokens, text_positions(0, 1), (pages,), [], draws, is_decode)
         rig.runner.launch(StepPlan(chunks=[chunk]))
 
     launch(1023, [64] * 64)

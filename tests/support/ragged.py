@@ -37,7 +37,7 @@ def ragged_batch(sequences, table_width=12, padding=0, **promises):
     bounds = [*itertools.chain(*sequences), *[(0, table_width * PAGE_SIZE)] * padding]
     table = torch.randperm(len(sequences) * table_width).view(-1, table_width)
     query_starts = torch.tensor([0, *itertools.accumulate(map(len, sequences))])
-    tensors = torch.zeros(len(bounds)), table, query_starts, torch.tensor(bounds), table[:, 0]
+    tensors = torch.zeros(len(bounds)), table, query_starts, torch.tensor(bounds)
     return PagedBatch(*(tensor.int() for tensor in tensors), **promises)
 
 

@@ -1,4 +1,4 @@
-"""Pads chunks into buckets and runs the decoder's prefill and decode graphs over them."""
+"""Compiles the decoder's prefill and decode graphs, and runs a step's chunks through them."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -8,94 +8,119 @@ from torch import Tensor
 
 from vlm_server.kernels.graph import BoundGraph
 from vlm_server.planning.deployment import Deployment
-from vlm_server.runner.batches import BatchBuffers
+from vlm_server.runner.batches import BatchBuffers, BatchShape
 from vlm_server.runner.graph_stats import GraphStats
+from vlm_server.runner.kv_cache import allocate_kv_caches
+from vlm_server.runner.prefill_packing import PrefillPacker
 from vlm_server.settings.buckets import smallest_bucket
 from vlm_server.text_decoder.decoder import Decoder
 from vlm_server.types.step import Chunk
 
-Features = Mapping[bytes, Tensor]
-HiddenRows = tuple[Tensor, int, int]  # a graph's rows, and where those for draws begin and end
+Features = Mapping[bytes, Tensor]  # [feature maps, tokens, hidden_size] for each view's digest
+HiddenRows = tuple[Tensor, int, int]  # hidden states, and the range of their rows to sample from
 
 
 class TextGraphs:
-    """Prefill takes many tokens of one sequence; decode takes one token of many."""
+    """The decoder's graphs and KV caches.
+
+    Both kinds of graph take a ragged batch. A prefill graph takes any number of tokens from each
+    sequence, with image features. A decode graph takes each sequence's newest and draft tokens.
+    """
 
     def __init__(
-        self, decoder: Decoder, deployment: Deployment, additions: int, graph_stats: GraphStats
+        self,
+        decoder: Decoder,
+        deployment: Deployment,
+        num_feature_maps: int,
+        graph_stats: GraphStats,
     ) -> None:
-        limits, buckets = deployment.limits, deployment.buckets
-        ops, config = decoder.ops, decoder.config
+        ops, limits, buckets = decoder.ops, deployment.limits, deployment.buckets
         self._buckets, self._graph_stats = buckets, graph_stats
         self._contexts = buckets.contexts(ops.pads_context)
-        # All zero between runs, so rows of text cost nothing.
-        self._zeros, *self._additions = (
-            ops.zeros(buckets.prefill[-1], config.hidden_size, dtype=ops.activation_dtype)
-            for _ in range(1 + additions)
+        self._packer = PrefillPacker(ops, buckets, limits)
+        # The feature maps are all zero between runs, so text rows need no copying.
+        self._zeros, *self._feature_maps = (
+            ops.zeros(buckets.prefill[-1], decoder.config.hidden_size, dtype=ops.activation_dtype)
+            for _ in range(1 + num_feature_maps)
         )
-        kv_heads = config.kv_heads_per_rank(decoder.shard.tp_size)
-        kv_dtype = getattr(torch, deployment.kv_dtype)
-        caches = [
-            ops.new_kv_cache(
-                limits.num_pages, kv_heads, limits.page_size, config.head_dim, kv_dtype
-            )
-            for _ in range(config.num_layers)
-        ]
+        spec = decoder.config.spec(decoder.shard.tp_size)
+        caches = allocate_kv_caches(ops, spec, limits, getattr(torch, deployment.kv_dtype))
 
-        def compiled(
-            sequences: int, tokens: int, context: int, *additions: Tensor
-        ) -> tuple[BatchBuffers, BoundGraph]:
-            shape = sequences, tokens, context, limits
-            buffers = BatchBuffers(ops, *shape, decoder.vocab_slice)
-            inputs = buffers.batch, *additions
+        def compiled(shape: BatchShape, *feature_maps: Tensor) -> tuple[BatchBuffers, BoundGraph]:
+            buffers = BatchBuffers(ops, shape, limits, decoder.vocab_slice)
+            inputs = buffers.batch, *(x[: shape.num_rows] for x in feature_maps)
             return buffers, ops.compile(partial(decoder.forward, caches), *inputs).bind(*inputs)
 
-        self._prefill = {
-            (size, context): compiled(1, size, context, *(x[:size] for x in self._additions))
-            for size, context in buckets.prefill_shapes(ops.pads_context)
-        }
-        self._decode = {
-            (size, context): compiled(size, 1, context)
-            for size, context in buckets.decode_shapes(ops.pads_context)
-        }
+        self._prefill, self._decode = {}, {}
+        for size, context in buckets.prefill_shapes(ops.pads_context):
+            num_seqs = min(size, self._packer.max_seqs)
+            shape = BatchShape(size, num_seqs, size, context, shares_context=ops.pads_context)
+            self._prefill[size, context] = compiled(shape, *self._feature_maps)
+        for size, context in buckets.decode_shapes(ops.pads_context):
+            query_len = min(size, 1 + limits.num_speculative_tokens)
+            shape = BatchShape(size, min(size, limits.max_num_seqs), query_len, context)
+            self._decode[size, context] = compiled(shape)
 
     def forward(
-        self, chunks: list[Chunk], features: Features, drawn: Tensor
+        self, chunks: list[Chunk], features: Features, sampled_ids: Tensor
     ) -> Iterator[HiddenRows]:
-        """Hidden states for the chunks' draws, each valid until the next is asked for."""
-        answers = [chunk for chunk in chunks if chunk.is_decode]
-        if answers:
-            yield self._run_decode(answers, drawn)
-        for whole in chunks[len(answers) :]:
-            for start, end in self._buckets.prefill_pieces(whole.start, whole.end):
-                hidden = self._run_prefill(whole.piece(start, end), features)
-                yield hidden, max(0, whole.end - len(whole.sampling_rows) - start), end - start
+        """Yields the hidden states of the chunks' sampling rows, in order.
 
-    def _run_decode(self, chunks: list[Chunk], drawn: Tensor) -> HiddenRows:
+        Each item is valid only until the next is requested.
+        """
+        is_decode_only = bool(chunks) and chunks[-1].is_decode
+        for pack in [chunks] if is_decode_only else self._packer.pack(chunks):
+            if pack[-1].is_decode:
+                yield self._run_decode(pack, sampled_ids)
+            else:
+                hidden = self._run_prefill(pack, features, sampled_ids)
+                yield from ((hidden, first, end) for first, end in _sampled_ranges(pack))
+
+    def _run_decode(self, chunks: list[Chunk], sampled_ids: Tensor) -> HiddenRows:
         rows = sum(1 + chunk.num_draft_tokens for chunk in chunks)
         size = smallest_bucket(self._buckets.decode, rows)
-        buffers, graph = self._decode[
-            size, smallest_bucket(self._contexts, max(each.end for each in chunks))
-        ]
+        context = smallest_bucket(self._contexts, max(chunk.end for chunk in chunks))
+        buffers, graph = self._decode[size, context]
         self._graph_stats.count("decode", size, rows)
-        buffers.fill_decode(chunks, drawn)
+        buffers.fill(chunks, sampled_ids)
         with self._graph_stats.span("decode"):
             return graph((rows, size)), 0, rows
 
-    def _run_prefill(self, chunk: Chunk, features: Features) -> Tensor:
-        start, count = chunk.start, len(chunk.token_ids)
-        size = smallest_bucket(self._buckets.prefill, count)
-        buffers, graph = self._prefill[size, smallest_bucket(self._contexts, chunk.end)]
-        self._graph_stats.count("prefill", size, count)
-        buffers.fill_prefill(chunk)
-        written = []
-        for span in chunk.spans:
-            first, last = max(span.offset, start), min(span.end, chunk.end)
-            for addition, own in zip(self._additions, features[span.digest], strict=True):
-                written.append(addition[first - start : last - start])
-                written[-1].copy_(own[first - span.offset : last - span.offset])
+    def _run_prefill(self, chunks: list[Chunk], features: Features, sampled_ids: Tensor) -> Tensor:
+        rows = sum(len(chunk.token_ids) for chunk in chunks)
+        size = smallest_bucket(self._buckets.prefill, rows)
+        context = smallest_bucket(self._contexts, self._packer.context_of(chunks))
+        buffers, graph = self._prefill[size, context]
+        self._graph_stats.count("prefill", size, rows)
+        buffers.fill(chunks, sampled_ids)
+        written = self._write_features(chunks, features)
         with self._graph_stats.span("prefill"):
-            hidden: Tensor = graph((count, size))
-        for rows in written:
-            rows.copy_(self._zeros[: len(rows)])
+            hidden: Tensor = graph((rows, size))
+        for target in written:
+            target.copy_(self._zeros[: len(target)])
         return hidden
+
+    def _write_features(self, chunks: list[Chunk], features: Features) -> list[Tensor]:
+        """Copies the image spans' features to their rows, and returns views of those rows."""
+        written, row = list[Tensor](), 0
+        for chunk in chunks:
+            for span in chunk.spans:
+                first, end = max(span.offset, chunk.start), min(span.end, chunk.end)
+                rows = slice(row + first - chunk.start, row + end - chunk.start)
+                for target, source in zip(self._feature_maps, features[span.digest], strict=True):
+                    written.append(target[rows])
+                    written[-1].copy_(source[first - span.offset : end - span.offset])
+            row += len(chunk.token_ids)
+        return written
+
+
+def _sampled_ranges(chunks: list[Chunk]) -> list[tuple[int, int]]:
+    """Returns the ranges of a batch's rows that are sampled, with adjacent ones merged."""
+    ranges, end = list[tuple[int, int]](), 0
+    for chunk in chunks:
+        end += len(chunk.token_ids)
+        first = end - len(chunk.sampling_rows)
+        if ranges and ranges[-1][1] == first:
+            first = ranges.pop()[0]
+        ranges.append((first, end))
+    return ranges

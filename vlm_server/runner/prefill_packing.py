@@ -1,0 +1,64 @@
+"""Decides which of a step's chunks share a prefill graph."""
+
+from collections.abc import Iterator
+
+from vlm_server.kernels.backend import Backend
+from vlm_server.settings.buckets import Buckets, smallest_bucket, smallest_bucket_or_largest
+from vlm_server.settings.limits import Limits
+from vlm_server.types.step import Chunk
+
+
+class PrefillPacker:
+    """Packs neighbouring chunks together, so that the weights are read once for all of them."""
+
+    def __init__(self, ops: Backend, buckets: Buckets, limits: Limits) -> None:
+        self._buckets, self._page_size = buckets, limits.page_size
+        self._pads_context, self._skips_padding_rows = ops.pads_context, ops.skips_padding_rows
+        self.max_seqs = min(limits.max_num_seqs, ops.max_prefill_seqs or limits.max_num_seqs)
+        # Where the context is padded, each row pays for the keys of every sequence in its pack. So
+        # a pack may have no more keys than the largest bucket needs for a single new prompt.
+        self._max_shared_context = smallest_bucket_or_largest(buckets.context, buckets.prefill[-1])
+
+    def pack(self, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
+        """Yields the chunks of each graph in order, after splitting those that fit no bucket.
+
+        The decode chunks stay together: they join the first prefill, or are a pack of their own.
+        """
+        decodes = [chunk for chunk in chunks if chunk.is_decode]
+        units = [decodes] if decodes else []
+        units += ([piece] for chunk in chunks[len(decodes) :] for piece in self._split(chunk))
+        while units:
+            count = self._count_that_share(units)
+            yield [chunk for unit in units[:count] for chunk in unit]
+            del units[:count]
+
+    def context_of(self, chunks: list[Chunk]) -> int:
+        """Returns the context length that the graph of a pack must have."""
+        if not self._pads_context:
+            return max(chunk.end for chunk in chunks)
+        # The contexts are joined page by page, so all but the last are rounded up.
+        return sum(c.end + -c.end % self._page_size for c in chunks[:-1]) + chunks[-1].end
+
+    def _count_that_share(self, units: list[list[Chunk]]) -> int:
+        """Returns how many of the first units go into one graph."""
+        sizes, pack = self._buckets.prefill, list[Chunk]()
+        best, rows, padded_rows_apart = 1, 0, 0
+        for count, unit in enumerate(units, 1):
+            unit_rows = sum(len(chunk.token_ids) for chunk in unit)
+            pack += unit
+            rows += unit_rows
+            is_too_long = self._pads_context and self.context_of(pack) > self._max_shared_context
+            if is_too_long or rows > sizes[-1] or len(pack) > self.max_seqs:
+                break
+            padded_rows_apart += smallest_bucket(sizes, unit_rows)
+            # One more row can double the bucket, which would cost more than a second graph.
+            if self._skips_padding_rows or smallest_bucket(sizes, rows) <= padded_rows_apart:
+                best = count
+        return best
+
+    def _split(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Yields pieces that fit the largest bucket, each with the sampling rows of its tokens."""
+        first_sampled = chunk.end - len(chunk.sampling_rows)
+        for start, end in self._buckets.prefill_pieces(chunk.start, chunk.end):
+            sampled = slice(max(0, start - first_sampled), max(0, end - first_sampled))
+            yield chunk.piece(start, end)._replace(sampling_rows=chunk.sampling_rows[sampled])
