@@ -79,7 +79,7 @@ class YarnScaling:
         # transformers limits the ramp's end by the head size, not by the number of frequencies.
         first, last = max(first, 0), min(last, 2 * count - 1)
         ramp = np.clip((np.arange(count) - first) / ((last - first) or 0.001), 0, 1)
-        return frequencies * (1 - ramp + ramp / self.factor)
+        return np.asarray(frequencies * (1 - ramp + ramp / self.factor))
 
 
 RopeScaling = Llama3Scaling | YarnScaling

@@ -174,7 +174,7 @@ def test_a_clip_is_scaled_as_the_video_processor_says(copy):
         ("qwen3", "config.json", "rope_parameters", {"full_attention": {"rope_theta": 5}}),
         ("qwen", "config.json", "text_config.rope_parameters.mrope_interleaved", False),
         ("qwen", "config.json", "text_config.rope_parameters.mrope_section", [4, 4, 4, 4]),
-        ("qwen", "config.json", "vision_config.hidden_act", "quick_gelu"),
+        ("qwen", "config.json", "vision_config.hidden_act", "relu"),
         ("qwen", "config.json", "vision_config.in_channels", 1),
         ("qwen_moe", "config.json", "text_config.norm_topk_prob", False),
         ("qwen", IMAGES, "do_resize", False),
