@@ -9,7 +9,15 @@ import transformers as hf
 from checkpoints import HALVES
 
 pytestmark = pytest.mark.slow
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+QWEN2_7B = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}
+TEXT_CONFIGS = {
+    "qwen2": QWEN2_7B,
+    "qwen2 with YaRN": QWEN2_7B | {"rope_parameters": YARN | {"rope_theta": 1e6}},
+    "qwen3": {},
+    "qwen3_moe": {"head_dim": 128, "norm_topk_prob": True},
+    "qwen3_moe with YaRN": {"mlp_only_layers": [1], "rope_parameters": YARN | {"rope_theta": 1e6}},
+}
 
 
 def write_vision_configs(folder, model_type):
@@ -40,9 +48,17 @@ def test_a_vision_model_passes_from_its_configs_alone(verify, tmp_path, model_ty
 
 
 @pytest.mark.parametrize("tp_size", [1, 2])
-@pytest.mark.parametrize(("model_type", "changes"), [("qwen3", {})], ids=str)
-def test_a_text_model_passes_from_its_config_alone(verify, tmp_path, model_type, changes, tp_size):
-    hf.AutoConfig.for_model(model_type, **changes).save_pretrained(tmp_path)
+@pytest.mark.parametrize("name", TEXT_CONFIGS)
+def test_a_text_model_passes_from_its_config_alone(verify, tmp_path, name, tp_size):
+    hf.AutoConfig.for_model(name.split()[0], **TEXT_CONFIGS[name]).save_pretrained(tmp_path)
     report = verify(tmp_path, "--random-weights", "-tp", tp_size)
     assert (report["failed"], report["setup"]["degree"]) == ([], tp_size)
     assert "decoder layer 3 MLP" in report["checks"]
+
+
+def test_fewer_heads_do_not_make_a_refused_tp_size_valid(verify, tmp_path):
+    hf.Qwen2Config(hidden_size=384, num_attention_heads=12, num_key_value_heads=2).save_pretrained(
+        tmp_path
+    )
+    report = verify(tmp_path, "--random-weights", "-tp", 8)
+    assert report["failed"] == ["loads and compiles"]

@@ -86,7 +86,9 @@ def _decoder_sizes(config: Any, num_layers: int, tp_size: int) -> Json:
     else:
         # Such a model may derive its head size from the hidden size, so it gets fewer heads.
         num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
-        fewer = min(num_heads, math.lcm(2 * num_kv_heads, tp_size))
+        counts = range(2 * num_kv_heads, num_heads, num_kv_heads)
+        # A tensor-parallel size that the full model refuses must be refused here too.
+        fewer = next((n for n in counts if n % tp_size == num_heads % tp_size == 0), num_heads)
         sizes = {"num_attention_heads": fewer, "hidden_size": fewer * head_dim}
     if layer_types := getattr(config, "layer_types", None):
         sizes["layer_types"] = layer_types[:num_layers]

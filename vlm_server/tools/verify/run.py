@@ -79,7 +79,8 @@ def verify(
     layouts = layout_cases() if max_images else []
     geometry = architecture.geometry
     if geometry and "video" in geometry.markers and settings.limit_mm_per_prompt.video:
-        cases.append(clip_case(22))
+        # 3.9 seconds are no whole number of sampling periods, so a wrong time step shows.
+        cases.append(clip_case(39))
         layouts.append(clip_case(57))
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
