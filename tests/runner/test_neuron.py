@@ -1,7 +1,6 @@
 """The Neuron back end, with stand-ins for the device and the kernels."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -14,18 +13,11 @@ from chats import CHATS
 from live import run
 from ragged import attend_row_by_row, causal, ragged_batch
 from rig import GREEDY, Rig, deploy
+from trainium import FEW_GRAPHS
 from vlm_server import LLM, SamplingParams
 from vlm_server.kernels.backend import FloatWeights, Mlp, Norm
 from vlm_server.kernels.reference.backend import EagerGraph
-from vlm_server.runner.manifest import Manifest, _sources
 
-FEW_GRAPHS = {
-    "device": "neuron",
-    "max_model_len": 512,
-    "vision_buckets": [512],
-    "prefill_buckets": [128],
-    "decode_buckets": [2],
-}
 SOME = list(CHATS.values())
 
 
@@ -157,54 +149,6 @@ def test_an_op_that_falls_back_to_the_cpu_stops_the_start(sdk, wide):
     ops = trainium.backends(deploy(wide, **FEW_GRAPHS))[0]
     with pytest.raises(RuntimeError, match="ran these on the CPU: aten::argmax"):
         ops.compile(lambda x: x.argmax(), torch.zeros(3))
-
-
-def test_the_key_follows_the_graphs_and_not_the_paths(sdk, wide, tmp_path, caplog):
-    def manifest(model=wide, platform="trn2", **settings):
-        settings = FEW_GRAPHS | {"compiled_artifacts": str(tmp_path / "cache")} | settings
-        return Manifest(deploy(model, **settings), platform)
-
-    moved = shutil.copytree(wide, tmp_path / "moved")
-    assert manifest(moved, compiled_artifacts="elsewhere", port=1).key == manifest().key
-    switch = {"override_neuron_config": {"vision_neuron_config": {"mlp_kernel_enabled": False}}}
-    changes = [
-        {},
-        {"platform": "trn3"},
-        {"tensor_parallel_size": 2},
-        {"vision_dtype": "float32"},
-        {"reduce_dtype": "float32"},
-        {"block_size": 32},
-        {"kv_cache_memory_bytes": 10**7},
-        {"prefill_buckets": [256]},
-        {"optimization_level": 3},
-        {"additional_config": switch},
-        {"additional_config": {"override_neuron_config": {"logical_nc_config": 1}}},
-    ]
-    assert len({manifest(**change).key for change in changes}) == len(changes)
-
-    manifest().save()
-    (file,) = tmp_path.glob("cache/manifests/*")
-    assert json.loads(file.read_text())["version"] == 1
-    assert str(tmp_path.parent) not in file.read_text()
-    with caplog.at_level("INFO"):
-        manifest(moved).announce()
-        manifest(prefill_buckets=[256]).announce()
-    assert [message.split()[0] for message in caplog.messages] == ["Loading", "Compiling", "The"]
-    assert caplog.messages[-1].endswith("differs in: buckets")
-
-
-def test_the_key_follows_the_code_that_joins_the_ranks_parts():
-    assert any("def row_parallel(" in source for source in _sources())
-
-
-@pytest.mark.slow
-def test_serving_finds_what_compile_built(sdk, wide, tmp_path, monkeypatch):
-    monkeypatch.setenv("NEURON_COMPILED_ARTIFACTS", str(tmp_path))
-    (config := tmp_path / "settings.json").write_text(json.dumps(FEW_GRAPHS))
-    first, second = (run("compile", wide, "--config", config) for _ in range(2))
-    assert str(tmp_path) in first.stdout
-    assert "Compiling set-up" in first.stderr
-    assert "Loading the graphs" in second.stderr
 
 
 def test_without_the_sdk_one_line_says_how_to_get_it(wide):

@@ -11,6 +11,13 @@ from vlm_server.runner.rank import Rank
 from vlm_server.runner.runner import Runner
 
 SDK = Path(__file__).with_name("neuron_sdk")
+FEW_GRAPHS = {
+    "device": "neuron",
+    "max_model_len": 512,
+    "vision_buckets": [512],
+    "prefill_buckets": [128],
+    "decode_buckets": [2],
+}
 
 
 def use_fake_sdk(monkeypatch):

@@ -1,6 +1,8 @@
 """A stand-in for AWS's package. Its device is the CPU, and its compiler runs what Dynamo traced."""
 
+import hashlib
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,11 +19,24 @@ def lower(graph, inputs):
     return graph
 
 
+def _use_cache(graph, inputs):
+    """Finds a graph by its content, as the NEFF cache does, and logs each hit and miss."""
+    if not (folder := os.environ.get("TORCH_NEURONX_NEFF_CACHE_DIR")):
+        return
+    content = graph.code + str([(x.shape, x.dtype) for x in inputs])
+    file = Path(folder, hashlib.sha256(content.encode()).hexdigest() + ".neff")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.with_name("lookups.log").open("a") as log:
+        log.write("hit\n" if file.exists() else "miss\n")
+    file.touch()
+
+
 @torch._dynamo.register_backend(name="neuron")
 def _compile(graph, inputs):
     assert all(torch.is_tensor(x) and x.is_contiguous() and x.itemsize < 8 for x in inputs)
     names = (getattr(node.target, "__name__", node.target) for node in graph.graph.nodes)
     _fallen_back.extend(f"aten::{name}" for name in names if name in ON_THE_HOST)
+    _use_cache(graph, inputs)
     run, size = lower(graph, inputs), sum(x.numel() for x in inputs)
     if "all_reduce" not in graph.code or dist.get_backend() != "neuron":
         return run
