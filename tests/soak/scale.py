@@ -15,8 +15,8 @@ sys.path.append(str(Path(__file__).parents[1] / "support"))
 import checkpoints
 from chats import part, picture, user
 from live import response, serving
+from vlm_server.planning.costs import kv_bytes_per_token
 from vlm_server.planning.deployment import Deployment
-from vlm_server.planning.sizing import BYTES_PER_VALUE
 from vlm_server.settings.settings import Settings
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -53,7 +53,7 @@ def measure(server, deployment, requests):
     if image_tokens := usages[0]["prompt_tokens_details"]["image_tokens"]:
         images = len(requests[0][1]["messages"][0]["content"])
         work += images * costs.of_view(image_tokens // images * model.vision.merge_size**2)
-    token_bytes = model.decoder.kv_values_per_token(1) * BYTES_PER_VALUE[deployment.kv_dtype]
+    token_bytes = kv_bytes_per_token(model.decoder.spec(), deployment.kv_dtype)
     kv = sum(usage["total_tokens"] for usage in usages) * token_bytes / 2**20
     return work / 1e9, after[0] - before[0], seconds, kv, after[1] - before[1]
 
