@@ -52,30 +52,38 @@ def test_pauses_at_any_moment_change_no_answer(async_scheduling):
             scheduler.add(request)
         while scheduler.has_work or scheduler.paused:
             rng.choice([scheduler.pause, scheduler.resume])(rng.randrange(8))
-            assert not any(sequence.pages for sequence in scheduler.paused.values())
+            assert not any(sequence.page_tables for sequence in scheduler.paused.values())
             for output in engine.step() if scheduler.has_work else ():
                 answers[output.request_id].append(output.sampled.token_id)
         assert answers == list(map(expected_answer, requests))
-        assert not scheduler.pool.holders
+        assert not scheduler.kv_cache.groups[0].pool.ref_counts
 
 
+@pytest.mark.parametrize("group", [0, 1])
 @pytest.mark.parametrize("leaves_first", [False, True])
-def test_pages_that_another_requests_nan_has_leaked_into_fail_nobody(leaves_first):
+def test_pages_that_another_requests_nan_has_leaked_into_fail_nobody(leaves_first, group):
     """Here token 7 spoils every page that is written along with it."""
     spoiled = set()
 
     def launch(plan):
         for chunk in plan.chunks:
-            written = {chunk.pages[index // 4] for index in range(chunk.start, chunk.end)}
-            is_bad = 7 in chunk.token_ids or not spoiled.isdisjoint(chunk.pages[: chunk.start // 4])
+            written = {
+                chunk.page_tables[group][index // 4] for index in range(chunk.start, chunk.end)
+            }
+            is_bad = 7 in chunk.token_ids or not spoiled.isdisjoint(
+                chunk.page_tables[group][: chunk.start // 4]
+            )
             (spoiled.update if is_bad else spoiled.difference_update)(written)
-        tokens = [1 if spoiled.isdisjoint(c.pages[: -(-c.end // 4)]) else -1 for c in plan.chunks]
+        tokens = [
+            1 if spoiled.isdisjoint(c.page_tables[group][: -(-c.end // 4)]) else -1
+            for c in plan.chunks
+        ]
         return lambda: [
             [SampledToken(t)] * len(c.sampling_rows)
             for t, c in zip(tokens, plan.chunks, strict=True)
         ]
 
-    engine = Engine(ONE_CONTEXT, launch)
+    engine = Engine(toy_limits(64, 8, 8, page_size=4, num_pages=[17, 17]), launch)
     engine.scheduler.add(make_request(0, [1, 2, 3, 4, 7, *[5] * 9]))
     engine.step()
     if leaves_first:
@@ -85,4 +93,5 @@ def test_pages_that_another_requests_nan_has_leaked_into_fail_nobody(leaves_firs
     while engine.scheduler.has_work:
         endings |= {output.request_id: output.finish_reason for output in engine.step()}
     assert endings == ({1: "length"} if leaves_first else {0: "no_token", 1: "length"})
-    assert leaves_first or spoiled.isdisjoint(engine.scheduler.pool.idle)
+    prefix_cache = engine.scheduler.kv_cache.groups[group].pool.prefix_cache
+    assert leaves_first or spoiled.isdisjoint(prefix_cache.evictable)

@@ -103,3 +103,17 @@ def test_draft_tokens_leave_space_for_a_prompt():
     engine.scheduler.add(make_request(9, [7, 8, 9]))
     assert not engine.scheduler.is_decode_only
     assert 9 in [output.request_id for output in engine.step()]
+
+
+@pytest.mark.parametrize("streams", [0, 1])
+def test_short_prompts_that_wait_together_are_prefilled_in_one_step(streams):
+    """Here a decode step takes as long as 20 tokens of prefill, as when both read all weights."""
+    costs = ComputeCosts(token=0.05)
+    model = Parrot(toy_limits(2000, 33, 600, page_size=8, num_pages=9999, costs=costs))
+    engine = model.engine(paced=True)
+    engine.scheduler.add(make_request(0, [2] * 16, max_tokens=1900 if streams else 4))
+    for _ in range(4):
+        engine.step()
+    for number in range(1, 33):
+        engine.scheduler.add(make_request(number, [number + 2] * 16))
+    assert len(engine.step()) == streams + 32

@@ -20,7 +20,7 @@ def random_limits(rng):
         max_num_seqs=rng.randint(1, 8),
         max_num_batched_tokens=rng.randint(1, 30) if chunked else 64,
         page_size=page_size,
-        num_pages=1 + 64 // page_size + rng.choice([0, 3, 40]),
+        num_pages=[1 + 64 // page_size + rng.choice([0, 3, 40]) for _ in range(rng.randint(1, 3))],
         prefix_caching=rng.random() < 0.8,
         chunked_prefill=chunked,
         num_encoders=rng.choice([1, 1, 3]),
@@ -34,17 +34,19 @@ def random_limits(rng):
 
 
 def check_pages(scheduler):
-    pool, size, running = scheduler.pool, scheduler.limits.page_size, scheduler.running.values()
-    held = Counter(page for sequence in running for page in sequence.pages)
-    assert held == pool.holders
-    assert sorted([PADDING_PAGE, *held, *pool.idle, *pool.free]) == [
-        *range(scheduler.limits.num_pages)
-    ]
-    for sequence in running:
-        assert all(
-            held[page] == 1 for page in sequence.pages[sequence.num_computed_tokens // size :]
-        )
-    assert not any(sequence.pages for sequence in scheduler.waiting.values())
+    limits, running = scheduler.limits, scheduler.running.values()
+    for index, group in enumerate(scheduler.kv_cache.groups):
+        pool, tables = group.pool, [sequence.page_tables[index] for sequence in running]
+        held = Counter(page for table in tables for page in table)
+        assert held == pool.ref_counts
+        pages = PADDING_PAGE, *held, *pool.prefix_cache.evictable, *pool.free
+        assert sorted(pages) == [*range(limits.cache_groups[index].num_pages)]
+        for sequence, table in zip(running, tables, strict=True):
+            assert len(table) * limits.page_size == sequence.num_slots
+            unfilled = table[sequence.num_computed_tokens // limits.page_size :]
+            assert all(held[page] == 1 for page in unfilled)
+    assert sum(scheduler.kv_cache.page_counts()) == limits.usable_pages
+    assert not any(sequence.page_tables for sequence in scheduler.waiting.values())
 
 
 def test_random_traffic_leaks_nothing_mixes_nothing_and_ends():

@@ -11,6 +11,7 @@ from vlm_server.settings.limits import CacheGroup, Limits
 from vlm_server.text_decoder.positions import text_positions
 from vlm_server.types.request import Prompt, Request, SampledToken, Span
 from vlm_server.types.sampling import SamplingParams
+from vlm_server.types.step import PADDING_PAGE
 
 PLACEHOLDER, STOP, VOCAB = 99, 0, 23
 
@@ -65,7 +66,8 @@ class ToyModel:
             ahead = chunk.source_chunk is not None
             tokens = [self.results[chunk.source_chunk][0].token_id] if ahead else chunk.token_ids
             for index, token in enumerate(tokens, chunk.start):
-                self.slots[self._slot(chunk, index)] = meaning(token, index, chunk.spans)
+                for slot in self._slots(chunk, index):
+                    self.slots[slot] = meaning(token, index, chunk.spans)
         self.results = results = [
             [
                 self._sample(chunk, last)
@@ -76,7 +78,7 @@ class ToyModel:
         return lambda: results
 
     def _sample(self, chunk, last):
-        return SampledToken(next_token([self.slots[self._slot(chunk, n)] for n in range(last + 1)]))
+        return SampledToken(next_token([self._read(chunk, n) for n in range(last + 1)]))
 
     def _encode(self, plan):
         limits = self.limits
@@ -95,8 +97,16 @@ class ToyModel:
             self.done = plan.encode_until
             self.features |= {view.digest for view in self.encoder_batch if self.done == 1}
 
-    def _slot(self, chunk, index):
-        return chunk.pages[index // self.limits.page_size], index % self.limits.page_size
+    def _read(self, chunk, index):
+        """Returns what is stored for a token, which must be the same in every cache group."""
+        (stored,) = {self.slots[slot] for slot in self._slots(chunk, index)}
+        return stored
+
+    def _slots(self, chunk, index):
+        page, offset = divmod(index, self.limits.page_size)
+        for group, table in zip(self.limits.cache_groups, chunk.page_tables, strict=True):
+            assert PADDING_PAGE < table[page] < group.num_pages
+            yield group, table[page], offset
 
 
 def toy_limits(*args, num_pages, **limits):

@@ -1,107 +1,48 @@
-"""Who holds which KV page, and the prefix cache.
+"""The pool of KV pages (vLLM's blocks) of one cache group, with reference counts."""
 
-A page is in one of three states: held by running sequences, idle (held by none, but still findable
-by its key), or free. Only full, computed pages have keys, so a shared page is never written.
-"""
+from collections import Counter
 
-import math
-from collections import Counter, OrderedDict
-
-from vlm_server.engine.sequence import Sequence
-from vlm_server.settings.limits import Limits
+from vlm_server.engine.prefix_cache import PrefixCache
 from vlm_server.types.step import PADDING_PAGE
 
 
 class PagePool:
-    def __init__(self, limits: Limits) -> None:
-        self._page_size = limits.page_size
-        self._caching = limits.prefix_caching
-        self.holders: Counter[int] = Counter()
-        self.idle: OrderedDict[int, None] = OrderedDict()  # the longest unused first
-        # A stack: memory that was touched is reused before any that was not.
-        self.free = [page for page in reversed(range(limits.num_pages)) if page != PADDING_PAGE]
-        self._page_by_key: dict[bytes, int] = {}
-        self._key_by_page: dict[int, bytes] = {}
+    """A page is held by sequences, or evictable (unheld, but in the prefix cache), or free."""
 
-    def admit(self, sequence: Sequence) -> bool:
-        """Gives a sequence pages for all its tokens, cached ones where there are, or none."""
-        hits = self._hits(sequence)
-        spare = len(self.free) + len(self.idle) - sum(page in self.idle for page in hits)
-        if math.ceil(sequence.length / self._page_size) - len(hits) > spare:
-            return False
-        self._take(sequence, hits)
-        return self.grow(sequence)
+    def __init__(self, num_pages: int) -> None:
+        self.ref_counts: Counter[int] = Counter()  # of the held pages
+        self.prefix_cache = PrefixCache()
+        # A stack, so that memory that is already committed is reused before untouched memory.
+        self.free = [page for page in reversed(range(num_pages)) if page != PADDING_PAGE]
 
-    def catch_up(self, sequence: Sequence) -> None:
-        """Swaps pages that a sequence has yet to fill for any that others have filled since."""
-        self._take(sequence, self._hits(sequence))
+    def num_available(self, hits: list[int] | None = None) -> int:
+        """Counts the pages that can be allocated, after the cached pages `hits` are acquired."""
+        evictable = self.prefix_cache.evictable
+        return len(self.free) + len(evictable) - sum(page in evictable for page in hits or ())
 
-    def _take(self, sequence: Sequence, hits: list[int]) -> None:
-        if not hits:
-            return
-        for page in hits:
-            self.idle.pop(page, None)
-            self.holders[page] += 1
-        first = sequence.num_computed_tokens // self._page_size
-        self._let_go(sequence.pages[first : first + len(hits)])
-        sequence.pages[first : first + len(hits)] = hits
-        sequence.skip_cached_prefix((first + len(hits)) * self._page_size)
+    def allocate(self) -> int:
+        """Returns a page for one sequence to write. Free pages go before cached ones."""
+        page = self.free.pop() if self.free else self.prefix_cache.evict()
+        self.ref_counts[page] = 1
+        return page
 
-    def grow(self, sequence: Sequence, guesses: int = 0) -> bool:
-        """Whether the sequence could be given a slot for each of its tokens."""
-        while len(sequence.pages) * self._page_size < sequence.length + guesses:
-            if self.free:
-                page = self.free.pop()
-            elif self.idle:
-                page, _ = self.idle.popitem(last=False)
-                del self._page_by_key[self._key_by_page.pop(page)]
-            else:
-                return False
-            self.holders[page] = 1
-            sequence.pages.append(page)
-        return True
+    def acquire(self, pages: list[int]) -> None:
+        """Adds a reference to each of these cached pages."""
+        for page in pages:
+            self.prefix_cache.evictable.pop(page, None)
+            self.ref_counts[page] += 1
 
-    def publish(self, sequence: Sequence, start: int) -> None:
-        """Makes the pages that were filled since token `start` findable."""
-        if not self._caching:
-            return
-        for index in range(
-            start // self._page_size, sequence.num_computed_tokens // self._page_size
-        ):
-            key, page = sequence.page_key(index, self._page_size), sequence.pages[index]
-            if self._page_by_key.setdefault(key, page) == page:
-                self._key_by_page[page] = key
+    def release(self, pages: list[int]) -> None:
+        """Drops a reference to each page.
 
-    def forget(self, sequence: Sequence) -> None:
-        """Makes its pages unfindable."""
-        for page in sequence.pages:
-            if key := self._key_by_page.pop(page, None):
-                del self._page_by_key[key]
-
-    def release(self, sequence: Sequence) -> None:
-        self._let_go(sequence.pages)
-        sequence.pages, sequence.num_computed_tokens = [], 0
-
-    def _hits(self, sequence: Sequence) -> list[int]:
-        """Those that follow its computed pages. A token whose logits are needed is never a hit."""
-        if not (self._caching and sequence.uses_prefix_cache):
-            return []
-        size, hits = self._page_size, []
-        for index in range(sequence.num_computed_tokens // size, sequence.logits_start // size):
-            page = self._page_by_key.get(sequence.page_key(index, size))
-            if page is None:
-                break
-            hits.append(page)
-        return hits
-
-    def _let_go(self, pages: list[int]) -> None:
-        # Last page first: a prefix is of use without its end, but not the other way round.
+        Later pages become evictable first, because they are useless without the earlier ones.
+        """
         for page in reversed(pages):
-            self.holders[page] -= 1
-            if self.holders[page]:
+            self.ref_counts[page] -= 1
+            if self.ref_counts[page]:
                 continue
-            del self.holders[page]
-            if page in self._key_by_page:
-                self.idle[page] = None
+            del self.ref_counts[page]
+            if page in self.prefix_cache:
+                self.prefix_cache.evictable[page] = None
             else:
                 self.free.append(page)

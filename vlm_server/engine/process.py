@@ -88,7 +88,7 @@ def run_rank(
 def serve(
     inputs: InputQueue, engine: Engine, graph_stats: GraphStats, heartbeat: Heartbeat
 ) -> None:
-    scheduler, pool = engine.scheduler, engine.scheduler.pool
+    scheduler = engine.scheduler
     outputs: list[EngineOutput] = []
     reported_at = 0.0
     while True:
@@ -107,7 +107,7 @@ def serve(
             continue
         waiting = len(scheduler.waiting) + len(scheduler.awaiting_patches) + len(scheduler.paused)
         totals = {**scheduler.totals, **graph_stats.seconds}
-        pages = len(pool.holders), len(pool.free), len(pool.idle)
+        pages = scheduler.kv_cache.page_counts()
         stats = EngineStats(running, waiting, *pages, totals, graph_stats.buckets)
         heartbeat.send(EngineOutputs(outputs, stats, list(scheduler.awaiting_patches)))
         outputs, reported_at = [], time.monotonic()

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 
 from vlm_server.engine.encoder_cache import EncoderCache
+from vlm_server.engine.kv_cache_manager import KVCacheManager
 from vlm_server.engine.masks import GrammarMatcher
-from vlm_server.engine.page_pool import PagePool
 from vlm_server.engine.prefill_budget import PrefillBudget
 from vlm_server.engine.sequence import Sequence
 from vlm_server.engine.speculation import NgramProposer, Proposer
@@ -27,7 +27,7 @@ class Scheduler:
 
     def __init__(self, limits: Limits, clock: Callable[[], float] | None = None) -> None:
         self.limits = limits
-        self.pool = PagePool(limits)
+        self.kv_cache = KVCacheManager(limits)
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}
         self.awaiting_patches: dict[int, Sequence] = {}  # until the front end sends their images
@@ -75,7 +75,7 @@ class Scheduler:
         self.awaiting_patches.pop(request_id, None)
         self.paused.pop(request_id, None)
         if sequence := self.running.pop(request_id, None):
-            self.pool.release(sequence)
+            self.kv_cache.release(sequence)
 
     def schedule(self) -> StepPlan:
         self._grow_or_preempt()
@@ -99,7 +99,7 @@ class Scheduler:
         if not all(each.allows_async and each.request.id in indices for each in running):
             return None
         continuing = [each for each in running if each.max_lookahead]
-        if not (continuing and all(self.pool.grow(each, 1) for each in continuing)):
+        if not (continuing and all(self.kv_cache.grow(each, 1) for each in continuing)):
             return None
         return StepPlan(chunks=[each.async_chunk(indices[each.request.id]) for each in continuing])
 
@@ -114,7 +114,7 @@ class Scheduler:
                 outputs += self._fail_or_retry(sequence)
                 continue
             outputs += (new := sequence.update(chunk, sampled))
-            self.pool.publish(sequence, chunk.start)
+            self.kv_cache.commit(sequence, chunk.start)
             if drafted := chunk.num_draft_tokens:
                 self.totals.update(draft_tokens=drafted, accepted_tokens=len(new) - 1)
             if new and new[0].is_first:
@@ -132,7 +132,7 @@ class Scheduler:
         all its pages leave the prefix cache. If it had prefix-cache hits, the NaN may be another
         request's, and it starts again without the cache.
         """
-        self.pool.forget(sequence)
+        self.kv_cache.uncache(sequence)
         self.remove(sequence.request.id)
         if not (sequence.uses_prefix_cache and sequence.had_prefix_hit):
             return [sequence.failure()]
@@ -146,9 +146,9 @@ class Scheduler:
         The oldest sequence always fits, because the KV cache holds at least one full context.
         """
         for request_id, sequence in list(self.running.items()):
-            while request_id in self.running and not self.pool.grow(sequence):
+            while request_id in self.running and not self.kv_cache.grow(sequence):
                 _, youngest = self.running.popitem()
-                self.pool.release(youngest)
+                self.kv_cache.release(youngest)
                 self._requeue_first(youngest)
                 self.totals["preemptions"] += 1
 
@@ -159,7 +159,7 @@ class Scheduler:
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.limits.max_num_seqs:
             request_id, sequence = next(iter(self.waiting.items()))
-            if not self.pool.admit(sequence):
+            if not self.kv_cache.admit(sequence):
                 return
             self.running[request_id] = self.waiting.pop(request_id)
 
@@ -173,7 +173,7 @@ class Scheduler:
         for sequence in decodes[:max_tokens]:
             max_drafts = min(limits.num_speculative_tokens, spare_rows, sequence.max_lookahead)
             num_drafts = 0
-            if max_drafts > 0 and self.pool.grow(sequence, max_drafts):
+            if max_drafts > 0 and self.kv_cache.grow(sequence, max_drafts):
                 drafts = self._proposer.propose(sequence.request.id, sequence.tokens, max_drafts)
                 num_drafts = sequence.set_draft_tokens(drafts)
             plan.chunks.append(sequence.next_chunk(sequence.length + num_drafts, is_decode=True))
@@ -205,7 +205,7 @@ class Scheduler:
     def _schedule_prefill_chunk(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Chunked prefill: adds as much of a prompt as fits. Returns whether another may follow."""
         limits, budget = self.limits, self._budget
-        self.pool.catch_up(sequence)
+        self.kv_cache.adopt_new_hits(sequence)
         if not sequence.admitted_at:
             self._record_first_schedule(sequence)
         start = sequence.num_computed_tokens

@@ -22,7 +22,8 @@ class Sequence:
         self.num_computed_tokens = 0  # those whose keys and values are in the KV cache
         self.num_cached_tokens = 0  # prompt tokens that were prefix-cache hits
         self.uses_prefix_cache, self.had_prefix_hit = True, False
-        self.pages: list[int] = []
+        self.page_tables: tuple[list[int], ...] = ()  # one for each cache group, while it runs
+        self.num_slots = 0  # the tokens that its pages have space for
         self.patches = dict(prompt.patches)
         self._max_computed = 0  # the highest `num_computed_tokens` so far; preemption keeps it
         # The index of the first token whose logits are still needed.
@@ -91,7 +92,7 @@ class Sequence:
             start,
             self._tokens[start:end],
             self._positions[start:end],
-            (self.pages,),
+            self.page_tables,
             self.spans_within(start, end),
             [self._sampling_row(index + 1) for index in range(self.logits_start, end)],
             is_decode,
@@ -106,7 +107,7 @@ class Sequence:
             start,
             self._tokens[start:end],  # a placeholder: the runner takes the token from the device
             self._positions[start:end],
-            (self.pages,),
+            self.page_tables,
             [],
             [self._sampling_row(end)],
             is_decode=True,
