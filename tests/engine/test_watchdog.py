@@ -11,19 +11,19 @@ from vlm_server.types.step import StepPlan, View
 def test_a_step_is_due_later_the_more_arithmetic_it_holds(qwen, monkeypatch):
     monkeypatch.setattr(watchdog, "BEAT_SECONDS", 0.01)
 
-    def overdue(plan, rests=False):
+    def overdue(plan, has_ended=False):
         ours, theirs = socket.socketpair()
         with ours:
-            beating = watchdog.Heartbeat(theirs, deploy(qwen))
-            beating.begin()
-            beating.allow(plan)
-            if rests:
-                beating.rest()
-            beating.send("begun")
+            heartbeat = watchdog.Heartbeat(theirs, deploy(qwen))
+            heartbeat.begin_step()
+            heartbeat.extend_deadline(plan)
+            if has_ended:
+                heartbeat.end_step()
+            heartbeat.send("begun")
             while ipc.receive(ours) != "begun":
                 pass
             return [ipc.receive(ours) for _ in range(5)][-1].overdue_seconds
 
     large = StepPlan(encode=[View(b"", Grid(128, 128, 2), np.empty(0))], encode_until=1)
     assert overdue(large) < -60
-    assert overdue(StepPlan(), rests=True) == 0 < overdue(StepPlan())
+    assert overdue(StepPlan(), has_ended=True) == 0 < overdue(StepPlan())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import threading
 from collections import deque
@@ -11,8 +12,9 @@ from dataclasses import replace
 
 from vlm_server.engine import ipc
 from vlm_server.engine.launcher import RankLauncher
+from vlm_server.engine.watchdog import Watchdog
 from vlm_server.planning.deployment import Deployment
-from vlm_server.types.errors import EngineError
+from vlm_server.types.errors import EngineError, StartError
 from vlm_server.types.request import (
     Cancel,
     EngineOutput,
@@ -89,7 +91,8 @@ class EngineClient:
     def __init__(self, deployment: Deployment) -> None:
         self.failure: str | None = None  # why the engine has stopped, once it has
         self.stats = EngineStats(0, 0, 0, deployment.limits.usable_pages, 0, {}, {})
-        self._ranks = RankLauncher(deployment)
+        self._ranks = RankLauncher(deployment, "vlm_server.engine.process")
+        self._watchdog = Watchdog(self._ranks)
         self._output_queues: dict[int, OutputQueue] = {}
         self._profile_results: deque[Future[ProfileResult]] = deque()  # in the order of asking
         self._sender = ThreadPoolExecutor(1, "to-engine")  # sending large images takes a while
@@ -104,9 +107,15 @@ class EngineClient:
         Rank 0 needs the tokenizer and the end-of-sequence ids to compile grammars.
         """
         self._send((tokenizer_json, end_ids))
-        self._ranks.wait_until_loaded()
+        try:
+            # Loading has no deadline, because compiling can take hours.
+            for failure in itertools.islice(self._watchdog.messages(), len(self._ranks.links)):
+                if failure:
+                    raise failure
+        except EngineError as error:
+            raise StartError(f"{error} while starting") from None
         self._listener.start()
-        self._ranks.watch(timeout)
+        self._watchdog.start(timeout)
 
     def check_alive(self) -> None:
         if self.failure:
@@ -157,8 +166,7 @@ class EngineClient:
             self._listener.join()
         self._decoder.shutdown(wait=False, cancel_futures=True)
         self._sender.shutdown(cancel_futures=True)
-        for link in self._ranks.links:
-            link.close()
+        self._ranks.close()
 
     def _send(self, message: object) -> None:
         if not self.failure:
@@ -174,7 +182,7 @@ class EngineClient:
 
     def _listen(self) -> None:
         try:
-            for message in self._ranks.messages():
+            for message in self._watchdog.messages():
                 if isinstance(message, ProfileResult):
                     self._profile_results.popleft().set_result(message)
                 else:

@@ -1,118 +1,113 @@
-"""Starts, watches and stops the ranks' processes."""
+"""The rank launcher: starts one process for each rank, for both serving and `verify`."""
 
 import contextlib
+import os
 import selectors
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
 
 from vlm_server.engine import ipc
 from vlm_server.engine.child import KILL_SECONDS, ChildProcess
-from vlm_server.engine.watchdog import BEAT_SECONDS, Beat
 from vlm_server.planning.deployment import Deployment
-from vlm_server.types.errors import EngineError, StartError
+from vlm_server.types.errors import EngineError
 
-# Pixels and the collectives' buffers would otherwise stay behind as holes in glibc's heap.
-LEAN_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(4 << 20)}
-# torch's threads would spin for milliseconds, and starve one another on a busy machine.
+# Makes glibc unmap large blocks. Freed pixels and collective buffers would otherwise stay resident.
+LEAN_HEAP_ENV = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(4 << 20)}
+# By default torch's OpenMP threads spin for milliseconds, and starve each other on a busy machine.
 SHORT_SPIN_ENV = {"GOMP_SPINCOUNT": "3000"}
 
 
+class RankContext(NamedTuple):
+    """What a rank's process gets from the launcher."""
+
+    deployment: Deployment
+    rank: int
+    link: socket.socket  # to the launching process
+    peers: list[socket.socket]  # on rank 0, to each other rank; on the others, to rank 0
+    rendezvous_file: str  # for torch.distributed
+
+
 class RankLauncher:
-    def __init__(self, deployment: Deployment) -> None:
-        """The ranks load the model while the caller goes on."""
-        self._ranks: list[ChildProcess] = []
-        with contextlib.ExitStack() as theirs:
-            meeting = theirs.enter_context(tempfile.TemporaryFile()).fileno()
+    def __init__(self, deployment: Deployment, module: str) -> None:
+        """Starts `module`, which must call `run_rank`, once for each rank. It does not wait."""
+        self._children: list[ChildProcess] = []
+        with contextlib.ExitStack() as inherited:
+            rendezvous = inherited.enter_context(tempfile.TemporaryFile()).fileno()
             pairs = [
-                [theirs.enter_context(end).fileno() for end in socket.socketpair()]
+                [inherited.enter_context(end).fileno() for end in socket.socketpair()]
                 for _ in range(deployment.mesh.world_size - 1)
             ]
-            for peers in [[first for first, _ in pairs], *([other] for _, other in pairs)]:
-                index, files = str(len(self._ranks)), [meeting, *peers]
-                rank = ChildProcess(
-                    "vlm_server.engine.process", [index], files, SHORT_SPIN_ENV | LEAN_HEAP
-                )
-                self._ranks.append(rank)
-                ipc.send(rank.link, deployment)
-        self.links = [rank.link for rank in self._ranks]
-        self._silences = [0.0 for _ in self._ranks]
-        self._overdue = 0.0
-        self._hang: str | None = None
-        self._killed = threading.Event()
+            peers_by_rank = [[first for first, _ in pairs], *([other] for _, other in pairs)]
+            environment = SHORT_SPIN_ENV | LEAN_HEAP_ENV
+            for rank, peers in enumerate(peers_by_rank):
+                child = ChildProcess(module, [str(rank)], [rendezvous, *peers], environment)
+                self._children.append(child)
+                ipc.send(child.link, deployment)
+        self.links = [child.link for child in self._children]
+        self.killed = threading.Event()
+        self._failure: str | None = None
 
-    def wait_until_loaded(self) -> None:
-        """It has no deadline: compiling can take hours."""
-        try:
-            with contextlib.closing(self.messages()) as messages:
-                for _ in self.links:
-                    if failure := next(messages):
-                        raise failure
-        except EngineError as error:
-            raise StartError(f"{error} while starting") from None
-
-    def watch(self, patience: float) -> None:
-        """From now on, `messages` also raises when a rank has hung for so many seconds."""
-        threading.Thread(target=self._watch, args=[patience], name="watch", daemon=True).start()
-
-    def messages(self) -> Generator[Any]:
-        """Whatever the ranks say. Raises when one of them has ended."""
+    def messages(self) -> Generator[tuple[int, Any]]:
+        """Yields each message with the rank that sent it. Raises EngineError when a rank ends."""
         with selectors.DefaultSelector() as selector:
             for rank, link in enumerate(self.links):
                 selector.register(link, selectors.EVENT_READ, rank)
             while True:
                 for key, _ in selector.select():
-                    if not isinstance(message := self._receive(key.data), Beat):
-                        yield message
-                    elif not key.data:
-                        self._overdue = message.overdue_seconds
+                    yield key.data, self._receive(key.data)
+
+    def disconnect(self, failure: str | None = None) -> None:
+        """Makes `messages` raise, with `failure` if given, even in the middle of a message."""
+        self._failure = self._failure or failure
+        for link in self.links:
+            with contextlib.suppress(OSError):  # the link is already closed
+                link.shutdown(socket.SHUT_RDWR)
 
     def kill(self) -> None:
-        """The ranks hold nothing that needs saving."""
-        self._killed.set()
-        for rank in self._ranks:  # or the last ones would report the first as lost
-            rank.process.send_signal(signal.SIGSTOP)
-        for rank in self._ranks:
-            rank.kill()
-        self._hang_up()
+        """Kills all ranks at once. They hold no state that needs saving."""
+        self.killed.set()
+        for child in self._children:  # stop all first, so that none logs the loss of a peer
+            child.process.send_signal(signal.SIGSTOP)
+        for child in self._children:
+            child.kill()
+        self.disconnect()
+
+    def close(self) -> None:
+        """Kills the ranks and closes their links. No thread may still be using a link."""
+        self.kill()
+        for link in self.links:
+            link.close()
 
     def _receive(self, rank: int) -> Any:
         try:
-            message = ipc.receive(self.links[rank])
+            return ipc.receive(self.links[rank])
         except (EOFError, ConnectionError):
-            raise EngineError(self._hang or self._fate(rank)) from None
-        self._silences[rank] = 0
-        return message
+            raise EngineError(self._failure or self._describe_exit(rank)) from None
 
-    def _fate(self, rank: int) -> str:
+    def _describe_exit(self, rank: int) -> str:
         try:
-            code = self._ranks[rank].process.wait(KILL_SECONDS)
+            code = self._children[rank].process.wait(KILL_SECONDS)
         except subprocess.TimeoutExpired:
             return f"rank {rank} hung up"
-        return f"rank {rank} " + (
-            f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
-        )
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+        return f"rank {rank} {how}"
 
-    def _watch(self, patience: float) -> None:
-        while not self._hang:
-            if self._killed.wait(BEAT_SECONDS):
-                return
-            for rank in range(len(self._ranks)):
-                self._silences[rank] += BEAT_SECONDS
-            if (silence := max(silences := self._silences[:])) > patience:
-                self._hang = (
-                    f"rank {silences.index(silence)} hung, and was silent for {patience:g} s"
-                )
-            elif self._overdue > patience:
-                self._hang = f"a step hung, and was {patience:g} s overdue"
-        self._hang_up()
 
-    def _hang_up(self) -> None:
-        """Wakes whoever waits on a link, even in the middle of a message."""
-        for link in self.links:
-            with contextlib.suppress(OSError):  # it is closed
-                link.shutdown(socket.SHUT_RDWR)
+def run_rank(main: Callable[[RankContext], None]) -> None:
+    """Runs `main` in a process that `RankLauncher` started, until a link closes.
+
+    torch must not be imported before `main` runs: a device's runtime reads its environment
+    variables on import.
+    """
+    rank, link_fd, rendezvous_fd, *peer_fds = map(int, sys.argv[1:])
+    link, *peers = (socket.socket(fileno=fd) for fd in (link_fd, *peer_fds))
+    with contextlib.suppress(EOFError, ConnectionError):
+        deployment: Deployment = ipc.receive(link)
+        os.environ.update(deployment.target.environment(rank, deployment.mesh.world_size))
+        main(RankContext(deployment, rank, link, peers, f"/dev/fd/{rendezvous_fd}"))

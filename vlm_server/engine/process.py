@@ -1,11 +1,7 @@
 """The main loop of a rank's process. Rank 0 also schedules, and sends the others each step plan."""
 
-import contextlib
 import gc
 import math
-import os
-import socket
-import sys
 import threading
 import time
 
@@ -13,9 +9,9 @@ from vlm_server.engine import ipc
 from vlm_server.engine.child import ignore_sigterm
 from vlm_server.engine.core import Engine
 from vlm_server.engine.input_queue import InputQueue
+from vlm_server.engine.launcher import RankContext, run_rank
 from vlm_server.engine.masks import GrammarCompiler
 from vlm_server.engine.watchdog import Heartbeat
-from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.graph_stats import GraphStats
 from vlm_server.settings.logs import log_to_stderr
 from vlm_server.types.errors import StartError
@@ -30,34 +26,27 @@ REPORT_SECONDS = 0.02
 MAX_REPORT_FACTOR = 3
 
 
-def main(link: socket.socket, index: int, rendezvous_file: str, peers: list[socket.socket]) -> None:
-    """`link` leads to the front end. `peers` lead from rank 0 to each other rank, and back."""
-    deployment: Deployment = ipc.receive(link)
-    os.environ.update(deployment.target.environment(index, deployment.mesh.world_size))
-    import torch  # a device's runtime reads its variables when it is imported
+def main(context: RankContext) -> None:
+    import torch
 
     with torch.inference_mode():
-        run_rank(deployment, link, index, rendezvous_file, peers)
+        load_and_serve(context)
 
 
-def run_rank(
-    deployment: Deployment,
-    link: socket.socket,
-    index: int,
-    rendezvous_file: str,
-    peers: list[socket.socket],
-) -> None:
+def load_and_serve(context: RankContext) -> None:
+    """Loads the model, sends the front end None or a StartError, and then runs steps for ever."""
+    deployment, rank, link, peers, rendezvous_file = context
     try:
         from vlm_server.runner.loading import load
         from vlm_server.runner.profiler import Profiler
 
-        runner = load(deployment, index, rendezvous_file)
+        runner = load(deployment, rank, rendezvous_file)
     except Exception as error:  # the front end reports any failure to load
-        who = f"rank {index}" if peers else "the model"
+        who = f"rank {rank}" if peers else "the model"
         cause = " ".join(str(error).split()) or type(error).__name__
         ipc.send(link, StartError(f"{who} did not load: {cause}"))
         threading.Event().wait()  # exiting would make other ranks fail, and hide this cause
-    if not index:
+    if rank == 0:
         definition, end_ids = ipc.receive(link)
         grammars = GrammarCompiler(definition, deployment.architecture.decoder.vocab_size, end_ids)
         del definition
@@ -65,13 +54,13 @@ def run_rank(
     ignore_sigterm()
     ipc.send(link, None)
     heartbeat = Heartbeat(link, deployment)
-    while index:
+    while rank > 0:
         runner.launch(ipc.receive(peers[0]))
 
     profiler = Profiler(runner, deployment)
 
     def launch(plan: StepPlan) -> Collect:
-        heartbeat.allow(plan)
+        heartbeat.extend_deadline(plan)
         if involved := peers if plan.encode_until else peers[: deployment.mesh.text_tp_size - 1]:
             message = ipc.frame(plan)
             for peer in involved:
@@ -88,6 +77,7 @@ def run_rank(
 def serve(
     inputs: InputQueue, engine: Engine, graph_stats: GraphStats, heartbeat: Heartbeat
 ) -> None:
+    """Rank 0's loop: applies new messages, runs a step, and reports to the front end."""
     scheduler = engine.scheduler
     outputs: list[EngineOutput] = []
     reported_at = 0.0
@@ -95,11 +85,11 @@ def serve(
         inputs.apply(wait=not scheduler.has_work)
         # Unsent outputs are reported before a step with a prefill, which may be long.
         if scheduler.has_work and (scheduler.is_decode_only or not outputs):
-            heartbeat.begin()
+            heartbeat.begin_step()
             outputs += engine.step()
-            heartbeat.rest()
+            heartbeat.end_step()
         can_wait = scheduler.is_decode_only and not any(
-            n.is_first or n.finish_reason for n in outputs
+            output.is_first or output.finish_reason for output in outputs
         )
         running = len(scheduler.running)
         interval = REPORT_SECONDS * min(math.sqrt(running), MAX_REPORT_FACTOR)
@@ -115,7 +105,4 @@ def serve(
 
 if __name__ == "__main__":
     log_to_stderr()
-    rank_index, own_end, meeting, *sockets = map(int, sys.argv[1:])
-    front_end, *others = (socket.socket(fileno=number) for number in (own_end, *sockets))
-    with contextlib.suppress(EOFError, ConnectionError):
-        main(front_end, rank_index, f"/dev/fd/{meeting}", others)
+    run_rank(main)

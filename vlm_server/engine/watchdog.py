@@ -1,23 +1,26 @@
-"""Tells a hang from a long step.
+"""The watchdog: detects a hung rank, without mistaking a long step for a hang.
 
-Each rank sends beats from a thread of its own, so one that falls silent is frozen. One that is
-stuck in a wait or a loop beats on, and so the beats also say by how much rank 0's step is overdue.
-A step is due when a very slow device would have done its arithmetic.
+Each rank sends heartbeats from a thread of its own, so a silent rank is frozen. A rank that is
+stuck in a wait or a loop still beats, so rank 0's beats also say how far its step is overdue. A
+step is due when a very slow device would have finished its multiply-adds.
 
-Time is counted in beats. While a whole machine or container is paused, none passes.
+Both sides count time in beats, not by the clock. So pausing the whole machine or container does
+not look like a hang.
 """
 
 import socket
 import threading
 import time
-from typing import NamedTuple
+from collections.abc import Generator
+from typing import Any, NamedTuple
 
 from vlm_server.engine import ipc
+from vlm_server.engine.launcher import RankLauncher
 from vlm_server.planning.deployment import Deployment
 from vlm_server.types.step import StepPlan
 
 BEAT_SECONDS = 0.5
-# Multiply-adds a second: a few hundredths of one core, and a thousandth of an accelerator.
+# Multiply-adds per second: a few percent of one core, and a thousandth of an accelerator.
 SLOWEST_CPU, SLOWEST_ACCELERATOR = 5e8, 5e10
 
 
@@ -25,51 +28,88 @@ class Beat(NamedTuple):
     overdue_seconds: float
 
 
+class Watchdog:
+    """The front end's side. It reads the ranks' messages, and disconnects if one has hung."""
+
+    def __init__(self, ranks: RankLauncher) -> None:
+        self._ranks = ranks
+        self._silent_seconds = [0.0 for _ in ranks.links]
+        self._overdue_seconds = 0.0
+
+    def start(self, timeout: float) -> None:
+        """From now on, `messages` raises when a rank has hung for `timeout` seconds."""
+        threading.Thread(target=self._watch, args=[timeout], name="watchdog", daemon=True).start()
+
+    def messages(self) -> Generator[Any]:
+        """Yields the ranks' messages, without heartbeats. Raises EngineError when a rank fails."""
+        for rank, message in self._ranks.messages():
+            self._silent_seconds[rank] = 0
+            if not isinstance(message, Beat):
+                yield message
+            elif rank == 0:
+                self._overdue_seconds = message.overdue_seconds
+
+    def _watch(self, timeout: float) -> None:
+        hang = None
+        while not hang:
+            if self._ranks.killed.wait(BEAT_SECONDS):
+                return
+            for rank in range(len(self._silent_seconds)):
+                self._silent_seconds[rank] += BEAT_SECONDS
+            if (longest := max(silences := self._silent_seconds[:])) > timeout:
+                hang = f"rank {silences.index(longest)} hung, and was silent for {timeout:g} s"
+            elif self._overdue_seconds > timeout:
+                hang = f"a step hung, and was {timeout:g} s overdue"
+        self._ranks.disconnect(hang)
+
+
 class Heartbeat:
-    """Once it has begun, all that a rank says to the front end goes through it."""
+    """A rank's side. Once it exists, the rank must send all its messages through `send`."""
 
     def __init__(self, link: socket.socket, deployment: Deployment) -> None:
         self._link, self._sending = link, threading.Lock()
         self._costs, decoder = deployment.limits.costs, deployment.architecture.decoder
-        self._draw = decoder.vocab_size * decoder.hidden_size
+        self._logits_work = decoder.vocab_size * decoder.hidden_size  # for one sampled token
         self._speed = SLOWEST_CPU if deployment.target.device == "cpu" else SLOWEST_ACCELERATOR
-        self._round = self._round_done = 0.0
-        self._allowed = self._last_allowed = 0.0
+        self._encoder_work = self._encoder_progress = 0.0  # of the current encoder batch
+        self._allowed_seconds = self._last_plan_seconds = 0.0
         self._beats = 0
-        self._began: int | None = None
-        threading.Thread(target=self._beat, name="pulse", daemon=True).start()
+        self._step_began: int | None = None  # in beats; None between steps
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def send(self, message: object) -> None:
-        with self._sending:  # a front end that does not read stops the beats' count too
+        with self._sending:  # while the front end does not read, this also stops the beat count
             ipc.send(self._link, message)
 
-    def begin(self) -> None:
-        """The last step that was launched may still be running."""
-        self._allowed, self._began = self._last_allowed, self._beats
+    def begin_step(self) -> None:
+        """Starts a step's deadline. It allows for the last plan, which may still be in flight."""
+        self._allowed_seconds, self._step_began = self._last_plan_seconds, self._beats
 
-    def allow(self, plan: StepPlan) -> None:
+    def extend_deadline(self, plan: StepPlan) -> None:
+        """Adds the time that the slowest device would need for a plan."""
         costs = self._costs
         if plan.encode:
-            self._round = sum(costs.of_view(view.grid.patches) for view in plan.encode)
-            self._round_done = 0
+            self._encoder_work = sum(costs.of_view(view.grid.patches) for view in plan.encode)
+            self._encoder_progress = 0
         work = sum(
-            costs.of_tokens(c.start, c.end) + len(c.sampling_rows) * self._draw for c in plan.chunks
+            costs.of_tokens(chunk.start, chunk.end) + len(chunk.sampling_rows) * self._logits_work
+            for chunk in plan.chunks
         )
         if plan.encode_until:
-            work += self._round * (plan.encode_until - self._round_done)
-            self._round_done = plan.encode_until
-        self._last_allowed = work / self._speed
-        self._allowed += self._last_allowed
+            work += self._encoder_work * (plan.encode_until - self._encoder_progress)
+            self._encoder_progress = plan.encode_until
+        self._last_plan_seconds = work / self._speed
+        self._allowed_seconds += self._last_plan_seconds
 
-    def rest(self) -> None:
-        self._began = None
+    def end_step(self) -> None:
+        self._step_began = None
 
     def _beat(self) -> None:
         while True:
-            began = self._began
+            began = self._step_began
             spent = 0 if began is None else (self._beats - began) * BEAT_SECONDS
             try:
-                self.send(Beat(spent - self._allowed))
+                self.send(Beat(spent - self._allowed_seconds))
             except ConnectionError:
                 return
             time.sleep(BEAT_SECONDS)
