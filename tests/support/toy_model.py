@@ -113,7 +113,7 @@ def toy_limits(*args, num_pages, **limits):
     """Returns Limits with one cache group, or with one for each number in a list of `num_pages`."""
     sizes = [num_pages] if isinstance(num_pages, int) else num_pages
     groups = tuple(CacheGroup(FullAttentionCache(1, 1 + n), size) for n, size in enumerate(sizes))
-    return Limits(*args, num_pages=sizes[0], cache_groups=groups, **limits)
+    return Limits(*args, cache_groups=groups, **limits)
 
 
 def make_request(request_id, pieces, max_tokens=3, salt=b""):

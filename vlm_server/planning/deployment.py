@@ -11,7 +11,7 @@ from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.kernels.specs import WeightFormat
 from vlm_server.planning import sizing
-from vlm_server.planning.memory_fit import fitted_to_memory
+from vlm_server.planning.memory_fit import fit_to_memory
 from vlm_server.settings import hardware
 from vlm_server.settings.buckets import Buckets
 from vlm_server.settings.limits import Limits
@@ -90,7 +90,7 @@ class Deployment:
             sizing.buckets(settings, model, limits, device),
             profiling,
         )
-        return fitted_to_memory(deployment, settings)
+        return fit_to_memory(deployment, settings)
 
     @property
     def towers(self) -> tuple[TowerSetup, TowerSetup]:

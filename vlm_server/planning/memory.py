@@ -3,12 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from vlm_server.kernels.specs import LayerSpec, MatrixSpec, ModelSpec
-from vlm_server.planning.costs import (
-    BYTES_PER_VALUE,
-    INT8_BYTES,
-    bytes_per_weight,
-    kv_bytes_per_token,
-)
+from vlm_server.planning.costs import bytes_per_weight, kv_bytes_per_token
 
 if TYPE_CHECKING:
     from vlm_server.planning.deployment import Deployment
@@ -53,10 +48,6 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
         activations += 2 * buckets.decode[-1] * decoder.vocab_size  # logits, and the sampler's copy
         activations += (limits.encoder_cache_tokens + buckets.prefill[-1]) * feature_values
     return RankMemory(weights, kv_cache, activations * ACTIVATION_BYTES)
-
-
-def bytes_per_decoder_weight(deployment: "Deployment") -> float:
-    return INT8_BYTES if deployment.quantization else BYTES_PER_VALUE[deployment.text.dtype]
 
 
 def _weight_bytes(spec: ModelSpec, dtype: str, device: str) -> int:

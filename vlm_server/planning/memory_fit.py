@@ -35,7 +35,7 @@ class InsufficientMemory(StartError):
         return StartError, (str(self),)
 
 
-def fitted_to_memory(deployment: "Deployment", settings: "Settings") -> "Deployment":
+def fit_to_memory(deployment: "Deployment", settings: "Settings") -> "Deployment":
     """Returns the deployment with a KV cache that fits. An explicit cache size is never changed."""
     if deployment.target.device == "cpu":
         return _fit_to_host(deployment, is_explicit=settings.kv_cache_memory_bytes is not None)
@@ -99,9 +99,7 @@ def _num_pages(deployment: "Deployment") -> int:
 
 def _with_pages(deployment: "Deployment", num_pages: int) -> "Deployment":
     spec = deployment.architecture.decoder.spec(deployment.mesh.text_tp_size)
-    limits = replace(
-        deployment.limits, cache_groups=cache_groups(spec, num_pages), num_pages=num_pages
-    )
+    limits = replace(deployment.limits, cache_groups=cache_groups(spec, num_pages))
     return replace(deployment, limits=limits)
 
 

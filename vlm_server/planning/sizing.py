@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vlm_server.families.architecture import Architecture
 from vlm_server.kernels.specs import ModelSpec
-from vlm_server.planning.costs import BYTES_PER_VALUE as BYTES_PER_VALUE
 from vlm_server.planning.costs import compute_costs, kv_bytes_per_token
 from vlm_server.settings.buckets import Buckets, geometric_buckets
 from vlm_server.settings.limits import CacheGroup, Limits
@@ -95,7 +94,6 @@ def limits(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max(step_tokens, 0 if settings.enable_chunked_prefill else context),
         page_size=settings.block_size,
-        num_pages=1 + pages,
         cache_groups=cache_groups(spec, 1 + pages),
         prefix_caching=settings.enable_prefix_caching,
         chunked_prefill=settings.enable_chunked_prefill,

@@ -56,8 +56,7 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     page_size: int  # tokens in a KV page, in every cache group
-    num_pages: int  # including the padding page
-    cache_groups: tuple[CacheGroup, ...] = ()  # in the order of `ModelSpec.cache_groups`
+    cache_groups: tuple[CacheGroup, ...]  # in the order of `ModelSpec.cache_groups`
     prefix_caching: bool = True
     chunked_prefill: bool = True
     min_chunk_tokens: int = 1  # the prefill budget never cuts a prompt into smaller chunks

@@ -54,10 +54,6 @@ class Chunk(NamedTuple):
     source_chunk: int | None = None
 
     @property
-    def pages(self) -> list[int]:
-        return self.page_tables[0]
-
-    @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
