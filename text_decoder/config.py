@@ -100,13 +100,6 @@ class DecoderConfig:
         divisors = (n for n in range(1, self.num_heads + 1) if self.num_heads % n == 0)
         return [n for n in divisors if self.num_kv_heads % n == 0 or n % self.num_kv_heads == 0]
 
-    # Transitional: these go once the runner and `bench` read `spec()`.
-    def kv_heads_per_rank(self, degree: int) -> int:
-        return math.ceil(self.num_kv_heads / degree)
-
-    def kv_values_per_token(self, degree: int) -> int:
-        return 2 * self.num_layers * self.kv_heads_per_rank(degree) * self.head_dim
-
     def spec(self, tp_size: int = 1, weight_format: WeightFormat = "bf16") -> ModelSpec:
         """Describes the matrices and caches that one rank holds."""
         layers = (self.layer_spec(n, tp_size, weight_format) for n in range(self.num_layers))

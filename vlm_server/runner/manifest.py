@@ -75,6 +75,7 @@ def _facts(deployment: Deployment, platform: str) -> dict[str, Any]:
         "degrees": asdict(deployment.mesh),
         "types and kernels": [deployment.text, deployment.vision],
         "KV cache": [*(group.num_pages for group in limits.cache_groups), limits.page_size],
+        "decode batch": [limits.max_num_seqs, limits.num_speculative_tokens],
         "buckets": asdict(deployment.buckets),
         "platform": [platform, target.neuron_cores],
         "compiler flags": target.compiler_flags,
