@@ -3,6 +3,7 @@
 All sizes are those of one tensor-parallel rank.
 """
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 # The bits of a product's weights and activations. A back end may use a more exact format instead.
@@ -39,8 +40,9 @@ class AttentionSpec(NamedTuple):
     window: int | None = None  # the most keys that a query attends to
 
 
-class FullAttentionCache(NamedTuple):
-    """KV pages for every token of a sequence."""
+@dataclass(frozen=True)  # a tuple would equal another kind of cache that has the same sizes
+class FullAttentionCache:
+    """A cache that keeps KV pages for every token of a sequence."""
 
     num_kv_heads: int
     head_dim: int
