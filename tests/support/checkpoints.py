@@ -1,4 +1,4 @@
-"""Small checkpoints with random weights, saved by transformers. They show agreement, not sense."""
+"""Small checkpoints with random weights, saved by transformers. Their answers mean nothing."""
 
 import functools
 import itertools
@@ -70,7 +70,7 @@ DECODER = {
 def write_qwen(folder, thinking=False, tied=False, text=None, vision=None, script=None, moe=False):
     """`text` and `vision` change the sizes. With a `script`, it answers every chat with that."""
     template = QWEN_TEMPLATE.replace("OPENING", "<think>\n" if thinking else "")
-    tokenizer = _tokenizer(QWEN_TOKENS, chat_template=template, eos_token="<|im_end|>")
+    tokenizer = small_tokenizer(QWEN_TOKENS, chat_template=template, eos_token="<|im_end|>")
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     tokenizer.add_tokens([piece for piece in script or () if len(tokenizer.encode(piece)) > 1])
     tokenizer.save_pretrained(folder)
@@ -100,7 +100,7 @@ def write_qwen(folder, thinking=False, tied=False, text=None, vision=None, scrip
         tie_word_embeddings=tied,
     )
     kind = hf.Qwen3VLMoeForConditionalGeneration if moe else hf.Qwen3VLForConditionalGeneration
-    _save(kind, config, tokenizer, folder, script)
+    save_random(kind, config, tokenizer, folder, script)
     size = {"shortest_edge": 64 * 64, "longest_edge": 384 * 384}
     images = HALVES | {"size": size, "patch_size": 16, "merge_size": 2, "temporal_patch_size": 2}
     (folder / "preprocessor_config.json").write_text(json.dumps(images))
@@ -116,7 +116,7 @@ def write_small_8b(folder):
 
 
 def write_smolvlm(folder):
-    tokenizer = _tokenizer(SMOL_TOKENS, bos_token="<s>", eos_token="<end_of_utterance>")
+    tokenizer = small_tokenizer(SMOL_TOKENS, bos_token="<s>", eos_token="<end_of_utterance>")
     images = hf.Idefics3ImageProcessorPil(
         size={"longest_edge": 192}, max_image_size={"longest_edge": 64}, **HALVES
     )
@@ -136,18 +136,20 @@ def write_smolvlm(folder):
         pad_token_id=None,
         scale_factor=2,
     )
-    _save(hf.Idefics3ForConditionalGeneration, config, tokenizer, folder, max_shard_size="300KB")
+    save_random(
+        hf.Idefics3ForConditionalGeneration, config, tokenizer, folder, max_shard_size="300KB"
+    )
     return folder
 
 
 def write_qwen3(folder):
-    tokenizer = _tokenizer(QWEN_TOKENS, chat_template=TEXT_TEMPLATE, eos_token="<|im_end|>")
+    tokenizer = small_tokenizer(QWEN_TOKENS, chat_template=TEXT_TEMPLATE, eos_token="<|im_end|>")
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save_pretrained(folder)
     config = hf.Qwen3Config(
         **DECODER, vocab_size=len(tokenizer) + SPARE_IDS, tie_word_embeddings=True
     )
-    _save(hf.Qwen3ForCausalLM, config, tokenizer, folder)
+    save_random(hf.Qwen3ForCausalLM, config, tokenizer, folder)
     return folder
 
 
@@ -172,7 +174,7 @@ def write_llama(folder):
     config = hf.LlamaConfig(
         **DECODER | {"num_key_value_heads": 1}, vocab_size=330, rope_parameters=rope
     )
-    _save(hf.LlamaForCausalLM, config, hf.AutoTokenizer.from_pretrained(folder), folder)
+    save_random(hf.LlamaForCausalLM, config, hf.AutoTokenizer.from_pretrained(folder), folder)
     return folder
 
 
@@ -202,7 +204,7 @@ def _teach(model, token_ids):
         model.lm_head.weight[following, step] = 5
 
 
-def _tokenizer(special_tokens, **options):
+def small_tokenizer(special_tokens, **options):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -216,8 +218,8 @@ def _tokenizer(special_tokens, **options):
 
 
 @torch.no_grad()
-def _save(model_class, config, tokenizer, folder, script=None, **options):
-    """Weights are large enough for every part to move the logits."""
+def save_random(model_class, config, tokenizer, folder, script=None, **options):
+    """Saves a model in which every tensor is random, and large enough to move the logits."""
     torch.manual_seed(0)
     model = model_class(config)
     for name, weight in model.named_parameters():

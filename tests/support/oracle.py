@@ -20,7 +20,7 @@ def model(path):
 
 def inputs(path, messages, **image_options):
     messages, images = _split(messages)
-    if model(path).config.model_type.startswith("qwen3_vl"):
+    if hasattr(model(path).config, "vision_start_token_id"):
         return _qwen_inputs(path, messages, images, image_options)
     if not hasattr(model(path).config, "vision_config"):
         tokenizer = hf.AutoTokenizer.from_pretrained(path)
@@ -32,19 +32,28 @@ def inputs(path, messages, **image_options):
     return {name: value for name, value in given.items() if name != "attention_mask"}
 
 
-@torch.no_grad()
 def logprobs(path, messages, answer_ids, **image_options):
-    """[answer tokens, vocabulary], each row given the answer's earlier tokens."""
-    model(path).base_model.rope_deltas = None  # Qwen3-VL keeps the last prompt's
-    # In two passes, because a random model may answer with an image's placeholder.
-    first = model(path)(**inputs(path, messages, **image_options), logits_to_keep=1, use_cache=True)
+    """Returns [answer tokens, vocabulary], each row given the answer's earlier tokens."""
+    return _logprobs_after(path, inputs(path, messages, **image_options), answer_ids)
+
+
+@torch.no_grad()
+def _logprobs_after(path, given, answer_ids):
+    model(path).base_model.rope_deltas = None  # a Qwen-VL model keeps the last prompt's
+    # There are two passes, because a random model may answer with an image's placeholder.
+    first = model(path)(**given, logits_to_keep=1, use_cache=True)
     rest = model(path)(torch.tensor([answer_ids]), cache=first.cache)
     return torch.cat([first.logits[0], rest.logits[0, :-1]]).log_softmax(-1)
 
 
 def gap(path, messages, answer, **image_options):
-    """The worst error in an answer's log-probabilities, or in which tokens it calls likeliest."""
-    right = logprobs(path, messages, [token.token_id for token in answer], **image_options)
+    """Returns the worst error in an answer's log-probabilities, or in its likeliest tokens."""
+    return gap_after(path, inputs(path, messages, **image_options), answer)
+
+
+def gap_after(path, given, answer):
+    """Like `gap`, for a prompt that is given as the model's inputs."""
+    right = _logprobs_after(path, given, [token.token_id for token in answer])
     ids = torch.tensor([[token_id for token_id, _ in token.logprobs] for token in answer])
     ours = torch.tensor([[value for _, value in token.logprobs] for token in answer])
     errors = ours - right.gather(1, ids), ours[:, 1:] - right.topk(ids.shape[1] - 1).values
@@ -67,7 +76,7 @@ def ranked(row):
 
 
 def _qwen_inputs(path, messages, images, image_options):
-    """Qwen3VLProcessor would need torchvision."""
+    """Builds a Qwen-VL model's inputs, since its processor would need torchvision."""
     tokenizer = hf.AutoTokenizer.from_pretrained(path)
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     given, pad = {}, "<|image_pad|>"
