@@ -15,6 +15,7 @@ ENTRY_POINTS = "vlm_server.families"  # each maps a model type to its `describe`
 FAMILIES = {
     "qwen3_vl": "qwen3_vl",
     "qwen3_vl_moe": "qwen3_vl_moe",
+    "qwen2_5_vl": "qwen2_5_vl",
     "idefics3": "smolvlm",
     "smolvlm": "smolvlm",
     "qwen2": "qwen2",

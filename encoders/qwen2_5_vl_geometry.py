@@ -1,0 +1,143 @@
+"""Qwen2.5-VL's geometry: a video is one run of placeholders, whose positions encode time."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlm_server.encoders.dynamic_resolution import (
+    IMAGE_PAD,
+    SAMPLING,
+    VIDEO_PAD,
+    DynamicResolution,
+    Sides,
+    edges_as_pixel_bounds,
+)
+from vlm_server.encoders.geometry import Layout
+from vlm_server.encoders.options import Options
+from vlm_server.encoders.sampling import ClipInfo, Sampling
+from vlm_server.text_decoder.positions import grid_positions
+
+# The defaults of transformers' processors: the least and most pixels of an image and of a frame.
+IMAGE_PIXELS = 56 * 56, 1280 * 28 * 28
+FRAME_PIXELS = 128 * 28 * 28, 768 * 28 * 28
+MAX_VIDEO_TOKENS = 128_000
+# The published checkpoints have this `max_pixels`. It is the model's limit rather than a request.
+PUBLISHED_MAX_PIXELS = 16_384 * 28 * 28
+MAX_TIME_POSITION = 1 << 22  # keeps positions exact in float32
+
+
+@dataclass(frozen=True)
+class VideoLayout(Layout):
+    time_positions: tuple[int, ...] = ()  # of each pair of frames
+
+
+class EvenSampling(Sampling):
+    """Cuts a video into an even number of equal periods, and takes the first frame of each."""
+
+    rounds_indices_down: ClassVar[bool] = True
+
+    def moments(
+        self, starts: NDArray[np.float64], first: float, last: float, seconds: float, count: int
+    ) -> NDArray[np.float64]:
+        # At a constant frame rate, indices are exact where a container's rounded times are not.
+        if np.abs(np.diff(starts) - seconds / len(starts)).max() < 2e-3:
+            return starts[np.arange(count) * len(starts) // count]
+        return first + np.arange(count) * seconds / count
+
+    def _sample_size(self, clip: ClipInfo, options: Options) -> tuple[int, str | None]:
+        count, name = super()._sample_size(clip, options)
+        if name != "fps" and count in (options.num_frames, self.num_frames):
+            count = max(1, round(count / 2)) * 2
+        return max(1, min(count, clip.frame_count) // 2 * 2), name
+
+
+@dataclass(frozen=True)
+class Qwen25VLGeometry(DynamicResolution):
+    markers: ClassVar[dict[str, str]] = {"image": IMAGE_PAD, "video": VIDEO_PAD}
+
+    frame_pixels: tuple[int, int] = FRAME_PIXELS
+    tokens_per_second: float = 4  # time positions for each second of video
+
+    @classmethod
+    def parse(
+        cls, images: dict[str, Any], clips: dict[str, Any], patch_size: int, merge_size: int
+    ) -> Self:
+        """Builds it from the configs of the image processor and the video processor.
+
+        `do_sample_frames` is not read: transformers saves its default of false, which assumes
+        that the caller has already sampled the video.
+        """
+        clips = clips or images
+        return cls(
+            patch_size,
+            merge_size,
+            *_pixel_bounds(images, IMAGE_PIXELS),
+            frame_pixels=_pixel_bounds(clips, FRAME_PIXELS),
+            sampling=EvenSampling(
+                fps=clips.get("fps") or SAMPLING.fps,
+                min_frames=clips.get("min_frames") or SAMPLING.min_frames,
+                max_frames=clips.get("max_frames") or SAMPLING.max_frames,
+                num_frames=clips.get("num_frames"),
+            ),
+            has_explicit_max_pixels=images.get("max_pixels") not in (None, PUBLISHED_MAX_PIXELS),
+            clip_options=Options(
+                cap_pixels_per_frame=clips.get("cap_pixels_per_frame"),
+                max_video_tokens=clips.get("max_video_tokens"),
+            ),
+        )
+
+    def token_positions(self, layout: Layout) -> Iterable[tuple[int, NDArray[np.int32]]]:
+        times = layout.time_positions if isinstance(layout, VideoLayout) else (0,)
+        return [(0, grid_positions(times, *layout.grids[0].merged))]
+
+    def _time_positions(self, pairs: int, fps: float) -> tuple[int, ...]:
+        """Returns each pair's time position. Rounding down comes last, after float32 products."""
+        if (pairs - 1) * 2 / fps * self.tokens_per_second > MAX_TIME_POSITION:
+            longest = int(MAX_TIME_POSITION / self.tokens_per_second)
+            raise ValueError(f"its frames span more than {longest:,} seconds")
+        interval = np.float32(2 / fps) * np.float32(self.tokens_per_second)
+        return tuple(map(int, np.arange(pairs, dtype=np.float32) * interval))
+
+    def _video_layout(self, sides: Sides, clip: ClipInfo, times: Sequence[float]) -> Layout:
+        pairs = math.ceil(len(times) / 2)
+        fps = len(times) / clip.sampled_seconds if pairs > 1 else 1
+        return VideoLayout(
+            self._size(sides),
+            (self._grid(sides),) * pairs,
+            VIDEO_PAD * pairs,
+            frames_per_view=2,
+            time_positions=self._time_positions(pairs, fps),
+        )
+
+    def _video_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """For this family, `size` bounds each frame rather than the whole video."""
+        return edges_as_pixel_bounds(super()._video_options(options))
+
+    def _frame_sides(self, clip: ClipInfo, frames: int, pair_tokens: float) -> Sides:
+        (width, height), options, token = clip.size, self.clip_options, self._token_side**2
+        if sides := self._exact_sides(width, height, options, self.frame_budget):
+            return sides
+        least = options.min_pixels or self.frame_pixels[0]
+        most: float = options.max_pixels or max(self.frame_pixels[1], least)
+        if options.cap_pixels_per_frame:
+            total = int((options.max_video_tokens or MAX_VIDEO_TOKENS) * token * 0.9)
+            most = min(most, max(2 * total // frames, int(least * 1.05)))
+        if options.total_pixels:
+            most = min(most, options.total_pixels / math.ceil(frames / 2))
+        most = max(min(most, pair_tokens * token), options.min_pixels or 0)
+        if options.min_pixels or options.max_pixels:
+            self._check_not_reduced(width, height, options, most, self.frame_budget)
+        return self._fit(width, height, least, min(most, self._pixel_limit(self.frame_budget)))
+
+
+def _pixel_bounds(processor: dict[str, Any], default: tuple[int, int]) -> tuple[int, int]:
+    """Returns a processor's least and most pixels. The `_pixels` keys win over `size`."""
+    size = processor.get("size") or {"shortest_edge": default[0], "longest_edge": default[1]}
+    return (
+        processor.get("min_pixels") or size["shortest_edge"],
+        processor.get("max_pixels") or size["longest_edge"],
+    )
