@@ -16,6 +16,7 @@ FAMILIES = {
     "qwen3_vl": "qwen3_vl",
     "qwen3_vl_moe": "qwen3_vl_moe",
     "qwen2_5_vl": "qwen2_5_vl",
+    "qwen2_vl": "qwen2_vl",
     "idefics3": "smolvlm",
     "smolvlm": "smolvlm",
     "qwen2": "qwen2",

@@ -16,6 +16,7 @@ ACTIVATIONS: dict[str, MlpActivation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_accurate": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
 }
 HALVES = Normalization((0.5,) * 3, (0.5,) * 3)
 OPENAI_CLIP = Normalization(
