@@ -219,3 +219,11 @@ def test_numbers_in_words():
         "one thousand and five",
         "one thousand, two hundred and thirty-four",
     ]
+
+
+def test_lists_of_frames_count_towards_the_requests_pixels(qwen):
+    part = {"type": "video", "video": [data_url(saved(Image.new("1", (8000, 8000))))] * 31}
+    prompts = Prompts(qwen, limit_mm_per_prompt={"video": 4}, max_model_len=4096)
+    assert len(prompts.draft([user(*[part] * 3)]).media_items) == 3
+    with pytest.raises(RequestError, match="more than 6,000,000,000 pixels together"):
+        prompts.draft([user(*[part] * 4)])

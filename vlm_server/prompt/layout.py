@@ -51,34 +51,31 @@ def lay_out(
     clips = sum(attachment.kind == "video" for attachment in attachments)
     spare_images = limits.image - (len(attachments) - clips)
     geometry = _with_options(geometry, options, "mm_processor_kwargs")
+    call = partial(workers.call, budget.raise_if_cancelled)
     items: list[MediaItem] = []
     for attachment in attachments:
         budget.raise_if_cancelled()
-        param = attachment.param
-        part_geometry = (
-            _for_part(geometry, attachment.options, param) if attachment.options else geometry
-        )
-        part_geometry = part_geometry.low_detail() if attachment.low_detail else part_geometry
+        param, part_geometry = attachment.param, _for_part(geometry, attachment)
         with refusing(param, f"the {attachment.kind}"):
             if attachment.kind == "video":
-                call = partial(workers.call, budget.raise_if_cancelled)
-                items.append(
-                    clip_item(attachment, part_geometry, context // 2 // clips, budget, call)
-                )
-                continue
-            items += (
-                pages := still_items(attachment, part_geometry, 1 + spare_images, workers, budget)
-            )
-            spare_images -= len(pages) - 1
+                tokens = context // 2 // clips
+                items.append(clip_item(attachment, part_geometry, tokens, budget, call))
+            else:
+                pages = still_items(attachment, part_geometry, 1 + spare_images, call)
+                items += pages
+                spare_images -= len(pages) - 1
         if sum(item.source_pixels for item in items) > MAX_PIXELS:
             raise RequestError(f"the images have more than {MAX_PIXELS:,} pixels together", param)
     return items
 
 
-def _for_part(geometry: Geometry, options: ProcessorOptions, param: str) -> Geometry:
-    if foreign := options.model_dump(exclude_none=True).keys() - {*geometry.options}:
-        raise RequestError(f"{min(foreign)} is not supported by this model", param)
-    return _with_options(geometry, options, param)
+def _for_part(geometry: Geometry, attachment: Attachment) -> Geometry:
+    """Applies the options and the detail level of an attachment's own content part."""
+    if options := attachment.options:
+        if foreign := options.model_dump(exclude_none=True).keys() - {*geometry.options}:
+            raise RequestError(f"{min(foreign)} is not supported by this model", attachment.param)
+        geometry = _with_options(geometry, options, attachment.param)
+    return geometry.low_detail() if attachment.low_detail else geometry
 
 
 def _with_options(geometry: Geometry, options: ProcessorOptions, param: str) -> Geometry:

@@ -8,7 +8,6 @@ from functools import partial
 from PIL.Image import Image
 
 from vlm_server.encoders.geometry import Geometry
-from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.media import pdf
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.formats import needs_worker
@@ -16,7 +15,6 @@ from vlm_server.prompt.media.images import RESULT_BYTES, Picture, pictures
 from vlm_server.prompt.media.isolation import Call
 from vlm_server.prompt.media_item import MediaItem, checked_layout
 from vlm_server.prompt.messages import Attachment
-from vlm_server.prompt.workers import WorkerPool
 
 LONG_PAGE_RATIO = 3
 
@@ -27,13 +25,9 @@ def is_parsed_in_worker(attachment: Attachment) -> bool:
 
 
 def still_items(
-    attachment: Attachment,
-    geometry: Geometry,
-    max_pages: int,
-    workers: WorkerPool,
-    budget: RequestBudget,
+    attachment: Attachment, geometry: Geometry, max_pages: int, call: Call
 ) -> list[MediaItem]:
-    source, call = attachment.source, partial(workers.call, budget.raise_if_cancelled)
+    source = attachment.source
     assert isinstance(source, bytes | Image)
     file = hashlib.sha256(source).digest() if isinstance(source, bytes) else None
     stills = _stills(source, attachment.kind, geometry, max_pages, call)
