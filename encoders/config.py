@@ -48,11 +48,6 @@ class VisionConfig(ABC):
         return 3
 
     @property
-    def merger_weights(self) -> int:
-        """Transitional: goes once `bench` reads the spec."""
-        return sum(m.outputs * m.inputs for m in self.spec().others if m.role == "merger")
-
-    @property
     def head_dim(self) -> int:
         return self.hidden_size // self.num_heads
 

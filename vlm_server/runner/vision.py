@@ -38,7 +38,8 @@ class VisionGraphs:
         groups += [[] for _ in sizes[len(groups) :]]
         counts = [[size] for size in sizes] or [[patches[n] for n in group] for group in groups]
         costs = [sum(map(self._costs.of_view, each)) for each in counts]
-        features, done = {}, 0.0
+        features: dict[bytes, Tensor] = {}
+        done = 0.0
         for group, group_counts, cost in zip(groups, counts, costs, strict=True):
             size = smallest_bucket(self._buckets.vision, sum(group_counts))
             fraction = cost / sum(costs)
