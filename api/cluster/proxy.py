@@ -20,7 +20,6 @@ from vlm_server.api.http.errors import report_failure
 from vlm_server.api.http.json_body import BodyParser
 from vlm_server.api.http.service import EventStream
 from vlm_server.api.http.transport import read_body, while_connected
-from vlm_server.prompt.budget import RequestBudget
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.sse import complete_events
 from vlm_server.types.errors import EngineError, RequestError
@@ -95,9 +94,8 @@ async def _relayed(
             headers["location"] = URL(headers["location"]).raw_path
         if answer.content_type == "text/event-stream":
             return RelayedStream(_events(pool, answer, request_id), headers, held.pop_all())
-        request.scope.get("budget", RequestBudget()).reserve_bytes(
-            answer.content_length or 0, is_answer=True
-        )
+        if request.method == "POST":  # other methods have no budget
+            request.scope["budget"].reserve_bytes(answer.content_length or 0, is_answer=True)
         try:
             return Response(await answer.read(), answer.status, headers)
         except aiohttp.ClientError:

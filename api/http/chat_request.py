@@ -9,6 +9,7 @@ from vlm_server.api.http import foreign_fields
 from vlm_server.api.http.foreign_fields import Unsupported
 from vlm_server.api.http.protocol import Body, GenerationRequest, Json, JsonObject
 from vlm_server.llm.pipeline import GenerationJob, Pipeline
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.messages import ROLES, Chat, media_options
 from vlm_server.prompt.rules import ToolUse
 from vlm_server.types.errors import RequestError
@@ -102,7 +103,6 @@ class Conversation(Body):
             self.add_generation_prompt is not False and not self.continue_final_message,
             self.continue_final_message,
             media_options(video | self.mm_processor_kwargs),
-            budget=self.budget,
             **more,
         )
 
@@ -128,7 +128,7 @@ class ChatRequest(Conversation, GenerationRequest):
         return choice
 
     def job(
-        self, pipeline: Pipeline, format_param: str, **param_names: Any
+        self, pipeline: Pipeline, budget: RequestBudget, format_param: str, **param_names: Any
     ) -> Awaitable[GenerationJob]:
         """Prepares the request for generation.
 
@@ -138,22 +138,27 @@ class ChatRequest(Conversation, GenerationRequest):
         chat = self.chat(cache_salt=self.cache_salt, **param_names)
         sampling, tools = self._sampling(pipeline.sampling_defaults), self._tool_use()
         return pipeline.chat_job(
-            chat, sampling, tools, self.format_param(format_param), self.truncate_prompt_tokens
+            chat,
+            sampling,
+            budget,
+            tools,
+            self.format_param(format_param),
+            self.truncate_prompt_tokens,
         )
 
     def _sampling(self, defaults: Json) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("needs logprobs to be true", "top_logprobs")
-        budget = REASONING_TOKENS_BY_EFFORT.get(self.reasoning_effort or "")
+        limit = REASONING_TOKENS_BY_EFFORT.get(self.reasoning_effort or "")
         # Some templates always open the reasoning and ignore enable_thinking, so a budget of 0
         # enforces it.
-        budget = 0 if self.template_variables.get("enable_thinking") is False else budget
+        limit = 0 if self.template_variables.get("enable_thinking") is False else limit
         given = self.thinking_token_budget
         return self.sampling_with(
             defaults,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
-            thinking_token_budget=budget if given in (None, -1) else given,
+            thinking_token_budget=limit if given in (None, -1) else given,
         )
 
     def _tool_use(self) -> ToolUse | None:

@@ -14,6 +14,7 @@ from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
 from vlm_server.llm.pipeline import GenerationJob, Pipeline
 from vlm_server.output.processor import Logprob, TokenOutput
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.types.errors import RequestError
 
 MAX_CHOICES = 2048
@@ -122,11 +123,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
     pipeline = service.pipeline
 
     @post(app, "/v1/completions", CompletionRequest)
-    async def completions(body: CompletionRequest) -> Response:
+    async def completions(body: CompletionRequest, budget: RequestBudget) -> Response:
         response = CompletionResponse(service.accept(body), body, pipeline)
-        return await service.respond(job(body, response), response, body)
+        return await service.respond(job(body, response, budget), response, body, budget)
 
-    async def job(body: CompletionRequest, response: CompletionResponse) -> GenerationJob:
+    async def job(
+        body: CompletionRequest, response: CompletionResponse, budget: RequestBudget
+    ) -> GenerationJob:
         sampling = body.sampling_with(
             pipeline.sampling_defaults,
             max_tokens=1 if body.only_echoes else body.max_tokens,
@@ -140,7 +143,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             if isinstance(prompt, str):
                 tokenized = await pipeline.prompts.from_text(
                     prompt,
-                    body.budget,
+                    budget,
                     cache_salt=body.cache_salt,
                     add_special_tokens=body.add_special_tokens,
                     must_fit=body.truncate_prompt_tokens is None,
@@ -151,11 +154,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
                 tokenized := pipeline.truncated(tokenized, body.truncate_prompt_tokens, sampling)
             )
             pipeline.prompts.check_fits(tokenized, "prompt")
-            body.budget.reserve_bytes(len(tokenized.token_ids) * TOKEN_BYTES)
+            budget.reserve_bytes(len(tokenized.token_ids) * TOKEN_BYTES)
         response.prompt_ids = [tokenized.token_ids for tokenized in tokenized_prompts]
-        accepted = await pipeline.text_job(
-            tokenized_prompts, sampling, body.format_param(), body.budget
-        )
+        accepted = await pipeline.text_job(tokenized_prompts, sampling, budget, body.format_param())
         response.drops_space = bool(
             (spelling := accepted.rules.spelling) and spelling.leading_space
         )

@@ -10,7 +10,6 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 from vlm_server.api.http import foreign_fields
 from vlm_server.api.http.foreign_fields import Unsupported
 from vlm_server.api.http.request_log import new_id
-from vlm_server.prompt.budget import RequestBudget
 from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import RANGES, SamplingParams
 
@@ -31,11 +30,6 @@ class Body(JsonObject, extra="allow"):
     unsupported: ClassVar[Unsupported] = foreign_fields.EVERYWHERE
 
     model: str | None = None
-
-    @cached_property
-    def budget(self) -> RequestBudget:
-        """A route puts its request's in this one's place."""
-        return RequestBudget()
 
     @cached_property
     def request_id(self) -> str:

@@ -15,6 +15,7 @@ from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
 from vlm_server.chat_formats.deltas import Delta
 from vlm_server.output.processor import TokenOutput, Usage
+from vlm_server.prompt.budget import RequestBudget
 
 HEADS: dict[str, Json] = {
     "reasoning": {"id": "rs_", "type": "reasoning", "summary": []},
@@ -140,15 +141,14 @@ class ResponsesResponse:
 
 def add_routes(app: FastAPI, service: Service) -> None:
     @post(app, "/v1/responses", ResponsesRequest)
-    async def responses(body: ResponsesRequest) -> Response:
+    async def responses(body: ResponsesRequest, budget: RequestBudget) -> Response:
         model, (request, message_params) = service.accept(body), body.as_chat()
         request.refuse_unsupported()
-        request.budget = body.budget
         response = ResponsesResponse(model, body, request)
         job = request.job(
-            service.pipeline, "text.format", param="input", message_params=message_params
+            service.pipeline, budget, "text.format", param="input", message_params=message_params
         )
-        return await service.respond(job, response, request)
+        return await service.respond(job, response, request, budget)
 
 
 def _usage(usage: Usage) -> Json:

@@ -73,11 +73,16 @@ class Service:
         return name
 
     async def respond(
-        self, job: Awaitable[GenerationJob], response: ResponseBuilder, body: GenerationRequest
+        self,
+        job: Awaitable[GenerationJob],
+        response: ResponseBuilder,
+        body: GenerationRequest,
+        budget: RequestBudget,
     ) -> Response:
         arrived, accepted, output_queue = time.monotonic(), await job, OutputQueue()
-        budget = None if body.stream else body.budget
-        outputs = self._generate(accepted, output_queue, response.id, arrived, budget)
+        outputs = self._generate(
+            accepted, output_queue, response.id, arrived, budget, not body.stream
+        )
         if body.stream:
             return EventStream(_stream(response, outputs, output_queue))
         async with contextlib.aclosing(outputs):
@@ -90,15 +95,16 @@ class Service:
         output_queue: OutputQueue,
         request_id: str,
         arrived: float,
-        budget: RequestBudget | None,
+        budget: RequestBudget,
+        is_buffered: bool,
     ) -> AsyncGenerator[TokenOutput]:
-        """Yields the job's tokens, records their metrics, and charges them to `budget` if given."""
+        """Yields the job's tokens, records their metrics, and charges any that are buffered."""
         yield_at = 0.0
         with self.metrics.watching(request_id, job, arrived) as watch:
             async with contextlib.aclosing(self.pipeline.generate(job, output_queue)) as outputs:
                 async for output in outputs:
                     watch(output)
-                    if budget:
+                    if is_buffered:
                         budget.reserve_bytes(
                             ENTRY_BYTES * (1 + output.logprob_count), is_answer=True
                         )

@@ -10,6 +10,7 @@ from vlm_server.api.http.chat_request import MAX_MESSAGES, Conversation, Message
 from vlm_server.api.http.protocol import Body
 from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.tools.accounting import layout_cost
 from vlm_server.types.errors import RequestError
 
@@ -32,15 +33,15 @@ def add_routes(app: FastAPI, service: Service) -> None:
     deployment = service.pipeline.deployment
 
     @post(app, "/tokenize", TokenizeRequest)
-    async def tokenize(body: TokenizeRequest) -> Response:
+    async def tokenize(body: TokenizeRequest, budget: RequestBudget) -> Response:
         service.accept(body)
         if (body.prompt is None) != bool(body.messages):
             raise RequestError("give either prompt or messages")
         if body.prompt is None:
-            tokenized = await prompts.from_chat(body.chat())
+            tokenized = await prompts.from_chat(body.chat(), budget)
         else:
             tokenized = await prompts.from_text(
-                body.prompt, body.budget, add_special_tokens=body.add_special_tokens, must_fit=False
+                body.prompt, budget, add_special_tokens=body.add_special_tokens, must_fit=False
             )
         ids = tokenized.token_ids
         spellings = (
@@ -54,16 +55,16 @@ def add_routes(app: FastAPI, service: Service) -> None:
         )
 
     @post(app, "/tokenize/media", Conversation)
-    async def tokenize_media(body: Conversation) -> Response:
+    async def tokenize_media(body: Conversation, budget: RequestBudget) -> Response:
         service.accept(body)
-        media_items = (await prompts.from_chat(body.chat())).media_items
+        media_items = (await prompts.from_chat(body.chat(), budget)).media_items
         media = [
             {"param": item.param} | layout_cost(deployment, item.layout) for item in media_items
         ]
         return JSONResponse({"media": media})
 
     @post(app, "/detokenize", DetokenizeRequest)
-    async def detokenize(body: DetokenizeRequest) -> Response:
+    async def detokenize(body: DetokenizeRequest, budget: RequestBudget) -> Response:
         service.accept(body)
         prompts.check_ids(body.tokens, "tokens")
         return JSONResponse({"prompt": await asyncio.to_thread(vocabulary.decoded, body.tokens)})

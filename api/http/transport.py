@@ -24,14 +24,14 @@ VALUE_BYTES = 64
 MIN_UPLOAD_BYTES_PER_SECOND = 8 << 10
 
 Shape = TypeVar("Shape", bound=BaseModel)
-RequestBody = TypeVar("Asked", bound=Body)
-Handler = Callable[[RequestBody], Coroutine[Any, Any, Response]]
+RequestBody = TypeVar("RequestBody", bound=Body)
+Handler = Callable[[RequestBody, RequestBudget], Coroutine[Any, Any, Response]]
 
 
 def post(
     app: FastAPI, path: str, shape: type[RequestBody]
 ) -> Callable[[Handler[RequestBody]], None]:
-    """Adds a route whose handler is cancelled if the client leaves."""
+    """Adds a route. Its handler gets the body and the budget, and is cancelled on disconnect."""
     admission: AdmissionControl = app.state.admission
     parser: BodyParser = app.state.body_parser
     unknown = UnknownNames()
@@ -45,10 +45,10 @@ def post(
                     await parser.parse(await read_body(request, budget, admission.client_timeout)),
                 )
                 unknown.note(body.unknown_names, path)
-                body.budget, body.request_id = budget, request.scope["request_id"]
+                body.request_id = request.scope["request_id"]
                 # Slots are taken only after the body is read, so a slow upload holds none.
                 budget.reserve_slots(min(max(1, body.choices), admission.max_slots_per_request))
-                return await while_connected(request, handler(body))
+                return await while_connected(request, handler(body, budget))
 
         schema = shape.model_json_schema()
         content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs", {}))}}

@@ -10,6 +10,8 @@ import torch
 
 import oracle
 from chats import ONE_IMAGE, TEXT, picture, user
+from files import endless_pdf
+from live import wait_for
 from rig import GREEDY
 from vlm_server import LLM, AsyncLLM, SamplingParams
 
@@ -169,3 +171,30 @@ def test_async_streams_aborts_and_shuts_down(qwen, llm):
     assert asyncio.run(aborted()).outputs[0].finish_reason == "abort"
     engine.shutdown()
     assert set(psutil.Process().children()) == before
+
+
+@pytest.mark.parametrize("how", ["abort", "cancel"])
+def test_ending_an_async_request_stops_the_decoding_of_its_media(qwen, how):
+    marker = "<|vision_start|><|image_pad|><|vision_end|>"
+    prompt = {"prompt": marker, "multi_modal_data": {"image": endless_pdf()}}
+
+    def renderers():
+        children = psutil.Process().children()
+        return [child for child in children if child not in before and child.status() != "zombie"]
+
+    async def collect():
+        return [output async for output in engine.generate(prompt, GREEDY, "endless")]
+
+    async def end_it():
+        task = asyncio.create_task(collect())
+        await asyncio.to_thread(wait_for, lambda: any(sum(c.cpu_times()) > 2 for c in renderers()))
+        if how == "abort":
+            await engine.abort("endless")
+            (output,) = await asyncio.wait_for(task, 5)
+            assert (output.finished, output.outputs[0].finish_reason) == (True, "abort")
+        task.cancel()
+        await asyncio.to_thread(wait_for, lambda: not renderers(), 5)
+
+    with AsyncLLM(qwen, max_model_len=1024) as engine:
+        before = set(psutil.Process().children())
+        asyncio.run(end_it())

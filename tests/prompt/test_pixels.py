@@ -8,6 +8,7 @@ import pytest
 from chats import picture, saved, user
 from live import serving
 from rig import Prompts, kv_bytes
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.settings.limits import Limits
 from vlm_server.types.errors import RequestError
 
@@ -16,7 +17,7 @@ FILE = saved(picture(200, 120))
 
 def finished(prompts, chat, *draft_options, **options):
     draft = prompts.draft(chat, *draft_options, **options)
-    return asyncio.run(prompts.builder.finish(draft, "messages"))
+    return asyncio.run(prompts.builder.finish(draft, "messages", RequestBudget.unlimited()))
 
 
 def test_it_is_decoded_again_only_on_demand(model):

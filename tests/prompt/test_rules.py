@@ -34,7 +34,9 @@ def test_enforced_text_is_not_reasoning_where_the_tags_are_not_tokens(
     )
     sampling = SamplingParams(structured_outputs=wanted)
     rules = asyncio.run(
-        book.for_chat(tokenizer.encode("Hi<think>").ids, sampling, tools, "", RequestBudget())
+        book.for_chat(
+            tokenizer.encode("Hi<think>").ids, sampling, tools, "", RequestBudget.unlimited()
+        )
     )
     book.close()
     assert rules.parser_options.reasoning == ((FORMAT.reasoning, True) if is_parsed else None)

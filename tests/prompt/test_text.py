@@ -18,7 +18,7 @@ def tokenizer(qwen):
 def encode(tokenizer, text, context, must_fit=True, budget=None):
     encoder = TextEncoder(tokenizer, context)
     return asyncio.run(
-        encoder.encode(lambda: text, "prompt", False, must_fit, budget or RequestBudget())
+        encoder.encode(lambda: text, "prompt", False, must_fit, budget or RequestBudget.unlimited())
     )
 
 

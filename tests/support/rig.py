@@ -10,6 +10,7 @@ from vlm_server.families.tokenizer import load_tokenizer
 from vlm_server.kernels.choice import choose_backend
 from vlm_server.planning.costs import kv_bytes_per_token
 from vlm_server.planning.deployment import Deployment
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.builder import PromptBuilder
 from vlm_server.prompt.messages import Chat
 from vlm_server.prompt.tokenizer import GuardedTokenizer
@@ -38,11 +39,14 @@ class Prompts:
         tokenizer = GuardedTokenizer(load_tokenizer(files))
         self.builder = PromptBuilder(deployment, given, tokenizer, files)
 
-    def draft(self, messages, salt=None, **options):
-        return asyncio.run(self.builder.from_chat(Chat(messages, cache_salt=salt, **options)))
+    def draft(self, messages, salt=None, budget=None, **options):
+        chat = Chat(messages, cache_salt=salt, **options)
+        return asyncio.run(self.builder.from_chat(chat, budget or RequestBudget.unlimited()))
 
-    def build(self, messages, salt=None, **options):
-        prompt = asyncio.run(self.builder.finish(self.draft(messages, salt, **options), "messages"))
+    def build(self, messages, salt=None, budget=None, **options):
+        budget = budget or RequestBudget.unlimited()
+        tokenized = self.draft(messages, salt, budget, **options)
+        prompt = asyncio.run(self.builder.finish(tokenized, "messages", budget))
         return replace(prompt, patches={**prompt.patches, **prompt.other_patches()})
 
 

@@ -26,8 +26,9 @@ from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.tokenizer import transformers_tokenizer
 from vlm_server.llm import outputs
 from vlm_server.llm.outputs import RequestOutput
-from vlm_server.llm.pipeline import Pipeline
+from vlm_server.llm.pipeline import GenerationJob, Pipeline
 from vlm_server.llm.prompts import PromptInput, listed, text_of, tokenize_prompt
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.messages import Chat, Message, media_options
 from vlm_server.prompt.tokenized import TokenizedPrompt
 from vlm_server.settings.settings import Settings
@@ -76,7 +77,7 @@ class _Model:
 class AsyncLLM(_Model):
     def __init__(self, model: str | PathLike[str] | None = None, **settings: Any) -> None:
         super().__init__(model, **settings)
-        self._output_queues: dict[str, OutputQueue] = {}
+        self._aborts: dict[str, Callable[[], None]] = {}  # cancels each open request, by its id
 
     async def generate(
         self,
@@ -86,33 +87,53 @@ class AsyncLLM(_Model):
     ) -> AsyncGenerator[RequestOutput]:
         """Yields the output so far after each token. Closing the generator cancels the request."""
         pipeline, request_id = self._pipeline, request_id or uuid.uuid4().hex
-        if request_id in self._output_queues:
+        if request_id in self._aborts:
             raise RequestError("is in use", "request_id")
         # The copy is safe from later changes by the caller, and making it validates the values
         # again.
         sampling = replace(sampling_params or self.get_default_sampling_params())
-        output_queue = self._output_queues[request_id] = OutputQueue()
+        result = outputs.blank(request_id, text_of(prompt), [], sampling)
+        budget, output_queue = RequestBudget.unlimited(), OutputQueue()
+        self._aborts[request_id] = budget.close
         try:
-            tokenized = await tokenize_prompt(prompt, pipeline.prompts)
-            result = outputs.blank(request_id, text_of(prompt), tokenized.token_ids, sampling)
-            job = await pipeline.offline_job(tokenized, sampling)
-            async with contextlib.aclosing(pipeline.generate(job, output_queue)) as tokens:
-                async for token in tokens:
-                    outputs.extend(result, token, sampling)
-                    yield outputs.snapshot(result)
+            if job := await self._prepare(prompt, sampling, budget, result):
+                self._aborts[request_id] = partial(output_queue.put, None)
+                async with contextlib.aclosing(pipeline.generate(job, output_queue)) as tokens:
+                    async for token in tokens:
+                        outputs.extend(result, token, sampling)
+                        yield outputs.snapshot(result)
             if not result.finished:
                 for output in result.outputs:
                     output.finish_reason = output.finish_reason or "abort"
                 result.finished = True
                 yield result
         finally:
-            del self._output_queues[request_id]
+            budget.close()
+            del self._aborts[request_id]
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests with the finish reason "abort". Unknown ids are ignored."""
         for one in [request_id] if isinstance(request_id, str) else request_id:
-            if output_queue := self._output_queues.get(one):
-                output_queue.put(None)
+            if abort := self._aborts.get(one):
+                abort()
+
+    async def _prepare(
+        self,
+        prompt: PromptInput,
+        sampling: SamplingParams,
+        budget: RequestBudget,
+        result: RequestOutput,
+    ) -> GenerationJob | None:
+        """Builds the job and fills in the result's prompt. Returns None if it was aborted."""
+        try:
+            tokenized = await tokenize_prompt(prompt, self._pipeline.prompts, budget)
+            result.prompt_token_ids = tokenized.token_ids
+            job = await self._pipeline.offline_job(tokenized, sampling, budget)
+        except RequestError:
+            if budget.is_cancelled:
+                return None
+            raise
+        return None if budget.is_cancelled else job
 
 
 class LLM(_Model):
@@ -125,9 +146,9 @@ class LLM(_Model):
     ) -> list[RequestOutput]:
         """Completes raw prompts, in order. Special tokens in them are read as control tokens."""
         many = listed(prompts)
-        tokenizers = [partial(tokenize_prompt, prompt, self._pipeline.prompts) for prompt in many]
+        builders = [partial(tokenize_prompt, prompt, self._pipeline.prompts) for prompt in many]
         return _run_blocking(
-            self._run(tokenizers, list(map(text_of, many)), sampling_params, use_tqdm)
+            self._run(builders, list(map(text_of, many)), sampling_params, use_tqdm)
         )
 
     def chat(
@@ -155,12 +176,12 @@ class LLM(_Model):
             continue_final_message=continue_final_message,
             media_options=media_options(mm_processor_kwargs),
         )
-        tokenizers = [partial(self._pipeline.prompts.from_chat, chat(one)) for one in many]
-        return _run_blocking(self._run(tokenizers, [None] * len(many), sampling_params, use_tqdm))
+        builders = [partial(self._pipeline.prompts.from_chat, chat(one)) for one in many]
+        return _run_blocking(self._run(builders, [None] * len(many), sampling_params, use_tqdm))
 
     async def _run(
         self,
-        tokenizers: Sequence[Callable[[], Awaitable[TokenizedPrompt]]],
+        builders: Sequence[Callable[[RequestBudget], Awaitable[TokenizedPrompt]]],
         texts: Sequence[str | None],
         params: Params,
         show_progress: bool,
@@ -173,11 +194,13 @@ class LLM(_Model):
         # Twice the batch size keeps the engine busy without holding every prompt's pixels in
         # memory.
         slots = asyncio.Semaphore(2 * pipeline.deployment.limits.max_num_seqs)
+        budget = RequestBudget.unlimited()
 
         async def tokenize(number: int) -> TokenizedPrompt:
             async with slots:
                 with _note_prompt_index(number):
-                    pipeline.prompts.check_fits(result := await tokenizers[number](), "prompt")
+                    result = await builders[number](budget)
+                    pipeline.prompts.check_fits(result, "prompt")
                 return result
 
         async def complete(number: int) -> RequestOutput:
@@ -185,18 +208,20 @@ class LLM(_Model):
             result = outputs.blank(str(number), texts[number], token_ids, sampling)
             async with slots:
                 with _note_prompt_index(number):
-                    job = await pipeline.offline_job(tokenized_prompts[number], sampling)
+                    job = await pipeline.offline_job(tokenized_prompts[number], sampling, budget)
                     async for token in pipeline.generate(job):
                         outputs.extend(result, token, sampling)
             bar.update()
             return result
 
-        # All prompts are tokenized first, so that a bad one fails before any generation starts.
-        tokenized_prompts = await asyncio.gather(*map(tokenize, range(len(texts))))
-        with tqdm(
-            total=len(texts), desc="Prompts", unit="prompt", disable=not show_progress
-        ) as bar:
-            return await asyncio.gather(*map(complete, range(len(texts))))
+        # Closing the budget stops the other prompts' media decoding after an error or Ctrl-C.
+        with contextlib.closing(budget):
+            # All prompts are tokenized first, so that a bad one fails before any generation starts.
+            tokenized_prompts = await asyncio.gather(*map(tokenize, range(len(texts))))
+            with tqdm(
+                total=len(texts), desc="Prompts", unit="prompt", disable=not show_progress
+            ) as bar:
+                return await asyncio.gather(*map(complete, range(len(texts))))
 
 
 @contextlib.contextmanager

@@ -78,39 +78,40 @@ class Pipeline:
         self,
         chat: Chat,
         sampling: SamplingParams,
+        budget: RequestBudget,
         tools: ToolUse | None = None,
         format_param: str = "structured_outputs",
         truncate_to: int | None = None,
     ) -> GenerationJob:
         chat = replace(chat, must_fit=truncate_to is None)
-        tokenized = self.truncated(await self.prompts.from_chat(chat), truncate_to, sampling)
+        tokenized = self.truncated(
+            await self.prompts.from_chat(chat, budget), truncate_to, sampling
+        )
         self.prompts.check_fits(tokenized, chat.param)
         rules = await self._rules.for_chat(
-            tokenized.token_ids, sampling, tools, format_param, chat.budget
+            tokenized.token_ids, sampling, tools, format_param, budget
         )
-        return await self._job([tokenized], sampling, rules, chat.param)
+        return await self._job([tokenized], sampling, rules, chat.param, budget)
 
     async def text_job(
         self,
         tokenized_prompts: list[TokenizedPrompt],
         sampling: SamplingParams,
+        budget: RequestBudget,
         format_param: str = "structured_outputs",
-        budget: RequestBudget | None = None,
     ) -> GenerationJob:
-        rules = await self._rules.for_text(sampling, format_param, budget or RequestBudget())
-        return await self._job(tokenized_prompts, sampling, rules, "prompt")
+        rules = await self._rules.for_text(sampling, format_param, budget)
+        return await self._job(tokenized_prompts, sampling, rules, "prompt", budget)
 
     async def offline_job(
-        self, tokenized: TokenizedPrompt, sampling: SamplingParams
+        self, tokenized: TokenizedPrompt, sampling: SamplingParams, budget: RequestBudget
     ) -> GenerationJob:
-        """Builds a job for LLM. A grammar waits for the reasoning only if that has a budget."""
+        """Builds a job for LLM. A grammar waits for the reasoning only if it has a token limit."""
         if sampling.thinking_token_budget is None:
-            return await self.text_job([tokenized], sampling)
+            return await self.text_job([tokenized], sampling, budget)
         param = "structured_outputs"
-        rules = await self._rules.for_chat(
-            tokenized.token_ids, sampling, None, param, RequestBudget()
-        )
-        return await self._job([tokenized], sampling, rules, "prompt")
+        rules = await self._rules.for_chat(tokenized.token_ids, sampling, None, param, budget)
+        return await self._job([tokenized], sampling, rules, "prompt", budget)
 
     def truncated(
         self, tokenized: TokenizedPrompt, length: int | None, sampling: SamplingParams
@@ -162,6 +163,7 @@ class Pipeline:
         sampling: SamplingParams,
         rules: OutputRules,
         param: str,
+        budget: RequestBudget,
     ) -> GenerationJob:
         self.engine.check_alive()  # checked before streaming, while a 503 can still be sent
         self.prompts.check_ids(list(sampling.logit_bias or ()), "logit_bias")
@@ -169,11 +171,8 @@ class Pipeline:
             raise RequestError(
                 "cannot be combined with a grammar, which decides the end", "min_tokens"
             )
-        return GenerationJob(
-            [await self.prompts.finish(tokenized, param) for tokenized in tokenized_prompts],
-            sampling,
-            rules,
-        )
+        prompts = [await self.prompts.finish(each, param, budget) for each in tokenized_prompts]
+        return GenerationJob(prompts, sampling, rules)
 
     def _start(
         self, job: GenerationJob, choice: int, output_queue: OutputQueue

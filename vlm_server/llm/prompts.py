@@ -29,7 +29,9 @@ def text_of(given: PromptInput) -> str | None:
     return text if isinstance(text, str) else None
 
 
-async def tokenize_prompt(given: PromptInput, builder: PromptBuilder) -> TokenizedPrompt:
+async def tokenize_prompt(
+    given: PromptInput, builder: PromptBuilder, budget: RequestBudget
+) -> TokenizedPrompt:
     key = "prompt" if isinstance(given, str) else "prompt_token_ids"
     fields: Mapping[str, Any] = given if isinstance(given, Mapping) else {key: given}
     if unknown_keys := fields.keys() - KEYS:
@@ -40,7 +42,7 @@ async def tokenize_prompt(given: PromptInput, builder: PromptBuilder) -> Tokeniz
     if not isinstance(text := fields.get("prompt"), str):
         raise RequestError("needs the key 'prompt', or 'prompt_token_ids' and no images", "prompt")
     return await builder.from_text(
-        text, RequestBudget(), images, media_options(fields.get("mm_processor_kwargs")), salt
+        text, budget, images, media_options(fields.get("mm_processor_kwargs")), salt
     )
 
 

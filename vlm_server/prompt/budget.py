@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Self
 
 from vlm_server.types.errors import RequestError
 
@@ -32,12 +33,24 @@ class RequestBudget:
 
     Closing it releases the reservations. Threads that work for the request call
     `raise_if_cancelled`, and so stop once it is closed.
+
+    Every function that loads, decodes or compiles for a request takes it as a required argument,
+    so that a new route cannot bypass the limits by leaving it out.
     """
 
-    def __init__(self, server_budget: ServerBudget | None = None) -> None:
-        self._server_budget = server_budget or ServerBudget()
+    def __init__(self, server_budget: ServerBudget) -> None:
+        self._server_budget = server_budget
         self._slots = self._bytes = 0
         self._closed = False
+
+    @classmethod
+    def unlimited(cls) -> Self:
+        """Returns a budget that only cancels, for work outside the HTTP server."""
+        return cls(ServerBudget())
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._closed
 
     @property
     def max_bytes(self) -> float:

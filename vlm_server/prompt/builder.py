@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 
 from vlm_server.chat_formats.base import load_chat_format
@@ -63,13 +62,12 @@ class PromptBuilder:
     def close(self) -> None:
         self._renderers.close()
 
-    async def from_chat(self, chat: Chat) -> TokenizedPrompt:
+    async def from_chat(self, chat: Chat, budget: RequestBudget) -> TokenizedPrompt:
         messages = await asyncio.to_thread(self._normalised, chat)
-        items = await self._media_items(attachments(messages), chat.media_options, chat.budget)
+        items = await self._media_items(attachments(messages), chat.media_options, budget)
         render = partial(self._render, messages, items, chat)
-        token_ids = await self._text.encode(render, chat.param, False, chat.must_fit, chat.budget)
-        tokenized = await self._tokenized(token_ids, items, chat.cache_salt, chat.param)
-        return replace(tokenized, budget=chat.budget)
+        token_ids = await self._text.encode(render, chat.param, False, chat.must_fit, budget)
+        return await self._tokenized(token_ids, items, chat.cache_salt, chat.param)
 
     async def from_text(
         self,
@@ -111,9 +109,10 @@ class PromptBuilder:
         # A tokenizer may have more tokens than its model.
         self.check_ids(tokenized.token_ids, param)
 
-    async def finish(self, tokenized: TokenizedPrompt, param: str) -> Prompt:
+    async def finish(self, tokenized: TokenizedPrompt, param: str, budget: RequestBudget) -> Prompt:
+        """Checks that the prompt fits the context, and then decodes its media."""
         self.check_fits(tokenized, param)
-        return await tokenized.finish(self._model, self._reader)
+        return await tokenized.finish(self._model, self._reader, budget)
 
     def _normalised(self, chat: Chat) -> list[Message]:
         messages = normalised(chat, self._unknown)

@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 from PIL.Image import Image
 from pydantic import ValidationError
 
-from vlm_server.prompt.budget import RequestBudget
 from vlm_server.settings.keys import first_validation_error
 from vlm_server.settings.media import ProcessorOptions
 from vlm_server.types.errors import RequestError
@@ -29,7 +28,6 @@ class Chat:
     cache_salt: str | None = None
     param: str = "messages"  # the messages' field name, for errors
     message_params: list[str] | None = None  # each message's field name, if not `param[index]`
-    budget: RequestBudget = field(default_factory=RequestBudget, compare=False)
     must_fit: bool = False  # true unless the prompt will be truncated or only counted
 
     def message_param(self, index: int) -> str:

@@ -65,7 +65,8 @@ class OutputRulesBuilder:
         tags, syntax = chat_format.reasoning, chat_format.tool_calls
         self._reasoning_tags = tags if tags and tags.open in template else None
         self._call_syntax = syntax if syntax and syntax.open in template else None
-        self._gap_id = (encode(tags.gap) or [None])[-1] if tags else None
+        gap = encode(tags.gap) if tags else []
+        self._gap_id = gap[-1] if gap else None
         self._tag_ids = vocabulary.added_ids(
             [*((tags.open, tags.close) if tags else ()), *(syntax.tags if syntax else ())]
         )

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,14 +22,13 @@ class TokenizedPrompt:
     cache_salt: str | None = None
     media_items: tuple[MediaItem, ...] = ()
     offsets: tuple[int, ...] = ()  # the index of each view's first token
-    budget: RequestBudget = field(
-        default_factory=RequestBudget, compare=False
-    )  # is charged with the pixels
 
-    async def finish(self, model: Architecture, reader: PixelReader) -> Prompt:
+    async def finish(
+        self, model: Architecture, reader: PixelReader, budget: RequestBudget
+    ) -> Prompt:
         """Decodes, resizes and hashes each view, and computes the tokens' positions."""
         salt = hashlib.sha256((self.cache_salt or "").encode(errors="surrogatepass")).digest()
-        digests, patches, other_patches = await reader.read(self.media_items, salt, self.budget)
+        digests, patches, other_patches = await reader.read(self.media_items, salt, budget)
         grids = (grid for item in self.media_items for grid in item.layout.grids)
         spans = tuple(Span(*view) for view in zip(self.offsets, grids, digests, strict=True))
         positions = prompt_positions(len(self.token_ids), self._media_positions(model.geometry))

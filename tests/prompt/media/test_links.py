@@ -14,6 +14,7 @@ import pytest
 
 from chats import picture, saved, user
 from rig import Prompts
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.media.addresses import is_named, is_public
 from vlm_server.prompt.media.links import Download
 from vlm_server.types.errors import RequestError
@@ -115,7 +116,7 @@ def test_links_are_fetched_side_by_side_through_redirects(qwen, mock):
 
 def test_a_signed_link_is_sent_as_written(mock):
     signed = "/a%2Fb%7E%3D?key=x%2Fy%3A%2C+z&name="
-    download = Download(["127.0.0.1"], max_bytes=100_000)
+    download = Download(["127.0.0.1"], 100_000, RequestBudget.unlimited())
     asyncio.run(download.fetch_all({f"{mock.url}/hop{signed}é 1#top": "there"}))
     assert mock.paths == [f"{start}{signed}%C3%A9%201" for start in ("/hop", "")]
 
@@ -140,19 +141,21 @@ def test_loopback_is_refused_before_any_connection(qwen, mock, host):
     ],
 )
 def test_a_bad_link_is_named_without_its_url(mock, path, cause):
-    download = Download(["127.0.0.1"], max_bytes=100_000, seconds=2)
+    download = Download(["127.0.0.1"], 100_000, RequestBudget.unlimited(), seconds=2)
     with pytest.raises(RequestError, match=f"^there: .*{cause}") as refusal:
         asyncio.run(download.fetch_all({f"{mock.url}/{path}/secret": "there"}))
     assert "secret" not in str(refusal.value)
 
 
 def fetched(url, domains=("127.0.0.1",)):
-    return asyncio.run(Download(domains, max_bytes=100_000).fetch_all({url: "there"}))[url]
+    return asyncio.run(
+        Download(domains, 100_000, RequestBudget.unlimited()).fetch_all({url: "there"})
+    )[url]
 
 
 def test_a_links_bytes_are_held_once(mock):
     async def is_whole():  # asyncio.run would make a repr of the bytes
-        download = Download(["127.0.0.1"], max_bytes=len(LARGE))
+        download = Download(["127.0.0.1"], len(LARGE), RequestBudget.unlimited())
         return await download.fetch_all({url: "there"}) == {url: LARGE}
 
     url = f"{mock.url}/large"

@@ -5,7 +5,7 @@ import errno
 import io
 import socket
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
@@ -33,7 +33,7 @@ class Download:
 
     domains: Collection[str]
     max_bytes: int
-    budget: RequestBudget = field(default_factory=RequestBudget)
+    budget: RequestBudget
     seconds: float = SECONDS
     received: int = 0
 

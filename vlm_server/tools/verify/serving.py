@@ -11,6 +11,7 @@ import numpy as np
 from starlette.types import ASGIApp, Message
 
 from vlm_server.llm.pipeline import Pipeline
+from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.pixels import PixelReader
 from vlm_server.tools.sse import DONE, event_data
 from vlm_server.tools.verify.cases import Case
@@ -34,13 +35,13 @@ class ServedAnswer(NamedTuple):
 
 async def prompt_of(pipeline: Pipeline, case: Case, runs: bool = True) -> Prompt:
     """Builds a case's prompt with all its pixels; the pipeline omits those of cached images."""
-    model = pipeline.deployment.architecture
+    model, budget = pipeline.deployment.architecture, RequestBudget.unlimited()
     try:
-        draft = await pipeline.prompts.from_chat(case.chat())
+        draft = await pipeline.prompts.from_chat(case.chat(), budget)
         if runs:
             pipeline.prompts.check_fits(draft, "messages")
         prompt = await draft.finish(
-            model, PixelReader(model.vision.patch_size if model.vision else 0)
+            model, PixelReader(model.vision.patch_size if model.vision else 0), budget
         )
     except RequestError as error:
         raise StartError(f"the prompt with {case.name} is refused: {error}") from None
@@ -73,7 +74,9 @@ async def _sequentially(
 
 async def _generate(pipeline: Pipeline, salt: str, case: Case) -> ServedAnswer:
     sampling = SamplingParams(**GREEDY, logprobs=TOP_LOGPROBS)
-    job = await pipeline.chat_job(case.chat(f"{salt} {case.name}"), sampling)
+    job = await pipeline.chat_job(
+        case.chat(f"{salt} {case.name}"), sampling, RequestBudget.unlimited()
+    )
     pieces = [piece async for piece in pipeline.generate(job)]
     return ServedAnswer(
         "".join(delta.text for piece in pieces for delta in piece.deltas),
