@@ -167,7 +167,7 @@ def _input_lines() -> Iterator[str]:
     if editable:
         importlib.import_module("readline")  # gives input() arrow keys and a history
     elif not sys.stdin.isatty():
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     while True:
         if sys.stdin.isatty() and not editable:  # input() would put its prompt among the answers
             print("> ", end="", file=sys.stderr, flush=True)

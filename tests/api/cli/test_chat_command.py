@@ -56,8 +56,9 @@ def test_reasoning_goes_to_stderr(scripted, capsys):
 
 
 def test_each_line_of_input_is_a_turn(server, capsys, monkeypatch):
-    typed = "What?\r\n\r\nWhy?\r\n/new\r\n/attach 'my cat.png'\r\nWhat?\r\n/exit\r\nNever"
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode("utf-8-sig"))))
+    typed = "What?\r\n\r\nWhy?\r/new\r\n/attach 'my cat.png'\r\nWhat?\r\n/exit\r\nNever"
+    stdin = io.TextIOWrapper(io.BytesIO(typed.encode("utf-8-sig")), newline="\n")  # as Python's is
+    monkeypatch.setattr(sys, "stdin", stdin)
     run_in_process("chat", "my cat.png", "--url", server.url, *GREEDY)
     first = server.text(messages := [user(PHOTO, "What?")])
     second = server.text([*messages, {"role": "assistant", "content": first}, user("Why?")])
