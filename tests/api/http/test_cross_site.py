@@ -6,7 +6,7 @@ import pytest
 from fastapi import FastAPI
 
 from live import ask, hosting
-from vlm_server.api.http.access import guard
+from vlm_server.api.http.access import add_access_control
 from vlm_server.api.http.errors import handle_errors, with_request_ids
 from vlm_server.settings.settings import Settings
 
@@ -73,7 +73,7 @@ def test_by_default(server, host, origin, code):
 )
 def test_with_settings(given, host, origin, status):
     app = FastAPI()
-    guard(app, Settings(**given), refuse := handle_errors(app, lambda _: None))
+    add_access_control(app, Settings(**given), refuse := handle_errors(app, lambda _: None))
     app.add_middleware(with_request_ids, refuse)
     headers = {"Host": host, "Authorization": "Bearer second"}
     headers |= {"Origin": origin} if origin else {}
