@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 
 from PIL.Image import Resampling
+from vlm_server.encoders.qwen2_5_vl_geometry import Qwen25VLGeometry
 
+from vlm_server.encoders import qwen2_5_vl
 from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
 from vlm_server.engine.page_pool import PagePool
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
@@ -65,6 +67,40 @@ def one_expert_too_few(put):
         return correct(weights, name, norm, top_k=top_k - ("layers.1." in name), **sizes)
 
     put(MixtureOfExperts, "read", read)
+
+
+def full_attention_in_every_block(put):
+    correct = qwen2_5_vl.sort_into_windows
+
+    def one_window(grid, side):
+        return correct(grid, side)._replace(lengths=[grid.patches])
+
+    put(qwen2_5_vl, "sort_into_windows", one_window)
+
+
+def interleaved_rotary_sections(put):
+    correct = rotary.frequency_axes
+
+    def frequency_axes(head_dim, mrope):
+        return correct(head_dim, mrope._replace(interleaved=True))
+
+    put(rotary, "frequency_axes", frequency_axes)
+
+
+def time_step_ignores_the_frame_rate(put):
+    """Assumes the 2 frames a second that were asked for, not the rate that sampling gave."""
+    correct = Qwen25VLGeometry._time_positions
+    put(Qwen25VLGeometry, "_time_positions", lambda self, pairs, fps: correct(self, pairs, 2))
+
+
+def time_step_rounded_early(put):
+    correct = Qwen25VLGeometry._time_positions
+
+    def time_positions(self, pairs, fps):
+        _, step = correct(self, 2, fps)
+        return tuple(step * pair for pair in range(pairs))
+
+    put(Qwen25VLGeometry, "_time_positions", time_positions)
 
 
 def _transpose(put, ending):

@@ -1,11 +1,14 @@
 """`verify` must name the component in which a fault is planted."""
 
 import pytest
+import transformers as hf
+from qwen2_vl_models import TEXT, write_model
 
 import faults
 from checkpoints import SMOLVLM
 from live import run
 from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
+from vlm_server.families.reference import OUTPUT, Reference, Tap
 
 slow = pytest.mark.slow
 
@@ -26,6 +29,45 @@ def test_a_planted_fault_is_named(verify, probe_here, qwen, monkeypatch, fault, 
     if component != "pixels":  # a similar filter moves the logits less than bfloat16 does
         assert {"top 5", "top 20, as served"} < {*report["failed"]}
     assert not any(report["checks"][name]["step"] == "serving" for name in report["failed"])
+
+
+@pytest.fixture(scope="module")
+def qwen2_5_vl(tmp_path_factory):
+    tower = {"depth": 2, "fullatt_block_indexes": [0], "tokens_per_second": 2, "num_heads": 2}
+    tower |= {"hidden_size": 160, "intermediate_size": 172, "out_hidden_size": TEXT["hidden_size"]}
+    folder = tmp_path_factory.mktemp("qwen2_5_vl")
+    return write_model(folder, hf.Qwen2_5_VLForConditionalGeneration, tower)
+
+
+def test_qwen2_5_vl_passes_without_a_fault(verify, probe_here, qwen2_5_vl):
+    assert verify(qwen2_5_vl)["failed"] == []
+
+
+@slow
+@pytest.mark.parametrize(
+    ("fault", "component"),
+    [
+        ("full_attention_in_every_block", "vision block 1 attention"),
+        ("interleaved_rotary_sections", "decoder rotary angles"),
+        ("time_step_ignores_the_frame_rate", "positions"),
+        ("time_step_rounded_early", "positions"),
+    ],
+)
+def test_a_fault_in_qwen2_5_vl_is_named(
+    verify, probe_here, qwen2_5_vl, monkeypatch, fault, component
+):
+    faults.plant(fault, monkeypatch)
+    assert verify(qwen2_5_vl)["first_divergence"] == component
+
+
+def test_a_tap_that_the_model_lacks_fails_its_check(verify, probe_here, qwen3, monkeypatch):
+    def layer_taps(self, index):
+        yield Tap(f"decoder layer {index} gate", f"layers.{index}.mlp.gate_proj", OUTPUT)
+
+    monkeypatch.setattr(Reference, "layer_taps", layer_taps)
+    report = verify(qwen3)
+    assert report["first_divergence"] == "decoder layer 0 gate"
+    assert report["checks"]["decoder layer 0 gate"]["note"] == "our model has no tap of this name"
 
 
 def test_a_fault_in_a_clip_alone_is_named(verify, probe_here, qwen, monkeypatch):

@@ -25,6 +25,11 @@ def write_vision_configs(folder, model_type):
     config = hf.AutoConfig.for_model(model_type)
     if model_type.startswith("qwen3"):
         config.text_config.rope_parameters |= {"mrope_section": [24, 20, 20]}
+    else:  # the published 3B's heads; the defaults mix sizes of several models
+        config.text_config.update(
+            {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2}
+        )
+        config.vision_config.hidden_size = 1280 if model_type == "qwen2_5_vl" else 2048
     size = {"shortest_edge": 256**2, "longest_edge": 4096**2}
     images = HALVES | {"size": size, "patch_size": config.vision_config.patch_size, "merge_size": 2}
     images["image_processor_type"] = "Qwen2VLImageProcessorFast"
@@ -34,7 +39,7 @@ def write_vision_configs(folder, model_type):
 
 
 @pytest.mark.parametrize("tp_size", [1, 2])
-@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe"])
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
 def test_a_vision_model_passes_from_its_configs_alone(verify, tmp_path, model_type, tp_size):
     flags = "--random-weights", "-tp", tp_size, "--vision-tensor-parallel-size", tp_size
     before = psutil.Process().children()
