@@ -24,6 +24,8 @@ def test_every_graph_lowers(request, monkeypatch, family):
     )
     config = {"override_neuron_config": NO_KERNELS | {"vision_neuron_config": NO_KERNELS}}
     sizes = {"max_model_len": 512, "max_num_seqs": 2, "additional_config": config}
+    if family == "qwen":
+        sizes["speculative_config"] = {"num_speculative_tokens": 1}
     deployment = deploy(request.getfixturevalue(family), device="neuron", **sizes)
     trainium.compile_all(deployment)
     assert len(modules) == deployment.graph_count(padded=True)

@@ -16,6 +16,7 @@ import trainium
 from neuron_configs import nxdi
 from rig import settings_for
 from vlm_server.kernels import neuron, weights
+from vlm_server.kernels.checkpoint_formats import files
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.vision import VisionGraphs
@@ -50,7 +51,7 @@ def model(qwen, tmp_path, monkeypatch):
         tensors = hf.Qwen3VLForConditionalGeneration(CONFIG).bfloat16().state_dict()
     assert round(sum(x.numel() for x in tensors.values()) / 1e7) == 877
     file = SimpleNamespace(keys=tensors.keys, get_tensor=tensors.get)
-    monkeypatch.setattr(weights, "_open", lambda _: file)
+    monkeypatch.setattr(files, "_open", lambda _: file)
     return folder
 
 

@@ -45,6 +45,7 @@ def test_the_key_follows_the_graphs_and_not_the_paths(sdk, wide, tmp_path, caplo
         {"block_size": 32},
         {"kv_cache_memory_bytes": 10**7},
         {"prefill_buckets": [256]},
+        {"speculative_config": {"num_speculative_tokens": 1}},
         {"optimization_level": 3},
         {"additional_config": switch},
         {"additional_config": {"override_neuron_config": {"logical_nc_config": 1}}},

@@ -24,8 +24,9 @@ SMALL = {"max_model_len": 128, "vision_buckets": [32], "prefill_buckets": [32], 
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # attention leaves padding rows unwritten
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-4), ("bfloat16", 0.12)])
-def test_a_batch_that_runs_ahead_agrees_with_transformers(tmp_path, monkeypatch, dtype, tolerance):
+def test_an_async_batch_agrees_with_transformers(tmp_path, monkeypatch, dtype, tolerance):
     model = write_qwen(tmp_path, text={"num_hidden_layers": 2}, vision=SHALLOW)
     ops = CudaBackend(getattr(torch, dtype), open_gpu(monkeypatch), list)
     rig = Rig(model, ops, ahead=True, dtype=dtype, **SMALL)

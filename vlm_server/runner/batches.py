@@ -116,7 +116,7 @@ class BatchBuffers:
     def _upload_with_device_tokens(self, chunks: list[Chunk], sampled_ids: Tensor) -> None:
         """Takes each chunk's token from `sampled_ids`, without waiting for the device."""
         count = len(chunks)
-        self._ids[:count, 0] = [chunk.source_chunk for chunk in chunks]
+        self._ids[:count, 0] = np.array([chunk.source_chunk for chunk in chunks], np.int32)
         self._upload()
         ids = sampled_ids[self.batch.token_ids[:count, 0], :1] - self._vocab.start
         is_local = (ids >= 0) & (ids < self._vocab.length)
