@@ -23,20 +23,24 @@ def endless(request):
 def test_a_request_that_needs_the_whole_pool_gets_through_an_endless_crowd(paced, caching):
     rng = random.Random(0)
     engine = ToyModel(replace(ONE_CONTEXT, prefix_caching=caching)).engine(paced)
-    born, ages, whole_pools = {}, [], 0
+    added_at, ages, whole_pools = {}, [], 0
     for step in range(3000):
-        while len(born) < 12:
+        while len(added_at) < 12:
             is_large = rng.random() < 0.2
             pieces = rng.choices([1, 2, 3, b"aaa"], k=12 if is_large else 2)
-            request = make_request(number := len(born) + len(ages), pieces, 12)
-            room = 64 - len(request.prompt.token_ids)
-            engine.scheduler.add(endless(replace(request, max_tokens=room if is_large else 12)))
-            born[number], whole_pools = step, whole_pools + is_large
+            request = make_request(number := len(added_at) + len(ages), pieces, 12)
+            max_output = 64 - len(request.prompt.token_ids)
+            engine.scheduler.add(
+                endless(replace(request, max_tokens=max_output if is_large else 12))
+            )
+            added_at[number], whole_pools = step, whole_pools + is_large
         ages += [
-            step - born.pop(output.request_id) for output in engine.step() if output.finish_reason
+            step - added_at.pop(output.request_id)
+            for output in engine.step()
+            if output.finish_reason
         ]
     # At worst it waits for the eleven before it, each alone and with a step for every token.
-    assert max(*ages, *(3000 - step for step in born.values())) < 12 * 64
+    assert max(*ages, *(3000 - step for step in added_at.values())) < 12 * 64
     assert min(whole_pools, engine.scheduler.totals["preemptions"]) > 20
 
 

@@ -83,8 +83,8 @@ def test_an_image_uses_the_buckets_that_were_planned(model, size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("degree", [1, 2])
-def test_the_memory_figure_is_what_a_busy_rank_holds(qwen, tmp_path, degree):
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_the_memory_figure_is_what_a_busy_rank_holds(qwen, tmp_path, tp_size):
     text = {
         "hidden_size": 1024,
         "intermediate_size": 4096,
@@ -99,7 +99,7 @@ def test_the_memory_figure_is_what_a_busy_rank_holds(qwen, tmp_path, degree):
         "max_num_seqs": 8,
         "mm_processor_kwargs": {"max_pixels": 2**19},
     }
-    settings |= dict.fromkeys(["tensor_parallel_size", "vision_tensor_parallel_size"], degree)
+    settings |= dict.fromkeys(["tensor_parallel_size", "vision_tensor_parallel_size"], tp_size)
     planned = make_plan(settings_for(model, **settings), [])["ranks"][0]["bytes"]["total"]
 
     def held(path, chats):
