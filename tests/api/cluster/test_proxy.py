@@ -1,4 +1,4 @@
-"""The front without Ray. A replica is the shared server, or a socket that the test speaks on."""
+"""The proxy without Ray. A replica is the shared server, or a socket that the test speaks on."""
 
 import json
 import logging
@@ -91,7 +91,7 @@ def test_it_refuses_other_sites_and_relays_for_its_own(server):
         assert status({"Origin": "https://llm.test", "Host": "llm.test"}) == 200
 
 
-def test_the_replica_answers_and_logs_under_the_fronts_id(server):
+def test_the_replica_answers_and_logs_under_the_proxys_id(server):
     with proxy(server.url) as one:
         fields = json.dumps({"messages": TEXT, "max_tokens": 1})
         _, headers, body = ask(one, "POST", "/v1/chat/completions", body=fields)
