@@ -2,11 +2,11 @@
 
 import pytest
 import transformers as hf
-from qwen2_vl_models import TEXT, write_model
 
 import faults
 from checkpoints import SMOLVLM
 from live import run
+from qwen2_vl_models import TEXT, write_model
 from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
 from vlm_server.families.reference import OUTPUT, Reference, Tap
 
