@@ -41,9 +41,7 @@ class DynamicResolution(ABC):
     min_pixels: int
     max_pixels: int
     sampling: Sampling = SAMPLING
-    has_explicit_max_pixels: bool = (
-        False  # whether the checkpoint asks for its max_pixels explicitly
-    )
+    has_explicit_max_pixels: bool = False  # if true, the largest bucket grows to hold `max_pixels`
     # The server's budget for an image and for a frame.
     max_patches: int = 1 << 30
     image_budget: float = math.inf
@@ -104,7 +102,7 @@ class DynamicResolution(ABC):
         return replace(
             self,
             image_options=capped(self.image_options, self.max_pixels, self.image_budget),
-            clip_options=capped(self.clip_options, math.inf, self.frame_budget),
+            clip_options=capped(self.clip_options, self._max_frame_pixels, self.frame_budget),
         )
 
     def layout(self, width: int, height: int) -> Layout:
@@ -136,7 +134,7 @@ class DynamicResolution(ABC):
             "total_pixels": options.total_pixels,
             "min_pixels": options.min_pixels,
         }
-        # An explicit budget for the whole clip replaces the default share of the context.
+        # An explicit budget for the whole clip replaces its default fraction of the context.
         has_total = options.longest_edge or options.total_pixels
         pair_tokens = math.inf if has_total else max(MIN_PAIR_TOKENS, budget.default / pairs)
         sides = self._frame_sides(clip, len(times), pair_tokens)
@@ -155,6 +153,11 @@ class DynamicResolution(ABC):
     def token_positions(self, layout: Layout) -> Iterable[tuple[int, NDArray[np.int32]]]:
         """Each view is a run of its own, in which tokens are numbered by row and column."""
         return enumerate(grid_positions([0], *grid.merged) for grid in layout.grids)
+
+    @property
+    def _max_frame_pixels(self) -> float:
+        """The checkpoint's bound on one frame's area, if it has one."""
+        return math.inf
 
     @property
     def _token_side(self) -> int:

@@ -94,6 +94,10 @@ class Qwen25VLGeometry(DynamicResolution):
         times = layout.time_positions if isinstance(layout, VideoLayout) else (0,)
         return [(0, grid_positions(times, *layout.grids[0].merged))]
 
+    @property
+    def _max_frame_pixels(self) -> float:
+        return self.frame_pixels[1]
+
     def _time_positions(self, pairs: int, fps: float) -> tuple[int, ...]:
         """Returns each pair's time position. Rounding down comes last, after float32 products."""
         if (pairs - 1) * 2 / fps * self.tokens_per_second > MAX_TIME_POSITION:

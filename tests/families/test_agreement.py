@@ -1,4 +1,4 @@
-"""Both families against transformers, from pixels to logits, however the work is cut up."""
+"""Qwen3-VL and SmolVLM against transformers, from pixels to logits, batched and chunked."""
 
 import numpy as np
 import pytest

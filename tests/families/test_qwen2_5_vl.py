@@ -11,13 +11,16 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import oracle
+import trainium
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, data_url, picture, saved, user
 from checkpoints import GONE, edited
+from gpu import open_gpu
 from qwen2_vl_models import video_case, write_model
 from rig import GREEDY, Prompts, Rig, deploy, finished, views
 from towers import assert_matches_spec
 from vlm_server import LLM
 from vlm_server.encoders.patches import normalize
+from vlm_server.kernels.cuda.backend import CudaBackend
 from vlm_server.settings.media import ProcessorOptions
 from vlm_server.types.errors import RequestError, StartError
 
@@ -238,6 +241,30 @@ def test_a_saved_video_processor_gives_its_sizes_and_leaves_sampling_on(copy):
     chat, given = video_case(edit, 30, 10)
     assert given["video_grid_thw"].tolist() == [[3, 2, 6]]
     assert Prompts(edit).build(chat).token_ids.tolist() == given["input_ids"][0].tolist()
+
+
+def test_low_detail_does_not_enlarge_the_frames_of_a_checkpoint_with_small_ones(copy):
+    prompts = Prompts(copy({"min_pixels": 28 * 28, "max_pixels": 56 * 56}, CLIPS))
+    chat = listed(2)
+    chat[0]["content"][0]["detail"] = "low"
+    assert prompts.draft(chat).media_items[0].layout.size == (56, 56)
+
+
+@pytest.mark.slow
+def test_logits_on_the_cuda_back_end(folder, monkeypatch):
+    small = {"max_model_len": 128, "vision_buckets": [96], "prefill_buckets": [64]}
+    ops = CudaBackend(torch.float32, open_gpu(monkeypatch), list)
+    chat = [user(picture(168, 56), picture(56, 140), "And?")]
+    answer = Rig(folder, ops, dtype="float32", max_num_seqs=1, **small).answer(chat)
+    assert oracle.gap(folder, chat, answer) < FLOAT32
+
+
+@pytest.mark.slow
+def test_logits_on_the_neuron_back_end(folder, tmp_path, monkeypatch):
+    trainium.use_fake_sdk(monkeypatch)
+    with LLM(folder, compiled_artifacts=str(tmp_path), **trainium.FEW_GRAPHS) as llm:
+        (output,) = llm.chat(ONE_IMAGE, GREEDY, use_tqdm=False)
+    assert oracle.gap(folder, ONE_IMAGE, oracle.tokens_of(output)) < BFLOAT16
 
 
 def test_the_published_max_pixels_does_not_raise_the_largest_bucket(copy, caplog):

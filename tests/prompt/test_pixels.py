@@ -1,4 +1,4 @@
-"""A picture that was seen before."""
+"""An image that was seen before is decoded again only if the engine needs its pixels."""
 
 import asyncio
 

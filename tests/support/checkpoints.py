@@ -41,7 +41,7 @@ Call these within <tool_call></tool_call>: {{ tools | tojson }}<|im_end|>
 {% if add_generation_prompt %}
 <|im_start|>assistant
 OPENING{% endif %}"""
-# As Qwen3's: it takes only strings, and leaves it to the model to open a thought.
+# Like Qwen3's template, it takes only strings and leaves the model to open its reasoning.
 TEXT_TEMPLATE = """\
 {% for turn in messages %}{{ '<|im_start|>' + turn.role + '\\n' + turn.content }}<|im_end|>
 {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
@@ -68,7 +68,7 @@ DECODER = {
 
 
 def write_qwen(folder, thinking=False, tied=False, text=None, vision=None, script=None, moe=False):
-    """`text` and `vision` change the sizes. With a `script`, it answers every chat with that."""
+    """Saves a Qwen3-VL. `text` and `vision` change its sizes; a `script` fixes its answer."""
     template = QWEN_TEMPLATE.replace("OPENING", "<think>\n" if thinking else "")
     tokenizer = small_tokenizer(QWEN_TOKENS, chat_template=template, eos_token="<|im_end|>")
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
@@ -108,7 +108,7 @@ def write_qwen(folder, thinking=False, tied=False, text=None, vision=None, scrip
 
 
 def write_small_8b(folder):
-    """The 8B's heads and vision width, so that a device's kernels take the same paths."""
+    """Saves a model with the 8B's heads and vision width, so that the same kernels are chosen."""
     rope = {"rope_type": "default", "rope_theta": 500, "mrope_section": [24, 20, 20]}
     text = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "rope_parameters": rope}
     vision = {"hidden_size": 1152, "num_heads": 16, "depth": 2, "deepstack_visual_indexes": [0]}
@@ -154,7 +154,7 @@ def write_qwen3(folder):
 
 
 def write_llama(folder):
-    """With Llama 3's rope scaling and, as Yi, a SentencePiece model as its only tokenizer."""
+    """Saves a Llama with Llama 3's RoPE scaling, and only a SentencePiece tokenizer, like Yi."""
     with (folder / "tokenizer.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(CORPUS),
@@ -193,7 +193,7 @@ def edited(folder, file, changes):
 
 
 def _teach(model, token_ids):
-    """Each of these distinct tokens is followed by the next, whatever came before."""
+    """Sets the weights so that each of these distinct tokens is always followed by the next."""
     assert len(set(token_ids)) == len(token_ids)
     decoder = model.model.language_model
     for name, weight in decoder.named_parameters():
@@ -230,7 +230,7 @@ def save_random(model_class, config, tokenizer, folder, script=None, **options):
         elif ".experts." in name:
             weight.normal_(0, weight.shape[2] ** -0.5)
         elif name.endswith("mlp.gate.weight"):
-            # Decided, as a trained router is. Else rounding would swap experts that matter.
+            # Large scores, as in a trained router, keep rounding from changing the top experts.
             weight.normal_(0, 3 / weight.shape[1] ** 0.5)
         else:
             weight.normal_(0, (2 if "lm_head" in name else 1) / weight[0].numel() ** 0.5)

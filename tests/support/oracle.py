@@ -61,7 +61,7 @@ def gap_after(path, given, answer):
 
 
 def tokens_of(output):
-    """An offline result in the shape that `gap` takes."""
+    """Converts an offline result into the answer that `gap` takes."""
     (choice,) = output.outputs
     return [
         SampledToken(

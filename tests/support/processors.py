@@ -18,6 +18,6 @@ def with_processors(source, folder, image=None, video=None):
 
 
 def as_smolvlm2(smolvlm, folder, fps=1, max_frames=64):
-    """As the published ones are: one config for both processors, and no video in the template."""
+    """Copies a model as SmolVLM2 is published: with one processor config, and no video marker."""
     sampling = {"fps": fps, "max_frames": max_frames, "video_size": {"longest_edge": 64}}
     return with_processors(smolvlm, folder, {"video_sampling": sampling})
