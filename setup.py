@@ -12,6 +12,8 @@ DIGEST = runpy.run_path(f"{ROOT}/vlm_server/kernels/cpu/digest.py")["source_dige
 # Without -ffp-contract=off, the compiler might fuse a multiply and an add in the kernel for one row
 # but not in the kernel for several, and a token's result would then depend on its batch.
 COMMON = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+# GCC 12's own AVX-512 headers trigger these warnings, with thousands of lines of output.
+COMMON += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]
 COMMON += [f"-DSOURCE_DIGEST={DIGEST}"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]

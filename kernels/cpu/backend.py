@@ -56,9 +56,8 @@ class CpuBackend(Backend):
         packer = AmxPacker if variant == "amx" else Packer
         self._packer = packer(library)
         self._arena = Arena()
-        self._staggers = itertools.count(
-            0, CACHE_STAGGER if library.tuning.stagger_kv_caches else 0
-        )
+        stagger = CACHE_STAGGER if library.tuning.stagger_kv_caches else 0
+        self._staggers = itertools.count(0, stagger)
 
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
         return NativeGraph(function, examples, self._library, self._arena)
@@ -147,7 +146,8 @@ class CpuBackend(Backend):
     def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
         half = rotary.frequencies.shape[0]
         out = new_output(positions, 2 * half)
-        return record("rotations", out, positions, positions.shape[1], *rotary, half)
+        fields = rotary.frequencies, rotary.axes, float(rotary.scale), half
+        return record("rotations", out, positions, positions.shape[1], *fields)
 
     def rotate_and_cache(
         self,
@@ -187,8 +187,8 @@ class CpuBackend(Backend):
         _require(width // heads <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
         int8_scores = weight_format == "w8a8" and self._library.has_w8a8
         fields = qkv, rotations, bounds, heads, width // heads, int8_scores
-        work = width * qkv.shape[0] * (3 if int8_scores else 4) // 2
-        return record("packed_attention", new_output(qkv, width), *fields, work=work)
+        cost = width * qkv.shape[0] * (3 if int8_scores else 4) // 2
+        return record("packed_attention", new_output(qkv, width), *fields, cost=cost)
 
     def sample(self, logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
         ids = new_output(logits, 1 + MAX_TOP_LOGPROBS, torch.int32)
@@ -226,13 +226,13 @@ def _costs(*layers: Linear) -> dict[str, int]:
     """Returns the cost fields of the `Call` that multiplies by these layers."""
     tensors = [each for layer in layers for each in (layer.weight, layer.scales)]
     return {
-        "work": sum(map(_work, layers)),
+        "cost": sum(map(_cost, layers)),
         "multiply_adds": sum(layer.inputs * layer.outputs for layer in layers),
         "weight_bytes": sum(tensor.nbytes for tensor in tensors if tensor is not None),
     }
 
 
-def _work(layer: Linear) -> int:
+def _cost(layer: Linear) -> int:
     """Estimates a row's time in multiply-adds. W8A8 ones count half, as they are twice as fast."""
     return layer.inputs * layer.outputs // (2 if layer.layout == PackedFormat.W8A8 else 1)
 

@@ -58,7 +58,7 @@ class Packer:
     def _choose_format(
         self, weight: Tensor, weight_format: WeightFormat
     ) -> tuple[PackedFormat, Tensor | None]:
-        """Returns the format and input scales. W16A16 becomes BF16 where it is less precise."""
+        """Returns the format and input scales. BF16 replaces W16A16 that would be imprecise."""
         if weight_format == "w8a16" or (weight_format == "w8a8" and self._library.has_w8a8):
             layout = PackedFormat.W8A16 if weight_format == "w8a16" else PackedFormat.W8A8
             return layout, equalize(weight, self._library).scales

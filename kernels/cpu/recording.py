@@ -16,7 +16,7 @@ class Call(NamedTuple):
     kernel: str | Callable[..., None]  # a native kernel's name, or a function of tensors
     rows: int
     fields: tuple[Any, ...]  # symbols, constant tensors, numbers and None, in the C++ op's order
-    work: int  # a row's estimated time, in multiply-adds; 0 for an op too cheap to split
+    cost: int  # a row's estimated time, in multiply-adds; 0 for an op too cheap to split
     multiply_adds: int = 0  # the exact number for each row, in ops with weights
     weight_bytes: int = 0  # packed weights and scales; for experts, those that one row reads
 
@@ -65,11 +65,11 @@ def record(
     kernel: str | Callable[..., None],
     out: Tensor,
     *fields: Any,
-    work: int = 0,
+    cost: int = 0,
     multiply_adds: int = 0,
     weight_bytes: int = 0,
 ) -> Tensor:
-    call = Call(kernel, out.shape[0], (out, *fields), work, multiply_adds, weight_bytes)
+    call = Call(kernel, out.shape[0], (out, *fields), cost, multiply_adds, weight_bytes)
     _recording_of(out).calls.append(call)
     return out
 

@@ -51,15 +51,13 @@ class NativeGraph(Graph):
         self._records = np.zeros((len(recording.calls), RECORD_WORDS), np.int64)
         self._address = self._records.ctypes.data
         self._host_calls: dict[int, Callable[..., None]] = {}
-        pointers = []  # record, column, base (the arena is the last), offset
+        # Where each buffer's address goes: (record, column, buffer or -1 for the arena, offset).
+        pointers = []
         for index, (kernel, rows, fields, *_) in enumerate(recording.calls):
             if callable(kernel):
                 self._host_calls[index] = kernel
-            words = [
-                0 if callable(kernel) else library.address(kernel),
-                rows,
-                *map(encode_field, fields),
-            ]
+            address = 0 if callable(kernel) else library.address(kernel)
+            words = [address, rows, *map(encode_field, fields)]
             self._records[index, : len(words)] = words
             for column, field in enumerate(fields, FIRST_FIELD):
                 if isinstance(field, Symbol):
@@ -106,19 +104,19 @@ class NativeGraph(Graph):
             self._checked(inputs), self._arena.resumable_memory, self._arena.borrow
         )
         calls, done = self._recording.calls, 0.0
-        total = sum(call.rows * call.work for call in calls) or 1
-        # Attention is left out: its cost per row grows with the bucket, and would let an MLP's
-        # parts, and so its scratch memory, grow too.
-        heaviest = max([1, *(call.work for call in calls if call.kernel != "packed_attention")])
+        total = sum(call.rows * call.cost for call in calls) or 1
+        # Attention is left out, because its cost per row grows with the bucket. An MLP's parts
+        # would grow with it, and so would their scratch memory.
+        heaviest = max([1, *(call.cost for call in calls if call.kernel != "packed_attention")])
         for index, call in enumerate(calls):
             if index in self._host_calls:
                 self._call_host(index, filled)
                 continue
             rows = call.rows * filled[0] / filled[1]
-            parts = math.ceil(rows / ROWS_PER_PART * min(max(call.work, 1) / heaviest, 1))
+            parts = math.ceil(rows / ROWS_PER_PART * min(max(call.cost, 1) / heaviest, 1))
             for part in range(parts):
                 self._replay_records(index, index + 1, filled, (part, parts))
-                done += call.rows * call.work / parts
+                done += call.rows * call.cost / parts
                 yield done / total
         return results
 
@@ -174,9 +172,11 @@ def _allocate(allocate_large: Callable[[int], Tensor], symbol: Symbol | None) ->
 
 
 def _real_rows(filled: tuple[int, int]) -> Callable[[Symbol, int], Tensor]:
+    """Returns a function that views a symbol's memory as a tensor, without its padding rows."""
+
     def at(symbol: Symbol, address: int) -> Tensor:
         memory = ctypes.c_char * symbol.recording.sizes[symbol.buffer]
-        total = torch.frombuffer(memory.from_address(address), dtype=symbol.dtype)
-        return total.view(symbol.shape)[: math.ceil(symbol.shape[0] * filled[0] / filled[1])]
+        buffer = torch.frombuffer(memory.from_address(address), dtype=symbol.dtype)
+        return buffer.view(symbol.shape)[: math.ceil(symbol.shape[0] * filled[0] / filled[1])]
 
     return at

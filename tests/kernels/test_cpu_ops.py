@@ -45,8 +45,9 @@ def test_a_call_counts_its_multiply_adds_in_every_format(backends, weight_format
     assert call.weight_bytes == pytest.approx(2048 * 2048 * size, rel=0.02)
 
 
-def test_rotations_far_into_a_context(backends):
-    rotary = Rotary(1 / 5e6 ** torch.linspace(0, 1, 18), ints(torch.randint(3, (18,))))
+@pytest.mark.parametrize("scale", [1, 1.14])
+def test_rotations_far_into_a_context(backends, scale):
+    rotary = Rotary(1 / 5e6 ** torch.linspace(0, 1, 18), ints(torch.randint(3, (18,))), scale)
     check(backends, lambda ops: ops.rotations, ints(torch.randint(262_144, (40, 3))), rotary)
 
 

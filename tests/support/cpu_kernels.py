@@ -61,11 +61,8 @@ def ints(values):
 
 
 def paged_batch(page_table, query_starts, key_bounds, slots=None):
-    fields = {}
-    if "starts" in PagedBatch._fields:
-        fields["starts"] = key_bounds[query_starts[:-1].clamp(max=len(key_bounds) - 1), 1] - 1
     slots = ints([0] * len(key_bounds)) if slots is None else slots
-    return PagedBatch(slots, page_table, query_starts, key_bounds, **fields)
+    return PagedBatch(slots, page_table, query_starts, key_bounds)
 
 
 def check(backends, make_function, *inputs, error=EXACT):

@@ -10,6 +10,7 @@
 
 constexpr int QUERIES_PER_TASK = 8 * TILE_ROWS;
 
+// attention.h describes the public methods.
 class Attention {
  public:
   Attention(long head_dim, float log2_scale, const Tuning&)
@@ -66,7 +67,7 @@ class Attention {
       const TokenGroup<>* now = groups_ + 2 * panel;
       long done = 0;
       auto blocks = [&](long step) {
-        if (!top) fetch(2 * panel, 2 * panels, step);
+        if (!top) prefetch_kv(2 * panel, 2 * panels, step);
         return Blocks<2>{now[0].keys + step * BLOCK, now[1].keys + step * BLOCK};
       };
       auto overlapped = [&] {
@@ -90,7 +91,7 @@ class Attention {
     }
   }
 
-  void fetch(long group, long groups, long step) const {
+  void prefetch_kv(long group, long groups, long step) const {
     for (long i = group; i < group + 2; i++) {
       if (i + 2 < groups)
         prefetch(groups_[i + 2].keys + step * BLOCK, DEPTH * BLOCK * sizeof(Bf16));
@@ -138,6 +139,7 @@ class Attention {
     }
   }
 
+  // Raises a row's base, and rescales its sums and the weights of its first `panels` panels.
   [[gnu::noinline]] void raise_base(long index, long panels, float base) {
     Row& row = rows_[index];
     float old = std::exchange(row.base, base);

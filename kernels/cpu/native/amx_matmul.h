@@ -51,7 +51,7 @@ struct Prefetcher {
         plane_bytes(panel.plane_bytes),
         tiles(tiles) {}
 
-  void chunk() {
+  void next_chunk() {
     for (credit += 2; credit >= tiles; credit -= tiles, ahead += CACHE_LINE)
 #pragma GCC unroll 16
       for (long plane = 0; plane < PLANES; plane++) {
@@ -72,7 +72,7 @@ void multiply_band(const auto& a, long first, long end, Panel<Bf16> panel, auto 
   };
   for (long top = first; top < end; top += TILE_ROWS) {
     auto overlapped = [&] {
-      prefetcher.chunk();
+      prefetcher.next_chunk();
       finish_up_to(std::min(top, done + rows_per_chunk));
       long last = std::min({end, top + TILE_ROWS, prefetched + rows_per_chunk});
       while (prefetched < last) prefetch_out(prefetched++);
@@ -109,7 +109,7 @@ void multiply_band(const auto& a, long first, long end, Panel<int8_t> panel, aut
     };
     for (long group = 0; group < groups; group++) {
       auto overlapped = [&] {
-        prefetcher.chunk();
+        prefetcher.next_chunk();
         if (group) add(group - 1);
       };
       multiply_tile(

@@ -20,7 +20,7 @@ constexpr int QUERIES_PER_TASK = 4 * TILE_ROWS;
 // The online softmax state of one query.
 struct SoftmaxState {
   float acc[MAX_HEAD_DIM];  // the sum of the values, weighted by exp2(score - maximum)
-  Floats total;  // the sum of those weights, by lane
+  Floats total;             // the sum of those weights, by lane
   float maximum;
   float* out;
 
@@ -137,7 +137,7 @@ class Attention {
     Floats maxima = splat(-INFINITY), total = {}, scale = splat(scale_);
     for (long i = 0; i < groups; i += 2)
       maxima = max(maxima, max(load(scores + i * LANES),
-                                   load(scores + std::min(i + 1, groups - 1) * LANES)));
+                               load(scores + std::min(i + 1, groups - 1) * LANES)));
     float maximum = std::max(row.maximum, reduce_max(maxima) * scale_);
     for (long i = 0; i < groups; i++) {
       Floats weights = exp2(fma(load(scores + i * LANES), scale, splat(-maximum)));

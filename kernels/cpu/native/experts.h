@@ -7,9 +7,9 @@
 
 struct ExpertsOp {
   RowIo io;
-  const float* scores;  // [row][expert]
+  const float* router_logits;  // [row][expert]
   long num_experts, top_k;
-  long renormalize;  // the softmax is over the chosen experts' scores, not over all
+  long renormalize;  // whether the softmax is over the top-k logits only
   Norm norm;
   Linear up, down;  // the experts are concatenated, each in whole panels
 
@@ -27,22 +27,22 @@ struct ExpertsOp {
       if (!routed[expert].empty()) add_expert(ctx, expert, routed[expert]);
   }
 
-  // Selects a row's top-k experts. Selection sort keeps the indices valid even if scores are NaN.
+  // Selects a row's top-k experts. Selection sort keeps the indices valid even if logits are NaN.
   void route(long row, std::vector<std::vector<RoutedRow>>& routed) const {
-    const float* values = scores + row * num_experts;
+    const float* logits = router_logits + row * num_experts;
     std::vector<long> order(num_experts);
     for (long expert = 0; expert < num_experts; expert++) order[expert] = expert;
     float total = 0;
     for (long rank = 0; rank < top_k; rank++) {
       for (long other = rank + 1; other < num_experts; other++)
-        if (values[order[other]] > values[order[rank]]) std::swap(order[other], order[rank]);
-      total += std::exp(values[order[rank]] - values[order[0]]);
+        if (logits[order[other]] > logits[order[rank]]) std::swap(order[other], order[rank]);
+      total += std::exp(logits[order[rank]] - logits[order[0]]);
     }
     for (long rank = top_k; rank < num_experts && !renormalize; rank++)
-      total += std::exp(values[order[rank]] - values[order[0]]);
+      total += std::exp(logits[order[rank]] - logits[order[0]]);
     for (long rank = 0; rank < top_k; rank++)
       routed[order[rank]].push_back(
-          {row, std::exp(values[order[rank]] - values[order[0]]) / total});
+          {row, std::exp(logits[order[rank]] - logits[order[0]]) / total});
   }
 
   void add_expert(Context& ctx, long expert, const std::vector<RoutedRow>& routed) const {
@@ -57,13 +57,14 @@ struct ExpertsOp {
         no_prefetch);
   }
 
+  // Returns one expert's part of a concatenated layer.
   Linear expert_layer(const Linear& all, long expert) const {
     long first = expert * all.panels() / num_experts;
     return with_weight_type(all.format, [&]<class Weight>(Weight) {
       Panel<Weight> panel(all, first);
-      Linear values = all;
-      values.weight = panel.weights, values.scales = panel.scales, values.outputs /= num_experts;
-      return values;
+      Linear layer = all;
+      layer.weight = panel.weights, layer.scales = panel.scales, layer.outputs /= num_experts;
+      return layer;
     });
   }
 };

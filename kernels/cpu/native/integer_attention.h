@@ -22,10 +22,10 @@ class IntegerAttention {
         queries_{query_values_, QuantizedHead<Term>::steps_for(head_dim)} {}
 
   void add_query(const float* query, KeyRange, float* out) {
-    QuantizedHead<Term> local(query, factors_, head_dim_);
-    float scale = local.min_scale();
+    QuantizedHead<Term> head(query, factors_, head_dim_);
+    float scale = head.min_scale();
     corrections_[count_] =
-        local.put_query(1 / scale, [&](long i) { return queries_.at(count_, i); });
+        head.put_query(1 / scale, [&](long i) { return queries_.at(count_, i); });
     scales_[count_] = scale * LOG2_E / std::sqrt(float(head_dim_));
     rows_[count_++].begin(head_dim_, out);
   }
@@ -50,13 +50,13 @@ class IntegerAttention {
     for (long i = 0; i < height; i++) maxima[i] = to_exponents(scores_[i], top + i, kv_tile);
     for (long i = 0; i < height; i++) {
       SoftmaxState& row = rows_[top + i];
-      float local = maxima[i];
-      Floats total = softmax(i, local, kv_tile);
-      Floats ratio = exp2(splat(-std::abs(local - row.maximum)));
-      rescales[i] = local > row.maximum ? ratio[0] : 1;
-      gains[i] = local > row.maximum ? 1 : ratio[0];
+      float tile_max = maxima[i];
+      Floats total = softmax(i, tile_max, kv_tile);
+      Floats ratio = exp2(splat(-std::abs(tile_max - row.maximum)));
+      rescales[i] = tile_max > row.maximum ? ratio[0] : 1;
+      gains[i] = tile_max > row.maximum ? 1 : ratio[0];
       row.total = fma(row.total, splat(rescales[i]), total * gains[i]);
-      row.maximum = std::max(row.maximum, local);
+      row.maximum = std::max(row.maximum, tile_max);
     }
     for (long step = 0, last = (head_dim_ - 1) / LANES; step <= last; step += 2) {
       long next = std::min(step + 1, last);

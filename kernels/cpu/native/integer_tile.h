@@ -8,7 +8,7 @@
 template <int ROWS, class Value, class Block, size_t N>
 [[gnu::always_inline]] inline void add_group(const Value* a, const std::array<Block, N>& b,
                                              auto fetch, float* out) {
-  constexpr int UNROLLED = 8;  // terms; unrolling further is slower
+  constexpr int UNROLLED = 8;  // unrolling more terms is slower
   constexpr long TILE_BYTES_PER_TERM = ceil_div(TILE_ROWS * sizeof(Value), Block::TERMS);
   Ints group_sums[ROWS][N] = {};
 #pragma GCC unroll 1

@@ -38,7 +38,7 @@ struct MatrixUnit {
     _tile_dpbssd(sums, left, right)
 
 struct TileOptions {
-  long stride;  // bytes between the rows of a block
+  long stride;      // bytes between the rows of a block
   bool accumulate;  // whether to add to the values in `out`
 };
 

@@ -8,7 +8,7 @@
 constexpr int LANES = 8;
 
 #include "vector_types.h"
-// This needs the types above.
+// isa_x86.h uses vector_types.h, so it must come second.
 #include "isa_x86.h"
 
 constexpr int TILE_ROWS = 6, DEPTH = 1;
@@ -68,7 +68,8 @@ inline Floats exp2_with(Floats x, auto polynomial) {
   return polynomial(x - floor) * Floats((__builtin_convertvector(floor, Ints) + 127) << 23);
 }
 
-// Adding to the exponent's bits saves two instructions.
+// This adds floor(x) directly to the exponent bits, which saves two instructions but could overflow
+// for a large x.
 inline Floats exp2_nonpositive_with(Floats x, auto polynomial) {
   x = max(splat(-120), x);
   Floats floor = _mm256_floor_ps(x);

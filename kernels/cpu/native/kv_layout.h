@@ -1,12 +1,15 @@
 // The layout of keys and values in memory.
 #pragma once
 
+#include <climits>
+
 #include "fp8.h"
 #include "layout.h"
 
 constexpr int MAX_HEAD_DIM = 256;
 constexpr int KV_TILE = 256;  // the number of keys in one step of the online softmax
 
+// Stores one column of a block: LANES channels of one token's key.
 template <class Stored>
 void put_column(Stored* block, long column, Floats terms) {
   Stored narrowed[LANES], *first = block + block_index(0, column);
@@ -14,6 +17,7 @@ void put_column(Stored* block, long column, Floats terms) {
   for (int i = 0; i < LANES; i++) first[block_index(i, 0)] = narrowed[i];
 }
 
+// Stores one term of a block: LANES channels of one token's value.
 template <class Stored>
 void put_term(Stored* block, long term, Floats columns) {
   Stored narrowed[LANES], *first = block + block_index(term, 0);
@@ -67,10 +71,10 @@ struct KeyRange {
   }
 };
 
-// The smallest range that covers the keys of `count` rows.
+// Returns the smallest range that covers the keys of `count` rows.
 inline KeyRange keys_of(const auto* rows, long count) {
-  KeyRange all = rows[0].keys;
-  for (long row = 1; row < count; row++) all = all | rows[row].keys;
+  KeyRange all = {LONG_MAX, 0};
+  for (long row = 0; row < count; row++) all = all | rows[row].keys;
   return all;
 }
 

@@ -18,6 +18,7 @@ struct Record {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+// An op that cannot be split into parts runs whole, as part 0.
 template <class Op>
 void run(const Op& op, Context& ctx, long rows, Part part) {
   if constexpr (requires { op.run(ctx, rows, part); })
@@ -26,10 +27,10 @@ void run(const Op& op, Context& ctx, long rows, Part part) {
     op.run(ctx, rows);
 }
 
-#define KERNEL(name, Op)                                                                \
-  static_assert(sizeof(Op) <= sizeof(Record::fields));                                  \
+#define KERNEL(name, Op)                                                              \
+  static_assert(sizeof(Op) <= sizeof(Record::fields));                                \
   EXPORT void kernel_##name(Context& ctx, long rows, Part part, const void* fields) { \
-    run(load<Op>(fields), ctx, rows, part);                                            \
+    run(load<Op>(fields), ctx, rows, part);                                           \
   }
 
 KERNEL(embed, EmbedOp)
@@ -58,7 +59,7 @@ EXPORT void destroy_context(Context* ctx) { delete ctx; }
 // Splits the rows into equal blocks, and adds each block's column squares to sums[block][inputs].
 EXPORT void add_column_squares(Context* ctx, const Bf16* weights, long rows, long inputs,
                                float* sums, long blocks) {
-  ThreadSetup mode;
+  ThreadSetup setup;
   ctx->pool.run(blocks, [=](long block) {
     auto [first, count] = Part{block, blocks}.range(rows);
     add_squares(weights + first * inputs, count, inputs, sums + block * inputs);
@@ -67,7 +68,7 @@ EXPORT void add_column_squares(Context* ctx, const Bf16* weights, long rows, lon
 
 EXPORT void round_to_int16(Context* ctx, const Bf16* weights, long rows, long inputs,
                            const float* factors, int16_t* out, Bf16* scales) {
-  ThreadSetup mode;
+  ThreadSetup setup;
   long padded = round_up(inputs, Int16Block::TERMS);
   ctx->pool.run_rows(rows, ROWS_PER_TASK, [=](long row) {
     scales[row] = round_row(weights + row * inputs, inputs, factors, out + row * padded);
@@ -78,7 +79,7 @@ EXPORT long measure_reading(Context* ctx, const char* memory, long bytes) {
   return read_memory(*ctx, memory, bytes);
 }
 EXPORT long measure_arithmetic(Context* ctx, long rounds) {
-  ThreadSetup mode;
+  ThreadSetup setup;
   return multiply_in_registers(*ctx, rounds);
 }
 
@@ -86,7 +87,7 @@ EXPORT long measure_arithmetic(Context* ctx, long rounds) {
 // if scratch memory could not be allocated.
 EXPORT bool replay(Context* ctx, const Record* records, long count, long filled, long bucket,
                    long part, long parts) try {
-  ThreadSetup mode;
+  ThreadSetup setup;
   for (const Record* record = records; record < records + count; record++)
     record->kernel(*ctx, ceil_div(record->bucket_rows * filled, bucket), {part, parts},
                    record->fields);

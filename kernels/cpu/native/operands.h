@@ -49,7 +49,7 @@ inline void pack_row(const Operands<>& a, long row, const float* x, long width,
 Operands<> pack_operands(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
   auto a = new_operands<Operand>(ctx.scratch, rows, steps_for(width));
   ctx.pool.run_rows(rows, 2 * TILE_ROWS / DEPTH,
-                     [&](long row) { pack_row(a, row, row_at(row), width, scaling); });
+                    [&](long row) { pack_row(a, row, row_at(row), width, scaling); });
   return a;
 }
 
@@ -90,6 +90,7 @@ inline float group_scale(const Floats* values, Int16Block) {
   return scale_for_norm(values, Int16Block::TERMS / LANES, MAX_NORM);
 }
 
+// Operands that are quantized in groups, for W16A16 and W8A16.
 template <class Kind>
 struct GroupOperands : Operands<QuantizedGroup<Kind>> {
   using Block = Kind;
@@ -122,12 +123,12 @@ struct Int8Operands : Operands<W8A8Pair> {
   }
 
   auto writer(long row) const {
-    return [first = at(2 * row), local = scales + row * steps / DEPTH](long group, float scale,
-                                                                     long i, Ints rounded) {
+    return [first = at(2 * row), row_scales = scales + row * steps / DEPTH](
+               long group, float scale, long i, Ints rounded) {
       char* bytes = reinterpret_cast<char*>(first + offset(DEPTH * group)) + i * LANES;
       store_low_bytes(bytes, (rounded + 128) >> 8);
       store_low_bytes(bytes + CACHE_LINE, rounded);
-      local[group] = scale;
+      row_scales[group] = scale;
     };
   }
 };
@@ -157,11 +158,12 @@ void pack_row(const Quantized& a, long row, const float* x, long width, InputSca
   }
 }
 
+// Quantizes and packs rows for a W16A16 or W8A16 layer.
 template <class Quantized>
 Quantized pack_groups(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
   Quantized a(ctx.scratch, rows, ceil_div(width, Quantized::Block::TERMS));
   ctx.pool.run_rows(rows, a.height,
-                     [&](long row) { pack_row(a, row, row_at(row), width, scaling); });
+                    [&](long row) { pack_row(a, row, row_at(row), width, scaling); });
   return a;
 }
 
@@ -174,14 +176,14 @@ struct PrivateTiles : Tile {
   RowAt row_at;
 
   const auto* tile_for(TaskInfo info) const {
-    Tile local = *this;
-    local.values = decltype(local.values)((char*)local.values + info.thread * stride);
-    if (!info.is_first) return local.values;
+    Tile tile = *this;
+    tile.values = decltype(tile.values)((char*)tile.values + info.thread * stride);
+    if (!info.is_first) return tile.values;
     if (scaling.norm.weight) prefetch(scaling.norm.weight, scaling.norm.width * sizeof(float));
     if (scaling.input_scales) prefetch(scaling.input_scales, width * sizeof(float));
     prefetch(row_at(0), width * sizeof(float));
-    for (long row = 0; row < rows; row++) pack_row(local, row, row_at(row), width, scaling);
-    return local.values;
+    for (long row = 0; row < rows; row++) pack_row(tile, row, row_at(row), width, scaling);
+    return tile.values;
   }
 };
 

@@ -98,9 +98,9 @@ struct PackedAttentionOp {
       factors[task / tiles].add(kv_tiles[task].squares);
       if (kv_tiles[task].needs_bf16) needs_bf16[task / tiles] = true;
     }
-    for (long local = 0; local < num_heads; local++) {
-      if (!factors[local].are_finite()) needs_bf16[local] = true;
-      factors[local] = factors[local].balance();
+    for (long offset = 0; offset < num_heads; offset++) {
+      if (!factors[offset].are_finite()) needs_bf16[offset] = true;
+      factors[offset] = factors[offset].balance();
     }
     ctx.pool.run(num_heads * tiles, [&](long task) {
       long index = heads + first_head + task / tiles, top = first + task % tiles * KV_TILE;
@@ -112,14 +112,14 @@ struct PackedAttentionOp {
       });
     });
     for_each_task(ctx, segment, [&](long head, auto add_queries) {
-      long local = head - first_head;
-      if (needs_bf16[local]) return;
-      IntegerAttention<Term> attention(head_dim, factors[local].queries);
+      long offset = head - first_head;
+      if (needs_bf16[offset]) return;
+      IntegerAttention<Term> attention(head_dim, factors[offset].queries);
       add_queries(attention);
-      attention.run(kv_tiles + local * tiles, tiles);
+      attention.run(kv_tiles + offset * tiles, tiles);
     });
-    for (long local = 0; local < num_heads; local++)
-      if (needs_bf16[local]) attend_in_bfloat16(ctx, {first, count, first_head + local, 1});
+    for (long offset = 0; offset < num_heads; offset++)
+      if (needs_bf16[offset]) attend_in_bfloat16(ctx, {first, count, first_head + offset, 1});
   }
 #endif
 

@@ -7,8 +7,8 @@
 #include "prefetch.h"
 #include "rope.h"
 
-// The number of pages in a page group, within which each head's pages are contiguous. If a head's
-// pages lay a whole page apart, they would compete for the same few sets of the CPU's caches.
+// The number of KV pages in a page group, within which each head's keys and values are contiguous.
+// Ordered by page and then by head, one head's data would fall into a few sets of the CPU's caches.
 constexpr long PAGE_GROUP = 16;
 
 struct KvCache {
@@ -91,6 +91,7 @@ struct RotateAndCacheOp {
   }
 };
 
+// Attention of a ragged batch of queries over the KV cache. Padding rows get no result.
 struct PagedAttentionOp {
   float* out;
   const float* queries;
@@ -104,7 +105,7 @@ struct PagedAttentionOp {
   struct Sequence {
     const int32_t* pages;
     long first_row, num_queries, first_task, tasks_per_head;
-    KeyRange keys;  // of all its rows
+    KeyRange keys;  // covers the keys of all its rows
   };
 
   // One KV head of one sequence.
@@ -132,7 +133,8 @@ struct PagedAttentionOp {
       KvHead head{sequence, index};
       if (PREFETCH_ACROSS_PAGES && is_read_once(sequence) && !cache.is_fp8 && !info.ran_previous)
         prefetch_first_tile(head);
-      // Dividing by sqrt(head_dim), the usual 1 / scale, rounds as packed attention does.
+      // For the usual scale, this is LOG2_E / sqrt(head_dim) with the same rounding as in packed
+      // attention.
       Attention attention(cache.head_dim, LOG2_E / float(1 / scale), tuning);
       long last = std::min(sequence->num_queries, (part + 1) * QUERIES_PER_TASK);
       for (long i = part * QUERIES_PER_TASK; i < last; i++) {

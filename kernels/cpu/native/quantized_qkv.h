@@ -10,9 +10,9 @@
 #include "w8a8.h"
 
 constexpr int MAX_STEPS = MAX_HEAD_DIM / LANES;
-constexpr float KEY_NORM = 32700;  // the L2 norm of a quantized key or query
+constexpr float KEY_NORM = 32700;    // the L2 norm of a quantized key or query
 constexpr float COLUMN_NORM = 8170;  // the L2 norm of one channel of a KV tile's values
-// So the L2 norm of a KV tile's softmax weights is at most 2^18.
+// The largest softmax weight. The L2 norm of a KV tile's weights is then at most 2^18.
 constexpr int MAX_WEIGHT = 1 << 14;
 static_assert(KV_TILE <= 256);
 // Rounding adds at most 8 to the norm of 256 terms, or 16 with dither.
@@ -115,7 +115,7 @@ struct QuantizedHead<W8A8Pair> {
 template <class Term>
 struct QuantizedKvTile {
   long count;
-  Term* keys;  // [group][step], in whole panels
+  Term* keys;       // [group][step], in whole panels
   int16_t* values;  // [step][group], in whole panels
   // Whether an outlier value leaves the rest of its channel with too few bits.
   bool needs_bf16;
@@ -141,6 +141,7 @@ struct QuantizedKvTile {
     }
   }
 
+  // Quantizes the values, with a scale for each token and one for each channel.
   void put_values(long head_dim, auto value_at) {
     long steps = ceil_div(head_dim, LANES);
     Floats rows[count * steps], means[MAX_STEPS] = {}, inverses[MAX_STEPS];

@@ -53,6 +53,7 @@ struct Scores {
   }
 };
 
+// Returns the sampled token, or NO_TOKEN if the logits are not usable. It overwrites `scores`.
 inline long sample_token(Scores scores, const SamplingControls& controls) {
   float maximum = scores.maximum(), *values = scores.values;
   if (!std::isfinite(maximum) || scores.has_nan()) return NO_TOKEN;
@@ -65,8 +66,8 @@ inline long sample_token(Scores scores, const SamplingControls& controls) {
   scores.transform(
       [&](Floats score) { return exp2((score - maximum) * (LOG2_E / controls.temperature)); });
   float threshold = controls.top_k > 0
-                    ? scores.find_threshold(controls.top_k, [](Floats) { return splat(1); })
-                    : 0;
+                        ? scores.find_threshold(controls.top_k, [](Floats) { return splat(1); })
+                        : 0;
   scores.drop_below(std::max(threshold, controls.min_p));
   if (controls.top_p < 1)
     scores.drop_below(

@@ -140,7 +140,7 @@ class ThreadPool {
   }
 
   void worker_loop(int thread) {
-    ThreadSetup mode;
+    ThreadSetup setup;
     for (uint32_t seen = 0; !closing_;) {
       posted_.wait_while(seen);
       seen = posted_.value();

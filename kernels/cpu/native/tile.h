@@ -88,8 +88,7 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
       return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
   }(std::make_integer_sequence<int, max_rows(N / 2)>());
   if constexpr (IS_QUANTIZED_GROUP<Value>)
-    // Only linear layers use groups, and their output rows are contiguous.
-    by_rows[rows - 1](a, steps, source, out);
+    by_rows[rows - 1](a, steps, source, out);  // only linear layers use it; they need no stride
   else
     by_rows[rows - 1](a, steps, source, out, stride);
 }

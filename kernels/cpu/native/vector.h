@@ -52,7 +52,8 @@ inline Floats exp2(Floats x) {
 }
 
 // Returns factor * 2^x with a relative error below 9e-5, which is enough for results that are then
-// rounded to 16 bits. A constant factor is folded into the coefficients. Only AMX may pass x > 0.
+// rounded to 16 bits. A constant factor is folded into the coefficients. Except with AMX, x must
+// not be positive.
 inline Floats fast_exp2(Floats x, float factor = 1) {
   return exp2_nonpositive_with(x, [=](Floats fraction) {
     Floats series = splat(0.0770670420f * factor);

@@ -82,7 +82,7 @@ struct StreamedPanels {
   void fetch(long step, long first, int term) const {
     constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
     if constexpr (PREFETCH_ACROSS_PAGES && COUNT <= 2 && HINT != NON_TEMPORAL) {
-      constexpr long RUN = 8;  // terms
+      constexpr long RUN = 8;  // the terms in one run of prefetch_across_pages
       long start = step * Panel<Weight>::STEP + first + term / RUN * RUN;
       for (long byte = 0; byte < 2 * TERM_BYTES; byte += CACHE_LINE)
         for (auto& panel : panels)
@@ -107,7 +107,7 @@ template <class Weight>
 struct SharedPanel {
   Panel<Weight> panel;
   const char* ahead;
-  long bytes_per_step;  // to prefetch
+  long bytes_per_step;  // how much to prefetch in each step
 
   auto operator()(long step) const {
     if (!Panel<Weight>::IN_GROUPS) prefetch(ahead + step * bytes_per_step, bytes_per_step);

@@ -9,7 +9,7 @@
 
 #if HAS_W8A8
 
-constexpr float HADAMARD_NORM = 0.176776695f;
+constexpr float HADAMARD_NORM = 0.176776695f;  // 1 / sqrt(32) makes the transform orthonormal
 
 // Rounds two vectors to one step of bytes. Returns the sum of those bytes as signed values, by
 // lane.
@@ -41,13 +41,15 @@ struct W8A8Operands : Operands<W8A8Pair> {
   }
 };
 
+// Normalises, transforms and quantizes rows. `row_at(row)` returns the address of a row.
 W8A8Operands pack_w8a8(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
   long steps = ceil_div(width, 2 * LANES), size = Operands<W8A8Pair>::size(rows, steps);
-  W8A8Pair* stride = ctx.scratch.get<W8A8Pair>(size + rows * sizeof(W8A8Operands::Row));
-  W8A8Operands a{{stride, steps, even_height(rows)}, (W8A8Operands::Row*)(stride + size)};
+  W8A8Pair* buffer = ctx.scratch.get<W8A8Pair>(size + rows * sizeof(W8A8Operands::Row));
+  W8A8Operands a{{buffer, steps, even_height(rows)}, (W8A8Operands::Row*)(buffer + size)};
   ctx.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
     Floats values[2 * steps], maximum = splat(1e-30f), nans = {};
-    auto transform = [&](size_t i, Floats vec) {  // overlaps with the next row's prefetch
+    // The transform runs during the first pass, which also prefetches the next row.
+    auto transform = [&](size_t i, Floats vec) {
       if (i % PANEL == 0) return void(values[i / LANES] = vec);
       Floats low = values[i / LANES - 1];
       hadamard(low, vec);
