@@ -93,7 +93,7 @@ def _urls(attachment: Attachment) -> Iterator[str]:
     return (source for source in sources if isinstance(source, str))
 
 
-def _read_file(url: str, folder: Path | None, room: int, budget: RequestBudget) -> bytes:
+def _read_file(url: str, folder: Path | None, max_bytes: int, budget: RequestBudget) -> bytes:
     if folder is None:
         raise MediaError("file: links need the server's --allowed-local-media-path")
     parts = urlsplit(url, allow_fragments=False)
@@ -102,7 +102,7 @@ def _read_file(url: str, folder: Path | None, room: int, budget: RequestBudget) 
         raise MediaError("the file is outside --allowed-local-media-path")
     if not path.is_file():
         raise MediaError("there is no such file")
-    if (size := path.stat().st_size) > room:
+    if (size := path.stat().st_size) > max_bytes:
         raise MediaError(f"the request's files hold more than {MAX_BYTES:,} bytes")
     budget.reserve_bytes(size)
     return path.read_bytes()
