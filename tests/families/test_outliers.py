@@ -21,7 +21,7 @@ def columns(channels):
     return ALL, channels
 
 
-# The tensors that grow, and those that shrink alike, so that the model's function stays the same.
+# Each entry scales some tensors up and others down equally, which keeps the model's function.
 DECODER = {
     "before attention": (
         {"*.input_layernorm.weight": CHANNELS},
@@ -94,7 +94,7 @@ def test_a_tied_table_with_small_columns_serves_both_ways(qwen_thinking, tmp_pat
 
 
 def test_the_blocks_of_a_tower_may_differ_in_format(qwen, tmp_path):
-    """In one block only the values read the outlier, so no scale suits all of that layer."""
+    """Only one block's value projection reads the outlier, so its QKV layer stays BF16."""
     change = {"*.blocks.1.norm1.*": 5}, {"*.blocks.1.attn.qkv.weight": (slice(288), 5)}
     model = with_outliers(qwen, tmp_path, [change], 8192)
     assert gap(model) < 0.03

@@ -1,4 +1,4 @@
-"""What int8 and an fp8 cache cost in accuracy, on SmolVLM-256M. `-s` shows the figures."""
+"""Measures the accuracy cost of int8 and an fp8 cache on SmolVLM-256M. `-s` shows the figures."""
 
 import io
 import random
@@ -55,7 +55,7 @@ def answered(images):
 
 
 def compare(answers, **settings):
-    """Teacher-forced: the share of equal top tokens, and the mean change of their logprobs."""
+    """Returns the teacher-forced fraction of equal top tokens, and their mean logprob change."""
     rig, scoring = Rig(SMOLVLM, **ONE_TILE, **settings), SamplingParams(prompt_logprobs=1)
     same, changes = [], []
     for chat, answer in answers:

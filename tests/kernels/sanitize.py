@@ -56,7 +56,7 @@ def main():
 
 
 def instrument():
-    """Mapped memory, slabs and the arena have no guard zones, so each buffer goes on the heap."""
+    """Moves every buffer to the heap: ASan has no red zones in mapped memory or the arena."""
     del os.environ["LD_PRELOAD"]
     import torch
 
