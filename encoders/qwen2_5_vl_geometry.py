@@ -28,6 +28,7 @@ MAX_VIDEO_TOKENS = 128_000
 # The published checkpoints have this `max_pixels`. It is the model's limit rather than a request.
 PUBLISHED_MAX_PIXELS = 16_384 * 28 * 28
 MAX_TIME_POSITION = 1 << 22  # keeps positions exact in float32
+ROUNDING_SECONDS = 2e-3  # a container may round its times to milliseconds
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class EvenSampling(Sampling):
         self, starts: NDArray[np.float64], first: float, last: float, seconds: float, count: int
     ) -> NDArray[np.float64]:
         # At a constant frame rate, indices are exact where a container's rounded times are not.
-        if np.abs(np.diff(starts) - seconds / len(starts)).max() < 2e-3:
+        if np.abs(np.diff(starts) - seconds / len(starts)).max() < ROUNDING_SECONDS:
             return starts[np.arange(count) * len(starts) // count]
         return first + np.arange(count) * seconds / count
 
@@ -71,11 +72,11 @@ class Qwen25VLGeometry(DynamicResolution):
         `do_sample_frames` is not read: transformers saves its default of false, which assumes
         that the caller has already sampled the video.
         """
-        clips = clips or images
+        clips, bounds = clips or images, _pixel_bounds(images, IMAGE_PIXELS)
         return cls(
             patch_size,
             merge_size,
-            *_pixel_bounds(images, IMAGE_PIXELS),
+            *bounds,
             frame_pixels=_pixel_bounds(clips, FRAME_PIXELS),
             sampling=EvenSampling(
                 fps=clips.get("fps") or SAMPLING.fps,
@@ -83,7 +84,7 @@ class Qwen25VLGeometry(DynamicResolution):
                 max_frames=clips.get("max_frames") or SAMPLING.max_frames,
                 num_frames=clips.get("num_frames"),
             ),
-            has_explicit_max_pixels=images.get("max_pixels") not in (None, PUBLISHED_MAX_PIXELS),
+            has_explicit_max_pixels=bounds[1] not in (IMAGE_PIXELS[1], PUBLISHED_MAX_PIXELS),
             clip_options=Options(
                 cap_pixels_per_frame=clips.get("cap_pixels_per_frame"),
                 max_video_tokens=clips.get("max_video_tokens"),
@@ -98,23 +99,37 @@ class Qwen25VLGeometry(DynamicResolution):
     def _max_frame_pixels(self) -> float:
         return self.frame_pixels[1]
 
-    def _time_positions(self, pairs: int, fps: float) -> tuple[int, ...]:
-        """Returns each pair's time position. Rounding down comes last, after float32 products."""
-        if (pairs - 1) * 2 / fps * self.tokens_per_second > MAX_TIME_POSITION:
+    def _time_positions(self, clip: ClipInfo, times: Sequence[float]) -> tuple[int, ...]:
+        """Returns each pair's time position.
+
+        Like transformers, it spaces the pairs evenly over the video's length. If that would put a
+        pair more than one frame from its real time, as in a screen recording, real times are used.
+        """
+        options, seconds = self.clip_options, clip.sampled_seconds
+        starts = np.array(times[::2]) - times[0]
+        has_length = options.duration or options.total_num_frames
+        if options.raw_fps and options.sample_fps and not (options.frames_indices or has_length):
+            stretch = options.raw_fps / options.sample_fps  # `times` count frames at `raw_fps`
+            starts, seconds = starts * stretch, seconds * stretch
+        if len(starts) == 1:
+            return (0,)
+        if max(seconds, starts[-1]) * self.tokens_per_second > MAX_TIME_POSITION:
             longest = int(MAX_TIME_POSITION / self.tokens_per_second)
             raise ValueError(f"its frames span more than {longest:,} seconds")
-        interval = np.float32(2 / fps) * np.float32(self.tokens_per_second)
-        return tuple(map(int, np.arange(pairs, dtype=np.float32) * interval))
+        fps, pairs = len(times) / seconds, np.arange(len(starts), dtype=np.float32)
+        if not has_length and np.abs(starts - pairs * 2 / fps).max() > 1 / fps + ROUNDING_SECONDS:
+            return tuple(map(int, (starts + ROUNDING_SECONDS) * self.tokens_per_second))
+        # The products are in float32 and are rounded down last, as in transformers.
+        return tuple(map(int, pairs * (np.float32(2 / fps) * np.float32(self.tokens_per_second))))
 
     def _video_layout(self, sides: Sides, clip: ClipInfo, times: Sequence[float]) -> Layout:
         pairs = math.ceil(len(times) / 2)
-        fps = len(times) / clip.sampled_seconds if pairs > 1 else 1
         return VideoLayout(
             self._size(sides),
             (self._grid(sides),) * pairs,
             VIDEO_PAD * pairs,
             frames_per_view=2,
-            time_positions=self._time_positions(pairs, fps),
+            time_positions=self._time_positions(clip, times),
         )
 
     def _video_options(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -142,6 +157,6 @@ def _pixel_bounds(processor: dict[str, Any], default: tuple[int, int]) -> tuple[
     """Returns a processor's least and most pixels. The `_pixels` keys win over `size`."""
     size = processor.get("size") or {"shortest_edge": default[0], "longest_edge": default[1]}
     return (
-        processor.get("min_pixels") or size["shortest_edge"],
-        processor.get("max_pixels") or size["longest_edge"],
+        processor.get("min_pixels") or size.get("min_pixels") or size["shortest_edge"],
+        processor.get("max_pixels") or size.get("max_pixels") or size["longest_edge"],
     )

@@ -17,6 +17,8 @@ from vlm_server.encoders.options import Options
 from vlm_server.encoders.sampling import ClipInfo, Sampling
 
 CLIP_PIXELS = (4096, 25_165_824)  # the default minimum and maximum, summed over all frames
+# The published checkpoints have this `size`. It is the model's limit rather than a request.
+PUBLISHED_MAX_PIXELS = 16_384 * 32 * 32
 MAX_PAIR_TOKENS = 768  # the default cap for a pair of frames
 VIDEO_MARKER = f"<|vision_start|>{VIDEO_PAD}<|vision_end|>"
 # A checkpoint's values for these keys mean the same as a user's.
@@ -35,12 +37,13 @@ class Qwen3VLGeometry(DynamicResolution):
     ) -> Self:
         """Builds it from the configs of the image processor and the video processor."""
         size = clips.get("size")
+        most = images.get("max_pixels") or images["size"]["longest_edge"]
         return cls(
             patch_size,
             merge_size,
             # Despite their names, shortest_edge and longest_edge are areas in pixels.
             min_pixels=images.get("min_pixels") or images["size"]["shortest_edge"],
-            max_pixels=images.get("max_pixels") or images["size"]["longest_edge"],
+            max_pixels=most,
             clip_pixels=(size["shortest_edge"], size["longest_edge"]) if size else CLIP_PIXELS,
             sampling=Sampling(
                 fps=clips.get("fps", SAMPLING.fps) or 1e6,  # null means every frame
@@ -48,7 +51,7 @@ class Qwen3VLGeometry(DynamicResolution):
                 max_frames=clips.get("max_frames") or SAMPLING.max_frames,
                 num_frames=clips.get("num_frames"),
             ),
-            has_explicit_max_pixels=bool(images.get("max_pixels")),
+            has_explicit_max_pixels=bool(images.get("max_pixels")) or most != PUBLISHED_MAX_PIXELS,
             clip_options=Options(
                 # transformers saves its default of true, which must not thin out a list of frames.
                 do_sample_frames=False if clips.get("do_sample_frames") is False else None,

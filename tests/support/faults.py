@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from PIL.Image import Resampling
-from vlm_server.encoders.qwen2_5_vl_geometry import Qwen25VLGeometry
 
 from vlm_server.encoders import qwen2_5_vl
+from vlm_server.encoders.qwen2_5_vl_geometry import Qwen25VLGeometry
 from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
 from vlm_server.engine.page_pool import PagePool
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles

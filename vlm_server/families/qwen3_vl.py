@@ -78,7 +78,7 @@ def with_vision_tower(decoder: DecoderConfig, checkpoint: Checkpoint) -> Archite
     config, images = checkpoint.json("config.json"), checkpoint.processor("image")
     tower = towers.qwen_tower_config(config, TOWER_DEFAULTS)
     clips = checkpoint.processor("video", optional=True)
-    towers.require(tower, "vision_config", in_channels=3)
+    towers.require(tower, "vision_config", in_channels=3, temporal_patch_size=2)
     towers.check_qwen_processors(tower, images, clips)
     return Architecture(
         decoder,

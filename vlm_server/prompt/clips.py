@@ -91,6 +91,9 @@ def _sample(
         start, end = start + margin, max(start + margin, min(end, round(clip.seconds, 2) - margin))
     count = len(clip.sample(_count(info, geometry, budget)))  # this also checks the decoding's cost
     if count >= len(frames):
+        if info.is_sampled and count > 1 and not (options.duration or options.total_num_frames):
+            # The list may start late or skip frames. Its last frame lasts as long as the others.
+            seconds = max(SLACK, (starts[-1] - starts[0]) * count / (count - 1))
         return frames, seconds
     # The last frame may stay on screen for long, so a moment may fall well inside it.
     final = frames[-1:] + 1 - SLACK
