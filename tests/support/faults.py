@@ -8,7 +8,7 @@ from PIL.Image import Resampling
 from vlm_server.encoders import qwen2_5_vl
 from vlm_server.encoders.qwen2_5_vl_geometry import Qwen25VLGeometry
 from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
-from vlm_server.engine.page_pool import PagePool
+from vlm_server.engine.cache_kinds import FullAttentionManager
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.text_decoder import rotary
 from vlm_server.text_decoder.blocks import MixtureOfExperts
@@ -42,8 +42,8 @@ def wrong_resize_filter(put):
 
 
 def prefix_hits_on_the_wrong_pages(put):
-    correct = PagePool._hits
-    put(PagePool, "_hits", lambda self, sequence: correct(self, sequence)[::-1][1:])
+    correct = FullAttentionManager.find_hits
+    put(FullAttentionManager, "find_hits", lambda *arguments: correct(*arguments)[::-1][1:])
 
 
 def swapped_rotary_axes(put):
