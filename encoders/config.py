@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from vlm_server.kernels.specs import AttentionSpec, LayerSpec, MatrixSpec, ModelSpec, WeightFormat
 
-MlpActivation = Literal["gelu", "gelu_tanh", "quick_gelu"]  # those of an MLP without a gate
+MlpActivation = Literal["gelu", "gelu_tanh", "quick_gelu"]  # activations for an ungated MLP
 
 
 class Normalization(NamedTuple):

@@ -151,7 +151,7 @@ class DynamicResolution(ABC):
         return ([first, next(resized, first)] for first in resized)
 
     def token_positions(self, layout: Layout) -> Iterable[tuple[int, NDArray[np.int32]]]:
-        """Each view is a run of its own, in which tokens are numbered by row and column."""
+        """Yields each view's M-RoPE positions, which number its tokens by row and column."""
         return enumerate(grid_positions([0], *grid.merged) for grid in layout.grids)
 
     @property
@@ -231,7 +231,7 @@ class DynamicResolution(ABC):
         return sides[0], sides[1]
 
     def _smart_resize(self, width: int, height: int, least: float, most: float) -> Sides:
-        """Returns the size in tokens nearest to the image's, with an area within the bounds."""
+        """Rounds an image's size to whole tokens, scaled to between `least` and `most` pixels."""
         token_side = self._token_side
         sides = [round(side / token_side) for side in (width, height)]
         if (area := math.prod(sides) * token_side**2) > most:

@@ -1,4 +1,4 @@
-"""The processor options that users gave for images or for videos, without the checkpoint's."""
+"""The processor options that users set for images or videos. Defaults are in each geometry."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -54,7 +54,8 @@ class Options:
 NO_OPTIONS = Options()
 _COUNTS = "do_sample_frames", "fps", "sample_fps", "num_frames"
 _SIZES = "min_pixels", "max_pixels", "total_pixels", "shortest_edge", "longest_edge"
-# A key on the left cancels the keys on the right that an earlier level gave.
+# Options are merged in order: server, request, part. Setting any key in a pair's first tuple clears
+# the earlier values of the keys in its second.
 OVERRIDES = (
     (("fps", "sample_fps"), _COUNTS),
     (("num_frames", "min_frames", "max_frames"), ("do_sample_frames", "num_frames")),

@@ -70,7 +70,7 @@ class Qwen25VLEncoder(Encoder[Qwen25VLVisionConfig, Graphs]):
             config.merged_size,
             "gelu",
         )
-        # The frames of a video all have the same grid.
+        # The last result is cached, because all of a video's views have the same grid.
         self._windows = lru_cache(1)(partial(sort_into_windows, side=config.window_side))
 
     def forward(self, graphs: Graphs, pack: Pack) -> Resumable[list[Tensor]]:

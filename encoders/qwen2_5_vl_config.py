@@ -16,7 +16,7 @@ from vlm_server.kernels.specs import ModelSpec, WeightFormat
 class Qwen25VLVisionConfig(VisionConfig):
     model_class: ClassVar[str] = "vlm_server.encoders.qwen2_5_vl:Qwen25VLEncoder"
 
-    prefix: str  # of the tower's tensor names
+    prefix: str  # the prefix of the tower's tensor names in the checkpoint
     rope_theta: float
     window_side: int  # in tokens
     full_attention_blocks: tuple[int, ...]  # all other blocks attend within windows

@@ -25,7 +25,8 @@ from vlm_server.text_decoder.positions import grid_positions
 IMAGE_PIXELS = 56 * 56, 1280 * 28 * 28
 FRAME_PIXELS = 128 * 28 * 28, 768 * 28 * 28
 MAX_VIDEO_TOKENS = 128_000
-# The published checkpoints have this `max_pixels`. It is the model's limit rather than a request.
+# The published checkpoints set `max_pixels` to this value, which is the model's limit. It does not
+# count as an explicit setting, so it does not enlarge the largest vision bucket.
 PUBLISHED_MAX_PIXELS = 16_384 * 28 * 28
 MAX_TIME_POSITION = 1 << 22  # keeps positions exact in float32
 ROUNDING_SECONDS = 2e-3  # a container may round its times to milliseconds
@@ -33,7 +34,7 @@ ROUNDING_SECONDS = 2e-3  # a container may round its times to milliseconds
 
 @dataclass(frozen=True)
 class VideoLayout(Layout):
-    time_positions: tuple[int, ...] = ()  # of each pair of frames
+    time_positions: tuple[int, ...] = ()  # the M-RoPE time position of each pair of frames
 
 
 class EvenSampling(Sampling):
@@ -44,7 +45,7 @@ class EvenSampling(Sampling):
     def moments(
         self, starts: NDArray[np.float64], first: float, last: float, seconds: float, count: int
     ) -> NDArray[np.float64]:
-        # At a constant frame rate, indices are exact where a container's rounded times are not.
+        # At a constant frame rate, pick frames by index, because containers round timestamps.
         if np.abs(np.diff(starts) - seconds / len(starts)).max() < ROUNDING_SECONDS:
             return starts[np.arange(count) * len(starts) // count]
         return first + np.arange(count) * seconds / count

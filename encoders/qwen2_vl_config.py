@@ -17,7 +17,7 @@ from vlm_server.kernels.specs import ModelSpec, WeightFormat
 class Qwen2VLVisionConfig(VisionConfig):
     model_class: ClassVar[str] = "vlm_server.encoders.qwen2_vl:Qwen2VLEncoder"
 
-    prefix: str  # of the tower's tensor names
+    prefix: str  # the prefix of the tower's tensor names in the checkpoint
     activation: MlpActivation
     rope_theta: float
 

@@ -66,7 +66,7 @@ class Qwen3VLEncoder(Encoder[Qwen3VLVisionConfig, Graphs]):
             )
             for block in config.deepstack_blocks
         }
-        # The frames of a video all have the same grid.
+        # The last result is cached, because all of a video's views have the same grid.
         self._interpolation = lru_cache(1)(partial(interpolation, side=config.position_table_side))
 
     def forward(self, graphs: Graphs, pack: Pack) -> Resumable[list[Tensor]]:
@@ -100,7 +100,8 @@ class Qwen3VLEncoder(Encoder[Qwen3VLVisionConfig, Graphs]):
             self.compile_stage(self.embed, [self.embedding], pixels, self._position_shapes(size)),
             self.compile_stage(self.layers.block, self.blocks, x, rotations, bounds),
             self.compile_stage(merge, [self.merger], x),
-            # These normalize after merging, so their norms are wider than the final merger's.
+            # Deepstack mergers need their own graph. They normalize after merging patches, so their
+            # norms are wider than the final merger's.
             self.compile_stage(merge, deepstack, x) if deepstack else None,
         )
 

@@ -20,11 +20,11 @@ class Qwen3VLVisionConfig(VisionConfig):
     activation: MlpActivation
     rope_theta: float
     position_table_side: int
-    deepstack_indexes: tuple[int, ...]  # deepstack merger n reads the output of block [n]
+    deepstack_indexes: tuple[int, ...]  # item n is the block that feeds deepstack merger n
 
     @property
     def deepstack_blocks(self) -> list[int]:
-        """The blocks that have a deepstack merger, in the order of the decoder's additions."""
+        """The blocks that have a deepstack merger, in the order the decoder adds their features."""
         return [block for block in range(self.num_layers) if block in self.deepstack_indexes]
 
     @property

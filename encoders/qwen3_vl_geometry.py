@@ -21,7 +21,7 @@ CLIP_PIXELS = (4096, 25_165_824)  # the default minimum and maximum, summed over
 PUBLISHED_MAX_PIXELS = 16_384 * 32 * 32
 MAX_PAIR_TOKENS = 768  # the default cap for a pair of frames
 VIDEO_MARKER = f"<|vision_start|>{VIDEO_PAD}<|vision_end|>"
-# A checkpoint's values for these keys mean the same as a user's.
+# These keys of the checkpoint's video processor config are applied as if a user had set them.
 CLIP_KEYS = "cap_pixels_per_frame", "max_video_tokens"
 
 
@@ -53,7 +53,8 @@ class Qwen3VLGeometry(DynamicResolution):
             ),
             has_explicit_max_pixels=bool(images.get("max_pixels")) or most != PUBLISHED_MAX_PIXELS,
             clip_options=Options(
-                # transformers saves its default of true, which must not thin out a list of frames.
+                # Only false is kept. transformers saves true by default, and obeying that would
+                # drop frames from a list that the client has already sampled.
                 do_sample_frames=False if clips.get("do_sample_frames") is False else None,
                 **{key: clips.get(key) for key in CLIP_KEYS},
             ),

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from vlm_server.encoders.options import Options
 
-MAX_FRAMES = 2048  # sampled from one video, whatever the options say
+MAX_FRAMES = 2048  # the most frames sampled from one video, whatever the options say
 
 
 class ClipInfo(NamedTuple):
@@ -33,7 +33,8 @@ class Sampling:
     A family whose processor rounds or spaces frames differently subclasses it.
     """
 
-    # If true, each sample is the frame on screen at one of `moments`. Otherwise it is the nearest.
+    # If true, a sample time from `moments` selects the frame on screen at that time. If false,
+    # an uncut video at a constant frame rate gets evenly spaced indices, rounded to whole frames.
     rounds_indices_down: ClassVar[bool] = False
 
     fps: float
@@ -82,7 +83,7 @@ class Sampling:
         return self._sample_size(clip, options)
 
     def _sample_size(self, clip: ClipInfo, options: Options) -> tuple[int, str | None]:
-        """Like `_wanted`, for a video of which only a sample is to be shown."""
+        """Computes `_wanted`'s result from `num_frames`, or from the frame rate and the limits."""
         if options.num_frames:
             return options.num_frames, "num_frames"
         fps = options.fps or options.sample_fps

@@ -68,7 +68,10 @@ class SmolVLMEncoder(Encoder[SmolVLMVisionConfig, Graphs]):
         return self.ops.tap("patch embedding", x)
 
     def connect(self, connector: Connector, x: Tensor) -> Tensor:
-        """The patches of a token are consecutive rows, so the pixel shuffle is a reshape."""
+        """Turns patches into tokens with a pixel shuffle and a projection.
+
+        The patches of a token are consecutive rows, so the pixel shuffle is a reshape.
+        """
         x = self.ops.linear(self.layers.merge_patches(x), connector.projection, connector.norm)
         return self.ops.gather_columns(x, self.shard, self.config.out_hidden_size)
 

@@ -19,8 +19,9 @@ SAMPLING = Sampling(fps=1, min_frames=2, max_frames=64)
 PLACEHOLDER = "<image>"
 FAKE_TOKEN = "<fake_token_around_image>"
 GLOBAL_VIEW = f"{FAKE_TOKEN}<global-img>{PLACEHOLDER}{FAKE_TOKEN}"
-# transformers marks a clip with "<video>", which is no special token, so a user's text could hold
-# it. The published chat templates do not write it either. This marker goes in a text part.
+# Marks a video's place in the prompt. It is passed to the chat template as a text part.
+# transformers uses "<video>", but that is not a special token, so a user's text could contain it,
+# and the published chat templates do not write it.
 VIDEO_MARKER = f"{FAKE_TOKEN}{PLACEHOLDER}{FAKE_TOKEN}"
 UNSUPPORTED = (
     *("total_pixels", "resized_width", "shortest_edge"),

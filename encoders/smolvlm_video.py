@@ -16,7 +16,10 @@ TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "nin
 
 
 class SmolVLM2Sampling(Sampling):
-    """Rounds the frame count to the nearest and the indices down, and trims a long video."""
+    """Rounds the frame count to the nearest integer, and frame indices down.
+
+    It leaves out the first and the last second of a long video.
+    """
 
     rounds_indices_down: ClassVar[bool] = True
 
@@ -25,7 +28,8 @@ class SmolVLM2Sampling(Sampling):
         return float(seconds - 2 > most * (options.fps or self.fps))
 
     def whole_frames(self, frames: float) -> int:
-        # A video's duration includes a margin of 2 ms, which must not decide how a half is rounded.
+        # Round to two decimals first, so that the 2 ms added to a video's duration does not change
+        # which way a count such as 2.5 is rounded.
         return round(round(frames, 2))
 
 

@@ -23,7 +23,7 @@ class ReasoningTags(NamedTuple):
     open: str
     close: str
     label: str = ""  # text that the model writes after `open` and that is not reasoning
-    gap: str = ""  # white space that the model writes after `close`; allowed before a grammar
+    gap: str = ""  # white space after `close`, which the model may write before a grammar starts
 
 
 class CallParser(Protocol):
@@ -59,7 +59,8 @@ class ToolCallSyntax:
     parser: Callable[[int, Schemas, bool], CallParser]
     # Takes a function's name, its schema, and whether that is strict, and returns the expression
     # for what lies between the paddings. If it cannot enforce a strict schema, it raises
-    # RequestError. If a non-strict one does not compile, it is called again for any object.
+    # RequestError. If a non-strict schema does not compile, `grammar` is called again with a
+    # schema that accepts any object.
     grammar: Callable[[LarkBuilder, str, dict[str, Any], bool], str]
     padding: str = ""  # white space just inside each tag
     separator: str = ""  # white space between two calls

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-# JSON has fixed white space, because a small model may otherwise write nothing else.
+# The grammar fixes JSON's white space, because a small model may otherwise write only white space.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 

@@ -124,7 +124,7 @@ class AsyncLLM(_Model):
         budget: RequestBudget,
         result: RequestOutput,
     ) -> GenerationJob | None:
-        """Builds the job and fills in the result's prompt. Returns None if it was aborted."""
+        """Builds the job and sets `result.prompt_token_ids`. Returns None after an abort."""
         try:
             tokenized = await tokenize_prompt(prompt, self._pipeline.prompts, budget)
             result.prompt_token_ids = tokenized.token_ids
@@ -242,5 +242,5 @@ def _run_blocking(work: Coroutine[Any, Any, Result]) -> Result:
         try:
             return thread.submit(loop.run_until_complete, task).result()
         finally:
-            loop.call_soon_threadsafe(task.cancel)  # after Ctrl-C
+            loop.call_soon_threadsafe(task.cancel)  # stops the task if Ctrl-C interrupted the wait
             thread.submit(runner.close).result()

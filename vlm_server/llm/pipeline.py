@@ -106,7 +106,11 @@ class Pipeline:
     async def offline_job(
         self, tokenized: TokenizedPrompt, sampling: SamplingParams, budget: RequestBudget
     ) -> GenerationJob:
-        """Builds a job for LLM. A grammar waits for the reasoning only if it has a token limit."""
+        """Builds a job for LLM or AsyncLLM.
+
+        A grammar applies from the first token. With `thinking_token_budget`, it applies after the
+        model's reasoning instead.
+        """
         if sampling.thinking_token_budget is None:
             return await self.text_job([tokenized], sampling, budget)
         param = "structured_outputs"
@@ -116,7 +120,10 @@ class Pipeline:
     def truncated(
         self, tokenized: TokenizedPrompt, length: int | None, sampling: SamplingParams
     ) -> TokenizedPrompt:
-        """Keeps the last `length` tokens. -1 reserves max_tokens, up to half of the context."""
+        """Keeps the prompt's last `length` tokens.
+
+        A `length` of -1 leaves room for max_tokens of output, up to half of the context.
+        """
         if length == -1:
             context = self.deployment.limits.max_model_len
             length = context - min(sampling.max_tokens or 1, context // 2)

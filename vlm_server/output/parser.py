@@ -42,7 +42,8 @@ class OutputParser:
         self.in_reasoning = bool(reasoning and reasoning.is_open)
         self.num_calls = 0
         self.done = False  # set once the only call that the request allows is complete
-        # A tag that counts only if it comes next: the reasoning's opening tag, and then its label.
+        # A tag that is recognised only if no other text comes before it. It is the reasoning's
+        # opening tag at first, and the reasoning's label once that tag has been read.
         self._leading_tag = reasoning.tags.open if reasoning and not reasoning.is_open else ""
         self._held = ""  # white space, followed by what may be the start of a tag
         self._after_tag = self.in_reasoning  # white space next to a tag is dropped

@@ -37,7 +37,7 @@ class Restorer:
 
 
 def _label(text: str, labels: Mapping[str, str]) -> str:
-    """Gives the label, or as much of it as was written if the tokens ran out."""
+    """Returns the `choice` label that `text` spells, or a prefix of it if `text` was cut short."""
     unspaced = text.removeprefix(" ")
     for spelling in text, unspaced:
         if spelling in labels:

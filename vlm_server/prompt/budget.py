@@ -24,7 +24,9 @@ class ServerBudget:
     slots: int = 0
     bytes: int = 0
     released_bytes: int = 0  # the total since the server started
-    working_bytes: int = 0  # temporary memory for decoding; limited to max_bytes apart from `bytes`
+    # Temporary memory for decoding and tokenizing. It has its own limit of max_bytes, and does not
+    # count towards `bytes`.
+    working_bytes: int = 0
     lock: threading.Condition = field(default_factory=threading.Condition)
 
 
@@ -61,7 +63,10 @@ class RequestBudget:
         self._check_bytes(size, self._server_budget.max_bytes)
 
     def reserve_slots(self, slots: int) -> None:
-        """Reserves queue slots. One free slot is enough, or requests with n > 1 would starve."""
+        """Reserves queue slots, or raises if none is free.
+
+        The total may exceed the limit, because requests with n > 1 would otherwise starve.
+        """
         with self._server_budget.lock:
             if self._server_budget.slots >= self._server_budget.max_slots:
                 raise overloaded("requests")

@@ -79,7 +79,10 @@ class PromptBuilder:
         add_special_tokens: bool = True,
         must_fit: bool = True,
     ) -> TokenizedPrompt:
-        """Tokenizes raw text. Its special tokens are control tokens, with one marker per image."""
+        """Tokenizes raw text, and reads any special tokens in it as control tokens.
+
+        With `media`, the text must contain one image marker for each image.
+        """
         self._text.check_characters(len(text), "prompt")
         items = await self._media_items(list(media), options or ProcessorOptions(), budget)
 
@@ -137,13 +140,16 @@ class PromptBuilder:
         )
 
     def _threads_for(self, media: list[Attachment]) -> Executor | None:
-        """Picks threads for reading headers. Slow ones avoid the default pool, which text uses."""
+        """Picks the thread pool that reads media headers. None means the default pool.
+
+        Media that may be slow to parse avoid the default pool, which also tokenizes text.
+        """
         if any(map(is_slow, media)):
             return self._reader.slow_threads
         return self._reader.quick_threads if any(map(is_parsed_in_worker, media)) else None
 
     def _render(self, messages: list[Message], items: list[MediaItem], chat: Chat) -> str:
-        """Renders the chat template, and refuses a chat of which the template drops any part."""
+        """Renders the chat template. Raises if the template drops any of the chat's content."""
 
         def render(shown: list[MediaItem]) -> tuple[list[Message], str]:
             converted = [_with_template_parts(each, shown, self._markers) for each in messages]

@@ -19,7 +19,9 @@ from vlm_server.prompt.media.video_timeline import Positions
 from vlm_server.prompt.media_item import MediaItem, checked_layout
 from vlm_server.prompt.messages import Attachment
 
-SLACK = 1e-6  # seconds, so that a moment at a frame's start does not fall on the frame before
+# Seconds added to a sample time, so that a time at a frame's start does not select the frame before
+# through rounding.
+SLACK = 1e-6
 
 
 def clip_item(
@@ -41,7 +43,8 @@ def clip_item(
     token_budget = TokenBudget(tokens, 2 * tokens)
     samples, seconds = _sample(clip, info, geometry, token_budget)
     info = info._replace(sampled_seconds=seconds)
-    # Each time must equal index / fps exactly: its last bit decides how 0.35 is rounded in text.
+    # Remove floating-point error, so that each time equals index / fps exactly. The prompt shows
+    # rounded timestamps, and the last bit decides whether 0.35 becomes 0.3 or 0.4.
     times = [float(Fraction(time).limit_denominator(100_000)) for time in clip.times(samples)]
     layout = checked_layout(lambda: geometry.clip_layout(info, times, token_budget))
 
@@ -74,7 +77,7 @@ def _sample(
     if not (is_cut or sampling.rounds_indices_down or options.do_sample_frames is False):
         return clip.sample(_count(info, geometry, budget)), seconds
 
-    ends = clip.sample(2)[[0, -1]]  # frames before the first cannot be decoded
+    ends = clip.sample(2)[[0, -1]]  # the first decodable frame and the last frame
     start, end = clip.times(ends)
     frames = np.arange(ends[0], clip.frame_count)
     starts = np.array(clip.times(frames))
@@ -95,7 +98,7 @@ def _sample(
             # The list may start late or skip frames. Its last frame lasts as long as the others.
             seconds = max(SLACK, (starts[-1] - starts[0]) * count / (count - 1))
         return frames, seconds
-    # The last frame may stay on screen for long, so a moment may fall well inside it.
+    # Interpolate up to the end of the last frame, which may stay on screen for a long time.
     final = frames[-1:] + 1 - SLACK
     moments = sampling.moments(starts, start, end, seconds, count) + SLACK
     edges = np.append(starts, clip.times(final))
@@ -103,7 +106,7 @@ def _sample(
 
 
 def _duration(clip: Clip | FrameList) -> float:
-    """Returns the video's exact duration, which `Clip.seconds` exceeds by a margin."""
+    """Returns the video's exact duration, without the 2 ms that `Clip.seconds` adds."""
     if isinstance(clip, FrameList):
         return clip.seconds
     (seconds,) = clip.times(np.array([clip.frame_count], np.float64))

@@ -60,7 +60,7 @@ def for_output(
     _check_size(value, param)
     try:
         grammar = LLMatcher.grammar_from_regex(value) if kind == "regex" else any_to_lark(value)
-    except Exception as error:  # the converter of GBNF raises nothing narrower
+    except Exception as error:  # the GBNF converter raises plain Exception
         raise RequestError(f"the grammar does not parse: {str(error)[:200]}", param) from None
     if _may_begin_with_space(compiler, _checked(compiler, grammar, param)):
         return grammar, Spelling()
@@ -104,7 +104,8 @@ def _call_grammar(
 ) -> str:
     """Builds a grammar with `start`, which gets the rule for any one function and its arguments.
 
-    A strict function whose schema does not compile is refused. Any other then takes any object.
+    If a function's schema does not compile, a strict function raises RequestError, and a non-strict
+    function accepts any JSON object as its arguments.
     """
     syntax, tag_ids, given, strict = functions
     schemas = {name: (schema or NO_PARAMETERS) | ANY_OBJECT for name, schema in given.items()}

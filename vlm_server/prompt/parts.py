@@ -12,7 +12,7 @@ from vlm_server.types.errors import RequestError
 DETAILS = (None, "auto", "low", "high", "original")
 TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 TEXT_KEYS = ("text", "refusal")
-# Ignoring one of these keys would lose what it holds.
+# A part with one of these keys is refused, because ignoring the key would silently drop content.
 REFUSED_KEYS = ("input_audio", "audio_url", "audio", "images", "image_urls", "videos", "content")
 KINDS: dict[str, Kind] = {
     "image_url": "image",
@@ -70,7 +70,10 @@ def read_part(part: Any, param: str, unknown: UnknownNames) -> list[Part]:
 
 
 def is_blank(value: Any) -> bool:
-    """Whether a value is null, empty, or an object of those: a typed client's unused field."""
+    """Whether a value is None, empty, or a dict of blank values, ignoring `LABEL_KEYS`.
+
+    Typed clients send such values for the fields that they do not use.
+    """
     if isinstance(value, dict):
         return all(is_blank(inner) for key, inner in value.items() if key not in LABEL_KEYS)
     return value is None or (isinstance(value, str | list) and not value)
@@ -96,7 +99,10 @@ def _attachment(
 def _unwrapped(
     source: Any, part: dict[str, Any], param: str, unknown: UnknownNames
 ) -> tuple[Any, dict[str, Any]]:
-    """Gives the URL or data inside any objects, and the settings beside it. Inner ones win."""
+    """Returns the URL or data inside nested objects, and the settings found on the way to it.
+
+    An inner object's settings override an outer object's.
+    """
     settings = _settings(part)
     while isinstance(source, dict):
         if not is_blank(source.get("text")):

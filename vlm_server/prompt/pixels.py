@@ -21,7 +21,7 @@ from vlm_server.types.request import PatchesByDigest
 
 REMEMBERED_ITEMS = 4096
 DECODERS = 2  # threads in each pool; every one may hold a whole decoded image
-MIN_IMAGE_BUDGET = 256 << 20  # enough to decode a 12-megapixel photo beside a page
+MIN_IMAGE_BUDGET = 256 << 20  # enough to decode a 12-megapixel photo and a PDF page at once
 TRIM_BYTES = 192 << 20  # below this peak, the freed heap is kept for the next item to reuse
 
 
@@ -109,7 +109,8 @@ class PixelReader:
 def _charge(item: MediaItem, budget: RequestBudget) -> int:
     """Returns the working memory to charge for decoding an item.
 
-    A very small budget would refuse every photo, so an image's charge is scaled down with it.
+    If --max-queued-bytes is below `MIN_IMAGE_BUDGET`, an image's charge is scaled down in
+    proportion. Otherwise a very small limit would refuse every photo.
     """
     if item.kind == "image" and max(item.decode_bytes, budget.max_bytes) < MIN_IMAGE_BUDGET:
         return int(item.decode_bytes * budget.max_bytes / MIN_IMAGE_BUDGET)

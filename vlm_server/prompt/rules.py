@@ -37,7 +37,7 @@ class OutputRules(NamedTuple):
     reasoning: ReasoningSpec | None = None
     grammar: str | None = None
     banned_token_ids: tuple[int, ...] = ()
-    trigger: bytes | None = None  # if set, the grammar applies only after each such tag
+    trigger: bytes | None = None  # a call's opening tag; if set, the grammar applies only after it
     spelling: Spelling | None = None
 
     @property

@@ -60,7 +60,8 @@ def _stills(
 def _piece_count(page: pdf.Page, geometry: Geometry) -> int:
     """Returns the number of pieces to cut a page into.
 
-    A tiling model scales to a fixed longest side, so a long page is cut to keep about 72 dpi.
+    A model that tiles images scales them to a fixed longest side, so a long page is cut up to
+    keep about 72 dpi.
     """
     short, long = sorted(page.points)
     layout = checked_layout(lambda: geometry.layout(*page.size))

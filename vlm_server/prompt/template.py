@@ -51,8 +51,8 @@ class ChatTemplate:
                 self._renders_probe([*before, {"role": role, "content": content}, *after])
                 for content in (PROBE, [text_part(PROBE)])
             )
-            # The template may have rejected the probe's other messages, so assume the user role's
-            # forms.
+            # If neither form rendered, the template may have rejected the surrounding messages.
+            # Assume that this role takes the same forms as the user role.
             if role != "user" and not (strings or parts):
                 strings, parts = self._takes_strings["user"], self._takes_parts["user"]
             self._takes_strings[role], self._takes_parts[role] = strings, parts

@@ -8,10 +8,11 @@ from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.types.errors import RequestError
 
-# Text with more characters per token of context is refused without tokenizing. Prose has about
-# four.
+# Text with more than max_model_len times this many characters is refused without tokenizing. Prose
+# has about four characters per token.
 MAX_CHARACTERS_PER_TOKEN = 64
-# Text with more bytes per token of context probably does not fit, so it is first counted in slices.
+# Text with more than max_model_len times this many bytes probably does not fit, so its tokens are
+# first counted in slices.
 LIKELY_BYTES_PER_TOKEN = 6
 SLICE_CHARACTERS = 1 << 14
 TOKENS_PER_CUT = 64  # a generous bound on the tokens that a cut between two slices adds
@@ -62,7 +63,8 @@ class TextEncoder:
         return await loop.run_in_executor(self._long_texts, encode_long, result)
 
     def overflow(self, size: str, param: str) -> RequestError:
-        # LiteLLM matches the start of this message, and LangChain matches the code.
+        # To detect a context overflow, LiteLLM matches the start of this message, and LangChain
+        # matches the error code.
         return RequestError(
             f"This model's maximum context length is {self._max_model_len} tokens, with at least "
             f"one for the answer. The prompt holds {size}.",

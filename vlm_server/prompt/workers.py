@@ -98,7 +98,7 @@ class WorkerPool:
 
 
 def _was_killed(worker: ChildProcess) -> bool:
-    """Whether an operator or the system's out-of-memory killer ended it, and not its input."""
+    """Whether an operator or the OOM killer ended the worker, rather than a crash on its input."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         return -worker.process.wait(EXIT_SECONDS) in OUTSIDE_SIGNALS
     return False

@@ -1,1 +1,1 @@
-"""From the URL in a part to pixels."""
+"""Fetches the images, videos and PDFs in a request, and decodes them to pixels."""

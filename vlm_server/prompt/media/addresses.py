@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Collection
 from ipaddress import IPv4Address, IPv6Network
 
-# The last four bytes of these are an IPv4 address: mapped, compatible, translated, NAT64.
+# IPv6 ranges whose last four bytes are an IPv4 address: mapped, compatible, translated and NAT64.
 WRAPPERS = [
     IPv6Network(net) for net in ("::ffff:0:0/96", "::/96", "::ffff:0:0:0/96", "64:ff9b::/96")
 ]

@@ -15,9 +15,10 @@ STRIP_PIXELS = 1 << 20
 LEVELS = np.arange(0, 256, 17, dtype=np.uint8)
 SWATCHES = np.stack(np.meshgrid(LEVELS, LEVELS, LEVELS), -1).reshape(1, -1, 3)
 SAMPLE_SIDE = 1024
-OUTLIERS = 0.001  # the share of pixels at each end that does not count towards black and white
-OVERSHOOT = 1.25  # sharpening and resampling leave values beyond white
-USUAL_WHITES = {1: 1 / 64, 255: 32, 2**16 - 1: 2**13}  # white level: the least peak that implies it
+OUTLIERS = 0.001  # the fraction of darkest and of brightest pixels ignored when estimating levels
+OVERSHOOT = 1.25  # values may reach this multiple of white, after sharpening or resampling
+# Maps each common white level to the lowest peak value at which an image is assumed to use it.
+USUAL_WHITES = {1: 1 / 64, 255: 32, 2**16 - 1: 2**13}
 
 Transform = ImageCms.ImageCmsTransform
 
@@ -85,7 +86,10 @@ def _transform(profile: bytes | None, mode: str) -> Transform | None:
 
 
 def _changes_colours(transform: Transform) -> bool:
-    """Tries the transform, since linear and wide-gamut profiles are also named "sRGB"."""
+    """Whether the transform visibly changes a grid of test colours.
+
+    The profile's name cannot tell, because linear and wide-gamut profiles are also named "sRGB".
+    """
     shown = np.asarray(transform.apply(Image.fromarray(SWATCHES)), int)
     return bool(np.abs(shown - SWATCHES).mean() > 0.5)
 
@@ -123,7 +127,8 @@ def _black_and_white(sample: NDArray[Any]) -> tuple[float, float]:
     values = sample[np.isfinite(sample)]
     if not values.size:
         return 0, 1
-    # A black background, or a negative mark for missing data, may be nearly all of the pixels.
+    # Ignore the lowest value if it is zero or negative. It may be a black background or a marker
+    # for missing data, and cover nearly all of the pixels.
     if (lowest := float(values.min())) <= 0 and (above := values[values > lowest]).size:
         values = above
     low = float(np.quantile(values, OUTLIERS, method="higher"))

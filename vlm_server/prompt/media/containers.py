@@ -87,7 +87,10 @@ def mp4_packet_count(data: bytes, check: Callable[[], None]) -> int:
 
 
 def _mp4_ends(data: bytes) -> Iterator[int]:
-    """Yields the ends of the boxes with frames or their index. Phones append other data."""
+    """Yields the end offset of each MP4 box that holds frames or their index, and 0 for others.
+
+    The others are ignored because phones append data that is not a valid box.
+    """
     for kind, _, end in mp4_boxes(data, 0, len(data)):
         if kind == b"moof":
             yield end + 8  # its mdat must follow
@@ -96,7 +99,10 @@ def _mp4_ends(data: bytes) -> Iterator[int]:
 
 
 def _riff_ends(data: bytes) -> Iterator[int]:
-    """Yields the outer chunks' ends. An AVI written to a pipe has sizes only for its frames."""
+    """Yields the end offset of each top-level RIFF chunk.
+
+    An AVI that was written to a pipe has no total size, so its frames' chunks are used instead.
+    """
     if data[4:8] not in (bytes(4), b"\xff" * 4):
         return (end if kind == b"RIFF" else 0 for kind, _, end in riff_chunks(data, 0))
     chunks = riff_chunks(data, data.find(b"movi") + 4)
@@ -104,7 +110,10 @@ def _riff_ends(data: bytes) -> Iterator[int]:
 
 
 def _matroska_ends(data: bytes) -> Iterator[int]:
-    """Yields the elements' ends. A live recording gives no size for its segment and clusters."""
+    """Yields the end offset of each Matroska segment, cluster and block that it reaches.
+
+    It steps into elements of unknown size, such as a live recording's segment and clusters.
+    """
     at = 0
     while at < len(data) and data[at] >= 0x10:  # a smaller byte begins no element
         size_at = at + 9 - data[at].bit_length()
@@ -124,7 +133,7 @@ def _brands(data: bytes) -> set[bytes]:
 
 
 def gif_blocks(data: bytes) -> Iterator[tuple[bytes, int]]:
-    """Yields each block's first byte and position. A sub-block, which is part of a block, has b"".
+    """Yields each GIF block's type byte and offset. For a sub-block, the type is b"".
 
     The last position is past the end of a file that ends inside a block.
     """
@@ -141,7 +150,8 @@ def gif_blocks(data: bytes) -> Iterator[tuple[bytes, int]]:
             yield b"", at
             at += 1 + data[at]
         at += 1
-        if data[at : at + 1] == b"\0":  # some encoders write stray zeros; a lost tail is all zeros
+        # Skip the stray zeros that some encoders write. Zeros up to the end mean a truncated file.
+        if data[at : at + 1] == b"\0":
             after = NOT_ZERO.search(data, at)
             at = after.start() if after else len(data) + 1
     yield b";", at
@@ -160,7 +170,7 @@ def mp4_boxes(data: bytes, at: int, end: int) -> Iterator[tuple[bytes, int, int]
 
 
 def mp4_leaves(data: bytes, check: Callable[[], None]) -> Iterator[tuple[bytes, int, int]]:
-    """As `mp4_boxes`, for the boxes at any depth of the tracks and fragments."""
+    """Yields boxes like `mp4_boxes`, but replaces each of `MP4_PARENTS` with the boxes in it."""
     levels = [mp4_boxes(data, 0, len(data))]
     while levels:
         check()

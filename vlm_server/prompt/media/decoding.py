@@ -45,7 +45,7 @@ def read_headers(source: Source, most: int) -> list[Header]:
 def decode(source: Source | Image.Image, header: Header, least_pixels: int) -> Image.Image:
     """Decodes an image to upright sRGB, with white behind any transparency."""
     drafted, factor = header.reduction(least_pixels)
-    # Each step drops the only reference to the one before, which `Header.peak_bytes` relies on.
+    # Each step rebinds `image`, which frees the previous copy. `Header.peak_bytes` relies on that.
     image = source if isinstance(source, Image.Image) else _load(source, header, drafted)
     image.load()
     image = on_screen(image, factor)
@@ -63,7 +63,7 @@ def decode_in_worker(
 ) -> list[Image.Image]:
     views = resize(decode(file, header, least_pixels))
     for view in views:
-        view.info = {}  # it may hold objects of the parser's library
+        view.info = {}  # unpickling this metadata could import the parser's library in the server
     return views
 
 
@@ -81,7 +81,10 @@ def _load(source: Source, header: Header, drafted: int) -> Image.Image:
 
 
 def _load_without_end_marker(data: bytes, drafted: int) -> Image.Image:
-    """Decodes with two different paddings. The results differ only if the JPEG is cut short."""
+    """Decodes a progressive JPEG that has no end marker, and raises if its data is truncated.
+
+    It decodes with and without noise appended. The results differ only if data is missing.
+    """
     body = memoryview(data)[: len(data) - data.endswith(b"\xff")]
     noise = random.Random(0).randbytes(4096).replace(b"\xff", b"")
     noisy = _digest(_drafted(_open_parts([body, noise, END_MARKER]), drafted))

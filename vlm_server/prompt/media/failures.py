@@ -1,4 +1,4 @@
-"""Turns whatever goes wrong with a part into a refusal that names it."""
+"""Turns errors from loading or decoding media into a RequestError that names the content part."""
 
 import contextlib
 import importlib.util
@@ -26,7 +26,7 @@ def refusing(param: str, what: str = "it") -> Iterator[None]:
         raise RequestError(f"{what} is too large for the server's free memory", param) from None
     except Exception as error:  # a damaged file can make a decoder raise nearly anything
         cause = str(getattr(error, "strerror", None) or error).strip().partition("\n")[0]
-        # Decoders quote the bytes, or the object, that they failed on.
+        # Cut the message before any repr of the bytes or the object that the decoder failed on.
         cause = cause.partition("b'")[0].partition('b"')[0].partition("<")[0].rstrip(" (:")
         raise RequestError(
             f"{what} cannot be read: {cause[:120] or 'it is damaged'}", param

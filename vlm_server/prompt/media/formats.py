@@ -27,7 +27,7 @@ CAMERA_RAW = re.compile(
 )
 ROOT_TAG = re.compile(rb"<(?:!doctype\s+|\w{1,20}:)?(svg|html)[\s>/]", re.I)
 
-if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit is below a 200-megapixel phone's
+if Image.MAX_IMAGE_PIXELS:  # Pillow's default limit would refuse a 200-megapixel phone photo
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_PROFILE_BYTES)
 # Pillow warns of a file's size and its damaged metadata, which are not the operator's concern.
@@ -69,7 +69,7 @@ def check_format(data: bytes) -> None:
 def open_image(file: IO[bytes]) -> Image.Image:
     formats: tuple[str, ...] = FORMATS[:-1]
     if file.read(8)[4:] == b"ftyp":
-        import pi_heif  # only in a worker
+        import pi_heif  # this branch runs only in a worker process
 
         pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
         formats = FORMATS
@@ -98,7 +98,7 @@ def _is_svg(data: bytes) -> bool:
     if head.startswith(b"\x1f\x8b"):
         with contextlib.suppress(zlib.error):
             head = zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES)
-    # The zeros are UTF-16's, and the rest are byte order marks and white space.
+    # Strip byte order marks, white space, and the zero bytes of UTF-16 text.
     head = head.lstrip(b"\0\xef\xbb\xbf\xff\xfe \t\r\n")
     tag = ROOT_TAG.search(head.replace(b"\0", b"")) if head.startswith(b"<") else None
     return tag is not None and tag[1].lower() == b"svg"

@@ -15,10 +15,11 @@ from vlm_server.prompt.media import tiff
 from vlm_server.prompt.media.colours import STRIP_PIXELS
 from vlm_server.prompt.media.formats import HEAD_BYTES, check_size
 
-DECODED_PIXELS = 16_000_000  # a picture with four times as many is reduced while it is decoded
+DECODED_PIXELS = 16_000_000  # an image with 4x this many pixels or more is reduced while decoding
 MAX_EXIF_BYTES = 1 << 20
-MAX_LOCAL_WEBP_PIXELS = 3840 * 2160  # Pillow holds the GIL for about 5 ms a million
-MAX_STRETCH = 8  # resolutions that differ more are taken for a mistake
+# A larger WebP is decoded in a worker, because Pillow holds the GIL for about 5 ms per megapixel.
+MAX_LOCAL_WEBP_PIXELS = 3840 * 2160
+MAX_STRETCH = 8  # a larger ratio between horizontal and vertical dpi is ignored as a mistake
 FAX_DPI = {(across, down) for across in (200, 203, 204) for down in (98, 100, 391, 392, 400)}
 TURNS = {
     2: Transpose.FLIP_LEFT_RIGHT,
@@ -37,8 +38,8 @@ class Header(NamedTuple):
     stored: tuple[int, int]  # width and height, as Pillow gives them
     stretched: tuple[int, int]  # the same with square pixels
     turn: Transpose | None
-    pixel_bytes: int  # of Pillow's mode
-    decoder_bytes: int  # what the decoder takes beside the picture
+    pixel_bytes: int  # bytes per pixel in the image's Pillow mode
+    decoder_bytes: int  # the decoder's working memory, not counting the decoded image
     is_jpeg: bool
     holds_gil: bool
 
@@ -48,7 +49,10 @@ class Header(NamedTuple):
         return self.stretched[::-1] if self.turn in SIDEWAYS else self.stretched
 
     def reduction(self, least_pixels: int) -> tuple[int, int]:
-        """Each side is divided by the first factor in the decoder, and then by the second."""
+        """Returns two factors that shrink each side of a huge image, keeping `least_pixels`.
+
+        The JPEG decoder applies the first, and the second is applied after decoding.
+        """
         ratio = math.prod(self.stretched) // max(least_pixels, DECODED_PIXELS)
         factor = max(1, math.isqrt(ratio))
         drafted = min(8, 1 << (factor.bit_length() - 1)) if self.is_jpeg else 1
@@ -86,7 +90,7 @@ def read_header(image: Image.Image, head: bytes = b"", file_bytes: int = 0) -> H
 def _turn(image: Image.Image) -> Transpose | None:
     """Reads the orientation from the header's EXIF. Pillow's `getexif` would decode a whole PNG.
 
-    A TIFF has none there, and Pillow turns it by itself.
+    It returns None for a TIFF, which has no EXIF in `info` and which Pillow rotates by itself.
     """
     exif = Image.Exif()
     with contextlib.suppress(Exception):  # browsers ignore damaged metadata
@@ -96,7 +100,10 @@ def _turn(image: Image.Image) -> Transpose | None:
 
 
 def _with_square_pixels(image: Image.Image) -> tuple[int, int]:
-    """Returns the size with square pixels. Outside TIFF, only a fax's resolutions count."""
+    """Returns the size after stretching an image whose horizontal and vertical dpi differ.
+
+    Formats other than TIFF are stretched only if their dpi is a standard fax resolution.
+    """
     width, height = image.size
     with contextlib.suppress(TypeError, ValueError, ArithmeticError):  # damaged metadata
         if isinstance(image, TiffImageFile):
@@ -128,7 +135,7 @@ def _decoder_bytes(image: Image.Image, pixel_bytes: int, head: bytes, file_bytes
             flags = re.findall(rb"av1C..(.)", head[:HEAD_BYTES], re.S)
             is_plain = flags and all(each[0] & 0x4C == 0x0C for each in flags)
             return (6 if is_plain and image.mode == "RGB" else 15) * pixels + 2 * file_bytes
-        case "HEIF":  # the planes, and the same interleaved
+        case "HEIF":  # the colour planes, and an interleaved copy of them
             samples = (4.5 if image.info.get("chroma") == 420 else 6) + 2 * ("A" in image.mode)
             return samples * (2 if image.info["bit_depth"] > 8 else 1) * pixels + 2 * file_bytes
         case "PNG" if image.info.get("loop") is not None:  # copies for blending and disposal
@@ -141,7 +148,10 @@ def _decoder_bytes(image: Image.Image, pixel_bytes: int, head: bytes, file_bytes
 
 
 def _coefficient_bytes(image: JpegImageFile) -> float:
-    """Returns the bytes for each pixel. A multi-scan JPEG keeps two a sample, at any scale."""
+    """Returns the bytes per pixel that the JPEG decoder needs for DCT coefficients.
+
+    Only a multi-scan JPEG keeps them: two bytes per sample, even when decoded at a reduced size.
+    """
     assert image.fp
     image.fp.seek(-10, 1)  # Pillow stops after the first scan's header
     is_planar = image.fp.read(5) == b"\xff\xda\0\x08\x01" and len(image.layer) > 1

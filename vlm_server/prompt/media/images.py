@@ -17,7 +17,7 @@ from vlm_server.prompt.media.isolation import (
 
 Resize = Callable[[Image], list[Image]]  # makes a picture's views; it must pickle
 
-RESULT_BYTES = 20  # for each pixel that a worker sends back, over all of its copies
+RESULT_BYTES = 20  # bytes per pixel of an image that a worker returns, counting every copy
 
 
 class Picture:

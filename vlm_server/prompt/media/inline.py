@@ -22,13 +22,13 @@ def from_data_url(url: str) -> bytes:
     end = len(url)
     if not is_base64:
         return _joined(_unquoted(url, start, end))
-    if url.startswith("b'", start) and url.endswith("'"):  # a Python program formatted bytes
+    if url.startswith("b'", start) and url.endswith("'"):  # a Python client sent repr(bytes)
         start, end = start + 2, end - 1
     return from_base64(url, "the data URL's data is not base64", start, end)
 
 
 def holds_frames(url: str) -> bool:
-    """Whether it is vLLM's spelling of a clip: `data:video/jpeg;base64,FRAME,FRAME`."""
+    """Whether `url` is a list of frames in vLLM's form: `data:video/jpeg;base64,FRAME,FRAME`."""
     head = url[:MAX_HEADER_CHARACTERS].lstrip().lower()
     return head.startswith(("data:video/jpeg;", "data:video/jpg;", "data:video/png;"))
 
@@ -42,7 +42,10 @@ def frames_of(url: str) -> Iterator[bytes]:
 
 
 def from_base64(text: str, otherwise: str, start: int, end: int) -> bytes:
-    """Takes either alphabet, padded or not, in lines or not, percent-encoded or not."""
+    """Decodes `text[start:end]` as base64, or raises MediaError with the message `otherwise`.
+
+    It accepts the URL-safe alphabet, missing padding, line breaks and percent-encoding.
+    """
     try:
         return _joined(_decoded(_unquoted(text, start, end)))
     except ValueError:

@@ -73,7 +73,8 @@ class Download:
         raise MediaError(f"the link redirects more than {MAX_REDIRECTS} times")
 
     async def _get(self, session: aiohttp.ClientSession, url: URL) -> aiohttp.ClientResponse:
-        # Only allowed hosts go through a proxy, because it hides the address that a name leads to.
+        # A proxy is used only with --allowed-media-domains. The proxy resolves host names, so the
+        # check for private addresses could not see where a link leads.
         proxy = proxy_for(url) if self.domains else None
         try:
             return await session.get(url, allow_redirects=False, proxy=proxy)

@@ -16,8 +16,8 @@ from vlm_server.prompt.media.isolation import Call, call_with_file, transfer_byt
 SIGNATURE = b"%PDF-"
 MAX_STRAY_BYTES = 4096
 PIXELS_PER_POINT = 2  # 144 dpi
-RENDERED_PIXELS = 2560 * 2560  # a larger page gets more only if the model takes more
-OVERLAP_POINTS = 36  # between the pieces of a page, so that each line of text is whole in one
+RENDERED_PIXELS = 2560 * 2560  # the most pixels rendered for a page, unless its layout needs more
+OVERLAP_POINTS = 36  # pieces of a cut page overlap, so that each line of text is whole in one piece
 BITMAP_BYTES = 12  # for each pixel: PDFium's bitmap, a layer for transparency, and Pillow's copy
 CONTENT_BYTES = 32 << 20  # an allowance for fonts and images; the worker's limit bounds the rest
 
@@ -50,7 +50,7 @@ class Page:
         return call_with_file(self.call, _render, self.document, *arguments)
 
     def pieces(self, count: int) -> list[Self]:
-        """Cuts the page across its longer side, from the top or the left."""
+        """Cuts a long page into `count` overlapping pieces, top to bottom or left to right."""
         width, height = self.points
         step = (max(width, height) - OVERLAP_POINTS) / count
         length = step + OVERLAP_POINTS
@@ -113,5 +113,5 @@ def _opened(file: IO[bytes]) -> Iterator[Any]:
     import pypdfium2
 
     with contextlib.closing(pypdfium2.PdfDocument(file)) as pdf:
-        pdf.init_forms()  # or what was typed into a form would not show
+        pdf.init_forms()  # without this, the values in form fields are not rendered
         yield pdf

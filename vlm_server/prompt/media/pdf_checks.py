@@ -14,7 +14,8 @@ from vlm_server.prompt.media.failures import MediaError
 
 INVISIBLE_MODES = (pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP)
 INKLESS_CATEGORIES = ("Cc", "Cf", "Cn", "Zl", "Zp", "Zs")
-DECODER_BYTES = {"JPXDecode": 20, "DCTDecode": 10}  # the most for a pixel; others go row by row
+# Peak bytes per pixel of the filters that decode a whole image at once. Others decode row by row.
+DECODER_BYTES = {"JPXDecode": 20, "DCTDecode": 10}
 FLAT_POINTS = 0.05  # no drawn glyph is this thin
 XFA_NOTICE = "If this message is not eventually replaced"
 COLLECTION = re.compile(rb"/Collection\s*(<<|\d+ \d+ R)")
@@ -29,7 +30,7 @@ def check_document(pdf: Any) -> None:
     ):
         raise MediaError("the PDF is a dynamic XFA form, which cannot be drawn; print it to a PDF")
     if pdf.count_attachments():
-        # PDFium has no call for the catalog, but writes it uncompressed.
+        # PDFium has no API to read the catalog, so search a saved copy, where it is uncompressed.
         pdf.save(copy := io.BytesIO())
         if COLLECTION.search(copy.getbuffer()):
             raise MediaError("the PDF is a portfolio of attached files; send the files themselves")
@@ -91,11 +92,14 @@ def _give_width(item: Any) -> None:
     """Strokes a text object. Text extraction skips one without width, such as a missing glyph."""
     pdfium.FPDFTextObj_SetTextRenderMode(item, pdfium.FPDF_TEXTRENDERMODE_STROKE)
     pdfium.FPDFPageObj_SetStrokeWidth(item, 1)
-    pdfium.FPDFPageObj_Transform(item, 1, 0, 0, 1, 0, 0)  # which computes its bounds again
+    pdfium.FPDFPageObj_Transform(item, 1, 0, 0, 1, 0, 0)  # the identity; it recomputes the bounds
 
 
 def _is_blank_ligature(text: Any, position: int) -> bool:
-    """PDFium lists a ligature as its letters, each with the glyph's box. A missing one is flat."""
+    """Whether the character at `position` belongs to a ligature whose glyph is missing.
+
+    PDFium gives all of a ligature's letters the same box, which is flat if the glyph is missing.
+    """
     left, bottom, right, top = box = text.get_charbox(position)
     is_flat = min(right - left, top - bottom) < FLAT_POINTS
     return is_flat and position > 0 and box == text.get_charbox(position - 1)

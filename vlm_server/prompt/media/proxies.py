@@ -28,9 +28,9 @@ def proxy_for(url: URL) -> URL | None:
 
 
 def _is_in_networks(host: str, networks: list[str]) -> bool:
-    """Clusters list ranges such as 10.0.0.0/8 in `no_proxy`, which urllib does not read."""
+    """Whether `host` is in a `no_proxy` range such as 10.0.0.0/8. urllib ignores such ranges."""
     for network in networks:
-        with contextlib.suppress(ValueError):  # one of the two is a name
+        with contextlib.suppress(ValueError):  # the host or the entry is a name, not an address
             if ipaddress.ip_address(host) in ipaddress.ip_network(network.strip(), strict=False):
                 return True
     return False

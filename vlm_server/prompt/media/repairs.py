@@ -15,7 +15,7 @@ ANIMATION_CHUNKS = (b"acTL", b"fcTL", b"fdAT")
 
 MAX_SCANS = 100  # each is a pass over the whole picture, and encoders write about ten
 MAX_SEGMENTS = 10_000
-SEARCH_BYTES = 1 << 20  # a search holds the GIL
+SEARCH_BYTES = 1 << 20  # markers are searched for in slices, because a regex search holds the GIL
 MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 PROGRESSIVE_FRAMES, START_OF_SCAN, END_OF_IMAGE = (0xC2, 0xCA), 0xDA, 0xD9
 END_MARKER = b"\xff\xd9"
@@ -26,7 +26,8 @@ def mended(data: bytes) -> list[Part]:
     if data.startswith(PNG):
         return _without_needless_chunks(data)
     if data.startswith(JPEG) and not data.endswith(END_MARKER):
-        # The decoder reads a little ahead. An end marker would also pass a file that is cut short.
+        # Append zeros, because the decoder reads a little past the data. Appending an end marker
+        # instead would make it accept truncated files too.
         return [data, bytes(16)]
     return [data]
 
@@ -62,7 +63,7 @@ def _segments(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _without_needless_chunks(data: bytes) -> list[Part]:
-    """Drops text, of which design tools write many megabytes, and unused or damaged chunks."""
+    """Drops a PNG's unused or damaged metadata chunks. Design tools write megabytes of text."""
     view, parts = memoryview(data), list[Part]()
     unseen = {*USED_CHUNKS}
     always = (b"IHDR", b"IDAT", b"IEND", *(ANIMATION_CHUNKS if is_animated_png(data) else ()))

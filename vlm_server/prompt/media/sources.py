@@ -16,7 +16,7 @@ from vlm_server.prompt.media.failures import MediaError, refusing
 from vlm_server.prompt.messages import Attachment, Source
 from vlm_server.settings.settings import Settings
 
-MAX_BYTES = 256 << 20  # for a request's links together, and likewise its local files
+MAX_BYTES = 256 << 20  # limits the total of a request's links, and separately of its local files
 LARGE_CHARACTERS = 4 << 20
 MAX_LINK_CHARACTERS = 65_536
 SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,15}):")
@@ -28,7 +28,8 @@ async def load(
 ) -> list[Attachment]:
     """Returns the same attachments, each with bytes or images as its source.
 
-    Large data URLs take turns on `large_thread`. Side by side they would starve the event loop.
+    Large data URLs are decoded one at a time on `large_thread`. Decoding several at once would
+    starve the event loop.
     """
     loader = LocalLoader(settings.allowed_local_media_path, budget)
     is_large = sum(len(url) for each in attachments for url in _urls(each)) > LARGE_CHARACTERS

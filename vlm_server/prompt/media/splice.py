@@ -19,7 +19,10 @@ class SplicedFile(io.BufferedIOBase):
         self.limit()
 
     def limit(self, reads: float = math.inf, size: float = math.inf) -> None:
-        """Limits the reads and bytes of a header, which Pillow parses in Python and keeps."""
+        """Limits the number and total size of further reads. With no arguments, lifts the limit.
+
+        This bounds the cost of a header, which Pillow parses in Python and keeps in memory.
+        """
         self._reads_left, self._bytes_left = reads, size
 
     def read(self, size: int | None = -1) -> bytes:

@@ -36,9 +36,9 @@ def page_frames(file: IO[bytes]) -> Iterator[int]:
 
 def seek_page(image: TiffImageFile, frame: int) -> None:
     image.seek(frame)
-    if Tag.InterColorProfile not in image.tag_v2:  # Pillow keeps the first page's
+    if Tag.InterColorProfile not in image.tag_v2:  # Pillow keeps the first page's ICC profile
         image.info.pop("icc_profile", None)
-    # While it loads, Pillow would turn the page by XMP's orientation, which its size ignores.
+    # Drop XMP. Pillow would apply its orientation on load, but not to the size reported earlier.
     image.info.pop("xmp", None)
 
 

@@ -31,7 +31,7 @@ from vlm_server.prompt.media.video_timeline import Timeline
 
 # Browsers show a frame that asks for 10 ms or less for 100 ms.
 SHORTEST_DELAY, USUAL_DELAY = 0.01, 0.1
-MAX_COMMENT_BLOCKS = 8192  # Pillow joins them in quadratic time
+MAX_COMMENT_BLOCKS = 8192  # Pillow joins a GIF's comment blocks in quadratic time
 MAX_WEBP_PIXELS = 4096 * 2304  # Pillow holds the GIL while it decodes a frame of WebP
 WEBP_FLAGS, WEBP_HAS_ALPHA = 20, 0x10
 BYTES_PER_PIXEL = {"GIF": 36, "PNG": 36, "WEBP": 48, "AVIF": 100}

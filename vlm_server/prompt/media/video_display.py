@@ -18,7 +18,8 @@ MAX_STRETCH = 10
 RESERVED_MATRIX = 3
 # swscale's accurate rounding and full chroma. An HDR curve would enlarge the fast path's errors.
 PRECISE = 0x40000 | 0x2000
-# By the signs of a, b, c and d in a display matrix, which moves (x, y) to (ax + cy, bx + dy).
+# Maps the signs of (a, b, c, d) in a display matrix to a rotation or a flip. The matrix moves
+# (x, y) to (ax + cy, bx + dy).
 TURNS = {
     (-1, 0, 0, 1): Transpose.FLIP_LEFT_RIGHT,
     (1, 0, 0, -1): Transpose.FLIP_TOP_BOTTOM,
@@ -72,7 +73,10 @@ class Display:
         return image if self._turn is None else image.transpose(self._turn)
 
     def _fitted(self, width: float, height: float) -> tuple[int, int]:
-        """The largest size of this shape on the canvas. A border of a pixel is only rounding."""
+        """Returns the largest size with this aspect ratio that fits the canvas.
+
+        A size within two pixels of the canvas is a rounding error, so the canvas size is returned.
+        """
         most_width, most_height = self._canvas
         scale = min(most_width / width, most_height / height)
         width, height = max(1, round(width * scale)), max(1, round(height * scale))
@@ -109,7 +113,7 @@ def _plane_image(plane: Any, mode: str) -> Image.Image:
 
 def _turn_and_profile(frame: Any) -> tuple[Transpose | None, bytes | None]:
     """The turn that a frame's display matrix asks for, and its ICC profile."""
-    # With av 17, `frame.side_data` makes a reference cycle, which keeps the frame in memory.
+    # Avoid `frame.side_data`: in av 17 it makes a reference cycle that keeps the frame in memory.
     try:
         side_data: Any = SideDataContainer(frame)  # type: ignore[call-arg]
     except ValueError:  # av 17 has no name for some side data, such as a spatial video's

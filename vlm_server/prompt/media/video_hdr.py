@@ -17,13 +17,13 @@ UNSPECIFIED, BT2020 = 2, 9
 BT2020_LUMA = [0.2627, 0.6780, 0.0593]
 REFERENCE_WHITE_NITS = 203  # ITU-R BT.2408
 KNEE = 0.6  # light up to this part of reference white is kept, and brighter light is compressed
-GRID = 52  # every fifth level of 8 bits
+GRID = 52  # the lookup table's points per channel: every fifth 8-bit level
 
 Colours = NDArray[np.float64]  # [count, RGB]
 
 
 def srgb_table(transfer: int, primaries: int) -> Color3DLUT | None:
-    """The table for RGB with these tags, or None if it can be shown as it is."""
+    """Returns a lookup table from this colour space to sRGB, or None if none is needed."""
     is_hdr = transfer in (PQ, HLG)
     if is_hdr and primaries == UNSPECIFIED:
         primaries = BT2020

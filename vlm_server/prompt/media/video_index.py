@@ -21,19 +21,19 @@ OPEN_OPTIONS = {
     # Only these formats are allowed: FFmpeg's playlist formats would open other files and links.
     "format_whitelist": "mov,matroska,avi",
     "protocol_whitelist": "none",
-    "codec_whitelist": "none",  # or opening would decode some frames of every stream
+    "codec_whitelist": "none",  # otherwise opening decodes some frames of every stream
 }
-BYTES_PER_ENTRY = 128  # of the index, in FFmpeg and here
+BYTES_PER_ENTRY = 128  # memory per frame index entry, counting FFmpeg's copy and ours
 PROBED_BYTES = 5_000_000  # FFmpeg buffers this much while it opens a file
 LOST_TAIL = bytes(1024)
 H264_SLICE = re.compile(rb"\0\0\x01[\x01\x21\x41\x61\x25\x45\x65]")
-MAX_LEADING_UNITS = 16  # parameter sets and notes come before a packet's first slice
+MAX_LEADING_UNITS = 16  # NAL units searched for a slice; parameter sets and SEI come first
 
 
 @dataclass
 class Index:
-    stamps: NDArray[np.int64]  # of the frames that are shown, in order
-    key_stamps: NDArray[np.int64]  # of the key frames, in order
+    stamps: NDArray[np.int64]  # the timestamps (pts) of the frames that are shown, sorted
+    key_stamps: NDArray[np.int64]  # the timestamps of the key frames, sorted
     key_packets: NDArray[np.int64]  # their indices among the stream's packets
     hidden_frames: int  # decoded but not shown, as before the start of a trimmed MP4
     demuxer_bytes: int  # an upper estimate of the memory that reading the packets takes
@@ -63,7 +63,7 @@ def opened(data: bytes) -> Iterator[Any]:
 
 
 def packets(stream: Any, check: Callable[[], None]) -> Iterator[Any]:
-    """Yields the stream's packets, each with a `pts`. Those of AVI are in the order of decoding."""
+    """Yields the stream's packets, each with a `pts`. For AVI it is the decoding timestamp."""
     is_avi = stream.container.format.name == "avi"
     for packet in stream.container.demux():  # all streams, so that `check` runs often
         check()
@@ -124,7 +124,7 @@ def _has_key_header(packet: Any, codec: str) -> bool:
 def _is_intra(packet: Any, extradata: bytes | None) -> bool:
     """Whether decoding can start at this H.264 key frame. With intra refresh it cannot."""
     data, at = memoryview(packet), 0
-    if not extradata or extradata[0] != 1 or len(extradata) < 5:  # units follow start codes
+    if not extradata or extradata[0] != 1 or len(extradata) < 5:  # Annex B start codes
         first = H264_SLICE.search(data)
         return first is None or _is_intra_slice(data[first.end() - 1 :])
     width = 1 + (extradata[4] & 3)
@@ -137,12 +137,15 @@ def _is_intra(packet: Any, extradata: bytes | None) -> bool:
 
 
 def _is_intra_slice(unit: memoryview) -> bool:
-    """An IDR slice, or a picture's first slice with the type 2 or 7 in Exp-Golomb code."""
+    """Whether a NAL unit is an IDR slice, or a picture's first slice of type I (2 or 7)."""
     return len(unit) < 2 or unit[0] & 31 == 5 or unit[1] >> 4 == 0b1011 or unit[1] == 0b10001000
 
 
 def _stated_seconds(stream: Any) -> float:
-    """The stream's duration in the header. Matroska has the file's, which may be the sound's."""
+    """Returns the stream's duration according to the header, or 0 if it is unknown.
+
+    Matroska's duration covers the whole file, so it is used only if there is no other stream.
+    """
     if "matroska" in stream.container.format.name:
         is_alone = len(stream.container.streams) == 1
         return float(is_alone * (stream.container.duration or 0) / av.time_base)
@@ -156,6 +159,6 @@ def _check_end(data: bytes, stream: Any, end: float) -> None:
         last = stream.index_entries[len(stream.index_entries) - 1]
         if last.pos + last.size > len(data):
             raise MediaError(CUT_SHORT)
-    # A download that stopped may have zeros in place of its rest, which demuxers pass over.
+    # An interrupted download may end in zeros, which demuxers skip without an error.
     elif data.endswith(LOST_TAIL) and (container.duration or 0) / av.time_base > end + 1:
         raise MediaError(CUT_SHORT)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from vlm_server.prompt.media.failures import MediaError
 
 MAX_FRAMES = 1_000_000
-MAX_ANIMATION_FRAMES = 50_000  # each costs Python's time, and none can be skipped
-MAX_MP4_PACKETS = 3_000_000  # of all tracks: FFmpeg makes its index of them before it reads any
+MAX_ANIMATION_FRAMES = 50_000  # each frame is processed in Python, and none can be skipped
+MAX_MP4_PACKETS = 3_000_000  # summed over all tracks; FFmpeg indexes every packet on opening
 MAX_FRAME_PIXELS = 8192 * 4352
 BASE_SECONDS = 20
 SECONDS_PER_MIB = 4

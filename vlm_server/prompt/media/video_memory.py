@@ -12,16 +12,17 @@ SKIP, NO_ROOM = {"skip_frame": "all", "max_pixels": str(1 << 28)}, {"max_pixels"
 HEADER_ONLY = {"h264": NO_ROOM, "hevc": NO_ROOM} | dict.fromkeys(
     ["vp8", "vp9", "av1", "mpeg4", "mjpeg", "png"], SKIP
 )
-VP9_HEADER_BYTES = 24  # its decoder skips nothing, so it gets nothing else
+VP9_HEADER_BYTES = 24  # the VP9 decoder ignores skip_frame, so it is given only the header
 # The frames that a decoder keeps, with the one that it works on.
 KEPT_FRAMES = {"h264": 17, "hevc": 17, "av1": 11, "vp9": 9, "vp8": 5}
 OTHER_KEPT_FRAMES = 4
-# For H.264 and HEVC: the level's place in the extradata, level 5.2, and its most reference pixels.
+# For H.264 and HEVC: the offset of the level byte in the extradata, that byte's value for level
+# 5.2, and the most pixels that the reference frames may hold at that level.
 LEVEL_5_2 = {"h264": (3, 52, 47_185_920), "hevc": (12, 156, 53_477_376)}
 
 
 class FrameSizes:
-    """Tracks the largest frame. Calls and screen recordings change size at key frames."""
+    """Tracks the largest frame. Video calls and screen recordings change size at key frames."""
 
     def __init__(self, decoder: Any) -> None:
         self.largest: tuple[int, int] = (0, 0)
@@ -61,5 +62,5 @@ def decoder_bytes(decoder: Any, pixel_format: Any, size: tuple[int, int], frames
         if header[:1] == b"\x01" and len(header) > at and header[at] <= level:
             kept = min(kept, max(6, most_pixels // (size[0] * size[1])) + 1)
     kept = min(kept + 2, frames + 1)  # the reader holds two more
-    # Motion vectors take up to a byte a pixel of each frame, and other tables two of one frame.
+    # Per pixel, motion vectors take up to 1 byte in each kept frame, and other tables 2 in total.
     return int(pixels * (kept * (pixel_format.padded_bits_per_pixel / 8 + 1) + 2))

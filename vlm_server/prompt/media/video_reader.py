@@ -23,8 +23,8 @@ from vlm_server.prompt.media.video_memory import (
 )
 
 MOSTLY_DAMAGED = "the video is damaged: most of its frames cannot be decoded"
-NEAR_FRAMES = 4  # how far before a lost frame the frame that replaces it is looked for
-# Their decoders cannot conceal a lost frame, so the frames after it are noise until a key frame.
+NEAR_FRAMES = 4  # an undecodable frame counts as lost unless a decoded frame is closer than this
+# These codecs cannot conceal a lost frame, so the frames after it are noise until a key frame.
 FRAGILE_CODECS = ("vp8", "vp9")
 ALPHA_ID = (1).to_bytes(8)  # begins the side data in which WebM keeps a frame's opacity
 
@@ -52,7 +52,8 @@ class VideoReader:
             self._largest = sizes.largest
             tags = {name.lower(): value for name, value in stream.metadata.items()}
             self._has_alpha_stream = tags.get("alpha_mode") == "1"
-            # AVI has no times for frames that are reordered, so those are counted from the start.
+            # AVI has no presentation times. With B-frames, a frame is therefore found by decoding
+            # from the start and counting.
             self._is_counted = stream.container.format.name == "avi" and decoder.has_b_frames
             stretch = float(stream.sample_aspect_ratio or decoder.sample_aspect_ratio or 1)
             is_clear = self._has_alpha_stream or has_alpha(frame.format)
@@ -70,7 +71,10 @@ class VideoReader:
         return int(frames) * self._largest[0] * self._largest[1]
 
     def images(self, wanted: NDArray[np.int64]) -> Iterator[Image]:
-        """Yields the frames at the sorted, distinct `wanted`. A lost one repeats the last."""
+        """Yields the frames whose indices are in `wanted`, which must be sorted and distinct.
+
+        A frame that cannot be decoded is replaced by an earlier one, or else by the next one.
+        """
         starts, scaler = self._index.key_packets[self._keys_for(wanted)], VideoReformatter()
         with opened(self._data) as stream:
             decoder = Decoder(stream, padded_pixels(self._largest), self._has_alpha_stream)
@@ -104,7 +108,8 @@ class VideoReader:
         """The first key frame that can be decoded, and its number."""
         decoder, keys = stream.codec_context, set(self._index.key_packets.tolist())
         _configure(decoder, MAX_FRAME_PIXELS * 9 // 8)  # with room for padding
-        decoder.flags |= Flags.output_corrupt  # with intra refresh, a key frame is only a start
+        # Accept incomplete frames: with intra refresh, a key frame holds only part of a picture.
+        decoder.flags |= Flags.output_corrupt
         for place, packet in enumerate(packets(stream, self._check)):
             if place not in keys:
                 continue
@@ -128,7 +133,7 @@ class Decoder:
         self._sent = self._damaged = 0
         self._colour = _configure(stream.codec_context, max_pixels)
         self._alpha = None
-        if has_alpha_stream:  # FFmpeg's own VP8 and VP9 decoders ignore it
+        if has_alpha_stream:  # FFmpeg's VP8 and VP9 decoders ignore alpha, so decode it separately
             self._alpha = _configure(av.CodecContext.create(self._colour.name, "r"), max_pixels)
 
     @property
@@ -158,12 +163,12 @@ class Decoder:
                 while frames[0].key_frame and waiting and waiting[0] < frames[0].pts:
                     heapq.heappop(waiting)  # its frame was lost
                 stamp = heapq.heappop(waiting) if waiting else frames[0].pts
-                # HEVC's decoder also marks the whole frames that refer to a damaged one.
+                # Ignore HEVC's flag, which is also set on intact frames that refer to damaged ones.
                 self._damaged += frames[0].is_corrupt and self._colour.name != "hevc"
                 yield Decoded(int(stamps.searchsorted(stamp)), frames.pop(0), alpha)
 
     def _needed(self, source: Iterator[Any]) -> Iterator[Any]:
-        """The packets to decode, and then None, which asks for the delayed frames."""
+        """Yields the packets from `skip_to` on, and then None, which drains the decoder."""
         has_skipped = False
         for place, packet in enumerate(source):
             if place < self.skip_to:
@@ -189,6 +194,6 @@ class Decoder:
 def _configure(decoder: Any, max_pixels: int) -> Any:
     decoder.thread_count = 1  # the deadline counts this thread, and the engine needs the cores
     decoder.options = {"max_pixels": str(max_pixels)}
-    if decoder.name == "h264":  # or it guesses how far frames are reordered, and may drop some
+    if decoder.name == "h264":  # unless strict, it guesses the reorder depth and may drop frames
         decoder.options["strict"] = "strict"
     return decoder

@@ -31,7 +31,7 @@ class Timeline:
     def sample(self, count: int, first: int = 0) -> Positions:
         """Positions at even intervals of time, from frame `first` to the last frame."""
         last = self.frame_count - 1
-        if self._is_constant:  # the indices of transformers
+        if self._is_constant:  # the same frame indices that transformers samples
             return np.linspace(first, last, min(count, self.frame_count - first)).round()
         start, end = self._edges[first], self._edges[-1]
         stop = max(self._edges[last], end - min(self._usual_step, (end - start) / max(1, count)))
