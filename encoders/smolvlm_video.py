@@ -25,6 +25,7 @@ class SmolVLM2Sampling(Sampling):
 
     def margin(self, seconds: float, options: Options) -> float:
         most = options.num_frames or options.max_frames or self.max_frames
+        # transformers multiplies by the rate here too, although a duration would divide by it.
         return float(seconds - 2 > most * (options.fps or self.fps))
 
     def whole_frames(self, frames: float) -> int:

@@ -13,14 +13,14 @@ NAN_MARKER, MARKER_THRESHOLD = 2.0**120, 2.0**40
 
 
 def sanitize_for_cache(keys_and_values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Makes [rows, 2, heads, head_dim] finite in `dtype`, and marks the heads that were not.
+    """Makes [rows, 2, heads, head_dim] finite in `dtype`, and marks NaN and huge values.
 
     fp8 cannot represent the marker, so there NaN becomes zero and infinity saturates.
     """
     largest = torch.finfo(dtype).max
     k, v = keys_and_values.nan_to_num().clamp(-largest, largest).unbind(1)
     if largest > NAN_MARKER:
-        is_bad = keys_and_values.isnan() | (keys_and_values.abs() > largest)
+        is_bad = keys_and_values.isnan() | (keys_and_values.abs() > MARKER_THRESHOLD)
         k = k.masked_fill(is_bad[:, 0], 0)  # a score that overflows would pass the mask as NaN
         v = v.masked_fill(is_bad.any(3, keepdim=True).any(1), NAN_MARKER)
     return torch.stack([k, v], 1)

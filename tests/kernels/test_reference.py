@@ -36,7 +36,7 @@ def test_paged_attention_takes_ragged_batches(case, with_promises):
     torch.testing.assert_close(got[:-3], attend_row_by_row(queries, cache, paged, 0.3))
 
 
-@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf, 1e38])
 @pytest.mark.parametrize("column", [40, 70], ids=["key", "value"])
 def test_a_fault_stays_in_its_sequence_of_a_shared_prefill(fault, column):
     ops, cache = ReferenceBackend(torch.float32), torch.zeros(4, 2, 1, PAGE_SIZE, 32)

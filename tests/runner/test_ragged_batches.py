@@ -110,3 +110,9 @@ def test_a_back_end_that_pads_packs_only_where_it_gains(qwen, lengths, max_prefi
     rig = Rig(qwen, ops, dtype="float32", **UNCACHED)
     generate(rig, text_prompts(rig, lengths), sampling=replace(GREEDY, max_tokens=1))
     assert prefills(rig) == expected
+
+
+def test_a_large_bucket_does_not_make_prompts_pay_for_more_of_each_others_keys(qwen):
+    rig = Rig(qwen, dtype="float32", enable_chunked_prefill=False, max_model_len=1024, **UNCACHED)
+    generate(rig, text_prompts(rig, [256] * 4), sampling=replace(GREEDY, max_tokens=1))
+    assert prefills(rig) == {512: (2, 1024)}

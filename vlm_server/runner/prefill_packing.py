@@ -7,6 +7,10 @@ from vlm_server.settings.buckets import Buckets, smallest_bucket, smallest_bucke
 from vlm_server.settings.limits import Limits
 from vlm_server.types.step import Chunk
 
+# Where the context is padded, each row pays for the keys of every sequence in its pack. So a pack
+# ends at the context bucket that holds this many keys.
+MAX_SHARED_KEYS = 512
+
 
 class PrefillPacker:
     """Packs neighbouring chunks together, so that the weights are read once for all of them."""
@@ -15,9 +19,8 @@ class PrefillPacker:
         self._buckets, self._page_size = buckets, limits.page_size
         self._pads_context, self._skips_padding_rows = ops.pads_context, ops.skips_padding_rows
         self.max_seqs = min(limits.max_num_seqs, ops.max_prefill_seqs or limits.max_num_seqs)
-        # Where the context is padded, each row pays for the keys of every sequence in its pack. So
-        # a pack may have no more keys than the largest bucket needs for a single new prompt.
-        self._max_shared_context = smallest_bucket_or_largest(buckets.context, buckets.prefill[-1])
+        shared_keys = min(buckets.prefill[-1], MAX_SHARED_KEYS)
+        self._max_shared_context = smallest_bucket_or_largest(buckets.context, shared_keys)
 
     def pack(self, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
         """Yields the chunks of each graph in order, after splitting those that fit no bucket.
