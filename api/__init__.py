@@ -1,1 +1,1 @@
-"""The ways in. No tensors."""
+"""The user-facing interfaces: CLI, HTTP server, cluster proxy and SDK. None handles tensors."""

@@ -1,4 +1,8 @@
-"""The image's health check. It reads the server's own flags, so --port and TLS need no more."""
+"""The Docker image's health check, which requests /health.
+
+It takes the host, port and TLS settings from the server's command line, so it needs no
+configuration of its own.
+"""
 
 import os
 import ssl
@@ -20,7 +24,7 @@ def check(process: str = "1") -> None:
     connection = HTTPConnection(host, settings.port, SECONDS)
     if settings.ssl_certfile:
         context = ssl.create_default_context()
-        # The certificate is for the name that clients use, and nothing secret is sent.
+        # Skip verification: the certificate names the public host, and nothing secret is sent.
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         connection = HTTPSConnection(host, settings.port, timeout=SECONDS, context=context)
     try:

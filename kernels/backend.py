@@ -13,7 +13,7 @@ from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
 
 Activation = Literal["gelu", "gelu_tanh", "gated_silu", "quick_gelu"]
-# Takes the first destination row, the source tensor, its first row, and the number of rows.
+# A function that copies rows: (first destination row, source tensor, first source row, count).
 RowCopier = Callable[[int, Tensor, int, int], None]
 MAX_TOP_LOGPROBS = 20
 NO_TOKEN = -1  # the sampler's result for a row whose best logit is NaN or infinite
@@ -47,7 +47,7 @@ class Linear(NamedTuple):
     scales: Tensor | None = None  # dequantisation scales, if the weights are integers
     layout: int = 0  # identifies the layout, if the back end has several
     gate: Tensor | None = None  # the gate projection, if the back end stores it separately
-    input_scales: Tensor | None = None  # multiply the inputs, if the columns were divided by them
+    input_scales: Tensor | None = None  # per-input factors; the weight columns were divided by them
 
 
 class Mlp(NamedTuple):
@@ -79,19 +79,21 @@ class Rotary(NamedTuple):
 
 
 class PagedBatch(NamedTuple):
-    """Locates a ragged batch's rows and their keys, for one cache group. The tensors are int32.
+    """Where a ragged batch's rows and their cached keys are, for one cache group.
 
-    Sequence s has the rows from `query_starts[s]` to `query_starts[s + 1]`, and may have none. A
-    real row has at least one key. The last three fields are fixed when a graph is compiled. They
-    never change the result, but let a back end choose a cheaper method.
+    The tensors are int32. Sequence s has the rows from `query_starts[s]` to `query_starts[s + 1]`,
+    and may have none. Every row that is not padding has at least one key.
+
+    The last three fields are guarantees that are fixed when a graph is compiled. They never change
+    the result, but let a back end choose a cheaper method.
     """
 
     slots: Tensor  # [rows]: where each row's key and value are stored
     page_table: Tensor  # [sequences, pages]
     query_starts: Tensor  # [sequences + 1]: each sequence's first row, then the first padding row
     key_bounds: Tensor  # [rows, 2]: each row's first key and one past its last, in its sequence
-    max_query_len: int | None = None  # no sequence has more rows
-    max_total_pages: int | None = None  # the sequences' keys together fill no more pages
+    max_query_len: int | None = None  # upper bound on the rows of one sequence
+    max_total_pages: int | None = None  # upper bound on the KV pages of all sequences together
     is_causal: bool = (
         False  # a sequence's rows are consecutive tokens, each seeing keys 0 to itself
     )
@@ -104,7 +106,7 @@ class SamplingControls(NamedTuple):
     top_k: float = 0
     top_p: float = 1
     min_p: float = 0
-    noise: float = 0  # uniform in [0, 1)
+    noise: float = 0  # the random number that picks the token, uniform in [0, 1)
     repetition_penalty: float = 1
     has_penalties: float = 0  # 0 promises that the row's `bias` and `seen` are all zero
     num_logprobs: float = 0  # how many columns of the result the caller will read
@@ -127,10 +129,10 @@ class Backend(ABC):
     """
 
     name: str
-    dtype: torch.dtype  # of weights that are not quantised
+    dtype: torch.dtype  # the data type of weights that are not quantised
     activation_dtype: torch.dtype
-    pads_context: bool  # whether attention costs as much for a page table's unused entries
-    skips_padding_rows = False  # whether a graph's cost follows its real rows, and not its bucket
+    pads_context: bool  # whether unused page-table entries cost as much attention time as used ones
+    skips_padding_rows = False  # whether padding rows add nothing to a graph's running time
     max_prefill_seqs: int | None = None  # the most sequences in a prefill graph, if it has a limit
     has_thread_pool = False  # whether the ops run on their own threads, and not on torch's
     device = torch.device("cpu")
@@ -262,7 +264,10 @@ class Backend(ABC):
         """Concatenates the ranks' columns, and keeps the first `width`."""
 
     def gather_rows(self, x: Tensor, indices: Tensor) -> Tensor:
-        """Returns `x[indices]`. Both have as many rows, and real rows index only real rows."""
+        """Returns `x[indices]`.
+
+        `indices` must have one entry for each row of `x`. Only padding rows may index padding rows.
+        """
         return x.index_select(0, indices)
 
     def tap(self, name: str, x: Tensor) -> Tensor:

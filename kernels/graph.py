@@ -29,10 +29,16 @@ class Graph(ABC):
         return lambda filled: self(*inputs, filled=filled)
 
     def prepare_for(self, *inputs: Any) -> None:  # noqa: B027
-        """Announces other weights that later calls will pass, for a graph tied to addresses."""
+        """Prepares the graph for later calls with these inputs, such as another layer's weights.
+
+        A back end whose graphs depend on the weights' addresses or formats compiles for them here.
+        """
 
     def run_resumable(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Resumable[Any]:
-        """Runs the graph with pauses, in which other graphs may be called but not resumably."""
+        """Runs the graph as a generator that yields the fraction done at each pause.
+
+        Other graphs may be called during a pause, but only one resumable run may be in progress.
+        """
         results = self(*inputs, filled=filled)
         yield 1
         return results

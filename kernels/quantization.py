@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # The C++ kernels in cpu/native/ assume the same two sizes.
-GROUP_SIZE = 64  # the inputs that share one scale
-HADAMARD_SIZE = 32  # the inputs that W8A8 mixes by a Hadamard transform, to spread outliers
+GROUP_SIZE = 64  # the number of input channels that share one scale
+HADAMARD_SIZE = 32  # the channels that W8A8 mixes in one Hadamard transform, to spread outliers
 ROWS_AT_ONCE = 256  # working in blocks avoids a float32 copy of a whole layer
 
 

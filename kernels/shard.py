@@ -23,7 +23,7 @@ class Shard:
     tp_rank: int = 0
     tp_size: int = 1
     group: ProcessGroup | None = None
-    reduce_dtype: torch.dtype | None = None  # of all-reduces; None keeps the activations' type
+    reduce_dtype: torch.dtype | None = None  # the dtype of all-reduces; None keeps the input's
 
     def split(self, size: int) -> TensorSlice:
         """Gives this rank's slice of a dimension. All ranks get the same length."""
@@ -31,6 +31,9 @@ class Shard:
         return TensorSlice(self.tp_rank * length, length, size)
 
     def split_heads(self, num_heads: int, head_dim: int) -> TensorSlice:
-        """Gives this rank's heads. If ranks outnumber heads, neighbouring ranks replicate one."""
+        """Gives the slice of a projection that holds this rank's heads.
+
+        If there are more ranks than heads, neighbouring ranks hold copies of the same head.
+        """
         first, count = self.tp_rank * num_heads // self.tp_size, math.ceil(num_heads / self.tp_size)
         return TensorSlice(first * head_dim, count * head_dim, num_heads * head_dim)

@@ -6,7 +6,8 @@ All sizes are those of one tensor-parallel rank.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-# The bits of a product's weights and activations. A back end may use a more exact format instead.
+# A matmul's number format, named by the bit widths of its weights (w) and activations (a). A back
+# end may use a more precise format instead.
 WeightFormat = Literal["bf16", "w16a16", "w8a16", "w8a8"]
 Role = Literal[
     "qkv",
@@ -30,7 +31,7 @@ class MatrixSpec(NamedTuple):
     weight_format: WeightFormat = "bf16"
     num_experts: int = 1
     experts_per_token: int = 1
-    uses_per_row: float = 1  # products for each token or patch; 0 for a table that is looked up
+    uses_per_row: float = 1  # matmuls per token or patch; 0 for a table that is only looked up
 
 
 class AttentionSpec(NamedTuple):
@@ -40,7 +41,8 @@ class AttentionSpec(NamedTuple):
     window: int | None = None  # the most keys that a query attends to
 
 
-@dataclass(frozen=True)  # a tuple would equal another kind of cache that has the same sizes
+# Not a NamedTuple, which would compare equal to any other kind of cache with the same sizes.
+@dataclass(frozen=True)
 class FullAttentionCache:
     """A cache that keeps KV pages for every token of a sequence."""
 
@@ -64,5 +66,5 @@ class ModelSpec(NamedTuple):
 
     @property
     def cache_groups(self) -> tuple[FullAttentionCache, ...]:
-        """The distinct caches. Layers with the same one share a page table."""
+        """The distinct cache specs. Layers with equal specs share a page table."""
         return tuple(dict.fromkeys(layer.cache for layer in self.layers if layer.cache))

@@ -14,7 +14,8 @@ from vlm_server.kernels.checkpoint_formats.floats import ExpertNames, ExpertsSli
 from vlm_server.kernels.shard import Shard, TensorSlice
 from vlm_server.kernels.specs import WeightFormat
 
-# An expert's intermediate size is padded to a multiple of this, so each expert starts a tile.
+# An expert's intermediate size is padded to a multiple of this, so that each expert's weights start
+# at a tile boundary.
 EXPERT_ROWS = 32
 
 
@@ -59,7 +60,7 @@ class WeightReader:
         return reader
 
     def unquantized(self) -> Self:
-        """Gives a copy that never quantises, for small layers whose errors reach all others."""
+        """Gives a copy that never quantises, for small, error-sensitive layers such as routers."""
         reader = copy.copy(self)
         reader.weight_format = "bf16"
         return reader
@@ -88,7 +89,10 @@ class WeightReader:
         return self.backend.pack_linear(weights, gated, self.weight_format)
 
     def row_parallel(self, name: str, part: TensorSlice) -> Linear:
-        """Loads a slice of a layer's inputs. The results are summed, so one rank adds the bias."""
+        """Loads a slice of a layer's input columns.
+
+        The ranks' results are summed, so only rank 0 gets the bias. The others get zeros.
+        """
         bias = self._reader.tensor(f"{name}.bias") if self._has_bias(name) else None
         if bias is not None and self.shard.tp_rank:
             bias = torch.zeros_like(bias)

@@ -11,6 +11,8 @@ class Batch(NamedTuple):
     """The new tokens of some sequences, one row for each token."""
 
     token_ids: Tensor  # [rows, 1], within this rank's part of the vocabulary
-    token_mask: Tensor  # [rows, 1]: 1, or 0 where the embedding is given or another rank has it
+    # [rows, 1]: 1 to look the token up here, or 0 if its embedding is supplied or is on another
+    # rank.
+    token_mask: Tensor
     positions: Tensor  # [rows, 3]
     paged: tuple[PagedBatch, ...]  # one for each cache group

@@ -42,7 +42,7 @@ class Embedding(Block):
         return cls(weights.backend, weights.shard, table)
 
     def __call__(self, batch: Batch, image_features: Tensor | None = None) -> Tensor:
-        """Looks up the rows of text. The rows of image placeholders get their features instead."""
+        """Embeds the text tokens. Image placeholder rows take their row of `image_features`."""
         embed = partial(self.ops.embed, self.table, batch.token_ids, batch.token_mask)
         return self.ops.row_parallel(embed, self.shard, image_features)
 

@@ -43,9 +43,9 @@ class DecoderConfig:
     rope_theta: float
     rope_scaling: RopeScaling | None
     mrope: MRope | None
-    prefix: str  # of the names of the decoder's weights, except for the head's
+    prefix: str  # the start of every decoder weight's name in the checkpoint, except the LM head's
     tie_word_embeddings: bool
-    # The endings of the names of the layers that use their stored bias. None means all layers.
+    # Only layers whose names end in one of these load a stored bias. None means all layers.
     biased_layers: tuple[str, ...] | None = None
     model_class: str = LLAMA_DECODER  # an import string, so that a config needs no torch
 
@@ -66,7 +66,8 @@ class DecoderConfig:
         rope = rope_parameters(config, ("default", "mrope", "llama3", "yarn"))
         scaling, context = parse_scaling(rope, config), config["max_position_embeddings"]
         if isinstance(scaling, YarnScaling):
-            # Qwen's model cards switch YaRN on and leave max_position_embeddings as it is.
+            # YaRN extends the context. Qwen's model cards tell users to enable it without raising
+            # max_position_embeddings, so the extended length is computed here.
             context = max(context, int(scaling.factor * scaling.original_max_position_embeddings))
         _check_layers(config, context)
         num_heads = config.get("num_attention_heads", 32)

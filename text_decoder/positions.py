@@ -1,4 +1,7 @@
-"""Tokens' M-RoPE positions on three axes: time, height and width. Text has one value on all."""
+"""Computes tokens' M-RoPE positions, on three axes: time, height and width.
+
+A text token has the same position on all three axes.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -28,8 +31,9 @@ def prompt_positions(
 ) -> NDArray[np.int32]:
     """Returns a prompt's positions as [length, MROPE_AXES].
 
-    Each run is the offset of some media tokens, and their positions relative to the first. The
-    text after a run resumes one past the run's largest position on any axis.
+    Each of `runs` describes consecutive media tokens: their offset in the prompt, and their
+    positions relative to the run's start. The text after a run resumes one past the run's largest
+    position on any axis.
     """
     positions = text_positions(0, length)
     for offset, relative in runs:

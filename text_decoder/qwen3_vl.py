@@ -8,7 +8,7 @@ from vlm_server.text_decoder.qwen3 import Qwen3Decoder
 
 class Qwen3VLDecoder(Qwen3Decoder):
     def forward(self, caches: list[Tensor], batch: Batch, *features: Tensor) -> Tensor:
-        """The first feature map joins the embeddings, and each other one follows a layer."""
+        """Adds `features[0]` to the embeddings, and `features[i + 1]` to the output of layer i."""
         tap, deepstack = self.ops.tap, features[1:]
         x = tap("embeddings", self.embedding(batch, *features[:1]))
         rotations = tap("decoder rotary angles", self.rotary(batch.positions))

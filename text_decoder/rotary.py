@@ -24,7 +24,11 @@ class Llama3Scaling:
     original_max_position_embeddings: int
 
     def scale(self, frequencies: Frequencies) -> Frequencies:
-        """Divides by `factor` the frequencies that turn few times in the original context."""
+        """Divides the low frequencies by `factor`, with a linear ramp up to the unscaled ones.
+
+        A frequency is low if it makes fewer than `low_freq_factor` full rotations over the original
+        context, and stays unscaled if it makes more than `high_freq_factor`.
+        """
         turns = self.original_max_position_embeddings * frequencies / (2 * np.pi)
         ramp = [self.low_freq_factor, self.high_freq_factor]
         return frequencies * np.interp(turns, ramp, [1 / self.factor, 1])
@@ -37,9 +41,10 @@ class YarnScaling:
     factor: float
     original_max_position_embeddings: int
     attention_factor: float  # multiplies queries and keys, by way of the cosines and sines
-    beta_fast: float  # a frequency with more turns in the original context stays as it is
-    beta_slow: float  # a frequency with fewer turns there is divided by `factor`
-    truncate: bool  # the ramp between the two begins and ends at whole indices
+    # Frequencies with more full rotations over the original context than this are not scaled.
+    beta_fast: float
+    beta_slow: float  # frequencies with fewer rotations than this are divided by `factor`
+    truncate: bool  # whether the ramp from `beta_fast` to `beta_slow` is rounded to whole indices
     rope_theta: float
 
     @classmethod
@@ -155,5 +160,5 @@ def frequency_axes(head_dim: int, mrope: MRope | None) -> NDArray[np.int32]:
 
 
 def _mscale(factor: float, weight: float) -> float:
-    """Computes the attention factor that the YaRN paper recommends, which has a weight of 1."""
+    """Computes YaRN's attention factor. A `weight` of 1 gives the formula of the YaRN paper."""
     return 1 + 0.1 * weight * math.log(max(factor, 1))

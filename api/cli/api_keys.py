@@ -43,7 +43,7 @@ def split_off_model(
 
 
 def _is_model(word: str) -> bool:
-    # Path.is_dir raises on a long word.
+    # os.path is used because Path.is_dir raises on a word that is too long for a file name.
     return bool(HUB_NAME.fullmatch(word)) or os.path.isdir(os.path.expanduser(word))  # noqa: PTH111, PTH112
 
 
@@ -58,7 +58,8 @@ def hide_keys(message: str, words: list[str]) -> str:
         following = takewhile(lambda later: not FLAG.fullmatch(later), words[index + 1 :])
         for suspect in list(following)["=" not in word :]:
             if not os.path.exists(suspect):  # noqa: PTH110  (Path.exists raises on a long word)
-                start = suspect.partition("=")[0][:80] or suspect  # messages truncate words
+                # A message may quote only the start of a word, so that start is hidden too.
+                start = suspect.partition("=")[0][:80] or suspect
                 pattern = rf"(?<![\w-])(?:{re.escape(suspect)}|{re.escape(start)})(?![\w-])"
                 message = re.sub(pattern, HIDDEN, message)
     return message

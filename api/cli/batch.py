@@ -54,7 +54,8 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
             if done := len(results.records):
                 _print_stderr(f"{output} already has {done:,} of {total:,}.")
             try:
-                # Only the server can say whether the earlier answers are its model's.
+                # With --url, connect even if nothing is left to send, to check that the earlier
+                # answers came from the server's model.
                 if done < total or (model is None and results.has_earlier_answers):
                     rest = watcher.checked(i for i in items() if i.custom_id not in results.records)
                     _send_all(settings, arguments, model, rest, results, total, concurrency)
@@ -143,7 +144,8 @@ def _send_all(
                         if fault:
                             bar.set_postfix_str(f"{(failed := failed + 1):,} failed", refresh=False)
                         bar.update()
-            if local_model is None:  # a proxy can switch models without failing a request
+            # Check the server's model again: a proxy can switch it without failing a request.
+            if local_model is None:
                 with contextlib.suppress(openai.APIError):
                     await sender.model()
 

@@ -38,7 +38,8 @@ class Sender:
         try:
             listing = await self._openai.get("/models", cast_to=Json)
         except openai.APIStatusError as error:
-            if error.status_code in ITEM_ERROR_STATUSES:  # this request belongs to no item
+            # Raise StartError, so that the failure of /models is not recorded as an item's error.
+            if error.status_code in ITEM_ERROR_STATUSES:
                 raise StartError(f"{error.request.url} answered with {error.status_code}") from None
             raise
         model = Model.served(name, listing["data"])
@@ -106,7 +107,8 @@ class Sender:
                 return await self._openai.post(route, body=body, cast_to=Json)
             except (openai.APIConnectionError, openai.APIStatusError) as error:
                 status = getattr(error, "status_code", None)
-                # A dead engine's 503 also has Retry-After, but waiting would not help.
+                # Only an overloaded server is retried without limit. A dead engine's 503 also has
+                # Retry-After, but waiting would not help.
                 failures += not (status == 429 or error.code == "overloaded")
                 if status in ITEM_ERROR_STATUSES or failures == MAX_ATTEMPTS:
                     raise
@@ -120,7 +122,8 @@ def _retry_delay(error: openai.APIError) -> float:
 
 
 def _body(item: Item) -> Json:
-    _ = item.digest  # cache it now: off the event loop, and for the file as it is sent
+    # Compute and cache the digest here, off the event loop, so that it matches the file as sent.
+    _ = item.digest
     if item.file is None:
         return item.body
     exchange = Exchange(item.body["prompt"], [item.file], item.body["options"], [])

@@ -61,7 +61,7 @@ def _files_and_question(words: list[str]) -> tuple[list[str], str | None]:
 
 
 def _is_file(word: str) -> bool:
-    # Path.exists raises on a long question.
+    # os.path is used because Path.exists raises on a question that is too long for a file name.
     return bool(os.path.exists(word) or LINK.fullmatch(word) or FILE_NAME.fullmatch(word))  # noqa: PTH110
 
 
@@ -87,7 +87,7 @@ def _answer(conversation: "Conversation", question: str, files: list[Attached]) 
             if not (text := text.lstrip() if text.isspace() else text.removeprefix(" ")):
                 return
             end_line()
-        # A terminal would obey the escape codes in an answer.
+        # Control characters are removed for a terminal, which would act on escape codes.
         print(CONTROLS.sub("", text) if file.isatty() else text, end="", file=file, flush=True)
         open_line = file
 

@@ -19,7 +19,8 @@ def main() -> None:
             for stream in sys.stdout, sys.stderr:
                 os.dup2(file.fileno(), stream.fileno())
     log_to_stderr()
-    from vlm_server.api.cli.serve import serve  # after the redirection, so that the log is whole
+    # Imported after the redirection, so that output during the import reaches the log file.
+    from vlm_server.api.cli.serve import serve
 
     def announce(url: str) -> None:
         if not launch.log_requests:

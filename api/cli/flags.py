@@ -131,6 +131,7 @@ def _argparse_options(name: str, field: FieldInfo) -> dict[str, Any]:
 
 def _json(text: str) -> Any:
     try:
-        return json.loads(text.removeprefix("\N{BYTE ORDER MARK}"))  # as "$(cat FILE)" may give it
+        # An argument such as "$(cat FILE)" may start with the file's byte order mark.
+        return json.loads(text.removeprefix("\N{BYTE ORDER MARK}"))
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None

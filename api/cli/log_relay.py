@@ -21,7 +21,7 @@ from collections.abc import Iterator
 STDIN, STDOUT, STDERR = 0, 1, 2
 MAX_BACKLOG_BYTES = 4 << 20
 BLOCK_BYTES = 64 << 10
-LINE_OVERHEAD_BYTES = 64  # of a Python object in a deque
+LINE_OVERHEAD_BYTES = 64  # estimated memory of a queued line, beyond its text
 FLUSH_SECONDS = 2  # how long the log's reader has to take the last lines at exit
 
 
@@ -38,10 +38,12 @@ class LogRelay:
         source, sink = os.pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, str(source)],
-            stdin=subprocess.PIPE,  # it closes when this process ends, however that happens
+            # The relay stops when this pipe closes, which it does however this process ends.
+            stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             pass_fds=[source],
-            start_new_session=True,  # Ctrl-C must not end it before the server's last lines
+            # Ctrl-C must not end the relay before it has written the server's last lines.
+            start_new_session=True,
         )
         for descriptor in STDOUT, STDERR:
             os.dup2(sink, descriptor)
@@ -125,7 +127,8 @@ def _write_lines(backlog: Backlog) -> None:
 
 
 def _relay(source: int) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to every process of a service
+    # Ignore SIGTERM, which systemd sends to every process of a service, to relay the last lines.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     backlog = Backlog()
     writer = threading.Thread(target=_write_lines, args=[backlog], daemon=True)
     writer.start()

@@ -26,7 +26,7 @@ COMMANDS_BY_GROUP = {
     },
 }
 COMMANDS = {name: about for group in COMMANDS_BY_GROUP.values() for name, about in group.items()}
-# The other commands' modules are slow to import, so parsing does not import them.
+# Commands whose modules add flags. Parsing does not import the others, which are slow to import.
 WITH_OWN_FLAGS = ("chat", "batch", "plan", "verify", "bench", "profile")
 WITHOUT_POSITIONAL_MODEL = ("chat", "batch")
 WITH_BRIEF_HELP = ("chat", "batch", "bench", "profile")

@@ -13,7 +13,7 @@ from vlm_server.settings.settings import Settings
 from vlm_server.tools.tables import format_table
 from vlm_server.types.errors import StartError
 
-MAX_SIDE = 999_999  # it can be this large because `plan` allocates no pixels
+MAX_SIDE = 999_999  # the longest side for --image; it can be large, as no pixels are allocated
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -42,9 +42,11 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
     """Loads the model and serves until the process exits. `announce` is called with the URL."""
     if not settings.api_keys and "VLLM_API_KEY" in os.environ:
         raise StartError("VLLM_API_KEY is empty; give it a key, or unset it to serve without one")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while the model loads
+    # This handler applies while the model loads. serve_until_shutdown then installs its own.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # one for each connection
+    # Raise the limit on open files, because each connection takes a file descriptor.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     sys.setswitchinterval(SWITCH_SECONDS)
     use_one_arena()
     log_relay = LogRelay()
@@ -55,7 +57,8 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
         config = uvicorn.Config(
             app,
             http=with_header_limits(settings.client_timeout),
-            # With uvicorn's 5 s, a busy client sends its next request into a closing connection.
+            # With uvicorn's default of 5 s, a busy client can send its next request just as the
+            # server closes the connection.
             timeout_keep_alive=math.ceil(settings.client_timeout),
             ws="none",
             lifespan="off",
@@ -65,7 +68,8 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
             **tls,
         )
         config.load()
-        gc.freeze()  # or a collection would walk every module in the middle of a stream
+        # Exempt existing objects from garbage collection. Scanning them would pause streams.
+        gc.freeze()
         _listen(listener, settings, config.backlog)
 
         async def serve_and_exit() -> NoReturn:
@@ -122,7 +126,7 @@ def _bind(settings: Settings) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-        # With SO_REUSEADDR, a second server could bind the port too, while neither listens.
+        # Turn SO_REUSEADDR off until `_listen`, or a second server could bind the same port.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     if not settings.api_keys and not ipaddress.ip_address(address[0]).is_loopback:
         log.warning("There is no --api-key, so anyone who can reach %s can use it", address[0])

@@ -26,7 +26,8 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
     from vlm_server.api.http.app import create_app
     from vlm_server.engine.launcher import SHORT_SPIN_ENV
 
-    os.environ.update(SHORT_SPIN_ENV | os.environ)  # for transformers, before torch reads it
+    # Shorten OpenMP's spin-wait for transformers' model. This must be set before torch is imported.
+    os.environ.update(SHORT_SPIN_ENV | os.environ)
     from vlm_server.tools.verify.run import verify  # imports torch and transformers
 
     logging.getLogger("vlm_server.api").setLevel(logging.WARNING)  # no line for each request

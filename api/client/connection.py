@@ -25,11 +25,11 @@ class Connection:
         self, url: str, api_key: str | None, model: str | None = None, timeout: float | None = None
     ) -> None:
         self._given_model = model
-        self.model: str | None = None  # until the server has answered
+        self.model: str | None = None  # stays None until the server has listed its models
         address = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
             raise ValueError(f"the server's address must be such as {DEFAULT_URL}")
-        if address.username or address.query:  # messages show the address
+        if address.username or address.query:  # a secret in the address would appear in errors
             raise ValueError("the server's address may hold no password or query; give an API key")
         path = address.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
         self.root = f"{address.scheme}://{address.netloc}{path}"

@@ -48,7 +48,7 @@ class Exchange:
             raise TypeError("the question comes first, as a string, and the media after it")
         if (
             unknown_options := options.keys() - Options.__optional_keys__
-        ):  # the server would ignore it
+        ):  # an unknown option would otherwise be silently ignored
             cause = unknown_key_message(min(unknown_options), Options.__optional_keys__)
             raise TypeError(f"the option {cause} (other fields go in extra_body)")
         self._asked: Json = {"role": "user", "content": question}
@@ -107,7 +107,8 @@ class Exchange:
 
 def with_json_schema(shape: type[BaseModel], options: Options) -> Options:
     """Adds a response format that constrains the answer to the JSON schema of `shape`."""
-    # openai's strict form of the schema. Without it, a small model invents properties for ever.
+    # Use openai's strict form of the schema, which forbids extra properties. Otherwise a small
+    # model can invent properties for ever.
     schema = openai.pydantic_function_tool(shape)["function"]["parameters"]
     form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
     return options | {"extra_body": (options.get("extra_body") or {}) | {"response_format": form}}

@@ -14,7 +14,7 @@ Json = dict[str, Any]
 Medium = str | os.PathLike[str] | bytes | IO[bytes] | Image | Json
 
 MAX_BYTES = 190 << 20  # in base64 this reaches the server's limit for a request body
-MAX_DPI = 100_000  # PNG cannot store every number that a TIFF can
+MAX_DPI = 100_000  # a higher resolution is dropped, because PNG cannot store all that TIFF can
 URL = re.compile(r"https?://|file://|data:[^,]*,", re.IGNORECASE)
 CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
 PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
@@ -68,8 +68,11 @@ def _encode_losslessly(image: Image) -> bytes:
     """Encodes an image losslessly, keeping its orientation, colour profile and resolution."""
     file = io.BytesIO()
     kind = "PNG" if image.mode in PNG_MODES else "TIFF"
-    image.load()  # a TIFF or HEIC file turns itself upright now, and drops its orientation
-    # A fax's pixels are not square. A copy has no format, and may have been resized already.
+    # Load before reading the EXIF data: loading rotates a TIFF or HEIC image upright and removes
+    # its orientation tag.
+    image.load()
+    # Keep the resolution only if the pixels are not square, as in a fax. An image without a
+    # `format` is a copy that may have been resized already, so its resolution is dropped.
     options = {"dpi": image.info["dpi"]} if image.format and _has_unequal_dpi(image) else {}
     image.save(file, kind, exif=image.info.get("exif") or b"", compress_level=1, **options)
     return file.getvalue()

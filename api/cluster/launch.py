@@ -21,7 +21,8 @@ from vlm_server.types.errors import EngineError, StartError
 NO_RAY = "replicas need Ray: pip install 'vlm-server[ray]'"
 # Ray reads these variables when it is imported, so this module imports Ray lazily.
 RAY_ENV = {
-    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread of Serve's may start a new Ray as this one ends
+    # With auto-connect, a Serve thread could start a new Ray while this one shuts down.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
@@ -30,12 +31,12 @@ RAY_ENV = {
 LOCAL_RAY_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray on loopback
     "RAY_AUTH_MODE": "token",
-    "RAY_worker_niceness": "0",  # or replicas would yield to every other program
+    "RAY_worker_niceness": "0",  # by default, Ray runs its workers at a low CPU priority
 }
 NEW_RAY = {
     "address": "local",
     "include_dashboard": False,
-    "object_store_memory": 100 << 20,  # no request passes through it
+    "object_store_memory": 100 << 20,  # small, since requests reach the replicas over HTTP
 }
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 # The proxy applies these settings, so replicas keep their defaults.
@@ -84,15 +85,15 @@ def _connected(address: str | None) -> Iterator[None]:
 
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        # Even with no dashboard and no statistics, a new Ray's API server asks the clouds' metadata
-        # addresses where it runs. Ray has no switch for it, and Serve does not need it.
+        # Skip Ray's API server, which Serve does not need and Ray has no option to disable. It
+        # queries cloud metadata addresses even with the dashboard and usage statistics off.
         with mock.patch("ray._private.node.Node.start_api_server"):
             try:
                 ray.init(**({"address": address} if address else NEW_RAY), logging_level="WARNING")
             except Exception as error:  # Ray raises plain Exception
                 doing = f"join Ray at {address}" if address else "start Ray"
                 raise StartError(f"cannot {doing}: {error}") from None
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has set its own
+        signal.signal(signal.SIGTERM, on_sigterm)  # restore the handler that ray.init replaced
         yield
     finally:
         ray.shutdown()

@@ -1,4 +1,4 @@
-"""The HTTP app in front of the replicas. It applies a server's access checks, and relays."""
+"""The HTTP app in front of the replicas. It checks access and forwards requests to them."""
 
 import asyncio
 import contextlib

@@ -41,7 +41,8 @@ class ReplicaActor:
         await asyncio.to_thread(self._leave_if_orphaned)
         if self._started.done() and not await asyncio.to_thread(self._is_serving):
             self._server.kill()
-            os._exit(1)  # Serve would wait for three exceptions, and log each with its traceback
+            # Exit at once. If this raised, Serve would wait for three failures and log each one.
+            os._exit(1)
 
     def __del__(self) -> None:
         self._server.kill()
@@ -59,7 +60,8 @@ class ReplicaActor:
         link = http.client.HTTPConnection(urlsplit(url).netloc, timeout=self._timeout)
         with contextlib.closing(link), contextlib.suppress(OSError):
             link.request("GET", "/health")
-            link.getresponse()  # after a 503 the server logs the cause, and exits by itself
+            # Any status counts as alive: a server that answers 503 logs why and exits by itself.
+            link.getresponse()
             return True
         return False
 

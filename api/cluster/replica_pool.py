@@ -110,7 +110,8 @@ class ReplicaPool:
     def _session(self) -> aiohttp.ClientSession:
         def open_socket(address: Any) -> socket.socket:
             link = socket.socket(*address[:3])
-            drop_stalled_peers(link, self._settings.client_timeout)  # its machine may vanish
+            # Time the connection out if the replica's machine disappears without closing it.
+            drop_stalled_peers(link, self._settings.client_timeout)
             return link
 
         return aiohttp.ClientSession(

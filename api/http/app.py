@@ -26,7 +26,7 @@ from vlm_server.settings.settings import Settings
 
 
 def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
-    # FastAPI's documentation pages load scripts from other hosts.
+    # FastAPI's documentation pages are turned off, because they load scripts from other hosts.
     app = FastAPI(title="vlm-server", version=version("vlm-server"), docs_url=None, redoc_url=None)
     admission = AdmissionControl(pipeline.engine, settings, pipeline.deployment.limits.max_num_seqs)
     app.state.body_parser = BodyParser()

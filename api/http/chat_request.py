@@ -93,7 +93,7 @@ class Conversation(Body):
     def chat(self, **more: Any) -> Chat:
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError("conflicts with add_generation_prompt", "continue_final_message")
-        # vLLM says "no limit" with -1.
+        # A value of -1, which means no limit in vLLM, is treated as unset.
         video = {key: value for key, value in self.media_io_kwargs.video.items() if value != -1}
         return Chat(
             self.messages,
@@ -150,8 +150,8 @@ class ChatRequest(Conversation, GenerationRequest):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("needs logprobs to be true", "top_logprobs")
         limit = REASONING_TOKENS_BY_EFFORT.get(self.reasoning_effort or "")
-        # Some templates always open the reasoning and ignore enable_thinking, so a budget of 0
-        # enforces it.
+        # Some templates start a reasoning block even if enable_thinking is false. A reasoning
+        # budget of 0 ends that block at once.
         limit = 0 if self.template_variables.get("enable_thinking") is False else limit
         given = self.thinking_token_budget
         return self.sampling_with(

@@ -59,8 +59,8 @@ class CompletionResponse(ChoicesResponse):
         super().__init__(model, body)
         self._body, self._vocabulary = body, pipeline.vocabulary
         self.prompt_ids: list[list[int]] = []
-        # Whether a leading space that the grammar allowed is in the tokens but left out of the
-        # text.
+        # True if the grammar allows a leading space, which is then removed from the answer's text
+        # but not from its first token. `text_offset` must not count that space.
         self.drops_space = False
         self._prompt_rows: dict[int, list[list[Logprob]]] = {}
         self._offsets: dict[int, int] = {}

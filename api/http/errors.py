@@ -36,7 +36,7 @@ def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
     param = code = None
     if isinstance(error, RequestError):
         message, param, code = str(error), error.param, error.code
-        # LangChain looks for the code in the SDK's exception, whose text has only the message.
+        # Append the code to the message, because LangChain searches the exception's text for it.
         message += f" ({code})" if code else ""
         status = STATUS_BY_CODE.get(code or "", 400)
     elif isinstance(error, HTTPException):

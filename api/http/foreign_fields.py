@@ -26,7 +26,7 @@ SYNONYMS = {
     "repeat_penalty": "repetition_penalty",
     "stop_sequences": "stop",
 }
-# Names that are ignored on purpose, and so are not logged.
+# Fields that are ignored on purpose. Unlike unknown fields, they are not logged.
 IGNORED = frozenset(
     {"user", "store", "metadata", "service_tier", "safety_identifier", "prediction", "include"}
     | {"prompt_cache_key", "prompt_cache_retention"}

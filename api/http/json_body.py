@@ -12,7 +12,8 @@ from pydantic_core import from_json
 from vlm_server.types.errors import RequestError
 
 BOM = "\N{BYTE ORDER MARK}".encode()  # Windows editors put it at the start of a file
-LARGE_BYTES = 4 << 20  # the parser holds the GIL for about a millisecond a megabyte
+# A body of this size or more is parsed on a thread. Parsing holds the GIL for about 1 ms per MB.
+LARGE_BYTES = 4 << 20
 LONG_STRING_BYTES = 1 << 15
 PIECE_BYTES = 1 << 18
 # A string can be split after a run of 12 of these characters, because no escape sequence or
@@ -86,7 +87,8 @@ def _long_strings(data: bytearray) -> Iterator[tuple[int, int]]:
 def _string(data: bytearray, start: int, end: int) -> str:
     text = ""
     for piece in _pieces(data, start, end):
-        # In a for loop CPython grows the string in place. A join would hold the GIL for all of it.
+        # `+=` in a loop lets CPython grow the string in place. str.join would hold the GIL while it
+        # copied the whole string.
         text += _value(b'"' + piece + b'"')
     return text
 

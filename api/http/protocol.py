@@ -127,7 +127,7 @@ class GenerationRequest(Body, json_schema_extra=_with_ranges):
         data = dict(data)
         for synonym, name in foreign_fields.SYNONYMS.items():
             value = None if synonym in cls.model_fields else data.pop(synonym, None)
-            # -1: no limit
+            # Skip empty values, and -1 for n_predict or num_predict, where it means no limit.
             if value in (None, []) or (value == -1 and synonym.endswith("_predict")):
                 continue
             if data.get(name) not in (None, [], value, [value]) and [data[name]] != value:

@@ -84,7 +84,8 @@ class ResponsesResponse:
             "status": "in_progress",
             "output": [],
             "store": False,
-            # JSON mode is needed because a schema may hold a number that was parsed as infinity.
+            # mode="json" is needed because a tool's schema may hold a number such as 1e999, which
+            # is parsed as infinity.
             **body.model_dump(
                 mode="json", include={"instructions", "max_output_tokens", "metadata", "tools"}
             ),

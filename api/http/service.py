@@ -98,7 +98,11 @@ class Service:
         budget: RequestBudget,
         is_buffered: bool,
     ) -> AsyncGenerator[TokenOutput]:
-        """Yields the job's tokens, records their metrics, and charges any that are buffered."""
+        """Yields the job's tokens and records their metrics.
+
+        With `is_buffered`, the response is held until it ends, so each token's memory is reserved
+        in the request's budget.
+        """
         yield_at = 0.0
         with self.metrics.watching(request_id, job, arrived) as watch:
             async with contextlib.aclosing(self.pipeline.generate(job, output_queue)) as outputs:

@@ -17,8 +17,8 @@ from vlm_server.settings.keys import first_validation_error
 from vlm_server.types.errors import RequestError
 
 MAX_BODY_BYTES = 256 << 20
-# Limits the JSON values in a body. Two bytes can become a Python object, and the parser holds the
-# GIL until it has built them all.
+# The maximum number of JSON values in a body. A value as short as two bytes becomes a Python
+# object, and the parser holds the GIL until it has built them all.
 MAX_VALUES = 2_000_000
 VALUE_BYTES = 64
 MIN_UPLOAD_BYTES_PER_SECOND = 8 << 10
@@ -46,7 +46,7 @@ def post(
                 )
                 unknown.note(body.unknown_names, path)
                 body.request_id = request.scope["request_id"]
-                # Slots are taken only after the body is read, so a slow upload holds none.
+                # Queue slots are taken after the body is read, so a slow upload holds none.
                 budget.reserve_slots(min(max(1, body.choices), admission.max_slots_per_request))
                 return await while_connected(request, handler(body, budget))
 

@@ -1,4 +1,4 @@
-"""A checkpoint's safetensors files, whatever their tensors mean."""
+"""Reads tensors by name from a checkpoint's safetensors files, without interpreting them."""
 
 from collections.abc import Iterable
 from pathlib import Path

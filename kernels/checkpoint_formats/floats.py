@@ -28,7 +28,7 @@ class ExpertsSlice(NamedTuple):
 
 
 class FloatReader:
-    """Cuts, pads and stacks a checkpoint's tensors into the records that back ends pack."""
+    """Slices, pads and stacks a checkpoint's tensors into `FloatWeights` for a back end to pack."""
 
     def __init__(self, files: TensorFiles) -> None:
         self._files = files
@@ -52,7 +52,7 @@ class FloatReader:
         return FloatWeights(stacked("weight").flatten(1), stacked("bias") if with_bias else None)
 
     def inputs(self, name: str, part: TensorSlice, bias: Tensor | None) -> FloatWeights:
-        """Gives a slice of a layer's inputs, with the given bias."""
+        """Reads a slice of a layer's input columns, and returns it together with `bias`."""
         return FloatWeights(self._slice(f"{name}.weight", 1, part), bias)
 
     def separate_experts(
@@ -76,10 +76,10 @@ class FloatReader:
     def fused_experts(
         self, gate_up: str, down: str, num_experts: int, part: ExpertsSlice
     ) -> tuple[FloatWeights, FloatWeights]:
-        """Does the same for two tensors that hold all experts.
+        """Builds `Experts.up` and `Experts.down` from two tensors that hold all experts.
 
         Some checkpoints have [experts, outputs, inputs] and others [experts, inputs, outputs].
-        One of the two tensors may be square, so both shapes decide together.
+        The order is detected from both tensors' shapes, because one of them may be square.
         """
         stored = [self.tensor(gate_up), self.tensor(down)]
         hidden, inner = part.hidden_size, part.intermediate.full_size

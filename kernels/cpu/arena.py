@@ -15,12 +15,15 @@ ALIGNMENT = 64
 class Arena:
     def __init__(self) -> None:
         self._reserve(ALIGNMENT)
-        self._free: deque[Tensor] = deque(maxlen=2)  # two, for a vision block's input and output
+        # Buffers that `borrow` can reuse: a vision block needs one for its input and one for its
+        # output.
+        self._free: deque[Tensor] = deque(maxlen=2)
 
     def borrow(self, size: int) -> Tensor:
-        """Returns a buffer that is reused once its last view has been freed.
+        """Returns a buffer of `size` bytes, which is reused once its last view has been freed.
 
-        New pages would have to be zeroed, and the heap would keep hundreds of megabytes of holes.
+        Allocating a new buffer each time would mean zeroing new pages, and would leave hundreds of
+        megabytes of fragmentation in the heap.
         """
         memory = self._free.pop() if self._free else None
         if memory is None or len(memory) < size:
@@ -31,11 +34,14 @@ class Arena:
 
     def _reserve(self, size: int) -> None:
         self.memory = huge_page_buffer(size)
-        # For a paused graph, while others use `memory`.
+        # A resumable graph keeps its values here, because other graphs use `memory` in its pauses.
         self.resumable_memory = huge_page_buffer(size)
 
     def place(self, recording: Recording, external: set[int]) -> dict[int, int]:
-        """Gives each buffer outside `external` the lowest offset that is free while it lives."""
+        """Returns the arena offset of each buffer not in `external`, growing the arena if needed.
+
+        A buffer gets the lowest offset that is free from its first use to its last.
+        """
         uses = [
             [field.buffer for field in call.fields if isinstance(field, Symbol)]
             for call in recording.calls

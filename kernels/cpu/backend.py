@@ -37,9 +37,10 @@ from vlm_server.kernels.specs import WeightFormat
 
 MAX_HEAD_DIM = 256  # as in native/kv_layout.h
 PAGE_GROUP = 16  # as in native/paged_attention.h
-# Faulting a huge page takes milliseconds, so each layer's cache starts at a different offset in
-# one. The layers then reach their next huge page at different tokens.
-CACHE_STAGGER = 316 * 4096  # 0.618 of a huge page, which spaces any number of layers evenly
+# Each layer's KV cache starts this much further into a huge page than the previous layer's.
+# Faulting in a huge page takes milliseconds, and this keeps the layers from all faulting at the
+# same token.
+CACHE_STAGGER = 316 * 4096  # 0.618 (golden ratio) of a huge page spreads the offsets evenly
 
 
 class CpuBackend(Backend):
@@ -50,7 +51,7 @@ class CpuBackend(Backend):
     skips_padding_rows = True
 
     def __init__(self, variant: str, threads: int, tuning: Tuning | None = None) -> None:
-        """`tuning` overrides the one that suits this processor, for tests and measurements."""
+        """Loads the kernels. Tests and measurements pass `tuning` to override `choose_tuning`."""
         self.name = f"the {variant} kernels"
         self._library = library = Library(variant, threads, tuning)
         packer = AmxPacker if variant == "amx" else Packer
@@ -72,7 +73,10 @@ class CpuBackend(Backend):
             self._library.timings = None
 
     def row_copier(self, to: Tensor) -> RowCopier:
-        """Copies with memmove, because the weights have evicted torch's code from the caches."""
+        """Returns a row copier that uses memmove.
+
+        A torch copy is slower here: reading the weights evicts torch's code from the CPU caches.
+        """
         capacity, kind, size = len(to), (to.shape[1], to.dtype), to[0].nbytes
 
         def copy(at: int, rows: Tensor, first: int, count: int) -> None:
@@ -233,7 +237,7 @@ def _costs(*layers: Linear) -> dict[str, int]:
 
 
 def _cost(layer: Linear) -> int:
-    """Estimates a row's time in multiply-adds. W8A8 ones count half, as they are twice as fast."""
+    """Estimates the time per row, in multiply-adds. W8A8 is twice as fast, so it counts half."""
     return layer.inputs * layer.outputs // (2 if layer.layout == PackedFormat.W8A8 else 1)
 
 

@@ -1,7 +1,8 @@
-"""Moves differences in magnitude from a matrix's columns to its inputs, as SmoothQuant does.
+"""Rescales a weight matrix's columns to similar magnitudes before quantization, like SmoothQuant.
 
-Integers that share a scale have the same absolute error. That is harmless only if all inputs are
-multiplied by weights of similar magnitude, and a model's outlier channels have very small weights.
+Each column is divided by a scale, and its input is multiplied by the same scale. Weights that share
+a quantization scale all get the same absolute error. Without equalization, that error would swamp
+the very small weights that a model has for its outlier input channels.
 """
 
 from typing import NamedTuple
@@ -11,20 +12,21 @@ from torch import Tensor
 
 from vlm_server.kernels.cpu.library import Library
 
-# Columns within this ratio need no scales, because W16A16 has 20 times less error than bfloat16.
+# A matrix is not equalized if its largest column norm is at most this many times its smallest.
+# W16A16 can afford that, because it has 20 times less error than bfloat16.
 EVEN_RATIO = 8
-# If a block's column is smaller than the block's average by more than this ratio, an outlier in
-# that input makes W16A16 less precise than bfloat16.
+# The rows are checked in blocks. If one column of a block is this many times smaller than the
+# block's average column, an outlier in its input makes W16A16 less precise than bfloat16.
 OUTLIER_RATIO = 128
 LARGEST_EXPONENT = 60
-BLOCK_ROWS = 64  # the minimum, so that no column of a block is small by chance
+BLOCK_ROWS = 64  # the fewest rows in a block; with fewer, a column could be small by chance
 MAX_BLOCKS = 512
-BLOCKS_PER_CHUNK = 16  # avoids a bfloat16 copy of the whole layer
+BLOCKS_PER_CHUNK = 16  # blocks converted at a time, to avoid a bfloat16 copy of the whole layer
 
 
 class Equalization(NamedTuple):
     scales: Tensor | None  # [inputs] powers of two: they divide the columns and multiply the inputs
-    suits_all_rows: bool  # whether the scales suit every block of rows, such as each expert's
+    suits_all_rows: bool  # whether every block of rows, such as an expert, is within OUTLIER_RATIO
 
 
 def equalize(weight: Tensor, library: Library) -> Equalization:

@@ -75,7 +75,11 @@ class Library:
         part: tuple[int, int],
         times: int = 0,
     ) -> None:
-        """Runs `count` records. A nonzero `times` points to `count + 1` timestamps to fill."""
+        """Runs `count` recorded kernel calls, starting at the address `records`.
+
+        `filled` is (real rows, bucket size), and `part` is (index, number of parts). A nonzero
+        `times` is the address of `count + 1` timestamps to fill.
+        """
         if not (0 < filled[0] <= filled[1] and 0 <= part[0] < part[1]):
             raise IndexError(f"rows {filled} or part {part} are outside the graph")
         inputs = self._context, records, count, *filled, *part
@@ -85,9 +89,9 @@ class Library:
             raise MemoryError("no memory is left for the kernels' scratch space")
 
     def add_column_squares(self, weight: Tensor, sums: Tensor) -> None:
-        """Adds the column squares of each block of rows of `weight` to one row of `sums`.
+        """Splits the rows into `len(sums)` blocks, and adds each one's column squares to `sums`.
 
-        `weight` must be contiguous bfloat16.
+        Each row is first divided by its geometric mean. `weight` must be contiguous bfloat16.
         """
         sizes = map(c_long, weight.shape)
         self._native.add_column_squares(

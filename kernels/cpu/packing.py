@@ -46,7 +46,7 @@ class Packer:
         blocks, scales = self._pack_panels(self._panels(weight, gated), layout, input_scales)
         if scales is not None:
             scales = torch.unflatten(scales, 2, (-1, self._interleave))
-            # A panel's halves are stored like a pair of terms.
+            # Interleave the scales of a panel's two halves, as the kernels' load_term expects.
             scales = scales.permute(0, 4, 2, 1, 3)
             scales = self._allocate_like(scales).copy_(scales)
         if bias is not None:
@@ -58,7 +58,10 @@ class Packer:
     def _choose_format(
         self, weight: Tensor, weight_format: WeightFormat
     ) -> tuple[PackedFormat, Tensor | None]:
-        """Returns the format and input scales. BF16 replaces W16A16 that would be imprecise."""
+        """Returns the packed format and the input scales.
+
+        BF16 is used in place of W16A16 if equalization cannot make W16A16 precise enough.
+        """
         if weight_format == "w8a16" or (weight_format == "w8a8" and self._library.has_w8a8):
             layout = PackedFormat.W8A16 if weight_format == "w8a16" else PackedFormat.W8A8
             return layout, equalize(weight, self._library).scales
@@ -108,7 +111,8 @@ class Packer:
         """Reorders [panel, half, column, unit] to [panel, unit, half, column]."""
         if layout != PackedFormat.BF16 or self._interleave == 1:
             return panels.permute(0, 3, 1, 2)
-        # In each run of `_interleave` columns, the first terms come before the second terms.
+        # Each unit is a pair of terms. For each run of `_interleave` columns, store the first terms
+        # of all pairs and then the second terms.
         shape = len(panels), 2, self._lanes // self._interleave, self._interleave, -1, 2
         return panels.view(torch.int16).reshape(shape).permute(0, 4, 1, 2, 5, 3)
 

@@ -19,7 +19,8 @@ from vlm_server.kernels.graph import BoundGraph, Graph, Resumable, leaves, map_l
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 
 FIRST_FIELD = 2  # a record starts with the kernel's address and its number of rows
-ROWS_PER_PART = 512  # for the most expensive op of a resumable graph; cheaper ops take more
+# Rows between pauses in a resumable graph's costliest op; cheaper ops run more rows per part.
+ROWS_PER_PART = 512
 
 
 class OpTimings(NamedTuple):
@@ -69,7 +70,10 @@ class NativeGraph(Graph):
         return Graph.__call__(self._graph_for(inputs), *inputs, filled=filled)
 
     def prepare_for(self, *inputs: Any) -> None:
-        """Records again if these weights have other formats, as blocks of one encoder may."""
+        """Records another graph if these weights are packed in a format not yet recorded.
+
+        The blocks of one vision encoder share a graph, but may be packed in different formats.
+        """
         if not self._graph_for(inputs).accepts(inputs):
             self._other_formats.append(
                 NativeGraph(self._function, inputs, self._library, self._arena)
@@ -105,8 +109,9 @@ class NativeGraph(Graph):
         )
         calls, done = self._recording.calls, 0.0
         total = sum(call.rows * call.cost for call in calls) or 1
-        # Attention is left out, because its cost per row grows with the bucket. An MLP's parts
-        # would grow with it, and so would their scratch memory.
+        # Parts are sized relative to the costliest op other than attention. Attention's cost per
+        # row grows with the bucket, so including it would make an MLP's parts, and their scratch
+        # memory, grow with the bucket too.
         heaviest = max([1, *(call.cost for call in calls if call.kernel != "packed_attention")])
         for index, call in enumerate(calls):
             if index in self._host_calls:

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 ZEN_5_FAMILY = 0x1A
-# With more threads, the L3 caches of their cores may hold a small model's weights too.
+# Non-temporal prefetches, which bypass the L3 cache, are used up to this many threads. More cores
+# may have enough L3 cache to hold a small model's weights.
 MAX_NON_TEMPORAL_THREADS = 4
 
 
@@ -22,13 +23,15 @@ class Tuning(NamedTuple):
     `prefault_kv` and `stagger_kv_caches`.
     """
 
-    # Up to one tile of rows reads the weights as one non-temporal stream. Overrides the next three.
+    # A matmul of at most one tile of rows reads the weights as one non-temporal stream. This
+    # overrides the next three switches.
     non_temporal_tile: bool = False
-    # A single row reads three panels of weights at once, each sequentially.
+    # A matmul of a single row reads three panels of weights at once, each sequentially.
     three_streams: bool = True
-    # Those three streams are non-temporal.
+    # The reads of `three_streams` use non-temporal prefetches.
     non_temporal_row: bool = False
-    # Up to a third of a tile of rows reads two panels at once. With AVX-512, only for W8A16.
+    # A matmul of at most TILE_ROWS / 3 rows reads two panels of weights at once. With AVX-512, this
+    # applies only to W8A16.
     two_streams: bool = True
     # With AVX2, two tiles of rows share one pass over integer weights.
     two_tiles: bool = True

@@ -1,4 +1,4 @@
-"""The CUDA back end. It inherits embeddings, RoPE tables, experts and collectives."""
+"""The CUDA back end. Embeddings, RoPE tables, experts and collectives use the reference ops."""
 
 from collections.abc import Callable
 from typing import Any
@@ -96,5 +96,5 @@ class CudaBackend(ReferenceBackend):
 
 
 def _fits_matvec(x: Tensor, norm: Norm | None) -> bool:
-    """Says whether `x` is a single row, with at most a full-width RMSNorm, which `matvec` fuses."""
+    """Says whether `matvec` applies: `x` is one row, and any norm is a full-width RMSNorm."""
     return len(x) == 1 and (norm is None or (norm.bias is None and len(norm.weight) == x.shape[1]))

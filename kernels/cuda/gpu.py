@@ -30,7 +30,7 @@ class Gpu:
         return graph.replay
 
     def upload(self, placed: Tensor, host: Tensor) -> None:
-        """Starts an asynchronous copy. torch keeps the pinned staging tensor until it ends."""
+        """Starts an asynchronous copy. torch keeps the pinned copy of `host` alive meanwhile."""
         placed.copy_(host.pin_memory(), non_blocking=True)
 
     def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:

@@ -1,6 +1,7 @@
 """Attention within segments of rows, for the vision encoder.
 
-Tiles are powers of two wide. So a head of 72 is split into tiles of 64 and 16, not padded to 128.
+A Triton tile's width must be a power of two. To limit padding, a head is split into two tiles:
+a head size of 72 takes tiles of 64 and 16, instead of one of 128.
 """
 
 import triton

@@ -1,8 +1,9 @@
-"""Attention of a ragged batch over KV pages. Its cost follows the key bounds, not the page table.
+"""Attention of a ragged batch over KV pages. Unused page-table entries cost no time.
 
-A program takes one KV head and one block of a sequence's queries. The queries of a block are the
-heads that share that KV head, token after token. If there are too few programs to fill a GPU, the
-keys are split among more programs and the partial results are merged, as in Flash-Decoding.
+A program takes one KV head and one block of a sequence's queries. The queries are those of the
+query heads that share that KV head, ordered by token and then by head. If there are too few
+programs to fill a GPU, the keys are split among more programs and the partial results are merged,
+as in Flash-Decoding.
 """
 
 import torch
@@ -30,7 +31,8 @@ def paged_attention(queries: Tensor, cache: Tensor, paged: PagedBatch, scale: fl
     # Each sequence may end in a partly filled block. Programs beyond the real blocks do nothing.
     most_blocks = (num_rows * group + num_seqs * (block_m - 1)) // block_m
     num_blocks = min(num_seqs * blocks_per_seq, most_blocks)
-    # The splits are chosen for a full bucket of the longest sequences that the graph takes.
+    # The number of key splits is fixed for a graph. It is chosen for a batch in which all rows are
+    # real and every sequence has `query_len` rows.
     usual_blocks = min(num_blocks, triton.cdiv(num_rows, query_len) * blocks_per_seq)
     num_splits = min(
         triton.next_power_of_2(triton.cdiv(TARGET_PROGRAMS, usual_blocks * num_kv_heads)),
@@ -80,7 +82,7 @@ def _attend(
     sequence, block = tl.program_id(0), 0
     if SEARCH_WIDTH:
         sequence, block = _find_block(query_starts, num_seqs, GROUP, SEARCH_WIDTH, BLOCK_M)
-    pairs = block * BLOCK_M + tl.arange(0, BLOCK_M)  # of a token and a query head
+    pairs = block * BLOCK_M + tl.arange(0, BLOCK_M)  # indices of (token, query head) pairs
     rows = tl.load(query_starts + sequence) + pairs // GROUP
     is_real, dims = rows < tl.load(query_starts + sequence + 1), tl.arange(0, BLOCK_D)[None, :]
     heads = (rows.to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP

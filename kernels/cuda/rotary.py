@@ -81,7 +81,7 @@ def _copy_heads(
     DIM: tl.constexpr,
     MAX_VALUE: tl.constexpr,
 ) -> None:
-    """Copies heads, applying the RMSNorm, RoPE and the clamp whose arguments are not None."""
+    """Copies heads, with an optional RMSNorm, RoPE and clamp. A None argument skips its step."""
     HALF: tl.constexpr = DIM // 2
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
@@ -99,8 +99,9 @@ def _copy_heads(
     if MAX_VALUE is not None:
         low = tl.clamp(low, -MAX_VALUE, MAX_VALUE, tl.PropagateNan.ALL)
         high = tl.clamp(high, -MAX_VALUE, MAX_VALUE, tl.PropagateNan.ALL)
-        # NaN values are stored as zero. The mask hides a stale NaN key from the page's next owner,
-        # but a stale NaN value would still reach its output.
+        # A NaN in V (which has no `cos_sin`) is stored as zero. When another sequence reuses the
+        # page, the attention mask hides a stale NaN in K, but one in V would reach its output,
+        # because zero times NaN is NaN.
         if cos_sin is None:
             low, high = tl.where(low == low, low, 0), tl.where(high == high, high, 0)
     tl.store(target + heads * STRIDE + dims, low, mask)

@@ -1,8 +1,9 @@
 """Samples each row's token, as kernels/reference/sampling.py defines. A program takes one row.
 
-The reference passes over the whole vocabulary 60 times to find the top-k and top-p thresholds. Here
-each lane keeps the best score that it has seen. A threshold computed from those is no higher than
-the true one, so only the few tokens above it are kept and searched.
+The reference passes over the whole vocabulary 60 times to find the top-k and top-p thresholds.
+Here, lane i first finds the best score among the tokens i, i + LANES, and so on. A threshold
+computed from these lane maxima is no higher than the true one. So only the few tokens above it are
+kept, and the exact threshold is searched among them.
 """
 
 import torch
@@ -132,8 +133,8 @@ def _sample_token(
     if top_p < 1:
         threshold = tl.maximum(threshold, _threshold_of_kept(kept_probs, count, top_p * mass, True))
 
-    # Inverse CDF: take the last token whose preceding mass is at most the noise. The first kept
-    # token always qualifies, whatever the rounding.
+    # Inverse CDF: take the last token whose preceding mass is at most `noise` times the total. The
+    # first token above the threshold always qualifies, whatever the rounding.
     left, chosen = noise * _total_above(kept_probs, count, threshold, True), -1
     for first in range(0, count, KEPT_BLOCK):
         indices = first + tl.arange(0, KEPT_BLOCK)

@@ -1,3 +1,3 @@
 """AWS Trainium, through native torch-neuronx and the NKI library's kernels."""
 
-DEVICE = "neuron"  # torch knows the name once torch_neuronx is imported
+DEVICE = "neuron"  # the torch device type, which importing torch_neuronx registers

@@ -52,7 +52,10 @@ class NeuronBackend(ReferenceBackend):
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
-        """Transposes the weights. The gate is stored apart, as a slice is copied at every call."""
+        """Transposes the weights to [inputs, outputs], and stores a gate as a separate tensor.
+
+        Slicing the gate out of a joint matrix would copy it at every call.
+        """
         weight, bias = weights
         halves = [self.place(half.to(self.dtype).T) for half in weight.chunk(1 + gated)]
         bias = None if bias is None else self.place(bias.to(self.dtype))

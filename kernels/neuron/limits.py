@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 PARTITION = 128  # a NeuronCore's tile size; hidden sizes and attention rows are multiples of it
-# Up to this many rows, a kernel may use its decode variant, which splits the hidden size by core.
+# Up to this many rows, a kernel may use its decode variant, which splits the hidden dimension
+# between the cores.
 DECODE_ROWS = 128
 MAX_INPUTS = 24_576
 MAX_OUTPUTS = 4096

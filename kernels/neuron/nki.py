@@ -43,7 +43,8 @@ class Nki:
             gate_bias, up_bias = up.bias.chunk(2)
         out: Tensor | list[Tensor] = self._mlp[self._cores](
             hidden_tensor=x[None],
-            gate_proj_weights_tensor=up.weight if up.gate is None else up.gate,  # required
+            # The kernel requires a gate tensor, even with `skip_gate_proj`.
+            gate_proj_weights_tensor=up.weight if up.gate is None else up.gate,
             up_proj_weights_tensor=up.weight,
             down_proj_weights_tensor=down.weight,
             normalization_weights_tensor=_row(norm.weight),
@@ -61,7 +62,10 @@ class Nki:
     def causal_attention(
         self, q: Tensor, k: Tensor, v: Tensor, prior: Tensor, start: Tensor, scale: float
     ) -> Tensor:
-        """Attends causally, and to the first `start` keys of `prior`: [2, heads, keys, dim]."""
+        """Attends causally to `k` and `v`, and also to the first `start` cached tokens.
+
+        `prior` holds the cached keys and values, as [2, heads, keys, dim].
+        """
         k_prior, v_prior = prior.unbind()
         return self._attend(
             q, k, v, scale, causal_mask=True, k_prior=k_prior, v_prior=v_prior, prior_used_len=start
@@ -69,14 +73,15 @@ class Nki:
 
     def bounded_attention(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         """Attends within each row's bounds, which are [rows, 2]."""
-        # The kernel takes each bound as [heads, rows, 1]. Its early releases had no head axis.
+        # The kernel takes each bound as [heads, rows, 1]. Early releases of the NKI library took
+        # bounds without the head axis.
         begins, ends = (x.expand(len(q), -1, 1).contiguous() for x in bounds.float().chunk(2, 1))
         scale = q.shape[2] ** -0.5
         return self._attend(q, k, v, scale, causal_mask=False, bound_min=begins, bound_max=ends)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, **mask: Any) -> Tensor:
         """Returns [rows, heads * dim] from inputs of [heads, rows, dim]."""
-        q = q * scale  # with a prior, the kernel's own scale must stay 1
+        q = q * scale  # scaled here because the kernel needs a scale of 1 when given `k_prior`
         out: Tensor = self._attention[self._cores](
             q=q.contiguous(), k=k.contiguous(), v=v.contiguous(), tp_k=True, **mask
         )

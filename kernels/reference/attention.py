@@ -21,7 +21,8 @@ def sanitize_for_cache(keys_and_values: Tensor, dtype: torch.dtype) -> Tensor:
     k, v = keys_and_values.nan_to_num().clamp(-largest, largest).unbind(1)
     if largest > NAN_MARKER:
         is_bad = keys_and_values.isnan() | (keys_and_values.abs() > MARKER_THRESHOLD)
-        k = k.masked_fill(is_bad[:, 0], 0)  # a score that overflows would pass the mask as NaN
+        # A huge key could overflow its score, which would become NaN even if masked.
+        k = k.masked_fill(is_bad[:, 0], 0)
         v = v.masked_fill(is_bad.any(3, keepdim=True).any(1), NAN_MARKER)
     return torch.stack([k, v], 1)
 
@@ -31,7 +32,7 @@ def restore_nan(attended: Tensor) -> Tensor:
 
 
 def paged_attention(queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float) -> Tensor:
-    """Attends over the KV cache, in the layout that the batch's static bounds make cheapest."""
+    """Attends over the KV cache. The batch's compile-time limits select the cheapest layout."""
     num_seqs, table_width = paged.page_table.shape
     q = queries.unflatten(1, (-1, cache.shape[-1]))
     if num_seqs == 1:
@@ -77,9 +78,10 @@ def _concatenate_contexts(paged: PagedBatch, page_size: int) -> tuple[Tensor, Te
 
 
 def _pad_queries(paged: PagedBatch) -> tuple[Tensor, Tensor]:
-    """Lays the rows out as [sequences, max_query_len], so each context is gathered only once.
+    """Pads the rows to [sequences, max_query_len], so each sequence's KV is gathered only once.
 
-    Returns the row at each place of that layout, and the flat place of each row.
+    Returns the row index for each entry of the padded layout, and each row's index in the flattened
+    padded layout.
     """
     starts, num_rows = paged.query_starts, len(paged.key_bounds)
     query_len, rows = paged.max_query_len or num_rows, _arange(num_rows, starts)

@@ -1,4 +1,4 @@
-"""The ops in plain PyTorch. Each traces whole, with static shapes."""
+"""The ops in plain PyTorch. torch.compile can trace each with static shapes and no graph break."""
 
 from collections.abc import Callable
 from typing import Any, cast

@@ -22,9 +22,9 @@ class GroupManager(ABC):
 
     @abstractmethod
     def find_hits(self, page_key: PageKey, start: int, end: int) -> list[int]:
-        """Returns the longest run of table entries from `start` that a sequence can resume after.
+        """Looks up a sequence's pages from index `start` up to `end` in the prefix cache.
 
-        The run comes from the prefix cache, and stops at or before `end`.
+        Returns the longest run of consecutive pages after which the sequence can resume computing.
         """
 
     @abstractmethod

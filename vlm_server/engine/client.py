@@ -56,7 +56,7 @@ class OutputQueue:
             self._loop.call_soon_threadsafe(self._enqueue, output)
 
     def fail(self, failure: str) -> None:
-        """Makes the next `get` raise. It skips unread outputs, as the server may be exiting."""
+        """Makes the next `get` raise, even if outputs are unread: the server may be exiting."""
         self._failure = failure
         self.put(None)
 
@@ -94,7 +94,7 @@ class EngineClient:
         self._ranks = RankLauncher(deployment, "vlm_server.engine.process")
         self._watchdog = Watchdog(self._ranks)
         self._output_queues: dict[int, OutputQueue] = {}
-        self._profile_results: deque[Future[ProfileResult]] = deque()  # in the order of asking
+        self._profile_results: deque[Future[ProfileResult]] = deque()  # oldest request first
         self._sender = ThreadPoolExecutor(1, "to-engine")  # sending large images takes a while
         self._decoder = ThreadPoolExecutor(2, "image-decoder")
         self._listener = threading.Thread(target=self._listen, name="from-engine", daemon=True)

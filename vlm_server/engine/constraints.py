@@ -9,8 +9,8 @@ from vlm_server.types.request import ReasoningSpec
 class Constraints:
     """Tracks which tokens a sequence may sample next.
 
-    The grammar starts after the reasoning. With a `trigger`, the output is unconstrained except
-    after each occurrence of that tag, until the grammar is complete.
+    The grammar applies once the reasoning has ended. With a `trigger`, it applies only from each
+    occurrence of that tag until the grammar is fully matched; all other output is unconstrained.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Constraints:
 
     @property
     def must_not_stop(self) -> bool:
-        """Whether stop tokens are banned, since stopping in the reasoning skips the grammar."""
+        """Whether stop tokens are banned, because the output must still match the grammar."""
         return self._in_reasoning and self._grammar is not None and not self._trigger
 
     def forced_token(self) -> int | None:
@@ -54,7 +54,10 @@ class Constraints:
         return None
 
     def mask(self) -> Future[Mask] | None:
-        """Returns the next token's mask as a future, and starts it if need be. None: no mask."""
+        """Returns a future of the next token's mask, or None if the grammar does not apply now.
+
+        The first call for each token starts computing the mask.
+        """
         if self._grammar is None or self._in_reasoning or self._unread is None:
             return None
         if self._mask is None:

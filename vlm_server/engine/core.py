@@ -9,7 +9,10 @@ from vlm_server.types.step import Collect, StepPlan
 
 
 class Engine:
-    """Joins the scheduler to a runner. `launch` starts a step; `clock` feeds the prefill budget."""
+    """Runs the scheduler's step plans on a runner.
+
+    `launch` starts a plan on the runner. `clock` times the steps, to size the prefill budget.
+    """
 
     def __init__(
         self,

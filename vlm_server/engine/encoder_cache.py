@@ -1,4 +1,7 @@
-"""The encoder cache: tracks which views' features the runner holds, and schedules the missing."""
+"""The encoder cache: tracks which vision features the runner holds, and schedules their encoding.
+
+A view is one input of the vision encoder: a whole image, a tile, or frames of a video.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -33,7 +36,10 @@ class EncoderCache:
         self._cached.move_to_end(span.digest)
 
     def schedule(self, plan: StepPlan, needed: list[View], upcoming: Iterable[View]) -> None:
-        """Adds as much of the current batch as the budget allows, or starts one of these views."""
+        """Adds as much encoder work to `plan` as the budget allows, unless it already has some.
+
+        If no batch is in progress, a new one is formed from the `needed` and `upcoming` views.
+        """
         if plan.encode_until:
             return
         if not self._batch:
@@ -70,7 +76,10 @@ class EncoderCache:
         return evicted
 
     def _new_batch(self, needed: list[View], upcoming: Iterable[View]) -> dict[bytes, View]:
-        """Picks a batch's views. Upcoming views fill it up, since idle encoders save no time."""
+        """Picks the views of the next batch: first those needed now, then those needed later.
+
+        The encoders run in parallel, so leaving one idle would not make the batch faster.
+        """
         limits = self._limits
         max_patches = limits.num_encoders * limits.encoder_batch_patches
         batch = {} if limits.chunked_prefill else {view.digest: view for view in needed}

@@ -19,7 +19,9 @@ from vlm_server.types.request import Cancel, ImagePatches, Pause, Profile, Reque
 
 GRAMMAR_THREADS = 2
 IDLE_SECONDS = 1  # after this long without work, freed heap memory goes back to the system
-STACK_BYTES = 16 << 20  # llguidance recurses; a worker has checked each grammar on a quarter of it
+# The stack size of new threads. llguidance compiles grammars recursively, and `prompt/workers.py`
+# has already checked each grammar on a stack a quarter of this size.
+STACK_BYTES = 16 << 20
 
 
 class InputQueue:

@@ -30,7 +30,10 @@ class KVCacheManager:
         return held, free, evictable
 
     def admit(self, sequence: Sequence) -> bool:
-        """Gives a sequence pages for all its tokens, with prefix hits. Returns whether it fits."""
+        """Gives a sequence pages for all its tokens, reusing those in the prefix cache.
+
+        Returns False, and allocates nothing, if too few pages are available.
+        """
         hits, length = self._find_hits(sequence), math.ceil(sequence.length / self._page_size)
         for group, pages in zip(self.groups, hits, strict=True):
             if group.num_pages_needed(pages, length) > group.pool.num_available(pages):
@@ -41,7 +44,10 @@ class KVCacheManager:
         return True
 
     def grow(self, sequence: Sequence, lookahead: int = 0) -> bool:
-        """Makes sure of a slot for each token and for `lookahead` more. Returns whether it fits."""
+        """Allocates pages until a sequence has space for its tokens and `lookahead` more.
+
+        Returns False, and allocates nothing, if too few pages are available.
+        """
         if (num_tokens := sequence.length + lookahead) <= sequence.num_slots:
             return True
         length = math.ceil(num_tokens / self._page_size)
@@ -81,9 +87,10 @@ class KVCacheManager:
         sequence.num_slots = length * self._page_size
 
     def _find_hits(self, sequence: Sequence) -> PagesByGroup:
-        """Returns the cached pages after a sequence's computed ones, as many in every group.
+        """Returns each group's prefix-cache hits for the pages that a sequence has yet to compute.
 
-        A token whose logits are needed is never a hit.
+        All groups get the same number of hits. The hits end before the first token whose logits
+        are needed, because that token must be computed.
         """
         start = end = sequence.num_computed_tokens // self._page_size
         if self._prefix_caching and sequence.uses_prefix_cache:

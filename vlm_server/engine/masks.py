@@ -20,8 +20,11 @@ from tokenizers import Tokenizer
 # A grammar's mean time per mask selects one of three threads, so that fast grammars do not queue
 # behind slow ones.
 THREAD_CUTOFF_SECONDS = (0.002, 0.01)
-GRACE_SECONDS = 0.01  # is left out of the mean, because the first masks also build the lexer
-SLOW_NICENESS = 10  # gives the slow thread a tenth of a core that a kernel thread also wants
+# This much of a grammar's total time is left out of its mean: the first masks also build the lexer.
+GRACE_SECONDS = 0.01
+# The nice value of the thread for slow grammars. When it shares a core with a thread that runs the
+# model, it gets about a tenth of that core.
+SLOW_NICENESS = 10
 
 
 class Mask(NamedTuple):
@@ -30,7 +33,10 @@ class Mask(NamedTuple):
 
 
 def tokenizer_definition(tokenizer: Tokenizer, vocab_size: int) -> str:
-    """The tokenizer as JSON, without tokens that the model lacks, which llguidance refuses."""
+    """Returns the tokenizer as JSON for llguidance.
+
+    Added tokens with ids beyond the model's vocabulary are removed, since llguidance refuses them.
+    """
     if max(tokenizer.get_added_tokens_decoder(), default=0) < vocab_size:
         return tokenizer.to_str()
     definition = json.loads(tokenizer.to_str())

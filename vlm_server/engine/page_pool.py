@@ -10,9 +10,10 @@ class PagePool:
     """A page is held by sequences, or evictable (unheld, but in the prefix cache), or free."""
 
     def __init__(self, num_pages: int) -> None:
-        self.ref_counts: Counter[int] = Counter()  # of the held pages
+        self.ref_counts: Counter[int] = Counter()  # how many sequences hold each held page
         self.prefix_cache = PrefixCache()
-        # A stack, so that memory that is already committed is reused before untouched memory.
+        # The free list is a stack, so pages that the OS has already backed with memory are reused
+        # before pages that were never written.
         self.free = [page for page in reversed(range(num_pages)) if page != PADDING_PAGE]
 
     def num_available(self, hits: list[int] | None = None) -> int:
@@ -35,7 +36,8 @@ class PagePool:
     def release(self, pages: list[int]) -> None:
         """Drops a reference to each page.
 
-        Later pages become evictable first, because they are useless without the earlier ones.
+        A sequence's last pages are queued for eviction first, because a prefix hit cannot use a
+        page without all the pages before it.
         """
         for page in reversed(pages):
             self.ref_counts[page] -= 1

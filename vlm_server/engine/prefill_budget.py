@@ -13,13 +13,15 @@ from vlm_server.settings.limits import Limits
 from vlm_server.types.step import Chunk
 
 Kind = Literal["encode", "prefill"]
-# The log2 of a decode batch's rows and of its total context. Equal loads take about equal times.
+# The size class of a decode batch: the bit lengths of its number of rows and of its total context
+# in units of SHORT_CONTEXT. Decode steps of the same class take about the same time.
 DecodeLoad = tuple[int, int]
 
-# A step's budget is the time of this many decode steps. Streams then pause for that long, and a
-# prompt loses a tenth of its speed to them.
+# Prefill and encoding may take as long as this many decode steps in each step. Decoding requests
+# wait that long between tokens, and their decodes slow a prompt down by about a tenth.
 BUDGET_IN_DECODE_STEPS = 10
-# Each decode step delays all waiting prompts, so the budget grows with the root of their number.
+# The budget is multiplied by the square root of the number of prompts in prefill, up to this
+# factor, because the time spent on decoding delays every one of those prompts.
 MAX_GROWTH = 3
 REMEMBERED_STEPS = 256
 SHORT_CONTEXT = 1024  # up to this many tokens of context add little to a decode step's time
@@ -52,7 +54,7 @@ class PrefillBudget:
         if not self._clock:
             return math.inf
         if self._load and self._load not in self._decode_seconds:
-            return 0  # a new decode load runs alone once, so that its time can be told apart
+            return 0  # run one step without prefill, to measure the decode time at this new load
         seconds = self._full_step_work * self._unit_seconds("prefill")
         if self._history and self._decode_seconds:
             seconds = BUDGET_IN_DECODE_STEPS * self._growth * self._decode_step_seconds()
@@ -62,7 +64,11 @@ class PrefillBudget:
         self._planned[kind] = self._planned.get(kind, 0) + work
 
     def end_step(self) -> None:
-        """Learns from the step's duration what a decode step or a multiply-add takes."""
+        """Updates the time estimates from the duration of the step that has just ended.
+
+        A decode-only step gives the decode time at its load. Any other step gives the time per
+        multiply-add of prefill or encoding, once the decode time is subtracted.
+        """
         if not self._clock:
             return
         seconds, expected = self._clock() - self._began, self._planned_seconds()
@@ -84,13 +90,13 @@ class PrefillBudget:
         return sum(work * self._unit_seconds(kind) for kind, work in self._planned.items())
 
     def _unit_seconds(self, kind: Kind) -> float:
-        """Returns the time of one multiply-add. An untimed kind of work borrows the other's."""
+        """Returns the seconds per multiply-add. Until `kind` is timed, it uses the other kind's."""
         seconds, work = self._history.get(kind) or next(iter(self._history.values()), (1, 1))
         return seconds / work
 
     def _decode_step_seconds(self) -> float:
-        """Returns the fastest recent decode step at this load.
+        """Returns the shortest recent decode time at the current load, or else the smallest load.
 
-        The latest steps would mislead: resizing a new request's image slows them down.
+        The latest time would be too high: steps slow down while a new request's image is resized.
         """
         return min(self._decode_seconds[self._load or min(self._decode_seconds)])

@@ -19,10 +19,11 @@ from vlm_server.types.request import EngineOutput
 from vlm_server.types.stats import EngineOutputs, EngineStats
 from vlm_server.types.step import Collect, StepPlan
 
-# While only decoding, outputs are sent at most this often. Waking the front end costs a short step
-# a tenth of its time, and no screen shows tokens faster.
+# The minimum interval between reports to the front end while all sequences are decoding. A report
+# after every short step would add a tenth to its time, and no screen shows tokens that fast.
 REPORT_SECONDS = 0.02
-# The interval grows with the root of the batch size, since each report costs a write per stream.
+# The interval is multiplied by the square root of the batch size, up to this factor, because each
+# report makes the front end write to every stream.
 MAX_REPORT_FACTOR = 3
 
 

@@ -23,15 +23,17 @@ MASK_WAIT_SECONDS = 0.005
 
 
 class Scheduler:
-    """Admits requests first come, first served. Each queue is by request id, oldest first."""
+    """Admits requests first come, first served. Each queue is a dict keyed by request id."""
 
     def __init__(self, limits: Limits, clock: Callable[[], float] | None = None) -> None:
         self.limits = limits
         self.kv_cache = KVCacheManager(limits)
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}
-        self.awaiting_patches: dict[int, Sequence] = {}  # until the front end sends their images
-        self.paused: dict[int, Sequence] = {}  # until their clients have read their backlog
+        # Sequences that are set aside until the front end sends their image patches.
+        self.awaiting_patches: dict[int, Sequence] = {}
+        # Sequences that are set aside until their slow clients have read the queued outputs.
+        self.paused: dict[int, Sequence] = {}
         self.totals: Counter[str] = Counter()  # the counters behind the metrics
         self._budget = PrefillBudget(limits, clock)
         self._encoder_cache = EncoderCache(limits, self._budget)
@@ -65,7 +67,7 @@ class Scheduler:
             self.paused[request_id] = sequence
 
     def resume(self, request_id: int) -> None:
-        """Queues a paused request last, so that a slow client's recomputation delays no other."""
+        """Queues a paused request last, so that recomputing its KV cache delays no waiting one."""
         if sequence := self.paused.pop(request_id, None):
             self.waiting[request_id] = sequence
 
@@ -128,9 +130,10 @@ class Scheduler:
     def _fail_or_retry(self, sequence: Sequence) -> list[EngineOutput]:
         """Handles a sequence for which no token could be sampled, as when its logits are NaN.
 
-        A NaN can spread to the pages before the token that caused it, because 0 x NaN is NaN. So
-        all its pages leave the prefix cache. If it had prefix-cache hits, the NaN may be another
-        request's, and it starts again without the cache.
+        All the sequence's pages leave the prefix cache: attention can spread a NaN to earlier
+        tokens despite the causal mask, because 0 x NaN is NaN. If the sequence had prefix-cache
+        hits, the NaN may come from another request, so it is retried without the cache. Otherwise
+        it fails.
         """
         self.kv_cache.uncache(sequence)
         self.remove(sequence.request.id)
@@ -182,8 +185,9 @@ class Scheduler:
     def _schedule_prefills(self, plan: StepPlan, prefills: list[Sequence]) -> None:
         """Adds prompts, oldest first, until the step's tokens or the prefill budget run out.
 
-        A prompt with less than half of the oldest one's work left overtakes it. The oldest still
-        gets at least half of every other step, so it cannot starve.
+        A prompt goes ahead of the oldest if its remaining work is less than half of the oldest's.
+        In at least every second step the oldest is offered half or more of the tokens and of the
+        budget, so it cannot starve.
         """
         if not prefills:
             return
@@ -203,7 +207,10 @@ class Scheduler:
                 return
 
     def _schedule_prefill_chunk(self, sequence: Sequence, plan: StepPlan) -> bool:
-        """Chunked prefill: adds as much of a prompt as fits. Returns whether another may follow."""
+        """Adds as much of a prompt to `plan` as fits, and schedules the encoding of its images.
+
+        Returns whether the caller may go on to the next prompt.
+        """
         limits, budget = self.limits, self._budget
         self.kv_cache.adopt_new_hits(sequence)
         if not sequence.admitted_at:

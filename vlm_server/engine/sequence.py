@@ -19,7 +19,7 @@ class Sequence:
         prompt, seed = request.prompt, request.sampling.seed
         self.request = request
         self.prompt_length = self.length = len(prompt.token_ids)
-        self.num_computed_tokens = 0  # those whose keys and values are in the KV cache
+        self.num_computed_tokens = 0  # tokens whose keys and values are in the KV cache
         self.num_cached_tokens = 0  # prompt tokens that were prefix-cache hits
         self.uses_prefix_cache, self.had_prefix_hit = True, False
         self.page_tables: tuple[list[int], ...] = ()  # one for each cache group, while it runs
@@ -32,16 +32,21 @@ class Sequence:
         self._tokens = np.pad(prompt.token_ids, (0, request.max_tokens))
         self.admitted_at = 0.0
         self.constraints = Constraints(request.reasoning, grammar, request.trigger)
-        self._grammar_failed = request.grammar is not None and grammar is None  # to compile
+        # Whether the request has a grammar that could not be compiled.
+        self._grammar_failed = request.grammar is not None and grammar is None
         self._page_keys: list[bytes] = []
         self._rng = random.Random(None if seed is None else seed % 2**64)
-        self._noise: list[float] = []  # one number for each output token, kept if it is resampled
+        # The random number that samples each output token. It is kept, so that a position that is
+        # sampled again, as after a rejected draft, uses the same number.
+        self._noise: list[float] = []
         has_budget = request.reasoning and request.reasoning.budget is not None
-        self._allows_lookahead = not (request.grammar or has_budget)  # these cannot be rolled back
+        # A grammar or a reasoning budget rules out draft tokens and async scheduling, because its
+        # state advances with each token and cannot be rolled back.
+        self._allows_lookahead = not (request.grammar or has_budget)
 
     @cached_property
     def _positions(self) -> NDArray[np.int32]:
-        """All tokens' rotary positions. They are made late, to keep queued requests small."""
+        """All tokens' rotary positions, computed on first use to keep queued requests small."""
         prompt = self.request.prompt
         output = text_positions(int(prompt.positions.max()) + 1, self.request.max_tokens)
         return np.concatenate([prompt.positions, output])
@@ -71,7 +76,10 @@ class Sequence:
         return len(drafts)
 
     def skip_cached_prefix(self, end: int) -> None:
-        """Marks the tokens before `end` as computed. Only those new to it count as cached."""
+        """Marks the tokens before `end` as computed, after a prefix-cache hit.
+
+        `num_cached_tokens` leaves out tokens that this sequence already had before a preemption.
+        """
         self.had_prefix_hit = True
         self.num_cached_tokens += max(0, end - self._max_computed)
         self.num_computed_tokens, self._max_computed = end, max(end, self._max_computed)

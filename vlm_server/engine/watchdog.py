@@ -1,8 +1,8 @@
 """The watchdog: detects a hung rank, without mistaking a long step for a hang.
 
 Each rank sends heartbeats from a thread of its own, so a silent rank is frozen. A rank that is
-stuck in a wait or a loop still beats, so rank 0's beats also say how far its step is overdue. A
-step is due when a very slow device would have finished its multiply-adds.
+stuck in a wait or a loop still sends them, so rank 0's also say how long its step is overdue. A
+step's deadline is the time that a very slow device would need for the step's multiply-adds.
 
 Both sides count time in beats, not by the clock. So pausing the whole machine or container does
 not look like a hang.
@@ -20,7 +20,8 @@ from vlm_server.planning.deployment import Deployment
 from vlm_server.types.step import StepPlan
 
 BEAT_SECONDS = 0.5
-# Multiply-adds per second: a few percent of one core, and a thousandth of an accelerator.
+# The speeds that set a step's deadline, in multiply-adds per second. They are a few percent of one
+# CPU core's speed, and a thousandth of an accelerator's.
 SLOWEST_CPU, SLOWEST_ACCELERATOR = 5e8, 5e10
 
 
@@ -29,7 +30,7 @@ class Beat(NamedTuple):
 
 
 class Watchdog:
-    """The front end's side. It reads the ranks' messages, and disconnects if one has hung."""
+    """Reads the ranks' messages in the front end, and disconnects all ranks if one has hung."""
 
     def __init__(self, ranks: RankLauncher) -> None:
         self._ranks = ranks
@@ -64,7 +65,10 @@ class Watchdog:
 
 
 class Heartbeat:
-    """A rank's side. Once it exists, the rank must send all its messages through `send`."""
+    """Sends a rank's heartbeats to the front end, from a thread of its own.
+
+    The rank must send its other messages through `send`, so that no two writes interleave.
+    """
 
     def __init__(self, link: socket.socket, deployment: Deployment) -> None:
         self._link, self._sending = link, threading.Lock()
@@ -78,11 +82,16 @@ class Heartbeat:
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def send(self, message: object) -> None:
-        with self._sending:  # while the front end does not read, this also stops the beat count
+        # If the front end stops reading, the heartbeat thread blocks here too. Beats are then not
+        # counted, so the wait does not make a step overdue.
+        with self._sending:
             ipc.send(self._link, message)
 
     def begin_step(self) -> None:
-        """Starts a step's deadline. It allows for the last plan, which may still be in flight."""
+        """Starts timing a step.
+
+        The deadline includes the previous plan's time, because that plan may still be running.
+        """
         self._allowed_seconds, self._step_began = self._last_plan_seconds, self._beats
 
     def extend_deadline(self, plan: StepPlan) -> None:

@@ -14,9 +14,9 @@ class Architecture:
     vision: VisionConfig | None = None  # a text model has no vision and no geometry
     geometry: Geometry | None = None
     reference: type[Reference] = Reference  # how `verify` compares this family with transformers
-    # The import path of the ChatFormat in which the family writes reasoning and tool calls. Each
-    # of the two is enabled only if the chat template has its tag, so the default also suits a
-    # family with neither.
+    # The import path of the ChatFormat in which the family writes reasoning and tool calls.
+    # Reasoning and tool calls are each parsed only if their tag occurs in the chat template, so the
+    # default also suits a family that has neither.
     chat_format: str = "vlm_server.chat_formats.qwen:FORMAT"
 
     @property

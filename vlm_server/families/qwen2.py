@@ -37,6 +37,6 @@ def decoder_config(
         prefix=prefix,
         tied=text["tie_word_embeddings"],
         mrope=mrope,
-        biased_layers=(),  # the model class adds the biases, which no key can change
+        biased_layers=(),  # Qwen2Decoder adds its biases itself; config.json cannot change them
         model_class="vlm_server.text_decoder.qwen2:Qwen2Decoder",
     )

@@ -83,7 +83,10 @@ def describe(checkpoint: Checkpoint) -> Architecture:
 
 
 def decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
-    """Reads the decoder from a flat or a nested config, under its old or its new weight names."""
+    """Reads the decoder's config, from `text_config` or from the top level of config.json.
+
+    The weight names start with `model` in older checkpoints, and else with `model.language_model`.
+    """
     config = checkpoint.json("config.json")
     # For this model type, transformers ties the head if either level of the config says so.
     levels = config, config.get("text_config") or {}
@@ -93,7 +96,7 @@ def decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
 
 
 def tower_prefix(checkpoint: Checkpoint) -> str:
-    """Returns the start of the tower's weight names. The published checkpoints have the old one."""
+    """Returns the prefix of the tower's weight names. Published checkpoints use the older one."""
     is_old = "visual.patch_embed.proj.weight" in tensor_names(checkpoint)
     return "visual" if is_old else "model.visual"
 

@@ -13,7 +13,7 @@ from vlm_server.text_decoder.rotary import rope_parameters
 TOWER_DEFAULTS = {
     "depth": 32,
     "embed_dim": 1280,
-    "hidden_size": 3584,  # the width of the features; the blocks' is `embed_dim`
+    "hidden_size": 3584,  # the width of the tower's output; its blocks have width `embed_dim`
     "hidden_act": "quick_gelu",
     "mlp_ratio": 4,
     "num_heads": 16,

@@ -36,7 +36,8 @@ def decoder_config(
 ) -> Qwen3MoeConfig:
     """Reads the decoder from a whole config.json, which may be a vision-language model's."""
     text = text_config(config, defaults)
-    num_experts = text.get("num_local_experts", text["num_experts"])  # transformers 5 saves this
+    # transformers 5 saves `num_experts` under the name `num_local_experts`.
+    num_experts = text.get("num_local_experts", text["num_experts"])
     top_k = text["num_experts_per_tok"]
     if num_experts and not 0 < top_k <= num_experts:
         raise ValueError(f"num_experts_per_tok is {top_k}, and there are {num_experts} experts")

@@ -56,7 +56,8 @@ class Qwen3VLReference(Reference):
     def video_processor_config(self) -> dict[str, Any]:
         config = super().video_processor_config()
         if not self.checkpoint.processor("video", optional=True):
-            # transformers would apply one image's pixel budget to the whole video.
+            # Without a video config, transformers would apply one image's pixel limits to the whole
+            # video. So the limits for video are set here.
             config["size"] = {"shortest_edge": 4096, "longest_edge": 25_165_824}
         if config.get("num_frames"):  # transformers refuses num_frames and fps together
             config["fps"] = None

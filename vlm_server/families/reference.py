@@ -77,7 +77,7 @@ class Reference:
             yield Tap(f"vision block {index} MLP", block, OUTPUT)
 
     def extra_feature_taps(self) -> Iterator[Tap]:
-        """Yields where transformers' decoder receives each feature map after the first."""
+        """Yields a tap for each vision feature map beyond the first, such as deepstack's."""
         yield from ()
 
     def tower_rows(self, x: NDArray[Any], grids: Sequence[Grid]) -> NDArray[Any]:
@@ -98,9 +98,9 @@ class Reference:
         return saved or self.checkpoint.processor("image")
 
     def shrunk_text_config(self) -> dict[str, Any]:
-        """Gives the decoder's config keys that `--random-weights` sets after the usual sizes."""
+        """Returns overrides for the small decoder config that `verify --random-weights` builds."""
         return {}
 
     def shrunk_vision_config(self) -> dict[str, Any]:
-        """Gives the keys of `vision_config` that `--random-weights` sets after the usual sizes."""
+        """Returns overrides for the small `vision_config` that `verify --random-weights` builds."""
         return {}

@@ -33,7 +33,11 @@ DECODERS = {
 
 
 class SmolVLMReference(Reference):
-    """transformers keeps each tile's patches in row-major order; we group them by token."""
+    """Describes transformers' SmolVLM for `verify`, and reorders its patches to match ours.
+
+    transformers keeps a tile's patches in row-major order. We keep the patches that merge into one
+    token next to each other.
+    """
 
     vision: VisionConfig
     vision_blocks = "encoder.layers"

@@ -42,7 +42,10 @@ class StoredTensor(NamedTuple):
 
 
 def reconcile_with_weights(model: Architecture, checkpoint: Checkpoint) -> Architecture:
-    """Unties a stored head that differs from the embeddings, and warns of unread weight files."""
+    """Turns `tie_word_embeddings` off if the stored LM head differs from the embeddings.
+
+    It also warns of weight files that are not read, and of tensors that are in several files.
+    """
     if not (stored := _stored_tensors(checkpoint)):
         return model
     files = set(checkpoint.folder.glob("*.safetensors")) - set(checkpoint.weight_files())

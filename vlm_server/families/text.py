@@ -1,4 +1,7 @@
-"""Any text model that has Llama's layers. Other packages register their model types with this."""
+"""The family of any text model that has Llama's layers.
+
+Another package can add such a model type by naming this `describe` in an entry point.
+"""
 
 from vlm_server.families import llama, qwen3
 from vlm_server.families.architecture import Architecture
@@ -10,8 +13,8 @@ from vlm_server.text_decoder.config import DecoderConfig
 def describe(checkpoint: Checkpoint) -> Architecture:
     """Reads Llama and Qwen3 as their families do, and any other model type as a Llama.
 
-    The defaults of another type are unknown, so its config must give every size, and every bias
-    that its checkpoint stores is used.
+    The defaults of other model types are unknown, so their configs must give every size. Their
+    layers get a bias wherever the checkpoint stores one.
     """
     config = checkpoint.json("config.json")
     if family := {"llama": llama, "qwen3": qwen3}.get(config["model_type"]):

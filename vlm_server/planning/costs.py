@@ -25,9 +25,9 @@ def multiply_adds(matrix: MatrixSpec) -> float:
 
 
 def bytes_per_weight(matrix: MatrixSpec, dtype: str) -> float:
-    """Returns the size of one weight of a matrix, in a tower of that dtype.
+    """Returns the bytes that one weight of a matrix takes, in a model loaded as `dtype`.
 
-    Only some processors store w8a8 weights as bytes, so they count at the dtype's size.
+    w8a8 weights are counted at the size of `dtype`, since only some processors store them as int8.
     """
     return INT8_BYTES if matrix.weight_format == "w8a16" else BYTES_PER_VALUE[dtype]
 
@@ -40,7 +40,11 @@ def kv_bytes_per_token(spec: ModelSpec, kv_dtype: str) -> int:
 
 
 def _layer_costs(spec: ModelSpec) -> tuple[int, int, tuple[WindowCost, ...]]:
-    """Returns the cost of a row, of a pair under full attention, and of a pair in each window."""
+    """Returns three costs in multiply-adds, each summed over the layers.
+
+    They are for one token or patch, for one query-key pair under full attention, and for one
+    query-key pair at each size of attention window.
+    """
     row = sum(multiply_adds(matrix) for layer in spec.layers for matrix in layer.matrices)
     pair_by_window = Counter[int | None]()
     for attention in (layer.attention for layer in spec.layers):

@@ -105,7 +105,10 @@ class Deployment:
         return "w8a8" if self.quantization else "w16a16"
 
     def graph_count(self, padded: bool) -> int:
-        """Counts the graphs of a rank with both towers. A vision bucket has one for each stage."""
+        """Counts the graphs compiled by a rank that holds the decoder and the vision encoder.
+
+        Each vision bucket has one graph for each stage of the encoder.
+        """
         vision = self.architecture.vision
         further_stages = vision.num_stages - 1 if vision else 0
         listed = sum(map(len, self.buckets.graphs(padded).values()))

@@ -35,7 +35,8 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
         spec = vision.spec(mesh.vision_tp_size, deployment.vision_weight_format)
         weights += _weight_bytes(spec, deployment.vision.dtype, device)
         in_layer = max(map(_values_per_patch, spec.layers))
-        outputs = 2 * feature_values // vision.merge_size**2  # packed, and copied for each view
+        # The features exist twice: in the encoder's packed output, and in each view's own copy.
+        outputs = 2 * feature_values // vision.merge_size**2
         activations += buckets.vision[-1] * (vision.values_per_patch + in_layer + outputs)
     if mesh.has_decoder(rank):
         spec = decoder.spec(mesh.text_tp_size, deployment.text_weight_format)
@@ -75,7 +76,10 @@ def _values_per_token(layer: LayerSpec) -> int:
 
 
 def _values_per_patch(layer: LayerSpec) -> int:
-    """Counts a vision layer's live activations. Its MLP runs on a few rows at a time."""
+    """Counts a vision layer's live activations for one patch.
+
+    The MLP's are left out, because it runs on only a few rows at a time.
+    """
     return 3 * layer.matrices[0].inputs + _attention_values(layer)
 
 

@@ -14,24 +14,30 @@ if TYPE_CHECKING:
     from vlm_server.settings.settings import Settings
 
 RANK_BYTES = 128 << 20  # a lower bound on what Python and torch take in each rank
-CPU_KV_FRACTION = 0.5  # of the memory beside the weights; activations and requests need the rest
+# On a CPU, the KV cache takes by default at most this fraction of the memory that is left after
+# loading the model. Activations and requests need the rest.
+CPU_KV_FRACTION = 0.5
 NEURON_CORE_BYTES = 12 * 10**9  # for each physical core of a Trainium2 chip
 RUNTIME_BYTES = 2 << 30  # an accelerator's context, collective buffers and compiled graphs
-# Trainium's compiled graphs allocate scratch memory that cannot be counted beforehand.
+# The default of `gpu_memory_utilization`. It is lower on Trainium, whose compiled graphs allocate
+# scratch memory that cannot be counted beforehand.
 DEFAULT_UTILIZATION = {"cuda": 0.9, "neuron": 0.7}
 
 log = logging.getLogger(__name__)
 
 
 class InsufficientMemory(StartError):
-    """The set-up does not fit. `deployment` is its smallest form, which `plan` still shows."""
+    """The model and its KV cache do not fit in memory.
+
+    `deployment` has the smallest KV cache that the settings allow, for the `plan` command to show.
+    """
 
     def __init__(self, message: str, deployment: "Deployment") -> None:
         super().__init__(message)
         self.deployment = deployment
 
     def __reduce__(self) -> tuple[type[StartError], tuple[str]]:
-        """Another process gets the message alone, as a plain StartError."""
+        """Pickles this error as a plain StartError with the same message, without `deployment`."""
         return StartError, (str(self),)
 
 
@@ -45,7 +51,11 @@ def fit_to_memory(deployment: "Deployment", settings: "Settings") -> "Deployment
 
 
 def _fit_to_host(deployment: "Deployment", is_explicit: bool) -> "Deployment":
-    """Linux commits KV pages as they fill, so too large a cache would fail only days later."""
+    """Shrinks a default-sized KV cache to fit the host's memory, or raises InsufficientMemory.
+
+    Linux backs a KV page with memory only when it is first written. Without this check, too large
+    a cache would start normally and run out of memory days later.
+    """
     limits, world_size = deployment.limits, deployment.mesh.world_size
     ranks = [rank_memory(deployment, rank) for rank in range(world_size)]
     pages = unfitted_pages = _num_pages(deployment)
@@ -69,7 +79,10 @@ def _fit_to_host(deployment: "Deployment", is_explicit: bool) -> "Deployment":
 
 
 def _fit_to_accelerator(deployment: "Deployment", utilization: float | None) -> "Deployment":
-    """Gives the KV cache all allowed memory that is left, up to a context for every sequence."""
+    """Sizes the KV cache to the memory that the model leaves within `gpu_memory_utilization`.
+
+    The cache gets no more than `max_num_seqs` sequences of `max_model_len` tokens can fill.
+    """
     limits, target = deployment.limits, deployment.target
     if target.device == "neuron":
         sizes = [NEURON_CORE_BYTES * target.neuron_cores]

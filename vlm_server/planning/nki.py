@@ -1,4 +1,4 @@
-"""Predicts from the layer description which ops get an NKI kernel on Trainium, and why not."""
+"""Predicts which ops get an NKI kernel on Trainium, and gives the reason for each that does not."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

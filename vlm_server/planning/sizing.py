@@ -18,7 +18,8 @@ if TYPE_CHECKING:  # a rank starts faster if it does not import pydantic
 DEFAULT_MAX_MODEL_LEN = 32_768
 DEFAULT_IMAGE_PATCHES = 16_384
 MIN_TEXT_TOKENS = 64  # the part of the context that the largest image must leave for text
-DEFAULT_KV_BYTES = 4 << 30  # over all ranks, until `memory_fit.py` adjusts it to the device
+# The initial size of the KV cache, summed over all ranks. `memory_fit.py` then fits it to memory.
+DEFAULT_KV_BYTES = 4 << 30
 
 
 class BucketDefaults(NamedTuple):
@@ -107,15 +108,17 @@ def limits(
 
 
 def cache_groups(spec: ModelSpec, num_pages: int) -> tuple[CacheGroup, ...]:
-    """Sizes each group's pool. A token takes a slot in every full-attention group."""
+    """Gives every cache group `num_pages` pages, since each token takes a slot in all of them."""
     return tuple(CacheGroup(cache, num_pages) for cache in spec.cache_groups)
 
 
 def image_patches(settings: "Settings", limits: Limits, merge_size: int, requested: int = 0) -> int:
-    """Returns the most patches in one view: the largest vision bucket, within half the context.
+    """Returns the maximum number of patches in one image or tile.
 
-    `requested` is what `mm_processor_kwargs` asks for. It raises the default bucket, and may take
-    nearly all of the context.
+    That is `max_image_patches`, or else the largest vision bucket, or else a default, reduced so
+    that the image's tokens fill at most half the context. `requested` is the number of patches
+    that `mm_processor_kwargs` asks for. It can raise the default, and can raise the image's share
+    of the context to all but MIN_TEXT_TOKENS.
     """
     per_token, default = merge_size**2, max(DEFAULT_IMAGE_PATCHES, requested)
     patches = settings.max_image_patches or max(settings.vision_buckets or [default])

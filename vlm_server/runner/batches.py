@@ -18,7 +18,7 @@ from vlm_server.types.step import Chunk
 
 
 class BatchShape(NamedTuple):
-    """The most that one decoder graph takes."""
+    """The size limits of the batch that one decoder graph accepts."""
 
     num_rows: int
     num_seqs: int
@@ -48,7 +48,7 @@ class BatchBuffers:
             x.data for x in (self._ids, self._mask, self._positions, self._key_bounds)
         ]
         self._start_cells = self._query_starts.data
-        self._used = 0, 0  # the sequences and rows of the last batch
+        self._used = 0, 0  # the numbers of sequences and of rows in the previous batch
 
         self._uploads: list[tuple[Tensor, Tensor, PageTable | None]] = []
         query_starts, key_bounds = self._place(self._query_starts), self._place(self._key_bounds)

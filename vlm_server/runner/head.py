@@ -33,7 +33,8 @@ class HeadGraphs:
         self._graph_stats, self._sizes = graph_stats, buckets.decode
         capacity, self._vocab = buckets.decode[-1], decoder.config.vocab_size
         self._hidden = ops.zeros(capacity, decoder.config.hidden_size, dtype=ops.activation_dtype)
-        # A row without penalties leaves `bias` and `seen` all zero, and so costs nothing.
+        # A row's `bias` and `seen` stay zero, and are not uploaded, unless it has penalties, a
+        # logit bias, banned tokens or a grammar mask.
         self._host = SamplingTensors(
             controls=torch.tensor([SamplingControls()] * capacity, dtype=torch.float32),
             bias=lazy_zeros(capacity, self._vocab, dtype=torch.float32),
@@ -42,8 +43,9 @@ class HeadGraphs:
         controls, self._bias, self._seen = (tensor.numpy() for tensor in self._host)
         self._controls, self._copy_in = controls.data, ops.row_copier(self._hidden)
         self._on_device = SamplingTensors(*map(ops.place, self._host))
-        # On the CPU, sampling inputs are written before the decoder runs, because its weights evict
-        # this code from the caches. On an accelerator they are written while the decoder runs.
+        # On the CPU, sampling inputs are written before the decoder runs. Afterwards it would be
+        # slower, as reading the weights flushes the processor's caches. On an accelerator the
+        # inputs are written while the decoder runs.
         self._writes_early = ops.device.type == "cpu"
         self._penalised: set[int] = set()
         self._graphs: dict[int, BoundGraph] = {}
@@ -58,7 +60,7 @@ class HeadGraphs:
     def launch(self, states: Iterable[HiddenRows], rows: list[SamplingRow]) -> list[PendingTokens]:
         """Samples a token for each of `rows`, from the matching rows of `states`.
 
-        Each item of `states` is copied before the next is requested, which may overwrite it.
+        Each item of `states` is copied at once, because producing the next may overwrite it.
         """
         capacity, launched, filled = self._sizes[-1], list[PendingTokens](), 0
         controls = self._write_inputs(rows[:capacity]) if self._writes_early else []

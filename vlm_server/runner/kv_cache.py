@@ -45,7 +45,7 @@ class PageTable:
     def write(self, sequence: int, pages: list[int], row: int, start: int, end: int) -> None:
         """Sets a sequence's pages, and the slots of its tokens `start` to `end` from `row` on.
 
-        Entries beyond the sequence's pages keep their old values, which attention masks.
+        Table entries beyond the sequence's pages keep stale values; attention masks them out.
         """
         pages, page_size = pages[: self._width], self._page_size
         if not 0 <= start < end <= len(pages) * page_size:

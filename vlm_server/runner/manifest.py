@@ -1,7 +1,7 @@
 """Records which set-ups are fully compiled in Trainium's compile cache, and explains a miss.
 
-The cache finds a compiled graph by its content, so set-ups share the graphs that they have in
-common.
+A set-up is all that the compiled graphs depend on: the model's sizes, settings and package
+versions. The cache is keyed by each graph's content, so different set-ups can share graphs.
 """
 
 import contextlib
@@ -37,7 +37,10 @@ class Manifest:
         self._file = deployment.target.cache / "manifests" / f"{self.key}.json"
 
     def announce(self) -> None:
-        """Logs whether this set-up is cached, and if not, how the nearest cached one differs."""
+        """Logs whether this set-up is already compiled.
+
+        If not, it also logs the differences from the cached set-up that has the fewest of them.
+        """
         cache = self._file.parent.parent
         if self._file.exists():
             log.info("Loading the graphs of set-up %s from %s", self.key, cache)
@@ -65,7 +68,10 @@ class Manifest:
 
 
 def _facts(deployment: Deployment, platform: str) -> dict[str, Any]:
-    """Collects all that a compiled graph depends on. Weight names count, as they reveal biases."""
+    """Collects everything that the compiled graphs depend on.
+
+    The weight names are included because they show which layers have a bias.
+    """
     model, limits, target = deployment.architecture, deployment.limits, deployment.target
     opened = (safe_open(file, "numpy") for file in deployment.checkpoint.weight_files())
     return {

@@ -39,11 +39,14 @@ class PrefillPacker:
         """Returns the context length that the graph of a pack must have."""
         if not self._pads_context:
             return max(chunk.end for chunk in chunks)
-        # The contexts are joined page by page, so all but the last are rounded up.
+        # The sequences' pages are concatenated, so each context but the last fills whole pages.
         return sum(c.end + -c.end % self._page_size for c in chunks[:-1]) + chunks[-1].end
 
     def _count_that_share(self, units: list[list[Chunk]]) -> int:
-        """Returns how many of the first units go into one graph."""
+        """Returns how many units, from the start of the list, run together in one graph.
+
+        A unit is either all the decode chunks or one prefill chunk.
+        """
         sizes, pack = self._buckets.prefill, list[Chunk]()
         best, rows, padded_rows_apart = 1, 0, 0
         for count, unit in enumerate(units, 1):
@@ -54,7 +57,8 @@ class PrefillPacker:
             if is_too_long or rows > sizes[-1] or len(pack) > self.max_seqs:
                 break
             padded_rows_apart += smallest_bucket(sizes, unit_rows)
-            # One more row can double the bucket, which would cost more than a second graph.
+            # Where padding rows cost time, pack the units only if their shared bucket is no larger
+            # than their separate buckets together. One extra row can double the bucket.
             if self._skips_padding_rows or smallest_bucket(sizes, rows) <= padded_rows_apart:
                 best = count
         return best

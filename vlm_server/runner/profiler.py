@@ -29,7 +29,10 @@ class Profiler:
         self._capture = ProfileResult()
 
     def switch(self, on: bool) -> ProfileResult:
-        """Starts or stops a capture, and returns the latest one. A second start has no effect."""
+        """Starts or stops a capture, and returns the result of the latest capture.
+
+        Starting while a capture is running has no effect.
+        """
         if not on:
             self._finish()
         elif not self._recorder:
@@ -73,7 +76,8 @@ class Profiler:
             A decode step starts where the previous one ended, so that scheduling time is included.
             """
             results = collect()
-            # A step that was launched ahead may have paused the recorder, which takes long.
+            # With async scheduling, launching the next step may already have paused the recorder.
+            # Pausing is slow, so this step is then taken to end when the pause began.
             ended = self._paused_at if self._paused_at > began else time.time_ns()
             if recorder is self._recorder:
                 start = self._last_end if follows else max(began, self._last_end)

@@ -26,7 +26,8 @@ class Rank:
         self._groups = {size: self._tp_group(size) for size in sorted({text, vision})}
         # On Neuron a graph with a collective is one program for all ranks, so all must run it.
         self.encodes_in_lockstep = collectives == "neuron" and 1 < vision < world
-        # Neuron would compile a broadcast for each image size, so features go through the hosts.
+        # On Neuron, image features are broadcast through CPU memory with gloo, because a broadcast
+        # on the device would be compiled again for each image size.
         self._host_group = None
         if collectives == "neuron" and vision < world:
             self._host_group = dist.new_group(timeout=COLLECTIVE_TIMEOUT, backend="gloo")
@@ -46,7 +47,7 @@ class Rank:
             dist.broadcast(features, source)
 
     def _tp_group(self, size: int) -> dist.ProcessGroup | None:
-        """Returns this rank's group of `size` neighbours, if it is in one.
+        """Returns the process group of `size` consecutive ranks that includes this one, if any.
 
         torch requires every rank to create every group, including those that it is not in.
         """

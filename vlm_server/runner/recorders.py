@@ -1,4 +1,7 @@
-"""Times ops, as events of Chrome's trace format. Each has the category "op" and names its graph."""
+"""Records the timings of ops as events in Chrome's trace format.
+
+Each op's event has the category "op", and names the graph that ran the op.
+"""
 
 import bisect
 import contextlib
@@ -53,7 +56,7 @@ class Recorder(ABC):
 
 
 class NativeRecorder(Recorder):
-    """Records the CPU kernels, from the timestamps that a native replay takes between ops."""
+    """Records the CPU kernels, from timestamps that the back end takes between a graph's ops."""
 
     def __init__(self, backend: CpuBackend) -> None:
         super().__init__()

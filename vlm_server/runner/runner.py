@@ -30,7 +30,8 @@ log = logging.getLogger("vlm_server.engine")
 class Runner:
     """Holds one rank's models, graphs and encoder cache, and runs step plans on them.
 
-    Between graphs it only copies whole rows, because Trainium would compile any other op.
+    Outside the compiled graphs it only copies whole rows of tensors, because on Trainium any other
+    op would trigger a compilation.
     """
 
     def __init__(
@@ -96,7 +97,7 @@ class Runner:
     def _resume_encoding(self, until: float) -> dict[bytes, Tensor]:
         """Runs the encoder up to a fraction of its work, and returns the features once it is done.
 
-        A fraction, unlike a deadline, makes all ranks pause at the same point.
+        The limit is a fraction and not a time, so that all ranks pause at the same point.
         """
         try:
             while self._encoded_fraction < until or until == 1:
@@ -114,7 +115,7 @@ class Runner:
         sizes = [max(turn)[0] for turn in zip_longest(*runs, fillvalue=(0, 0))]
         sizes = sizes if self._rank.encodes_in_lockstep else []
         encoded = {} if local is None else (yield from self.vision.encode(assigned[local], sizes))
-        yield 1  # the broadcasts below wait for the step that finishes the encoding
+        yield 1  # pause, so that all ranks broadcast in the step whose `encode_until` is 1
         for encoder, its_views in enumerate(assigned):
             for size, rows in runs[encoder]:
                 self.graph_stats.count("vision", size, rows)

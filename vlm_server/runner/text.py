@@ -38,7 +38,8 @@ class TextGraphs:
         self._buckets, self._graph_stats = buckets, graph_stats
         self._contexts = buckets.contexts(ops.pads_context)
         self._packer = PrefillPacker(ops, buckets, limits)
-        # The feature maps are all zero between runs, so text rows need no copying.
+        # These buffers carry image features into the prefill graphs. They are zeroed after each
+        # run, so only the rows of image tokens have to be written.
         self._zeros, *self._feature_maps = (
             ops.zeros(buckets.prefill[-1], decoder.config.hidden_size, dtype=ops.activation_dtype)
             for _ in range(1 + num_feature_maps)

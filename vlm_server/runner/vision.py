@@ -31,7 +31,8 @@ class VisionGraphs:
     ) -> Resumable[dict[bytes, Tensor]]:
         """Returns each view's features, [num_feature_maps, tokens, hidden], by its digest.
 
-        If `sizes` is given, exactly those buckets are run, even if some are too large or empty.
+        If `sizes` is given, one graph of each of those sizes is run, even if the views need fewer
+        or smaller graphs. This keeps the encoders of all ranks in lockstep.
         """
         patches = [view.grid.patches for view in views]
         groups = self._buckets.pack_views(patches, self._encoder_batch_patches)

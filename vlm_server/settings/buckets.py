@@ -9,14 +9,19 @@ from dataclasses import dataclass
 class Buckets:
     vision: tuple[int, ...]  # patches
     prefill: tuple[int, ...]  # new tokens
-    decode: tuple[int, ...]  # rows: one for each sequence and draft token; also the head's
+    # Rows, one for each sequence and each draft token. The LM head's graphs use these sizes too.
+    decode: tuple[int, ...]
     context: tuple[int, ...]  # tokens attended to, for a back end that pads them
 
     def contexts(self, padded: bool) -> tuple[int, ...]:
         return self.context if padded else self.context[-1:]
 
     def prefill_shapes(self, padded: bool) -> list[tuple[int, int]]:
-        """Lists (tokens, context) pairs, except those whose context fits a smaller token bucket."""
+        """Lists the (token bucket, context bucket) pairs that get a prefill graph.
+
+        A chunk is never longer than its context. So a pair is left out if a smaller token bucket
+        already holds the whole context.
+        """
         contexts = self.contexts(padded)
         return [
             (n, c)

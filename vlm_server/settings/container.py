@@ -16,7 +16,10 @@ def memory_bytes(root: Path = ROOT) -> int:
 
 
 def cores(root: Path = ROOT) -> int:
-    """Returns the usable cores. Threads beyond a CPU quota would get all threads throttled."""
+    """Returns the number of cores that the CPU affinity and the cgroups' CPU quotas allow.
+
+    Running more threads than a quota allows would get all of them throttled.
+    """
     quotas = [
         *_numbers(root, "", "cpu.max"),
         *_numbers(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),

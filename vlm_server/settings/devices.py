@@ -15,7 +15,7 @@ NKI_SWITCHES = {
     "attention": "attn_kernel_enabled",
 }
 CORE_KEYS = "logical_nc_config", "logical_neuron_cores"
-# Settings that have no effect on a single engine, unless SUPPORTED lists them for its device.
+# Setting one of these logs a "no effect" warning, unless SUPPORTED lists it for the device.
 IGNORED = (
     *("trust_remote_code", "compiled_artifacts", "enforce_eager", "gpu_memory_utilization"),
     *("optimization_level", "async_scheduling", "enable_auto_tool_choice", "tool_call_parser"),

@@ -87,6 +87,7 @@ class Limits:
     def max_decode_rows(self) -> int:
         """The rows of the largest decode graph.
 
-        Draft tokens only get rows that sequences leave free: in a full batch they save no time.
+        Draft tokens only use rows that sequences leave free. A full batch gets no extra rows for
+        them, because speculation saves no time there.
         """
         return max(self.max_num_seqs, 1 + self.num_speculative_tokens)

@@ -41,7 +41,8 @@ PLUGIN_VISION = {
     "max_vision_seq_len": "max_image_patches",
     "max_encoder_seq_len": "max_image_patches",
 }
-# A flag may lower these settings below the value of AWS's key. It then caps these buckets too.
+# The user may give these settings a lower value than `additional_config` does. The lower value
+# wins, and also caps the sizes in the bucket settings that are listed for it.
 CAPPED_BUCKETS = {
     "max_num_seqs": ("decode_buckets",),
     "max_model_len": ("prefill_buckets", "context_buckets"),
@@ -91,7 +92,8 @@ class _Translation:
                 update[name] = flag
                 for buckets in update.keys() & CAPPED_BUCKETS[name]:
                     update[buckets] = [min(size, flag) for size in update[buckets]]
-            # In vLLM this flag sets the number of ranks, so it may equal the world size instead.
+            # Any other setting must agree with AWS's key. `tensor_parallel_size` may instead equal
+            # AWS's `world_size`, because in vLLM it sets the number of ranks.
             elif name != "tensor_parallel_size" or flag != update.get("world_size"):
                 self._set(name, flag, name)
         return self._settings.model_copy(update=update)

@@ -236,7 +236,10 @@ class Settings(BaseSettings, StrictModel):
 
     @model_validator(mode="after")
     def _refuse_empty_values(self) -> Self:
-        """An empty value, as from an unset shell variable, must not switch a restriction off."""
+        """Refuses an empty `host`, `allowed_media_domains` or `ssl_certfile`.
+
+        An unset shell variable gives such a value, which would silently switch a restriction off.
+        """
         given, domains = self.model_fields_set, self.allowed_media_domains
         empty = {
             "host": not self.host.strip(),

@@ -1,4 +1,7 @@
-"""How an unknown architecture's config and weight names differ from the nearest family's."""
+"""Finds the supported model family most similar to an unknown architecture.
+
+Similarity is the overlap of config keys and weight names. The report lists the differences.
+"""
 
 import contextlib
 import re
@@ -22,11 +25,14 @@ IGNORED_KEYS = re.compile(
 
 class Outline(NamedTuple):
     config: Json  # flat, with dotted keys
-    weights: set[str]  # with N for each index
+    weights: set[str]  # weight names, with each layer or expert index replaced by N
 
     @property
     def traits(self) -> set[str]:
-        """The config keys and layer weight names without their prefixes, which vary freely."""
+        """The config keys and per-layer weight names that similarity is measured on.
+
+        Their prefixes are removed, because similar models often nest the same parts differently.
+        """
         keys = {key.rpartition(".")[2] for key in self.config}
         return keys | {name.rpartition(".N.")[2] for name in self.weights if ".N." in name}
 
@@ -103,7 +109,10 @@ def _flat(config: Json) -> Json:
 
 
 def _config_differences(given: Json, family: Json) -> Json:
-    """Lists added and missing keys, and changed strings and booleans. Sizes may differ."""
+    """Lists added and missing keys, and changed strings and booleans.
+
+    Changed numbers are not listed, because one family serves models of many sizes.
+    """
     shared = (key for key in given if key in family and given[key] != family[key])
     non_numeric = (key for key in shared if isinstance(given[key], str | bool))
     return {

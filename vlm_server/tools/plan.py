@@ -52,7 +52,10 @@ def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
 
 
 def _back_end(deployment: Deployment) -> tuple[str, bool]:
-    """Returns the back end's name and whether it pads the context, without a device's packages."""
+    """Returns the back end's name, and whether it pads the context to a bucket.
+
+    The CUDA and Trainium values are written out here, so that `plan` runs without their packages.
+    """
     target = deployment.target
     if target.device != "cpu":
         return ("Trainium", True) if target.device == "neuron" else ("CUDA", False)

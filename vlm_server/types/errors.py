@@ -12,8 +12,8 @@ class EngineError(Exception):
 class RequestError(ValueError):
     """The request is invalid, or has failed without affecting other requests.
 
-    The log shows the message without its quoted parts, and only up to its first colon. So put the
-    user's text in `!r`, and a library's message after a colon.
+    To keep user data out of the log, the message is logged without its quoted parts and only up to
+    its first colon. So format user text with `!r`, and put a library's message after a colon.
     """
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:

@@ -36,8 +36,8 @@ class Prompt:
     positions: NDArray[np.int32]  # [tokens, 3]
     spans: tuple[Span, ...] = ()
     salt: bytes = b""  # prompts with different salts share nothing in any cache
-    # Pixel patches by digest. Those of an image that was seen before are left out, since the engine
-    # probably has it cached. `other_patches` decodes them if the engine asks.
+    # Each view's pixel patches, by digest. An image that was seen before is left out, because the
+    # engine probably has its features cached. If not, `other_patches` decodes the image again.
     patches: PatchesByDigest = field(default_factory=dict)
     other_patches: Callable[[], PatchesByDigest] = dict  # stays in the front end
 
@@ -55,7 +55,8 @@ class Prompt:
 class ReasoningSpec(NamedTuple):
     """The tokens that delimit a request's reasoning, and the reasoning's token budget."""
 
-    is_open: bool  # whether the prompt opened it; if not, the model's first token may
+    # Whether the prompt has opened the reasoning. If not, the first output token may open it.
+    is_open: bool
     open_id: int
     close_id: int
     close_tag: bytes  # the closing tag's text, since the model may spell it in ordinary tokens
@@ -114,9 +115,7 @@ class EngineOutput(NamedTuple):
     cached_tokens: int
     finish_reason: FinishReason | None
     admitted_at: float = 0  # on the monotonic clock, which processes share
-    prompt_logprobs: tuple[
-        SampledToken, ...
-        # Sent with the first token, if requested: one entry for each prompt token after token 0.
-    ] = ()
+    # Sent with the first token, if requested: one entry for each prompt token after token 0.
+    prompt_logprobs: tuple[SampledToken, ...] = ()
     is_first: bool = False
     is_constrained: bool = False  # whether the grammar constrained this token

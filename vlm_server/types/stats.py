@@ -15,7 +15,7 @@ class EngineStats(NamedTuple):
     pages_free: int
     pages_cached: int  # in the prefix cache, and held by no request
     totals: Mapping[str, float]  # counters since the start
-    # For each kind of graph and bucket size: its runs, and their rows without padding.
+    # Maps (kind of graph, bucket size) to (number of runs, total rows without padding).
     buckets: Mapping[tuple[str, int], tuple[int, int]]
 
 

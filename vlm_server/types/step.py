@@ -46,11 +46,13 @@ class Chunk(NamedTuple):
     positions: NDArray[np.int32]
     page_tables: tuple[list[int], ...]  # the sequence's pages in each of `Limits.cache_groups`
     spans: list[Span]  # the image spans that overlap the chunk
-    # One for each of the chunk's last tokens. A prompt's earlier chunks usually have none.
+    # One row for each token whose logits are needed; those are always the chunk's last tokens.
+    # Without prompt logprobs, only a prompt's final chunk has one.
     sampling_rows: list[SamplingRow]
     is_decode: bool = False  # it holds the newest output token, followed by any draft tokens
     num_draft_tokens: int = 0
-    # With async scheduling: the index of the previous step's chunk that samples this one's token.
+    # With async scheduling, the input token is still on the device. This is the index, in the
+    # previous step's plan, of the chunk that samples it.
     source_chunk: int | None = None
 
     @property

@@ -1,8 +1,8 @@
 // The AMX version of attention.h. Here the softmax takes longer than the two products.
 //
-// So the softmax of one panel of scores overlaps the product of the next. To avoid a separate pass
-// for the maximum, weights are relative to a base, which is raised only when a score exceeds it by
-// far.
+// To hide that cost, the softmax of one panel of scores runs while AMX multiplies the next. There
+// is no separate pass to find a row's maximum score. Instead, the softmax weights are exp2(score -
+// base), and a row's base is raised only when a weight would exceed about MAX_WEIGHT.
 #pragma once
 
 #include "kv_layout.h"
@@ -99,7 +99,8 @@ class Attention {
     }
   }
 
-  // Copies values into pairs of groups. AMX loads two groups at once, and their pages may be apart.
+  // Copies the token groups' values into `paired_`, with each two groups adjacent. One AMX load
+  // reads two groups, and in the KV cache they may be on different pages.
   void pair_values(long groups, long steps) {
     for (long i = paired_groups_; i < groups; i++)
       for (long step = 0; step < steps; step++) {

@@ -9,8 +9,9 @@ constexpr long STREAM_AHEAD_BYTES = 256;  // the prefetch distance in each plane
 constexpr long PLANES = 16, CHUNK_BYTES = 2 * CACHE_LINE;
 
 // A view of one panel of a packed layer. A chunk is the terms that one tile instruction multiplies.
-// Each of a block's 16 rows is in a different plane of [panel][chunk][half][CACHE_LINE], because
-// memory delivers 16 streams about 20% faster than one.
+// The weights are split into 16 separate arrays, called planes, each laid out as
+// [panel][chunk][half][CACHE_LINE]. Each of a block's 16 rows is in a different plane, because
+// reading 16 streams from memory is about 20% faster than reading one.
 template <class Weight>
 struct Panel {
   static constexpr bool IS_BF16 = std::is_same_v<Weight, Bf16>;
@@ -83,8 +84,8 @@ void multiply_band(const auto& a, long first, long end, Panel<Bf16> panel, auto 
   finish_up_to(end);
 }
 
-// The same for W8A16, with the sums of integer_tile.h. Each group is scaled while the next is
-// multiplied.
+// Multiplies a band of rows by a W8A16 panel, with the same per-group sums as integer_tile.h. Each
+// group's int32 sums are scaled while AMX multiplies the next group.
 void multiply_band(const auto& a, long first, long end, Panel<int8_t> panel, auto epilogue,
                    auto prefetch_out) {
   constexpr long HEIGHT = TILE_ROWS / 2;

@@ -113,7 +113,8 @@ class Attention {
     }
   }
 
-  // Prefetches two blocks in each call, which adds up to the first half of the next KV tile.
+  // Prefetches two blocks of the next KV tile. All the calls for one tile together cover the first
+  // half of the next.
   void prefetch_next_tile(unsigned call) const {
     unsigned calls_per_group = queries_.steps;
     if (const Bf16* keys = next_.keys[call / calls_per_group])

@@ -7,7 +7,8 @@
 
 constexpr long CEILING_TASKS = 256;
 
-// Reads memory as four streams, or as one that is prefetched across pages. Returns the bytes read.
+// Reads memory as four streams per task, or with ACROSS_PAGES as one stream that uses
+// prefetch_across_pages. Returns the number of bytes read.
 template <bool ACROSS_PAGES>
 long read_streams(Context& ctx, const char* memory, long bytes) {
   constexpr long STREAMS = ACROSS_PAGES ? 1 : 4, RUN = ACROSS_PAGES ? 8 : 1;

@@ -18,7 +18,8 @@ struct ExpertsOp {
     float weight;
   };
 
-  // Experts are added in index order, so a row's sum has the same bits in any batch.
+  // Routes the rows, and adds the selected experts' outputs to the residual. Experts are added in
+  // index order, so a row's result is bit-identical in any batch.
   void run(Context& ctx, long rows) const {
     std::vector<std::vector<RoutedRow>> routed(num_experts);
     for (long row = 0; row < rows; row++) route(row, routed);

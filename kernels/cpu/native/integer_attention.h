@@ -75,8 +75,8 @@ class IntegerAttention {
     }
   }
 
-  // Replaces a query's integer scores by log2(softmax weight * size of the value), which measures
-  // each token's contribution. Returns the maximum.
+  // Replaces a query's integer scores by the log2 of each token's contribution: its softmax weight
+  // times its value's mean magnitude (see QuantizedKvTile::log_sizes). Returns the maximum.
   float to_exponents(Floats* scores, long query, const QuantizedKvTile<Term>& kv_tile) const {
     Floats scale = splat(scales_[query]), maxima[] = {splat(-INFINITY), splat(-INFINITY)};
     int32_t correction = std::is_same_v<Term, W8A8Pair> ? corrections_[query] : 0;

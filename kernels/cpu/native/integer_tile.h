@@ -4,7 +4,8 @@
 
 #include "layout.h"
 
-// Adds one group of each row, times the blocks, to out[ROWS][N * LANES].
+// Multiplies one quantization group of each row of `a` by the weight blocks `b`, and adds the
+// scaled sums to out[ROWS][N * LANES].
 template <int ROWS, class Value, class Block, size_t N>
 [[gnu::always_inline]] inline void add_group(const Value* a, const std::array<Block, N>& b,
                                              auto fetch, float* out) {
@@ -39,7 +40,8 @@ template <int ROWS, class Value, class Block, size_t N>
     }
 }
 
-// Computes out[TILES * ROWS][N * LANES]. The tiles share each step's blocks and its prefetches.
+// Multiplies TILES tiles of quantized rows by the weights from `source`, into out[TILES * ROWS][N *
+// LANES]. The tiles share each step's weight blocks and prefetches.
 template <int ROWS, size_t N, class Value, class Source, int TILES = 1>
 void multiply_groups(const Value* a, long steps, const Source& source, float* out) {
   Source blocks_at = source;

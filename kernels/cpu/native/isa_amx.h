@@ -43,8 +43,8 @@ struct TileOptions {
 };
 
 // Computes out[rows][PANEL]: one tile of operands times the two blocks that `blocks_at(step)`
-// returns. It always multiplies 16 or 32 rows, stale ones included. The vector units are idle while
-// AMX multiplies, so it calls `overlapped` after issuing each DEPTH steps.
+// returns. `rows` is rounded up to 16 or 32, and the extra rows' results are garbage. `overlapped`
+// is called after every DEPTH steps, to give the idle vector units work while AMX multiplies.
 template <class Value>
 [[gnu::always_inline]] inline void multiply_tile(long rows, const Value* a, long steps,
                                                  TileOptions options, const auto& blocks_at,

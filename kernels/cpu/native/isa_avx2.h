@@ -60,16 +60,16 @@ inline float reduce_max(Floats x) {
   return reduce_lanes(x, [](Floats a, Floats b) { return max(a, b); });
 }
 
-// The exponents -127 and 128 encode zero and infinity, so x is clamped to them. A NaN passes
-// through, because min and max return their second operand for it.
+// x is clamped to [-127, 128], the exponents that encode zero and infinity. A NaN stays NaN,
+// because min and max return their second operand if either is NaN.
 inline Floats exp2_with(Floats x, auto polynomial) {
   x = _mm256_min_ps(splat(128), max(splat(-127), x));
   Floats floor = _mm256_floor_ps(x);
   return polynomial(x - floor) * Floats((__builtin_convertvector(floor, Ints) + 127) << 23);
 }
 
-// This adds floor(x) directly to the exponent bits, which saves two instructions but could overflow
-// for a large x.
+// Adds floor(x) directly to the exponent bits. That takes two instructions fewer than exp2_with,
+// but could overflow for a large x.
 inline Floats exp2_nonpositive_with(Floats x, auto polynomial) {
   x = max(splat(-120), x);
   Floats floor = _mm256_floor_ps(x);

@@ -60,7 +60,8 @@ inline void add_pair_products(Ints& sums, Int16s a, Ints b) {
 #endif
 }
 
-// The barrier keeps GCC from holding the float sums in registers too, and spilling them.
+// Without this barrier, GCC keeps the float sums in registers beside the integer sums, runs out of
+// registers, and spills.
 [[gnu::always_inline]] inline void end_integer_group() { compiler_barrier(); }
 
 inline Floats exp2_with(Floats x, auto polynomial) {

@@ -44,9 +44,9 @@ inline void put_term(Bf16* block, long term, Floats columns) {
 // One head's keys and values for LANES consecutive tokens, each as a row of blocks. Tokens are the
 // columns of the key blocks and the terms of the value blocks.
 //
-// The values of tokens that are not stored yet must be zero, because they are multiplied by a zero
-// weight. The values directly follow the keys, so that AMX, which may read one step past the keys,
-// finds finite numbers.
+// The values of tokens that are not stored yet must be zero. They get a zero softmax weight, but
+// zero times a stale NaN would be NaN. The values directly follow the keys, so that AMX, which may
+// read one step past the keys, finds finite numbers.
 template <class Stored = Bf16>
 struct TokenGroup {
   Stored *keys, *values;
@@ -79,7 +79,8 @@ inline KeyRange keys_of(const auto* rows, long count) {
 }
 
 // Looks up the token groups of the KV tile that starts at `first_key`. A group outside `keys` may
-// belong to another sequence, so the nearest one inside takes its place, and is masked.
+// belong to another sequence, so it is replaced by the tile's first or last group inside `keys`.
+// The softmax masks these replacements.
 inline void find_groups(TokenGroup<> (&groups)[KV_TILE / LANES], long first_key, KeyRange keys,
                         auto group_at) {
   long base = first_key / LANES, first = std::max(keys.first_group() - base, 0L);

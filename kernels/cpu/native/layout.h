@@ -34,7 +34,8 @@ const Value* pair_at(const Value* block, long first) {
   return block + first * LANES;
 }
 
-// The same for weights. All vector kernels find the weights of a term through this function.
+// Returns the address of the terms `first` and `first + 1` in a block of weights. All vector
+// kernels find the weights of a term through this function.
 template <class Value>
 const Value* pair_at(PanelHalf<Value> block, long first) {
   return block.values + first * PANEL;
@@ -50,7 +51,8 @@ struct Int8Block : PanelHalf<int8_t> {
   Floats scaled(Floats sums) const { return sums * scales; }
 };
 
-// The same for int16 weights. A column has one scale for all groups, which the epilogue applies.
+// One quantization group of int16 weights for LANES columns. It holds no scales: a column has one
+// scale for all its groups, which the epilogue applies.
 struct Int16Block : PanelHalf<int16_t> {
   static constexpr int TERMS = 64;
 
@@ -85,8 +87,8 @@ inline void store_operands(Operand* to, Floats x) { store(to, x); }
 
 constexpr long steps_for(long terms) { return round_up(ceil_div(terms, LANES), DEPTH); }
 
-// Returns the position of a step of sequence `index`, when `count` sequences are interleaved in
-// runs of DEPTH steps.
+// Returns where step `step` of array `index` is stored, when `count` arrays are interleaved in runs
+// of DEPTH steps.
 constexpr long interleaved(size_t step, long index, long count) {
   return (step / DEPTH * count + index) * DEPTH + step % DEPTH;
 }

@@ -18,7 +18,7 @@ struct Record {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// An op that cannot be split into parts runs whole, as part 0.
+// Runs one part of an op. An op that cannot be split does all its work in part 0.
 template <class Op>
 void run(const Op& op, Context& ctx, long rows, Part part) {
   if constexpr (requires { op.run(ctx, rows, part); })

@@ -95,8 +95,8 @@ struct Mlp {
       });
       return multiply<Bf16>(ctx, hidden, rows, down, put, prefetch_out);
     }
-    // Quantization scales depend on the whole row, so the hidden activations are kept as floats
-    // first.
+    // A quantization scale needs a whole group or row of values, so the hidden activations are
+    // stored as floats, and quantized when the down projection packs them.
     float* hidden = ctx.extra_scratch.get<float>(rows * vectors * LANES);
     auto store_hidden = [=](long row, long i, Floats vec) {
       store(hidden + (row * vectors + i) * LANES, vec);

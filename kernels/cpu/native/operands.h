@@ -74,7 +74,8 @@ inline float abs_max(const Floats* values, long count) {
   Floats maximum = splat(1e-30f), nans = {};
   for (long i = 0; i < count; i++)
     maximum = max(maximum, max(values[i], -values[i])), nans += values[i] - values[i];
-  return reduce_max(maximum) + reduce_sum(nans);  // integers cannot hold a NaN, so the scale does
+  // A NaN must be carried by the scale, because the quantized integers cannot hold it.
+  return reduce_max(maximum) + reduce_sum(nans);
 }
 
 // Returns the quantization scale of a group of activations, for W8A16.
@@ -83,8 +84,9 @@ inline float group_scale(const Floats* values, Int8Block) {
   return abs_max(values, Int8Block::TERMS / LANES) / MAX_VALUE;
 }
 
-// The same for W16A16. A dot product is at most the product of the L2 norms (Cauchy-Schwarz). The
-// weights' norm is below 2^16 and this one below 2^15, so an int32 sum cannot overflow.
+// Returns the quantization scale of a group of activations, for W16A16. It keeps the group's L2
+// norm below 2^15, and the weights' norm is below 2^16. A dot product is at most the product of the
+// two norms (Cauchy-Schwarz), so an int32 sum cannot overflow.
 inline float group_scale(const Floats* values, Int16Block) {
   constexpr float MAX_NORM = 32700;
   return scale_for_norm(values, Int16Block::TERMS / LANES, MAX_NORM);
@@ -111,7 +113,8 @@ struct GroupOperands : Operands<QuantizedGroup<Kind>> {
 
 #if HAS_AMX
 
-// AMX has no int16 product, so a row's high bytes and low bytes are packed as two rows.
+// The int16 activations of a W8A16 layer. AMX has no int16 product, so each row is packed as two
+// rows: its high bytes and its low bytes.
 struct Int8Operands : Operands<W8A8Pair> {
   using Block = Int8Block;
   float* scales;  // [row][group]

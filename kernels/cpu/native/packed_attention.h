@@ -1,5 +1,5 @@
-// The vision encoder's attention over packed segments (views or windows). Each row attends to all
-// rows of its own segment.
+// The vision encoder's attention over packed segments of rows, such as images or windows. Each row
+// attends to all rows of its own segment.
 #pragma once
 
 #include <vector>
@@ -71,7 +71,8 @@ struct PackedAttentionOp {
   }
 
 #if !HAS_AMX
-  // A head for which integers would be too imprecise falls back to bfloat16.
+  // Computes a segment's attention with quantized queries, keys and values. A head for which
+  // integers would be too imprecise falls back to bfloat16.
   template <class Term>
   void attend_in_integers(Context& ctx, Segment segment) const {
     auto [first, count, first_head, num_heads] = segment;

@@ -3,7 +3,8 @@
 
 #include "layout.h"
 
-// The bits of the weights (W) and of the activations (A). All formats but BF16 are integers.
+// A layer's number format, named by the bit widths of its weights (W) and activations (A). All
+// formats but BF16 are integers.
 enum PackedFormat : long { BF16, W8A16, W8A8, W16A16 };
 
 struct Linear {
@@ -11,8 +12,8 @@ struct Linear {
   const void* weight;
   const float* bias;  // [panel][PANEL], or null
   long inputs, outputs;
-  // [panel][group], with a panel's two halves stored like a pair of terms. Only W8A16 has more than
-  // one group.
+  // The weights' scales, as [panel][group]. A panel's two halves are interleaved like a pair of
+  // terms, so that load_term(scales, half) loads one half. Only W8A16 has more than one group.
   const Bf16* scales;
   // [inputs], padded to whole groups, or null. See equalization.py.
   const float* input_scales;
@@ -22,8 +23,8 @@ struct Linear {
   long panels() const { return ceil_div(outputs, PANEL); }
 };
 
-// Calls use(Weight{}) with the type of one weight. Tables and experts, which use it, are never
-// W8A8.
+// Calls use(Weight{}), where Weight is the C++ type of one weight in `format`. W8A8 is not handled,
+// because the callers (embedding tables and experts) never have that format.
 auto with_weight_type(PackedFormat format, auto use) {
 #if HAS_W16A16
   if (format == W16A16) return use(int16_t{});

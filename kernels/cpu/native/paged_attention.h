@@ -8,7 +8,8 @@
 #include "rope.h"
 
 // The number of KV pages in a page group, within which each head's keys and values are contiguous.
-// Ordered by page and then by head, one head's data would fall into a few sets of the CPU's caches.
+// If the cache were ordered by page and then by head, one head's data would map to only a few sets
+// of the CPU's caches.
 constexpr long PAGE_GROUP = 16;
 
 struct KvCache {
@@ -67,7 +68,8 @@ struct RotateAndCacheOp {
       cache.prefault_next_pages<Stored>(ctx.pool, slots[row]);
 
     constexpr long FEW_ROWS = 32;
-    // Decode rows each miss the cache, so each is a task. A prompt's rows share token groups.
+    // With few rows, as in decoding, each row misses the CPU cache, so each gets its own task. A
+    // prompt's rows write to the same token groups, so a task takes several.
     ctx.pool.run_rows(rows, rows <= FEW_ROWS ? 1 : FEW_ROWS, [&](long row) {
       for (long head = 0; rows <= FEW_ROWS && head < cache.heads; head++)
         prefetch(cache.group<Stored>(slots[row], head).keys, LANES * head_dim * sizeof(Stored));
@@ -133,8 +135,8 @@ struct PagedAttentionOp {
       KvHead head{sequence, index};
       if (PREFETCH_ACROSS_PAGES && is_read_once(sequence) && !cache.is_fp8 && !info.ran_previous)
         prefetch_first_tile(head);
-      // For the usual scale, this is LOG2_E / sqrt(head_dim) with the same rounding as in packed
-      // attention.
+      // Dividing by 1 / scale makes the usual scale, 1 / sqrt(head_dim), round exactly as it does
+      // in packed_attention.h.
       Attention attention(cache.head_dim, LOG2_E / float(1 / scale), tuning);
       long last = std::min(sequence->num_queries, (part + 1) * QUERIES_PER_TASK);
       for (long i = part * QUERIES_PER_TASK; i < last; i++) {
@@ -152,7 +154,8 @@ struct PagedAttentionOp {
   // keys come from memory, so they are prefetched.
   static bool is_read_once(const Sequence* sequence) { return sequence->tasks_per_head == 1; }
 
-  // Moves to the next task's head. Returns false if there is none before `end` to prefetch.
+  // Advances `head` to the next task's KV head. Returns whether to prefetch that head: its sequence
+  // must come before `end` and satisfy is_read_once.
   bool advance(KvHead& head, const Sequence* end) const {
     if (++head.index == cache.heads) head = {head.sequence + 1, 0};
     return head.sequence < end && is_read_once(head.sequence);
@@ -171,7 +174,8 @@ struct PagedAttentionOp {
       prefetch(group_of(head, group).keys, 2 * LANES * cache.head_dim * sizeof(Bf16));
   }
 
-  // Lists the groups of the next KV tile, or else the first groups of the next task.
+  // Fills `addresses` with the token groups to prefetch: those of the next KV tile or, after the
+  // head's last tile, the first groups of the next task.
   void find_next_tile(KvHead head, long first_key, const Sequence* end, auto& addresses) const {
     long group = (first_key + KV_TILE) / LANES, end_group = head.sequence->keys.end_group();
     if (group >= end_group && advance(head, end))
@@ -180,8 +184,9 @@ struct PagedAttentionOp {
       address = group < end_group ? group_of(head, group++).keys : nullptr;
   }
 
-  // Lists as many groups as the current KV tile has, one whole tile further on, so that short tiles
-  // leave no gap in the prefetching. They may belong to later tasks, in sequences before `end`.
+  // Fills `addresses` with the token groups to prefetch: for each group of the current KV tile, the
+  // one KV_TILE keys further on. This keeps the prefetch distance constant when a tile is short.
+  // The groups may belong to later tasks, in sequences before `end`.
   void find_one_tile_ahead(KvHead head, long first_key, const Sequence* end,
                            auto& addresses) const {
     KeyRange keys = head.sequence->keys;

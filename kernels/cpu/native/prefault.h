@@ -1,6 +1,6 @@
 // Faults memory in before its first use. In a virtual machine, faulting a huge page takes
-// milliseconds. Inside a task that would delay the whole op; between tasks the other threads
-// continue.
+// milliseconds. A fault inside a task delays the whole op, so one worker takes the faults between
+// tasks, while the other threads continue.
 #pragma once
 
 #include <sys/mman.h>

@@ -4,9 +4,9 @@
 
 #include "kv_layout.h"
 
-// Prefetches for a sequential reader, which calls this for each cache line of each run of
-// RUN_BYTES. Line i prefetches from i + 1 pages ahead, in a pattern that covers every line of
-// memory once.
+// Prefetches one cache line for code that reads memory sequentially, in runs of RUN_BYTES. The
+// reader calls it once for each `line` of each `run`. Line i prefetches from the page i + 1 pages
+// ahead, at an offset chosen so that every line of memory is prefetched once.
 template <size_t RUN_BYTES>
 void prefetch_across_pages(const void* run, size_t line) {
   constexpr size_t PAGE = 4096, PAGES = RUN_BYTES / CACHE_LINE, SLICE = PAGE / PAGES;
@@ -14,8 +14,8 @@ void prefetch_across_pages(const void* run, size_t line) {
   prefetch((const char*)run - within + (line + 1) * (PAGE - SLICE) + within / PAGES, 1);
 }
 
-// Prefetches the token groups that a thread will read next, taking `burst` values of each in
-// rotation.
+// Prefetches the token groups that a thread will read next. It cycles through the groups, and
+// prefetches `burst` values of one before it moves to the next.
 struct KvPrefetcher {
   static constexpr long PIECE = 2 * PANEL;  // the values that a tile reads for one pair of terms
   const Bf16* keys[KV_TILE / LANES] = {};

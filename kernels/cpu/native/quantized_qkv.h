@@ -42,7 +42,8 @@ struct ChannelStats {
   }
 
   // Turns sums of squares into factors that make each channel equally large in queries and keys.
-  // The scores stay the same, and the norms, with which the rounding error grows, become minimal.
+  // The factors leave the scores unchanged. They minimise the product of the query and key norms,
+  // which the rounding error is proportional to.
   ChannelStats balance() const {
     auto root = [](float squares) { return std::sqrt(std::sqrt(squares + TINY)); };
     ChannelStats factors;
@@ -81,8 +82,8 @@ struct QuantizedHead {
 
 #if HAS_W8A8
 
-// The int8 version. Queries and keys both get an orthonormal Hadamard transform, which preserves
-// their dot product. Keys are stored with a zero point of 128.
+// A query or a key that is ready to be rounded to int8. Both get an orthonormal Hadamard transform,
+// which preserves their dot product. Keys are stored with a zero point of 128.
 template <>
 struct QuantizedHead<W8A8Pair> {
   Floats vectors[MAX_STEPS];
@@ -121,8 +122,8 @@ struct QuantizedKvTile {
   bool needs_bf16;
   ChannelStats squares;
   Floats key_scales[KV_TILE / LANES], channel_scales[MAX_STEPS];
-  // Each token's value is divided by its mean magnitude (its size), and its softmax weight is
-  // multiplied by the same.
+  // The log2 and the inverse of each token's size, which is the mean magnitude of its value. The
+  // value is divided by the size, and the token's softmax weight is multiplied by it.
   Floats log_sizes[KV_TILE / LANES], inverse_sizes[KV_TILE / LANES];
 
   long groups() const { return ceil_div(count, PANEL) * 2; }

@@ -8,7 +8,8 @@
 inline void rotate(const float* x, const float* rotation, long head_dim, float* out) {
   long half = head_dim / 2;
   for (long first = 0; first < half; first += LANES) {
-    // The last vector overlaps the one before, which is faster than a mask.
+    // If `half` is no multiple of LANES, the last vector is moved back to overlap the previous one.
+    // That is faster than a masked load.
     long i = std::max(0L, std::min(first, half - LANES));
     auto vec = [&](const float* values) { return load_step(values + i, 0, half - i); };
     Floats low = vec(x), high = vec(x + half), cos = vec(rotation), sin = vec(rotation + half);

@@ -36,8 +36,8 @@ struct Scores {
     return sum([](Floats score) { return score == score ? Floats{} : splat(1); }) > 0;
   }
 
-  // Returns the largest threshold at which the sum of weight(p), over all p at or above it, reaches
-  // `target`. It bisects on the float's bits, so top-k and top-p need no sort.
+  // Returns the largest threshold for which the sum of weight(p), over all probabilities p >=
+  // threshold, reaches `target`. It bisects on the float's bits, so top-k and top-p need no sort.
   float find_threshold(float target, auto weight) const {
     uint32_t threshold = 0;
     for (uint32_t bit = 1 << 29; bit; bit >>= 1) {

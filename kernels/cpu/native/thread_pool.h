@@ -1,5 +1,6 @@
-// A work-stealing thread pool for numbered tasks. Its threads share their cores with the front end,
-// so an op never waits for a sleeping thread to wake, and an idle thread spins only briefly.
+// A work-stealing thread pool for numbered tasks. Its threads share their cores with the server's
+// front end, so an idle thread spins only briefly. An op never waits for a sleeping thread to wake:
+// the running threads steal its tasks.
 #pragma once
 
 #include <linux/futex.h>
@@ -54,9 +55,9 @@ class alignas(64) Counter {
 // zero, because each costs some processors about 100 cycles.
 struct ThreadSetup : MatrixUnit, FlushDenormals {};
 
-// Tells a task where it runs. `is_first` is set on a thread's first task of each `run`. That is
-// reliable because a thread reports its tasks only once it finds no more, and `run` waits for those
-// reports.
+// Tells a task which thread runs it. `is_first` is set on a thread's first task in each `run` call.
+// One run_tasks call cannot take tasks from two `run` calls, because `run` waits for the workers'
+// counts of finished tasks, which they report only after run_tasks returns.
 struct TaskInfo {
   int thread;
   bool is_first;
@@ -114,16 +115,16 @@ class ThreadPool {
   struct alignas(8) Range {
     uint32_t first, end;
   };
-  // One thread's tasks. They fit in one cache line, because moving a line between distant cores
-  // takes about 0.25 us.
+  // One thread's queue of tasks. It is kept to one cache line, because moving a line between
+  // distant cores takes about 0.25 us.
   struct alignas(CACHE_LINE) Queue {
     std::atomic<Range> range;
     const void* task;
     void (*call)(const void*, long, TaskInfo);
   };
 
-  // A copy of a task in cache lines of its own. Next to other stack data, the caller's writes would
-  // keep invalidating it in the workers' caches.
+  // A copy of a task in cache lines of its own. If the task shared a line with other stack data,
+  // the caller's writes would keep invalidating it in the workers' caches.
   template <class Task>
   struct alignas(CACHE_LINE) Aligned {
     Task task;
@@ -174,5 +175,6 @@ class ThreadPool {
   std::atomic<bool> closing_ = false;
   Counter posted_, finished_;
   PrefaultQueue prefaults_;
-  uint32_t worker_tasks_ = 0;  // the total over all runs, to compare with `finished_`
+  // Tasks that workers took in all runs so far; `finished_` counts up to it.
+  uint32_t worker_tasks_ = 0;
 };

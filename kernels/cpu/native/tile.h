@@ -32,7 +32,8 @@ inline void add_two_terms(Sum (&sums)[ROWS][N], const Value* a, Blocks<N, Block>
   }
 }
 
-// Without a BF16 instruction, the right side is widened to floats one term at a time.
+// Accumulates a pair of terms on processors without a BF16 instruction. The right side is widened
+// to floats one term at a time.
 template <int ROWS, size_t N, class Block>
 inline void add_two_terms(Floats (&sums)[ROWS][N], const float* a, Blocks<N, Block> b, int first) {
 #pragma GCC unroll 2
@@ -88,7 +89,7 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
       return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
   }(std::make_integer_sequence<int, max_rows(N / 2)>());
   if constexpr (IS_QUANTIZED_GROUP<Value>)
-    by_rows[rows - 1](a, steps, source, out);  // only linear layers use it; they need no stride
+    by_rows[rows - 1](a, steps, source, out);  // no stride: linear layers' sums are contiguous
   else
     by_rows[rows - 1](a, steps, source, out, stride);
 }

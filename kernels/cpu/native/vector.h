@@ -2,7 +2,7 @@
 // belong in the isa_*.h headers, and this file selects one of them.
 //
 // Besides vector_types.h, each header provides:
-//   TILE_ROWS               the most rows of a matmul tile: as many as the registers hold sums for
+//   TILE_ROWS               the most rows of a matmul tile, limited by the registers for its sums
 //   DEPTH                   the number of steps that one tile instruction multiplies
 //   INTERLEAVE              the number of adjacent columns with the same term in a block (layout.h)
 //   PREFETCH_ACROSS_PAGES   whether decoding prefetches from several pages at once (prefetch.h)

@@ -64,8 +64,9 @@ struct Panel {
   }
 };
 
-// The weight source when all rows fit in one tile, as in decoding. Each weight is read once, from
-// COUNT panels at a time. Prefetches are issued between terms and not in bursts.
+// Supplies weight blocks to multiply_tile when all rows fit in one tile, as in decoding. Each
+// weight is read once, from COUNT panels at a time. Prefetches are issued between terms and not in
+// bursts.
 template <class Weight, int COUNT, Hint HINT = TO_L1>
 struct StreamedPanels {
   Panel<Weight> panels[COUNT];
@@ -90,7 +91,8 @@ struct StreamedPanels {
                                                   (term % RUN * TERM_BYTES + byte) / CACHE_LINE);
       return;
     }
-    // Three streams are fastest with a short lead, because the hardware prefetcher does the rest.
+    // With three panels, a short prefetch distance is fastest, because the hardware prefetcher
+    // fetches further ahead.
     constexpr long AHEAD = COUNT > 2              ? THREE_STREAM_LEAD<Weight>
                            : HINT == NON_TEMPORAL ? NON_TEMPORAL_AHEAD_BYTES
                                                   : STREAM_AHEAD_BYTES;
@@ -102,7 +104,8 @@ struct StreamedPanels {
   }
 };
 
-// The weight source when several tiles read the same panel. Each prefetches a part of the next one.
+// Supplies weight blocks to multiply_tile when several tiles of rows read the same panel. Each tile
+// prefetches a part of the next panel.
 template <class Weight>
 struct SharedPanel {
   Panel<Weight> panel;
@@ -115,7 +118,8 @@ struct SharedPanel {
     return std::array{panel.block(step, 0), panel.block(step, 1)};
   }
 
-  // Integer formats have long steps, so they prefetch between terms: a burst would stall the step.
+  // Prefetches between terms, for integer formats only. Their steps are long, so issuing all of a
+  // step's prefetches at once would stall it.
   void fetch(long step, long first, int term) const {
     constexpr long STEP = Panel<Weight>::STEP;
     if (Panel<Weight>::IN_GROUPS && term % 4 == 0)
@@ -124,8 +128,8 @@ struct SharedPanel {
 };
 
 // Multiplies at most one tile of rows. The panels are split into COUNT ranges, and each task takes
-// one panel from each. The task captures by value, so that a worker gets all its arguments in one
-// transfer.
+// one panel from each. The lambda captures by value, so that a worker fetches all its arguments at
+// once and follows no pointers into the caller's stack.
 template <class Weight, int COUNT, Hint HINT = TO_L1>
 void multiply_one_tile(ThreadPool& pool, const auto& a, long rows, const Linear& layer,
                        auto epilogue, auto prefetch_out) {
@@ -134,7 +138,7 @@ void multiply_one_tile(ThreadPool& pool, const auto& a, long rows, const Linear&
     const auto* tile = a.values;
     if constexpr (requires { a.tile_for(info); })
       tile = a.tile_for(info);
-    else if (info.is_first)  // other cores wrote much of the tile
+    else if (info.is_first)  // prefetch the operands, since other cores packed many of them
       for (long step = 0; step < a.steps; step++)
         prefetch(tile + a.offset(step), rows * a.PER_STEP * sizeof *tile);
     if (HINT == NON_TEMPORAL && COUNT == 1 && !info.ran_previous)
@@ -196,7 +200,7 @@ void multiply_in_bands(ThreadPool& pool, const auto& a, long rows, const Linear&
   });
 }
 
-// Chooses the kernel for this number of rows. Every choice gives the same bits.
+// Multiplies with the kernel that suits this number of rows. All give bit-identical results.
 template <class Weight>
 void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer, auto epilogue,
                      auto prefetch_out) {
@@ -218,7 +222,8 @@ void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer
                                                         prefetch_out);
     return multiply_one_tile<Weight, 3>(pool, a, rows, layer, epilogue, prefetch_out);
   }
-  // Across pages, one panel of 16-bit weights already reads eight pages at once, which is enough.
+  // With PREFETCH_ACROSS_PAGES, one panel of 16-bit weights is already prefetched from eight pages
+  // at once, so a second panel would not help.
   if constexpr (!PREFETCH_ACROSS_PAGES || Panel<Weight>::IS_INT8)
     if (tuning.two_streams && rows <= max_rows(2))
       return multiply_one_tile<Weight, 2>(pool, a, rows, layer, epilogue, prefetch_out);

@@ -17,7 +17,7 @@ using Bf16 = uint16_t;
 constexpr int PANEL = 2 * LANES;  // the number of columns of a tile
 constexpr long CACHE_LINE = 64;
 constexpr float LOG2_E = 1.44269504f;
-// Adding this to a float leaves the nearest integer in the low bits of the sum.
+// Adding this to a float x rounds x to an integer, and leaves that in the low bits of the sum.
 constexpr float ROUNDING_BIAS = 3 << 22;
 
 // Where a prefetch puts its cache line.

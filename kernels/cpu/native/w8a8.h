@@ -11,8 +11,8 @@
 
 constexpr float HADAMARD_NORM = 0.176776695f;  // 1 / sqrt(32) makes the transform orthonormal
 
-// Rounds two vectors to one step of bytes. Returns the sum of those bytes as signed values, by
-// lane.
+// Multiplies two vectors by `inverse`, adds the zero point `added`, and stores them rounded to
+// bytes, as one step. Returns the sum of those bytes as signed values, by lane.
 inline Ints store_w8a8(W8A8Pair* to, const Floats* values, float inverse, float added = 0) {
   Ints total = {};
   for (int half = 0; half < 2; half++) {

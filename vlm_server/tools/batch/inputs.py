@@ -43,7 +43,10 @@ class Item:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the request that ignores JSON formatting. Stored results depend on it."""
+        """A hash of the request that ignores JSON formatting.
+
+        Results files store it to detect changed requests, so its definition must not change.
+        """
         asked = [self.custom_id, self.route, self.body, _file_digest(self.file)]
         return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -63,7 +66,7 @@ class InputWatcher:
             )
 
     def checked(self, items: Iterable[Item]) -> Iterator[Item]:
-        """Yields the items, but raises if a JSONL file changes, which spoils the read offset."""
+        """Yields the items, and raises if the JSONL file changes while it is being read."""
         for item in items:
             if not self._is_folder:
                 self.check()

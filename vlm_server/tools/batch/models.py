@@ -10,8 +10,8 @@ class Model(NamedTuple):
     """The identity of the model that answers a batch."""
 
     source: str  # the folder or hub name that the server was given
-    names: frozenset[str]  # those that it answers under
-    weights: str | None = None  # a fingerprint, if this process loads the model from a folder
+    names: frozenset[str]  # the names under which the model is served
+    weights: str | None = None  # a hash of the weights, if they are loaded from a local folder
 
     @classmethod
     def local(cls, source: str, served_names: list[str]) -> Self:

@@ -14,7 +14,8 @@ from vlm_server.tools.batch.inputs import Item, ItemError, Json
 from vlm_server.tools.batch.models import Model
 from vlm_server.types.errors import StartError
 
-# OpenAI's ids are opaque, so ours carry the version, the item's digest and the model's tag.
+# A record's id holds the format version, the item's digest and the model's tag. OpenAI's format
+# allows this, because it treats ids as opaque.
 FORMAT_VERSION = 2
 ID = re.compile(r"batch_req_v(\d+)_([^_]+)(?:_(.+))?")
 RECORD_PREFIX = b'{"id": "batch_req_v'
@@ -48,7 +49,8 @@ class Results:
     def resume(self, items: Iterable[Item], retry_errors: bool, retry_cut_off: bool = False) -> int:
         """Loads the records that are still valid, and returns the number of items.
 
-        It removes stale errors and the records that are to be retried, but never a complete answer.
+        It removes from the file the records that are to be retried, and the errors of items that
+        have changed or gone. It never removes a complete answer.
         """
         found = {record.custom_id: record for _, record in self._read() if record}
         count, retried = 0, set[Record]()
@@ -152,7 +154,7 @@ class Results:
         return file
 
     def _read(self) -> Iterator[tuple[bytes, Record | None]]:
-        """Yields each line and its record, which is None for a blank or truncated last line."""
+        """Yields each line and its record, or None for a blank line or a truncated last line."""
         with self.path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:

@@ -67,7 +67,8 @@ class RequestResult:
             delta = choice.get("delta") or {}
             self.text += delta.get("content") or ""
             self.finished |= bool(choice.get("finish_reason"))
-            # A token may have no text, and text may come in several chunks for one token.
+            # Record an arrival if the token count grew, since a token may have no text or span
+            # several chunks. Without a count, any chunk with output is an arrival.
             if self.output_tokens > before if usage else any(map(delta.get, OUTPUT_FIELDS)):
                 if usage and not self.arrivals:
                     self.first_chunk_tokens = self.output_tokens
@@ -137,7 +138,8 @@ class Client:
 
 def open_session(api_key: str | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        # Servers drop a connection after five idle seconds, and a request sent just then is lost.
+        # Close idle connections after 2 s. Many servers close them after 5 s, and a request sent at
+        # that moment is lost.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=1800),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
@@ -157,6 +159,6 @@ def _message(body: str) -> str:
 
 
 def _line(cause: object) -> str:
-    if isinstance(cause, aiohttp.InvalidURL):  # whose own text is only the URL
+    if isinstance(cause, aiohttp.InvalidURL):  # this exception's message is only the URL
         return "the host or the port is not valid"
     return " ".join(str(cause).split())[:200]

@@ -24,8 +24,9 @@ class CostModel:
     other_patch_multiply_adds: float  # for each patch, before and after the vision blocks
     weight_bytes: float  # read by every decode step
     vision_weight_bytes: float
-    kv_bytes_by_window: dict[int | None, int]  # of one token, by the layers' attention window
-    image_patches: tuple[int, ...]  # of each view of the benchmark's image
+    # KV cache bytes per token, summed over the layers that have each attention window.
+    kv_bytes_by_window: dict[int | None, int]
+    image_patches: tuple[int, ...]  # patches in each view (image or tile) of the benchmark's image
 
     @classmethod
     def of(cls, deployment: Deployment, image_size: tuple[int, int] | None) -> Self:
@@ -74,7 +75,10 @@ class CostModel:
 
 
 def _bytes_read(matrices: Iterable[MatrixSpec], dtype: str) -> float:
-    """Counts the matrices that a row is multiplied by: no lookup table, and only chosen experts."""
+    """Returns the bytes of weights that one token's or patch's forward pass reads.
+
+    Lookup tables are left out, and only the experts that a token is routed to count.
+    """
     return sum(
         matrix.outputs * matrix.inputs * matrix.experts_per_token * bytes_per_weight(matrix, dtype)
         for matrix in matrices

@@ -48,7 +48,7 @@ class Roofline:
             self.cost_model.kv_bytes(*span) for span in spans
         )
         operations = sum(self.cost_model.text_operations(a, b, logit_rows=b - a) for a, b in spans)
-        # In a large batch, arithmetic takes longer than reading.
+        # Decoding is bound by memory reads or, in a large batch, by arithmetic.
         decoding = max(read / self.bytes_per_second, operations / self.operations_per_second)
         return sum(map(self._ttft, replies)) + decoding
 

@@ -61,7 +61,7 @@ def _trials_on_private_server(job: Job, settings: Settings) -> list[Trial]:
         ServerProcess(settings, log_file=Path(server_log.name)) as server,
     ):
         url = server.wait_until_serving()
-        server_log.read()  # this process has already given the start's warnings
+        server_log.read()  # skip the startup warnings, which this process has already logged
         _, trials = asyncio.run(_trials(job, f"{url}/v1", server.key, None))
         sys.stderr.writelines(line for line in server_log if " INFO " not in line)
     return trials

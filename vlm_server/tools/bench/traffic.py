@@ -36,7 +36,8 @@ async def warm_up(client: Client, generator: PromptGenerator, workload: Workload
         if reply.status in (400, 422) and client.extended and not words:
             client.extended = False
             return await probe(words)
-        if not (reply.finished and reply.prompt_tokens):  # so short an answer may have no text
+        # `reply.failure` is not the test here, because an answer this short may be empty.
+        if not (reply.finished and reply.prompt_tokens):
             raise StartError(f"a warm-up request failed: {reply.failure}")
         return reply.prompt_tokens
 
@@ -78,7 +79,8 @@ async def run_load(
                 replies.append(reply)
                 bar.update()
 
-    gc.freeze()  # or a collection would walk every module, and look like a pause
+    # Exempt existing objects from garbage collection. Scanning them would look like a server pause.
+    gc.freeze()
     with bar:
         began = time.perf_counter()
         async with asyncio.TaskGroup() as group:

@@ -14,7 +14,7 @@ ATTENTION_OPS = "paged_attention", "packed_attention"
 
 class Work(NamedTuple):
     operations: float = 0
-    bytes: float = 0  # of weights and KV cache; activations are taken to stay in a cache
+    bytes: float = 0  # bytes of weights and KV cache read; activations are assumed to stay on chip
 
 
 def analyse(
@@ -106,7 +106,10 @@ def _required_work(cost_model: CostModel, steps: list[Json]) -> tuple[Work, Work
 
 
 def _bound(host: float, collectives: float, overall: Json) -> str:
-    """Names the bottleneck: the host, collectives, or the device's more heavily used limit."""
+    """Names the bottleneck: the host, collectives, or else the device's memory or arithmetic.
+
+    Of memory and arithmetic, it names the one that runs closer to its peak rate.
+    """
     device = 1 - host - collectives
     if max(host, collectives) > device:
         return "the host" if host > collectives else "collectives"

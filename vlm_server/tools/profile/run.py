@@ -37,7 +37,9 @@ FILES = {
     "neuron_profile": "neuron",
 }
 PROMPT_LENGTH_MARGIN = 1.1  # a prompt may come out somewhat longer than was asked for
-LATEST_ARRIVAL_SECONDS = 10  # a run this long overlapped, so longer answers would not help
+# A trial that lasts this long is not retried with longer answers, because every request has had
+# time to arrive.
+LATEST_ARRIVAL_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +120,8 @@ def _workloads(spec: RunSpec, deployment: Deployment) -> list[Workload]:
         return [Workload(sizes.isl, sizes.osl, sizes.image_size)]
     if sizes.conc > limits.max_num_seqs:
         raise StartError(f"conc is {sizes.conc}, but max_num_seqs is {limits.max_num_seqs}")
-    # The first answers must still be running when the last prompt is through, and for osl steps on.
+    # Lengthen the answers, so that the first ones are still decoding when the last prompt has been
+    # prefilled, and for `osl` more steps.
     head_start = 1 + (sizes.conc - 1) * (4 + math.ceil(sizes.isl / limits.min_chunk_tokens))
     max_output_len = int(limits.max_model_len - sizes.isl * PROMPT_LENGTH_MARGIN)
     lengths = [max(sizes.osl, min(sizes.osl + head_start, max_output_len))]

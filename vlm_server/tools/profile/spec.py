@@ -16,7 +16,7 @@ from vlm_server.types.errors import StartError
 SCHEMA_VERSION = 1
 # Prefixes of the environment variables that change what is compiled or where it runs.
 VARIABLES = "NEURON_", "TORCH_NEURONX_", "XLA_", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"
-# The profiled server is a private one, with one engine.
+# Settings left out of a spec. The profiler sets them itself, for a private server with one engine.
 NOT_KEPT = {*ADDRESS_AND_TLS, *ONE_ENGINE, "profiler_config"}
 
 
@@ -81,7 +81,10 @@ class RunSpec(StrictModel):
             ) from None
 
     def environment(self) -> dict[str, str]:
-        """Returns this process's environment, with the spec's variables in place of ours."""
+        """Returns this process's environment with the spec's variables applied.
+
+        Inherited VLM_SERVER_* variables and those matching VARIABLES are removed first.
+        """
         ours = ("VLM_SERVER_", *VARIABLES)
         return {k: v for k, v in os.environ.items() if not k.startswith(ours)} | self.model_env
 

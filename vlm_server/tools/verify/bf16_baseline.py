@@ -19,7 +19,7 @@ from vlm_server.tools.verify import transformers_model
 from vlm_server.tools.verify.trace import Trace, reference_of
 from vlm_server.tools.verify.transformers_model import ForcedInputs
 
-MAX_COLUMN_RATIO = 8  # a matrix's columns are equalized where their sizes differ by more
+MAX_COLUMN_RATIO = 8  # columns are rescaled if the largest is more than this times the smallest
 AttentionQuantizer = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 

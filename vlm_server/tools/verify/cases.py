@@ -47,7 +47,7 @@ class Case(NamedTuple):
 
 
 def builtin_cases(max_images: int) -> list[Case]:
-    """Returns the built-in prompts. Their images are not tiled, which would take minutes."""
+    """Returns the built-in prompts. Image tiling is off, because it would take minutes."""
     cases = [Case("a question", QUESTION), Case("a passage", PASSAGE)]
     if files := (_draw_sign(413, 237, "HARBOUR"), _draw_sign(190, 335, "EXIT"))[:max_images]:
         untiled = ProcessorOptions(do_image_splitting=False, do_resize=True)

@@ -1,4 +1,4 @@
-"""Compares each component with transformers', in the order in which they are computed."""
+"""Compares our model's intermediate values (components) with transformers', in computed order."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,8 @@ def judge(
 ) -> Iterator[Check]:
     """Yields a check for each component. Each sequence has one entry for each case.
 
-    Errors accumulate from layer to layer, in our model and in the bfloat16 baseline alike.
+    Errors accumulate from layer to layer, in our model and in the bfloat16 baseline alike. So an
+    error above TOLERANCE still passes if it is at most MAX_RATIO times the baseline's.
     """
     fullest_first = sorted(expected, key=len, reverse=True)
     for component in dict.fromkeys(component for case in fullest_first for component in case):
@@ -78,6 +79,9 @@ def _check_relative(component: Component, ours: list[Array], baseline: list[Arra
 
 
 def _relative(x: Array, expected: Array) -> Array:
-    """Returns each row's relative error. The first token's row can be 1,000 times the others."""
+    """Returns each row's error relative to that row's norm.
+
+    Rows are scaled separately, because the first token's norm can be 1,000 times the others'.
+    """
     sizes = np.maximum(np.linalg.norm(expected, axis=1), 1e-12)
     return np.asarray(np.linalg.norm(x - expected, axis=1) / sizes)

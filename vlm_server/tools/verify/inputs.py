@@ -82,7 +82,10 @@ class InputBuilder:
 
 
 def _area_bounds(options: dict[str, Any], images: Any, max_patches: int) -> dict[str, int]:
-    """Returns `size` for an image processor whose edges are areas, within the server's limit."""
+    """Returns the `size` argument of an image processor, capped at the server's patch limit.
+
+    In these processors, `shortest_edge` and `longest_edge` are the least and most pixels in total.
+    """
     least = options.get("min_pixels", options.get("shortest_edge")) or images.size["shortest_edge"]
     most = options.get("max_pixels", options.get("longest_edge"))
     most = most or max(least, images.size["longest_edge"])

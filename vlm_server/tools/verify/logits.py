@@ -14,20 +14,27 @@ TOLERANCE_BY_TOP = {5: 0.01, 50: 0.02, 1000: 0.03, None: 0.05}  # relative to th
 ABSOLUTE_TOLERANCE = 1e-5
 TIE = 0.001
 MAX_RATIO = 1.5
-MAX_WORST_RATIO = 4  # so that a fault at a few positions is not lost in the average
+# Our worst error may be at most this many times the baseline's worst. Without this limit, a fault
+# at a few positions would be lost in the average.
+MAX_WORST_RATIO = 4
 
 
 class LogitChecker:
     """Compares logits. Arrays are [positions, vocabulary], with all cases concatenated."""
 
     def __init__(self, expected: Array, baseline: Array | None, single: list[ServedAnswer]) -> None:
-        """`single` has the answers to requests sent one at a time; each token is a position."""
+        """`single` has the answers to requests sent one at a time.
+
+        `expected` and `baseline` are transformers' logits in float32 and in the served precision,
+        with one row for each token of those answers.
+        """
         self._expected, self._single = expected, single
         self._ranking = np.argsort(-expected, 1)
         self._baseline_error = None if baseline is None else _centred(baseline - expected)
         self._served_ids = np.concatenate([np.asarray(answer.ids)[:, 1:] for answer in single])
         baseline_error = _columns(self._baseline_error, self._ranking[:, :5])
-        # Two tokens can swap if both have the baseline's error, in opposite directions.
+        # Logits within twice the baseline's largest error count as tied, because errors in opposite
+        # directions could swap them.
         gap = 0.0 if baseline_error is None else 2 * float(abs(baseline_error).max())
         self._tie = max(TIE, gap)
 
@@ -45,14 +52,20 @@ class LogitChecker:
         yield Check("logits", "top token", gap <= self._tie, gap, self._tie, note=note)
 
     def as_served(self) -> Check:
-        """Checks the server's own logprobs, since the probe's graphs are compiled separately."""
+        """Compares the logprobs that the server returned with transformers' logits.
+
+        `logits` does not cover them: it checks the probe's graphs, which are compiled separately.
+        """
         served = np.concatenate([answer.logprobs[:, 1:] for answer in self._single])
         expected, baseline_error = self._at_served(np.arange(len(served)))
         errors, name = _centred(served - expected), f"top {served.shape[1]}, as served"
         return _within("logits", name, errors, baseline_error, expected, TOLERANCE_BY_TOP[5])
 
     def draws(self) -> Check:
-        """Checks the sampled tokens. Both models are fed them, so no other check sees a bad one."""
+        """Checks that each sampled token is transformers' top one, or tied, with its logprob.
+
+        Both models are fed the sampled tokens, so no other check would notice a wrong one.
+        """
         sampled = np.concatenate([np.asarray(answer.ids)[:, :1] for answer in self._single])
         reported = np.concatenate([answer.logprobs[:, 0] for answer in self._single])
         expected = self._expected - self._expected.max(1, keepdims=True)
@@ -123,7 +136,10 @@ def _within(
 
 
 def _differences(one: ServedAnswer, single: ServedAnswer, step: int) -> list[float]:
-    """Returns each token's logprob difference. One that `single` lacks counts as its last."""
+    """Returns the logprob of each top token in `one` minus that token's logprob in `single`.
+
+    A token that is not among the top tokens of `single` is compared with the lowest of them.
+    """
     theirs = list(zip(single.tokens[step][1:], single.logprobs[step, 1:], strict=True))
     return [
         min(

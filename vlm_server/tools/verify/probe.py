@@ -1,4 +1,7 @@
-"""Runs forced answers through the real scheduler and runner of one rank, and collects the taps."""
+"""The probe: runs the model on one rank with teacher forcing, and records intermediate values.
+
+It uses the real scheduler and runner. The values are the taps: tensors passed to `ops.tap`.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -54,7 +57,10 @@ def probe(
 
 
 def _encode(runner: Runner, vision: TappedBackend, prompt: Prompt) -> Iterator[tuple[str, Tensor]]:
-    """Yields the sampled rows of the tower's taps. Views run singly, so that rank 0 gets all."""
+    """Runs the vision encoder, and yields each tap's name and sampled rows.
+
+    Views are encoded one at a time, so that all of them run on rank 0's copy of the encoder.
+    """
     rows = trace.sampled_rows(sum(span.grid.patches for span in prompt.spans))
     for span in prompt.spans:
         view = View(span.digest, span.grid, prompt.patches[span.digest])
@@ -97,7 +103,10 @@ def _concatenated(taps: Iterable[tuple[str, Tensor]]) -> dict[str, Array]:
 def _components(
     reference: Reference, tower: dict[str, Array], features: list[Tensor], decoder: dict[str, Array]
 ) -> dict[Component, Array]:
-    """Keeps the taps that the family compares. The tower's rows are sampled already."""
+    """Returns the tapped values that the model family's Reference lists for comparison.
+
+    It samples the rows of `decoder` and `features`. `_encode` has already sampled `tower`.
+    """
     taps = (tap for tap in reference.decoder_taps() if tap.name in decoder)
     unsampled = {trace.tap_component(tap): decoder[tap.name] for tap in taps}
     if features:

@@ -25,7 +25,8 @@ HIDDEN_SIZE, INTERMEDIATE_SIZE, EXPERT_INTERMEDIATE_SIZE = 256, 512, 64
 BYTE_VOCAB_SIZE = 2048  # large enough that the top 1,000 tokens are not all of them
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 VECTOR_STD, HEAD_GAIN = 0.25, 2
-# A trained router prefers some experts clearly. Without that, rounding would swap experts often.
+# Scales the random router weights up, so that the router clearly prefers some experts, as a trained
+# one does. Otherwise rounding errors would often change the chosen experts.
 ROUTER_GAIN = 3
 
 
@@ -111,7 +112,10 @@ def _tower_sizes(config: Any, reference: Reference, output_size: int, tp_size: i
 
 
 def _at_most(config: Any, limits: dict[str, int]) -> Json:
-    """Caps those of the keys that the config has, under its own spelling of each."""
+    """Returns the config's values capped at `limits`, under the config's own key names.
+
+    Keys that the config lacks are left out.
+    """
     saved = config.to_dict()
     spelled = {config.attribute_map.get(key, key): limit for key, limit in limits.items()}
     return {key: min(saved[key], limit) for key, limit in spelled.items() if key in saved}

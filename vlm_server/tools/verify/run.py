@@ -79,7 +79,8 @@ def verify(
     layouts = layout_cases() if max_images else []
     geometry = architecture.geometry
     if geometry and "video" in geometry.markers and settings.limit_mm_per_prompt.video:
-        # 3.9 seconds are no whole number of sampling periods, so a wrong time step shows.
+        # 39 frames last 3.9 s, which is not a multiple of the frame sampling interval, so an error
+        # in the time between sampled frames changes the result.
         cases.append(clip_case(39))
         layouts.append(clip_case(57))
     hf.logging.set_verbosity_error()
@@ -217,7 +218,7 @@ def _check_host_memory(deployment: Deployment) -> None:
 def _required_step(report: Report, step: Step, name: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # a port at fault may raise anything, and so may transformers
+    except Exception as error:  # a faulty model implementation, or transformers, may raise anything
         cause = str(error).strip().partition("\n")[0][:400] or type(error).__name__
         report.checks.append(Check(step, name, False, note=cause))
         raise StepFailed from error

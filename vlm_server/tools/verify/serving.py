@@ -62,7 +62,8 @@ async def other_modes(
         "streamed": partial(_sequentially, cases, partial(_streamed, app, "streamed")),
     }
     rounds = (False, True) if pipeline.deployment.limits.prefix_caching else (False,)
-    wanted = [(mode, cached) for mode in modes for cached in rounds][1:]  # `single` ran the first
+    # Skip ("single", False): the caller has already run it with `single`.
+    wanted = [(mode, cached) for mode in modes for cached in rounds][1:]
     return {(mode, cached): await modes[mode]() for mode, cached in wanted}
 
 

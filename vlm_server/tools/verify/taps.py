@@ -33,7 +33,8 @@ class TappedBackend:
         return TappedGraph(with_taps, examples, self)
 
     def tap(self, name: str, x: Tensor) -> Tensor:
-        # Each result of a graph needs its own buffer. There is no copy op, but doubling is exact.
+        # Each result of a graph needs its own buffer, and there is no copy op. So the value is
+        # doubled here and halved in TappedGraph._run, which is exact.
         self._traced_values.append(self.ops.add(x, x))
         self.traced_names.append(name)
         return x
@@ -47,7 +48,11 @@ class TappedBackend:
 
 
 class TappedGraph(Graph):
-    """Compiles on its first call, since few buckets are used and Trainium needs minutes for one."""
+    """A graph that records its taps each time it runs.
+
+    It compiles on its first call, because `verify` uses few buckets and Trainium takes minutes to
+    compile each.
+    """
 
     def __init__(
         self, function: Callable[..., Any], examples: tuple[Any, ...], owner: TappedBackend

@@ -12,7 +12,7 @@ from vlm_server.families.reference import Reference, Tap
 from vlm_server.types.request import Prompt
 
 Array = NDArray[Any]
-MAX_ROWS = 512  # kept of each component; all rows of a photo would take gigabytes
+MAX_ROWS = 512  # rows kept per component; all the rows for a photo would take gigabytes
 
 
 class Component(NamedTuple):
@@ -20,7 +20,9 @@ class Component(NamedTuple):
 
     name: str
     group: str  # components of one group share a row of the printed table
-    is_float32: bool = False  # under any settings, so the bfloat16 baseline excuses no error
+    # True if it is computed in float32 under any settings. It must then meet the tolerance,
+    # whatever the bfloat16 baseline's error.
+    is_float32: bool = False
 
 
 TOKEN_IDS, PIXELS, POSITIONS = (Component(n, n) for n in ("token ids", "pixels", "positions"))

@@ -24,7 +24,7 @@ class ForcedInputs(NamedTuple):
 
     inputs: Inputs
     answer: list[int]
-    grids: list[Grid]  # of the prompt's views, as we cut them
+    grids: list[Grid]  # the patch grid of each image, tile or frame group, from our preprocessing
 
 
 class Hook(NamedTuple):
@@ -41,7 +41,7 @@ def auto_class(config: Any) -> Any:
 
 def load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     config = hf.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    # transformers' default, a grouped matmul, refuses experts of some sizes.
+    # Experts run eagerly, because transformers' default, a grouped matmul, refuses some sizes.
     ops = {"attn_implementation": "sdpa", "experts_implementation": "eager"}
     return auto_class(config).from_pretrained(checkpoint.folder, dtype=dtype, **ops)
 
@@ -57,8 +57,9 @@ def run(model: Any, reference: Reference, forced: ForcedInputs) -> Trace:
     """Runs the prompt and the answer in one pass. The components are in order of computation."""
     prompt, fed = forced.inputs["input_ids"], torch.tensor([forced.answer[:-1]], dtype=torch.long)
     ids = torch.cat([prompt, fed], 1)
-    # Only the embedding table sees the answer's ids. If one of them is an image placeholder,
-    # the rest of the model would ask for an image to put there.
+    # `input_ids` repeats the prompt's last id in place of the answer, and a hook below gives the
+    # real ids to the embedding table alone. Otherwise an image placeholder in the answer would make
+    # the model look for another image.
     inputs = forced.inputs | {"input_ids": torch.cat([prompt, prompt[:, -1:].expand_as(fed)], 1)}
     if (types := inputs.get("mm_token_type_ids")) is not None:
         inputs["mm_token_type_ids"] = torch.cat([types, torch.zeros_like(fed)], 1)
@@ -124,5 +125,5 @@ def _sampled(x: Tensor, order: Callable[[Array], Array] | None = None) -> Array:
 
 
 def _position_rows(ids: Tensor) -> Array:
-    """Returns [tokens, axes]. A model with one axis has the same position on all of ours."""
+    """Returns position ids as [tokens, MROPE_AXES]. 1-D positions are repeated on every axis."""
     return ids.flatten(0, -2).expand(MROPE_AXES, -1).T.numpy()
