@@ -13,15 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
+from vlm_server.encoders.frame_sampling import ClipInfo, FrameSampling, TokenBudget
 from vlm_server.encoders.geometry import Grid, Layout
 from vlm_server.encoders.options import NO_OPTIONS, OPTION_KEYS, Options, for_kind, refuse
-from vlm_server.encoders.sampling import ClipInfo, Sampling, TokenBudget
 from vlm_server.text_decoder.positions import grid_positions
 
 MAX_ASPECT_RATIO = 200
 LOW_DETAIL_PIXELS = 512 * 512
 MIN_PAIR_TOKENS = 40  # a long video gets fewer frames, rather than pairs smaller than this
-SAMPLING = Sampling(fps=2, min_frames=4, max_frames=768)
+SAMPLING = FrameSampling(fps=2, min_frames=4, max_frames=768)
 IMAGE_PAD, VIDEO_PAD = "<|image_pad|>", "<|video_pad|>"
 
 Sides = tuple[int, int]  # tokens across and down
@@ -40,7 +40,7 @@ class DynamicResolution(ABC):
     # The checkpoint's defaults.
     min_pixels: int
     max_pixels: int
-    sampling: Sampling = SAMPLING
+    sampling: FrameSampling = SAMPLING
     has_explicit_max_pixels: bool = False  # if true, the largest bucket grows to hold `max_pixels`
     # The server's budget for an image and for a frame.
     max_patches: int = 1 << 30

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from vlm_server.encoders.frame_sampling import ClipInfo, FrameSampling, TokenBudget
 from vlm_server.encoders.options import Options
-from vlm_server.encoders.sampling import ClipInfo, Sampling, TokenBudget
 
 
 class Grid(NamedTuple):
@@ -63,7 +63,7 @@ class Geometry(Protocol):
         """The text that the chat template writes for an "image" part and for a "video" part."""
 
     @property
-    def sampling(self) -> Sampling: ...
+    def sampling(self) -> FrameSampling: ...
 
     @property
     def clip_options(self) -> Options: ...

@@ -16,9 +16,9 @@ from vlm_server.encoders.dynamic_resolution import (
     Sides,
     edges_as_pixel_bounds,
 )
+from vlm_server.encoders.frame_sampling import ClipInfo, FrameSampling
 from vlm_server.encoders.geometry import Layout
 from vlm_server.encoders.options import Options
-from vlm_server.encoders.sampling import ClipInfo, Sampling
 from vlm_server.text_decoder.positions import grid_positions
 
 # The defaults of transformers' processors: the least and most pixels of an image and of a frame.
@@ -37,7 +37,7 @@ class VideoLayout(Layout):
     time_positions: tuple[int, ...] = ()  # the M-RoPE time position of each pair of frames
 
 
-class EvenSampling(Sampling):
+class EvenSampling(FrameSampling):
     """Cuts a video into an even number of equal periods, and takes the first frame of each."""
 
     rounds_indices_down: ClassVar[bool] = True

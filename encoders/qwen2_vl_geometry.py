@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from vlm_server.encoders.frame_sampling import ClipInfo
 from vlm_server.encoders.qwen2_5_vl_geometry import Qwen25VLGeometry
-from vlm_server.encoders.sampling import ClipInfo
 
 
 class Qwen2VLGeometry(Qwen25VLGeometry):

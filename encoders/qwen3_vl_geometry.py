@@ -12,9 +12,9 @@ from vlm_server.encoders.dynamic_resolution import (
     DynamicResolution,
     Sides,
 )
+from vlm_server.encoders.frame_sampling import ClipInfo, FrameSampling
 from vlm_server.encoders.geometry import Layout
 from vlm_server.encoders.options import Options
-from vlm_server.encoders.sampling import ClipInfo, Sampling
 
 CLIP_PIXELS = (4096, 25_165_824)  # the default minimum and maximum, summed over all frames
 # The published checkpoints have this `size`. It is the model's limit rather than a request.
@@ -45,7 +45,7 @@ class Qwen3VLGeometry(DynamicResolution):
             min_pixels=images.get("min_pixels") or images["size"]["shortest_edge"],
             max_pixels=most,
             clip_pixels=(size["shortest_edge"], size["longest_edge"]) if size else CLIP_PIXELS,
-            sampling=Sampling(
+            sampling=FrameSampling(
                 fps=clips.get("fps", SAMPLING.fps) or 1e6,  # null means every frame
                 min_frames=clips.get("min_frames") or SAMPLING.min_frames,
                 max_frames=clips.get("max_frames") or SAMPLING.max_frames,

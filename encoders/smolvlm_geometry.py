@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
+from vlm_server.encoders.frame_sampling import ClipInfo, FrameSampling, TokenBudget
 from vlm_server.encoders.geometry import Grid, Layout
 from vlm_server.encoders.options import NO_OPTIONS, OPTION_KEYS, Options, for_kind, refuse
-from vlm_server.encoders.sampling import ClipInfo, Sampling, TokenBudget
 from vlm_server.encoders.smolvlm_video import SmolVLM2Sampling, video_prompt
 
 MAX_SIDE = 4096
-SAMPLING = Sampling(fps=1, min_frames=2, max_frames=64)
+SAMPLING = FrameSampling(fps=1, min_frames=2, max_frames=64)
 PLACEHOLDER = "<image>"
 FAKE_TOKEN = "<fake_token_around_image>"
 GLOBAL_VIEW = f"{FAKE_TOKEN}<global-img>{PLACEHOLDER}{FAKE_TOKEN}"
@@ -43,7 +43,7 @@ class SmolVLMGeometry:
     do_image_splitting: bool
     frame_side: int  # a frame's longest side after the first resize
     clip_resample: Resampling
-    sampling: Sampling = SAMPLING
+    sampling: FrameSampling = SAMPLING
     has_video_prompt: bool = False  # true for SmolVLM2; the first SmolVLM gets frames as images
     image_options: Options = NO_OPTIONS
     clip_options: Options = NO_OPTIONS

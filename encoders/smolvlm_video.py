@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import ClassVar
 
+from vlm_server.encoders.frame_sampling import FrameSampling
 from vlm_server.encoders.options import Options
-from vlm_server.encoders.sampling import Sampling
 
 UNITS = (
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
@@ -15,7 +15,7 @@ UNITS = (
 TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 
 
-class SmolVLM2Sampling(Sampling):
+class SmolVLM2Sampling(FrameSampling):
     """Rounds the frame count to the nearest integer, and frame indices down.
 
     It leaves out the first and the last second of a long video.

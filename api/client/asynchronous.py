@@ -72,7 +72,7 @@ class AsyncClient:
                 listing = await self.openai.with_options(**POLL).get("/models", cast_to=str)
                 self._connection.read_models(listing)
             except (openai.APIConnectionError, openai.APIStatusError) as error:
-                await asyncio.sleep(startup.pause_after(error))
+                await asyncio.sleep(startup.delay_after(error))
         return self._connection.model
 
     async def close(self) -> None:

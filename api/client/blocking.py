@@ -72,7 +72,7 @@ class Client:
                 listing = self.openai.with_options(**POLL).get("/models", cast_to=str)
                 self._connection.read_models(listing)
             except (openai.APIConnectionError, openai.APIStatusError) as error:
-                time.sleep(startup.pause_after(error))
+                time.sleep(startup.delay_after(error))
         return self._connection.model
 
     def close(self) -> None:

@@ -62,7 +62,7 @@ class StartupWait:
         self._began = time.monotonic()
         self._has_warned = False
 
-    def pause_after(self, error: openai.APIError) -> float:
+    def delay_after(self, error: openai.APIError) -> float:
         """Returns the seconds until the next attempt, or raises if the error is final."""
         if isinstance(error, openai.NotFoundError):
             raise _no_api(self._root) from error

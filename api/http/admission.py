@@ -16,7 +16,7 @@ REFUSALS_PER_LOOP_ITERATION = 16
 SHUTTING_DOWN = "the server is shutting down"
 
 
-class Engine(Protocol):
+class Stoppable(Protocol):
     """What serves the admitted requests: one engine, or a pool of replicas."""
 
     failure: str | None
@@ -27,7 +27,7 @@ class Engine(Protocol):
 class AdmissionControl:
     """Counts open requests against the server's budget, and fails them at shutdown."""
 
-    def __init__(self, engine: Engine, settings: Settings, max_slots_per_request: int) -> None:
+    def __init__(self, engine: Stoppable, settings: Settings, max_slots_per_request: int) -> None:
         self.server_budget = ServerBudget(settings.max_num_queued_reqs, settings.queued_bytes)
         self.client_timeout = settings.client_timeout
         self.max_slots_per_request = max_slots_per_request

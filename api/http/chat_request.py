@@ -11,7 +11,7 @@ from vlm_server.api.http.protocol import Body, GenerationRequest, Json, JsonObje
 from vlm_server.llm.pipeline import GenerationJob, Pipeline
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.messages import ROLES, Chat, media_options
-from vlm_server.prompt.rules import ToolUse
+from vlm_server.prompt.output_rules import ToolUse
 from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import SamplingParams
 

@@ -31,10 +31,10 @@ class CapturedGraph(Graph):
         self.prepare_for(*examples)
 
     def prepare_for(self, *inputs: Any) -> None:
-        self._replay(inputs)
+        self._replay_for(inputs)
 
     def bind(self, *inputs: Any) -> BoundGraph:
-        replay = self._replay(inputs)
+        replay = self._replay_for(inputs)
 
         def run(filled: tuple[int, int]) -> Any:
             replay()
@@ -45,10 +45,10 @@ class CapturedGraph(Graph):
     def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any:
         for index, static in self._static_inputs.items():
             static.copy_(flat[index])
-        self._replay(inputs)()
+        self._replay_for(inputs)()
         return map_leaves(lambda leaf: leaf if leaf is None else leaf.clone(), self._results)
 
-    def _replay(self, inputs: tuple[Any, ...]) -> Callable[[], None]:
+    def _replay_for(self, inputs: tuple[Any, ...]) -> Callable[[], None]:
         inputs = self._with_static_inputs(inputs)
         addresses = tuple(leaf.data_ptr() for leaf in leaves(inputs) if isinstance(leaf, Tensor))
 

@@ -111,10 +111,10 @@ def _attend(
         acc = dot(probs.to(q.dtype), v, acc * rescale)
 
     row_sum = tl.where(row_sum == 0, 1, row_sum)  # a split may have had no key
-    places = heads * num_splits + split
-    tl.store(partials + places[:, None] * HEAD_DIM + dims, acc / row_sum[:, None], mask)
+    indices = heads * num_splits + split
+    tl.store(partials + indices[:, None] * HEAD_DIM + dims, acc / row_sum[:, None], mask)
     if log_sums is not None:
-        tl.store(log_sums + places, row_max + tl.log2(row_sum), is_real)
+        tl.store(log_sums + indices, row_max + tl.log2(row_sum), is_real)
 
 
 @triton.jit
@@ -150,9 +150,9 @@ def _merge(
 ) -> None:
     """Combines one head's partial results, each weighted by its softmax denominator."""
     head, dims = tl.program_id(0), tl.arange(0, BLOCK_D)
-    places = head * SPLITS + tl.arange(0, SPLITS)
-    logs = tl.load(log_sums + places)
+    indices = head * SPLITS + tl.arange(0, SPLITS)
+    logs = tl.load(log_sums + indices)
     weights = tl.exp2(logs - tl.max(logs))
-    values = tl.load(partials + places[:, None] * HEAD_DIM + dims[None, :], dims < HEAD_DIM, 0)
+    values = tl.load(partials + indices[:, None] * HEAD_DIM + dims[None, :], dims < HEAD_DIM, 0)
     merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)

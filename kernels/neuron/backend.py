@@ -66,13 +66,13 @@ class NeuronBackend(ReferenceBackend):
         return super().pack_linear(weights)
 
     def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:
-        if self._limits.qkv(len(x), layer.inputs, layer.outputs):
+        if self._limits.why_not_qkv(len(x), layer.inputs, layer.outputs):
             return self.linear(x, layer, norm)
         return self._nki.qkv(x, layer, norm)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         is_merger = not len(layer.norm.weight) == layer.up.inputs == layer.down.outputs
-        if is_merger or self._limits.mlp(len(x), layer.up.inputs, layer.down.inputs):
+        if is_merger or self._limits.why_not_mlp(len(x), layer.up.inputs, layer.down.inputs):
             return super().mlp(x, layer, residual)
         out = self._nki.mlp(x, layer)
         return out if residual is None else out + residual
@@ -83,7 +83,9 @@ class NeuronBackend(ReferenceBackend):
         (num_seqs, pages), (page_size, dim) = paged.page_table.shape, cache.shape[3:]
         rows, context, heads = len(queries), pages * page_size, queries.shape[1] // dim
         is_causal_prefill = num_seqs == 1 and paged.is_causal
-        if not is_causal_prefill or self._limits.attention(rows, context + rows, heads, dim):
+        if not is_causal_prefill or self._limits.why_not_attention(
+            rows, context + rows, heads, dim
+        ):
             return super().paged_attention(queries, cache, paged, scale)
         cached = attention.gather_pages(cache, paged.page_table)[:, 0]
         start = paged.key_bounds[:1, 1] - 1
@@ -95,7 +97,7 @@ class NeuronBackend(ReferenceBackend):
 
     def _attend_in_segments(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         heads, rows, dim = q.shape
-        if self._limits.attention(rows, rows, heads, dim):
+        if self._limits.why_not_attention(rows, rows, heads, dim):
             return super()._attend_in_segments(q, k, v, bounds)
         return self._nki.bounded_attention(q, k, v, bounds)
 

@@ -21,7 +21,7 @@ class NkiLimits:
     dtype: str
     cores: int
 
-    def qkv(self, rows: int, hidden_size: int, outputs: int) -> str:
+    def why_not_qkv(self, rows: int, hidden_size: int, outputs: int) -> str:
         if reason := self._check_enabled("qkv") or self._check_hidden_size(rows, hidden_size):
             return reason
         if outputs > MAX_OUTPUTS:
@@ -29,14 +29,14 @@ class NkiLimits:
         odd = self.cores > 1 and 1 < rows <= DECODE_ROWS and rows % 2
         return "two cores cannot share an odd number of rows" if odd else ""
 
-    def mlp(self, rows: int, hidden_size: int, intermediate_size: int) -> str:
+    def why_not_mlp(self, rows: int, hidden_size: int, intermediate_size: int) -> str:
         if reason := self._check_enabled("mlp") or self._check_hidden_size(rows, hidden_size):
             return reason
         if rows > 96 and intermediate_size > MAX_OUTPUTS:  # a limit of the prefill variant
             return f"a rank's MLP size of {intermediate_size} is above {MAX_OUTPUTS}; {ADVICE}"
         return ""
 
-    def attention(self, rows: int, keys: int, heads: int, head_dim: int) -> str:
+    def why_not_attention(self, rows: int, keys: int, heads: int, head_dim: int) -> str:
         """Checks the attention kernel for one sequence with `rows` queries."""
         if reason := self._check_enabled("attention"):
             return reason

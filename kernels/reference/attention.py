@@ -41,9 +41,9 @@ def paged_attention(queries: Tensor, cache: Tensor, paged: PagedBatch, scale: fl
         pages, bounds = _concatenate_contexts(paged, page_size=cache.shape[3])
         out = _attend_pages(q[None], cache, pages[None], bounds[None], scale)
     else:
-        rows, places = _pad_queries(paged)
+        rows, indices = _pad_queries(paged)
         out = _attend_pages(q[rows], cache, paged.page_table, paged.key_bounds[rows], scale)
-        out = out.index_select(0, places)
+        out = out.index_select(0, indices)
     return restore_nan(out)
 
 

@@ -23,7 +23,7 @@ from vlm_server.planning.deployment import Deployment
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.builder import PromptBuilder
 from vlm_server.prompt.messages import Chat
-from vlm_server.prompt.rules import OutputRules, OutputRulesBuilder, ToolUse
+from vlm_server.prompt.output_rules import OutputRules, OutputRulesBuilder, ToolUse
 from vlm_server.prompt.tokenized import TokenizedPrompt
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.settings.settings import Settings

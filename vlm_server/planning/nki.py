@@ -68,9 +68,9 @@ def _reasons(limits: NkiLimits, layer: LayerSpec, shape: _Shape) -> Iterator[tup
     for matrix in layer.matrices:
         if matrix.role == "qkv":
             heads, head_dim = layer.attention.num_heads, layer.attention.head_dim
-            yield "qkv", limits.qkv(shape.rows, matrix.inputs, matrix.outputs)
-            yield "attention", limits.attention(shape.queries, shape.keys, heads, head_dim)
+            yield "qkv", limits.why_not_qkv(shape.rows, matrix.inputs, matrix.outputs)
+            yield "attention", limits.why_not_attention(shape.queries, shape.keys, heads, head_dim)
         elif matrix.role == "mlp_down" and matrix.num_experts > 1:
             yield "mlp", "it has experts"
         elif matrix.role == "mlp_down":
-            yield "mlp", limits.mlp(shape.rows, matrix.outputs, matrix.inputs)
+            yield "mlp", limits.why_not_mlp(shape.rows, matrix.outputs, matrix.inputs)

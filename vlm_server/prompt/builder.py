@@ -10,7 +10,6 @@ from vlm_server.chat_formats.base import load_chat_format
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.planning.deployment import Deployment
 from vlm_server.prompt.budget import RequestBudget
-from vlm_server.prompt.coverage import check_coverage
 from vlm_server.prompt.layout import check_counts, is_slow, lay_out, with_detected_kind
 from vlm_server.prompt.media import sources
 from vlm_server.prompt.media_item import MediaItem
@@ -19,6 +18,7 @@ from vlm_server.prompt.normalise import normalised
 from vlm_server.prompt.pixels import MIN_IMAGE_BUDGET, PixelReader
 from vlm_server.prompt.stills import is_parsed_in_worker
 from vlm_server.prompt.template import ChatTemplate
+from vlm_server.prompt.template_check import check_coverage
 from vlm_server.prompt.text import TextEncoder
 from vlm_server.prompt.tokenized import TokenizedPrompt
 from vlm_server.prompt.tokenizer import GuardedTokenizer

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
+from vlm_server.encoders.frame_sampling import ClipInfo, TokenBudget
 from vlm_server.encoders.geometry import Geometry
-from vlm_server.encoders.sampling import ClipInfo, TokenBudget
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.frame_list import FrameList
 from vlm_server.prompt.media.failures import MediaError

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from PIL import Image
 
+from vlm_server.encoders.frame_sampling import MAX_SAMPLED_FRAMES
 from vlm_server.encoders.options import Options
-from vlm_server.encoders.sampling import MAX_FRAMES
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.images import Picture
 from vlm_server.prompt.media.isolation import Call
 from vlm_server.prompt.media.video_timeline import Positions
 
-MAX_PIXELS = 2_000_000_000  # over all frames: about a thousand of 1080p
+MAX_LIST_PIXELS = 2_000_000_000  # over all frames: about a thousand of 1080p
 
 
 class FrameList:
@@ -28,15 +28,17 @@ class FrameList:
         call: Call,
     ) -> None:
         """Reads the headers. `check` raises to cancel, and `call` runs a parser in a worker."""
-        if not 0 < len(sources) <= MAX_FRAMES:
-            raise MediaError(f"a list must have from 1 to {MAX_FRAMES} frames")
+        if not 0 < len(sources) <= MAX_SAMPLED_FRAMES:
+            raise MediaError(f"a list must have from 1 to {MAX_SAMPLED_FRAMES} frames")
         self._check, self.frame_count = check, len(sources)
         self._times, self.seconds = _timing(len(sources), options, default_fps)
         self._pictures = [self._opened(source, n, call) for n, source in enumerate(sources)]
         self.size = max((picture.size for picture in self._pictures), key=math.prod)
         self.source_pixels = math.prod(self.size) * len(sources)
-        if self.source_pixels > MAX_PIXELS:
-            raise MediaError(f"at the largest one's size, its frames pass {MAX_PIXELS:,} pixels")
+        if self.source_pixels > MAX_LIST_PIXELS:
+            raise MediaError(
+                f"at the largest one's size, its frames pass {MAX_LIST_PIXELS:,} pixels"
+            )
         is_uneven = any(picture.size != self.size for picture in self._pictures)
         padding_bytes = 8 * math.prod(self.size) * is_uneven
         self.decode_bytes = max(picture.decode_bytes for picture in self._pictures) + padding_bytes

@@ -2,7 +2,7 @@
 //
 // To hide that cost, the softmax of one panel of scores runs while AMX multiplies the next. There
 // is no separate pass to find a row's maximum score. Instead, the softmax weights are exp2(score -
-// base), and a row's base is raised only when a weight would exceed about MAX_WEIGHT.
+// base), and a row's base is raised only when a weight would exceed about MAX_SOFTMAX_WEIGHT.
 #pragma once
 
 #include "kv_layout.h"
@@ -42,7 +42,7 @@ class Attention {
   }
 
  private:
-  static constexpr float NO_BASE = -1e30f, MAX_WEIGHT = 0x1p30f;
+  static constexpr float NO_BASE = -1e30f, MAX_SOFTMAX_WEIGHT = 0x1p30f;
 
   struct Row {
     Floats total;  // the sum of its weights, exp2(score - base), by lane
@@ -131,7 +131,7 @@ class Attention {
       }
       auto weight = [&](Floats vec) { return fast_exp2(fma(vec, scale, splat(-row.base))); };
       Floats low = weight(left), high = weight(right);
-      if (any_above(low + high, MAX_WEIGHT)) [[unlikely]] {
+      if (any_above(low + high, MAX_SOFTMAX_WEIGHT)) [[unlikely]] {
         raise_base(top + index, panel, reduce_max(max(left, right)) * scale_);
         low = weight(left), high = weight(right);
       }

@@ -23,7 +23,7 @@ USUAL_WHITES = {1: 1 / 64, 255: 32, 2**16 - 1: 2**13}
 Transform = ImageCms.ImageCmsTransform
 
 
-def on_screen(image: Image.Image, factor: int = 1) -> Image.Image:
+def to_srgb(image: Image.Image, factor: int = 1) -> Image.Image:
     """Returns 8-bit sRGB, with white behind any transparency and each side divided by `factor`.
 
     It works in strips, because each step makes a copy.

@@ -12,7 +12,7 @@ from PIL import Image
 from PIL.TiffImagePlugin import TiffImageFile
 
 from vlm_server.prompt.media import tiff
-from vlm_server.prompt.media.colours import on_screen, strips
+from vlm_server.prompt.media.colours import strips, to_srgb
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.formats import HEAD_BYTES, PNG, TIFF, open_image
 from vlm_server.prompt.media.headers import Header, read_header
@@ -48,7 +48,7 @@ def decode(source: Source | Image.Image, header: Header, least_pixels: int) -> I
     # Each step rebinds `image`, which frees the previous copy. `Header.peak_bytes` relies on that.
     image = source if isinstance(source, Image.Image) else _load(source, header, drafted)
     image.load()
-    image = on_screen(image, factor)
+    image = to_srgb(image, factor)
     if header.stretched != header.stored:
         width, height = (math.ceil(side / drafted / factor) for side in header.stretched)
         image = image.resize((width, height), Image.Resampling.BICUBIC)

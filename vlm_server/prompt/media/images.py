@@ -17,7 +17,9 @@ from vlm_server.prompt.media.isolation import (
 
 Resize = Callable[[Image], list[Image]]  # makes a picture's views; it must pickle
 
-RESULT_BYTES = 20  # bytes per pixel of an image that a worker returns, counting every copy
+RESULT_BYTES_PER_PIXEL = (
+    20  # bytes per pixel of an image that a worker returns, counting every copy
+)
 
 
 class Picture:
@@ -36,7 +38,7 @@ class Picture:
     @property
     def decode_bytes(self) -> int:
         """The peak memory of `pixels`."""
-        result = RESULT_BYTES * math.prod(self.decoded_size()) * self._is_isolated
+        result = RESULT_BYTES_PER_PIXEL * math.prod(self.decoded_size()) * self._is_isolated
         return max(self.peak_bytes(), result)
 
     def decoded_size(self, least_pixels: int = 0) -> tuple[int, int]:

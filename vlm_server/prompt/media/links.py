@@ -39,11 +39,11 @@ class Download:
 
     async def fetch_all(self, params_by_url: Mapping[str, str]) -> dict[str, bytes]:
         deadline = asyncio.get_running_loop().time() + self.seconds
-        places = asyncio.Semaphore(AT_ONCE)
+        connections = asyncio.Semaphore(AT_ONCE)
 
         async def fetch(url: str, param: str) -> bytes:
             try:
-                async with asyncio.timeout_at(deadline), places:
+                async with asyncio.timeout_at(deadline), connections:
                     return await self._follow(_as_written(url))
             except RequestError:
                 raise

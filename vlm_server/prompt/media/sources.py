@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from vlm_server.encoders.sampling import MAX_FRAMES
+from vlm_server.encoders.frame_sampling import MAX_SAMPLED_FRAMES
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.media import inline
 from vlm_server.prompt.media.failures import MediaError, refusing
@@ -56,10 +56,10 @@ class LocalLoader:
     def load(self, attachment: Attachment) -> Attachment:
         with refusing(attachment.param):
             if isinstance(source := attachment.source, str) and inline.holds_frames(source):
-                source = tuple(islice(inline.frames_of(source), MAX_FRAMES + 1))
+                source = tuple(islice(inline.frames_of(source), MAX_SAMPLED_FRAMES + 1))
                 attachment = attachment._replace(kind="video", source=source)
-            if isinstance(source, tuple) and len(source) > MAX_FRAMES:
-                raise MediaError(f"the clip lists more than {MAX_FRAMES:,} frames")
+            if isinstance(source, tuple) and len(source) > MAX_SAMPLED_FRAMES:
+                raise MediaError(f"the clip lists more than {MAX_SAMPLED_FRAMES:,} frames")
             return _mapped(attachment, self._load)
 
     def _load(self, url: Source) -> Source:

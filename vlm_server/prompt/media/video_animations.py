@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
-from vlm_server.prompt.media.colours import on_screen
+from vlm_server.prompt.media.colours import to_srgb
 from vlm_server.prompt.media.containers import (
     CUT_SHORT,
     GIF,
@@ -83,7 +83,7 @@ class AnimationReader:
 
     def _upright(self, frame: Image.Image, profile: bytes | None) -> Image.Image:
         frame.info["icc_profile"] = profile
-        frame = on_screen(frame)
+        frame = to_srgb(frame)
         frame.info = {}
         frame.getexif()[ExifTags.Base.Orientation] = self._orientation
         ImageOps.exif_transpose(frame, in_place=True)

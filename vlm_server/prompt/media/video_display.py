@@ -9,7 +9,7 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 from PIL.Image import Transpose
 
-from vlm_server.prompt.media.colours import on_screen
+from vlm_server.prompt.media.colours import to_srgb
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.video_hdr import UNSPECIFIED, srgb_table
 
@@ -64,7 +64,7 @@ class Display:
             image.info["icc_profile"] = self._profile
         if alpha is not None:
             image.putalpha(_plane_image(alpha.planes[0], "L").resize(size))
-        image = on_screen(image)
+        image = to_srgb(image)
         if size != self._canvas:  # the clip's frames change their shape
             bordered = Image.new("RGB", self._canvas)
             left, top = (bordered.width - size[0]) // 2, (bordered.height - size[1]) // 2

@@ -8,8 +8,8 @@ import av
 from vlm_server.prompt.media.video_limits import check_frame_size
 
 # With these options, a decoder reads a key frame's header and stops before its pixels.
-SKIP, NO_ROOM = {"skip_frame": "all", "max_pixels": str(1 << 28)}, {"max_pixels": "1"}
-HEADER_ONLY = {"h264": NO_ROOM, "hevc": NO_ROOM} | dict.fromkeys(
+SKIP, ONE_PIXEL_LIMIT = {"skip_frame": "all", "max_pixels": str(1 << 28)}, {"max_pixels": "1"}
+HEADER_ONLY = {"h264": ONE_PIXEL_LIMIT, "hevc": ONE_PIXEL_LIMIT} | dict.fromkeys(
     ["vp8", "vp9", "av1", "mpeg4", "mjpeg", "png"], SKIP
 )
 VP9_HEADER_BYTES = 24  # the VP9 decoder ignores skip_frame, so it is given only the header

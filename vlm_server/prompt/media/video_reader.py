@@ -56,8 +56,8 @@ class VideoReader:
             # from the start and counting.
             self._is_counted = stream.container.format.name == "avi" and decoder.has_b_frames
             stretch = float(stream.sample_aspect_ratio or decoder.sample_aspect_ratio or 1)
-            is_clear = self._has_alpha_stream or has_alpha(frame.format)
-            self._display = Display(self._largest, stretch, frame, is_clear)
+            is_transparent = self._has_alpha_stream or has_alpha(frame.format)
+            self._display = Display(self._largest, stretch, frame, is_transparent)
             frames = self.timeline.frame_count + self._index.hidden_frames
             each = decoder_bytes(decoder, frame.format, self._largest, frames)
         self.size = self._display.size

@@ -88,7 +88,7 @@ class Client:
     session: aiohttp.ClientSession
     url: str  # ends with /v1
     model: str = ""
-    extended: bool = True
+    sends_extensions: bool = True
 
     async def first_model(self) -> str:
         try:
@@ -105,7 +105,9 @@ class Client:
     def body_prefix(self, max_tokens: int) -> bytes:
         """Returns a request's JSON body up to its first message, to be encoded only once."""
         fields = {"model": self.model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
-        fields |= EXTENSIONS if self.extended else {"stream_options": {"include_usage": True}}
+        fields |= (
+            EXTENSIONS if self.sends_extensions else {"stream_options": {"include_usage": True}}
+        )
         return json.dumps(fields | {"messages": []}).encode().removesuffix(b"]}")
 
     async def ask(

@@ -33,8 +33,8 @@ async def warm_up(client: Client, generator: PromptGenerator, workload: Workload
     async def probe(words: int, image_size: tuple[int, int] | None = None) -> int:
         question = generator.question(words, image_size)
         reply = await client.ask(client.body_prefix(PROBE_TOKENS), [question], RequestResult())
-        if reply.status in (400, 422) and client.extended and not words:
-            client.extended = False
+        if reply.status in (400, 422) and client.sends_extensions and not words:
+            client.sends_extensions = False
             return await probe(words)
         # `reply.failure` is not the test here, because an answer this short may be empty.
         if not (reply.finished and reply.prompt_tokens):
@@ -42,7 +42,7 @@ async def warm_up(client: Client, generator: PromptGenerator, workload: Workload
         return reply.prompt_tokens
 
     generator.fixed_tokens = await probe(0)
-    if not client.extended:
+    if not client.sends_extensions:
         log.warning("The server takes only OpenAI's fields, so answers may end early")
     generator.tokens_per_word = max(
         1, (await probe(PROBE_WORDS) - generator.fixed_tokens) / PROBE_WORDS

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from vlm_server.encoders.options import Options
 
-MAX_FRAMES = 2048  # the most frames sampled from one video, whatever the options say
+MAX_SAMPLED_FRAMES = 2048  # the most frames sampled from one video, whatever the options say
 
 
 class ClipInfo(NamedTuple):
@@ -27,7 +27,7 @@ class TokenBudget(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sampling:
+class FrameSampling:
     """A checkpoint's default frame rate and frame counts, and the usual rules for sampling.
 
     A family whose processor rounds or spaces frames differently subclasses it.
@@ -64,10 +64,10 @@ class Sampling:
     ) -> int:
         """Returns the number of frames to sample, if each takes at least `frame_tokens` tokens."""
         wanted, name = self._wanted(clip, options)
-        default, most = (min(MAX_FRAMES, int(tokens / frame_tokens)) for tokens in budget)
+        default, most = (min(MAX_SAMPLED_FRAMES, int(tokens / frame_tokens)) for tokens in budget)
         needed = min(wanted, clip.frame_count) if name else 1
         if name and needed > most:
-            limit = "" if most == MAX_FRAMES else " in its share of --max-model-len"
+            limit = "" if most == MAX_SAMPLED_FRAMES else " in its share of --max-model-len"
             raise ValueError(
                 f"{name} asks for {needed} frames, and a video may have at most {most}{limit}"
             )

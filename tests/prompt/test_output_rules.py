@@ -8,7 +8,7 @@ from vlm_server.chat_formats.qwen import FORMAT
 from vlm_server.engine.masks import GrammarCompiler
 from vlm_server.output.vocabulary import Vocabulary
 from vlm_server.prompt.budget import RequestBudget
-from vlm_server.prompt.rules import OutputRulesBuilder, ToolUse
+from vlm_server.prompt.output_rules import OutputRulesBuilder, ToolUse
 from vlm_server.types.sampling import SamplingParams
 
 
