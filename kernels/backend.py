@@ -149,6 +149,10 @@ class Backend(ABC):
         values = [tensor.tolist() for tensor in tensors]
         return lambda: values
 
+    def synchronize(self) -> None:
+        """Waits for all the work that has been launched on the device."""
+        self.download()()
+
     def row_copier(self, to: Tensor) -> RowCopier:
         """Returns a function that copies rows of the same width and dtype into `to`."""
 

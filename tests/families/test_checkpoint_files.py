@@ -16,6 +16,7 @@ from vlm_server import LLM
 from vlm_server.encoders import patches
 from vlm_server.families import generation, registry
 from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.families.generation import end_token_ids
 from vlm_server.planning.memory import rank_memory
 from vlm_server.types.errors import StartError
 
@@ -228,3 +229,8 @@ def test_generation_keys_that_are_not_applied_are_named(tmp_path, caplog):
     edited(tmp_path, "generation_config.json", neutral | {"no_repeat_ngram_size": 3})
     assert generation.sampling_defaults(Checkpoint(tmp_path)) == {"top_k": 5}
     assert caplog.messages == ["Not applied from generation_config.json: no_repeat_ngram_size"]
+
+
+def test_a_null_text_config_is_no_obstacle_to_finding_the_end_token(tmp_path):
+    (tmp_path / "config.json").write_text('{"text_config": null}')
+    assert end_token_ids(Checkpoint(tmp_path), 7) == {7}

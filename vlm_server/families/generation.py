@@ -41,7 +41,7 @@ def end_token_ids(checkpoint: Checkpoint, tokenizer_eos_id: int | None) -> froze
     configs = (
         checkpoint.json("generation_config.json", optional=True),
         model,
-        model.get("text_config", {}),
+        model.get("text_config") or {},
     )
     given: Any = next((c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None), [])
     ids = [*(given if isinstance(given, list) else [given]), tokenizer_eos_id]

@@ -65,7 +65,7 @@ class Profiler:
             return self._runner.launch(plan)
         follows = self._is_recording and self._last_end and _only_decodes(plan)
         if not self._is_recording:
-            self._runner.backends[0].download()()  # wait for an earlier step still in flight
+            self._runner.backends[0].synchronize()  # wait for an earlier step still in flight
             recorder.resume()
             self._runner.graph_stats.span, self._is_recording = recorder.span, True
         began, collect = time.time_ns(), self._runner.launch(plan)
@@ -105,7 +105,7 @@ class Profiler:
 
     def _pause(self) -> None:
         if self._recorder and self._is_recording:
-            self._runner.backends[0].download()()
+            self._runner.backends[0].synchronize()
             self._runner.graph_stats.span, self._is_recording = nullcontext, False
             self._paused_at = time.time_ns()
             self._recorder.pause()

@@ -76,7 +76,7 @@ class Runner:
         if plan.encode_until:
             with self.graph_stats.timing("encoder_seconds"), self.graph_stats.span("vision"):
                 encoded = self._resume_encoding(plan.encode_until)
-                self._ops.download()()
+                self._ops.synchronize()
         if not self._rank.mesh.has_decoder(self._rank.index):
             return _no_tokens
         self.features |= encoded

@@ -28,7 +28,8 @@ def save_plot(report: Json, path: Path) -> None:
     results = report["results"]
     names = [name for name in PANELS if any(result["latency"][name] for result in results)]
     figure = Figure(figsize=(5 * max(1, len(names)), 4.2), layout="constrained")
-    where = report["url"] or report["processor"]
+    accelerator = report["device"] != "cpu" and report["device"]
+    where = report["url"] or accelerator or report["processor"]
     title = f"{report['model']}\n{report['settings']['workload']} workload, {where}"
     figure.suptitle(title, fontsize="medium", parse_math=False)
     for index, name in enumerate(names):

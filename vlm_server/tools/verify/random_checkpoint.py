@@ -37,7 +37,7 @@ def write(
     copy_small_files(source, folder)
     config, full = source.json("config.json"), hf.AutoConfig.from_pretrained(source.folder)
     reference, vision = reference_of(architecture, source), architecture.vision
-    text = config.get("text_config", config)
+    text = config.get("text_config") or config
     num_layers = max(NUM_LAYERS, vision.num_feature_maps if vision else 0)
     text |= _decoder_sizes(full.get_text_config(), num_layers, tp_size)
     text |= reference.shrunk_text_config()
@@ -137,7 +137,7 @@ def _write_tokenizer(config: Json, geometry: Geometry | None, folder: Path) -> N
     hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     write_plain_template(geometry, folder)
 
-    text = config.get("text_config", config)
+    text = config.get("text_config") or config
     for section in config, text:
         section |= {key: BYTE_VOCAB_SIZE - 1 for key in section if key.endswith("_token_id")}
     text |= {"vocab_size": BYTE_VOCAB_SIZE, "pad_token_id": None}
