@@ -11,7 +11,7 @@ from vlm_server.encoders.geometry import Geometry
 from vlm_server.prompt.media import pdf
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.formats import needs_worker
-from vlm_server.prompt.media.images import RESULT_BYTES, Picture, pictures
+from vlm_server.prompt.media.images import RESULT_BYTES_PER_PIXEL, Picture, pictures
 from vlm_server.prompt.media.isolation import Call
 from vlm_server.prompt.media_item import MediaItem, checked_layout
 from vlm_server.prompt.messages import Attachment
@@ -80,7 +80,7 @@ def _still(
     shown, is_page = math.prod(layout.size), isinstance(still, pdf.Page)
     width, height = still.decoded_size(shown)
     # Pillow resizes horizontally and then vertically, and holds the source and both results.
-    resizing = 4 * (width + layout.size[0]) * height + RESULT_BYTES * shown
+    resizing = 4 * (width + layout.size[0]) * height + RESULT_BYTES_PER_PIXEL * shown
     peak = max(still.peak_bytes(shown), resizing)
     pixels = width * height if is_page else math.prod(still.size)
     return MediaItem(param, "image", layout, views, pixels, origin, is_page, peak)
