@@ -1,7 +1,9 @@
 import asyncio
+import contextlib
 import itertools
 import json
 import os
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -92,23 +94,23 @@ def test_decode_is_captured_at_its_batch_size_and_repeated_from_its_spec(
 
 
 def test_decode_is_captured_though_a_request_arrives_late(qwen, tmp_path, monkeypatch):
-    ask, lead, replies = Client.ask, 40, []
+    ask, one_at_a_time, lengths = Client.ask, asyncio.Lock(), []
 
-    async def ask_behind_the_last(client, body_prefix, messages, reply):
-        replies.append(reply)
-        for ahead in replies[-2:-1]:
-            while ahead.output_tokens < lead and not ahead.finished:
-                await asyncio.sleep(0)
-        return await ask(client, body_prefix, messages, reply)
+    async def ask_in_turn_at_first(client, body_prefix, messages, reply):
+        """Short answers never overlap, so only a retry with longer ones can be captured."""
+        lengths.append(int(re.search(rb'"max_\w*tokens": ?(\d+)', body_prefix)[1]))
+        async with one_at_a_time if lengths[-1] < 100 else contextlib.nullcontext():
+            return await ask(client, body_prefix, messages, reply)
 
-    monkeypatch.setattr(Client, "ask", ask_behind_the_last)
-    # A run takes these for its own, as it has its process to itself.
+    monkeypatch.setattr(Client, "ask", ask_in_turn_at_first)
+    # A run changes these, since it normally has the process to itself.
     monkeypatch.setattr("os.environ", dict(os.environ))
     monkeypatch.setattr("gc.freeze", lambda: None)
     settings = settings_for(qwen, max_model_len=4096)  # a tiny model writes 1,000 tokens in 0.2 s
     profile(RunSpec.of("late", "decode", settings, isl=50, osl=5, conc=2), tmp_path)
     steps = of_kind(tmp_path / "trace.json", "step")
     assert [len(step["args"]["chunks"]) for step in steps] == [2] * 5
+    assert min(lengths) < 100 < lengths[-1]
     assert [file.name for file in tmp_path.glob("trace*")] == ["trace.json"]
 
 

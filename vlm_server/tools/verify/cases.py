@@ -67,7 +67,7 @@ def clip_case(frame_count: int) -> Case:
     """Returns a clip of a moving ball, as a file, or as frames if PyAV is not installed."""
     frames = tuple(Picture(_draw_sign(150, 85, "GO")).pixels() for _ in range(frame_count))
     for number, frame in enumerate(frames):
-        ImageDraw.Draw(frame).circle((150 * number / frame_count, 60), 12, "green")
+        ImageDraw.Draw(frame).circle((7 * number % 150, 60), 12, "green")
     options = ProcessorOptions(do_sample_frames=True, do_resize=True, raw_fps=CLIP_FPS)
     files = (
         (_encode_lossless(frames),)
