@@ -19,33 +19,20 @@ class Tuning(NamedTuple):
     """One switch for each optional method, in the order of native/tuning.h.
 
     A non-temporal prefetch keeps weights out of AMD's L3 cache, so that they do not evict the KV
-    cache and Python's data. AMX has its own matmul, and uses only `prefetch_outputs`,
-    `prefault_kv` and `stagger_kv_caches`.
+    cache and Python's data. AMX has its own matmul, and uses only `prefetch_outputs`.
     """
 
     # A matmul of at most one tile of rows reads the weights as one non-temporal stream. This
-    # overrides the next three switches.
+    # overrides the next two switches.
     non_temporal_tile: bool = False
     # A matmul of a single row reads three panels of weights at once, each sequentially.
     three_streams: bool = True
     # The reads of `three_streams` use non-temporal prefetches.
     non_temporal_row: bool = False
-    # A matmul of at most TILE_ROWS / 3 rows reads two panels of weights at once. With AVX-512, this
-    # applies only to W8A16.
-    two_streams: bool = True
-    # With AVX2, two tiles of rows share one pass over integer weights.
-    two_tiles: bool = True
     # Each thread packs its own copy of up to one tile of rows, instead of reading another core's.
     private_tiles: bool = True
     # A matmul prefetches its output and residual before it needs them.
     prefetch_outputs: bool = True
-    # With AVX-512, decoding prefetches the KV cache in address order, not from many pages at once.
-    sequential_kv_prefetch: bool = False
-    # A worker faults in the next page group of the KV cache before tokens are stored there.
-    prefault_kv: bool = True
-    # Each layer's KV cache starts at a different offset in a huge page, so that a growing sequence
-    # faults in new huge pages in a few layers at a time.
-    stagger_kv_caches: bool = True
 
 
 def choose_tuning(variant: str, processor: Processor, threads: int) -> Tuning:
@@ -59,5 +46,4 @@ def choose_tuning(variant: str, processor: Processor, threads: int) -> Tuning:
         # With AVX-512, Intel is faster with one stream that is prefetched across pages.
         three_streams=is_amd or variant == "avx2",
         non_temporal_row=non_temporal,
-        sequential_kv_prefetch=sequential,
     )

@@ -1,30 +1,7 @@
 """Where the native back end puts what it allocates."""
 
-import ctypes
-import mmap
-import time
-from collections import Counter
-
 import pytest
 import torch
-
-from cpu_kernels import ints
-from vlm_server.kernels.cpu.backend import PAGE_GROUP, CpuBackend
-from vlm_server.kernels.cpu.tuning import Tuning
-from vlm_server.kernels.memory import HUGE_PAGE
-
-
-def test_layers_caches_reach_fresh_huge_pages_at_different_tokens(backends):
-    ops = backends[0]
-    caches = [ops.new_kv_cache(400, 3, 16, 64, ops.dtype) for _ in range(30)]
-    tenths = Counter(cache.data_ptr() % HUGE_PAGE * 10 // HUGE_PAGE for cache in caches)
-    assert max(tenths.values()) <= 4
-
-
-def test_the_stagger_can_be_turned_off(variant):
-    ops = CpuBackend(variant, 1, Tuning(stagger_kv_caches=False))
-    caches = [ops.new_kv_cache(400, 3, 16, 64, ops.dtype) for _ in range(3)]
-    assert {cache.data_ptr() % HUGE_PAGE for cache in caches} == {0}
 
 
 def test_a_large_result_takes_the_place_of_one_that_is_gone(backends):
@@ -58,41 +35,6 @@ def test_a_bound_graph_does_not_keep_the_place_of_a_larger_result(backends):
     assert kept.data_ptr() != place
     assert encode(picture, picture).data_ptr() == place
     assert kept.eq(2).all()
-
-
-def store_token(ops, cache, slot):
-    inputs = torch.ones(1, 3 * 64), None, torch.ones(1, 64), cache, ints([slot])
-    ops.compile(ops.rotate_and_cache, *inputs)(*inputs)
-
-
-def resident_pages(cache):
-    flags = (ctypes.c_ubyte * (cache.nbytes // mmap.PAGESIZE))()
-    where = ctypes.c_void_p(cache.data_ptr()), ctypes.c_size_t(cache.nbytes)
-    assert not ctypes.CDLL(None).mincore(*where, flags)
-    return sum(flag & 1 for flag in flags)
-
-
-@pytest.mark.parametrize(
-    ("page_groups", "prefault", "touched"),
-    [(3, True, [0, 1, 1]), (2, True, [0, 1, 0]), (3, False, [0, 1, 0])],
-)
-def test_the_next_page_group_is_prefaulted_and_nothing_beyond_it(
-    variant, page_groups, prefault, touched
-):
-    """The cache is in 4 KiB pages here, so that each fault is visible."""
-    ops, x = CpuBackend(variant, 3, Tuning(prefault_kv=prefault)), torch.ones(64, 16)
-    memory = mmap.mmap(-1, 3 * PAGE_GROUP * 4096, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_NOHUGEPAGE)
-    cache = torch.frombuffer(memory, dtype=ops.dtype).view(3, PAGE_GROUP, 2, 1, 16, 64)
-    store_token(ops, cache[:page_groups].flatten(0, 1), (PAGE_GROUP + 1) * 16)
-    add = ops.compile(ops.add, x, x)
-    for _ in range(200):  # a worker prefaults after its next op
-        add(x, x)
-        if resident_pages(cache[2]):
-            break
-        time.sleep(0.005)
-    assert [resident_pages(group) for group in cache] == touched
-    assert not cache[2].any()
 
 
 def test_rows_are_copied_within_both_tensors(backends):

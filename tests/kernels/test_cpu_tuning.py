@@ -32,13 +32,8 @@ FORCED["defaults, non-temporal"] = Tuning(non_temporal_row=True)
         ("avx2", INTEL, 2, Tuning()),
         ("avx512_vnni", INTEL, 2, Tuning(three_streams=False)),
         ("avx512_bf16", ZEN_4, 4, Tuning(non_temporal_row=True)),
-        ("avx512_bf16", ZEN_5, 5, Tuning(sequential_kv_prefetch=True)),
-        (
-            "avx512_bf16",
-            ZEN_5,
-            4,
-            Tuning(non_temporal_tile=True, non_temporal_row=True, sequential_kv_prefetch=True),
-        ),
+        ("avx512_bf16", ZEN_5, 5, Tuning()),
+        ("avx512_bf16", ZEN_5, 4, Tuning(non_temporal_tile=True, non_temporal_row=True)),
         ("avx512_bf16", Processor("GenuineIntel", 0x1A), 2, Tuning(three_streams=False)),
     ],
 )

@@ -6,14 +6,13 @@
 #pragma once
 
 #include "kv_layout.h"
-#include "tuning.h"
 
 constexpr int QUERIES_PER_TASK = 8 * TILE_ROWS;
 
 // attention.h describes the public methods.
 class Attention {
  public:
-  Attention(long head_dim, float log2_scale, const Tuning&)
+  Attention(long head_dim, float log2_scale)
       : head_dim_(head_dim), scale_(log2_scale), queries_{query_values_, steps_for(head_dim)} {}
 
   void add_query(const float* query, KeyRange keys, float* out) {

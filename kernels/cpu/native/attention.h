@@ -13,7 +13,6 @@
 #include "kv_layout.h"
 #include "prefetch.h"
 #include "tile.h"
-#include "tuning.h"
 
 constexpr int QUERIES_PER_TASK = 4 * TILE_ROWS;
 
@@ -39,10 +38,9 @@ struct SoftmaxState {
 class Attention {
  public:
   // `log2_scale` is the softmax's scale times log2(e). It must be positive.
-  Attention(long head_dim, float log2_scale, const Tuning& tuning)
+  Attention(long head_dim, float log2_scale)
       : head_dim_(head_dim),
         scale_(log2_scale),
-        sequential_prefetch_(tuning.sequential_kv_prefetch),
         queries_{query_values_, ceil_div(head_dim, LANES)} {}
 
   void add_query(const float* query, KeyRange keys, float* out) {
@@ -60,7 +58,7 @@ class Attention {
     for (long first_key = keys.first_tile_key(); first_key < keys.end; first_key += KV_TILE) {
       find_groups(groups_, first_key, keys, group_at);
       find_next(first_key, next_.keys);
-      if (PREFETCH_ACROSS_PAGES) next_.begin(head_dim_, sequential_prefetch_);
+      if (PREFETCH_ACROSS_PAGES) next_.begin(head_dim_);
       for (long top = 0; top < count_; top += TILE_ROWS)
         attend(top, std::min<long>(TILE_ROWS, count_ - top), first_key);
     }
@@ -153,7 +151,6 @@ class Attention {
 
   long head_dim_, count_ = 0;
   float scale_;
-  bool sequential_prefetch_;
   Operands<> queries_;
   TokenGroup<> groups_[KV_TILE / LANES];
   KvPrefetcher next_;

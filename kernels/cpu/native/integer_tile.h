@@ -40,22 +40,17 @@ template <int ROWS, class Value, class Block, size_t N>
     }
 }
 
-// Multiplies TILES tiles of quantized rows by the weights from `source`, into out[TILES * ROWS][N *
-// LANES]. The tiles share each step's weight blocks and prefetches.
-template <int ROWS, size_t N, class Value, class Source, int TILES = 1>
+// Multiplies a tile of quantized rows by the weights from `source`, into out[ROWS][N * LANES].
+template <int ROWS, size_t N, class Value, class Source>
 void multiply_groups(const Value* a, long steps, const Source& source, float* out) {
   Source blocks_at = source;
-  for (int row = 0; row < TILES * ROWS; row++)
+  for (int row = 0; row < ROWS; row++)
     for (size_t i = 0; i < N; i++) store(out + (row * N + i) * LANES, Floats{});
   for (long step = 0; step < steps; step++, a += TILE_ROWS) {
     auto b = blocks_at(step);
-#pragma GCC unroll 2
-    for (int tile = 0; tile < TILES; tile++) {
-      auto fetch = [&](size_t first, int term) {
-        if (term % (2 * TILES) == 0)
-          blocks_at.fetch(step, (tile * Value::TERMS + first) / TILES, term / TILES);
-      };
-      add_group<ROWS>(a + tile * steps * TILE_ROWS, b, fetch, out + tile * ROWS * N * LANES);
-    }
+    auto fetch = [&](size_t first, int term) {
+      if (term % 2 == 0) blocks_at.fetch(step, first, term);
+    };
+    add_group<ROWS>(a, b, fetch, out);
   }
 }

@@ -27,7 +27,6 @@ constexpr int LANES = 16;
 #include "isa_x86.h"
 
 constexpr int INTERLEAVE = 1;  // the BF16 instruction needs a column's two terms side by side
-constexpr bool HAS_TWO_TILE_KERNEL = false;
 template <class Weight>
 constexpr long THREE_STREAM_LEAD = 256;
 

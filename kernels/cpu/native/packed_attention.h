@@ -64,7 +64,7 @@ struct PackedAttentionOp {
       }
     });
     for_each_task(ctx, segment, [&](long head, auto add_queries) {
-      Attention attention(head_dim, LOG2_E / std::sqrt(float(head_dim)), ctx.tuning);
+      Attention attention(head_dim, LOG2_E / std::sqrt(float(head_dim)));
       add_queries(attention);
       attention.run([&](long index) { return group_at(head, index); }, [](long, auto&) {});
     });

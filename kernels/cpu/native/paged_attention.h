@@ -27,19 +27,6 @@ struct KvCache {
   TokenGroup<Stored> group(long slot, long head) const {
     return group<Stored>(slot / page_size, slot % page_size, head);
   }
-
-  // Prefaults the next page group when the second page of a group gets its first token. Pages are
-  // first used in rising order. The trigger is not the first page, because page 0 is only for
-  // padding.
-  template <class Stored>
-  void prefault_next_pages(ThreadPool& pool, long slot) const {
-    if (slot % (PAGE_GROUP * page_size) != page_size) return;
-    long first = slot / page_size - 1 + PAGE_GROUP;
-    if (first + PAGE_GROUP > pages) return;
-    char* start = (char*)group<Stored>(first, 0, 0).keys;
-    long bytes = PAGE_GROUP * heads * 2 * page_size * head_dim * sizeof(Stored);
-    for (long at = bytes - 1; at >= 0; at -= HUGE_PAGE) pool.prefault(start + at);
-  }
 };
 
 // Applies the optional QK norm and RoPE, stores keys and values in the cache, and outputs the
@@ -64,8 +51,6 @@ struct RotateAndCacheOp {
     for (long row = 0; row < rows; row++)
       for (long head = 0; slots[row] % LANES == 0 && head < cache.heads; head++)
         std::fill_n(cache.group<Stored>(slots[row], head).values, LANES * head_dim, Stored{});
-    for (long row = 0; ctx.tuning.prefault_kv && row < rows; row++)
-      cache.prefault_next_pages<Stored>(ctx.pool, slots[row]);
 
     constexpr long FEW_ROWS = 32;
     // With few rows, as in decoding, each row misses the CPU cache, so each gets its own task. A
@@ -128,7 +113,7 @@ struct PagedAttentionOp {
       *end++ = {page_table + i * table_width, first, count * heads_per_kv, tasks, parts, keys};
       tasks += cache.heads * parts;
     }
-    ctx.pool.run(tasks, [=, this, tuning = ctx.tuning](long task, TaskInfo info) {
+    ctx.pool.run(tasks, [=, this](long task, TaskInfo info) {
       auto has_begun = [=](const Sequence& each) { return each.first_task <= task; };
       const Sequence* sequence = std::partition_point(sequences, end, has_begun) - 1;
       auto [index, part] = std::div(task - sequence->first_task, sequence->tasks_per_head);
@@ -137,7 +122,7 @@ struct PagedAttentionOp {
         prefetch_first_tile(head);
       // Dividing by 1 / scale makes the usual scale, 1 / sqrt(head_dim), round exactly as it does
       // in packed_attention.h.
-      Attention attention(cache.head_dim, LOG2_E / float(1 / scale), tuning);
+      Attention attention(cache.head_dim, LOG2_E / float(1 / scale));
       long last = std::min(sequence->num_queries, (part + 1) * QUERIES_PER_TASK);
       for (long i = part * QUERIES_PER_TASK; i < last; i++) {
         long row = sequence->first_row + i / heads_per_kv;

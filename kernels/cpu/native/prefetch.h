@@ -15,25 +15,22 @@ void prefetch_across_pages(const void* run, size_t line) {
 }
 
 // Prefetches the token groups that a thread will read next. It cycles through the groups, and
-// prefetches `burst` values of one before it moves to the next.
+// prefetches a piece of one before it moves to the next.
 struct KvPrefetcher {
   static constexpr long PIECE = 2 * PANEL;  // the values that a tile reads for one pair of terms
   const Bf16* keys[KV_TILE / LANES] = {};
-  long count = 0, group = 0, done = 0, burst = 0, burst_end = 0, size = 0;
+  long count = 0, group = 0, done = 0, size = 0;
 
-  void begin(long head_dim, bool sequential) {
+  void begin(long head_dim) {
     count = std::find(keys, std::end(keys), nullptr) - keys;
     group = done = 0;
     size = 2 * LANES * head_dim;
-    burst_end = burst = sequential ? size : PIECE;
   }
 
   void prefetch_piece() {
     if (done >= size) return;
     prefetch(keys[group] + done, PIECE * sizeof(Bf16));
-    if ((done += PIECE) < burst_end) return;
-    if (++group == count) group = 0, burst_end += burst;
-    done = burst_end - burst;
+    if (++group == count) group = 0, done += PIECE;
   }
 };
 

@@ -13,7 +13,6 @@
 #include <thread>
 #include <vector>
 
-#include "prefault.h"
 #include "vector.h"
 
 // An atomic counter that threads can wait on.
@@ -80,10 +79,6 @@ class ThreadPool {
 
   long threads() const { return queues_.size(); }
 
-  void prefault(void* address) {
-    if (threads() > 1) prefaults_.add(address);
-  }
-
   // Calls task(0) to task(count - 1) in parallel, with a TaskInfo if the task accepts one. Each
   // thread starts on a range of consecutive tasks.
   template <class Task>
@@ -146,7 +141,6 @@ class ThreadPool {
       posted_.wait_while(seen);
       seen = posted_.value();
       if (uint32_t done = run_tasks(thread)) finished_.add(done);
-      if (thread == 1) prefaults_.run();
     }
   }
 
@@ -174,7 +168,6 @@ class ThreadPool {
   std::vector<std::thread> workers_;
   std::atomic<bool> closing_ = false;
   Counter posted_, finished_;
-  PrefaultQueue prefaults_;
   // Tasks that workers took in all runs so far; `finished_` counts up to it.
   uint32_t worker_tasks_ = 0;
 };

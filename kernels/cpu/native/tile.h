@@ -74,7 +74,7 @@ void multiply_rows(const Value* a, long steps, const Source& source, float* out,
 
 // Returns the most rows of a tile that is `panels` wide. Wider tiles need more registers per row.
 constexpr int max_rows(int panels) {
-  return panels == 1 ? TILE_ROWS : panels == 2 ? TILE_ROWS / 3 : 1;
+  return panels == 1 ? TILE_ROWS : 1;
 }
 
 // Computes out[rows][N * LANES]: one tile of operands times the blocks that `source(step)` returns.

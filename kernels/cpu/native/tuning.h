@@ -6,11 +6,6 @@ struct Tuning {
   bool non_temporal_tile;
   bool three_streams;
   bool non_temporal_row;
-  bool two_streams;
-  bool two_tiles;
   bool private_tiles;
   bool prefetch_outputs;
-  bool sequential_kv_prefetch;
-  bool prefault_kv;
-  bool stagger_kv_caches;
 };

@@ -7,7 +7,6 @@
 //   INTERLEAVE              the number of adjacent columns with the same term in a block (layout.h)
 //   PREFETCH_ACROSS_PAGES   whether decoding prefetches from several pages at once (prefetch.h)
 //   THREE_STREAM_LEAD<W>    the prefetch distance in bytes, when one row reads three panels
-//   HAS_TWO_TILE_KERNEL     whether multiply_two_tiles is compiled
 //   load_first, store_first load or store only the first n lanes; the other lanes load as zero
 //   load_int8s              sign-extends 2 * LANES bytes
 //   load_term               widens term 0 or 1 of a pair of bfloat16 terms, for LANES columns

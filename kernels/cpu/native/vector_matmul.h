@@ -82,7 +82,7 @@ struct StreamedPanels {
   // Prefetches ahead of term `first + term` of the step. Only `term` is a compile-time constant.
   void fetch(long step, long first, int term) const {
     constexpr long TERM_BYTES = Panel<Weight>::TERM_BYTES;
-    if constexpr (PREFETCH_ACROSS_PAGES && COUNT <= 2 && HINT != NON_TEMPORAL) {
+    if constexpr (PREFETCH_ACROSS_PAGES && COUNT == 1 && HINT != NON_TEMPORAL) {
       constexpr long RUN = 8;  // the terms in one run of prefetch_across_pages
       long start = step * Panel<Weight>::STEP + first + term / RUN * RUN;
       for (long byte = 0; byte < 2 * TERM_BYTES; byte += CACHE_LINE)
@@ -157,24 +157,6 @@ void multiply_one_tile(ThreadPool& pool, const auto& a, long rows, const Linear&
   });
 }
 
-// Multiplies two tiles of rows by integer weights while streaming the weights once. The tiles have
-// equal heights, so with an odd number of rows one stale row is multiplied and discarded.
-template <class Weight, class Value>
-void multiply_two_tiles(ThreadPool& pool, const Operands<Value>& a, long rows, const Linear& layer,
-                        auto epilogue, auto prefetch_out) {
-  using Source = StreamedPanels<Weight, 1>;
-  static constexpr auto by_height = []<int... MORE>(std::integer_sequence<int, MORE...>) {
-    return std::array{multiply_groups<TILE_ROWS - MORE, 2, Value, Source, 2>...};
-  }(std::make_integer_sequence<int, TILE_ROWS / 2>());
-  pool.run(layer.panels(), [=](long panel) {
-    for (long row = 0; row < rows; row++) prefetch_out(row, panel);
-    Floats sums[2 * TILE_ROWS][2];
-    by_height[TILE_ROWS - a.height](a.values, a.steps, Source{{{layer, panel}}},
-                                    reinterpret_cast<float*>(sums));
-    for (long row = 0; row < rows; row++) epilogue(row, panel, sums[row]);
-  });
-}
-
 // Multiplies many rows, as in prefill. The rows are split into bands that fit in the L2 cache, and
 // each band is multiplied by every panel.
 template <class Weight>
@@ -207,25 +189,17 @@ void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer
   const Tuning& tuning = ctx.tuning;
   ThreadPool& pool = ctx.pool;
   if constexpr (!requires { a.tile_for(TaskInfo{}); }) {  // PrivateTiles have at most one tile
-    if constexpr (HAS_TWO_TILE_KERNEL && Panel<Weight>::IN_GROUPS)
-      if (tuning.two_tiles && TILE_ROWS < rows && rows <= 2 * TILE_ROWS)
-        return multiply_two_tiles<Weight>(pool, a, rows, layer, epilogue, prefetch_out);
     if (rows > TILE_ROWS)
       return multiply_in_bands<Weight>(pool, a, rows, layer, epilogue, prefetch_out);
   }
   if (tuning.non_temporal_tile)
     return multiply_one_tile<Weight, 1, NON_TEMPORAL>(pool, a, rows, layer, epilogue, prefetch_out);
-  // With very few rows the accumulators' latency limits speed too, so a task takes several panels.
+  // With a single row the accumulators' latency limits speed too, so a task takes several panels.
   if (tuning.three_streams && rows == 1) {
     if (tuning.non_temporal_row)
       return multiply_one_tile<Weight, 3, NON_TEMPORAL>(pool, a, rows, layer, epilogue,
                                                         prefetch_out);
     return multiply_one_tile<Weight, 3>(pool, a, rows, layer, epilogue, prefetch_out);
   }
-  // With PREFETCH_ACROSS_PAGES, one panel of 16-bit weights is already prefetched from eight pages
-  // at once, so a second panel would not help.
-  if constexpr (!PREFETCH_ACROSS_PAGES || Panel<Weight>::IS_INT8)
-    if (tuning.two_streams && rows <= max_rows(2))
-      return multiply_one_tile<Weight, 2>(pool, a, rows, layer, epilogue, prefetch_out);
   multiply_one_tile<Weight, 1>(pool, a, rows, layer, epilogue, prefetch_out);
 }
