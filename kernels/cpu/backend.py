@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, get_args
@@ -30,12 +31,16 @@ from vlm_server.kernels.cpu.recording import address_of, new_output, record
 from vlm_server.kernels.cpu.replay import NativeGraph, OpTimings
 from vlm_server.kernels.cpu.tuning import Tuning
 from vlm_server.kernels.graph import Graph
-from vlm_server.kernels.memory import huge_page_buffer
+from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
 
 MAX_HEAD_DIM = 256  # as in native/kv_layout.h
 PAGE_GROUP = 16  # as in native/paged_attention.h
+# Each layer's KV cache starts this much further into a huge page than the previous layer's.
+# Faulting in a huge page takes milliseconds, and this keeps the layers from all faulting at the
+# same token.
+CACHE_STAGGER = 316 * 4096  # 0.618 (golden ratio) of a huge page spreads the offsets evenly
 
 
 class CpuBackend(Backend):
@@ -52,6 +57,7 @@ class CpuBackend(Backend):
         packer = AmxPacker if variant == "amx" else Packer
         self._packer = packer(library)
         self._arena = Arena()
+        self._staggers = itertools.count(0, CACHE_STAGGER)
 
     def compile(self, function: Callable[..., Any], *examples: Any) -> Graph:
         return NativeGraph(function, examples, self._library, self._arena)
@@ -97,8 +103,9 @@ class CpuBackend(Backend):
         self._require_whole_vectors(head_dim, "a decoder's head size")
         self._require_whole_vectors(page_size, "a page size")
         pages += -pages % PAGE_GROUP
-        shape = pages, 2, heads, page_size, head_dim
-        return huge_page_buffer(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+        shape, offset = (pages, 2, heads, page_size, head_dim), next(self._staggers) % HUGE_PAGE
+        memory = huge_page_buffer(offset + math.prod(shape) * dtype.itemsize)
+        return memory[offset:].view(dtype).view(shape)
 
     def embed(
         self, table: Linear, ids: Tensor, coefficients: Tensor, residual: Tensor | None
