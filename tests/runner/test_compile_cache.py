@@ -59,7 +59,8 @@ def test_the_key_follows_the_graphs_and_not_the_paths(sdk, wide, tmp_path, caplo
     with caplog.at_level("INFO"):
         manifest(moved).announce()
         manifest(prefill_buckets=[256]).announce()
-    assert [message.split()[0] for message in caplog.messages] == ["Loading", "Compiling", "The"]
+    said = [record.message for record in caplog.records if record.name == "vlm_server.engine"]
+    assert [message.split()[0] for message in said] == ["Loading", "Compiling", "The"]
     assert caplog.messages[-1].endswith("differs in: buckets")
 
 

@@ -1,9 +1,29 @@
+import time
+
 from chats import TEXT, picture, user
 from live import serving, wait_for
 
 
 def aborted(server):
     return server.metric("vllm:request_success_total", finished_reason="abort")
+
+
+def caught_running(server, **options):
+    """Returns an open stream whose rank is suspended in the middle of the answer.
+
+    A tiny model can finish before this process gets to suspend it, so it retries.
+    """
+    (rank,) = server.ranks
+    for _ in range(5):
+        stream = server.chat(TEXT, stream=True, max_tokens=4000, **options)
+        next(stream)
+        rank.suspend()
+        time.sleep(0.2)  # lets the front end read the rank's last report
+        if server.metric("vllm:num_requests_running"):
+            return stream
+        rank.resume()
+        list(stream)
+    raise AssertionError("no request was ever counted as running")
 
 
 def test_counts_follow_the_requests(qwen):
@@ -39,9 +59,7 @@ def test_counts_follow_the_requests(qwen):
         assert "Private" not in server.log
 
         (rank,) = server.ranks
-        with server.chat(TEXT, stream=True, max_tokens=4000, **options) as stream:
-            next(stream)
-            rank.suspend()  # or a tiny model may finish before this process gets to leave
+        with caught_running(server, **options):
             assert server.metric("vllm:num_requests_running") == 1
         assert wait_for(lambda: aborted(server), 30) == 1
         rank.resume()
