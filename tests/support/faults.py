@@ -90,15 +90,20 @@ def interleaved_rotary_sections(put):
 def time_step_ignores_the_frame_rate(put):
     """Assumes the 2 frames a second that were asked for, not the rate that sampling gave."""
     correct = Qwen25VLGeometry._time_positions
-    put(Qwen25VLGeometry, "_time_positions", lambda self, pairs, fps: correct(self, pairs, 2))
+
+    def time_positions(self, clip, times):
+        asked = [number / 2 for number in range(len(times))]
+        return correct(self, clip._replace(sampled_seconds=len(times) / 2), asked)
+
+    put(Qwen25VLGeometry, "_time_positions", time_positions)
 
 
 def time_step_rounded_early(put):
     correct = Qwen25VLGeometry._time_positions
 
-    def time_positions(self, pairs, fps):
-        _, step = correct(self, 2, fps)
-        return tuple(step * pair for pair in range(pairs))
+    def time_positions(self, clip, times):
+        right = correct(self, clip, times)
+        return tuple(right[1] * pair for pair in range(len(right)))
 
     put(Qwen25VLGeometry, "_time_positions", time_positions)
 
