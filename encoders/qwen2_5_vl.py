@@ -17,8 +17,8 @@ from vlm_server.encoders.encoder import Encoder, Pack
 from vlm_server.encoders.geometry import Grid
 from vlm_server.encoders.patches import coordinates
 from vlm_server.encoders.qwen2_5_vl_config import Qwen25VLVisionConfig
-from vlm_server.kernels.backend import Linear, Mlp, Rotary
 from vlm_server.kernels.graph import Graph, Resumable
+from vlm_server.kernels.layers import Linear, Mlp, Rotary
 from vlm_server.kernels.weights import WeightReader
 
 # The norms and the patch embedding have no bias.

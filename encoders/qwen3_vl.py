@@ -19,8 +19,8 @@ from vlm_server.encoders.encoder import Encoder, Pack
 from vlm_server.encoders.geometry import Grid
 from vlm_server.encoders.patches import coordinates
 from vlm_server.encoders.qwen3_vl_config import Qwen3VLVisionConfig
-from vlm_server.kernels.backend import Linear, Mlp, Rotary
 from vlm_server.kernels.graph import Graph, Resumable
+from vlm_server.kernels.layers import Linear, Mlp, Rotary
 from vlm_server.kernels.shard import TensorSlice
 from vlm_server.kernels.weights import WeightReader
 

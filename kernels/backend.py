@@ -2,123 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from vlm_server.kernels.batches import PagedBatch, SamplingTensors
 from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.layers import Experts, FloatWeights, Linear, Mlp, Norm, Rotary
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
 
-Activation = Literal["gelu", "gelu_tanh", "gated_silu", "quick_gelu"]
 # A function that copies rows: (first destination row, source tensor, first source row, count).
 RowCopier = Callable[[int, Tensor, int, int], None]
 MAX_TOP_LOGPROBS = 20
 NO_TOKEN = -1  # the sampler's result for a row whose best logit is NaN or infinite
-
-
-class Norm(NamedTuple):
-    """A LayerNorm if it has a bias, and otherwise an RMSNorm.
-
-    A row that is wider than `weight` is normalised in groups of that width, such as heads.
-    """
-
-    weight: Tensor
-    bias: Tensor | None
-    eps: float
-
-
-class FloatWeights(NamedTuple):
-    """A layer's weights as the reader of an unquantised checkpoint gives them to a back end."""
-
-    matrix: Tensor  # [outputs, inputs]
-    bias: Tensor | None = None
-
-
-class Linear(NamedTuple):
-    """A linear layer, as a back end's `pack_linear` or `pack_table` returns it."""
-
-    weight: Tensor  # in the back end's layout
-    bias: Tensor | None
-    inputs: int
-    outputs: int
-    scales: Tensor | None = None  # dequantisation scales, if the weights are integers
-    layout: int = 0  # identifies the layout, if the back end has several
-    gate: Tensor | None = None  # the gate projection, if the back end stores it separately
-    input_scales: Tensor | None = None  # per-input factors; the weight columns were divided by them
-
-
-class Mlp(NamedTuple):
-    """A two-layer MLP and the norm before it."""
-
-    norm: Norm
-    up: Linear  # if gated: the gate projection's rows, then the up projection's
-    down: Linear
-    activation: Activation
-
-
-class Experts(NamedTuple):
-    """A mixture of gated MLPs. Each row goes through the `top_k` with the highest router scores."""
-
-    norm: Norm
-    router: Linear
-    up: Linear  # all experts' gate projections, then all experts' up projections
-    down: Linear  # all experts' down projections
-    top_k: int
-    renormalize: bool = True  # the softmax is over the chosen experts' scores, not over all
-
-
-class Rotary(NamedTuple):
-    """The constants of a rotary position embedding (RoPE or M-RoPE)."""
-
-    frequencies: Tensor  # [head_dim / 2] float32
-    axes: Tensor  # [head_dim / 2] int32: the position axis that each frequency reads
-    scale: float = 1.0  # multiplies the cosines and sines: YaRN's attention factor
-
-
-class PagedBatch(NamedTuple):
-    """Where a ragged batch's rows and their cached keys are, for one cache group.
-
-    The tensors are int32. Sequence s has the rows from `query_starts[s]` to `query_starts[s + 1]`,
-    and may have none. Every row that is not padding has at least one key.
-
-    The last three fields are guarantees that are fixed when a graph is compiled. They never change
-    the result, but let a back end choose a cheaper method.
-    """
-
-    slots: Tensor  # [rows]: where each row's key and value are stored
-    page_table: Tensor  # [sequences, pages]
-    query_starts: Tensor  # [sequences + 1]: each sequence's first row, then the first padding row
-    key_bounds: Tensor  # [rows, 2]: each row's first key and one past its last, in its sequence
-    max_query_len: int | None = None  # upper bound on the rows of one sequence
-    max_total_pages: int | None = None  # upper bound on the KV pages of all sequences together
-    is_causal: bool = (
-        False  # a sequence's rows are consecutive tokens, each seeing keys 0 to itself
-    )
-
-
-class SamplingControls(NamedTuple):
-    """One row of `SamplingTensors.controls`. The defaults mean greedy sampling."""
-
-    temperature: float = 0
-    top_k: float = 0
-    top_p: float = 1
-    min_p: float = 0
-    noise: float = 0  # the random number that picks the token, uniform in [0, 1)
-    repetition_penalty: float = 1
-    has_penalties: float = 0  # 0 promises that the row's `bias` and `seen` are all zero
-    num_logprobs: float = 0  # how many columns of the result the caller will read
-    forced_token: float = -1  # replaces the sampled token, for prompt logprobs; -1 for none
-
-
-class SamplingTensors(NamedTuple):
-    """The sampler's inputs besides the logits."""
-
-    controls: Tensor  # [rows, len(SamplingControls)] float32
-    bias: Tensor  # [rows, vocab] float32, added to the logits; -inf masks a token
-    seen: Tensor  # [rows, vocab] uint8: the tokens that the repetition penalty applies to
 
 
 class Backend(ABC):

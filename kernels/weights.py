@@ -8,9 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.backend import Activation, Backend, FloatWeights, Linear, Mlp, Norm
+from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.checkpoint_formats.floats import ExpertNames, ExpertsSlice, FloatReader
+from vlm_server.kernels.layers import Activation, FloatWeights, Linear, Mlp, Norm
 from vlm_server.kernels.shard import Shard, TensorSlice
 from vlm_server.kernels.specs import WeightFormat
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vlm_server.kernels.backend import PagedBatch
+from vlm_server.kernels.batches import PagedBatch
 
 
 class Batch(NamedTuple):

@@ -12,8 +12,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.backend import Backend, Experts, Linear, Mlp, Norm, Rotary
+from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.checkpoint_formats.floats import ExpertNames
+from vlm_server.kernels.layers import Experts, Linear, Mlp, Norm, Rotary
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.weights import WeightReader
 from vlm_server.text_decoder import rotary

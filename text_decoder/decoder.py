@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from vlm_server.kernels.backend import SamplingTensors
+from vlm_server.kernels.batches import SamplingTensors
 from vlm_server.kernels.weights import WeightReader
 from vlm_server.text_decoder.batch import Batch
 from vlm_server.text_decoder.config import DecoderConfig

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.backend import FloatWeights
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
+from vlm_server.kernels.layers import FloatWeights
 from vlm_server.kernels.shard import TensorSlice
 
 

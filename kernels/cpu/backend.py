@@ -10,20 +10,8 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.backend import (
-    MAX_TOP_LOGPROBS,
-    Activation,
-    Backend,
-    Experts,
-    FloatWeights,
-    Linear,
-    Mlp,
-    Norm,
-    PagedBatch,
-    Rotary,
-    RowCopier,
-    SamplingTensors,
-)
+from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, Backend, RowCopier
+from vlm_server.kernels.batches import PagedBatch, SamplingTensors
 from vlm_server.kernels.cpu.arena import Arena
 from vlm_server.kernels.cpu.library import Library
 from vlm_server.kernels.cpu.packing import AmxPacker, PackedFormat, Packer
@@ -31,6 +19,7 @@ from vlm_server.kernels.cpu.recording import address_of, new_output, record
 from vlm_server.kernels.cpu.replay import NativeGraph, OpTimings
 from vlm_server.kernels.cpu.tuning import Tuning
 from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.layers import Activation, Experts, FloatWeights, Linear, Mlp, Norm, Rotary
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat

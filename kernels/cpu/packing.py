@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm_server.kernels.backend import Linear
 from vlm_server.kernels.cpu.equalization import equalize
 from vlm_server.kernels.cpu.library import Library
+from vlm_server.kernels.layers import Linear
 from vlm_server.kernels.memory import huge_page_buffer
 from vlm_server.kernels.quantization import GROUP_SIZE, HADAMARD_SIZE, to_int8
 from vlm_server.kernels.specs import WeightFormat

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm_server.kernels.backend import Linear, Mlp, Norm, PagedBatch, SamplingTensors
+from vlm_server.kernels.batches import PagedBatch, SamplingTensors
 from vlm_server.kernels.cuda import layers, rotary
 from vlm_server.kernels.cuda.gpu import Gpu
 from vlm_server.kernels.cuda.graph import CapturedGraph
@@ -15,6 +15,7 @@ from vlm_server.kernels.cuda.packed_attention import packed_attention
 from vlm_server.kernels.cuda.paged_attention import paged_attention
 from vlm_server.kernels.cuda.sampling import sample
 from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.layers import Linear, Mlp, Norm
 from vlm_server.kernels.reference.backend import ReferenceBackend
 from vlm_server.kernels.specs import WeightFormat
 

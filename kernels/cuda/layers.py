@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm_server.kernels.backend import Activation, Linear, Norm
+from vlm_server.kernels.layers import Activation, Linear, Norm
 
 ACTIVATION_BLOCK = 1024
 # Narrow tiles give every multiprocessor several programs, and so enough loads in flight.

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm_server.kernels.backend import PagedBatch
+from vlm_server.kernels.batches import PagedBatch
 from vlm_server.kernels.cuda.softmax import LOG2_E, MIN_SCORE, dot, online_softmax
 
 TARGET_PROGRAMS = 256

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm_server.kernels.backend import Norm
+from vlm_server.kernels.layers import Norm
 
 
 def rotate(qkv: Tensor, heads: int, rotations: Tensor) -> Tensor:

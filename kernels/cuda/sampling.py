@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, NO_TOKEN, SamplingTensors
+from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, NO_TOKEN
+from vlm_server.kernels.batches import SamplingTensors
 
 MAX_LANES = 4096
 KEPT_BLOCK = tl.constexpr(1024)

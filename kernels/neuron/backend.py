@@ -8,8 +8,9 @@ import torch_neuronx
 from torch import Tensor
 
 from vlm_server.kernels import neuron
-from vlm_server.kernels.backend import FloatWeights, Linear, Mlp, Norm, PagedBatch
+from vlm_server.kernels.batches import PagedBatch
 from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.layers import FloatWeights, Linear, Mlp, Norm
 from vlm_server.kernels.neuron.graph import NeuronGraph
 from vlm_server.kernels.neuron.limits import NkiLimits
 from vlm_server.kernels.neuron.nki import Nki

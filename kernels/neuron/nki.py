@@ -9,7 +9,7 @@ from nkilib.core.utils.common_types import ActFnType, NormType
 from torch import Tensor
 from torch_neuronx import wrap_nki
 
-from vlm_server.kernels.backend import Linear, Mlp, Norm
+from vlm_server.kernels.layers import Linear, Mlp, Norm
 
 ACTIVATIONS = {
     "gelu": ActFnType.GELU,

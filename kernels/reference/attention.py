@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm_server.kernels.backend import PagedBatch
+from vlm_server.kernels.batches import PagedBatch
 
 QUERY_BLOCK = 1024  # queries attend in blocks, so that no mask grows with the square of a bucket
 # Masking cannot hide a cached NaN from other sequences, because zero times NaN is NaN. So the cache

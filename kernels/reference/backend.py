@@ -8,18 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 
-from vlm_server.kernels.backend import (
-    Backend,
-    Experts,
-    FloatWeights,
-    Linear,
-    Mlp,
-    Norm,
-    PagedBatch,
-    Rotary,
-    SamplingTensors,
-)
+from vlm_server.kernels.backend import Backend
+from vlm_server.kernels.batches import PagedBatch, SamplingTensors
 from vlm_server.kernels.graph import Graph
+from vlm_server.kernels.layers import Experts, FloatWeights, Linear, Mlp, Norm, Rotary
 from vlm_server.kernels.quantization import to_int8
 from vlm_server.kernels.reference import attention
 from vlm_server.kernels.reference.sampling import sample

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, NO_TOKEN, SamplingTensors
+from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, NO_TOKEN
+from vlm_server.kernels.batches import SamplingTensors
 
 
 def sample(logits: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:

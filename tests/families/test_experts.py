@@ -11,8 +11,8 @@ from chats import CHATS, ONE_IMAGE
 from checkpoints import edited, write_qwen
 from rig import GREEDY, Rig, deploy
 from vlm_server import LLM
-from vlm_server.kernels.backend import Experts, FloatWeights, Norm
 from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.layers import Experts, FloatWeights, Norm
 from vlm_server.kernels.reference.backend import ReferenceBackend
 from vlm_server.planning.memory import rank_memory
 from vlm_server.types.errors import StartError

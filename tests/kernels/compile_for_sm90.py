@@ -10,15 +10,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from vlm_server.kernels.backend import (
-    Linear,
-    Mlp,
-    Norm,
-    PagedBatch,
-    SamplingControls,
-    SamplingTensors,
-)
+from vlm_server.kernels.batches import PagedBatch, SamplingControls, SamplingTensors
 from vlm_server.kernels.cuda.backend import CudaBackend
+from vlm_server.kernels.layers import Linear, Mlp, Norm
 
 
 def blank(*shape, dtype=torch.bfloat16):

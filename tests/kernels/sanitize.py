@@ -86,9 +86,9 @@ def instrument():
 def read_beyond_a_table():
     import torch
 
-    from vlm_server.kernels.backend import FloatWeights
     from vlm_server.kernels.cpu.backend import CpuBackend
     from vlm_server.kernels.cpu.library import runnable_variants
+    from vlm_server.kernels.layers import FloatWeights
 
     ops = CpuBackend(runnable_variants()[0], 1)
     table = ops.pack_linear(FloatWeights(torch.ones(32, 32).bfloat16()))

@@ -8,9 +8,9 @@ import torch
 
 from cpu_kernels import BYTES, EXACT, ROUNDED, check, norm, weights
 from rig import Rig
-from vlm_server.kernels.backend import FloatWeights, Mlp, Norm
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import PackedFormat
+from vlm_server.kernels.layers import FloatWeights, Mlp, Norm
 
 ROWS = [1, 2, 3, 5, 8, 9, 12, 13, 17, 50]
 TIES = 2**-14  # float noise may tip a rounding to 16 bits by one step

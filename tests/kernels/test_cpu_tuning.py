@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from cpu_kernels import ints, norm, paged_batch, weights
-from vlm_server.kernels.backend import Mlp
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.library import SOURCES, Library
 from vlm_server.kernels.cpu.tuning import Processor, Tuning, choose_tuning
+from vlm_server.kernels.layers import Mlp
 
 ZEN_3 = ZEN_4 = Processor("AuthenticAMD", 0x19)
 ZEN_5, INTEL = Processor("AuthenticAMD", 0x1A), Processor("GenuineIntel", 6)

@@ -5,16 +5,11 @@ import torch
 
 from gpu import open_gpu
 from ragged import CASES, PAGE_SIZE, attend_row_by_row, causal, ragged_batch
-from vlm_server.kernels.backend import (
-    NO_TOKEN,
-    FloatWeights,
-    Mlp,
-    Norm,
-    SamplingControls,
-    SamplingTensors,
-)
+from vlm_server.kernels.backend import NO_TOKEN
+from vlm_server.kernels.batches import SamplingControls, SamplingTensors
 from vlm_server.kernels.cuda.backend import CudaBackend
 from vlm_server.kernels.graph import map_leaves
+from vlm_server.kernels.layers import FloatWeights, Mlp, Norm
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 REFERENCE = ReferenceBackend(torch.float32)

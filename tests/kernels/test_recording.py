@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from vlm_server.kernels.backend import FloatWeights
 from vlm_server.kernels.choice import choose_backend
 from vlm_server.kernels.cpu import library
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import PLANE_STAGGER, PLANES
+from vlm_server.kernels.layers import FloatWeights
 
 X = torch.arange(12.0).view(4, 3)
 

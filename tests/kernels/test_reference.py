@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.activations import ACT2FN
 
 from ragged import CASES, PAGE_SIZE, attend_row_by_row, causal, ragged_batch
-from vlm_server.kernels.backend import FloatWeights, Mlp, Norm
+from vlm_server.kernels.layers import FloatWeights, Mlp, Norm
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 

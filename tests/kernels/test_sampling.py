@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import generation as hf
 
-from vlm_server.kernels.backend import NO_TOKEN, SamplingControls, SamplingTensors
+from vlm_server.kernels.backend import NO_TOKEN
+from vlm_server.kernels.batches import SamplingControls, SamplingTensors
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.reference.backend import ReferenceBackend
 

@@ -15,7 +15,7 @@ from ragged import attend_row_by_row, causal, ragged_batch
 from rig import GREEDY, Rig, deploy
 from trainium import FEW_GRAPHS
 from vlm_server import LLM, SamplingParams
-from vlm_server.kernels.backend import FloatWeights, Mlp, Norm
+from vlm_server.kernels.layers import FloatWeights, Mlp, Norm
 from vlm_server.kernels.reference.backend import EagerGraph
 
 SOME = list(CHATS.values())

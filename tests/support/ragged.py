@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from vlm_server.kernels.backend import PagedBatch
+from vlm_server.kernels.batches import PagedBatch
 
 PAGE_SIZE = 16
 

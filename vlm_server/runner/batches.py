@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlm_server.kernels.backend import Backend, PagedBatch
+from vlm_server.kernels.backend import Backend
+from vlm_server.kernels.batches import PagedBatch
 from vlm_server.kernels.shard import TensorSlice
 from vlm_server.runner.kv_cache import PageTable
 from vlm_server.settings.limits import Limits

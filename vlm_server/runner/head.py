@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import torch
 
-from vlm_server.kernels.backend import SamplingControls, SamplingTensors
+from vlm_server.kernels.batches import SamplingControls, SamplingTensors
 from vlm_server.kernels.graph import BoundGraph
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.runner.graph_stats import GraphStats

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from vlm_server.engine.core import Engine
 from vlm_server.families.reference import Reference
-from vlm_server.kernels.backend import Backend, FloatWeights
+from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import PackedFormat
+from vlm_server.kernels.layers import FloatWeights
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner import loading
 from vlm_server.runner.rank import Rank

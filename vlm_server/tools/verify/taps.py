@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from vlm_server.kernels.backend import Backend, SamplingTensors
+from vlm_server.kernels.backend import Backend
+from vlm_server.kernels.batches import SamplingTensors
 from vlm_server.kernels.graph import Graph
 
 LOGITS = "logits"  # the name under which the sampler's input is recorded
