@@ -7,9 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.batches import PagedBatch, SamplingTensors
+from vlm_server.kernels.batches import PagedBatch, SamplingTensors, StateBatch
 from vlm_server.kernels.graph import Graph
-from vlm_server.kernels.layers import Experts, FloatWeights, Linear, Mlp, Norm, Rotary
+from vlm_server.kernels.layers import (
+    DeltaRule,
+    Experts,
+    FloatWeights,
+    GateActivation,
+    Linear,
+    Mlp,
+    Norm,
+    Rotary,
+)
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
@@ -115,20 +124,71 @@ class Backend(ABC):
     @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
+    def normalize(
+        self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        """Returns (residual + norm(x)) * scale."""
+        raise NotImplementedError
+
+    def gate(
+        self, x: Tensor, gate: Tensor, activation: GateActivation, residual: Tensor | None = None
+    ) -> Tensor:
+        """Returns residual + x * activation(gate). `gate` is as wide as `x`, or one column."""
+        raise NotImplementedError
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """Returns cap * tanh(x / cap)."""
+        raise NotImplementedError
+
+    def columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        """Returns a copy of some of `x`'s columns."""
+        raise NotImplementedError
+
+    def concat(self, *parts: Tensor) -> Tensor:
+        """Joins the parts' columns."""
+        raise NotImplementedError
+
+    def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, states: StateBatch) -> Tensor:
+        """Convolves each channel along its sequence's tokens, and applies SiLU.
+
+        `taps` is [taps, channels] float32, the current token's last. `history` is
+        [slots, taps - 1, channels] float32: the inputs before a sequence's first row.
+        """
+        raise NotImplementedError
+
+    def delta_rule(
+        self, qkv: Tensor, zba: Tensor, layer: DeltaRule, state: Tensor, states: StateBatch
+    ) -> Tensor:
+        """Runs the gated delta rule, and returns each head's norm(output) * SiLU(z).
+
+        `qkv` has all queries, then all keys, then all values. `zba` has z, as wide as the values,
+        and then b and a, each with a column for each value head. `state` is
+        [slots, value heads, key_dim, value_dim] float32.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
-        """Turns [rows, axes] positions into [rows, head_dim] float32: RoPE cosines, then sines."""
+        """Turns [rows, axes] positions into [rows, rotary_dim] float32: cosines, then sines."""
+
+    def rotate(self, x: Tensor, norm: Norm, rotations: Tensor) -> Tensor:
+        """Applies a norm and RoPE to each head. The norm is as wide as a head."""
+        raise NotImplementedError
 
     @abstractmethod
     def rotate_and_cache(
         self,
         qkv: Tensor,
-        head_norms: tuple[Norm, Norm] | None,
+        head_norms: tuple[Norm, ...] | None,
         rotations: Tensor,
         cache: Tensor,
         slots: Tensor,
     ) -> Tensor:
-        """Applies QK-norm and RoPE, stores keys and values at `slots`, and returns the queries."""
+        """Applies QK-norm and RoPE, stores keys and values at `slots`, and returns the queries.
+
+        `head_norms` are the queries', the keys' and optionally the values'. RoPE turns only a
+        head's first `rotary_dim` channels.
+        """
 
     @abstractmethod
     def paged_attention(

@@ -50,10 +50,34 @@ class FullAttentionCache:
     head_dim: int
 
 
+@dataclass(frozen=True)
+class SlidingWindowCache:
+    """A cache that keeps only the KV pages that a sequence's next tokens can attend to."""
+
+    num_kv_heads: int
+    head_dim: int
+    window: int  # the most keys up to a query, its own included
+    bidirectional_spans: bool = False  # an image's token also attends to the rest of its image
+
+
+@dataclass(frozen=True)
+class RecurrentStateCache:
+    """A cache of one fixed size for each sequence: a Gated DeltaNet layer's state."""
+
+    conv_channels: int
+    conv_taps: int  # the state has the last `conv_taps - 1` inputs of the convolution
+    num_heads: int  # value heads, each with a float32 matrix of key_dim x value_dim
+    key_dim: int
+    value_dim: int
+
+
+CacheSpec = FullAttentionCache | SlidingWindowCache | RecurrentStateCache
+
+
 class LayerSpec(NamedTuple):
     matrices: tuple[MatrixSpec, ...]
-    attention: AttentionSpec
-    cache: FullAttentionCache | None = None
+    attention: AttentionSpec | None  # None in a recurrent layer
+    cache: CacheSpec | None = None  # None in an encoder, or if it reads another layer's cache
 
 
 class ModelSpec(NamedTuple):
@@ -65,6 +89,7 @@ class ModelSpec(NamedTuple):
         return *self.others, *(matrix for layer in self.layers for matrix in layer.matrices)
 
     @property
-    def cache_groups(self) -> tuple[FullAttentionCache, ...]:
-        """The distinct cache specs. Layers with equal specs share a page table."""
-        return tuple(dict.fromkeys(layer.cache for layer in self.layers if layer.cache))
+    def cache_groups(self) -> tuple[CacheSpec, ...]:
+        """The distinct cache specs, a recurrent one last. Layers with equal specs share a pool."""
+        distinct = dict.fromkeys(layer.cache for layer in self.layers if layer.cache)
+        return tuple(sorted(distinct, key=lambda cache: isinstance(cache, RecurrentStateCache)))

@@ -105,7 +105,7 @@ class WeightReader:
     ) -> Mlp:
         """Loads a slice of an MLP. For a gated one, `up` names the gate and then the value."""
         part = self.shard.split(intermediate_size)
-        first = self.column_parallel(*((name, part) for name in up), gated=kind == "gated_silu")
+        first = self.column_parallel(*((name, part) for name in up), gated=kind.startswith("gated"))
         return Mlp(norm, first, self.row_parallel(down, part), kind)
 
     def separate_experts(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vlm_server.kernels.batches import PagedBatch
+from vlm_server.kernels.batches import PagedBatch, StateBatch
 
 
 class Batch(NamedTuple):
@@ -15,4 +15,6 @@ class Batch(NamedTuple):
     # rank.
     token_mask: Tensor
     positions: Tensor  # [rows, 3]
-    paged: tuple[PagedBatch, ...]  # one for each cache group
+    paged: tuple[PagedBatch, ...]  # one for each cache group that has pages
+    states: StateBatch | None = None  # if the model has recurrent layers
+    host_embeddings: Tensor | None = None  # [rows, width], if the decoder looks any up on the host

@@ -11,7 +11,16 @@ from torch.distributed import _functional_collectives as collectives
 from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.batches import PagedBatch, SamplingTensors
 from vlm_server.kernels.graph import Graph
-from vlm_server.kernels.layers import Experts, FloatWeights, Linear, Mlp, Norm, Rotary
+from vlm_server.kernels.layers import (
+    Activation,
+    Experts,
+    FloatWeights,
+    GateActivation,
+    Linear,
+    Mlp,
+    Norm,
+    Rotary,
+)
 from vlm_server.kernels.quantization import to_int8
 from vlm_server.kernels.reference import attention
 from vlm_server.kernels.reference.sampling import sample
@@ -70,28 +79,29 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         if norm is not None:
             x = _normalise(x, norm)
-        return _add_residual(self._product(x, layer), residual)
+        if (clamps := layer.clamps) is None:
+            return _add_residual(self._product(x, layer), residual)
+        lowest_in, highest_in, lowest_out, highest_out = clamps.to(x.dtype)
+        x = self._product(x.clamp(lowest_in, highest_in), layer).clamp(lowest_out, highest_out)
+        return _add_residual(x, residual)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         x = self.linear(x, layer.up, layer.norm)
-        if layer.activation == "gated_silu":
+        if layer.activation.startswith("gated"):
             gate, value = x.chunk(2, -1)
-            x = F.silu(gate) * value
-        elif layer.activation == "quick_gelu":
-            x = x * torch.sigmoid(1.702 * x)
+            x = _activate(gate, layer.activation) * value
         else:
-            x = F.gelu(x, approximate="tanh" if layer.activation == "gelu_tanh" else "none")
+            x = _activate(x, layer.activation)
         return self.linear(x, layer.down, residual=residual)
 
     def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
-        x, num_experts, intermediate = (
-            _normalise(x, layer.norm),
-            layer.router.outputs,
-            layer.down.inputs,
-        )
-        scores = self._product(x, layer.router).float()
+        num_experts, intermediate = layer.router.outputs, layer.down.inputs
+        scores = self._product(_normalise(x, layer.router_norm or layer.norm), layer.router).float()
+        x = _normalise(x, layer.norm)
         best, expert_ids = (scores if layer.renormalize else scores.softmax(-1)).topk(layer.top_k)
         best = best.softmax(-1) if layer.renormalize else best
+        if layer.expert_scales is not None:
+            best = best * layer.expert_scales[expert_ids.int()]
         router_weights, expert_ids = best.to(x.dtype)[..., None], expert_ids.int()
         if expert_ids.numel() < num_experts:  # few rows: gather the chosen experts' weights
             gate, value = (
@@ -99,7 +109,7 @@ class ReferenceBackend(Backend):
                 for half in (0, num_experts)
             )
             gate, value = (torch.einsum("rw,reiw->rei", x, half) for half in (gate, value))
-            hidden = (F.silu(gate) * value * router_weights)[..., None]
+            hidden = (_activate(gate, layer.activation) * value * router_weights)[..., None]
             partials = (self._expert_weights(layer.down, expert_ids, x.shape[1]) @ hidden)[
                 ..., 0
             ].transpose(0, 1)
@@ -110,11 +120,35 @@ class ReferenceBackend(Backend):
                 self._product(x, layer.up).unflatten(1, (2, num_experts, intermediate)).unbind(1)
             )
             down = self._dequantized_rows(layer.down, slice(None)).unflatten(0, (num_experts, -1))
-            partials = (F.silu(gate) * value * router_weights).transpose(0, 1) @ down.mT
+            hidden = _activate(gate, layer.activation) * value * router_weights
+            partials = hidden.transpose(0, 1) @ down.mT
         return _add_residual(partials.sum(0), residual)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def normalize(
+        self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        return _add_residual(_normalise(x, norm), residual) * scale
+
+    def gate(
+        self, x: Tensor, gate: Tensor, activation: GateActivation, residual: Tensor | None = None
+    ) -> Tensor:
+        return _add_residual(x * _activate(gate, activation), residual)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return torch.tanh(x.float() / cap) * cap
+
+    def columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        return x[:, start : start + width].contiguous()
+
+    def concat(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, 1)
+
+    def rotate(self, x: Tensor, norm: Norm, rotations: Tensor) -> Tensor:
+        heads = _normalise(x, norm).unflatten(1, (-1, len(norm.weight)))
+        return _rotate(heads, rotations).flatten(1)
 
     def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
         angles = positions.index_select(1, rotary.axes).float() * rotary.frequencies
@@ -123,7 +157,7 @@ class ReferenceBackend(Backend):
     def rotate_and_cache(
         self,
         qkv: Tensor,
-        head_norms: tuple[Norm, Norm] | None,
+        head_norms: tuple[Norm, ...] | None,
         rotations: Tensor,
         cache: Tensor,
         slots: Tensor,
@@ -133,6 +167,7 @@ class ReferenceBackend(Backend):
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         if head_norms is not None:
             q, k = _normalise(q, head_norms[0]), _normalise(k, head_norms[1])
+            v = _normalise(v, head_norms[2]) if len(head_norms) > 2 else v
         both = attention.sanitize_for_cache(torch.stack([_rotate(k, rotations), v], 1), cache.dtype)
         # The cache is written as whole rows of a 2-D table: no other scatter lowers to StableHLO.
         planes = torch.arange(2 * kv_heads, dtype=torch.int32, device=slots.device)
@@ -197,18 +232,34 @@ def _add_residual(x: Tensor, residual: Tensor | None) -> Tensor:
     return x if residual is None else x + residual
 
 
+def _activate(x: Tensor, activation: Activation | GateActivation) -> Tensor:
+    """Applies an activation function. For a gated one, `x` is the gate."""
+    if activation == "gated_silu":
+        return F.silu(x)
+    if activation == "sigmoid":
+        return torch.sigmoid(x)
+    if activation == "quick_gelu":
+        return x * torch.sigmoid(1.702 * x)
+    return F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
+
+
 def _normalise(x: Tensor, norm: Norm) -> Tensor:
     width = norm.weight.shape
     groups = x.reshape(-1, *width)
     if norm.bias is None:
-        groups = F.rms_norm(groups.float(), width, eps=norm.eps).to(x.dtype) * norm.weight
+        # A float32 weight, such as 1 + w, is applied before the result is rounded.
+        groups = F.rms_norm(groups.float(), width, eps=norm.eps).to(norm.weight.dtype)
+        groups = (groups * norm.weight).to(x.dtype)
     else:
         groups = F.layer_norm(groups, width, norm.weight, norm.bias, norm.eps)
     return groups.view(x.shape)
 
 
 def _rotate(x: Tensor, rotations: Tensor) -> Tensor:
-    """Applies RoPE to [rows, heads, head_dim]. Channel i pairs with channel i + head_dim / 2."""
+    """Applies RoPE to [rows, heads, head_dim]. Channel i pairs with channel i + rotary_dim / 2."""
     cos, sin = rotations[:, None].chunk(2, -1)
-    low, high = x.float().chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+    low, high = x[..., : rotations.shape[1]].float().chunk(2, -1)
+    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+    if turned.shape == x.shape:
+        return turned
+    return torch.cat([turned, x[..., rotations.shape[1] :]], -1)
