@@ -12,18 +12,30 @@ WeightFormat = Literal["bf16", "w16a16", "w8a16", "w8a8"]
 Role = Literal[
     "qkv",
     "attention_output",
+    "attention_gate",
+    "recurrent_input",  # a recurrent layer's projections of the hidden state
+    "recurrent_output",
     "router",
     "mlp_up",
     "mlp_down",
+    "per_layer_input",  # makes a layer's own input, or mixes it into the hidden state
     "embedding",
     "head",
     "patch_embedding",
     "merger",
 ]
 
+# An expert's intermediate size is padded to a multiple of this, so that each expert's weights start
+# at a tile boundary.
+EXPERT_ROWS = 32
+CPU_INPUT_GROUP = 64  # the CPU's integer formats take a matrix's inputs in groups of this size
+
 
 class MatrixSpec(NamedTuple):
-    """A weight matrix, or one for each expert. A gated MLP's gate is counted in `mlp_up`."""
+    """A weight matrix, or one for each expert.
+
+    A gated MLP's gate is counted in `mlp_up`. A shared expert is an MLP, and its gate a `router`.
+    """
 
     role: Role
     outputs: int
@@ -78,11 +90,23 @@ class LayerSpec(NamedTuple):
     matrices: tuple[MatrixSpec, ...]
     attention: AttentionSpec | None  # None in a recurrent layer
     cache: CacheSpec | None = None  # None in an encoder, or if it reads another layer's cache
+    is_tail: bool = False  # it runs only for the rows whose logits are wanted
+
+
+class HostTableSpec(NamedTuple):
+    """An embedding table that is never loaded. Each step reads its tokens' rows from the file."""
+
+    tensor: str  # its name in the checkpoint
+    num_rows: int
+    width: int
+    placeholder_row: int  # the row for the tokens of an image or a video
+    scale: float = 1.0  # multiplies the rows
 
 
 class ModelSpec(NamedTuple):
     layers: tuple[LayerSpec, ...]
     others: tuple[MatrixSpec, ...]  # before and after the layers, such as embeddings and the head
+    host_table: HostTableSpec | None = None  # its rows arrive in `Batch.host_embeddings`
 
     @property
     def matrices(self) -> tuple[MatrixSpec, ...]:

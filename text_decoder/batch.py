@@ -17,4 +17,4 @@ class Batch(NamedTuple):
     positions: Tensor  # [rows, 3]
     paged: tuple[PagedBatch, ...]  # one for each cache group that has pages
     states: StateBatch | None = None  # if the model has recurrent layers
-    host_embeddings: Tensor | None = None  # [rows, width], if the decoder looks any up on the host
+    host_embeddings: Tensor | None = None  # [rows, width], from `ModelSpec.host_table`

@@ -13,21 +13,33 @@ from vlm_server.text_decoder.config import DecoderConfig
 class Decoder(ABC):
     """One tensor-parallel rank's part of a language model. A subclass reads its own weights."""
 
+    tail_width = 0  # the width of `forward`'s result if the decoder has tail layers, and else 0
+
     def __init__(self, config: DecoderConfig, weights: WeightReader) -> None:
         self.config, self.ops, self.shard = config, weights.backend, weights.shard
         self.vocab_slice = self.shard.split(config.vocab_size)
 
     @abstractmethod
     def forward(self, caches: list[Tensor], batch: Batch, *features: Tensor) -> Tensor:
-        """Computes the hidden states of a batch, and writes to each layer's KV cache.
+        """Computes the hidden states of a batch, and writes to each layer's cache.
 
+        `caches` are in layer order: one for a layer with pages, two for a recurrent layer (the
+        convolution's history, then the state), and none for a layer that reads another's.
         `features` are the vision encoder's feature maps: [rows, hidden_size], and zero in the
         rows of text. A graph that takes no images passes none.
         """
 
+    def forward_tail(self, caches: list[Tensor], batch: Batch, hidden: Tensor) -> Tensor:
+        """Runs the tail layers, which write no cache, on the rows whose logits are wanted.
+
+        `hidden` has those rows of `forward`'s result, and `batch` describes only them. A decoder
+        with tail layers stops before them in `forward`, and returns there all that they need.
+        """
+        return hidden
+
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
-        """Computes the logits of the whole vocabulary from some rows of `forward`'s result."""
+        """Computes the logits of the whole vocabulary from some rows of `forward_tail`'s result."""
 
     def next_tokens(self, hidden: Tensor, sampling: SamplingTensors) -> tuple[Tensor, Tensor]:
         return self.ops.sample(self.logits(hidden), sampling)
