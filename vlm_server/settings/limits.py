@@ -4,7 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vlm_server.kernels.specs import FullAttentionCache
+from vlm_server.kernels.specs import (
+    CacheSpec,
+    FullAttentionCache,
+    RecurrentStateCache,
+    SlidingWindowCache,
+)
 
 
 class WindowCost(NamedTuple):
@@ -44,10 +49,10 @@ def _causal_pairs(num_tokens: int, window: int) -> int:
 
 
 class CacheGroup(NamedTuple):
-    """The layers whose KV caches have one kind and shape. They share a page table and a pool."""
+    """The layers whose caches have one kind and shape. They share a page table and a pool."""
 
-    spec: FullAttentionCache
-    num_pages: int  # including the padding page
+    spec: CacheSpec
+    num_pages: int  # including the padding page; a recurrent group's pages are its state slots
 
 
 @dataclass(frozen=True)
@@ -74,14 +79,46 @@ class Limits:
         return math.ceil(self.max_model_len / self.page_size)
 
     @property
+    def paged_groups(self) -> tuple[CacheGroup, ...]:
+        """The cache groups that hold KV pages: all but the recurrent one."""
+        return tuple(g for g in self.cache_groups if not isinstance(g.spec, RecurrentStateCache))
+
+    @property
+    def num_state_slots(self) -> int:
+        """The slots of recurrent states, including the empty one; 0 without recurrent layers."""
+        groups = self.cache_groups
+        return sum(g.num_pages for g in groups if isinstance(g.spec, RecurrentStateCache))
+
+    @property
+    def bidirectional_spans(self) -> bool:
+        """Whether an image's tokens attend to one another, so that no chunk may end among them."""
+        specs = (group.spec for group in self.cache_groups)
+        return any(isinstance(s, SlidingWindowCache) and s.bidirectional_spans for s in specs)
+
+    def pages_per_sequence(self, spec: CacheSpec, step_tokens: int | None = None) -> int:
+        """Returns the most pages that a sequence must hold in a group, to compute `step_tokens`.
+
+        The default is a whole step's tokens. A pool needs that many and the padding page, so that
+        the oldest sequence can always finish.
+        """
+        if isinstance(spec, RecurrentStateCache):
+            return 1
+        if isinstance(spec, FullAttentionCache):
+            return self.pages_per_context
+        behind = math.ceil((spec.window - 1) / self.page_size)
+        ahead = 1 + math.ceil(((step_tokens or self.max_num_batched_tokens) - 1) / self.page_size)
+        return min(behind + ahead, self.pages_per_context)
+
+    @property
     def usable_pages(self) -> int:
         """The number of KV pages that requests can hold, summed over the cache groups."""
-        return sum(group.num_pages - 1 for group in self.cache_groups)
+        return sum(group.num_pages - 1 for group in self.paged_groups)
 
     @property
     def kv_cache_tokens(self) -> int:
-        """The number of tokens that the KV cache can hold."""
-        return (min(group.num_pages for group in self.cache_groups) - 1) * self.page_size
+        """The number of tokens that the KV cache can hold for the layers with full attention."""
+        full = [group for group in self.cache_groups if isinstance(group.spec, FullAttentionCache)]
+        return (min(group.num_pages for group in full or self.paged_groups) - 1) * self.page_size
 
     @property
     def max_decode_rows(self) -> int:

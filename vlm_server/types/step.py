@@ -12,6 +12,8 @@ from vlm_server.types.request import SampledToken, Span
 from vlm_server.types.sampling import SamplingParams
 
 PADDING_PAGE = 0  # no request gets this page of any pool, so padding rows can write to it
+EMPTY_SLOT = PADDING_PAGE  # the slot of recurrent states that no request gets; it reads as zeros
+MAX_SNAPSHOTS_PER_CHUNK = 4
 # Waits for a launched step, and returns each chunk's sampled tokens.
 Collect = Callable[[], list[list[SampledToken]]]
 
@@ -37,6 +39,13 @@ class View(NamedTuple):
     patches: NDArray[np.uint8]
 
 
+class StateSave(NamedTuple):
+    """Tells the recurrent layers to save their state after a sequence's first `end` tokens."""
+
+    end: int
+    slot: int
+
+
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence, to be computed in this step."""
 
@@ -44,7 +53,7 @@ class Chunk(NamedTuple):
     start: int  # the index of its first token in the sequence
     token_ids: NDArray[np.int32]
     positions: NDArray[np.int32]
-    page_tables: tuple[list[int], ...]  # the sequence's pages in each of `Limits.cache_groups`
+    page_tables: tuple[list[int], ...]  # the sequence's pages in each of `Limits.paged_groups`
     spans: list[Span]  # the image spans that overlap the chunk
     # One row for each token whose logits are needed; those are always the chunk's last tokens.
     # Without prompt logprobs, only a prompt's final chunk has one.
@@ -54,17 +63,31 @@ class Chunk(NamedTuple):
     # With async scheduling, the input token is still on the device. This is the index, in the
     # previous step's plan, of the chunk that samples it.
     source_chunk: int | None = None
+    state_slot: int = EMPTY_SLOT  # holds the recurrent state before the chunk's first token
+    # The ends ascend strictly, and the last is the chunk's end. A decode chunk has a save for each
+    # row, and any other has at most MAX_SNAPSHOTS_PER_CHUNK before the last.
+    state_saves: tuple[StateSave, ...] = ()
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
     def piece(self, start: int, end: int) -> "Chunk":
-        """Returns the chunk's tokens from `start` to `end`, without sampling rows."""
+        """Returns the chunk's tokens from `start` to `end`, without sampling rows.
+
+        Pieces must run in order, in separate graphs. They pass the recurrent state on in the slot
+        of the chunk's last save.
+        """
         rows = slice(start - self.start, end - self.start)
         spans = [span for span in self.spans if span.overlaps(start, end)]
         tokens, positions = self.token_ids[rows], self.positions[rows]
-        return Chunk(self.request_id, start, tokens, positions, self.page_tables, spans, [])
+        piece = Chunk(self.request_id, start, tokens, positions, self.page_tables, spans, [])
+        if not self.state_saves:
+            return piece
+        slots, last = {self.start: self.state_slot, **dict(self.state_saves)}, self.state_saves[-1]
+        inner = (save for save in self.state_saves if start < save.end < end)
+        saves = *inner, StateSave(end, slots.get(end, last.slot))
+        return piece._replace(state_slot=slots.get(start, last.slot), state_saves=saves)
 
 
 @dataclass
