@@ -92,6 +92,7 @@ class MediaOptions(StrictModel):
     max_video_tokens: Count | None = None
     do_image_splitting: bool | None = None
     max_image_size: Size | None = None
+    max_soft_tokens: Count | None = None
 
     do_sample_frames: bool | None = None
     fps: Rate | None = None
