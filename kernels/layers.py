@@ -1,0 +1,82 @@
+"""The records of weights that the ops take."""
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+Activation = Literal["gelu", "gelu_tanh", "gated_silu", "quick_gelu", "gated_gelu_tanh"]
+GateActivation = Literal["sigmoid", "gelu_tanh"]
+
+
+class Norm(NamedTuple):
+    """A LayerNorm if it has a bias, and otherwise an RMSNorm.
+
+    A row that is wider than `weight` is normalised in groups of that width, such as heads.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+class FloatWeights(NamedTuple):
+    """A layer's weights as the reader of an unquantised checkpoint gives them to a back end."""
+
+    matrix: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+
+class Linear(NamedTuple):
+    """A linear layer, as a back end's `pack_linear` or `pack_table` returns it."""
+
+    weight: Tensor  # in the back end's layout
+    bias: Tensor | None
+    inputs: int
+    outputs: int
+    scales: Tensor | None = None  # dequantisation scales, if the weights are integers
+    layout: int = 0  # identifies the layout, if the back end has several
+    gate: Tensor | None = None  # the gate projection, if the back end stores it separately
+    input_scales: Tensor | None = None  # per-input factors; the weight columns were divided by them
+    # [4] float32: the lowest and highest input, after any norm, and then the lowest and highest
+    # output, before any residual.
+    clamps: Tensor | None = None
+
+
+class Mlp(NamedTuple):
+    """A two-layer MLP and the norm before it."""
+
+    norm: Norm
+    up: Linear  # if gated: the gate projection's rows, then the up projection's
+    down: Linear
+    activation: Activation
+
+
+class Experts(NamedTuple):
+    """A mixture of gated MLPs. Each row goes through the `top_k` with the highest router scores."""
+
+    norm: Norm
+    router: Linear
+    up: Linear  # all experts' gate projections, then all experts' up projections
+    down: Linear  # all experts' down projections
+    top_k: int
+    renormalize: bool = True  # the softmax is over the chosen experts' scores, not over all
+    activation: Activation = "gated_silu"
+    router_norm: Norm | None = None  # replaces `norm` for the router's input
+    expert_scales: Tensor | None = None  # [experts] float32: multiplies a chosen expert's weight
+
+
+class DeltaRule(NamedTuple):
+    """The constants of a Gated DeltaNet layer. The vectors are [value heads] float32."""
+
+    num_key_heads: int
+    decay_rates: Tensor  # exp(A_log)
+    dt_bias: Tensor
+    norm: Norm  # applied to each head's output, before the gate
+
+
+class Rotary(NamedTuple):
+    """The constants of a rotary position embedding (RoPE or M-RoPE)."""
+
+    frequencies: Tensor  # [rotary_dim / 2] float32
+    axes: Tensor  # [rotary_dim / 2] int32: the position axis that each frequency reads
+    scale: float = 1.0  # multiplies the cosines and sines: YaRN's attention factor
