@@ -100,9 +100,17 @@ class Backend(ABC):
 
     @abstractmethod
     def embed(
-        self, table: Linear, ids: Tensor, coefficients: Tensor, residual: Tensor | None
+        self,
+        table: Linear,
+        ids: Tensor,
+        coefficients: Tensor,
+        residual: Tensor | None,
+        scale: float = 1.0,
     ) -> Tensor:
-        """Returns weighted sums of table rows. `ids` and `coefficients` are [rows, terms]."""
+        """Returns weighted sums of table rows, times `scale`.
+
+        `ids` and `coefficients` are [rows, terms].
+        """
 
     @abstractmethod
     def linear(
@@ -140,6 +148,17 @@ class Backend(ABC):
         """Returns cap * tanh(x / cap)."""
         raise NotImplementedError
 
+    def clamp(self, x: Tensor, bounds: Tensor) -> Tensor:
+        """Limits `x` to `bounds`, which is [2] float32: the lowest and the highest value."""
+        raise NotImplementedError
+
+    def average_pool(self, x: Tensor, size: int, scale: Tensor, shift: Tensor) -> Tensor:
+        """Returns mean * scale + shift for each `size` consecutive rows, computed in float32.
+
+        `scale` and `shift` are [width] float32.
+        """
+        raise NotImplementedError
+
     def columns(self, x: Tensor, start: int, width: int) -> Tensor:
         """Returns a copy of some of `x`'s columns."""
         raise NotImplementedError
@@ -163,7 +182,8 @@ class Backend(ABC):
 
         `qkv` has all queries, then all keys, then all values. `zba` has z, as wide as the values,
         and then b and a, each with a column for each value head. `state` is
-        [slots, value heads, key_dim, value_dim] float32.
+        [slots, value heads, key_dim, value_dim] float32, with a head's values in any order that
+        the back end chooses.
         """
         raise NotImplementedError
 
@@ -204,11 +224,13 @@ class Backend(ABC):
         rotations: Tensor | None,
         bounds: Tensor,
         weight_format: WeightFormat = "bf16",
+        head_norms: tuple[Norm, Norm, Norm] | None = None,
     ) -> Tensor:
         """Computes bidirectional attention within segments of rows, such as images or windows.
 
         `bounds` is [rows, 2]: the first row of each row's segment, and one past its last. With
-        `w8a8`, queries and keys may be quantised to int8.
+        `w8a8`, queries and keys may be quantised to int8. `head_norms` are applied to each query,
+        key and value, before RoPE. Scores are divided by the square root of the head size.
         """
 
     @abstractmethod

@@ -49,6 +49,9 @@ class Mlp(NamedTuple):
     up: Linear  # if gated: the gate projection's rows, then the up projection's
     down: Linear
     activation: Activation
+    # The gate projection, if it has clamps of its own and so is not part of `up`. Both are then
+    # packed as layers that are not gated.
+    gate: Linear | None = None
 
 
 class Experts(NamedTuple):

@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlm_server.kernels.specs import CPU_INPUT_GROUP
+
 # The C++ kernels in cpu/native/ assume the same two sizes.
-GROUP_SIZE = 64  # the number of input channels that share one scale
+GROUP_SIZE = CPU_INPUT_GROUP  # the number of input channels that share one scale
 HADAMARD_SIZE = 32  # the channels that W8A8 mixes in one Hadamard transform, to spread outliers
 ROWS_AT_ONCE = 256  # working in blocks avoids a float32 copy of a whole layer
 

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 
 from vlm_server.kernels.backend import Backend
-from vlm_server.kernels.batches import PagedBatch, SamplingTensors
+from vlm_server.kernels.batches import PagedBatch, SamplingTensors, StateBatch
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.layers import (
-    Activation,
     Experts,
     FloatWeights,
     GateActivation,
@@ -22,7 +21,14 @@ from vlm_server.kernels.layers import (
     Rotary,
 )
 from vlm_server.kernels.quantization import to_int8
-from vlm_server.kernels.reference import attention
+from vlm_server.kernels.reference import attention, recurrent
+from vlm_server.kernels.reference.functions import (
+    activate,
+    add_residual,
+    apply_head_norms,
+    apply_norm,
+    apply_rope,
+)
 from vlm_server.kernels.reference.sampling import sample
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
@@ -69,35 +75,43 @@ class ReferenceBackend(Backend):
         return self.zeros(pages, 2, heads, page_size, head_dim, dtype=dtype)
 
     def embed(
-        self, table: Linear, ids: Tensor, coefficients: Tensor, residual: Tensor | None
+        self,
+        table: Linear,
+        ids: Tensor,
+        coefficients: Tensor,
+        residual: Tensor | None,
+        scale: float = 1.0,
     ) -> Tensor:
-        mixed = (self._dequantized_rows(table, ids) * coefficients[..., None]).sum(1).to(self.dtype)
-        return _add_residual(mixed, residual)
+        mixed = (self._dequantized_rows(table, ids) * coefficients[..., None]).sum(1)
+        return add_residual((mixed if scale == 1 else mixed * scale).to(self.dtype), residual)
 
     def linear(
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         if norm is not None:
-            x = _normalise(x, norm)
+            x = apply_norm(x, norm)
         if (clamps := layer.clamps) is None:
-            return _add_residual(self._product(x, layer), residual)
+            return add_residual(self._product(x, layer), residual)
         lowest_in, highest_in, lowest_out, highest_out = clamps.to(x.dtype)
         x = self._product(x.clamp(lowest_in, highest_in), layer).clamp(lowest_out, highest_out)
-        return _add_residual(x, residual)
+        return add_residual(x, residual)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
-        x = self.linear(x, layer.up, layer.norm)
-        if layer.activation.startswith("gated"):
-            gate, value = x.chunk(2, -1)
-            x = _activate(gate, layer.activation) * value
+        hidden = self.linear(x, layer.up, layer.norm)
+        if layer.gate is not None:
+            hidden = activate(self.linear(x, layer.gate, layer.norm), layer.activation) * hidden
+        elif layer.activation.startswith("gated"):
+            gate, value = hidden.chunk(2, -1)
+            hidden = activate(gate, layer.activation) * value
         else:
-            x = _activate(x, layer.activation)
-        return self.linear(x, layer.down, residual=residual)
+            hidden = activate(hidden, layer.activation)
+        return self.linear(hidden, layer.down, residual=residual)
 
     def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
         num_experts, intermediate = layer.router.outputs, layer.down.inputs
-        scores = self._product(_normalise(x, layer.router_norm or layer.norm), layer.router).float()
-        x = _normalise(x, layer.norm)
+        router_input = None if layer.router_norm is None else apply_norm(x, layer.router_norm)
+        x = apply_norm(x, layer.norm)
+        scores = self._product(x if router_input is None else router_input, layer.router).float()
         best, expert_ids = (scores if layer.renormalize else scores.softmax(-1)).topk(layer.top_k)
         best = best.softmax(-1) if layer.renormalize else best
         if layer.expert_scales is not None:
@@ -109,7 +123,7 @@ class ReferenceBackend(Backend):
                 for half in (0, num_experts)
             )
             gate, value = (torch.einsum("rw,reiw->rei", x, half) for half in (gate, value))
-            hidden = (_activate(gate, layer.activation) * value * router_weights)[..., None]
+            hidden = (activate(gate, layer.activation) * value * router_weights)[..., None]
             partials = (self._expert_weights(layer.down, expert_ids, x.shape[1]) @ hidden)[
                 ..., 0
             ].transpose(0, 1)
@@ -120,9 +134,9 @@ class ReferenceBackend(Backend):
                 self._product(x, layer.up).unflatten(1, (2, num_experts, intermediate)).unbind(1)
             )
             down = self._dequantized_rows(layer.down, slice(None)).unflatten(0, (num_experts, -1))
-            hidden = _activate(gate, layer.activation) * value * router_weights
+            hidden = activate(gate, layer.activation) * value * router_weights
             partials = hidden.transpose(0, 1) @ down.mT
-        return _add_residual(partials.sum(0), residual)
+        return add_residual(partials.sum(0), residual)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -130,15 +144,22 @@ class ReferenceBackend(Backend):
     def normalize(
         self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
-        return _add_residual(_normalise(x, norm), residual) * scale
+        return add_residual(apply_norm(x, norm), residual) * scale
 
     def gate(
         self, x: Tensor, gate: Tensor, activation: GateActivation, residual: Tensor | None = None
     ) -> Tensor:
-        return _add_residual(x * _activate(gate, activation), residual)
+        return add_residual(x * activate(gate, activation), residual)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return torch.tanh(x.float() / cap) * cap
+
+    def clamp(self, x: Tensor, bounds: Tensor) -> Tensor:
+        lowest, highest = bounds.to(x.dtype)
+        return x.clamp(lowest, highest)
+
+    def average_pool(self, x: Tensor, size: int, scale: Tensor, shift: Tensor) -> Tensor:
+        return (x.float().unflatten(0, (-1, size)).mean(1) * scale + shift).to(x.dtype)
 
     def columns(self, x: Tensor, start: int, width: int) -> Tensor:
         return x[:, start : start + width].contiguous()
@@ -146,9 +167,17 @@ class ReferenceBackend(Backend):
     def concat(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, 1)
 
+    def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, states: StateBatch) -> Tensor:
+        return recurrent.causal_conv(x, taps, history, states)
+
+    def delta_rule(
+        self, qkv: Tensor, zba: Tensor, layer: DeltaRule, state: Tensor, states: StateBatch
+    ) -> Tensor:
+        return recurrent.delta_rule(qkv, zba, layer, state, states)
+
     def rotate(self, x: Tensor, norm: Norm, rotations: Tensor) -> Tensor:
-        heads = _normalise(x, norm).unflatten(1, (-1, len(norm.weight)))
-        return _rotate(heads, rotations).flatten(1)
+        heads = apply_norm(x, norm).unflatten(1, (-1, len(norm.weight)))
+        return apply_rope(heads, rotations).flatten(1)
 
     def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
         angles = positions.index_select(1, rotary.axes).float() * rotary.frequencies
@@ -166,15 +195,17 @@ class ReferenceBackend(Backend):
         heads = qkv.unflatten(1, (-1, head_dim))
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         if head_norms is not None:
-            q, k = _normalise(q, head_norms[0]), _normalise(k, head_norms[1])
-            v = _normalise(v, head_norms[2]) if len(head_norms) > 2 else v
-        both = attention.sanitize_for_cache(torch.stack([_rotate(k, rotations), v], 1), cache.dtype)
+            q, k = apply_norm(q, head_norms[0]), apply_norm(k, head_norms[1])
+            v = apply_norm(v, head_norms[2]) if len(head_norms) > 2 else v
+        both = attention.sanitize_for_cache(
+            torch.stack([apply_rope(k, rotations), v], 1), cache.dtype
+        )
         # The cache is written as whole rows of a 2-D table: no other scatter lowers to StableHLO.
         planes = torch.arange(2 * kv_heads, dtype=torch.int32, device=slots.device)
         page, offset = slots[:, None] // page_size, slots[:, None] % page_size
         rows = (page * 2 * kv_heads + planes) * page_size + offset
         cache.view(-1, head_dim).index_put_((rows.flatten(),), both.flatten(0, 2).to(cache.dtype))
-        return _rotate(q, rotations).flatten(1)
+        return apply_rope(q, rotations).flatten(1)
 
     def paged_attention(
         self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
@@ -188,10 +219,13 @@ class ReferenceBackend(Backend):
         rotations: Tensor | None,
         bounds: Tensor,
         weight_format: WeightFormat = "bf16",
+        head_norms: tuple[Norm, Norm, Norm] | None = None,
     ) -> Tensor:
+        if head_norms is not None:
+            qkv = apply_head_norms(qkv, head_norms)
         q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
         if rotations is not None:
-            q, k = _rotate(q, rotations), _rotate(k, rotations)
+            q, k = apply_rope(q, rotations), apply_rope(k, rotations)
         return self._attend_in_segments(
             q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), bounds
         )
@@ -226,40 +260,3 @@ class ReferenceBackend(Backend):
             return layer.weight[index]
         groups = layer.weight[index] * layer.scales[index][..., None].to(self.dtype)
         return groups.flatten(-2)[..., : layer.inputs]
-
-
-def _add_residual(x: Tensor, residual: Tensor | None) -> Tensor:
-    return x if residual is None else x + residual
-
-
-def _activate(x: Tensor, activation: Activation | GateActivation) -> Tensor:
-    """Applies an activation function. For a gated one, `x` is the gate."""
-    if activation == "gated_silu":
-        return F.silu(x)
-    if activation == "sigmoid":
-        return torch.sigmoid(x)
-    if activation == "quick_gelu":
-        return x * torch.sigmoid(1.702 * x)
-    return F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
-
-
-def _normalise(x: Tensor, norm: Norm) -> Tensor:
-    width = norm.weight.shape
-    groups = x.reshape(-1, *width)
-    if norm.bias is None:
-        # A float32 weight, such as 1 + w, is applied before the result is rounded.
-        groups = F.rms_norm(groups.float(), width, eps=norm.eps).to(norm.weight.dtype)
-        groups = (groups * norm.weight).to(x.dtype)
-    else:
-        groups = F.layer_norm(groups, width, norm.weight, norm.bias, norm.eps)
-    return groups.view(x.shape)
-
-
-def _rotate(x: Tensor, rotations: Tensor) -> Tensor:
-    """Applies RoPE to [rows, heads, head_dim]. Channel i pairs with channel i + rotary_dim / 2."""
-    cos, sin = rotations[:, None].chunk(2, -1)
-    low, high = x[..., : rotations.shape[1]].float().chunk(2, -1)
-    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
-    if turned.shape == x.shape:
-        return turned
-    return torch.cat([turned, x[..., rotations.shape[1] :]], -1)
