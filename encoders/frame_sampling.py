@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from vlm_server.encoders.options import Options
 
 MAX_SAMPLED_FRAMES = 2048  # the most frames sampled from one video, whatever the options say
+ROUNDING_SECONDS = 2e-3  # a container may round its times to milliseconds
 
 
 class ClipInfo(NamedTuple):
@@ -97,3 +98,17 @@ class FrameSampling:
         if fps:
             return wanted, "fps"
         return wanted, "min_frames" if wanted == options.min_frames else None
+
+
+class PeriodSampling(FrameSampling):
+    """Cuts a video into equal periods, and takes the first frame of each."""
+
+    rounds_indices_down: ClassVar[bool] = True
+
+    def moments(
+        self, starts: NDArray[np.float64], first: float, last: float, seconds: float, count: int
+    ) -> NDArray[np.float64]:
+        # At a constant frame rate, pick frames by index, because containers round timestamps.
+        if np.abs(np.diff(starts) - seconds / len(starts)).max() < ROUNDING_SECONDS:
+            return starts[np.arange(count) * len(starts) // count]
+        return first + np.arange(count) * seconds / count

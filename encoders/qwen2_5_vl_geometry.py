@@ -16,7 +16,7 @@ from vlm_server.encoders.dynamic_resolution import (
     Sides,
     edges_as_pixel_bounds,
 )
-from vlm_server.encoders.frame_sampling import ClipInfo, FrameSampling
+from vlm_server.encoders.frame_sampling import ROUNDING_SECONDS, ClipInfo, PeriodSampling
 from vlm_server.encoders.geometry import Layout
 from vlm_server.encoders.options import Options
 from vlm_server.text_decoder.positions import grid_positions
@@ -29,7 +29,6 @@ MAX_VIDEO_TOKENS = 128_000
 # count as an explicit setting, so it does not enlarge the largest vision bucket.
 PUBLISHED_MAX_PIXELS = 16_384 * 28 * 28
 MAX_TIME_POSITION = 1 << 22  # keeps positions exact in float32
-ROUNDING_SECONDS = 2e-3  # a container may round its times to milliseconds
 
 
 @dataclass(frozen=True)
@@ -37,18 +36,8 @@ class VideoLayout(Layout):
     time_positions: tuple[int, ...] = ()  # the M-RoPE time position of each pair of frames
 
 
-class EvenSampling(FrameSampling):
-    """Cuts a video into an even number of equal periods, and takes the first frame of each."""
-
-    rounds_indices_down: ClassVar[bool] = True
-
-    def moments(
-        self, starts: NDArray[np.float64], first: float, last: float, seconds: float, count: int
-    ) -> NDArray[np.float64]:
-        # At a constant frame rate, pick frames by index, because containers round timestamps.
-        if np.abs(np.diff(starts) - seconds / len(starts)).max() < ROUNDING_SECONDS:
-            return starts[np.arange(count) * len(starts) // count]
-        return first + np.arange(count) * seconds / count
+class EvenSampling(PeriodSampling):
+    """Cuts a video into an even number of periods."""
 
     def _sample_size(self, clip: ClipInfo, options: Options) -> tuple[int, str | None]:
         count, name = super()._sample_size(clip, options)
