@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from vlm_server.encoders.config import VisionConfig
-from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.layers import Linear, Mlp, Norm, Rotary
+
+from vlm_server.encoders.config import MlpActivation, VisionConfig
+from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.shard import TensorSlice
 from vlm_server.kernels.weights import WeightReader
 
@@ -66,6 +66,29 @@ def read_fused_qkv(weights: WeightReader, name: str, hidden_size: int) -> Linear
     start, length, _ = weights.shard.split(hidden_size)
     thirds = (TensorSlice(start + n * hidden_size, length, 3 * hidden_size) for n in range(3))
     return weights.column_parallel(*((name, third) for third in thirds))
+
+
+def read_qwen_block(
+    weights: WeightReader,
+    name: str,
+    config: VisionConfig,
+    mlp_names: tuple[str, str],
+    activation: MlpActivation,
+) -> Block:
+    """Reads a block with LayerNorms and a fused QKV. `mlp_names` are the MLP's two layers."""
+    up, down = (f"{name}.mlp.{layer}" for layer in mlp_names)
+    return Block(
+        read_layer_norm(weights, f"{name}.norm1", config.norm_eps),
+        read_fused_qkv(weights, f"{name}.attn.qkv", config.hidden_size),
+        weights.row_parallel(f"{name}.attn.proj", weights.shard.split(config.hidden_size)),
+        weights.mlp(
+            read_layer_norm(weights, f"{name}.norm2", config.norm_eps),
+            [up],
+            down,
+            config.intermediate_size,
+            activation,
+        ),
+    )
 
 
 def axial_rotary(ops: Backend, head_dim: int, theta: float) -> Rotary:

@@ -4,19 +4,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from vlm_server.kernels.layers import Linear, Rotary
 
 from vlm_server.encoders.blocks import (
-    Block,
     VisionLayers,
     axial_rotary,
-    read_fused_qkv,
     read_layer_norm,
+    read_qwen_block,
 )
 from vlm_server.encoders.encoder import Encoder, Pack
 from vlm_server.encoders.patches import coordinates
 from vlm_server.encoders.qwen2_vl_config import Qwen2VLVisionConfig
 from vlm_server.kernels.graph import Graph, Resumable
-from vlm_server.kernels.layers import Linear, Rotary
 from vlm_server.kernels.weights import WeightReader
 
 
@@ -41,7 +40,11 @@ class Qwen2VLEncoder(Encoder[Qwen2VLVisionConfig, Graphs]):
             unbiased.replicated(f"{config.prefix}.patch_embed.proj", config.hidden_size),
             axial_rotary(self.ops, config.head_dim, config.rope_theta),
         )
-        self.blocks = [self._read_block(weights, index) for index in range(config.num_layers)]
+        names = (f"{config.prefix}.blocks.{n}" for n in range(config.num_layers))
+        self.blocks = [
+            read_qwen_block(weights, name, config, ("fc1", "fc2"), config.activation)
+            for name in names
+        ]
         self.merger = exact.mlp(
             read_layer_norm(exact, f"{merger}.ln_q", config.norm_eps),
             [f"{merger}.mlp.0"],
@@ -75,19 +78,4 @@ class Qwen2VLEncoder(Encoder[Qwen2VLVisionConfig, Graphs]):
             self.compile_stage(self.embed, [self.embedding], pixels, positions),
             self.compile_stage(self.layers.block, self.blocks, x, rotations, bounds),
             self.compile_stage(self.layers.mlp_merger, [self.merger], x),
-        )
-
-    def _read_block(self, weights: WeightReader, index: int) -> Block:
-        config, name = self.config, f"{self.config.prefix}.blocks.{index}"
-        return Block(
-            read_layer_norm(weights, f"{name}.norm1", config.norm_eps),
-            read_fused_qkv(weights, f"{name}.attn.qkv", config.hidden_size),
-            weights.row_parallel(f"{name}.attn.proj", self.shard.split(config.hidden_size)),
-            weights.mlp(
-                read_layer_norm(weights, f"{name}.norm2", config.norm_eps),
-                [f"{name}.mlp.fc1"],
-                f"{name}.mlp.fc2",
-                config.intermediate_size,
-                config.activation,
-            ),
         )

@@ -7,24 +7,24 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from vlm_server.kernels.layers import Linear, Mlp, Rotary
 
 from vlm_server.encoders.blocks import (
-    Block,
     VisionLayers,
     axial_rotary,
-    read_fused_qkv,
     read_layer_norm,
+    read_qwen_block,
 )
 from vlm_server.encoders.encoder import Encoder, Pack
 from vlm_server.encoders.geometry import Grid
 from vlm_server.encoders.patches import coordinates
 from vlm_server.encoders.qwen3_vl_config import Qwen3VLVisionConfig
 from vlm_server.kernels.graph import Graph, Resumable
-from vlm_server.kernels.layers import Linear, Mlp, Rotary
 from vlm_server.kernels.shard import TensorSlice
 from vlm_server.kernels.weights import WeightReader
 
 PREFIX = "model.visual"
+MLP_NAMES = "linear_fc1", "linear_fc2"
 
 
 class Embedding(NamedTuple):
@@ -58,7 +58,10 @@ class Qwen3VLEncoder(Encoder[Qwen3VLVisionConfig, Graphs]):
             exact.table(f"{PREFIX}.pos_embed", TensorSlice(0, table_rows, table_rows)),
             axial_rotary(self.ops, config.head_dim, config.rope_theta),
         )
-        self.blocks = [self._read_block(weights, index) for index in range(config.num_layers)]
+        self.blocks = [
+            read_qwen_block(weights, f"{PREFIX}.blocks.{n}", config, MLP_NAMES, config.activation)
+            for n in range(config.num_layers)
+        ]
         self.merger = self._read_merger(exact, "merger")
         self.deepstack_mergers = {
             block: self._read_merger(
@@ -119,21 +122,6 @@ class Qwen3VLEncoder(Encoder[Qwen3VLVisionConfig, Graphs]):
             self.padded((ids for ids, _ in mixes), shapes.table_ids),
             self.padded((coefficients for _, coefficients in mixes), shapes.coefficients),
             self.padded(map(coordinates, pack.grids), shapes.coordinates),
-        )
-
-    def _read_block(self, weights: WeightReader, index: int) -> Block:
-        config, name = self.config, f"{PREFIX}.blocks.{index}"
-        return Block(
-            read_layer_norm(weights, f"{name}.norm1", config.norm_eps),
-            read_fused_qkv(weights, f"{name}.attn.qkv", config.hidden_size),
-            weights.row_parallel(f"{name}.attn.proj", self.shard.split(config.hidden_size)),
-            weights.mlp(
-                read_layer_norm(weights, f"{name}.norm2", config.norm_eps),
-                [f"{name}.mlp.linear_fc1"],
-                f"{name}.mlp.linear_fc2",
-                config.intermediate_size,
-                config.activation,
-            ),
         )
 
     def _read_merger(self, weights: WeightReader, name: str) -> Mlp:
