@@ -20,6 +20,7 @@ class Options:
     cap_pixels_per_frame: bool | None = None
     max_video_tokens: int | None = None
     do_image_splitting: bool | None = None
+    max_soft_tokens: int | None = None
 
     do_sample_frames: bool | None = None
     fps: float | None = None
@@ -67,9 +68,10 @@ RANGES = (
     ("shortest_edge", "longest_edge"),
     ("min_frames", "max_frames"),
 )
-# The keys of mm_processor_kwargs that a geometry is given.
+# The keys of mm_processor_kwargs that most geometries are given.
+_LEFT_OUT = "shortest_edge", "longest_edge", "max_soft_tokens"
 OPTION_KEYS = (
-    *(field.name for field in fields(Options) if not field.name.endswith("_edge")),
+    *(field.name for field in fields(Options) if field.name not in _LEFT_OUT),
     *("size", "max_image_size", "images_kwargs", "videos_kwargs"),
 )
 

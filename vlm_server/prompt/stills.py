@@ -60,14 +60,15 @@ def _stills(
 def _piece_count(page: pdf.Page, geometry: Geometry) -> int:
     """Returns the number of pieces to cut a page into.
 
-    A model that tiles images scales them to a fixed longest side, so a long page is cut up to
-    keep about 72 dpi.
+    Some models scale every image to a fixed area, or to a fixed longest side before they tile it.
+    For those, a long page is cut up to keep about 72 dpi.
     """
     short, long = sorted(page.points)
     layout = checked_layout(lambda: geometry.layout(*page.size))
-    if len(layout.grids) == 1 or long <= LONG_PAGE_RATIO * short:
+    if long <= LONG_PAGE_RATIO * short or not (layout.fills_budget or len(layout.grids) > 1):
         return 1
-    return math.ceil(long / max(*layout.size, 2 * short))
+    length = math.prod(layout.size) / short if layout.fills_budget else max(layout.size)
+    return math.ceil(long / max(length, 2 * short))
 
 
 def _still(
@@ -77,6 +78,8 @@ def _still(
         return ([view] for view in still.views(partial(geometry.views, layout=layout), shown))
 
     layout = checked_layout(lambda: geometry.layout(*still.size))
+    if layout.fills_budget and isinstance(still, pdf.Page):
+        still = still.at_least(layout.size)
     shown, is_page = math.prod(layout.size), isinstance(still, pdf.Page)
     width, height = still.decoded_size(shown)
     # Pillow resizes horizontally and then vertically, and holds the source and both results.

@@ -29,10 +29,11 @@ class Page:
     points: tuple[float, float]  # the width and height of what is shown
     call: Call
     crop: tuple[float, ...] = (0, 0, 0, 0)  # points that are left out: left, bottom, right, top
+    pixels_per_point: float = PIXELS_PER_POINT
 
     @property
     def size(self) -> tuple[int, int]:
-        """The size at 144 dpi, which decides the layout. The rendering may be smaller."""
+        """The size at `pixels_per_point`, which decides the layout. The rendering may be smaller."""
         return self._scaled(self._scale(math.inf))
 
     def decoded_size(self, least_pixels: int = 0) -> tuple[int, int]:
@@ -49,6 +50,11 @@ class Page:
         arguments = self.index, self._scale(least_pixels), self.crop, resize
         return call_with_file(self.call, _render, self.document, *arguments)
 
+    def at_least(self, size: tuple[int, int]) -> Self:
+        """Raises the resolution, if the page would otherwise be enlarged to reach `size`."""
+        needed = max(size[0] / self.points[0], size[1] / self.points[1])
+        return replace(self, pixels_per_point=max(self.pixels_per_point, needed))
+
     def pieces(self, count: int) -> list[Self]:
         """Cuts a long page into `count` overlapping pieces, top to bottom or left to right."""
         width, height = self.points
@@ -61,7 +67,7 @@ class Page:
 
     def _scale(self, least_pixels: float) -> float:
         by_area = math.sqrt(max(least_pixels, RENDERED_PIXELS) / math.prod(self.points))
-        return min(PIXELS_PER_POINT, MAX_SIDE / max(self.points), by_area)
+        return min(self.pixels_per_point, MAX_SIDE / max(self.points), by_area)
 
     def _scaled(self, scale: float) -> tuple[int, int]:
         return math.ceil(self.points[0] * scale), math.ceil(self.points[1] * scale)
