@@ -1,4 +1,4 @@
-"""The CUDA back end. Embeddings, RoPE tables, experts and collectives use the reference ops."""
+"""The CUDA back end. An op that has no Triton kernel here uses the reference op."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +17,7 @@ from vlm_server.kernels.cuda.sampling import sample
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.layers import Linear, Mlp, Norm
 from vlm_server.kernels.reference.backend import ReferenceBackend
+from vlm_server.kernels.reference.functions import apply_head_norms
 from vlm_server.kernels.specs import WeightFormat
 
 
@@ -48,6 +49,8 @@ class CudaBackend(ReferenceBackend):
     def linear(
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
+        if layer.clamps is not None:
+            return super().linear(x, layer, norm, residual)
         if _fits_matvec(x, norm):
             return layers.matvec(x, layer, norm, residual)
         if norm is not None:
@@ -58,8 +61,10 @@ class CudaBackend(ReferenceBackend):
         return out if residual is None else out.add_(residual)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
-        if layer.activation == "gated_silu" and _fits_matvec(x, layer.norm):
-            x = layers.matvec(x, layer.up, layer.norm, None, gated=True)
+        if layer.gate is not None or layer.up.clamps is not None:
+            return super().mlp(x, layer, residual)
+        if layer.activation.startswith("gated") and _fits_matvec(x, layer.norm):
+            x = layers.matvec(x, layer.up, layer.norm, None, layer.activation)
         else:
             x = layers.activate(self.linear(x, layer.up, layer.norm), layer.activation)
         return self.linear(x, layer.down, residual=residual)
@@ -67,7 +72,7 @@ class CudaBackend(ReferenceBackend):
     def rotate_and_cache(
         self,
         qkv: Tensor,
-        head_norms: tuple[Norm, Norm] | None,
+        head_norms: tuple[Norm, ...] | None,
         rotations: Tensor,
         cache: Tensor,
         slots: Tensor,
@@ -86,7 +91,10 @@ class CudaBackend(ReferenceBackend):
         rotations: Tensor | None,
         bounds: Tensor,
         weight_format: WeightFormat = "bf16",
+        head_norms: tuple[Norm, Norm, Norm] | None = None,
     ) -> Tensor:
+        if head_norms is not None:
+            qkv = apply_head_norms(qkv, head_norms)
         q, k, v = qkv.chunk(3, 1)
         if rotations is not None:
             q, k = rotary.rotate(qkv, 2 * heads, rotations).chunk(2, 1)

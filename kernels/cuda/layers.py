@@ -20,19 +20,24 @@ def normalise(x: Tensor, norm: Norm) -> Tensor:
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    width = x.shape[1] // (2 if activation == "gated_silu" else 1)
+    is_gated = activation.startswith("gated")
+    width = x.shape[1] // (2 if is_gated else 1)
     out = x.new_empty(len(x), width)
     _activate[(len(x), triton.cdiv(width, ACTIVATION_BLOCK))](
-        x, out, width, activation, ACTIVATION_BLOCK
+        x, out, width, activation, is_gated, ACTIVATION_BLOCK
     )
     return out
 
 
 def matvec(
-    x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, gated: bool = False
+    x: Tensor,
+    layer: Linear,
+    norm: Norm | None,
+    residual: Tensor | None,
+    gate: Activation | None = None,
 ) -> Tensor:
     """Applies the RMSNorm, the matrix, the gate and the residual in one pass over the weights."""
-    outputs = layer.outputs // (2 if gated else 1)
+    outputs = layer.outputs // (2 if gate else 1)
     out, norm_weight, eps = x.new_empty(1, outputs), norm and norm.weight, norm.eps if norm else 0.0
     fields = (
         x,
@@ -44,7 +49,7 @@ def matvec(
         out,
         layer.inputs,
         outputs,
-        gated,
+        gate,
     )
     _matvec[(triton.cdiv(outputs, MATVEC_TILE["ROWS"]),)](*fields, **MATVEC_TILE)
     return out
@@ -74,23 +79,33 @@ def _normalise(
 
 @triton.jit
 def _activate(
-    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask, source = (
-        columns < WIDTH,
-        x + row * WIDTH * (2 if ACTIVATION == "gated_silu" else 1) + columns,
-    )
-    values = tl.load(source, mask, 0).to(tl.float32)
-    if ACTIVATION == "gelu":
-        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
-    elif ACTIVATION == "quick_gelu":
-        values *= tl.sigmoid(1.702 * values)
-    else:
-        values *= tl.sigmoid(values) * tl.load(source + WIDTH, mask, 0).to(tl.float32)
+    mask, source = columns < WIDTH, x + row * WIDTH * (2 if GATED else 1) + columns
+    values = _activation(tl.load(source, mask, 0).to(tl.float32), ACTIVATION)
+    if GATED:
+        values *= tl.load(source + WIDTH, mask, 0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, values, mask)
+
+
+@triton.jit
+def _activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Applies an activation function. For a gated one, `x` is the gate."""
+    if ACTIVATION == "gelu":
+        factor = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif ACTIVATION == "quick_gelu":
+        factor = tl.sigmoid(1.702 * x)
+    elif ACTIVATION == "gated_silu":
+        factor = tl.sigmoid(x)
+    else:  # GELU's tanh approximation, in which (1 + tanh(u)) / 2 is sigmoid(2u)
+        factor = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    return x * factor
 
 
 @triton.jit
@@ -104,7 +119,7 @@ def _matvec(
     out: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -120,7 +135,7 @@ def _matvec(
             values *= tl.load(norm_weight + columns, columns < INPUTS, 0).to(tl.float32)
         inside = mask[:, None] & (columns < INPUTS)
         sums += values * tl.load(source + columns, inside, 0).to(tl.float32)
-        if GATED:
+        if GATE is not None:
             up_sums += values * tl.load(source + OUTPUTS * INPUTS + columns, inside, 0).to(
                 tl.float32
             )
@@ -130,10 +145,10 @@ def _matvec(
         result, up = result * inv_rms, up * inv_rms
     if bias is not None:
         result += tl.load(bias + rows, mask).to(tl.float32)
-        if GATED:
+        if GATE is not None:
             up += tl.load(bias + OUTPUTS + rows, mask).to(tl.float32)
-    if GATED:
-        result *= tl.sigmoid(result) * up
+    if GATE is not None:
+        result = _activation(result, GATE) * up
     if residual is not None:
         result += tl.load(residual + rows, mask).to(tl.float32)
     tl.store(out + rows, result, mask)

@@ -16,6 +16,8 @@ from vlm_server.kernels.cuda.softmax import LOG2_E, MIN_SCORE, dot, online_softm
 
 TARGET_PROGRAMS = 256
 MAX_SPLITS = 32
+# Wide heads take fewer queries and keys at a time, to fit a small GPU's shared memory.
+QUERY_TILE_BYTES, KEY_TILE_BYTES = 32 << 10, 16 << 10
 
 
 def paged_attention(queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float) -> Tensor:
@@ -24,9 +26,9 @@ def paged_attention(queries: Tensor, cache: Tensor, paged: PagedBatch, scale: fl
     num_heads, query_len = queries.shape[1] // head_dim, paged.max_query_len or num_rows
     group = num_heads // num_kv_heads
     block_d = max(16, triton.next_power_of_2(head_dim))
-    block_m = 16 if query_len * group <= 16 else 64
-    # Wide heads take fewer keys at a time, to fit a small GPU's shared memory.
-    block_n = 64 if block_d * queries.element_size() <= 256 else 32
+    head_bytes = block_d * queries.element_size()
+    block_m = 16 if query_len * group <= 16 else _tile_rows(QUERY_TILE_BYTES, head_bytes)
+    block_n = _tile_rows(KEY_TILE_BYTES, head_bytes)
     blocks_per_seq = triton.cdiv(query_len * group, block_m)
     # Each sequence may end in a partly filled block. Programs beyond the real blocks do nothing.
     most_blocks = (num_rows * group + num_seqs * (block_m - 1)) // block_m
@@ -55,6 +57,10 @@ def paged_attention(queries: Tensor, cache: Tensor, paged: PagedBatch, scale: fl
     if num_splits > 1:
         _merge[(len(partials),)](partials, log_sums, out, num_splits, head_dim, block_d)
     return out
+
+
+def _tile_rows(tile_bytes: int, head_bytes: int) -> int:
+    return min(max(tile_bytes // head_bytes, 16), 64)
 
 
 @triton.jit(do_not_specialize=["num_seqs", "table_width"])

@@ -17,14 +17,16 @@ def rotate(qkv: Tensor, heads: int, rotations: Tensor) -> Tensor:
 
 
 def rotate_and_cache(
-    qkv: Tensor, norms: tuple[Norm, Norm] | None, rotations: Tensor, cache: Tensor, slots: Tensor
+    qkv: Tensor, norms: tuple[Norm, ...] | None, rotations: Tensor, cache: Tensor, slots: Tensor
 ) -> Tensor:
     kv_heads, page_size, head_dim = cache.shape[2:]
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     out = qkv.new_empty(len(qkv), heads * head_dim)
-    norm = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
-    sizes = heads, kv_heads, head_dim, page_size, torch.finfo(cache.dtype).max
-    _rotate_and_cache[(len(qkv),)](qkv, *norm, rotations, slots, cache, out, *sizes)
+    padded = (*(norms or ()), None, None, None)[:3]  # the queries', the keys' and the values'
+    weights = [norm.weight if norm else None for norm in padded]
+    epsilons = [norm.eps if norm else 0.0 for norm in padded]
+    sizes = heads, kv_heads, head_dim, rotations.shape[1], page_size, torch.finfo(cache.dtype).max
+    _rotate_and_cache[(len(qkv),)](qkv, *weights, *epsilons, rotations, slots, cache, out, *sizes)
     return out
 
 
@@ -39,15 +41,18 @@ def _rotate(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     source, target = qkv + row * WIDTH, out + row * HEADS * DIM
-    _copy_heads(source, None, 0.0, rotations + row * DIM, target, DIM, HEADS, DIM, None)
+    _copy_heads(source, None, 0.0, rotations + row * DIM, target, DIM, HEADS, DIM, DIM, None)
 
 
 @triton.jit
 def _rotate_and_cache(
     qkv: tl.tensor,
-    query_norm: tl.tensor,
-    key_norm: tl.tensor,
-    eps: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    v_norm: tl.tensor,
+    q_eps: tl.tensor,
+    k_eps: tl.tensor,
+    v_eps: tl.tensor,
     rotations: tl.tensor,
     slots: tl.tensor,
     cache: tl.tensor,
@@ -55,18 +60,19 @@ def _rotate_and_cache(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
     PAGE: tl.constexpr,
     MAX_VALUE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    slot, cos_sin = tl.load(slots + row).to(tl.int64), rotations + row * DIM
-    queries = qkv + row * (HEADS + 2 * KV_HEADS) * DIM
-    keys, values = queries + HEADS * DIM, queries + (HEADS + KV_HEADS) * DIM
-    cached_keys = cache + (slot // PAGE * 2 * KV_HEADS * PAGE + slot % PAGE) * DIM
-    cached_values = cached_keys + KV_HEADS * PAGE * DIM
-    _copy_heads(queries, query_norm, eps, cos_sin, out + row * HEADS * DIM, DIM, HEADS, DIM, None)
-    _copy_heads(keys, key_norm, eps, cos_sin, cached_keys, PAGE * DIM, KV_HEADS, DIM, MAX_VALUE)
-    _copy_heads(values, None, eps, None, cached_values, PAGE * DIM, KV_HEADS, DIM, MAX_VALUE)
+    slot, cos_sin = tl.load(slots + row).to(tl.int64), rotations + row * ROTARY
+    q = qkv + row * (HEADS + 2 * KV_HEADS) * DIM
+    k, v = q + HEADS * DIM, q + (HEADS + KV_HEADS) * DIM
+    k_cache = cache + (slot // PAGE * 2 * KV_HEADS * PAGE + slot % PAGE) * DIM
+    v_cache = k_cache + KV_HEADS * PAGE * DIM
+    _copy_heads(q, q_norm, q_eps, cos_sin, out + row * HEADS * DIM, DIM, HEADS, DIM, ROTARY, None)
+    _copy_heads(k, k_norm, k_eps, cos_sin, k_cache, PAGE * DIM, KV_HEADS, DIM, ROTARY, MAX_VALUE)
+    _copy_heads(v, v_norm, v_eps, None, v_cache, PAGE * DIM, KV_HEADS, DIM, ROTARY, MAX_VALUE)
 
 
 @triton.jit
@@ -79,22 +85,32 @@ def _copy_heads(
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
     MAX_VALUE: tl.constexpr,
 ) -> None:
-    """Copies heads, with an optional RMSNorm, RoPE and clamp. A None argument skips its step."""
+    """Copies heads, with an optional RMSNorm, RoPE and clamp. A None argument skips its step.
+
+    It takes the channels in pairs. The first ROTARY are paired as RoPE turns them, and the others
+    by halves too.
+    """
     HALF: tl.constexpr = DIM // 2
+    TURNED: tl.constexpr = ROTARY // 2
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
-    dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
-    within = dims < HALF
+    pairs = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    within, turns = pairs < HALF, pairs < TURNED
+    low_dims, high_dims = pairs, pairs + HALF
+    if ROTARY < DIM:
+        low_dims = tl.where(turns, pairs, pairs + TURNED)
+        high_dims = tl.where(turns, pairs + TURNED, pairs + HALF)
     mask = (heads < HEADS) & within
-    low = tl.load(source + heads * DIM + dims, mask, 0).to(tl.float32)
-    high = tl.load(source + heads * DIM + HALF + dims, mask, 0).to(tl.float32)
+    low = tl.load(source + heads * DIM + low_dims, mask, 0).to(tl.float32)
+    high = tl.load(source + heads * DIM + high_dims, mask, 0).to(tl.float32)
     if norm_weight is not None:
         inv_rms = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + eps)
-        low *= inv_rms * tl.load(norm_weight + dims, within, 0).to(tl.float32)
-        high *= inv_rms * tl.load(norm_weight + HALF + dims, within, 0).to(tl.float32)
+        low *= inv_rms * tl.load(norm_weight + low_dims, within, 0).to(tl.float32)
+        high *= inv_rms * tl.load(norm_weight + high_dims, within, 0).to(tl.float32)
     if cos_sin is not None:
-        cos, sin = tl.load(cos_sin + dims, within, 0), tl.load(cos_sin + HALF + dims, within, 0)
+        cos, sin = tl.load(cos_sin + pairs, turns, 1), tl.load(cos_sin + TURNED + pairs, turns, 0)
         low, high = low * cos - high * sin, high * cos + low * sin
     if MAX_VALUE is not None:
         low = tl.clamp(low, -MAX_VALUE, MAX_VALUE, tl.PropagateNan.ALL)
@@ -104,5 +120,5 @@ def _copy_heads(
         # because zero times NaN is NaN.
         if cos_sin is None:
             low, high = tl.where(low == low, low, 0), tl.where(high == high, high, 0)
-    tl.store(target + heads * STRIDE + dims, low, mask)
-    tl.store(target + heads * STRIDE + HALF + dims, high, mask)
+    tl.store(target + heads * STRIDE + low_dims, low, mask)
+    tl.store(target + heads * STRIDE + high_dims, high, mask)
