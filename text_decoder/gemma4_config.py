@@ -79,6 +79,9 @@ class Gemma4Config(DecoderConfig):
         """The layers that read another layer's KV cache."""
         return range(len(self.body), self.num_layers)
 
+    def layer_name(self, index: int) -> str:
+        return f"{self.prefix}.layers.{index}"
+
     def cache_owner(self, index: int) -> int:
         """Gives the layer whose cache this one reads: itself, or the body's last of its type."""
         if index in self.body:
