@@ -13,11 +13,7 @@ from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.checkpoint_formats.floats import ExpertNames, ExpertsSlice, FloatReader
 from vlm_server.kernels.layers import Activation, FloatWeights, Linear, Mlp, Norm
 from vlm_server.kernels.shard import Shard, TensorSlice
-from vlm_server.kernels.specs import WeightFormat
-
-# An expert's intermediate size is padded to a multiple of this, so that each expert's weights start
-# at a tile boundary.
-EXPERT_ROWS = 32
+from vlm_server.kernels.specs import EXPERT_ROWS, WeightFormat
 
 
 class WeightReader:
@@ -51,6 +47,10 @@ class WeightReader:
     def has_tensor(self, name: str) -> bool:
         return name in self._files
 
+    def skip(self, *prefixes: str) -> None:
+        """Leaves the tensors whose names start so out of `unread`: they are unused on purpose."""
+        self.unread.difference_update([name for name in self.unread if name.startswith(prefixes)])
+
     def with_biases_in(self, layers: tuple[str, ...] | None) -> Self:
         """Gives a copy that loads a stored bias only if its module's name ends in one of `layers`.
 
@@ -65,6 +65,14 @@ class WeightReader:
         reader = copy.copy(self)
         reader.weight_format = "bf16"
         return reader
+
+    def tensor(self, name: str) -> Tensor:
+        """Returns a stored tensor, on the host and in its stored type."""
+        return self._reader.tensor(name)
+
+    def float32(self, name: str, *parts: TensorSlice) -> Tensor:
+        """Returns slices of a stored tensor's first dimension, joined, on the host."""
+        return torch.cat([self._reader.sliced(name, 0, part) for part in parts]).float()
 
     def norm(self, name: str, eps: float) -> Norm:
         """Loads a LayerNorm if the module has a bias, and else an RMSNorm."""

@@ -57,9 +57,9 @@ class RotaryEmbedding:
 
     @classmethod
     def of(cls, ops: Backend, config: DecoderConfig) -> Self:
-        scaling = config.rope_scaling
-        frequencies = rotary.frequencies(config.head_dim, config.rope_theta, scaling)
-        axes = rotary.frequency_axes(config.head_dim, config.mrope)
+        scaling, rotary_dim = config.rope_scaling, config.rotary_dim or config.head_dim
+        frequencies = rotary.frequencies(rotary_dim, config.rope_theta, scaling)
+        axes = rotary.frequency_axes(rotary_dim, config.mrope)
         scale = scaling.attention_factor if isinstance(scaling, rotary.YarnScaling) else 1.0
         placed = ops.place(torch.from_numpy(frequencies)), ops.place(torch.from_numpy(axes))
         return cls(ops, Rotary(*placed, scale))

@@ -16,6 +16,7 @@ from vlm_server.text_decoder.rotary import (
     MRope,
     RopeScaling,
     YarnScaling,
+    parse_rotary_dim,
     parse_scaling,
     rope_parameters,
 )
@@ -45,6 +46,7 @@ class DecoderConfig:
     mrope: MRope | None
     prefix: str  # the start of every decoder weight's name in the checkpoint, except the LM head's
     tie_word_embeddings: bool
+    rotary_dim: int | None = None  # RoPE turns a head's first channels; None means all of them
     # Only layers whose names end in one of these load a stored bias. None means all layers.
     biased_layers: tuple[str, ...] | None = None
     model_class: str = LLAMA_DECODER  # an import string, so that a config needs no torch
@@ -57,13 +59,15 @@ class DecoderConfig:
         prefix: str,
         tied: bool,
         mrope: MRope | None = None,
+        partial_rotary: bool = False,
         **fields: Any,
     ) -> Self:
         """Reads a decoder's keys from config.json or its `text_config`.
 
-        `mrope` is the family's default, if it has M-RoPE. `fields` sets any other field.
+        `mrope` is the family's default, if it has M-RoPE. `partial_rotary` says that it follows
+        `partial_rotary_factor`. `fields` sets any other field.
         """
-        rope = rope_parameters(config, ("default", "mrope", "llama3", "yarn"))
+        rope = rope_parameters(config, ("default", "mrope", "llama3", "yarn"), partial_rotary)
         scaling, context = parse_scaling(rope, config), config["max_position_embeddings"]
         if isinstance(scaling, YarnScaling):
             # YaRN extends the context. Qwen's model cards tell users to enable it without raising
@@ -87,6 +91,7 @@ class DecoderConfig:
             mrope=mrope.configured(rope, head_dim) if mrope else None,
             prefix=prefix,
             tie_word_embeddings=tied,
+            rotary_dim=parse_rotary_dim(rope, head_dim),
             **fields,
         )
 

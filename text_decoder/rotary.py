@@ -110,10 +110,13 @@ class MRope(NamedTuple):
         return MRope(sections, self.interleaved)
 
 
-def rope_parameters(config: dict[str, Any], supported_types: tuple[str, ...]) -> dict[str, Any]:
+def rope_parameters(
+    config: dict[str, Any], supported_types: tuple[str, ...], partial_rotary: bool = False
+) -> dict[str, Any]:
     """Reads a decoder's or a vision encoder's RoPE keys.
 
-    As in transformers, `rope_scaling` replaces all of `rope_parameters`.
+    As in transformers, `rope_scaling` replaces all of `rope_parameters`. `partial_rotary` says
+    that the model type follows `partial_rotary_factor`.
     """
     newer = config.get("rope_parameters") or {}
     rope = dict(config.get("rope_scaling") or newer)
@@ -123,8 +126,9 @@ def rope_parameters(config: dict[str, Any], supported_types: tuple[str, ...]) ->
         raise ValueError(f"rope scaling of type {rope['rope_type']!r} is not supported")
     if any(isinstance(value, dict) for value in rope.values()):
         raise ValueError("rope_parameters for each layer type are not supported")
-    # transformers ignores this key and other servers obey it, so its meaning is unclear.
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+    factor = rope.setdefault("partial_rotary_factor", config.get("partial_rotary_factor"))
+    # In other model types transformers ignores the key and other servers obey it.
+    if factor not in (None, 1) and not partial_rotary:
         raise ValueError("a partial_rotary_factor other than 1 is not supported")
     if lost := sorted(key for key, value in newer.items() if rope.get(key) != value):
         log.warning("rope_scaling replaces rope_parameters, as in transformers. Unused: %s", lost)
@@ -141,15 +145,27 @@ def parse_scaling(rope: dict[str, Any], config: dict[str, Any]) -> RopeScaling |
     return YarnScaling.parse(rope, context) if rope["rope_type"] == "yarn" else None
 
 
-def frequencies(head_dim: int, theta: float, scaling: RopeScaling | None) -> NDArray[np.float32]:
-    """Gives the [head_dim / 2] frequencies (transformers' `inv_freq`), in radians per position."""
-    unscaled = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+def parse_rotary_dim(rope: dict[str, Any], head_dim: int) -> int:
+    """Reads from `rope_parameters(config)` how many of a head's first channels RoPE turns."""
+    if (factor := rope["partial_rotary_factor"]) in (None, 1):
+        return head_dim
+    if (rotary_dim := int(head_dim * factor)) not in range(2, head_dim + 1, 2):
+        raise ValueError(
+            f"partial_rotary_factor is {factor}, and must select an even number of a head's "
+            f"{head_dim} channels"
+        )
+    return rotary_dim
+
+
+def frequencies(rotary_dim: int, theta: float, scaling: RopeScaling | None) -> NDArray[np.float32]:
+    """Gives the rotary_dim / 2 frequencies (transformers' `inv_freq`), in radians per position."""
+    unscaled = theta ** -(np.arange(0, rotary_dim, 2) / rotary_dim)
     return np.array(scaling.scale(unscaled) if scaling else unscaled, np.float32)
 
 
-def frequency_axes(head_dim: int, mrope: MRope | None) -> NDArray[np.int32]:
+def frequency_axes(rotary_dim: int, mrope: MRope | None) -> NDArray[np.int32]:
     """Gives the position axis that each frequency follows. Without M-RoPE all follow the first."""
-    axes = np.zeros(head_dim // 2, np.int32)
+    axes = np.zeros(rotary_dim // 2, np.int32)
     if mrope and mrope.interleaved:  # time gets the frequencies that height and width leave
         step = len(mrope.sections)
         for axis, count in enumerate(mrope.sections):

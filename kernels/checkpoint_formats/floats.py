@@ -46,14 +46,14 @@ class FloatReader:
         """Stacks a slice of the outputs of each named layer. A convolution is flattened."""
 
         def stacked(kind: str) -> Tensor:
-            pieces = [self._slice(f"{name}.{kind}", 0, part) for name, part in parts]
+            pieces = [self.sliced(f"{name}.{kind}", 0, part) for name, part in parts]
             return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
         return FloatWeights(stacked("weight").flatten(1), stacked("bias") if with_bias else None)
 
     def inputs(self, name: str, part: TensorSlice, bias: Tensor | None) -> FloatWeights:
         """Reads a slice of a layer's input columns, and returns it together with `bias`."""
-        return FloatWeights(self._slice(f"{name}.weight", 1, part), bias)
+        return FloatWeights(self.sliced(f"{name}.weight", 1, part), bias)
 
     def separate_experts(
         self, experts: Sequence[ExpertNames], part: ExpertsSlice
@@ -90,7 +90,8 @@ class FloatReader:
                 return _stack_experts(gates.unbind(), ups.unbind(), both[1].unbind(), part)
         raise _mismatch(f"{gate_up} with {down}", [list(x.shape) for x in stored], implied)
 
-    def _slice(self, name: str, dim: int, part: TensorSlice) -> Tensor:
+    def sliced(self, name: str, dim: int, part: TensorSlice) -> Tensor:
+        """Reads a slice of one dimension of a tensor, after checking that dimension's size."""
         tensor = self.tensor(name)
         if tensor.shape[dim] != part.full_size:
             raise _mismatch(name, list(tensor.shape), part.full_size)

@@ -23,6 +23,12 @@ class Tap(NamedTuple):
     item: int | None = None  # the index to take, if the value is a list
     is_rotary: bool = False  # the value is a (cos, sin) pair, and is float32 under any settings
     needs_media: bool = False  # it is compared only for prompts with an image or a video
+    is_tail: bool = False  # we compute it only for the rows whose logits are wanted
+
+
+class Normal(NamedTuple):
+    mean: float
+    std: float
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class Reference:
     vision_output_size_key: ClassVar[str] = "out_hidden_size"
     # Replacements for names that the processor's module imports from packages we do not install.
     processor_imports: ClassVar[Mapping[str, object]] = {}
+    # The names of the decoder's modules, besides routers, that `--quantization` leaves as they are.
+    unquantized_modules: ClassVar[tuple[str, ...]] = ()
 
     @property
     def num_layers(self) -> int:
@@ -52,8 +60,8 @@ class Reference:
         """Yields the decoder's taps in the order in which they are computed."""
         yield Tap("decoder rotary angles", "layers.0", "position_embeddings", is_rotary=True)
         yield Tap("embeddings", "layers.0", INPUT)
-        for index in range(self.num_layers):
-            yield from self.layer_taps(index)
+        for index, layer in enumerate(self.decoder.spec().layers):
+            yield from (tap._replace(is_tail=layer.is_tail) for tap in self.layer_taps(index))
 
     def layer_taps(self, index: int) -> Iterator[Tap]:
         """Yields the taps of one decoder layer: the residual stream after each sublayer."""
@@ -104,3 +112,10 @@ class Reference:
     def shrunk_vision_config(self) -> dict[str, Any]:
         """Returns overrides for the small `vision_config` that `verify --random-weights` builds."""
         return {}
+
+    def random_distribution(self, name: str) -> Normal | None:
+        """Says how `--random-weights` draws a weight or a buffer of transformers' model.
+
+        With None, a weight is drawn by its shape, and a buffer keeps its initial value.
+        """
+        return None
