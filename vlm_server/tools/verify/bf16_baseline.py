@@ -36,15 +36,15 @@ def run(deployment: Deployment, quantizes_vision: bool, cases: list[ForcedInputs
         transformers_model.load(deployment.checkpoint, torch.bfloat16),
         Float32Accumulation(),
     )
+    reference = reference_of(deployment.architecture, deployment.checkpoint)
     if deployment.quantization:
-        _quantize_decoder(model)
+        _quantize_decoder(model, reference.unquantized_modules)
     if quantizes_vision and deployment.architecture.vision:
         for module in model.get_encoder("image").modules():
             if isinstance(module, GradientCheckpointingLayer):  # the base class of all blocks
                 _quantize_block(module, mode)
     if _has_fp8_cache(deployment):
         mode.quantize_attention(model.get_decoder(), _quantize_attention_fp8)
-    reference = reference_of(deployment.architecture, deployment.checkpoint)
     with mode:
         return [transformers_model.run(model, reference, case) for case in cases]
 
@@ -71,11 +71,14 @@ class Float32Accumulation(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _quantize_decoder(model: Any) -> None:
+def _quantize_decoder(model: Any, unquantized_modules: tuple[str, ...]) -> None:
     """Rounds the matrices of the decoder and the head to int8. As in serving, routers are kept."""
-    routers = transformers_model.router_weights(model)
+    kept = transformers_model.router_weights(model)
+    for name, module in model.get_decoder().named_modules():
+        if name.rpartition(".")[2] in unquantized_modules:
+            kept.update(module.parameters())
     for weight in nn.ModuleList([model.get_decoder(), model.get_output_embeddings()]).parameters():
-        if weight.dim() > 1 and weight not in routers:
+        if weight.dim() > 1 and weight not in kept:
             scales = _column_scales(weight.data)
             rounded = _int8_round_trip(weight.data / scales, GROUP_SIZE) * scales
             weight.data = rounded.to(weight.dtype)

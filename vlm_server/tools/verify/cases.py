@@ -31,6 +31,7 @@ class Case(NamedTuple):
     # The images have odd sizes, which would be refused if the checkpoint turned do_resize off.
     options: ProcessorOptions = ProcessorOptions(do_resize=True)
     frames: tuple[Image.Image, ...] = ()  # a clip's frames; `files` holds them encoded
+    is_cut: bool = False  # the probe prefills it in many small chunks
 
     def messages(self) -> list[Message]:
         urls = [f"data:image/*;base64,{base64.b64encode(file).decode()}" for file in self.files]
@@ -48,7 +49,7 @@ class Case(NamedTuple):
 
 def builtin_cases(max_images: int) -> list[Case]:
     """Returns the built-in prompts. Image tiling is off, because it would take minutes."""
-    cases = [Case("a question", QUESTION), Case("a passage", PASSAGE)]
+    cases = [Case("a question", QUESTION), Case("a passage", PASSAGE, is_cut=True)]
     if files := (_draw_sign(413, 237, "HARBOUR"), _draw_sign(190, 335, "EXIT"))[:max_images]:
         untiled = ProcessorOptions(do_image_splitting=False, do_resize=True)
         cases.append(Case("signs", "Describe what you see in detail.", files, untiled))

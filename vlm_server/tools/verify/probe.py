@@ -28,6 +28,10 @@ from vlm_server.types.request import Prompt, Request, SampledToken
 from vlm_server.types.sampling import SamplingParams
 from vlm_server.types.step import Collect, StepPlan, View
 
+# A prompt that is cut has chunks of this length, which is no multiple of a page or a tile. A long
+# one has longer chunks.
+CUT_TOKENS, MAX_CUTS = 13, 24
+
 
 @torch.inference_mode()
 def probe(
@@ -75,7 +79,11 @@ def _encode(runner: Runner, vision: TappedBackend, prompt: Prompt) -> Iterator[t
 
 
 def _generate(runner: Runner, deployment: Deployment, forced: ForcedAnswer) -> Array:
-    """Prefills the prompt and decodes the forced answer. Returns the position of every token."""
+    """Prefills the prompt and decodes the forced answer. Returns the position of every token.
+
+    Each prompt has a new scheduler. So it gets no prefix hit, and takes the same pages and state
+    slots as the prompt before it, with all that was left in them.
+    """
     answer, positions = iter(forced.answer), list[Tensor]()
 
     def launch(plan: StepPlan) -> Collect:
@@ -86,6 +94,9 @@ def _generate(runner: Runner, deployment: Deployment, forced: ForcedAnswer) -> A
         ]
 
     limits = replace(deployment.limits, async_scheduling=False, num_speculative_tokens=0)
+    if forced.is_cut and limits.chunked_prefill:
+        tokens = max(CUT_TOKENS, len(forced.prompt.token_ids) // MAX_CUTS)
+        limits = replace(limits, max_num_batched_tokens=min(tokens, limits.max_num_batched_tokens))
     engine = Engine(limits, launch)
     greedy = SamplingParams(temperature=0)
     engine.scheduler.add(Request(0, forced.prompt, greedy, len(forced.answer), frozenset()))

@@ -51,7 +51,7 @@ def write(
 
     shrunk = hf.AutoConfig.from_pretrained(folder)
     model = auto_class(shrunk).from_config(shrunk, dtype=torch.bfloat16)
-    _randomize(model)
+    _randomize(model, reference)
     model.save_pretrained(folder / "weights")  # a subfolder, so that it overwrites no config
     for file in (folder / "weights").glob("model*"):
         file.rename(folder / file.name)
@@ -146,7 +146,7 @@ def _write_tokenizer(config: Json, geometry: Geometry | None, folder: Path) -> N
 
 
 @torch.no_grad()
-def _randomize(model: Any) -> None:
+def _randomize(model: Any, reference: Reference) -> None:
     """Draws weights large enough for every part to affect the logits, unlike transformers' init."""
     rng = torch.Generator().manual_seed(0)
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
@@ -158,3 +158,6 @@ def _randomize(model: Any) -> None:
         mean = float(weight.dim() == 1 and name.endswith("weight"))
         std = gains.get(weight, 1) / math.sqrt(inputs) if is_matrix else VECTOR_STD
         weight.copy_(mean + std * torch.randn(weight.shape, generator=rng))
+    for name, tensor in model.state_dict().items():
+        if normal := reference.random_distribution(name):
+            tensor.copy_(normal.mean + normal.std * torch.randn(tensor.shape, generator=rng))

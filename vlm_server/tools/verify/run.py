@@ -149,7 +149,7 @@ def _serve(
 def _compare(report: Report, served: Served, settings: Settings, files: Checkpoint) -> None:
     deployment, architecture = served.deployment, served.deployment.architecture
     reference = reference_of(architecture, deployment.checkpoint)
-    forced_answers = list(map(_forced_answer, served.prompts, served.single))
+    forced_answers = list(map(_forced_answer, served.cases, served.prompts, served.single))
     log.info("Feeding the answers through graphs that show their components")
     with _required_step(report, "logits", "the probe runs"):
         probed = probe_on_ranks(deployment, forced_answers)
@@ -183,8 +183,8 @@ def _compare(report: Report, served: Served, settings: Settings, files: Checkpoi
     report.checks += components.judge(names, *sides)
 
 
-def _forced_answer(prompt: Prompt, answer: ServedAnswer) -> ForcedAnswer:
-    return ForcedAnswer(prompt, np.asarray(answer.ids)[:, 0].tolist())
+def _forced_answer(case: Case, prompt: Prompt, answer: ServedAnswer) -> ForcedAnswer:
+    return ForcedAnswer(prompt, np.asarray(answer.ids)[:, 0].tolist(), case.is_cut)
 
 
 def _agreements(checker: LogitChecker, served: Served, probed: ProbeResult) -> Iterator[Check]:

@@ -48,6 +48,7 @@ class ForcedAnswer(NamedTuple):
 
     prompt: Prompt
     answer: list[int]
+    is_cut: bool = False  # the prompt is prefilled in many small chunks
 
 
 class Trace(NamedTuple):

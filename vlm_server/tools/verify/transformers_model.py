@@ -56,17 +56,22 @@ def router_weights(model: nn.Module) -> set[Tensor]:
 def run(model: Any, reference: Reference, forced: ForcedInputs) -> Trace:
     """Runs the prompt and the answer in one pass. The components are in order of computation."""
     prompt, fed = forced.inputs["input_ids"], torch.tensor([forced.answer[:-1]], dtype=torch.long)
-    ids = torch.cat([prompt, fed], 1)
     # `input_ids` repeats the prompt's last id in place of the answer, and a hook below gives the
-    # real ids to the embedding table alone. Otherwise an image placeholder in the answer would make
-    # the model look for another image.
+    # real ids to the embedding tables alone. Otherwise an image placeholder in the answer would
+    # make the model look for another image.
     inputs = forced.inputs | {"input_ids": torch.cat([prompt, prompt[:, -1:].expand_as(fed)], 1)}
     if (types := inputs.get("mm_token_type_ids")) is not None:
         inputs["mm_token_type_ids"] = torch.cat([types, torch.zeros_like(fed)], 1)
-    hooks = list(_hooks(model, reference, inputs, forced.grids))
+
+    def with_answer(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat([arguments[0][:, : prompt.shape[1]], fed], 1)
+
+    hooks = list(_hooks(model, reference, inputs, forced))
     values: dict[Component, Array] = {}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(model.get_input_embeddings().register_forward_pre_hook(lambda *_: ids))
+        for module in model.get_decoder().modules():
+            if isinstance(module, nn.Embedding):
+                stack.enter_context(module.register_forward_pre_hook(with_answer))
         for hook in hooks:
             stack.enter_context(_register(hook, values))
         logits = model(**inputs, use_cache=False, logits_to_keep=len(forced.answer)).logits
@@ -76,8 +81,10 @@ def run(model: Any, reference: Reference, forced: ForcedInputs) -> Trace:
     return Trace(components, logits[0].float().numpy())
 
 
-def _hooks(model: Any, reference: Reference, inputs: Inputs, grids: list[Grid]) -> Iterator[Hook]:
-    decoder = model.get_decoder()
+def _hooks(
+    model: Any, reference: Reference, inputs: Inputs, forced: ForcedInputs
+) -> Iterator[Hook]:
+    decoder, grids = model.get_decoder(), forced.grids
     if grids:
         kind = "video" if "pixel_values_videos" in inputs else "image"
         order = partial(reference.tower_rows, grids=grids)
@@ -94,7 +101,8 @@ def _hooks(model: Any, reference: Reference, inputs: Inputs, grids: list[Grid]) 
     yield Hook(trace.POSITIONS, decoder, reference.positions_tap(), _position_rows)
     for tap in reference.decoder_taps():
         if grids or not tap.needs_media:
-            yield Hook(trace.tap_component(tap), decoder, tap, _sampled)
+            rows = partial(_sampled, order=_last(len(forced.answer)) if tap.is_tail else None)
+            yield Hook(trace.tap_component(tap), decoder, tap, rows)
 
 
 def _register(hook: Hook, values: dict[Component, Array]) -> Any:
@@ -122,6 +130,11 @@ def _register(hook: Hook, values: dict[Component, Array]) -> Any:
 def _sampled(x: Tensor, order: Callable[[Array], Array] | None = None) -> Array:
     rows = order(x.float().numpy()) if order else x.float().flatten(0, -2).numpy()
     return rows[trace.sampled_rows(len(rows))]
+
+
+def _last(count: int) -> Callable[[Array], Array]:
+    """Returns a function that takes the last rows of [1, tokens, width]."""
+    return lambda x: x[0, -count:]
 
 
 def _position_rows(ids: Tensor) -> Array:
