@@ -19,6 +19,7 @@ FAMILIES = {
     "qwen3_5_moe": "qwen3_5_moe",
     "qwen2_5_vl": "qwen2_5_vl",
     "qwen2_vl": "qwen2_vl",
+    "gemma4": "gemma4",
     "idefics3": "smolvlm",
     "smolvlm": "smolvlm",
     "qwen2": "qwen2",
@@ -26,6 +27,7 @@ FAMILIES = {
     "qwen3_moe": "qwen3_moe",
     "qwen3_5_text": "qwen3_5",
     "qwen3_5_moe_text": "qwen3_5_moe",
+    "gemma4_text": "gemma4",
     "llama": "llama",
 }
 
