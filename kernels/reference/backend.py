@@ -12,6 +12,7 @@ from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.batches import PagedBatch, SamplingTensors, StateBatch
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.layers import (
+    DeltaRule,
     Experts,
     FloatWeights,
     GateActivation,
