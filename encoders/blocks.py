@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from vlm_server.kernels.layers import Linear, Mlp, Norm, Rotary
 
 from vlm_server.encoders.config import MlpActivation, VisionConfig
 from vlm_server.kernels.backend import Backend
+from vlm_server.kernels.layers import Linear, Mlp, Norm, Rotary
 from vlm_server.kernels.shard import TensorSlice
 from vlm_server.kernels.weights import WeightReader
 

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from vlm_server.kernels.layers import FloatWeights, Linear, Mlp, Norm, Rotary
 
 from vlm_server.encoders.blocks import axial_rotary
 from vlm_server.encoders.gemma4_config import Gemma4VisionConfig
+from vlm_server.kernels.layers import FloatWeights, Linear, Mlp, Norm, Rotary
 from vlm_server.kernels.shard import TensorSlice
 from vlm_server.kernels.weights import WeightReader
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from vlm_server.kernels.layers import Linear, Mlp, Rotary
 
 from vlm_server.encoders.blocks import Block, VisionLayers, axial_rotary, read_fused_qkv
 from vlm_server.encoders.encoder import Encoder, Pack
@@ -19,6 +18,7 @@ from vlm_server.encoders.geometry import Grid
 from vlm_server.encoders.patches import coordinates
 from vlm_server.encoders.qwen2_5_vl_config import Qwen25VLVisionConfig
 from vlm_server.kernels.graph import Graph, Resumable
+from vlm_server.kernels.layers import Linear, Mlp, Rotary
 from vlm_server.kernels.weights import WeightReader
 
 # The norms and the patch embedding have no bias.

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from vlm_server.kernels.layers import Linear, Rotary
 
 from vlm_server.encoders.blocks import (
     VisionLayers,
@@ -16,6 +15,7 @@ from vlm_server.encoders.encoder import Encoder, Pack
 from vlm_server.encoders.patches import coordinates
 from vlm_server.encoders.qwen2_vl_config import Qwen2VLVisionConfig
 from vlm_server.kernels.graph import Graph, Resumable
+from vlm_server.kernels.layers import Linear, Rotary
 from vlm_server.kernels.weights import WeightReader
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from vlm_server.kernels.layers import Linear, Mlp, Rotary
 
 from vlm_server.encoders.blocks import (
     VisionLayers,
@@ -20,6 +19,7 @@ from vlm_server.encoders.geometry import Grid
 from vlm_server.encoders.patches import coordinates
 from vlm_server.encoders.qwen3_vl_config import Qwen3VLVisionConfig
 from vlm_server.kernels.graph import Graph, Resumable
+from vlm_server.kernels.layers import Linear, Mlp, Rotary
 from vlm_server.kernels.shard import TensorSlice
 from vlm_server.kernels.weights import WeightReader
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from vlm_server.kernels.layers import Linear, Norm
 
 from vlm_server.encoders.blocks import Block, VisionLayers, read_layer_norm
 from vlm_server.encoders.encoder import Encoder, Pack
 from vlm_server.encoders.patches import coordinates
 from vlm_server.encoders.smolvlm_config import SmolVLMVisionConfig
 from vlm_server.kernels.graph import Graph, Resumable
+from vlm_server.kernels.layers import Linear, Norm
 from vlm_server.kernels.shard import TensorSlice
 from vlm_server.kernels.weights import WeightReader
 
