@@ -1,12 +1,12 @@
 """Builds transformers' processors without torchvision, which is not a dependency."""
 
 import contextlib
-import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator
-from types import ModuleType
+from collections.abc import Iterator, Sequence
+from functools import cache
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -30,6 +30,14 @@ TORCHVISION_MODULES = (
 )
 
 
+def resize_with_pillow(video: Tensor, size: Sequence[int], interpolation: Any, **_: Any) -> Tensor:
+    """Does the work of torchvision's `resize`. `size` is the height and the width."""
+    frames = video.flatten(0, -4).permute(0, 2, 3, 1).numpy()
+    resized = [Image.fromarray(x).resize((size[1], size[0]), interpolation) for x in frames]
+    stacked = torch.from_numpy(np.array(resized)).permute(0, 3, 1, 2)
+    return stacked.reshape(*video.shape[:-2], *size)
+
+
 class PillowVideoProcessor(BaseVideoProcessor):
     """Replaces the three steps of a video processor that call torchvision."""
 
@@ -37,10 +45,7 @@ class PillowVideoProcessor(BaseVideoProcessor):
         return video
 
     def resize(self, image: Tensor, size: Any, resample: Any = None, **_: Any) -> Tensor:  # type: ignore[override]
-        frames = image.flatten(0, -4).permute(0, 2, 3, 1).numpy()
-        resized = [Image.fromarray(x).resize((size.width, size.height), resample) for x in frames]
-        stacked = torch.from_numpy(np.array(resized)).permute(0, 3, 1, 2)
-        return stacked.reshape(*image.shape[:-2], size.height, size.width)
+        return resize_with_pillow(image, (size.height, size.width), resample)
 
     def normalize(self, image: Tensor, mean: Any, std: Any, **_: Any) -> Tensor:  # type: ignore[override]
         mean, std = (torch.as_tensor(x).view(-1, 1, 1) for x in (mean, std))
@@ -63,6 +68,7 @@ def open_processor(reference: Reference, tokenizer: Any, for_video: bool) -> Ite
         "image_processor": _image_processor(reference),
         "tokenizer": tokenizer,
         "video_processor": None,
+        "feature_extractor": None,  # for audio
     }
     if for_video:
         config = reference.video_processor_config()
@@ -77,6 +83,7 @@ def open_processor(reference: Reference, tokenizer: Any, for_video: bool) -> Ite
         yield unchecked(**{name: arguments[name] for name in accepted})
 
 
+@cache
 def video_processor_class(model_type: str) -> Any:
     """Returns a model type's video processor class, changed to resize with Pillow."""
     # transformers empties its table of video processors if torchvision is missing. A model type's
@@ -84,12 +91,22 @@ def video_processor_class(model_type: str) -> Any:
     for owner in CONFIG_MAPPING[model_type], _image_processor_class(model_type):
         package = owner.__module__.rpartition(".")[0]
         name = f"{package}.video_processing_{package.rpartition('.')[2]}"
-        if importlib.util.find_spec(name):
-            with _torchvision_importable():
-                module = importlib.import_module(name)
+        if spec := importlib.util.find_spec(name):
+            module = _load_with_pillow(spec)
             base = getattr(module, module.__all__[0])
             return type(base.__name__, (base, PillowVideoProcessor), {})
     raise LookupError(f"transformers has no video processor for {model_type!r}")
+
+
+def _load_with_pillow(spec: Any) -> ModuleType:
+    """Loads a copy of a video processor's module, in which `tvF.resize` uses Pillow."""
+    module = importlib.util.module_from_spec(spec)
+    functional = {"tvF": SimpleNamespace(resize=resize_with_pillow, InterpolationMode=int)}
+    vars(module).update(functional)  # its annotations may use the name without importing it
+    with _torchvision_importable():
+        spec.loader.exec_module(module)
+    vars(module).update(functional)
+    return module
 
 
 def _image_processor(reference: Reference) -> Any:
