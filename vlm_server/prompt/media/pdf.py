@@ -33,7 +33,7 @@ class Page:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The size at `pixels_per_point`, which decides the layout. The rendering may be smaller."""
+        """The size at full resolution, which decides the layout. The rendering may be smaller."""
         return self._scaled(self._scale(math.inf))
 
     def decoded_size(self, least_pixels: int = 0) -> tuple[int, int]:
