@@ -24,6 +24,7 @@ class ReasoningTags(NamedTuple):
     close: str
     label: str = ""  # text that the model writes after `open` and that is not reasoning
     gap: str = ""  # white space after `close`, which the model may write before a grammar starts
+    recurs: bool = False  # whether the model may open the reasoning again after it has ended
 
 
 class CallParser(Protocol):
@@ -34,7 +35,7 @@ class CallParser(Protocol):
     """
 
     def add(self, character: str) -> bool:
-        """Reads a character, and returns whether it completed the call's closing tag."""
+        """Reads a character. Returns True at the closing tag's end, or if the text is no call."""
 
     def take_deltas(self) -> list[Delta]:
         """Returns the deltas that can be sent now. Once any is sent, the call must stay a call."""
@@ -42,7 +43,7 @@ class CallParser(Protocol):
     def finish(self) -> list[Delta] | None:
         """Returns the remaining deltas, or None if the text is no call and becomes content.
 
-        It is called after the closing tag, or when the output ends before that.
+        It is called once `add` has returned True, or when the output ends before that.
         """
 
 
@@ -58,13 +59,16 @@ class ToolCallSyntax:
     # Takes the call's index, the request's schemas, and whether a grammar makes the call valid.
     parser: Callable[[int, Schemas, bool], CallParser]
     # Takes a function's name, its schema, and whether that is strict, and returns the expression
-    # for what lies between the paddings. If it cannot enforce a strict schema, it raises
-    # RequestError. If a non-strict schema does not compile, `grammar` is called again with a
-    # schema that accepts any object.
+    # for what lies between the paddings. It raises SchemaError if it cannot enforce the schema. If
+    # a non-strict schema fails so, or does not compile, `grammar` is called again with a schema
+    # that accepts any object.
     grammar: Callable[[LarkBuilder, str, dict[str, Any], bool], str]
     padding: str = ""  # white space just inside each tag
     separator: str = ""  # white space between two calls
     inner_tags: tuple[str, ...] = ()  # other tags in a call that may be tokens, such as quotes
+    # The start of a call, from `open` on, that also ends reasoning which the model left open. It is
+    # longer than `open`, so that reasoning may mention that tag. If empty, no call ends reasoning.
+    ends_reasoning: str = ""
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -76,6 +80,7 @@ class ChatFormat:
     name: str  # for error messages, as in "Qwen's format"
     reasoning: ReasoningTags | None = None
     tool_calls: ToolCallSyntax | None = None
+    stop_tokens: tuple[str, ...] = ()  # they end an answer even if the checkpoint omits their ids
 
 
 def load_chat_format(path: str) -> ChatFormat:

@@ -6,6 +6,7 @@ from typing import Any
 
 # The grammar fixes JSON's white space, because a small model may otherwise write only white space.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_REPEATS = 1 << 24  # no output is this long, so a larger bound is left out
 
 
 class LarkBuilder:
@@ -15,6 +16,7 @@ class LarkBuilder:
         """`token_ids` has the id of each of the format's tags that is a single token."""
         self._token_ids = token_ids
         self._rules: dict[str, str] = {}
+        self._names: dict[str, str] = {}  # of the terminals and shared rules, by expression
 
     def tag(self, text: str) -> str:
         """Returns the expression for a tag: its id if it is a single token, or else its text."""
@@ -26,6 +28,24 @@ class LarkBuilder:
         self._rules[name] = expression
         return name
 
+    def shared_rule(self, expression: str) -> str:
+        """Like `rule`, but an expression that is added again gets the same rule."""
+        if expression not in self._names:
+            self._names[expression] = self.rule(expression)
+        return self._names[expression]
+
+    def terminal(self, expression: str) -> str:
+        """Adds a terminal, which is one lexeme and may use `&` and `~`, and returns its name."""
+        if expression not in self._names:
+            self._names[expression] = self.rule(expression, f"TERMINAL_{len(self._rules)}")
+        return self._names[expression]
+
+    def parametric_rule(self, expression: str, name: str | None = None) -> str:
+        """Like `rule`, for a rule that takes a set of bits and is used as `name::BITS`."""
+        name = name or f"rule_{len(self._rules)}"
+        self._rules[f"{name}::_"] = expression
+        return name
+
     def build(self, start: str) -> str:
         """Returns the grammar that matches the expression `start`."""
         rules = {"start": start} | self._rules
@@ -35,6 +55,11 @@ class LarkBuilder:
 def literal(text: str) -> str:
     """Returns the expression that matches exactly `text`."""
     return json.dumps(text)
+
+
+def regex(pattern: str) -> str:
+    """Returns the expression for a regex that has no line breaks and no escaped slashes."""
+    return "/" + pattern.replace("/", r"\/") + "/"
 
 
 def json_value(schema: Mapping[str, Any], lenient: bool = False) -> str:

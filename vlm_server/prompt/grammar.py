@@ -13,6 +13,7 @@ from pydantic_core import from_json
 
 from vlm_server.chat_formats.base import Schemas, ToolCallSyntax
 from vlm_server.chat_formats.lark import LarkBuilder, json_value, literal
+from vlm_server.chat_formats.schemas import SchemaError
 from vlm_server.engine.masks import GrammarCompiler
 from vlm_server.output.restore import Spelling, label_spellings
 from vlm_server.types.errors import RequestError
@@ -115,15 +116,24 @@ def _call_grammar(
         bodies = [lark.rule(syntax.grammar(lark, n, schemas[n], n in strict)) for n in names]
         return lark.build(start(lark, lark.rule(" | ".join(bodies))))
 
-    _check_size(grammar := build(schemas), "tools")
-    if not _compile_error(compiler, grammar):
-        return grammar
+    def error_in(names: Collection[str]) -> str | None:
+        try:
+            grammar = build(names)
+        except SchemaError as error:
+            return f"is not supported: {error}"
+        except RecursionError:
+            return "is not supported: it nests too deeply"
+        _check_size(grammar, "tools")
+        return _compile_error(compiler, grammar)
+
+    if not error_in(schemas):
+        return build(schemas)
     for name in schemas:
-        if (error := _compile_error(compiler, build([name]))) and name in strict:
+        if (error := error_in([name])) and name in strict:
             raise RequestError(f"the schema of the strict tool {name!r} {error}", "tools")
         if error:
             schemas[name] = dict(ANY_OBJECT)
-    return _compiled(compiler, build(schemas), "tools")
+    return _checked(compiler, build(schemas), "tools")
 
 
 def _may_begin_with_space(compiler: GrammarCompiler, grammar: str) -> bool:
