@@ -13,6 +13,13 @@ from vlm_server.tools.tables import format_table
 from vlm_server.tools.verify.report import Check, Report
 from vlm_server.types.errors import StartError
 
+SETUP_LABELS = {
+    "device": "device",
+    "degree": "tensor-parallel size",
+    "vision_degree": "vision tensor-parallel size",
+    "back_end": "back end",
+}
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add, about = parser.add_argument, "Also run the checks on these images, at full detail."
@@ -41,7 +48,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
 
 def _lines(report: Report) -> Iterator[str]:
     facts = ["shrunk, with random weights"] * report.random_weights
-    facts += (f"{key.replace('_', ' ')} {value}" for key, value in report.setup.items() if value)
+    facts += (f"{SETUP_LABELS[key]} {value}" for key, value in report.setup.items() if value)
     yield ", ".join([report.model, *facts]) + "\n"
     header = ["step", "check", "", "error", "tolerance", report.yardstick or "", "ratio", ""]
     rows = []

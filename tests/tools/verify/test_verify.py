@@ -9,6 +9,7 @@ from chats import picture
 from checkpoints import SMOLVLM
 from commands import run_in_process
 from processors import as_smolvlm2
+from vlm_server.tools.verify.report import Report
 from vlm_server.types.errors import StartError
 
 slow = pytest.mark.slow
@@ -26,6 +27,15 @@ def test_a_sound_model_passes_with_a_users_photo_in_tiles(verify, probe_here, sm
     assert {"pixels", "vision block 1 MLP", "merger", "decoder layer 3 MLP"} < checks.keys()
     assert 0 < checks["top 5"]["error"] < checks["top 5"]["yardstick_error"]
     assert "of 128 positions" in checks["top token"]["note"]
+
+
+def test_the_printed_setup_names_the_tensor_parallel_sizes(qwen, monkeypatch, capsys):
+    setup = {"device": "cpu", "degree": 2, "vision_degree": 1, "back_end": "the reference ops"}
+    monkeypatch.setattr("vlm_server.tools.verify.run.verify", lambda *_: Report("m", False, setup))
+    run_in_process("verify", qwen)
+    assert capsys.readouterr().out.startswith(
+        "m, device cpu, tensor-parallel size 2, vision tensor-parallel size 1, back end the ref"
+    )
 
 
 @slow
