@@ -1,8 +1,10 @@
 """Faults that a port could have. Each function plants one with `put`, which acts as `setattr`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from PIL.Image import Resampling
 
 from vlm_server.encoders import qwen2_5_vl
@@ -10,7 +12,9 @@ from vlm_server.encoders.qwen2_5_vl_geometry import Qwen25VLGeometry
 from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
 from vlm_server.engine.cache_kinds import FullAttentionManager
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
-from vlm_server.text_decoder import rotary
+from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.runner.runner import Runner
+from vlm_server.text_decoder import qwen3_5_blocks, rotary
 from vlm_server.text_decoder.blocks import MixtureOfExperts
 from vlm_server.text_decoder.qwen3_vl import Qwen3VLDecoder
 
@@ -106,6 +110,36 @@ def time_step_rounded_early(put):
         return tuple(right[1] * pair for pair in range(len(right)))
 
     put(Qwen25VLGeometry, "_time_positions", time_positions)
+
+
+def qk_norms_without_their_offset(put):
+    correct = qwen3_5_blocks.read_norm
+    put(qwen3_5_blocks, "read_norm", lambda *given, offset=None: correct(*given, offset=0))
+
+
+def state_not_cleared(put):
+    """A new sequence starts from whatever its slot's last owner left there."""
+    correct = Runner.launch
+
+    def launch(self, plan):
+        chunks = [
+            chunk if chunk.start else chunk._replace(state_slot=chunk.state_saves[-1].slot)
+            for chunk in plan.chunks
+        ]
+        return correct(self, replace(plan, chunks=chunks))
+
+    put(Runner, "launch", launch)
+
+
+def convolution_forgets_between_prefill_chunks(put):
+    correct, empty_slots = CpuBackend.causal_conv, torch.zeros(1024, dtype=torch.int32)
+
+    def causal_conv(self, x, taps, history, states):
+        if states.max_query_len != 1:
+            states = states._replace(initial_slots=empty_slots[: states.initial_slots.shape[0]])
+        return correct(self, x, taps, history, states)
+
+    put(CpuBackend, "causal_conv", causal_conv)
 
 
 def _transpose(put, ending):
