@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from vlm_server.chat_formats.base import load_chat_format
 from vlm_server.engine.client import EngineClient, OutputQueue
 from vlm_server.engine.masks import GrammarCompiler, tokenizer_definition
 from vlm_server.families import generation
@@ -54,7 +55,10 @@ class Pipeline:
             self.vocabulary = Vocabulary(tokenizer)
             self.sampling_defaults = generation.sampling_defaults(checkpoint)
             end_of_turn = self.vocabulary.added_id(files.named_tokens().get("eos_token", ""))
-            self._end_ids = generation.end_token_ids(checkpoint, end_of_turn)
+            stop_tokens = load_chat_format(deployment.architecture.chat_format).stop_tokens
+            self._end_ids = generation.end_token_ids(checkpoint, end_of_turn).union(
+                self.vocabulary.added_ids(stop_tokens).values()
+            )
             vocab_size = deployment.architecture.decoder.vocab_size
             definition = tokenizer_definition(tokenizer, vocab_size)
             guarded = GuardedTokenizer(tokenizer)

@@ -62,6 +62,9 @@ class ReasoningSpec(NamedTuple):
     close_tag: bytes  # the closing tag's text, since the model may spell it in ordinary tokens
     gap_id: int | None  # the white space token that usually follows the closing tag
     budget: int | None
+    # The start of a tool call that also ends the reasoning, as text and as its usual tokens.
+    call_start: bytes = b""
+    call_start_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
