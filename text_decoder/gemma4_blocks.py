@@ -189,6 +189,4 @@ class PerLayerInput(Block):
 
 def read_vector(weights: WeightReader, name: str, size: int) -> Tensor:
     """Reads a tensor that belongs to no linear layer or norm, in float32 on the host."""
-    if (vector := weights.tensor(name)).shape != (size,):
-        raise ValueError(f"{name} is {list(vector.shape)}, but the config implies {[size]}")
-    return vector.to(torch.float32, copy=True)
+    return weights.float32(name, TensorSlice(0, size, size))

@@ -1,7 +1,6 @@
 """Gemma 4: sliding and global layers, dense or with experts or per-layer inputs, and a tower."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from vlm_server.families.architecture import Architecture
@@ -9,11 +8,20 @@ from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.decoders import text_config
 from vlm_server.families.gemma4_text import GLOBAL, SLIDING, decoder_config
 from vlm_server.families.gemma4_vision import Gemma4VisionReference, describe_tower
-from vlm_server.families.reference import INPUT, OUTPUT, Tap
+from vlm_server.families.reference import INPUT, OUTPUT, Normal, Tap
 from vlm_server.text_decoder.gemma4_config import Gemma4Config
 
 CHAT_FORMAT = "vlm_server.chat_formats.gemma4:FORMAT"
 SHRUNK_PER_LAYER_INPUT_SIZE = 32
+# How `verify --random-weights` draws the tensors whose names end so.
+DISTRIBUTIONS: dict[tuple[str, ...], Normal] = {
+    ("q_norm.weight", "k_norm.weight"): Normal(0.3, 0.05),  # nothing else scales the scores
+    ("router.scale",): Normal(16, 4),  # the router divides it by sqrt(hidden_size)
+    ("layer_scalar", "per_expert_scale", "std_scale"): Normal(0.9, 0.1),
+    ("std_bias", "position_embedding_table"): Normal(0, 0.5),
+    ("input_min", "output_min"): Normal(-2, 0.2),
+    ("input_max", "output_max"): Normal(2, 0.2),
+}
 
 
 class Gemma4Reference(Gemma4VisionReference):
@@ -33,8 +41,8 @@ class Gemma4Reference(Gemma4VisionReference):
             yield Tap(f"{name} rotary angles", layer, "position_embeddings", is_rotary=True)
         yield Tap("embeddings", "layers.0", INPUT)
         for index in range(self.num_layers):
-            in_tail = index in self.decoder.tail
-            yield from (tap._replace(in_tail=in_tail) for tap in self.layer_taps(index))
+            is_tail = index in self.decoder.tail
+            yield from (tap._replace(is_tail=is_tail) for tap in self.layer_taps(index))
 
     def layer_taps(self, index: int) -> Iterator[Tap]:
         name, layer = f"decoder layer {index}", f"layers.{index}"
@@ -52,7 +60,7 @@ class Gemma4Reference(Gemma4VisionReference):
     def shrunk_text_config(self) -> dict[str, Any]:
         """Keeps two layers of each type. If any layers share KV, the second two do."""
         decoder = self.decoder
-        sizes = {
+        sizes: dict[str, Any] = {
             "num_hidden_layers": 4,
             "layer_types": [SLIDING, GLOBAL] * 2,
             "num_kv_shared_layers": 2 if decoder.tail else 0,
@@ -65,17 +73,8 @@ class Gemma4Reference(Gemma4VisionReference):
             sizes["per_layer_config"] = {"1": heads, "3": heads}
         return sizes
 
-    def random_values(self, name: str, shape: Sequence[int]) -> tuple[float, float] | None:
-        if name.endswith(("q_norm.weight", "k_norm.weight")):
-            gain = shape[0] ** -0.25  # attention does not scale its scores, so these weights must
-            return gain, gain / 4
-        if name.endswith("router.scale"):  # the router divides this by sqrt(hidden_size)
-            return math.sqrt(shape[0]), math.sqrt(shape[0]) / 4
-        if name.endswith(("layer_scalar", "per_expert_scale", "std_scale")):
-            return 0.9, 0.1
-        if name.endswith(("_min", "_max")):  # the tower's clamps
-            return -2 if name.endswith("min") else 2, 0.2
-        return (0, 0.5) if name.endswith(("std_bias", "position_embedding_table")) else None
+    def random_distribution(self, name: str) -> Normal | None:
+        return next((normal for ends, normal in DISTRIBUTIONS.items() if name.endswith(ends)), None)
 
     def _first_layers(self) -> dict[str, str]:
         """Maps each layer type's name to the first layer that has it."""
