@@ -32,8 +32,10 @@ class Gemma4Reference(Gemma4VisionReference):
         "image_token": "<|image|>",
         "boi_token": "<|image>",
         "eoi_token": "<image|>",
+        "audio_token": "<|audio|>",
         "boa_token": "<|audio>",
         "eoa_token": "<audio|>",
+        "pad_token": "<pad>",
     }
 
     def decoder_taps(self) -> Iterator[Tap]:

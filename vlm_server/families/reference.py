@@ -49,6 +49,8 @@ class Reference:
     vision_output_size_key: ClassVar[str] = "out_hidden_size"
     # Replacements for names that the processor's module imports from packages we do not install.
     processor_imports: ClassVar[Mapping[str, object]] = {}
+    # The named special tokens that the processor needs, for a tokenizer that `verify` makes up.
+    processor_tokens: ClassVar[Mapping[str, str]] = {}
     # The names of the decoder's modules, besides routers, that `--quantization` leaves as they are.
     unquantized_modules: ClassVar[tuple[str, ...]] = ()
 
@@ -72,6 +74,14 @@ class Reference:
     def positions_tap(self) -> Tap:
         """Says where transformers' decoder has the position ids. Ours come from the scheduler."""
         return Tap("positions", "rotary_emb", "position_ids")
+
+    def window_mask_tap(self) -> Tap | None:
+        """Says where transformers has a sliding layer's attention mask, if there is such a layer.
+
+        Ours is the batch's key bounds. They are compared exactly, because one key more or less in
+        a long window moves the layer's result less than rounding does.
+        """
+        return None
 
     def vision_taps(self) -> Iterator[Tap]:
         """Yields the vision tower's taps in the order in which they are computed."""

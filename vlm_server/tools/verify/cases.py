@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
+from tokenizers import Tokenizer
 
 from vlm_server.prompt.media.failures import refusing
 from vlm_server.prompt.media.images import Picture
@@ -54,6 +55,13 @@ def builtin_cases(max_images: int) -> list[Case]:
         untiled = ProcessorOptions(do_image_splitting=False, do_resize=True)
         cases.append(Case("signs", "Describe what you see in detail.", files, untiled))
     return cases
+
+
+def long_case(tokenizer: Tokenizer, num_tokens: int) -> Case:
+    """Returns a prompt whose text has this many tokens, besides those of the chat template."""
+    text = " ".join([PASSAGE] * (num_tokens // len(PASSAGE.split()) + 1))
+    _, end = tokenizer.encode(text, add_special_tokens=False).offsets[num_tokens - 1]
+    return Case("a text longer than the window", text[:end], is_cut=True)
 
 
 def layout_cases() -> list[Case]:

@@ -11,7 +11,7 @@ from vlm_server.tools.verify.trace import Array, Component
 
 Components = dict[Component, Array]
 # The largest difference allowed in any value. One 8-bit pixel level is about 0.008.
-EXACT = {trace.TOKEN_IDS: 0.0, trace.PIXELS: 1e-5, trace.POSITIONS: 0.0}
+EXACT = {trace.TOKEN_IDS: 0.0, trace.PIXELS: 1e-5, trace.POSITIONS: 0.0, trace.WINDOW_MASK: 0.0}
 TOLERANCE = 1e-3
 MAX_RATIO = 2.0
 

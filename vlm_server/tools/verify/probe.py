@@ -17,12 +17,13 @@ from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import PackedFormat
 from vlm_server.kernels.layers import FloatWeights
+from vlm_server.kernels.specs import SlidingWindowCache
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner import loading
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.runner import Runner
 from vlm_server.tools.verify import trace
-from vlm_server.tools.verify.taps import LOGITS, TappedBackend
+from vlm_server.tools.verify.taps import KEY_COUNTS, LOGITS, TappedBackend
 from vlm_server.tools.verify.trace import Array, Component, ForcedAnswer, ProbeResult, Trace
 from vlm_server.types.request import Prompt, Request, SampledToken
 from vlm_server.types.sampling import SamplingParams
@@ -125,6 +126,9 @@ def _components(
         maps = torch.cat(features, 1).float().numpy()
         unsampled.update(zip(trace.feature_components(reference), maps, strict=True))
     components = {name: x[trace.sampled_rows(len(x))] for name, x in unsampled.items()}
+    for group, cache in enumerate(reference.decoder.spec().cache_groups):
+        if isinstance(cache, SlidingWindowCache):
+            components[trace.WINDOW_MASK] = decoder[KEY_COUNTS.format(group)]
     taps = (tap for tap in reference.vision_taps() if tap.name in tower)
     return components | {trace.tap_component(tap): tower[tap.name] for tap in taps}
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +46,10 @@ def write(
         tower = config["vision_config"]
         tower |= _tower_sizes(full.vision_config, reference, text["hidden_size"], vision_tp_size)
         tower |= reference.shrunk_vision_config()
+    if "audio_config" in config:  # no family reads audio
+        config["audio_config"] = None
     if not any(map(source.has, TOKENIZER_FILES)):
-        _write_tokenizer(config, architecture.geometry, folder)
+        _write_tokenizer(config, architecture.geometry, reference.processor_tokens, folder)
     (folder / "config.json").write_text(json.dumps(config))
 
     shrunk = hf.AutoConfig.from_pretrained(folder)
@@ -76,6 +79,8 @@ def write_plain_template(geometry: Geometry | None, folder: Path) -> None:
 
 def _decoder_sizes(config: Any, num_layers: int, tp_size: int) -> Json:
     """Returns smaller sizes. The head size, the KV heads and the number of experts are kept."""
+    # If the layers differ, transformers gives a head size only for one layer at a time.
+    config, *_ = getattr(config, "per_layer_config", [config])
     num_heads, num_layers = config.num_attention_heads, min(num_layers, config.num_hidden_layers)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
     limits = {"intermediate_size": INTERMEDIATE_SIZE, "num_hidden_layers": num_layers}
@@ -103,6 +108,7 @@ def _tower_sizes(config: Any, reference: Reference, output_size: int, tp_size: i
     fewer = next((n for n in counts if num_heads % n == n % tp_size == 0), num_heads)
     limits = {
         "num_attention_heads": fewer,
+        "num_key_value_heads": fewer,
         "num_hidden_layers": NUM_VISION_LAYERS,
         "intermediate_size": INTERMEDIATE_SIZE,
         hidden_key: getattr(config, hidden_key) // num_heads * fewer,
@@ -121,7 +127,9 @@ def _at_most(config: Any, limits: dict[str, int]) -> Json:
     return {key: min(saved[key], limit) for key, limit in spelled.items() if key in saved}
 
 
-def _write_tokenizer(config: Json, geometry: Geometry | None, folder: Path) -> None:
+def _write_tokenizer(
+    config: Json, geometry: Geometry | None, named_tokens: Mapping[str, str], folder: Path
+) -> None:
     """Writes a tokenizer of bytes and the family's media tokens, and sets the config's ids."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
@@ -134,13 +142,13 @@ def _write_tokenizer(config: Json, geometry: Geometry | None, folder: Path) -> N
     tokenizer.add_special_tokens([*placeholders, *re.findall("<[^<>]+>", markup)])
     for name in "added_tokens", "special_tokens_map", "chat_template", "generation_config":
         (folder / f"{name}.json").unlink(missing_ok=True)  # they refer to the real vocabulary
-    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named_tokens).save_pretrained(folder)
     write_plain_template(geometry, folder)
 
     text = config.get("text_config") or config
     for section in config, text:
         section |= {key: BYTE_VOCAB_SIZE - 1 for key in section if key.endswith("_token_id")}
-    text |= {"vocab_size": BYTE_VOCAB_SIZE, "pad_token_id": None}
+    text |= {"vocab_size": BYTE_VOCAB_SIZE, "pad_token_id": BYTE_VOCAB_SIZE - 1}
     ids = map(tokenizer.token_to_id, placeholders)
     config |= zip(("image_token_id", "video_token_id"), ids, strict=False)
 

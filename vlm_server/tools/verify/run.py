@@ -18,6 +18,8 @@ from starlette.types import ASGIApp
 
 from vlm_server.families import registry
 from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.families.tokenizer import load_tokenizer
+from vlm_server.kernels.specs import ModelSpec
 from vlm_server.llm.pipeline import Pipeline
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings import container
@@ -38,6 +40,7 @@ from vlm_server.tools.verify.cases import (
     clip_case,
     image_file_case,
     layout_cases,
+    long_case,
 )
 from vlm_server.tools.verify.logits import LogitChecker
 from vlm_server.tools.verify.ranks import probe_on_ranks
@@ -49,6 +52,8 @@ from vlm_server.types.errors import StartError
 from vlm_server.types.request import Prompt
 
 MakeApp = Callable[[Pipeline, Settings], ASGIApp]
+PAST_WINDOW_TOKENS = 80  # enough for a sliding layer to free several pages
+TEMPLATE_TOKENS = 48  # the most that a chat template is expected to add to a text
 
 log = logging.getLogger(__name__)
 
@@ -106,9 +111,24 @@ def verify(
             random_checkpoint.write_plain_template(architecture.geometry, Path(scratch))
             changes["tokenizer"], files = scratch, Checkpoint(Path(scratch))
         settings = settings.model_copy(update=changes)
+        cases += _window_cases(architecture.decoder.spec(), settings, files)
         served = _serve(report, settings, make_app, cases, layouts)
         _compare(report, served, settings, files)
     return report
+
+
+def _window_cases(spec: ModelSpec, settings: Settings, files: Checkpoint) -> list[Case]:
+    """Returns a prompt that is longer than the decoder's attention windows, if it has any."""
+    windows = (layer.attention.window or 0 for layer in spec.layers if layer.attention)
+    if not (window := max(windows, default=0)):
+        return []
+    num_tokens = window + PAST_WINDOW_TOKENS
+    if context := translate(settings)[0].max_model_len:
+        num_tokens = min(num_tokens, context - serving.ANSWER_TOKENS - TEMPLATE_TOKENS)
+    if num_tokens <= window:
+        log.warning("max_model_len is too short to check the attention window of %d", window)
+        return []
+    return [long_case(load_tokenizer(files), num_tokens)]
 
 
 def _for_images_only(options: ProcessorOptions) -> ProcessorOptions:

@@ -8,8 +8,10 @@ from torch import Tensor
 from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.batches import SamplingTensors
 from vlm_server.kernels.graph import Graph
+from vlm_server.text_decoder.batch import Batch
 
 LOGITS = "logits"  # the name under which the sampler's input is recorded
+KEY_COUNTS = "key counts of cache group {}"  # the same for the number of keys that each row sees
 
 
 class TappedBackend:
@@ -70,4 +72,11 @@ class TappedGraph(Graph):
             self._names = list(self._owner.traced_names)
         values = (x.cpu()[: len(x) * filled[0] // filled[1]].float() / 2 for x in doubled)
         self._owner.recorded += zip(self._names, values, strict=True)
+        if "embeddings" in self._names:  # the decoder's graph, and not only its tail layers
+            self._record_key_counts(inputs[0], filled[0])
         return results
+
+    def _record_key_counts(self, batch: Batch, num_rows: int) -> None:
+        for group, paged in enumerate(batch.paged):
+            counts = paged.key_bounds.cpu()[:num_rows].diff().float()
+            self._owner.recorded.append((KEY_COUNTS.format(group), counts))

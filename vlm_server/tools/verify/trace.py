@@ -26,6 +26,7 @@ class Component(NamedTuple):
 
 
 TOKEN_IDS, PIXELS, POSITIONS = (Component(n, n) for n in ("token ids", "pixels", "positions"))
+WINDOW_MASK = Component("window mask", "window mask")  # each token's number of keys in a window
 
 
 def reference_of(architecture: Architecture, checkpoint: Checkpoint) -> Reference:

@@ -99,6 +99,9 @@ def _hooks(
         for component, tap in zip(others, reference.extra_feature_taps(), strict=True):
             yield Hook(component, decoder, tap, _sampled)
     yield Hook(trace.POSITIONS, decoder, reference.positions_tap(), _position_rows)
+    if mask := reference.window_mask_tap():
+        counts = partial(_key_counts, num_tokens=inputs["input_ids"].shape[1])
+        yield Hook(trace.WINDOW_MASK, decoder, mask, counts)
     for tap in reference.decoder_taps():
         if grids or not tap.needs_media:
             rows = partial(_sampled, order=_last(len(forced.answer)) if tap.is_tail else None)
@@ -140,3 +143,9 @@ def _last(count: int) -> Callable[[Array], Array]:
 def _position_rows(ids: Tensor) -> Array:
     """Returns position ids as [tokens, MROPE_AXES]. 1-D positions are repeated on every axis."""
     return ids.flatten(0, -2).expand(MROPE_AXES, -1).T.numpy()
+
+
+def _key_counts(mask: Tensor | None, num_tokens: int) -> Array:
+    """Counts each token's keys in a mask of [1, 1, tokens, tokens]. None is a causal mask."""
+    counts = torch.arange(1, num_tokens + 1) if mask is None else mask[0, 0].sum(1)
+    return counts[:, None].numpy()
