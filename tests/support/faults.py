@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL.Image import Resampling
 
@@ -11,11 +12,13 @@ from vlm_server.encoders import qwen2_5_vl
 from vlm_server.encoders.qwen2_5_vl_geometry import Qwen25VLGeometry
 from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
 from vlm_server.engine.cache_kinds import FullAttentionManager
+from vlm_server.families import gemma4
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.runner.runner import Runner
 from vlm_server.text_decoder import qwen3_5_blocks, rotary
 from vlm_server.text_decoder.blocks import MixtureOfExperts
+from vlm_server.text_decoder.gemma4_config import ProportionalRope
 from vlm_server.text_decoder.qwen3_vl import Qwen3VLDecoder
 
 HERE = Path(__file__).parent
@@ -140,6 +143,33 @@ def convolution_forgets_between_prefill_chunks(put):
         return correct(self, x, taps, history, states)
 
     put(CpuBackend, "causal_conv", causal_conv)
+
+
+def causal_images(put):
+    correct = gemma4.decoder_config
+
+    def decoder_config(*given):
+        return replace(correct(*given), bidirectional_images=False)
+
+    put(gemma4, "decoder_config", decoder_config)
+
+
+def window_off_by_one(put):
+    """Counts the window without the token itself."""
+    correct = gemma4.decoder_config
+
+    def decoder_config(*given):
+        config = correct(*given)
+        wider = (x._replace(window=x.window and x.window + 1) for x in config.layer_types)
+        return replace(config, layer_types=tuple(wider))
+
+    put(gemma4, "decoder_config", decoder_config)
+
+
+def rotary_pairs_within_the_turned_part(put):
+    """Pairs the channels of Gemma 4's global heads as Qwen3.5 does, and not across the head."""
+    correct = ProportionalRope.frequencies
+    put(ProportionalRope, "frequencies", lambda *given: np.trim_zeros(correct(*given)))
 
 
 def _transpose(put, ending):
