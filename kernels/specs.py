@@ -3,8 +3,9 @@
 All sizes are those of one tensor-parallel rank.
 """
 
+import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 # A matmul's number format, named by the bit widths of its weights (w) and activations (a). A back
 # end may use a more precise format instead.
@@ -53,34 +54,92 @@ class AttentionSpec(NamedTuple):
     window: int | None = None  # the most keys that a query attends to
 
 
-# Not a NamedTuple, which would compare equal to any other kind of cache with the same sizes.
+class PoolDemand(NamedTuple):
+    """What a cache group's pool is sized for. All groups of a model get the same demand."""
+
+    conversations: float  # running, or kept in the prefix cache
+    conversation_pages: int  # the KV pages that the tokens of one conversation fill
+    page_size: int
+
+
+# Each kind of cache states its own sizes, so that planning names no kind. They are not NamedTuples,
+# which would compare equal to any other kind with the same sizes.
 @dataclass(frozen=True)
-class FullAttentionCache:
+class _KvCache:
+    num_kv_heads: int
+    head_dim: int
+
+    multiply_adds: ClassVar[int] = 0  # for each token, besides those of attention
+
+    def page_bytes(self, page_size: int, kv_itemsize: int) -> int:
+        """Returns the size of one page of one layer."""
+        return 2 * self.num_kv_heads * self.head_dim * page_size * kv_itemsize
+
+
+@dataclass(frozen=True)
+class FullAttentionCache(_KvCache):
     """A cache that keeps KV pages for every token of a sequence."""
 
-    num_kv_heads: int
-    head_dim: int
+    name: ClassVar[str] = "full attention"
+
+    def pool_pages(self, least: int, demand: PoolDemand) -> int:
+        """Returns the pages that meet `demand`. One sequence needs `least` pages to finish."""
+        return max(least, round(demand.conversations * demand.conversation_pages))
 
 
 @dataclass(frozen=True)
-class SlidingWindowCache:
+class SlidingWindowCache(_KvCache):
     """A cache that keeps only the KV pages that a sequence's next tokens can attend to."""
 
-    num_kv_heads: int
-    head_dim: int
     window: int  # the most keys up to a query, its own included
     bidirectional_spans: bool = False  # an image's token also attends to the rest of its image
+
+    name: ClassVar[str] = "sliding window"
+
+    def pool_pages(self, least: int, demand: PoolDemand) -> int:
+        """Gives each conversation two windows: the one at its end, and one for a prefix hit."""
+        windows = 2 * (math.ceil(self.window / demand.page_size) + 1)
+        all_tokens = demand.conversations * demand.conversation_pages
+        return max(least, round(min(least + demand.conversations * windows, all_tokens)))
 
 
 @dataclass(frozen=True)
 class RecurrentStateCache:
-    """A cache of one fixed size for each sequence: a Gated DeltaNet layer's state."""
+    """A cache of one fixed size for each sequence: a Gated DeltaNet layer's state.
+
+    Its pool's pages are slots, each of which holds one state.
+    """
 
     conv_channels: int
     conv_taps: int  # the state has the last `conv_taps - 1` inputs of the convolution
     num_heads: int  # value heads, each with a float32 matrix of key_dim x value_dim
     key_dim: int
     value_dim: int
+
+    name: ClassVar[str] = "recurrent state"
+
+    @property
+    def history_shape(self) -> tuple[int, int]:
+        return self.conv_taps - 1, self.conv_channels
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.num_heads, self.key_dim, self.value_dim
+
+    @property
+    def multiply_adds(self) -> int:
+        """A token's cost: the convolution, and the state's products with k, the update and q."""
+        return self.conv_taps * self.conv_channels + 3 * math.prod(self.state_shape)
+
+    def page_bytes(self, page_size: int, kv_itemsize: int) -> int:
+        return 4 * (math.prod(self.history_shape) + math.prod(self.state_shape))
+
+    def pool_pages(self, least: int, demand: PoolDemand) -> int:
+        """Gives each conversation four slots, for its state and snapshots, and the first twelve.
+
+        The first gets more because its next turn saves snapshots before the old ones are evicted.
+        """
+        return least + int(4 * demand.conversations + 8 * min(demand.conversations, 1))
 
 
 CacheSpec = FullAttentionCache | SlidingWindowCache | RecurrentStateCache
@@ -91,6 +150,7 @@ class LayerSpec(NamedTuple):
     attention: AttentionSpec | None  # None in a recurrent layer
     cache: CacheSpec | None = None  # None in an encoder, or if it reads another layer's cache
     is_tail: bool = False  # it runs only for the rows whose logits are wanted
+    has_clamps: bool = False  # its projections clamp their inputs and outputs
 
 
 class HostTableSpec(NamedTuple):

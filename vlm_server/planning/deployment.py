@@ -9,9 +9,10 @@ from vlm_server.encoders.geometry import Geometry
 from vlm_server.families import registry
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.kernels.specs import WeightFormat
+from vlm_server.kernels.specs import ModelSpec, WeightFormat
 from vlm_server.planning import sizing
 from vlm_server.planning.memory_fit import fit_to_memory
+from vlm_server.planning.pools import Pools
 from vlm_server.settings import hardware
 from vlm_server.settings.buckets import Buckets
 from vlm_server.settings.limits import Limits
@@ -64,7 +65,7 @@ class Deployment:
         mesh = sizing.mesh(settings, model, device)
         text, vision = devices.towers(settings)
         kv_dtype = text.dtype if settings.kv_cache_dtype == "auto" else "float8_e4m3fn"
-        limits = sizing.limits(settings, model, mesh, kv_dtype, device)
+        limits = sizing.limits(settings, model, mesh, device)
 
         options = settings.mm_processor_kwargs.model_dump(exclude_none=True)
         known = model.geometry.options if model.geometry else ()
@@ -74,7 +75,14 @@ class Deployment:
             geometry = _apply_processor_options(
                 model.geometry, options, settings, limits, model.vision
             )
+            if limits.bidirectional_spans:
+                tokens = geometry.view_patch_range[1] // model.vision.merge_size**2
+                limits = sizing.with_room_for_span(settings, limits, tokens)
             model = replace(model, geometry=geometry)
+        pools = Pools(model.decoder.spec(mesh.text_tp_size), limits, kv_dtype)
+        given_bytes = settings.kv_cache_memory_bytes
+        groups = pools.explicit(given_bytes) if given_bytes else pools.default(mesh.text_tp_size)
+        limits = replace(limits, cache_groups=groups)
         if unused:
             log.warning("No effect on this device and model: %s", ", ".join(unused))
         deployment = cls(
@@ -97,12 +105,26 @@ class Deployment:
         return self.text, self.vision
 
     @property
+    def decoder_spec(self) -> ModelSpec:
+        """The description of one rank's part of the decoder."""
+        return self.architecture.decoder.spec(self.mesh.text_tp_size, self.text_weight_format)
+
+    @property
+    def pools(self) -> Pools:
+        return Pools(self.decoder_spec, self.limits, self.kv_dtype)
+
+    @property
     def text_weight_format(self) -> WeightFormat:
         return "w8a16" if self.quantization else "w16a16"
 
     @property
     def vision_weight_format(self) -> WeightFormat:
         return "w8a8" if self.quantization else "w16a16"
+
+    def graphs(self, padded: bool) -> dict[str, list[str]]:
+        """Lists every compiled graph by kind, for the log and `plan`."""
+        has_tail = any(layer.is_tail for layer in self.decoder_spec.layers)
+        return self.buckets.graphs(padded, has_tail)
 
     def graph_count(self, padded: bool) -> int:
         """Counts the graphs compiled by a rank that holds the decoder and the vision encoder.
@@ -111,7 +133,7 @@ class Deployment:
         """
         vision = self.architecture.vision
         further_stages = vision.num_stages - 1 if vision else 0
-        listed = sum(map(len, self.buckets.graphs(padded).values()))
+        listed = sum(map(len, self.graphs(padded).values()))
         return listed + len(self.buckets.vision) * further_stages
 
 
@@ -126,6 +148,10 @@ def _apply_processor_options(
     try:
         requested = geometry.requested_patches(options)
         patches = sizing.image_patches(settings, limits, vision.merge_size, requested)
+        if limits.bidirectional_spans and (limit := sizing.span_limit(settings)):
+            # Requests may not raise an image beyond one step. The server's own default is not
+            # lowered to fit: `with_room_for_span` refuses it.
+            patches = min(patches, max(requested, limit[0] * vision.merge_size**2))
         geometry = geometry.with_server_options(options, patches)
     except ValueError as error:
         raise StartError(f"mm_processor_kwargs: {error}") from None

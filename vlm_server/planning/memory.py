@@ -2,22 +2,24 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from vlm_server.kernels.specs import LayerSpec, MatrixSpec, ModelSpec
-from vlm_server.planning.costs import bytes_per_weight, kv_bytes_per_token
+from vlm_server.kernels.specs import CPU_INPUT_GROUP, EXPERT_ROWS, LayerSpec, MatrixSpec, ModelSpec
+from vlm_server.planning.costs import bytes_per_weight
 
 if TYPE_CHECKING:
     from vlm_server.planning.deployment import Deployment
 
 ACTIVATION_BYTES = 4
-EXPERT_ALIGNMENT = 32  # an expert's intermediate size is padded to a multiple of this
-CPU_INPUT_ALIGNMENT = 64  # the CPU's integer formats take a matrix's inputs in groups of this size
+# A host table's rows are in the batch of each prefill bucket, which together have twice the rows
+# of the largest, and in two values of the graph.
+HOST_ROW_COPIES = 4
+RULE_CHUNK = 64  # the most rows in a chunk of the reference delta rule
 
 
 class RankMemory(NamedTuple):
     """Sizes in bytes."""
 
     weights: int
-    kv_cache: int
+    kv_cache: int  # all pools, with those of recurrent states
     activations: int
 
 
@@ -41,30 +43,32 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
     if mesh.has_decoder(rank):
         spec = decoder.spec(mesh.text_tp_size, deployment.text_weight_format)
         weights += _weight_bytes(spec, deployment.text.dtype, device)
-        for group in limits.cache_groups:
-            layers = tuple(layer for layer in spec.layers if layer.cache == group.spec)
-            token_bytes = kv_bytes_per_token(spec._replace(layers=layers), deployment.kv_dtype)
-            kv_cache += group.num_pages * limits.page_size * token_bytes
-        activations += buckets.prefill[-1] * max(map(_values_per_token, spec.layers))
+        kv_cache = deployment.pools.total_bytes(limits.cache_groups)
+        in_layer = max(_values_per_token(layer) for layer in spec.layers if not layer.is_tail)
+        host_rows = HOST_ROW_COPIES * spec.host_table.width if spec.host_table else 0
+        activations += buckets.prefill[-1] * (in_layer + host_rows)
+        if device != "cpu":
+            sizes = buckets.prefill[-1], limits.max_num_seqs
+            activations += max(_chunked_rule_values(layer, *sizes) for layer in spec.layers)
         activations += 2 * buckets.decode[-1] * decoder.vocab_size  # logits, and the sampler's copy
         activations += (limits.encoder_cache_tokens + buckets.prefill[-1]) * feature_values
     return RankMemory(weights, kv_cache, activations * ACTIVATION_BYTES)
 
 
 def _weight_bytes(spec: ModelSpec, dtype: str, device: str) -> int:
-    input_alignment = CPU_INPUT_ALIGNMENT if device == "cpu" else EXPERT_ALIGNMENT
+    input_alignment = CPU_INPUT_GROUP if device == "cpu" else EXPERT_ROWS
     matrices = (_padded(matrix, input_alignment) for matrix in spec.matrices)
     return int(
         sum(m.num_experts * m.outputs * m.inputs * bytes_per_weight(m, dtype) for m in matrices)
     )
 
 
-def _padded(matrix: MatrixSpec, input_alignment: int = EXPERT_ALIGNMENT) -> MatrixSpec:
+def _padded(matrix: MatrixSpec, input_alignment: int = EXPERT_ROWS) -> MatrixSpec:
     """Returns a matrix in the shape that a back end stores it in. Only experts are padded."""
     if matrix.num_experts == 1:
         return matrix
     if matrix.role == "mlp_up":  # its outputs hold the gate too
-        return matrix._replace(outputs=matrix.outputs + -matrix.outputs % (2 * EXPERT_ALIGNMENT))
+        return matrix._replace(outputs=matrix.outputs + -matrix.outputs % (2 * EXPERT_ROWS))
     return matrix._replace(inputs=matrix.inputs + -matrix.inputs % input_alignment)
 
 
@@ -72,7 +76,22 @@ def _values_per_token(layer: LayerSpec) -> int:
     """Counts a decoder layer's live activations: hidden states, attention's and the MLP's."""
     down = (_padded(matrix) for matrix in layer.matrices if matrix.role == "mlp_down")
     intermediate = sum(matrix.num_experts * matrix.inputs for matrix in down)
-    return 4 * layer.matrices[0].inputs + _attention_values(layer) + intermediate
+    # Each of these projections feeds an op whose result is about as wide.
+    mixed = sum(
+        m.outputs for m in layer.matrices if m.role in ("attention_gate", "recurrent_input")
+    )
+    return 4 * layer.matrices[0].inputs + _attention_values(layer) + 2 * mixed + intermediate
+
+
+def _chunked_rule_values(layer: LayerSpec, num_rows: int, num_seqs: int) -> int:
+    """Estimates the temporaries of a recurrent layer's reference op, which accelerators run.
+
+    It pads each sequence to whole chunks. For each chunk it holds about 5 states, and 12 copies of
+    the rows' values.
+    """
+    state = layer.cache.page_bytes(0, 0) // ACTIVATION_BYTES if layer.cache else 0
+    values = sum(matrix.inputs for matrix in layer.matrices if matrix.role == "recurrent_output")
+    return (num_rows // RULE_CHUNK + num_seqs) * (5 * state + 12 * RULE_CHUNK * values)
 
 
 def _values_per_patch(layer: LayerSpec) -> int:
@@ -85,5 +104,6 @@ def _values_per_patch(layer: LayerSpec) -> int:
 
 def _attention_values(layer: LayerSpec) -> int:
     """Counts the queries, keys, values and outputs of one row."""
-    attention = layer.attention
+    if not (attention := layer.attention):
+        return 0
     return 2 * (attention.num_heads + attention.num_kv_heads) * attention.head_dim

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vlm_server.planning.memory import rank_memory
-from vlm_server.planning.sizing import cache_groups
 from vlm_server.settings import container, hardware
+from vlm_server.settings.limits import CacheGroup
 from vlm_server.types.errors import StartError
 
 if TYPE_CHECKING:
@@ -43,10 +43,21 @@ class InsufficientMemory(StartError):
 
 def fit_to_memory(deployment: "Deployment", settings: "Settings") -> "Deployment":
     """Returns the deployment with a KV cache that fits. An explicit cache size is never changed."""
+    is_explicit = settings.kv_cache_memory_bytes is not None
     if deployment.target.device == "cpu":
-        return _fit_to_host(deployment, is_explicit=settings.kv_cache_memory_bytes is not None)
-    if settings.kv_cache_memory_bytes is None:
-        return _fit_to_accelerator(deployment, settings.gpu_memory_utilization)
+        return _fit_to_host(deployment, is_explicit)
+    if (capacity := _accelerator_bytes(deployment)) is None:
+        return deployment
+    if not is_explicit:
+        return _fit_to_accelerator(deployment, capacity, settings.gpu_memory_utilization)
+    memory = rank_memory(deployment, 0)
+    if (needed := sum(memory) + RUNTIME_BYTES) > capacity:
+        raise InsufficientMemory(
+            f"a rank needs {_gib(needed)}, with {_gib(memory.kv_cache)} of KV cache, but its "
+            f"device has {_gib(capacity)}; lower kv_cache_memory_bytes, or raise "
+            "tensor_parallel_size",
+            deployment,
+        )
     return deployment
 
 
@@ -56,64 +67,57 @@ def _fit_to_host(deployment: "Deployment", is_explicit: bool) -> "Deployment":
     Linux backs a KV page with memory only when it is first written. Without this check, too large
     a cache would start normally and run out of memory days later.
     """
-    limits, world_size = deployment.limits, deployment.mesh.world_size
-    ranks = [rank_memory(deployment, rank) for rank in range(world_size)]
-    pages = unfitted_pages = _num_pages(deployment)
-    page_bytes = sum(rank.kv_cache for rank in ranks) // pages
+    mesh, pools = deployment.mesh, deployment.pools
+    ranks = [rank_memory(deployment, rank) for rank in range(mesh.world_size)]
     memory, weights = container.memory_bytes(), sum(rank.weights for rank in ranks)
-    spare = memory - weights - world_size * RANK_BYTES
-    if not is_explicit:
-        pages = min(pages, int(spare * CPU_KV_FRACTION / page_bytes))
-        pages = max(pages, 1 + limits.pages_per_context)
-    if (kv_bytes := pages * page_bytes) > spare:
+    spare = memory - weights - mesh.world_size * RANK_BYTES
+    groups, budget = (
+        deployment.limits.cache_groups,
+        int(spare * CPU_KV_FRACTION / mesh.text_tp_size),
+    )
+    if not is_explicit and budget < pools.total_bytes(groups):
+        groups = pools.within(budget)
+    if (kv_bytes := mesh.text_tp_size * pools.total_bytes(groups)) > spare:
         setting = "kv_cache_memory_bytes" if is_explicit else "max_model_len"
         raise InsufficientMemory(
             f"too little memory: there are {_gib(memory)}, and at least "
             f"{_gib(memory - spare + kv_bytes)} are needed, with {_gib(weights)} of "
             f"weights and {_gib(kv_bytes)} of KV cache (see {setting})",
-            _with_pages(deployment, pages),
+            _with_groups(deployment, groups),
         )
-    if pages < unfitted_pages:
+    if groups != deployment.limits.cache_groups:
         log.info("The KV cache is cut down to suit %s of memory", _gib(memory))
-    return _with_pages(deployment, pages)
+    return _with_groups(deployment, groups)
 
 
-def _fit_to_accelerator(deployment: "Deployment", utilization: float | None) -> "Deployment":
-    """Sizes the KV cache to the memory that the model leaves within `gpu_memory_utilization`.
+def _accelerator_bytes(deployment: "Deployment") -> int | None:
+    """Returns the memory of the smallest rank's device, or None for `plan` without a GPU."""
+    if deployment.target.device == "neuron":
+        return NEURON_CORE_BYTES * deployment.target.neuron_cores
+    return min((gpu.memory for gpu in hardware.gpus()[: deployment.mesh.world_size]), default=None)
 
-    The cache gets no more than `max_num_seqs` sequences of `max_model_len` tokens can fill.
-    """
-    limits, target = deployment.limits, deployment.target
-    if target.device == "neuron":
-        sizes = [NEURON_CORE_BYTES * target.neuron_cores]
-    else:
-        sizes = [gpu.memory for gpu in hardware.gpus()[: deployment.mesh.world_size]]
-    if not sizes:  # `plan --device cuda` on a machine without a GPU
-        return deployment
-    allowed = int(min(sizes) * (utilization or DEFAULT_UTILIZATION[target.device]))
-    memory, context_pages = rank_memory(deployment, 0), limits.pages_per_context
-    page_bytes = memory.kv_cache // _num_pages(deployment)
+
+def _fit_to_accelerator(
+    deployment: "Deployment", capacity: int, utilization: float | None
+) -> "Deployment":
+    """Sizes the KV cache to the memory that the model leaves within `gpu_memory_utilization`."""
+    allowed = int(capacity * (utilization or DEFAULT_UTILIZATION[deployment.target.device]))
+    memory, pools = rank_memory(deployment, 0), deployment.pools
     fixed = memory.weights + memory.activations + RUNTIME_BYTES
-    if (pages := (allowed - fixed) // page_bytes) <= context_pages:
+    groups = pools.within(allowed - fixed)
+    if fixed + (kv_bytes := pools.total_bytes(groups)) > allowed:
         raise InsufficientMemory(
-            f"a rank needs {fixed / 2**30:.1f} GiB, and {context_pages * page_bytes / 2**30:.1f} "
-            f"more for a max_model_len of {limits.max_model_len}, but gpu_memory_utilization "
+            f"a rank needs {fixed / 2**30:.1f} GiB, and {kv_bytes / 2**30:.1f} more for a "
+            f"max_model_len of {deployment.limits.max_model_len}, but gpu_memory_utilization "
             f"allows {allowed / 2**30:.1f}; raise that or tensor_parallel_size, or lower "
             "max_model_len",
-            _with_pages(deployment, 1 + context_pages),
+            _with_groups(deployment, groups),
         )
-    return _with_pages(deployment, min(pages, 1 + limits.max_num_seqs * context_pages))
+    return _with_groups(deployment, groups)
 
 
-def _num_pages(deployment: "Deployment") -> int:
-    """Returns the pages that the KV cache's tokens fill, plus the padding page."""
-    return 1 + deployment.limits.kv_cache_tokens // deployment.limits.page_size
-
-
-def _with_pages(deployment: "Deployment", num_pages: int) -> "Deployment":
-    spec = deployment.architecture.decoder.spec(deployment.mesh.text_tp_size)
-    limits = replace(deployment.limits, cache_groups=cache_groups(spec, num_pages))
-    return replace(deployment, limits=limits)
+def _with_groups(deployment: "Deployment", groups: tuple[CacheGroup, ...]) -> "Deployment":
+    return replace(deployment, limits=replace(deployment.limits, cache_groups=groups))
 
 
 def _gib(size: int) -> str:

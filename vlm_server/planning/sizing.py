@@ -1,11 +1,10 @@
 """Derives the mesh, the scheduler's limits and the buckets from the settings and the model."""
 
-import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from vlm_server.families.architecture import Architecture
-from vlm_server.kernels.specs import ModelSpec
-from vlm_server.planning.costs import compute_costs, kv_bytes_per_token
+from vlm_server.planning.costs import compute_costs
 from vlm_server.settings.buckets import Buckets, geometric_buckets
 from vlm_server.settings.limits import CacheGroup, Limits
 from vlm_server.settings.mesh import Mesh
@@ -18,8 +17,6 @@ if TYPE_CHECKING:  # a rank starts faster if it does not import pydantic
 DEFAULT_MAX_MODEL_LEN = 32_768
 DEFAULT_IMAGE_PATCHES = 16_384
 MIN_TEXT_TOKENS = 64  # the part of the context that the largest image must leave for text
-# The initial size of the KV cache, summed over all ranks. `memory_fit.py` then fits it to memory.
-DEFAULT_KV_BYTES = 4 << 30
 
 
 class BucketDefaults(NamedTuple):
@@ -63,9 +60,8 @@ def mesh(settings: "Settings", model: Architecture, device: Device) -> Mesh:
     return Mesh(world, text, vision)
 
 
-def limits(
-    settings: "Settings", model: Architecture, mesh: Mesh, kv_dtype: str, device: Device
-) -> Limits:
+def limits(settings: "Settings", model: Architecture, mesh: Mesh, device: Device) -> Limits:
+    """Returns the scheduler's limits. The cache groups have no pages yet; see `pools.py`."""
     decoder, speculation = model.decoder, settings.speculative_config
     context = settings.max_model_len or min(decoder.max_positions, DEFAULT_MAX_MODEL_LEN)
     if context > decoder.max_positions:
@@ -75,41 +71,46 @@ def limits(
         max_num_seqs = max(settings.decode_buckets)
 
     spec = decoder.spec(mesh.text_tp_size)
-    page_bytes = settings.block_size * kv_bytes_per_token(spec, kv_dtype)
-    context_pages = math.ceil(context / settings.block_size)
-    if settings.kv_cache_memory_bytes is None:
-        pages = DEFAULT_KV_BYTES // mesh.text_tp_size // page_bytes
-        pages = max(context_pages, min(pages, max_num_seqs * context_pages))
-    elif (pages := settings.kv_cache_memory_bytes // page_bytes) < context_pages:
-        raise StartError(
-            f"kv_cache_memory_bytes is {settings.kv_cache_memory_bytes}, but a max_model_len "
-            f"of {context} needs {context_pages * page_bytes}"
-        )
-
     defaults = BUCKET_DEFAULTS[device]
     prefill_range = settings.prefill_buckets or [defaults.min_prefill, defaults.max_prefill]
     step_tokens = settings.max_num_batched_tokens or max(prefill_range)
-    wants_async = settings.async_scheduling is not False
+    # The host cannot look up a token's embedding while the token is still on the device.
+    allows_async = device == "cuda" and not (speculation or spec.host_table)
     return Limits(
         max_model_len=context,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max(step_tokens, 0 if settings.enable_chunked_prefill else context),
         page_size=settings.block_size,
-        cache_groups=cache_groups(spec, 1 + pages),
+        cache_groups=tuple(CacheGroup(cache, 0) for cache in spec.cache_groups),
         prefix_caching=settings.enable_prefix_caching,
         chunked_prefill=settings.enable_chunked_prefill,
         min_chunk_tokens=min(prefill_range),
         num_encoders=mesh.num_encoders,
         num_speculative_tokens=speculation.num_speculative_tokens if speculation else 0,
         ngram_range=speculation.ngram_range if speculation else (1, 1),
-        async_scheduling=device == "cuda" and wants_async and not speculation,
+        async_scheduling=allows_async and settings.async_scheduling is not False,
         costs=compute_costs(model),
     )
 
 
-def cache_groups(spec: ModelSpec, num_pages: int) -> tuple[CacheGroup, ...]:
-    """Gives every cache group `num_pages` pages, since each token takes a slot in all of them."""
-    return tuple(CacheGroup(cache, num_pages) for cache in spec.cache_groups)
+def span_limit(settings: "Settings") -> tuple[int, str] | None:
+    """Returns the most tokens that one prefill graph may take, and the flag that says so."""
+    given = []
+    if settings.max_num_batched_tokens and settings.enable_chunked_prefill:
+        given.append((settings.max_num_batched_tokens, "--max-num-batched-tokens"))
+    if settings.prefill_buckets:
+        given.append((max(settings.prefill_buckets), "the largest of --prefill-buckets"))
+    return min(given, default=None)
+
+
+def with_room_for_span(settings: "Settings", limits: Limits, tokens: int) -> Limits:
+    """Makes a step hold an image whose tokens attend to one another, or refuses the settings."""
+    if (limit := span_limit(settings)) and limit[0] < tokens:
+        raise StartError(
+            f"{limit[1]} is {limit[0]}, but this model computes an image's {tokens} tokens in one "
+            "step; raise it, or lower max_soft_tokens in --mm-processor-kwargs"
+        )
+    return replace(limits, max_num_batched_tokens=max(limits.max_num_batched_tokens, tokens))
 
 
 def image_patches(settings: "Settings", limits: Limits, merge_size: int, requested: int = 0) -> int:

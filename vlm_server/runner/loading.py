@@ -100,7 +100,10 @@ def _log_setup(deployment: Deployment, runner: Runner) -> None:
     if deployment.architecture.vision:
         facts = mesh.num_encoders, mesh.vision_tp_size, deployment.vision.dtype, vision.name
         log.info("Vision encoders: %d of tensor-parallel size %d, %s, on %s", *facts)
-    for kind, shapes in deployment.buckets.graphs(text.pads_context).items():
+    for kind, shapes in deployment.graphs(text.pads_context).items():
         if shapes:
             log.info("%s: %s", kind, " ".join(shapes))
     log.info("KV cache: %d pages of %d tokens", limits.usable_pages, limits.page_size)
+    if len(limits.cache_groups) > 1:
+        pools = (f"{group.spec.name} {group.num_pages - 1}" for group in limits.cache_groups)
+        log.info("Pages or slots in each pool: %s", ", ".join(pools))

@@ -18,6 +18,7 @@ class PrefillPacker:
     def __init__(self, ops: Backend, buckets: Buckets, limits: Limits) -> None:
         self._buckets, self._page_size = buckets, limits.page_size
         self._pads_context, self._skips_padding_rows = ops.pads_context, ops.skips_padding_rows
+        self._bidirectional_spans = limits.bidirectional_spans
         self.max_seqs = min(limits.max_num_seqs, ops.max_prefill_seqs or limits.max_num_seqs)
         shared_keys = min(buckets.prefill[-1], MAX_SHARED_KEYS)
         self._max_shared_context = smallest_bucket_or_largest(buckets.context, shared_keys)
@@ -64,8 +65,12 @@ class PrefillPacker:
         return best
 
     def _split(self, chunk: Chunk) -> Iterator[Chunk]:
-        """Yields pieces that fit the largest bucket, each with the sampling rows of its tokens."""
+        """Yields pieces that fit the largest bucket, each with the sampling rows of its tokens.
+
+        Neighbouring pieces are together larger than that bucket, so they never share a graph.
+        """
         first_sampled = chunk.end - len(chunk.sampling_rows)
-        for start, end in self._buckets.prefill_pieces(chunk.start, chunk.end):
+        spans = [(span.offset, span.end) for span in chunk.spans if self._bidirectional_spans]
+        for start, end in self._buckets.prefill_pieces(chunk.start, chunk.end, spans):
             sampled = slice(max(0, start - first_sampled), max(0, end - first_sampled))
             yield chunk.piece(start, end)._replace(sampling_rows=chunk.sampling_rows[sampled])

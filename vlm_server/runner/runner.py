@@ -137,6 +137,8 @@ def _warn_of_unread(readers: list[WeightReader], decoder: DecoderConfig) -> None
     unread = set.intersection(*(reader.unread for reader in readers))
     if decoder.tie_word_embeddings:  # then any stored head is a copy of the embeddings
         unread.discard(f"{LM_HEAD}.weight")
+    if table := decoder.spec().host_table:
+        unread.discard(table.tensor)
     if names := sorted(unread):
         log.warning(
             "The model that config.json describes leaves %d of the stored tensors unused: %s%s",

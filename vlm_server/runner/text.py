@@ -1,7 +1,8 @@
 """Compiles the decoder's prefill and decode graphs, and runs a step's chunks through them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -10,21 +11,26 @@ from vlm_server.kernels.graph import BoundGraph
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.batches import BatchBuffers, BatchShape
 from vlm_server.runner.graph_stats import GraphStats
-from vlm_server.runner.kv_cache import allocate_kv_caches
+from vlm_server.runner.host_table import HostTable
+from vlm_server.runner.kv_cache import allocate_caches
 from vlm_server.runner.prefill_packing import PrefillPacker
 from vlm_server.settings.buckets import smallest_bucket
+from vlm_server.settings.limits import Limits
+from vlm_server.text_decoder.batch import Batch
 from vlm_server.text_decoder.decoder import Decoder
-from vlm_server.types.step import Chunk
+from vlm_server.types.step import MAX_SNAPSHOTS_PER_CHUNK, Chunk
 
 Features = Mapping[bytes, Tensor]  # [feature maps, tokens, hidden_size] for each view's digest
 HiddenRows = tuple[Tensor, int, int]  # hidden states, and the range of their rows to sample from
 
 
 class TextGraphs:
-    """The decoder's graphs and KV caches.
+    """The decoder's graphs and caches.
 
-    Both kinds of graph take a ragged batch. A prefill graph takes any number of tokens from each
-    sequence, with image features. A decode graph takes each sequence's newest and draft tokens.
+    Every graph takes a ragged batch. A prefill graph takes any number of tokens from each sequence,
+    with image features. A decode graph takes each sequence's newest and draft tokens. If the
+    decoder has tail layers, a prefill graph stops before them, and a tail graph runs them for the
+    sampled rows alone.
     """
 
     def __init__(
@@ -44,23 +50,37 @@ class TextGraphs:
             ops.zeros(buckets.prefill[-1], decoder.config.hidden_size, dtype=ops.activation_dtype)
             for _ in range(1 + num_feature_maps)
         )
-        spec = decoder.config.spec(decoder.shard.tp_size)
-        caches = allocate_kv_caches(ops, spec, limits, getattr(torch, deployment.kv_dtype))
+        spec = deployment.decoder_spec
+        caches = allocate_caches(ops, spec, limits, getattr(torch, deployment.kv_dtype))
+        table = spec.host_table and HostTable(deployment.checkpoint.weight_files(), spec.host_table)
 
-        def compiled(shape: BatchShape, *feature_maps: Tensor) -> tuple[BatchBuffers, BoundGraph]:
-            buffers = BatchBuffers(ops, shape, limits, decoder.vocab_slice)
-            inputs = buffers.batch, *(x[: shape.num_rows] for x in feature_maps)
-            return buffers, ops.compile(partial(decoder.forward, caches), *inputs).bind(*inputs)
+        def compiled(
+            function: Callable[..., Tensor], shape: BatchShape, *by_row: Tensor
+        ) -> tuple[BatchBuffers, BoundGraph]:
+            buffers = BatchBuffers(ops, shape, limits, decoder.vocab_slice, table)
+            inputs = buffers.batch, *(x[: shape.num_rows] for x in by_row)
+            return buffers, ops.compile(partial(function, caches), *inputs).bind(*inputs)
 
-        self._prefill, self._decode = {}, {}
+        def all_layers(caches: list[Tensor], batch: Batch) -> Tensor:
+            return decoder.forward_tail(caches, batch, decoder.forward(caches, batch))
+
+        self._prefill, self._decode, self._tail = {}, {}, {}
         for size, context in buckets.prefill_shapes(ops.pads_context):
             num_seqs = min(size, self._packer.max_seqs)
-            shape = BatchShape(size, num_seqs, size, context, shares_context=ops.pads_context)
-            self._prefill[size, context] = compiled(shape, *self._feature_maps)
+            saves = min(size, _max_prefill_saves(limits, num_seqs))
+            shape = BatchShape(size, num_seqs, size, context, ops.pads_context, saves)
+            self._prefill[size, context] = compiled(decoder.forward, shape, *self._feature_maps)
         for size, context in buckets.decode_shapes(ops.pads_context):
             query_len = min(size, 1 + limits.num_speculative_tokens)
-            shape = BatchShape(size, min(size, limits.max_num_seqs), query_len, context)
-            self._decode[size, context] = compiled(shape)
+            num_seqs, saves = min(size, limits.max_num_seqs), size if limits.num_state_slots else 0
+            shape = BatchShape(size, num_seqs, query_len, context, max_state_saves=saves)
+            self._decode[size, context] = compiled(all_layers, shape)
+        if decoder.tail_width:
+            hidden = ops.zeros(buckets.decode[-1], decoder.tail_width, dtype=ops.activation_dtype)
+            self._copy_to_tail = ops.row_copier(hidden)
+            for size, context in buckets.decode_shapes(ops.pads_context):
+                shape = BatchShape(size, size, 1, context, is_tail=True)
+                self._tail[size, context] = compiled(decoder.forward_tail, shape, hidden)
 
     def forward(
         self, chunks: list[Chunk], features: Features, sampled_ids: Tensor
@@ -73,8 +93,11 @@ class TextGraphs:
         for pack in [chunks] if is_decode_only else self._packer.pack(chunks):
             if pack[-1].is_decode:
                 yield self._run_decode(pack, sampled_ids)
+                continue
+            hidden = self._run_prefill(pack, features, sampled_ids)
+            if self._tail:
+                yield from self._run_tail(pack, hidden, sampled_ids)
             else:
-                hidden = self._run_prefill(pack, features, sampled_ids)
                 yield from ((hidden, first, end) for first, end in _sampled_ranges(pack))
 
     def _run_decode(self, chunks: list[Chunk], sampled_ids: Tensor) -> HiddenRows:
@@ -101,6 +124,28 @@ class TextGraphs:
             target.copy_(self._zeros[: len(target)])
         return hidden
 
+    def _run_tail(
+        self, chunks: list[Chunk], hidden: Tensor, sampled_ids: Tensor
+    ) -> Iterator[HiddenRows]:
+        """Runs the tail layers on a prefill's sampled rows, each as a sequence of its own."""
+        rows = (row for first, end in _sampled_ranges(chunks) for row in range(first, end))
+        pending = (
+            chunk.piece(index, index + 1)
+            for chunk in chunks
+            for index in range(chunk.end - len(chunk.sampling_rows), chunk.end)
+        )
+        while tokens := list(islice(pending, self._buckets.decode[-1])):
+            size = smallest_bucket(self._buckets.decode, len(tokens))
+            context = smallest_bucket(self._contexts, max(chunk.end for chunk in chunks))
+            buffers, graph = self._tail[size, context]
+            self._graph_stats.count("tail", size, len(tokens))
+            buffers.fill(tokens, sampled_ids)
+            for at, row in enumerate(islice(rows, len(tokens))):
+                self._copy_to_tail(at, hidden, row, 1)
+            with self._graph_stats.span("tail"):
+                result = graph((len(tokens), size))
+            yield result, 0, len(tokens)
+
     def _write_features(self, chunks: list[Chunk], features: Features) -> list[Tensor]:
         """Copies the image spans' features to their rows, and returns views of those rows."""
         written, row = list[Tensor](), 0
@@ -113,6 +158,15 @@ class TextGraphs:
                     written[-1].copy_(source[first - span.offset : end - span.offset])
             row += len(chunk.token_ids)
         return written
+
+
+def _max_prefill_saves(limits: Limits, num_seqs: int) -> int:
+    """Returns the most recurrent states that a prefill graph of that many sequences saves."""
+    if not limits.num_state_slots:
+        return 0
+    drafts = limits.num_speculative_tokens * (num_seqs - 1)  # of the decodes that join a prefill
+    saves = num_seqs * (1 + MAX_SNAPSHOTS_PER_CHUNK) + min(drafts, limits.max_decode_rows)
+    return min(saves, limits.num_state_slots)  # each save has a slot of its own
 
 
 def _sampled_ranges(chunks: list[Chunk]) -> list[tuple[int, int]]:

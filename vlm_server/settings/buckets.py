@@ -33,10 +33,22 @@ class Buckets:
     def decode_shapes(self, padded: bool) -> list[tuple[int, int]]:
         return [(size, context) for context in self.contexts(padded) for size in self.decode]
 
-    def prefill_pieces(self, start: int, end: int) -> list[tuple[int, int]]:
-        """Splits a range of tokens into pieces that fit the largest prefill bucket."""
-        largest = self.prefill[-1]
-        return [(first, min(first + largest, end)) for first in range(start, end, largest)]
+    def prefill_pieces(
+        self, start: int, end: int, spans: Sequence[tuple[int, int]] = ()
+    ) -> list[tuple[int, int]]:
+        """Splits a range of tokens into pieces that fit the largest prefill bucket.
+
+        No piece ends inside one of `spans`, each of which is a first token and an end.
+        """
+        pieces = []
+        while start < end:
+            cut = min(start + self.prefill[-1], end)
+            cut = next((first for first, last in spans if first < cut < last), cut)
+            if cut <= start:
+                raise IndexError(f"the span at token {cut} does not fit in its chunk or a bucket")
+            pieces.append((start, cut))
+            start = cut
+        return pieces
 
     def pack_views(self, patches: Sequence[int], batch_patches: int) -> list[list[int]]:
         """Groups views, by index, for the vision graphs: first fit, largest first.
@@ -64,16 +76,15 @@ class Buckets:
         )
         return [(smallest_bucket(self.vision, rows), rows) for rows in sums]
 
-    def graphs(self, padded: bool) -> dict[str, list[str]]:
-        """Lists every compiled graph by kind, for the log and `plan`."""
+    def graphs(self, padded: bool, has_tail: bool) -> dict[str, list[str]]:
+        decode = list(map(_format_shape, self.decode_shapes(padded)))
         return {
             "Vision graphs, by patches": list(map(str, self.vision)),
             "Prefill graphs, by tokens x context": list(
                 map(_format_shape, self.prefill_shapes(padded))
             ),
-            "Decode graphs, by sequences x context": list(
-                map(_format_shape, self.decode_shapes(padded))
-            ),
+            "Decode graphs, by rows x context": decode,
+            **({"Tail graphs, by rows x context": decode} if has_tail else {}),
             "Head graphs, by rows": list(map(str, self.decode)),
         }
 

@@ -62,8 +62,9 @@ def translate(settings: Settings) -> tuple[Settings, list[str]]:
     result.take(name, _nxdi_tower(name, _given(nxdi.vision_neuron_config), "buckets"), NXDI_VISION)
     result.take("neuron_config", _given(config.neuron_config), PLUGIN_TEXT)
     for name in "vision_neuron_config", "encoder_neuron_config":
-        keys = _plugin_vision(name, _given(getattr(config, name)), result.world)
-        result.take(name, keys, PLUGIN_VISION)
+        keys = _given(getattr(config, name))
+        world = result.world_size(keys.get("tp_size", 1))
+        result.take(name, _plugin_vision(name, keys, world), PLUGIN_VISION)
     return result.settings(), result.unused
 
 
@@ -73,9 +74,12 @@ class _Translation:
         self._values: dict[str, tuple[Any, str]] = {}  # each setting's value, and its source key
         self.unused: list[str] = []
 
-    @property
-    def world(self) -> int:
-        return self._settings.world_size or self._settings.tensor_parallel_size
+    def world_size(self, vision_tp_size: int) -> int:
+        """Returns the number of ranks that the flags, the keys so far and a further key imply."""
+        taken = {name: value for name, (value, _) in self._values.items()}
+        so_far = self._settings.model_copy(update=taken)
+        tp_sizes = so_far.tensor_parallel_size, so_far.vision_tensor_parallel_size, vision_tp_size
+        return so_far.world_size or max(tp_sizes)
 
     def take(self, group: str, keys: dict[str, Any], meanings: dict[str, str]) -> None:
         for key, value in keys.items():

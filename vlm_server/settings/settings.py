@@ -123,15 +123,17 @@ class Settings(BaseSettings, StrictModel):
     """Maximum number of sequences that run at once. Further requests wait in a queue."""
     max_num_batched_tokens: PositiveInt | None = None
     """Maximum number of tokens computed in one step. By default the largest prefill bucket: 512 on
-    a CPU and 2,048 on an accelerator."""
+    a CPU and 2,048 on an accelerator. If a model computes each image in one step, the default holds
+    the largest image, and decoding requests add their tokens to such a step."""
     max_image_patches: PositiveInt | None = None
     """Maximum number of vision patches in one image or tile; larger images are scaled down. By
     default the largest of --vision-buckets, or else 16,384, or more if max_pixels asks for more."""
     block_size: int = Field(16, gt=0, multiple_of=16)
     """Number of tokens in one page (block) of the KV cache. It must be a multiple of 16."""
     kv_cache_memory_bytes: PositiveInt | None = None
-    """Size of each rank's KV cache, in bytes. On a CPU the default is up to 4 GiB over all ranks,
-    and at least one full context. On an accelerator it follows --gpu-memory-utilization."""
+    """Size of each rank's KV cache, in bytes, with any recurrent states. On a CPU the default is up
+    to 4 GiB over all ranks, and at least one full context. On an accelerator it follows
+    --gpu-memory-utilization."""
     enable_prefix_caching: bool = True
     """Reuse cached KV pages when a prompt starts with the same tokens as an earlier one."""
     enable_chunked_prefill: bool = True
@@ -180,8 +182,8 @@ class Settings(BaseSettings, StrictModel):
     optimization_level: NonNegativeInt | None = None
     """Optimization level of the Neuron compiler on Trainium, from 1 to 3."""
     async_scheduling: bool | None = None
-    """On a GPU, launch each decode step before the previous step's tokens are read. On by
-    default."""
+    """On a GPU, launch each decode step before the previous step's tokens are read. On by default,
+    but never with speculation or with per-layer embeddings."""
     trust_remote_code: bool = False
     """No effect; accepted for vLLM compatibility. A checkpoint's own code is never run."""
     enable_auto_tool_choice: bool = False
