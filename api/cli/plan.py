@@ -62,11 +62,11 @@ def _lines(plan: dict[str, Any]) -> Iterable[str]:
             ]
         )
     yield format_table(header, rows, left=3, indent=2)
+    if table := plan["host_table"]:
+        yield "A table of {rows:,} x {width:,} embeddings stays on disk.".format(**table)
 
-    yield (
-        "\nThe KV cache holds {kv_tokens:,} tokens. Requests that fit at the full length of "
-        "{max_model_len:,}: {full_length_requests}. At most {max_num_seqs} run at once.\n"
-    ).format(**plan["capacity"])
+    yield from _cache_lines(plan["caches"], plan["capacity"])
+    yield ""
     yield from (f"{kind}: {_listed(shapes)}" for kind, shapes in plan["graphs"].items() if shapes)
     yield f"With each stage of the vision graphs, {plan['graph_count']} graphs."
     if plan["kernels"]:
@@ -76,6 +76,35 @@ def _lines(plan: dict[str, Any]) -> Iterable[str]:
         yield ""
         head = "image", "resized", "views", "patches", "tokens", "vision buckets", "prefill buckets"
         yield format_table(head, map(_image_row, plan["images"]), left=2, indent=2)
+
+
+def _cache_lines(caches: list[dict[str, Any]], capacity: dict[str, int]) -> Iterable[str]:
+    if len(caches) > 1:
+        yield "\nThe pools of each rank's KV cache"
+        header = (
+            "kind",
+            "layers",
+            "pages or slots",
+            "a full-length request holds",
+            "KiB each",
+            "MiB",
+        )
+        rows = (
+            [
+                cache["kind"],
+                *(f"{cache[key]:,}" for key in ("layers", "pages", "pages_per_request")),
+                f"{cache['page_bytes'] / 2**10:,.0f}",
+                f"{cache['bytes'] / 2**20:,.0f}",
+            ]
+            for cache in caches
+        )
+        yield format_table(header, rows, left=1, indent=2)
+    yield (
+        "\nThe KV cache holds {kv_tokens:,} tokens. Requests that fit at the full length of "
+        "{max_model_len:,}: {full_length_requests}. At most {max_num_seqs} run at once."
+    ).format(**capacity)
+    if capacity["state_slots"]:
+        yield "Snapshots of the state that fit beside them: {snapshots:,}.".format(**capacity)
 
 
 def _choices(kernels: list[dict[str, Any]]) -> Iterable[object]:

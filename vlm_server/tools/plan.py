@@ -1,12 +1,15 @@
 """Reports what serving a model would take, using the same calculations as `serve`."""
 
+from itertools import starmap
 from typing import Any
 
 from vlm_server.kernels.choice import choose_backend
+from vlm_server.kernels.specs import CacheSpec
 from vlm_server.planning.deployment import Deployment
 from vlm_server.planning.memory import rank_memory
 from vlm_server.planning.memory_fit import InsufficientMemory
 from vlm_server.planning.nki import kernel_choices
+from vlm_server.settings.limits import Limits
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.accounting import layout_cost
 from vlm_server.types.errors import StartError
@@ -27,23 +30,17 @@ def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
         towers["vision"] = _tower(
             mesh.vision_tp_size, deployment.vision.dtype, model.vision.tp_sizes
         )
-    pages, on_trainium = (
-        limits.kv_cache_tokens // limits.page_size,
-        deployment.target.device == "neuron",
-    )
+    on_trainium, host_table = deployment.target.device == "neuron", model.decoder.spec().host_table
     return {
         "model": settings.model,
         "back_end": back_end,
         "world_size": mesh.world_size,
         "towers": towers,
         "ranks": [_rank(deployment, rank) for rank in range(mesh.world_size)],
-        "capacity": {
-            "kv_tokens": limits.kv_cache_tokens,
-            "max_model_len": limits.max_model_len,
-            "full_length_requests": pages // limits.pages_per_context,
-            "max_num_seqs": limits.max_num_seqs,
-        },
-        "graphs": deployment.buckets.graphs(padded),
+        "capacity": _capacity(limits),
+        "caches": _caches(deployment),
+        "host_table": host_table and {"rows": host_table.num_rows, "width": host_table.width},
+        "graphs": deployment.graphs(padded),
         "graph_count": deployment.graph_count(padded),
         "kernels": [choice._asdict() for choice in kernel_choices(deployment) if on_trainium],
         "images": [_image(deployment, size) for size in image_sizes],
@@ -64,6 +61,39 @@ def _back_end(deployment: Deployment) -> tuple[str, bool]:
     except ValueError as error:
         raise StartError(str(error)) from None
     return backend.name, backend.pads_context
+
+
+def _capacity(limits: Limits) -> Json:
+    def full_length_requests(cache: CacheSpec, num_pages: int) -> int:
+        """Counts the requests that fit in a pool while the last prefills and the others decode."""
+        others = num_pages - 1 - limits.pages_per_sequence(cache)
+        return 1 + others // limits.pages_per_sequence(cache, 1)
+
+    slots = max(0, limits.num_state_slots - 1)
+    return {
+        "kv_tokens": limits.kv_cache_tokens,
+        "max_model_len": limits.max_model_len,
+        "full_length_requests": min(starmap(full_length_requests, limits.cache_groups)),
+        "max_num_seqs": min(limits.max_num_seqs, slots or limits.max_num_seqs),
+        "state_slots": slots,
+        "snapshots": max(0, slots - limits.max_num_seqs) if limits.prefix_caching else 0,
+    }
+
+
+def _caches(deployment: Deployment) -> list[Json]:
+    """Describes one rank's pools. A recurrent group's pages are its slots."""
+    limits, pools = deployment.limits, deployment.pools
+    return [
+        {
+            "kind": cache.name,
+            "layers": pools.num_layers[cache],
+            "pages": num_pages - 1,
+            "pages_per_request": limits.pages_per_sequence(cache, 1),
+            "page_bytes": pools.page_bytes[cache],
+            "bytes": num_pages * pools.page_bytes[cache],
+        }
+        for cache, num_pages in limits.cache_groups
+    ]
 
 
 def _tower(tp_size: int, dtype: str, valid_tp_sizes: list[int]) -> Json:

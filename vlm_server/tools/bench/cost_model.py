@@ -6,10 +6,11 @@ All figures are for the whole model, however many ranks run it. A multiply-add i
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
-from vlm_server.kernels.specs import MatrixSpec, ModelSpec
-from vlm_server.planning.costs import bytes_per_weight, kv_bytes_per_token, multiply_adds
+from vlm_server.kernels.specs import LayerSpec, MatrixSpec, ModelSpec
+from vlm_server.planning import costs
+from vlm_server.planning.costs import BYTES_PER_VALUE, bytes_per_weight, multiply_adds
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.limits import ComputeCosts
 from vlm_server.types.errors import StartError
@@ -17,15 +18,38 @@ from vlm_server.types.errors import StartError
 NO_VISION = ModelSpec((), ())
 
 
+class KvReads(NamedTuple):
+    """What some layers' attention reads of the KV cache. A layer may read another's cache."""
+
+    bytes_by_window: dict[int | None, int]  # for each key, summed over the layers with that window
+
+    @classmethod
+    def of(cls, layers: Iterable[LayerSpec], kv_dtype: str) -> Self:
+        sizes = Counter[int | None]()
+        for each in (layer.attention for layer in layers if layer.attention):
+            sizes[each.window] += 2 * each.num_kv_heads * each.head_dim * BYTES_PER_VALUE[kv_dtype]
+        return cls(sizes)
+
+    def at(self, context: float) -> float:
+        by_window = self.bytes_by_window.items()
+        return sum(size * min(context, window or context) for window, size in by_window)
+
+
 @dataclass(frozen=True)
 class CostModel:
-    layers: ComputeCosts  # the multiply-adds of the decoder's layers and the vision blocks
+    layers: ComputeCosts  # the multiply-adds of the vision blocks, and the layers before any tail
+    tail: ComputeCosts  # those of the layers that run only for rows of logits
     head_multiply_adds: float  # for each row of logits
+    other_token_multiply_adds: float  # for each token, outside the layers and the head
     other_patch_multiply_adds: float  # for each patch, before and after the vision blocks
+    recurrent_multiply_adds: int  # the part of a token's in `layers` that updates states
     weight_bytes: float  # read by every decode step
+    tail_weight_bytes: float  # the tail layers' part of those
     vision_weight_bytes: float
-    # KV cache bytes per token, summed over the layers that have each attention window.
-    kv_bytes_by_window: dict[int | None, int]
+    kv_bytes_per_token: int  # stored, summed over the layers
+    state_bytes: int  # one sequence's recurrent states
+    kv_reads: KvReads  # of the layers before any tail
+    tail_kv_reads: KvReads
     image_patches: tuple[int, ...]  # patches in each view (image or tile) of the benchmark's image
 
     @classmethod
@@ -35,23 +59,25 @@ class CostModel:
         vision = (
             model.vision.spec(1, deployment.vision_weight_format) if model.vision else NO_VISION
         )
-        kv_bytes = Counter[int | None]()
-        for layer in decoder.layers:
-            alone = ModelSpec((layer,), ())
-            kv_bytes[layer.attention.window] += kv_bytes_per_token(alone, deployment.kv_dtype)
+        dtype, kv_dtype = deployment.text.dtype, deployment.kv_dtype
+        tail = [layer for layer in decoder.layers if layer.is_tail]
+        head = sum(multiply_adds(matrix) for matrix in decoder.others if matrix.role == "head")
         return cls(
             layers=deployment.limits.costs,
-            head_multiply_adds=sum(map(multiply_adds, decoder.others)),
+            tail=costs.tail_costs(decoder),
+            head_multiply_adds=head,
+            other_token_multiply_adds=sum(map(multiply_adds, decoder.others)) - head,
             other_patch_multiply_adds=sum(map(multiply_adds, vision.others)),
-            weight_bytes=_bytes_read(decoder.matrices, deployment.text.dtype),
+            recurrent_multiply_adds=sum(x.cache.multiply_adds for x in decoder.layers if x.cache),
+            weight_bytes=_bytes_read(decoder.matrices, dtype),
+            tail_weight_bytes=sum(_bytes_read(layer.matrices, dtype) for layer in tail),
             vision_weight_bytes=_bytes_read(vision.matrices, deployment.vision.dtype),
-            kv_bytes_by_window=kv_bytes,
+            kv_bytes_per_token=costs.kv_bytes_per_token(decoder, kv_dtype),
+            state_bytes=costs.state_bytes(decoder),
+            kv_reads=KvReads.of((x for x in decoder.layers if not x.is_tail), kv_dtype),
+            tail_kv_reads=KvReads.of(tail, kv_dtype),
             image_patches=_patches_of_views(deployment, image_size) if image_size else (),
         )
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return sum(self.kv_bytes_by_window.values())
 
     @property
     def image_operations(self) -> int:
@@ -61,16 +87,20 @@ class CostModel:
         return 2 * round(self.layers.of_view(patches) + patches * self.other_patch_multiply_adds)
 
     def text_operations(self, start: int, end: int, logit_rows: int = 1) -> int:
-        """Returns the decoder's operations for a sequence's tokens from `start` up to `end`."""
-        return 2 * round(self.layers.of_tokens(start, end) + logit_rows * self.head_multiply_adds)
+        """Returns the decoder's operations for a sequence's tokens from `start` up to `end`.
+
+        The last `logit_rows` of them also pass the tail layers and the head.
+        """
+        tokens = self.layers.of_tokens(start, end) + (end - start) * self.other_token_multiply_adds
+        logits = self.tail.of_tokens(end - logit_rows, end) + logit_rows * self.head_multiply_adds
+        return 2 * round(tokens + logits)
 
     def kv_bytes_at(self, context: float) -> float:
-        """Returns what one decode step reads of a sequence's KV cache of `context` tokens."""
-        by_window = self.kv_bytes_by_window.items()
-        return sum(size * min(context, window or context) for window, size in by_window)
+        """Returns what one decode step reads of the caches of a sequence of `context` tokens."""
+        return self.kv_reads.at(context) + self.tail_kv_reads.at(context) + self.state_bytes
 
     def kv_bytes(self, start: int, end: int) -> float:
-        """Returns what decoding the tokens from `start` up to `end` reads of the KV cache."""
+        """Returns what decoding the tokens from `start` up to `end` reads of the caches."""
         return sum(map(self.kv_bytes_at, range(start + 1, end + 1)))
 
 

@@ -102,6 +102,7 @@ def _report(job: Job, model: str, trials: list[Trial], roofline: Roofline | None
             "image_operations": roofline.cost_model.image_operations,
             "weight_bytes": roofline.cost_model.weight_bytes,
             "kv_bytes_per_token": roofline.cost_model.kv_bytes_per_token,
+            "state_bytes": roofline.cost_model.state_bytes,
         },
         "results": [summarise(trial, roofline) for trial in trials],
     }

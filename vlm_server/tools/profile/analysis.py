@@ -1,6 +1,7 @@
 """Compares a trace's ops with the device's peak rates. All figures are for rank 0."""
 
 from collections import defaultdict
+from statistics import fmean
 from typing import NamedTuple
 
 from vlm_server.planning.deployment import Deployment
@@ -14,7 +15,14 @@ ATTENTION_OPS = "paged_attention", "packed_attention"
 
 class Work(NamedTuple):
     operations: float = 0
-    bytes: float = 0  # bytes of weights and KV cache read; activations are assumed to stay on chip
+    bytes: float = 0  # bytes of weights and caches read; activations are assumed to stay on chip
+
+
+class RequiredWork(NamedTuple):
+    attention: Work  # of the vision blocks, and of the layers before any tail
+    tail_attention: Work
+    recurrence: Work
+    whole: Work
 
 
 def analyse(
@@ -35,7 +43,7 @@ def analyse(
         }
 
     steps = [event for event in events if event.get("cat") == "step"]
-    attention, whole = (
+    required = RequiredWork._make(
         Work(*(amount / ranks for amount in work))
         for work in _required_work(cost_model, [step["args"] for step in steps])
     )
@@ -45,7 +53,7 @@ def analyse(
             calls[event["args"]["graph"], event["name"]].append(event)
     seconds, ops = _seconds(steps), list[Json]()
     for (graph, name), op_events in sorted(calls.items(), key=lambda item: -_seconds(item[1])):
-        work = attention if name in ATTENTION_OPS else _recorded_work(op_events)
+        work = _work_of_op(required, graph, name) or _recorded_work(op_events)
         is_collective = any(word in name.lower() for word in COLLECTIVES)
         row = {"graph": graph, "op": name, "is_collective": is_collective, "calls": len(op_events)}
         took = _seconds(op_events)
@@ -55,7 +63,7 @@ def analyse(
     is_timed = deployment.target.device != "neuron"
     host = max(0.0, seconds - sum(op["seconds"] for op in ops))
     collectives = sum(op["seconds"] for op in ops if op["is_collective"])
-    overall = rates(whole, seconds)
+    overall = rates(required.whole, seconds)
     return {
         "schema_version": SCHEMA_VERSION,
         "model": spec.serve_config.get("model"),
@@ -84,25 +92,52 @@ def _recorded_work(events: list[Json]) -> Work:
     return Work(2 * multiply_adds, sum(call["weight_bytes"] for call in calls))
 
 
-def _required_work(cost_model: CostModel, steps: list[Json]) -> tuple[Work, Work]:
-    """Returns the work of attention and that of the whole phase, summed over the ranks."""
+def _work_of_op(required: RequiredWork, graph: str, name: str) -> Work | None:
+    """Returns the work of an op that reads a cache, which the kernels do not record."""
+    if name not in ATTENTION_OPS:
+        return required.recurrence if name == "delta_rule" else None
+    if graph == "decode":  # it runs the tail layers too
+        return _total(required.attention, required.tail_attention)
+    return required.tail_attention if graph == "tail" else required.attention
+
+
+def _required_work(model: CostModel, steps: list[Json]) -> RequiredWork:
+    """Returns the least work that the steps take, summed over the ranks."""
     chunks = [chunk for step in steps for chunk in step["chunks"]]
     views = [patches for step in steps for patches in step["views"]]
-    only_attention = cost_model.layers._replace(token=0, patch=0)
-    attention = sum(only_attention.of_tokens(*chunk) for chunk in chunks)
-    attention += sum(map(only_attention.of_view, views))
-    operations = (
-        sum(cost_model.text_operations(start, end, logit_rows=0) for start, end in chunks)
-        + cost_model.text_operations(0, 0, logit_rows=sum(step["draws"] for step in steps))
-        + sum(map(cost_model.view_operations, views))
+    only_attention = model.layers._replace(token=0, patch=0)
+    pairs = sum(only_attention.of_tokens(*chunk) for chunk in chunks)
+    pairs += sum(map(only_attention.of_view, views))
+    attention = Work(2 * pairs, sum(model.kv_reads.at(end) for _, end in chunks))
+    tail_attention = _total(*(_tail_attention(model, step) for step in steps if step["draws"]))
+    num_tokens = sum(end - start for start, end in chunks)
+    recurrence = Work(
+        2 * num_tokens * model.recurrent_multiply_adds, len(chunks) * model.state_bytes
     )
-    cache = sum(cost_model.kv_bytes_at(end) for _, end in chunks)
+    operations = (
+        sum(model.text_operations(start, end, logit_rows=0) for start, end in chunks)
+        + 2 * sum(step["draws"] for step in steps) * (model.tail.token + model.head_multiply_adds)
+        + sum(map(model.view_operations, views))
+    )
     weights = sum(
-        cost_model.weight_bytes * bool(step["chunks"])
-        + cost_model.vision_weight_bytes * bool(step["views"])
+        (model.weight_bytes - model.tail_weight_bytes) * bool(step["chunks"])
+        + model.tail_weight_bytes * bool(step["draws"])
+        + model.vision_weight_bytes * bool(step["views"])
         for step in steps
     )
-    return Work(2 * attention, cache), Work(operations, weights + cache)
+    whole = _total(Work(operations, weights + attention.bytes + recurrence.bytes), tail_attention)
+    return RequiredWork(attention, tail_attention, recurrence, whole)
+
+
+def _tail_attention(model: CostModel, step: Json) -> Work:
+    """Returns the tail's attention in a step. Its sampled rows count as the chunks' last tokens."""
+    only_attention, ends = model.tail._replace(token=0), [end for _, end in step["chunks"]]
+    pairs = step["draws"] * fmean(only_attention.of_tokens(end - 1, end) for end in ends)
+    return Work(2 * pairs, min(step["draws"], len(ends)) * fmean(map(model.tail_kv_reads.at, ends)))
+
+
+def _total(*parts: Work) -> Work:
+    return Work(*map(sum, zip(*parts, strict=True)))
 
 
 def _bound(host: float, collectives: float, overall: Json) -> str:
