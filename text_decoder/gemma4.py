@@ -96,17 +96,21 @@ class Gemma4Decoder(Decoder):
         caches: list[Tensor],
         batch: Batch,
     ) -> Tensor:
+        """Runs a stage's layers. `normalize(y, norm, x, scale)` is (x + norm(y)) * scale."""
         normalize, tap = self.ops.normalize, self.ops.tap
         if stage.per_layer_embedding:
             per_layer_inputs = stage.per_layer_embedding(embeddings, batch)
         for layer in stage.layers:
-            name, last = f"decoder layer {layer.index}", layer.per_layer_input
+            name = f"decoder layer {layer.index}"
             attended = layer.attention(x, rotations[layer.type_name], caches, batch)
             x = tap(f"{name} attention", normalize(attended, layer.post_attention_norm, x))
-            x = normalize(layer.mlp(x), layer.post_mlp_norm, x, 1.0 if last else layer.scalar)
-            x = tap(f"{name} MLP", x)
-            if last:
-                x = normalize(last(x, per_layer_inputs), last.post_norm, x, layer.scalar)
+            if layer.per_layer_input is None:
+                x = normalize(layer.mlp(x), layer.post_mlp_norm, x, layer.scalar)
+                x = tap(f"{name} MLP", x)
+            else:
+                x = tap(f"{name} MLP", normalize(layer.mlp(x), layer.post_mlp_norm, x))
+                gated = layer.per_layer_input(x, per_layer_inputs)
+                x = normalize(gated, layer.per_layer_input.post_norm, x, layer.scalar)
                 x = tap(f"{name} per-layer input", x)
         return x
 
