@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from vlm_server.kernels.batches import StateBatch
-from vlm_server.kernels.cpu.fields import check_shape, norm_fields, require
+from vlm_server.kernels.cpu.fields import check_floats, check_shape, norm_fields, require
 from vlm_server.kernels.cpu.recording import new_output, record
 from vlm_server.kernels.layers import DeltaRule
 
@@ -18,7 +18,8 @@ def causal_conv(x: Tensor, taps: Tensor, history: Tensor, states: StateBatch, la
     require(num_taps <= MAX_TAPS, f"a convolution of {num_taps} taps")
     require(channels % lanes == 0, f"a convolution of {channels} channels")
     check_shape(x, (x.shape[0], channels))
-    check_shape(history, (history.shape[0], num_taps - 1, channels))
+    check_floats(history, (history.shape[0], num_taps - 1, channels))
+    check_floats(taps, (num_taps, channels))
     fields = x, taps, history, channels, num_taps, *_batch_fields(states)
     return record("causal_conv", new_output(x, channels), *fields)
 
@@ -34,8 +35,9 @@ def delta_rule(
     require(heads % key_heads == 0, f"{heads} value heads for {key_heads} key heads")
     check_shape(qkv, (rows, 2 * key_heads * key_dim + width))
     check_shape(zba, (rows, width + 2 * heads))
-    check_shape(layer.decay_rates, (heads,))
-    check_shape(layer.dt_bias, (heads,))
+    check_floats(state, (state.shape[0], heads, key_dim, value_dim))
+    check_floats(layer.decay_rates, (heads,))
+    check_floats(layer.dt_bias, (heads,))
     check_shape(layer.norm.weight, (value_dim,))
     tensors = qkv, zba, layer.decay_rates, layer.dt_bias, state
     sizes = key_heads, heads, key_dim, value_dim

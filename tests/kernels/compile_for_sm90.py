@@ -1,4 +1,4 @@
-"""Compiles the kernels as Qwen3-VL-8B calls them, with no GPU. Prints each one's shared memory.
+"""Compiles the kernels at real models' sizes, with no GPU. Prints each one's shared memory.
 
 It is a program of its own, because Triton either interprets or compiles.
 """
@@ -31,7 +31,13 @@ def layer(inputs, outputs, bias=False):
     return Linear(blank(outputs, inputs), blank(outputs) if bias else None, inputs, outputs)
 
 
+def paged_batch(rows, sequences, max_query_len):
+    tensors = indices(rows), indices(sequences, 2048), indices(sequences + 1), indices(rows, 2)
+    return PagedBatch(*tensors, max_query_len=max_query_len)
+
+
 def call_every_op(ops):
+    """Calls the ops as Qwen3-VL-8B does."""
     gated = Mlp(Norm(blank(4096), None, 1e-6), layer(4096, 24576), layer(12288, 4096), "gated_silu")
     norms = (Norm(blank(128), None, 1e-6),) * 2
     for rows, sequences, max_query_len, kv_dtype in (
@@ -41,13 +47,7 @@ def call_every_op(ops):
         (32, 32, 4, torch.float8_e4m3fn),
     ):
         cache = blank(4096, 2, 8, 16, 128, dtype=kv_dtype)
-        tensors = (
-            indices(rows),
-            indices(sequences, 2048),
-            indices(sequences + 1),
-            indices(rows, 2),
-        )
-        paged = PagedBatch(*tensors, max_query_len=max_query_len)
+        paged = paged_batch(rows, sequences, max_query_len)
         x = ops.mlp(blank(rows, 4096), gated, blank(rows, 4096))
         qkv = ops.qkv(x, layer(4096, 6144), gated.norm)
         queries = ops.rotate_and_cache(qkv, norms, floats(rows, 128), cache, paged.slots)
@@ -65,6 +65,24 @@ def call_every_op(ops):
     ops.sample(blank(1, 151_936), SamplingTensors(controls, floats(1, 151_936), seen))
 
 
+def call_with_wide_heads(ops):
+    """Calls the ops that differ in Qwen3.5-27B, and in Gemma 4 31B's global layers."""
+    for heads, dim, rotary_dim, num_norms, dtype in (
+        (24, 256, 64, 2, torch.bfloat16),
+        (32, 512, 512, 3, torch.bfloat16),
+        (32, 512, 512, 3, torch.float32),
+    ):
+        cache, paged = blank(4096, 2, 4, 16, dim, dtype=dtype), paged_batch(2048, 32, 2048)
+        qkv, rotations = blank(2048, (heads + 8) * dim, dtype=dtype), floats(2048, rotary_dim)
+        norms = (Norm(floats(dim), None, 1e-6),) * num_norms
+        queries = ops.rotate_and_cache(qkv, norms, rotations, cache, paged.slots)
+        ops.paged_attention(queries, cache, paged, 1.0)
+    norm = Norm(floats(5376), None, 1e-6)
+    geglu = Mlp(norm, layer(5376, 43008), layer(21504, 5376), "gated_gelu_tanh")
+    for rows in 1, 2048:
+        ops.mlp(blank(rows, 5376), geglu)
+
+
 def compile_all():
     compiled, launch = [], triton.JITFunction.run
     triton.runtime.driver.set_active(
@@ -79,7 +97,9 @@ def compile_all():
         compiled.append((kernel.fn, launch(kernel, *inputs, warmup=True, **options)))
 
     triton.JITFunction.run = compile_only
-    call_every_op(CudaBackend(torch.bfloat16, SimpleNamespace(device="meta"), list))
+    ops = CudaBackend(torch.bfloat16, SimpleNamespace(device="meta"), list)
+    call_every_op(ops)
+    call_with_wide_heads(ops)
     return compiled
 
 

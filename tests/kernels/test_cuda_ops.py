@@ -39,8 +39,12 @@ def layer(ops, inputs, outputs, bias):
     )
 
 
-def norm(ops, width, bias=False):
-    return Norm(values(ops, width), values(ops, width) if bias else None, 1e-2)
+def norm(ops, width, bias=False, eps=1e-2):
+    return Norm(values(ops, width), values(ops, width) if bias else None, eps)
+
+
+def clamped(linear):
+    return linear._replace(clamps=torch.tensor([-0.5, 0.75, -0.375, 0.25]))
 
 
 def angles(rows, head_dim):
@@ -88,24 +92,44 @@ def test_linear(ops, rows, norm_width, norm_bias, bias, residual):
         ("gated_silu", 1, 22, False),
         ("gated_silu", 1, 22, True),
         ("gated_silu", 3, 1030, False),
+        ("gated_gelu_tanh", 1, 22, False),
+        ("gated_gelu_tanh", 3, 1030, False),
         ("gelu", 2, 1030, True),
         ("gelu_tanh", 2, 1030, True),
         ("quick_gelu", 2, 1030, True),
     ],
 )
 def test_mlp(ops, activation, rows, width, bias):
-    gated = activation == "gated_silu"
+    gated = activation.startswith("gated")
     up, down = layer(ops, 24, width * (1 + gated), bias), layer(ops, width, 24, bias)
     x = values(ops, rows, 24)
     agree(ops, "mlp", x, Mlp(norm(ops, 24, not gated), up, down, activation), x)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "norms"), [(8, 2, 128, 1), (9, 3, 80, 0)])
-def test_rotate_and_cache(ops, heads, kv_heads, dim, norms):
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("has_own_gate", [False, True])
+def test_mlp_with_clamps(ops, rows, has_own_gate):
+    up, down = clamped(layer(ops, 24, 22 if has_own_gate else 44, False)), layer(ops, 22, 24, False)
+    gate = layer(ops, 24, 22, False) if has_own_gate else None
+    mlp = Mlp(norm(ops, 24), up, clamped(down), "gated_gelu_tanh", gate)
+    agree(ops, "mlp", values(ops, rows, 24), mlp)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_float32_norm_weight(ops, rows):
+    own = Norm(1 + torch.randn(24), None, 1e-2)
+    agree(ops, "linear", values(ops, rows, 24), layer(ops, 24, 10, False), own)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotary_dim", "norms"),
+    [(8, 2, 128, 128, 2), (9, 3, 80, 80, 0), (6, 1, 256, 64, 2), (2, 1, 512, 512, 3)],
+)
+def test_rotate_and_cache(ops, heads, kv_heads, dim, rotary_dim, norms):
     qkv, cache = values(ops, 3, (heads + 2 * kv_heads) * dim), values(ops, 4, 2, kv_heads, 16, dim)
-    head_norms = (norm(ops, dim), norm(ops, dim)) if norms else None
-    slots = torch.tensor([47, 16, 63], dtype=torch.int32)
-    ours, theirs = agree(ops, "rotate_and_cache", qkv, head_norms, angles(3, dim), cache, slots)
+    head_norms = tuple(norm(ops, dim, eps=n + 1e-2) for n in range(norms)) or None
+    slots, rotations = torch.tensor([47, 16, 63], dtype=torch.int32), angles(3, rotary_dim)
+    ours, theirs = agree(ops, "rotate_and_cache", qkv, head_norms, rotations, cache, slots)
     assert_near(ops, ours[3], theirs[3])
 
 
@@ -129,6 +153,12 @@ def test_paged_attention(ops, case):
 def test_paged_attention_without_splits(ops, tokens, heads, kv_heads, dim):
     paged = ragged_batch([causal(5, 5 + tokens), causal(31, 32)], 2, max_query_len=tokens)
     check_paged_attention(ops, paged, heads, kv_heads, dim)
+
+
+@pytest.mark.parametrize("dim", [256, 512])
+def test_paged_attention_with_wide_heads(ops, dim):
+    window = [(n - 20, n + 1) for n in range(30, 50)]
+    check_paged_attention(ops, ragged_batch([window, causal(31, 32)], 4), 2, 1, dim)
 
 
 def four_tokens_in_page_one():
@@ -158,12 +188,16 @@ def test_nan_reaches_its_own_sequence_and_not_the_pages_next_owner(ops):
     assert attend(values(ops, 4, 96), [16, 17, 0, 0])[:2].isfinite().all()
 
 
-@pytest.mark.parametrize(("dim", "rotated"), [(72, True), (64, False), (8, True)])
-def test_packed_attention(ops, dim, rotated):
+@pytest.mark.parametrize(
+    ("dim", "rotated", "normed"), [(72, True, False), (64, False, False), (8, True, True)]
+)
+def test_packed_attention(ops, dim, rotated, normed):
     runs = [(0, 4), (4, 150), (150, 164)]
     bounds = torch.tensor([run for run in runs for _ in range(*run)], dtype=torch.int32)
     rotations = angles(164, dim) if rotated else None
-    agree(ops, "packed_attention", values(ops, 164, 3 * 2 * dim), 2, rotations, bounds)
+    norms = tuple(norm(ops, dim) for _ in "qkv") if normed else None
+    qkv = values(ops, 164, 3 * 2 * dim)
+    agree(ops, "packed_attention", qkv, 2, rotations, bounds, "bf16", norms)
 
 
 def sample(ops, logits, controls, bias=None, seen=None):
