@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torch_neuronx
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from vlm_server.kernels.batches import PagedBatch
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.layers import FloatWeights, Linear, Mlp, Norm
 from vlm_server.kernels.neuron.graph import NeuronGraph
-from vlm_server.kernels.neuron.limits import NkiLimits
+from vlm_server.kernels.neuron.limits import NkiLimits, padded_rows
 from vlm_server.kernels.neuron.nki import Nki
 from vlm_server.kernels.reference import attention
 from vlm_server.kernels.reference.backend import ReferenceBackend
@@ -67,13 +68,16 @@ class NeuronBackend(ReferenceBackend):
         return super().pack_linear(weights)
 
     def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:
-        if self._limits.why_not_qkv(len(x), layer.inputs, layer.outputs):
+        if self._limits.why_not_qkv(len(x), layer.inputs, layer.outputs, layer.clamps is not None):
             return self.linear(x, layer, norm)
         return self._nki.qkv(x, layer, norm)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
         is_merger = not len(layer.norm.weight) == layer.up.inputs == layer.down.outputs
-        if is_merger or self._limits.why_not_mlp(len(x), layer.up.inputs, layer.down.inputs):
+        # A layer has a gate of its own only to give it other clamps.
+        has_clamps = any(x is not None for x in (layer.gate, layer.up.clamps, layer.down.clamps))
+        sizes = len(x), layer.up.inputs, layer.down.inputs
+        if is_merger or self._limits.why_not_mlp(*sizes, has_clamps):
             return super().mlp(x, layer, residual)
         out = self._nki.mlp(x, layer)
         return out if residual is None else out + residual
@@ -98,9 +102,13 @@ class NeuronBackend(ReferenceBackend):
 
     def _attend_in_segments(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
         heads, rows, dim = q.shape
-        if self._limits.why_not_attention(rows, rows, heads, dim):
+        padded = padded_rows(rows)
+        if self._limits.why_not_attention(padded, padded, heads, dim):
             return super()._attend_in_segments(q, k, v, bounds)
-        return self._nki.bounded_attention(q, k, v, bounds)
+        if padded > rows:  # the added keys are outside every row's bounds
+            q, k, v = (F.pad(x, (0, 0, 0, padded - rows)) for x in (q, k, v))
+            bounds = torch.cat([bounds, bounds[-1:].expand(padded - rows, -1)])
+        return self._nki.bounded_attention(q, k, v, bounds)[:rows]
 
     def _product(self, x: Tensor, layer: Linear) -> Tensor:
         if layer.layout != INPUTS_FIRST:

@@ -13,6 +13,11 @@ MAX_KEYS = 131_072
 ADVICE = "raise the tensor-parallel size"
 
 
+def padded_rows(rows: int) -> int:
+    """Returns the rows that a vision bucket is padded to for the attention kernel."""
+    return rows + -rows % PARTITION
+
+
 @dataclass(frozen=True)
 class NkiLimits:
     """Each method returns why its kernel cannot take a shape, or an empty string if it can."""
@@ -21,16 +26,18 @@ class NkiLimits:
     dtype: str
     cores: int
 
-    def why_not_qkv(self, rows: int, hidden_size: int, outputs: int) -> str:
-        if reason := self._check_enabled("qkv") or self._check_hidden_size(rows, hidden_size):
+    def why_not_qkv(self, rows: int, hidden_size: int, outputs: int, has_clamps: bool) -> str:
+        if reason := self._check_enabled("qkv") or self._check_input(rows, hidden_size, has_clamps):
             return reason
         if outputs > MAX_OUTPUTS:
             return f"a rank's {outputs} outputs are above {MAX_OUTPUTS}; {ADVICE}"
         odd = self.cores > 1 and 1 < rows <= DECODE_ROWS and rows % 2
         return "two cores cannot share an odd number of rows" if odd else ""
 
-    def why_not_mlp(self, rows: int, hidden_size: int, intermediate_size: int) -> str:
-        if reason := self._check_enabled("mlp") or self._check_hidden_size(rows, hidden_size):
+    def why_not_mlp(
+        self, rows: int, hidden_size: int, intermediate_size: int, has_clamps: bool
+    ) -> str:
+        if reason := self._check_enabled("mlp") or self._check_input(rows, hidden_size, has_clamps):
             return reason
         if rows > 96 and intermediate_size > MAX_OUTPUTS:  # a limit of the prefill variant
             return f"a rank's MLP size of {intermediate_size} is above {MAX_OUTPUTS}; {ADVICE}"
@@ -55,7 +62,9 @@ class NkiLimits:
             return "it is switched off"
         return "" if self.dtype == "bfloat16" else "the kernel would round to bfloat16"
 
-    def _check_hidden_size(self, rows: int, hidden_size: int) -> str:
+    def _check_input(self, rows: int, hidden_size: int, has_clamps: bool) -> str:
+        if has_clamps:
+            return "the layer clamps its inputs and outputs"
         unit = PARTITION * (self.cores if rows <= DECODE_ROWS else 1)
         if hidden_size % unit:
             return f"a hidden size of {hidden_size} is no multiple of {unit}"

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch_neuronx import wrap_nki
 
 from vlm_server.kernels.layers import Linear, Mlp, Norm
+from vlm_server.kernels.reference.functions import apply_norm
 
 ACTIVATIONS = {
     "gelu": ActFnType.GELU,
     "gelu_tanh": ActFnType.GELU_Tanh_Approx,
     "quick_gelu": ActFnType.Swish,  # the library's name for x * sigmoid(1.702 x)
     "gated_silu": ActFnType.SiLU,
+    "gated_gelu_tanh": ActFnType.GELU_Tanh_Approx,
 }
 
 
@@ -25,19 +27,21 @@ class Nki:
         self._qkv, self._mlp, self._attention = map(wrap_nki, (qkv, mlp, attention_cte))
 
     def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:
+        x, norm_type, norm_weight, norm_bias = _fuse_norm(x, norm)
         out: Tensor = self._qkv[self._cores](
             input=x[None],
             fused_qkv_weights=layer.weight,
             bias=_row(layer.bias),
-            fused_norm_type=_norm_type(norm),
-            gamma_norm_weights=_row(norm.weight),
-            layer_norm_bias=_row(norm.bias),
+            fused_norm_type=norm_type,
+            gamma_norm_weights=norm_weight,
+            layer_norm_bias=norm_bias,
             norm_eps=norm.eps,
         )
         return out[0]
 
     def mlp(self, x: Tensor, layer: Mlp) -> Tensor:
-        norm, up, down, activation = layer
+        up, down = layer.up, layer.down
+        x, norm_type, norm_weight, norm_bias = _fuse_norm(x, layer.norm)
         gate_bias, up_bias = None, up.bias
         if up.gate is not None and up.bias is not None:
             gate_bias, up_bias = up.bias.chunk(2)
@@ -47,14 +51,14 @@ class Nki:
             gate_proj_weights_tensor=up.weight if up.gate is None else up.gate,
             up_proj_weights_tensor=up.weight,
             down_proj_weights_tensor=down.weight,
-            normalization_weights_tensor=_row(norm.weight),
+            normalization_weights_tensor=norm_weight,
             gate_proj_bias_tensor=_row(gate_bias),
             up_proj_bias_tensor=_row(up_bias),
             down_proj_bias_tensor=_row(down.bias),
-            normalization_bias_tensor=_row(norm.bias),
-            activation_fn=ACTIVATIONS[activation],
-            normalization_type=_norm_type(norm),
-            eps=norm.eps,
+            normalization_bias_tensor=norm_bias,
+            activation_fn=ACTIVATIONS[layer.activation],
+            normalization_type=norm_type,
+            eps=layer.norm.eps,
             skip_gate_proj=up.gate is None,
         )
         return (out if isinstance(out, Tensor) else out[0])[0]
@@ -92,5 +96,12 @@ def _row(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else vector[None]
 
 
-def _norm_type(norm: Norm) -> Any:
-    return NormType.RMS_NORM if norm.bias is None else NormType.LAYER_NORM
+def _fuse_norm(x: Tensor, norm: Norm) -> tuple[Tensor, Any, Tensor | None, Tensor | None]:
+    """Returns a kernel's input, and the type, weight and bias of the norm that it must apply.
+
+    A float32 weight, such as 1 + w, would lose most of w in bfloat16. Its norm is applied here.
+    """
+    if norm.weight.dtype != x.dtype:
+        return apply_norm(x, norm), NormType.NO_NORM, None, None
+    norm_type = NormType.RMS_NORM if norm.bias is None else NormType.LAYER_NORM
+    return x, norm_type, _row(norm.weight), _row(norm.bias)

@@ -1,6 +1,7 @@
 """The Neuron back end, with stand-ins for the device and the kernels."""
 
 import json
+from collections import defaultdict
 
 import pytest
 import torch
@@ -10,13 +11,15 @@ from transformers.activations import ACT2FN
 import oracle
 import trainium
 from chats import CHATS
+from gemma4_models import write_gemma4
 from live import run
 from ragged import attend_row_by_row, causal, ragged_batch
 from rig import GREEDY, Rig, deploy
 from trainium import FEW_GRAPHS
 from vlm_server import LLM, SamplingParams
 from vlm_server.kernels.layers import FloatWeights, Mlp, Norm
-from vlm_server.kernels.reference.backend import EagerGraph
+from vlm_server.kernels.reference.backend import EagerGraph, ReferenceBackend
+from vlm_server.planning.nki import kernel_choices
 
 SOME = list(CHATS.values())
 
@@ -132,15 +135,60 @@ def test_the_mlp_kernel_applies_the_layers_activation(sdk, wide, activation):
     assert torch.equal(got, ACT2FN[name](2 * x.float()).bfloat16())
 
 
+def with_kernels(op, *inputs):
+    """Returns an op's result, and the number of NKI kernels that it called."""
+    with torch.profiler.profile() as profile:
+        result = op(*inputs)
+    return result, sum(event.name == "nki::result" for event in profile.events())
+
+
+@pytest.mark.parametrize("clamps", [None, torch.tensor([-1, 0.5, -0.25, 0.5])])
+def test_geglu_with_a_float32_norm_takes_the_kernels_unless_it_clamps(sdk, wide, clamps):
+    torch.manual_seed(0)
+    up, down = (FloatWeights(torch.randn(n, 256).bfloat16() / 16) for n in (512, 256))
+    x, norm = torch.randn(2, 256).bfloat16(), Norm(1 + torch.randn(256) / 4, None, 1e-6)
+
+    def both_ops(ops):
+        first, second = ops.pack_linear(up, gated=True), ops.pack_linear(down)
+        mlp = Mlp(norm, first._replace(clamps=clamps), second, "gated_gelu_tanh")
+        qkv = ops.qkv(x.to(ops.dtype), second._replace(clamps=clamps), norm)
+        return torch.cat([qkv, ops.mlp(x.to(ops.dtype), mlp)]).float()
+
+    got, count = with_kernels(both_ops, trainium.backends(deploy(wide, **FEW_GRAPHS))[0])
+    assert count == (2 if clamps is None else 0)
+    torch.testing.assert_close(got, both_ops(ReferenceBackend(torch.float32)), atol=0.03, rtol=0)
+
+
+def test_a_vision_bucket_is_padded_for_the_attention_kernel(sdk, wide):
+    torch.manual_seed(0)
+    ops, qkv = trainium.backends(deploy(wide, **FEW_GRAPHS))[0], torch.randn(135, 96).bfloat16()
+    bounds = torch.tensor([(0, 99)] * 99 + [(99, 135)] * 36, dtype=torch.int32)
+    got, count = with_kernels(ops.packed_attention, qkv, 2, None, bounds)
+    right = ReferenceBackend(torch.float32).packed_attention(qkv.float(), 2, None, bounds)
+    assert count == 1
+    torch.testing.assert_close(got.float(), right, atol=0.02, rtol=0)
+
+
+def test_the_plan_keeps_windows_and_clamps_from_the_kernels(tmp_path):
+    model = write_gemma4(tmp_path, "e")
+    deployment = deploy(model, **FEW_GRAPHS | {"vision_buckets": [630]})
+    reasons = defaultdict(set)
+    for choice in kernel_choices(deployment):
+        reasons[choice.graph, choice.op].add(choice.reason)
+    assert reasons["prefill", "attention"] == {"", "it has a sliding window"}
+    assert reasons["vision", "attention"] == {""}
+    assert reasons["vision", "qkv"] == reasons["vision", "mlp"]
+    assert reasons["vision", "mlp"] == {"the layer clamps its inputs and outputs"}
+
+
 @pytest.mark.parametrize("is_causal", [True, False])
 def test_only_a_causal_batch_takes_the_attention_kernel(sdk, wide, is_causal):
     ops = trainium.backends(deploy(wide, **FEW_GRAPHS))[0]
     bounds = causal(40, 140) if is_causal else [(n, n + 50) for n in range(100)]
     paged = ragged_batch([bounds], padding=28, is_causal=is_causal)
     queries, cache = torch.randn(128, 64).bfloat16(), torch.randn(12, 2, 1, 16, 32).bfloat16()
-    with torch.profiler.profile() as profile:
-        got = ops.paged_attention(queries, cache, paged, 0.25)
-    assert any(event.name == "nki::result" for event in profile.events()) == is_causal
+    got, count = with_kernels(ops.paged_attention, queries, cache, paged, 0.25)
+    assert count == is_causal
     right = attend_row_by_row(queries, cache, paged, 0.25)
     torch.testing.assert_close(got[:100].float(), right, atol=0.02, rtol=0)
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vlm_server.kernels.neuron.limits import NkiLimits
-from vlm_server.kernels.specs import LayerSpec, ModelSpec
+from vlm_server.kernels.neuron.limits import NkiLimits, padded_rows
+from vlm_server.kernels.specs import AttentionSpec, LayerSpec, ModelSpec
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.target import TowerSetup
 
@@ -40,6 +40,8 @@ def kernel_choices(deployment: Deployment) -> list[KernelChoice]:
     buckets: dict[tuple[str, str, str], dict[str, None]] = {}
     for shape, spec, tower in _graphs(deployment):
         for layer in dict.fromkeys(spec.layers):
+            if layer.is_tail and shape.graph == "prefill":
+                continue  # it runs afterwards, at a decode graph's shapes
             for op, reason in _reasons(nki_limits(deployment, tower), layer, shape):
                 buckets.setdefault((shape.graph, op, reason), {})[shape.bucket] = None
     return [
@@ -53,7 +55,8 @@ def _graphs(deployment: Deployment) -> Iterator[tuple[_Shape, ModelSpec, TowerSe
     if model.vision:
         spec = model.vision.spec(mesh.vision_tp_size)
         for rows in buckets.vision:
-            yield _Shape("vision", str(rows), rows, rows, rows), spec, deployment.vision
+            padded = padded_rows(rows)
+            yield _Shape("vision", str(rows), rows, padded, padded), spec, deployment.vision
     spec = model.decoder.spec(mesh.text_tp_size)
     shapes = {"prefill": buckets.prefill_shapes(True), "decode": buckets.decode_shapes(True)}
     for graph, sizes in shapes.items():
@@ -64,13 +67,23 @@ def _graphs(deployment: Deployment) -> Iterator[tuple[_Shape, ModelSpec, TowerSe
 
 
 def _reasons(limits: NkiLimits, layer: LayerSpec, shape: _Shape) -> Iterator[tuple[str, str]]:
-    """Yields each op of a layer that has an NKI kernel, with the reason against using it or ""."""
+    """Yields a layer's main ops, each with the reason against an NKI kernel for it, or ""."""
+    rows, has_clamps = shape.rows, layer.has_clamps
+    if layer.attention is None:
+        yield "delta_rule", "it has no NKI kernel"
     for matrix in layer.matrices:
-        if matrix.role == "qkv":
-            heads, head_dim = layer.attention.num_heads, layer.attention.head_dim
-            yield "qkv", limits.why_not_qkv(shape.rows, matrix.inputs, matrix.outputs)
-            yield "attention", limits.why_not_attention(shape.queries, shape.keys, heads, head_dim)
+        if matrix.role == "qkv" and layer.attention:
+            yield "qkv", limits.why_not_qkv(rows, matrix.inputs, matrix.outputs, has_clamps)
+            yield "attention", _why_not_attention(limits, layer.attention, shape)
         elif matrix.role == "mlp_down" and matrix.num_experts > 1:
             yield "mlp", "it has experts"
         elif matrix.role == "mlp_down":
-            yield "mlp", limits.why_not_mlp(shape.rows, matrix.outputs, matrix.inputs)
+            yield "mlp", limits.why_not_mlp(rows, matrix.outputs, matrix.inputs, has_clamps)
+
+
+def _why_not_attention(limits: NkiLimits, attention: AttentionSpec, shape: _Shape) -> str:
+    heads, head_dim = attention.num_heads, attention.head_dim
+    if reason := limits.why_not_attention(shape.queries, shape.keys, heads, head_dim):
+        return reason
+    # The kernel takes key bounds, which give an encoder its windows, but not with cached keys.
+    return "it has a sliding window" if attention.window and shape.graph != "vision" else ""

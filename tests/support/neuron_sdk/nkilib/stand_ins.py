@@ -36,7 +36,9 @@ def projected(x, weights, bias):
 def normalised(x, kind, weights, bias, eps):
     x, width = operand(x, *x.shape), x.shape[2]
     assert width % 128 == 0
-    assert kind != NormType.NO_NORM
+    if kind == NormType.NO_NORM:
+        assert weights is bias is None
+        return x
     if kind == NormType.RMS_NORM:
         assert bias is None
         return F.rms_norm(x, [width], eps=eps) * operand(weights, 1, width)
