@@ -11,8 +11,12 @@ from rig import deploy
 NO_KERNELS = {"attn_kernel_enabled": False}  # the model is too narrow for the others
 
 
-@pytest.mark.parametrize("family", ["qwen", "qwen_moe", "smolvlm"])
-def test_every_graph_lowers(request, monkeypatch, family):
+FIXTURES = ["qwen", "qwen_moe", "smolvlm"]
+OTHERS = ["qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "gemma4_dense", "gemma4_moe", "gemma4_e"]
+
+
+@pytest.mark.parametrize("family", FIXTURES + OTHERS)
+def test_every_graph_lowers(request, tmp_path, monkeypatch, family):
     sdk, modules = trainium.use_fake_sdk(monkeypatch), []
 
     def lower(graph, inputs):
@@ -24,9 +28,14 @@ def test_every_graph_lowers(request, monkeypatch, family):
     )
     config = {"override_neuron_config": NO_KERNELS | {"vision_neuron_config": NO_KERNELS}}
     sizes = {"max_model_len": 512, "max_num_seqs": 2, "additional_config": config}
-    if family == "qwen":
+    if family in ("qwen", "qwen3_5", "gemma4_dense"):
         sizes["speculative_config"] = {"num_speculative_tokens": 1}
-    deployment = deploy(request.getfixturevalue(family), device="neuron", **sizes)
+    if family in FIXTURES:
+        model = request.getfixturevalue(family)
+    else:
+        model = trainium.write_shallow(tmp_path, family)
+        sizes["prefill_buckets"] = [128]
+    deployment = deploy(model, device="neuron", **sizes)
     trainium.compile_all(deployment)
     assert len(modules) == deployment.graph_count(padded=True)
     assert "stablehlo.bitcast_convert" in modules[-1]  # the sampler's view of floats as bits

@@ -1,5 +1,6 @@
-"""Every graph of Qwen3-VL-8B at the sizes of AWS's tutorial, traced for one rank of 16."""
+"""The graphs of published models, traced for one rank with the settings of AWS's tutorials."""
 
+import json
 import shutil
 from collections import Counter
 from pkgutil import resolve_name
@@ -12,8 +13,10 @@ import transformers as hf
 from torch._dynamo.backends.common import aot_autograd
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+import gemma4_models
 import trainium
 from neuron_configs import nxdi
+from qwen3_5_models import write_27b_configs
 from rig import settings_for
 from vlm_server.kernels import neuron, weights
 from vlm_server.kernels.checkpoint_formats import files
@@ -24,6 +27,28 @@ from vlm_server.tools.plan import make_plan
 
 WORLD, LAYERS, LENGTHS = 16, 36, [2048, 5120, 32768]
 ALL_ON = {"attn_kernel_enabled": True, "mlp_kernel_enabled": True}
+# Every setting that AWS's profiling tutorial gives for Gemma 4 31B, with values of our own.
+PROFILING = {
+    "tensor_parallel_size": WORLD,
+    "max_model_len": 10240,
+    "max_num_seqs": 8,
+    "data_parallel_size": 1,
+    "kv_cache_dtype": "fp8_e4m3",
+    "max_num_batched_tokens": 4096,
+    "optimization_level": 1,
+    "async_scheduling": True,
+    "profiler_config": {"profiler": "cuda", "delay_iterations": 5, "max_iterations": 2},
+    "additional_config": {
+        "neuron_config": {
+            "kv_segment_size_buckets": [4096],
+            "num_batched_tokens_buckets": [4096],
+            "num_seqs_buckets": [8],
+            "block_table_align_tokens": 512,
+            "on_device_sampling_config": {"all_greedy": True},
+        },
+        "neuron_profiler": {"activities": ["device_profile"], "neuron_cores": [0]},
+    },
+}
 CONFIG = hf.Qwen3VLConfig(
     text_config={
         "hidden_size": 4096,
@@ -50,13 +75,22 @@ def model(qwen, tmp_path, monkeypatch):
     with torch.device("meta"):
         tensors = hf.Qwen3VLForConditionalGeneration(CONFIG).bfloat16().state_dict()
     assert round(sum(x.numel() for x in tensors.values()) / 1e7) == 877
-    file = SimpleNamespace(keys=tensors.keys, get_tensor=tensors.get)
-    monkeypatch.setattr(files, "_open", lambda _: file)
+    serve_tensors(tensors, monkeypatch)
     return folder
 
 
+def serve_tensors(tensors, monkeypatch):
+    file = SimpleNamespace(keys=tensors.keys, get_tensor=tensors.get)
+    monkeypatch.setattr(files, "_open", lambda _: file)
+
+
 @pytest.fixture
-def graphs(monkeypatch):
+def world():
+    return WORLD
+
+
+@pytest.fixture
+def graphs(monkeypatch, world):
     """For each graph, its collectives by group size, and its NKI kernels."""
     sdk, found = trainium.use_fake_sdk(monkeypatch), []
 
@@ -79,7 +113,7 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(neuron, "DEVICE", "meta")
     monkeypatch.setattr(sdk, "lower", aot_autograd(fw_compiler=audit))
-    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=WORLD)
+    dist.init_process_group("fake", store=FakeStore(), rank=5 % world, world_size=world)
     yield found
     dist.destroy_process_group()
 
@@ -135,3 +169,66 @@ def test_other_vision_tp_sizes(model, graphs, tp_size, kernels):
         VisionGraphs(encoder, deployment.limits, deployment.buckets, torch.bfloat16)
     assert graphs == list(vision_graphs(plan, tp_size))
     assert planned(plan, "vision", "16384").keys() == kernels
+
+
+def keep_layers(folder, count):
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"].update(num_hidden_layers=count, layer_types=None)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def trace(model, graphs, **settings):
+    """Traces a rank's graphs, and returns the plan and the prefill and decode graphs by bucket."""
+    settings = settings_for(model, device="neuron", **settings)
+    deployment, plan = Deployment.resolve(settings), make_plan(settings, [])
+    trainium.compile_all(deployment, Rank(deployment.mesh, dist.get_rank()))
+    assert (len(graphs), plan["refusal"]) == (plan["graph_count"], None)
+    _, prefill, decode, head = plan["graphs"].values()
+    names = [("prefill", bucket) for bucket in prefill] + [("decode", bucket) for bucket in decode]
+    return plan, dict(zip(names, graphs[-len(names) - len(head) : -len(head)], strict=True))
+
+
+# Tracing takes time for each layer of each graph, and the layers repeat. So these tests trace every
+# bucket with one period of the layers, and every layer with one bucket of each kind.
+ONE_BUCKET = {"prefill_buckets": [128], "decode_buckets": [8], "max_num_seqs": 8}
+
+
+@pytest.mark.parametrize(
+    ("world", "layers", "settings"),
+    [
+        (4, 4, {"max_model_len": 32768, "max_num_seqs": 8}),
+        (8, 64, ONE_BUCKET | {"max_model_len": 512, "vision_buckets": [1024]}),
+    ],
+    ids=["every bucket", "every layer"],
+)
+def test_qwen3_5_27b(qwen, tmp_path, monkeypatch, graphs, world, layers, settings):
+    folder = write_27b_configs(shutil.copytree(qwen, tmp_path / "27b"))
+    keep_layers(folder, layers)
+    with torch.device("meta"):
+        model = hf.Qwen3_5ForConditionalGeneration(hf.AutoConfig.from_pretrained(folder))
+    serve_tensors(model.bfloat16().state_dict(), monkeypatch)
+    plan, traced = trace(folder, graphs, tensor_parallel_size=world, **settings)
+    for name, counts in traced.items():
+        calls = {"qkv": layers // 4, "mlp": layers}
+        kernels = {op: calls[op] for op in planned(plan, *name)}
+        assert counts == {("all_reduce", world): 1 + 2 * layers} | kernels
+        assert "qkv" in counts
+    assert {row["kernel"] for row in plan["kernels"] if row["op"] == "delta_rule"} == {"reference"}
+
+
+@pytest.mark.parametrize(
+    ("layers", "settings"),
+    [(6, {}), (60, {"context_buckets": [10240]})],
+    ids=["every bucket", "every layer"],
+)
+def test_gemma_4_31b(tmp_path, monkeypatch, graphs, layers, settings):
+    keep_layers(gemma4_models.write_published_sizes(tmp_path), layers)
+    gemma4_models.use_meta_weights(tmp_path, monkeypatch)
+    plan, traced = trace(tmp_path, graphs, **PROFILING, **settings)
+    for name, counts in traced.items():
+        assert counts == {("all_reduce", WORLD): 1 + 2 * layers} | planned(plan, *name, layers)
+        assert counts.keys() > {"qkv", "mlp"}
+    patches, *_ = plan["graphs"].values()
+    for bucket, block in zip(patches, graphs[1::3], strict=False):
+        assert {op for op in block if isinstance(op, str)} == planned(plan, "vision", bucket).keys()
+        assert "attention" in block
