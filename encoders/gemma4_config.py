@@ -35,4 +35,5 @@ class Gemma4VisionConfig(VisionConfig):
         qkv, output, gate_up, down = block.matrices
         third = qkv._replace(outputs=qkv.outputs // 3)
         half = gate_up._replace(outputs=gate_up.outputs // 2)
-        return block._replace(matrices=(third, third, third, output, half, half, down))
+        matrices = third, third, third, output, half, half, down
+        return block._replace(matrices=matrices, has_clamps=True)
