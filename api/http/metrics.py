@@ -14,6 +14,12 @@ from vlm_server.prompt.budget import ServerBudget
 
 SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+POOL_GAUGES = {
+    "kv_pages_free": "Number of KV cache pages that are empty.",
+    "kv_pages_cached": "Number of KV cache pages that the prefix cache keeps and no request holds.",
+    "state_slots_free": "Number of slots for recurrent states that are empty.",
+    "state_slots_cached": "Number of snapshots of recurrent states that no request holds.",
+}
 COUNTERS = {
     "prompt_tokens": "Number of prompt tokens processed, including image and video tokens.",
     "generation_tokens": "Number of output tokens generated.",
@@ -170,8 +176,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         """Yields the metrics that are read at scrape time: the engine's and the request queue's."""
         stats, limits = self._pipeline.engine.stats, self._pipeline.deployment.limits
-        pages = limits.usable_pages
-        usage = stats.pages_in_use / pages
+        usage = max(pool.held / sum(pool) for pool in stats.pools)
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         yield self._family(
             gauge,
@@ -189,10 +194,10 @@ class Metrics:
             yield self._family(
                 gauge,
                 name,
-                "Fraction of the KV cache pages that requests hold, from 0 to 1.",
+                "Fraction of the KV cache that requests hold, from 0 to 1, in its fullest pool.",
                 usage,
             )
-        sizes = {"block_size": str(limits.page_size), "num_gpu_blocks": str(pages)}
+        sizes = {"block_size": str(limits.page_size), "num_gpu_blocks": str(limits.usable_pages)}
         yield self._family(
             gauge,
             "vllm:cache_config_info",
@@ -200,18 +205,16 @@ class Metrics:
             1,
             **sizes,
         )
-        yield self._family(
-            gauge,
-            "vlm_server:kv_pages_free",
-            "Number of KV cache pages that are empty.",
-            stats.pages_free,
-        )
-        yield self._family(
-            gauge,
-            "vlm_server:kv_pages_cached",
-            "Number of KV cache pages that the prefix cache keeps and no request holds.",
-            stats.pages_cached,
-        )
+        paged = len(limits.paged_groups)
+        pages, slots = stats.pools[:paged], stats.pools[paged:]
+        counts = {
+            "kv_pages_free": sum(pool.free for pool in pages),
+            "kv_pages_cached": sum(pool.cached for pool in pages),
+        }
+        for pool in slots:
+            counts |= {"state_slots_free": pool.free, "state_slots_cached": pool.cached}
+        for name, count in counts.items():
+            yield self._family(gauge, f"vlm_server:{name}", POOL_GAUGES[name], count)
         server_budget = self._server_budget
         yield self._family(
             gauge,

@@ -2,8 +2,7 @@
 
 import pytest
 
-from toy_model import ToyModel, expected_answer, make_request, toy_limits
-from vlm_server.engine.cache_kinds import FullAttentionManager
+from toy_model import STOP, ToyModel, make_request, run, toy_limits, with_states
 
 # One pool is small, and may come first or last.
 either_order = pytest.mark.parametrize("num_pages", [[9, 99], [99, 9]])
@@ -15,19 +14,6 @@ def engine_with(num_pages):
 
 def held_pages(engine):
     return [len(group.pool.ref_counts) for group in engine.scheduler.kv_cache.groups]
-
-
-def run(engine, *requests):
-    """Runs requests to their ends, checks their tokens, and returns their prefix-cache hits."""
-    outputs = {request.id: [] for request in requests}
-    for request in requests:
-        engine.scheduler.add(request)
-    while engine.scheduler.has_work:
-        for output in engine.step():
-            outputs[output.request_id].append(output)
-    for request in requests:
-        assert [each.sampled.token_id for each in outputs[request.id]] == expected_answer(request)
-    return [each[0].cached_tokens for each in outputs.values()]
 
 
 @either_order
@@ -62,15 +48,8 @@ def test_a_prefix_hit_ends_where_one_group_has_evicted_its_pages(num_pages):
 
 
 def test_a_prefix_hit_ends_where_every_kind_of_cache_can_resume():
-    class Checkpointed(FullAttentionManager):
-        """Resumes only after every second page, like a recurrent state that is saved there."""
-
-        def find_hits(self, page_key, start, end):
-            hits = super().find_hits(page_key, start, end)
-            return hits[: len(hits) - (start + len(hits)) % 2]
-
-    engine, prompt = engine_with([99, 9]), [*range(1, 14)]
-    engine.scheduler.kv_cache.groups[0] = Checkpointed(engine.scheduler.limits.cache_groups[0])
-    run(engine, make_request(0, prompt, 1))
-    run(engine, make_request(1, [20] * 10, 1))  # leaves 3 of the small pool's 8 pages
+    limits = with_states(toy_limits(16, 4, 64, page_size=2, num_pages=9), spare_slots=9)
+    engine, prompt = ToyModel(limits).engine(), [1, 2, 3, STOP, *range(5, 14)]
+    run(engine, make_request(0, prompt, 1))  # leaves snapshots after 4 and 12 tokens
+    run(engine, make_request(1, [20] * 10, 1))  # leaves 3 of the 8 pages
     assert run(engine, make_request(2, prompt)) == [4]

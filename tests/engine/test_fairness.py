@@ -5,17 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from toy_model import ToyModel, expected_answer, make_request, toy_limits
+from toy_model import ToyModel, endless, expected_answer, make_request, toy_limits
 from vlm_server.engine.core import Engine
 from vlm_server.types.request import SampledToken
 
 ONE_CONTEXT = toy_limits(
     max_model_len=64, max_num_seqs=8, max_num_batched_tokens=8, page_size=4, num_pages=17
 )
-
-
-def endless(request):
-    return replace(request, stop_token_ids=frozenset())
 
 
 @pytest.mark.parametrize("paced", [False, True])

@@ -25,7 +25,7 @@ from vlm_server.types.request import (
     Request,
     Resume,
 )
-from vlm_server.types.stats import EngineOutputs, EngineStats, ProfileResult
+from vlm_server.types.stats import EngineOutputs, EngineStats, PoolStats, ProfileResult
 
 STOPPED = "the engine has stopped"
 BACKLOG_TOKENS = 2048  # unread outputs in a queue, above which its requests are paused
@@ -90,7 +90,8 @@ class OutputQueue:
 class EngineClient:
     def __init__(self, deployment: Deployment) -> None:
         self.failure: str | None = None  # why the engine has stopped, once it has
-        self.stats = EngineStats(0, 0, 0, deployment.limits.usable_pages, 0, {}, {})
+        pools = [PoolStats(0, group.num_pages - 1, 0) for group in deployment.limits.cache_groups]
+        self.stats = EngineStats(0, 0, pools, {}, {})
         self._ranks = RankLauncher(deployment, "vlm_server.engine.process")
         self._watchdog = Watchdog(self._ranks)
         self._output_queues: dict[int, OutputQueue] = {}

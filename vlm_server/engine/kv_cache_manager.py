@@ -1,118 +1,157 @@
-"""The KV cache manager: gives sequences pages in all cache groups at once.
+"""The KV cache manager: gives sequences pages and state slots in all cache groups at once.
 
 Layers whose caches have one kind and shape form a group, with its own pool, prefix cache and page
 tables. Every allocation succeeds in all groups or in none, and a prefix hit ends at a token from
 which all groups can resume. The scheduler therefore need not know how many groups there are.
+
+To add a kind of cache, add its spec to `kernels/specs.py`, a manager here, and its size to
+`planning/`.
 """
 
-import math
-from functools import partial
-
-from vlm_server.engine.cache_kinds import MANAGER_BY_KIND, PageKey
+from vlm_server.engine.full_attention import FullAttentionManager
+from vlm_server.engine.recurrent_state import RecurrentStateManager
 from vlm_server.engine.sequence import Sequence
-from vlm_server.settings.limits import Limits
-
-PagesByGroup = list[list[int]]
+from vlm_server.engine.sliding_window import SlidingWindowManager
+from vlm_server.kernels.specs import SlidingWindowCache
+from vlm_server.settings.limits import CacheGroup, Limits
+from vlm_server.types.stats import PoolStats
+from vlm_server.types.step import Chunk
 
 
 class KVCacheManager:
     def __init__(self, limits: Limits) -> None:
-        self.groups = [MANAGER_BY_KIND[type(group.spec)](group) for group in limits.cache_groups]
         self._page_size, self._prefix_caching = limits.page_size, limits.prefix_caching
+        self.groups = [_paged_manager(group, limits) for group in limits.paged_groups]
+        self.states: RecurrentStateManager | None = None
+        self._full = [each for each in self.groups if not isinstance(each, SlidingWindowManager)]
+        # The groups in which a hit does not imply a hit on every shorter prefix.
+        self._sparse: list[FullAttentionManager | RecurrentStateManager] = [
+            each for each in self.groups if each not in self._full
+        ]
+        self.pools = [group.pool for group in self.groups]  # in the order of the cache groups
+        if num_slots := limits.num_state_slots:
+            self.states = RecurrentStateManager(num_slots, limits.page_size, limits.prefix_caching)
+            self._sparse.append(self.states)
+            self.pools.append(self.states.pool)
 
-    def page_counts(self) -> tuple[int, int, int]:
-        """Returns the numbers of held, free and evictable pages, summed over the groups."""
-        held = free = evictable = 0
-        for group in self.groups:
-            held += len(group.pool.ref_counts)
-            free += len(group.pool.free)
-            evictable += len(group.pool.prefix_cache.evictable)
-        return held, free, evictable
+    def pool_stats(self) -> list[PoolStats]:
+        return [pool.stats() for pool in self.pools]
 
     def admit(self, sequence: Sequence) -> bool:
-        """Gives a sequence pages for all its tokens, reusing those in the prefix cache.
+        """Gives a sequence its pages and its state slot, reusing what the prefix cache has.
 
-        Returns False, and allocates nothing, if too few pages are available.
+        Returns False, and allocates nothing, if too few are available.
         """
-        hits, length = self._find_hits(sequence), math.ceil(sequence.length / self._page_size)
-        for group, pages in zip(self.groups, hits, strict=True):
-            if group.num_pages_needed(pages, length) > group.pool.num_available(pages):
-                return False
-        sequence.page_tables = tuple([] for _ in self.groups)
-        self._adopt(sequence, hits)
-        self._allocate(sequence, length)
-        return True
-
-    def grow(self, sequence: Sequence, lookahead: int = 0) -> bool:
-        """Allocates pages until a sequence has space for its tokens and `lookahead` more.
-
-        Returns False, and allocates nothing, if too few pages are available.
-        """
-        if (num_tokens := sequence.length + lookahead) <= sequence.num_slots:
-            return True
-        length = math.ceil(num_tokens / self._page_size)
-        for group, table in zip(self.groups, sequence.page_tables, strict=True):
-            if group.num_pages_needed(table, length) > group.pool.num_available():
-                return False
-        self._allocate(sequence, length)
+        if self.states and not self.states.pool.num_available():
+            return False
+        hit = self._longest_hit(sequence)
+        if not self._skip_to(sequence, tuple([] for _ in self.groups), hit):
+            return False
+        if self.states:
+            self.states.admit(sequence, hit)
         return True
 
     def adopt_new_hits(self, sequence: Sequence) -> None:
-        """Replaces a sequence's unfilled pages by any that others have cached since admission."""
-        self._adopt(sequence, self._find_hits(sequence))
+        """Skips any of a sequence's tokens that others have cached since its admission."""
+        if (hit := self._longest_hit(sequence)) == sequence.num_computed_tokens // self._page_size:
+            return
+        if self._skip_to(sequence, sequence.page_tables, hit) and self.states:
+            self.states.adopt(sequence, hit)
 
-    def commit(self, sequence: Sequence, first_token: int) -> None:
-        """Records the pages that the tokens from `first_token` on have filled, and caches them."""
-        start = first_token // self._page_size
+    def grow(self, sequence: Sequence, lookahead: int = 0) -> bool:
+        """Allocates the pages for a sequence's next step, with `lookahead` more tokens.
+
+        Returns False, and allocates nothing, if too few pages are available.
+        """
+        if sequence.length + lookahead <= sequence.num_allocated_tokens:
+            return True
+        lengths = self._table_lengths(sequence, sequence.num_computed_tokens, lookahead)
+        for group, table, length in zip(self.groups, sequence.page_tables, lengths, strict=True):
+            if length - len(table) > group.pool.num_available():
+                return False
+        self._allocate(sequence, lengths)
+        return True
+
+    def commit(self, sequence: Sequence, chunk: Chunk) -> None:
+        """Caches what a chunk's accepted tokens have filled, and frees what they leave behind."""
+        start = chunk.start // self._page_size
         if (end := sequence.num_computed_tokens // self._page_size) > start:
-            page_key = self._page_key(sequence) if self._prefix_caching else None
             for group, table in zip(self.groups, sequence.page_tables, strict=True):
-                group.commit(table, page_key, start, end)
+                for index in range(start, end) if self._prefix_caching else ():
+                    group.pool.cache(sequence.page_key(index), table[index])
+                group.advance(sequence, table, start, end)
+        if self.states:
+            self.states.commit(sequence, chunk)
 
     def uncache(self, sequence: Sequence) -> None:
-        """Removes all of a sequence's pages from the prefix cache."""
-        for group, table in zip(self.groups, sequence.page_tables, strict=True):
-            for page in table:
-                group.pool.prefix_cache.discard(page)
+        """Removes the pages and snapshots of all a sequence's prefixes from the prefix cache."""
+        for index in range(sequence.length // self._page_size):
+            for pool in self.pools:
+                pool.uncache(sequence.page_key(index))
 
     def release(self, sequence: Sequence) -> None:
-        """Takes all pages from a sequence. To go on, it must be admitted and computed again."""
+        """Takes all pages and slots from a sequence. To go on, it must be admitted again."""
         for group, table in zip(self.groups, sequence.page_tables, strict=True):
-            group.pool.release(table)
-        sequence.page_tables, sequence.num_slots, sequence.num_computed_tokens = (), 0, 0
+            group.release(table)
+        if self.states:
+            self.states.release(sequence)
+        sequence.page_tables = ()
+        sequence.num_allocated_tokens = sequence.num_computed_tokens = 0
 
-    def _allocate(self, sequence: Sequence, length: int) -> None:
-        for group, table in zip(self.groups, sequence.page_tables, strict=True):
-            group.grow(table, length)
-        sequence.num_slots = length * self._page_size
+    def _longest_hit(self, sequence: Sequence) -> int:
+        """Returns the number of pages after which all groups let a sequence resume.
 
-    def _find_hits(self, sequence: Sequence) -> PagesByGroup:
-        """Returns each group's prefix-cache hits for the pages that a sequence has yet to compute.
-
-        All groups get the same number of hits. The hits end before the first token whose logits
-        are needed, because that token must be computed.
+        The hit ends before the first token whose logits are needed, because that token must be
+        computed. If full attention alone would give more, that place becomes a resume point.
         """
         start = end = sequence.num_computed_tokens // self._page_size
         if self._prefix_caching and sequence.uses_prefix_cache:
             end = sequence.logits_start // self._page_size
-        while True:
-            hits = [group.find_hits(self._page_key(sequence), start, end) for group in self.groups]
-            if (shortest := min(map(len, hits))) == max(map(len, hits)):
-                return hits
-            # The groups are asked again, because not every kind can resume from a shorter prefix.
-            end = start + shortest
+        for full in self._full:
+            end = full.longest_hit(sequence, start, end)
+        matched, is_agreed = end, False
+        while not is_agreed:
+            proposed = end
+            for sparse in self._sparse:
+                end = sparse.longest_hit(sequence, start, end)
+            is_agreed = end == proposed
+        # A gain of one page is not worth a snapshot: different questions often begin alike.
+        if end + 1 < matched < (sequence.prompt_length - 1) // self._page_size:
+            sequence.resume_points.branch = matched
+        return end
 
-    def _adopt(self, sequence: Sequence, hits: PagesByGroup) -> None:
-        """Puts cached pages in a sequence's page tables, and skips their tokens."""
-        if not hits[0]:
-            return
+    def _skip_to(self, sequence: Sequence, tables: tuple[list[int], ...], end: int) -> bool:
+        """Moves a sequence on to a hit of `end` pages, and allocates the pages of its next step.
+
+        Returns False, and changes nothing, if too few pages are available.
+        """
         start = sequence.num_computed_tokens // self._page_size
-        end = start + len(hits[0])
-        for group, table, pages in zip(self.groups, sequence.page_tables, hits, strict=True):
-            group.pool.acquire(pages)
-            group.pool.release(table[start:end])
-            table[start:end] = pages
-        sequence.skip_cached_prefix(end * self._page_size)
+        hits = [group.find_hits(sequence, start, end) for group in self.groups]
+        lengths = self._table_lengths(sequence, end * self._page_size, 0)
+        for group, table, pages, length in zip(self.groups, tables, hits, lengths, strict=True):
+            needed, replaced = length - max(end, len(table)), len(table[start:end])
+            if needed - replaced > group.pool.num_available(pages):
+                return False
+        sequence.page_tables = tables
+        if end > start:
+            for group, table, pages in zip(self.groups, tables, hits, strict=True):
+                group.adopt(table, pages, end)
+                group.advance(sequence, table, start, end)
+            sequence.skip_cached_prefix(end * self._page_size)
+        self._allocate(sequence, lengths)
+        return True
 
-    def _page_key(self, sequence: Sequence) -> PageKey:
-        return partial(sequence.page_key, page_size=self._page_size)
+    def _table_lengths(self, sequence: Sequence, num_computed: int, lookahead: int) -> list[int]:
+        return [each.table_length(num_computed, sequence.length, lookahead) for each in self.groups]
+
+    def _allocate(self, sequence: Sequence, lengths: list[int]) -> None:
+        for group, table, length in zip(self.groups, sequence.page_tables, lengths, strict=True):
+            group.grow(table, length)
+        sequence.num_allocated_tokens = min(map(len, sequence.page_tables)) * self._page_size
+
+
+def _paged_manager(group: CacheGroup, limits: Limits) -> FullAttentionManager:
+    if isinstance(spec := group.spec, SlidingWindowCache):
+        step_tokens = limits.max_num_batched_tokens
+        return SlidingWindowManager(group.num_pages, limits.page_size, spec.window, step_tokens)
+    return FullAttentionManager(group.num_pages, limits.page_size)

@@ -1,8 +1,9 @@
-"""The pool of KV pages (vLLM's blocks) of one cache group, with reference counts."""
+"""The pool of one cache group's KV pages (vLLM's blocks) or state slots, with reference counts."""
 
 from collections import Counter
 
 from vlm_server.engine.prefix_cache import PrefixCache
+from vlm_server.types.stats import PoolStats
 from vlm_server.types.step import PADDING_PAGE
 
 
@@ -15,6 +16,9 @@ class PagePool:
         # The free list is a stack, so pages that the OS has already backed with memory are reused
         # before pages that were never written.
         self.free = [page for page in reversed(range(num_pages)) if page != PADDING_PAGE]
+
+    def stats(self) -> PoolStats:
+        return PoolStats(len(self.ref_counts), len(self.free), len(self.prefix_cache.evictable))
 
     def num_available(self, hits: list[int] | None = None) -> int:
         """Counts the pages that can be allocated, after the cached pages `hits` are acquired."""
@@ -32,6 +36,21 @@ class PagePool:
         for page in pages:
             self.prefix_cache.evictable.pop(page, None)
             self.ref_counts[page] += 1
+
+    def cache(self, key: bytes, page: int) -> None:
+        """Caches a held page. It replaces an evictable one with that key, which would go sooner."""
+        if self.prefix_cache.get(key) in self.prefix_cache.evictable:
+            self.uncache(key)
+        self.prefix_cache.add(key, page)
+
+    def uncache(self, key: bytes) -> None:
+        """Removes a key from the prefix cache, and frees its page unless a sequence holds it."""
+        if (page := self.prefix_cache.get(key)) is None:
+            return
+        if page in self.prefix_cache.evictable:
+            del self.prefix_cache.evictable[page]
+            self.free.append(page)
+        self.prefix_cache.discard(page)
 
     def release(self, pages: list[int]) -> None:
         """Drops a reference to each page.

@@ -18,6 +18,9 @@ class PrefixCache:
     def __contains__(self, page: int) -> bool:
         return page in self._key_by_page
 
+    def __getitem__(self, key: bytes) -> int:
+        return self._page_by_key[key]
+
     def get(self, key: bytes) -> int | None:
         return self._page_by_key.get(key)
 
@@ -30,6 +33,11 @@ class PrefixCache:
         """Removes the key of a page that is not evictable, if it has one."""
         if key := self._key_by_page.pop(page, None):
             del self._page_by_key[key]
+
+    def evict_first(self, page: int) -> None:
+        """Puts a page at the front of the queue for eviction, if it is evictable."""
+        if page in self.evictable:
+            self.evictable.move_to_end(page, last=False)
 
     def evict(self) -> int:
         """Removes the least recently used evictable page from the cache, and returns it."""

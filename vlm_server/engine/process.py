@@ -98,8 +98,8 @@ def serve(
             continue
         waiting = len(scheduler.waiting) + len(scheduler.awaiting_patches) + len(scheduler.paused)
         totals = {**scheduler.totals, **graph_stats.seconds}
-        pages = scheduler.kv_cache.page_counts()
-        stats = EngineStats(running, waiting, *pages, totals, graph_stats.buckets)
+        pools = scheduler.kv_cache.pool_stats()
+        stats = EngineStats(running, waiting, pools, totals, graph_stats.buckets)
         heartbeat.send(EngineOutputs(outputs, stats, list(scheduler.awaiting_patches)))
         outputs, reported_at = [], time.monotonic()
 

@@ -4,20 +4,19 @@ A sequence has a length and a number of computed tokens. Each step computes some
 tokens, within `max_num_batched_tokens` and the prefill budget. Decodes go before prefills.
 """
 
-import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent import futures
 
-from vlm_server.engine.encoder_cache import EncoderCache
 from vlm_server.engine.kv_cache_manager import KVCacheManager
 from vlm_server.engine.masks import GrammarMatcher
 from vlm_server.engine.prefill_budget import PrefillBudget
+from vlm_server.engine.prefill_scheduler import PrefillScheduler
 from vlm_server.engine.sequence import Sequence
 from vlm_server.engine.speculation import NgramProposer, Proposer
 from vlm_server.settings.limits import Limits
-from vlm_server.types.request import EngineOutput, ImagePatches, Request, SampledToken, Span
-from vlm_server.types.step import StepPlan, View
+from vlm_server.types.request import EngineOutput, ImagePatches, Request, SampledToken
+from vlm_server.types.step import StepPlan
 
 MASK_WAIT_SECONDS = 0.005
 
@@ -36,9 +35,10 @@ class Scheduler:
         self.paused: dict[int, Sequence] = {}
         self.totals: Counter[str] = Counter()  # the counters behind the metrics
         self._budget = PrefillBudget(limits, clock)
-        self._encoder_cache = EncoderCache(limits, self._budget)
+        self._prefills = PrefillScheduler(
+            limits, self.kv_cache, self._budget, self.running, self.totals, self._await_patches
+        )
         self._proposer: Proposer = NgramProposer(*limits.ngram_range)
-        self._may_overtake = True
 
     @property
     def has_work(self) -> bool:
@@ -52,7 +52,7 @@ class Scheduler:
         return bool(self.running) and all_decoding and not may_admit
 
     def add(self, request: Request, grammar: GrammarMatcher | None = None) -> None:
-        self.waiting[request.id] = Sequence(request, grammar)
+        self.waiting[request.id] = Sequence(request, grammar, self.limits.page_size)
 
     def add_patches(self, message: ImagePatches) -> None:
         """Gives a request the image patches that it waits for, and puts it first in the queue."""
@@ -88,8 +88,7 @@ class Scheduler:
         decodes = [each for each in running if each.is_decoding]
         self._schedule_decodes(plan, decodes, prefills_wait=bool(prefills))
         self._budget.begin_step(plan.chunks, len(prefills))
-        self._schedule_prefills(plan, prefills)
-        plan.evict = self._encoder_cache.evict({span.digest for _, span in self._pending_spans()})
+        self._prefills.schedule(plan, prefills)
         return plan
 
     def schedule_async(self, plan: StepPlan) -> StepPlan | None:
@@ -103,7 +102,10 @@ class Scheduler:
         continuing = [each for each in running if each.max_lookahead]
         if not (continuing and all(self.kv_cache.grow(each, 1) for each in continuing)):
             return None
-        return StepPlan(chunks=[each.async_chunk(indices[each.request.id]) for each in continuing])
+        chunks = [each.async_chunk(indices[each.request.id]) for each in continuing]
+        if states := self.kv_cache.states:
+            chunks = list(map(states.with_slots, continuing, chunks))
+        return StepPlan(chunks=chunks)
 
     def record(self, plan: StepPlan, results: list[list[SampledToken]]) -> list[EngineOutput]:
         """Updates the sequences with a step's sampled tokens, and returns the new tokens."""
@@ -116,7 +118,7 @@ class Scheduler:
                 outputs += self._fail_or_retry(sequence)
                 continue
             outputs += (new := sequence.update(chunk, sampled))
-            self.kv_cache.commit(sequence, chunk.start)
+            self.kv_cache.commit(sequence, chunk)
             if drafted := chunk.num_draft_tokens:
                 self.totals.update(draft_tokens=drafted, accepted_tokens=len(new) - 1)
             if new and new[0].is_first:
@@ -130,10 +132,10 @@ class Scheduler:
     def _fail_or_retry(self, sequence: Sequence) -> list[EngineOutput]:
         """Handles a sequence for which no token could be sampled, as when its logits are NaN.
 
-        All the sequence's pages leave the prefix cache: attention can spread a NaN to earlier
-        tokens despite the causal mask, because 0 x NaN is NaN. If the sequence had prefix-cache
-        hits, the NaN may come from another request, so it is retried without the cache. Otherwise
-        it fails.
+        All the sequence's pages and snapshots leave the prefix cache: attention can spread a NaN
+        to earlier tokens despite the causal mask, because 0 x NaN is NaN. If the sequence had
+        prefix-cache hits, the NaN may come from another request, so it is retried without the
+        cache. Otherwise it fails.
         """
         self.kv_cache.uncache(sequence)
         self.remove(sequence.request.id)
@@ -146,7 +148,7 @@ class Scheduler:
     def _grow_or_preempt(self) -> None:
         """Gives each running sequence the pages that it needs, preempting the youngest if need be.
 
-        The oldest sequence always fits, because the KV cache holds at least one full context.
+        The oldest sequence always fits, because each pool holds `Limits.pages_per_sequence`.
         """
         for request_id, sequence in list(self.running.items()):
             while request_id in self.running and not self.kv_cache.grow(sequence):
@@ -158,6 +160,10 @@ class Scheduler:
     def _requeue_first(self, sequence: Sequence) -> None:
         self.waiting[sequence.request.id] = sequence
         self.waiting.move_to_end(sequence.request.id, last=False)
+
+    def _await_patches(self, sequence: Sequence) -> None:
+        self.remove(sequence.request.id)
+        self.awaiting_patches[sequence.request.id] = sequence
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.limits.max_num_seqs:
@@ -172,100 +178,18 @@ class Scheduler:
         """Adds one token of each sequence, and draft tokens in the rows that are left."""
         limits, max_tokens = self.limits, self.limits.max_num_batched_tokens
         max_rows = min(limits.max_decode_rows, max_tokens // 2 if prefills_wait else max_tokens)
-        spare_rows = max_rows - len(decodes)
+        spare_rows, states = max_rows - len(decodes), self.kv_cache.states
         for sequence in decodes[:max_tokens]:
             max_drafts = min(limits.num_speculative_tokens, spare_rows, sequence.max_lookahead)
+            if states and max_drafts > 0:
+                max_drafts = min(max_drafts, states.pool.num_available())
             num_drafts = 0
             if max_drafts > 0 and self.kv_cache.grow(sequence, max_drafts):
                 drafts = self._proposer.propose(sequence.request.id, sequence.tokens, max_drafts)
                 num_drafts = sequence.set_draft_tokens(drafts)
-            plan.chunks.append(sequence.next_chunk(sequence.length + num_drafts, is_decode=True))
+            chunk = sequence.next_chunk(sequence.length + num_drafts, is_decode=True)
+            plan.chunks.append(states.with_slots(sequence, chunk) if states else chunk)
             spare_rows -= num_drafts
-
-    def _schedule_prefills(self, plan: StepPlan, prefills: list[Sequence]) -> None:
-        """Adds prompts, oldest first, until the step's tokens or the prefill budget run out.
-
-        A prompt goes ahead of the oldest if its remaining work is less than half of the oldest's.
-        In at least every second step the oldest is offered half or more of the tokens and of the
-        budget, so it cannot starve.
-        """
-        if not prefills:
-            return
-        oldest, order = prefills[0], prefills
-        if self._may_overtake and self.limits.chunked_prefill and len(prefills) > 1:
-            work = {sequence: self._work_left(sequence) for sequence in prefills}
-            order = sorted(prefills, key=lambda each: min(work[each], work[oldest] / 2))
-        self._may_overtake = False
-        all_tokens, all_budget = self._tokens_left(plan), self._budget.remaining("prefill")
-        for sequence in order:
-            tokens, budget = self._tokens_left(plan), self._budget.remaining("prefill")
-            if not tokens or budget <= 0:
-                return
-            if sequence is oldest:
-                self._may_overtake = 2 * tokens >= all_tokens and 2 * budget >= all_budget
-            if not self._schedule_prefill_chunk(sequence, plan):
-                return
-
-    def _schedule_prefill_chunk(self, sequence: Sequence, plan: StepPlan) -> bool:
-        """Adds as much of a prompt to `plan` as fits, and schedules the encoding of its images.
-
-        Returns whether the caller may go on to the next prompt.
-        """
-        limits, budget = self.limits, self._budget
-        self.kv_cache.adopt_new_hits(sequence)
-        if not sequence.admitted_at:
-            self._record_first_schedule(sequence)
-        start = sequence.num_computed_tokens
-        end = min(sequence.length, start + self._tokens_left(plan))
-        if end < sequence.length and not limits.chunked_prefill:
-            return False
-        if needed := self._unencoded_spans(sequence, end):
-            if any(span.digest not in sequence.patches for span in needed):
-                self.remove(sequence.request.id)
-                self.awaiting_patches[sequence.request.id] = sequence
-                return True
-            self._schedule_encoder(plan, list(map(sequence.view, needed)))
-            if self._unencoded_spans(sequence, end) or budget.remaining("prefill") <= 0:
-                return False
-        fraction = budget.remaining("prefill") / limits.costs.of_tokens(start, end)
-        end = int(min(end, start + max(fraction * (end - start), limits.min_chunk_tokens)))
-        plan.chunks.append(chunk := sequence.next_chunk(end))
-        budget.spend("prefill", limits.costs.of_tokens(start, end))
-        for span in chunk.spans:
-            self._encoder_cache.touch(span)
-        return end == sequence.length
-
-    def _tokens_left(self, plan: StepPlan) -> int:
-        return self.limits.max_num_batched_tokens - plan.tokens
-
-    def _record_first_schedule(self, sequence: Sequence) -> None:
-        sequence.admitted_at, views = time.monotonic(), len(sequence.request.prompt.spans)
-        hits = views - len(self._unencoded_spans(sequence, sequence.length))
-        self.totals.update(mm_cache_queries=views, mm_cache_hits=hits)
-
-    def _schedule_encoder(self, plan: StepPlan, needed: list[View]) -> None:
-        upcoming = (
-            sequence.view(span)
-            for sequence, span in self._pending_spans()
-            if not self._encoder_cache.has(span) and span.digest in sequence.patches
-        )
-        self._encoder_cache.schedule(plan, needed, upcoming)
-
-    def _unencoded_spans(self, sequence: Sequence, end: int) -> list[Span]:
-        spans = sequence.spans_within(sequence.num_computed_tokens, end)
-        return [span for span in spans if not self._encoder_cache.has(span)]
-
-    def _pending_spans(self) -> Iterator[tuple[Sequence, Span]]:
-        """Yields the image spans that running sequences have not finished prefilling."""
-        for sequence in self.running.values():
-            for span in sequence.spans_within(sequence.num_computed_tokens, sequence.length):
-                yield sequence, span
-
-    def _work_left(self, sequence: Sequence) -> float:
-        """Returns the multiply-adds that remain before a sequence's next token."""
-        costs, spans = self.limits.costs, self._unencoded_spans(sequence, sequence.length)
-        encoding = sum(costs.of_view(span.grid.patches) for span in spans)
-        return encoding + costs.of_tokens(sequence.num_computed_tokens, sequence.length)
 
 
 def _with_masks_ready(running: list[Sequence]) -> list[Sequence]:

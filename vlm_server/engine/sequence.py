@@ -9,21 +9,23 @@ from numpy.typing import NDArray
 
 from vlm_server.engine.constraints import Constraints
 from vlm_server.engine.masks import GrammarMatcher
+from vlm_server.engine.resume_points import ResumePoints
 from vlm_server.text_decoder.positions import text_positions
 from vlm_server.types.request import EngineOutput, FinishReason, Request, SampledToken, Span
 from vlm_server.types.step import Chunk, SamplingRow, View
 
 
 class Sequence:
-    def __init__(self, request: Request, grammar: GrammarMatcher | None) -> None:
+    def __init__(self, request: Request, grammar: GrammarMatcher | None, page_size: int) -> None:
         prompt, seed = request.prompt, request.sampling.seed
         self.request = request
         self.prompt_length = self.length = len(prompt.token_ids)
         self.num_computed_tokens = 0  # tokens whose keys and values are in the KV cache
         self.num_cached_tokens = 0  # prompt tokens that were prefix-cache hits
         self.uses_prefix_cache, self.had_prefix_hit = True, False
-        self.page_tables: tuple[list[int], ...] = ()  # one for each cache group, while it runs
-        self.num_slots = 0  # the tokens that its pages have space for
+        self.page_tables: tuple[list[int], ...] = ()  # one for each paged group, while it runs
+        self.num_allocated_tokens = 0  # how far all its page tables reach
+        self.resume_points = ResumePoints(prompt, page_size)
         self.patches = dict(prompt.patches)
         self._max_computed = 0  # the highest `num_computed_tokens` so far; preemption keeps it
         # The index of the first token whose logits are still needed.
@@ -34,6 +36,7 @@ class Sequence:
         self.constraints = Constraints(request.reasoning, grammar, request.trigger)
         # Whether the request has a grammar that could not be compiled.
         self._grammar_failed = request.grammar is not None and grammar is None
+        self._page_size = page_size
         self._page_keys: list[bytes] = []
         self._rng = random.Random(None if seed is None else seed % 2**64)
         # The random number that samples each output token. It is kept, so that a position that is
@@ -80,7 +83,8 @@ class Sequence:
 
         `num_cached_tokens` leaves out tokens that this sequence already had before a preemption.
         """
-        self.had_prefix_hit = True
+        if not self.had_prefix_hit:
+            self.had_prefix_hit, self.resume_points.hit = True, end // self._page_size
         self.num_cached_tokens += max(0, end - self._max_computed)
         self.num_computed_tokens, self._max_computed = end, max(end, self._max_computed)
 
@@ -193,9 +197,9 @@ class Sequence:
             return "stop"
         return "length" if self.length == len(self._tokens) else None
 
-    def page_key(self, index: int, page_size: int) -> bytes:
+    def page_key(self, index: int) -> bytes:
         """Returns a full page's prefix-cache key: a hash of all that its contents depend on."""
-        keys, prompt = self._page_keys, self.request.prompt
+        keys, prompt, page_size = self._page_keys, self.request.prompt, self._page_size
         while len(keys) <= index:
             start = len(keys) * page_size
             key = hashlib.sha256(keys[-1] if keys else prompt.salt)

@@ -12,6 +12,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from vlm_server.chat_formats.base import load_chat_format
 from vlm_server.engine.client import EngineClient, OutputQueue
 from vlm_server.engine.masks import GrammarCompiler, tokenizer_definition
@@ -183,7 +185,12 @@ class Pipeline:
                 "cannot be combined with a grammar, which decides the end", "min_tokens"
             )
         prompts = [await self.prompts.finish(each, param, budget) for each in tokenized_prompts]
-        return GenerationJob(prompts, sampling, rules)
+        return GenerationJob(list(map(self._with_last_turn_end, prompts)), sampling, rules)
+
+    def _with_last_turn_end(self, prompt: Prompt) -> Prompt:
+        """Finds the last finished turn: templates end turns with a token that also ends answers."""
+        ends = np.flatnonzero(np.isin(prompt.token_ids, list(self._end_ids)))
+        return replace(prompt, last_turn_end=int(ends[-1]) + 1) if len(ends) else prompt
 
     def _start(
         self, job: GenerationJob, choice: int, output_queue: OutputQueue

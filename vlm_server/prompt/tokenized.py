@@ -1,6 +1,7 @@
 """A prompt whose tokens are known, but whose media are not yet decoded."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -33,7 +34,9 @@ class TokenizedPrompt:
         spans = tuple(Span(*view) for view in zip(self.offsets, grids, digests, strict=True))
         positions = prompt_positions(len(self.token_ids), self._media_positions(model.geometry))
         token_ids = np.array(self.token_ids, np.int32)
-        return Prompt(token_ids, positions, spans, salt, patches, other_patches)
+        num_views = itertools.accumulate(len(item.layout.grids) for item in self.media_items)
+        media_ends = tuple(spans[count - 1].end for count in num_views)
+        return Prompt(token_ids, positions, spans, salt, patches, other_patches, media_ends)
 
     def _media_positions(
         self, geometry: Geometry | None

@@ -40,6 +40,8 @@ class Prompt:
     # engine probably has its features cached. If not, `other_patches` decodes the image again.
     patches: PatchesByDigest = field(default_factory=dict)
     other_patches: Callable[[], PatchesByDigest] = dict  # stays in the front end
+    media_ends: tuple[int, ...] = ()  # where each image's or video's last span ends
+    last_turn_end: int = 0  # the number of tokens up to and including the last end-of-turn token
 
     @property
     def image_tokens(self) -> int:

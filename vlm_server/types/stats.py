@@ -6,14 +6,20 @@ from typing import NamedTuple
 from vlm_server.types.request import EngineOutput
 
 
+class PoolStats(NamedTuple):
+    """The numbers of one cache group's KV pages, or of its state slots."""
+
+    held: int
+    free: int
+    cached: int  # in the prefix cache, and held by no request
+
+
 class EngineStats(NamedTuple):
-    """The figures behind the metrics. Page counts are summed over the cache groups."""
+    """The figures behind the metrics."""
 
     running: int
     waiting: int
-    pages_in_use: int
-    pages_free: int
-    pages_cached: int  # in the prefix cache, and held by no request
+    pools: list[PoolStats]  # in the order of `Limits.cache_groups`
     totals: Mapping[str, float]  # counters since the start
     # Maps (kind of graph, bucket size) to (number of runs, total rows without padding).
     buckets: Mapping[tuple[str, int], tuple[int, int]]
