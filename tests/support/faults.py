@@ -11,11 +11,11 @@ from PIL.Image import Resampling
 from vlm_server.encoders import qwen2_5_vl
 from vlm_server.encoders.qwen2_5_vl_geometry import Qwen25VLGeometry
 from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
-from vlm_server.engine.cache_kinds import FullAttentionManager
+from vlm_server.engine.full_attention import FullAttentionManager
+from vlm_server.engine.recurrent_state import RecurrentStateManager
 from vlm_server.families import gemma4
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.cpu.backend import CpuBackend
-from vlm_server.runner.runner import Runner
 from vlm_server.text_decoder import qwen3_5_blocks, rotary
 from vlm_server.text_decoder.blocks import MixtureOfExperts
 from vlm_server.text_decoder.gemma4_config import ProportionalRope
@@ -50,7 +50,12 @@ def wrong_resize_filter(put):
 
 def prefix_hits_on_the_wrong_pages(put):
     correct = FullAttentionManager.find_hits
-    put(FullAttentionManager, "find_hits", lambda *arguments: correct(*arguments)[::-1][1:])
+
+    def find_hits(*arguments):
+        hits = correct(*arguments)
+        return hits[:1] * len(hits)
+
+    put(FullAttentionManager, "find_hits", find_hits)
 
 
 def swapped_rotary_axes(put):
@@ -122,16 +127,14 @@ def qk_norms_without_their_offset(put):
 
 def state_not_cleared(put):
     """A new sequence starts from whatever its slot's last owner left there."""
-    correct = Runner.launch
+    correct = RecurrentStateManager.admit
 
-    def launch(self, plan):
-        chunks = [
-            chunk if chunk.start else chunk._replace(state_slot=chunk.state_saves[-1].slot)
-            for chunk in plan.chunks
-        ]
-        return correct(self, replace(plan, chunks=chunks))
+    def admit(self, sequence, hit):
+        correct(self, sequence, hit)
+        if not hit:
+            self.held[sequence].current = self.held[sequence].own
 
-    put(Runner, "launch", launch)
+    put(RecurrentStateManager, "admit", admit)
 
 
 def convolution_forgets_between_prefill_chunks(put):
