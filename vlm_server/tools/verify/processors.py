@@ -99,8 +99,8 @@ def video_processor_class(model_type: str) -> Any:
 
 
 def _load_with_pillow(spec: Any) -> ModuleType:
-    """Loads a copy of a video processor's module, in which `tvF.resize` uses Pillow."""
-    module = importlib.util.module_from_spec(spec)
+    """Imports a video processor's module, and makes its `tvF.resize` use Pillow."""
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     functional = {"tvF": SimpleNamespace(resize=resize_with_pillow, InterpolationMode=int)}
     vars(module).update(functional)  # its annotations may use the name without importing it
     with _torchvision_importable():
