@@ -132,49 +132,50 @@ class Backend(ABC):
     @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
+    @abstractmethod
     def normalize(
         self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
         """Returns (residual + norm(x)) * scale."""
-        raise NotImplementedError
 
+    @abstractmethod
     def gate(
         self, x: Tensor, gate: Tensor, activation: GateActivation, residual: Tensor | None = None
     ) -> Tensor:
         """Returns residual + x * activation(gate). `gate` is as wide as `x`, or one column."""
-        raise NotImplementedError
 
+    @abstractmethod
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """Returns cap * tanh(x / cap)."""
-        raise NotImplementedError
 
+    @abstractmethod
     def clamp(self, x: Tensor, bounds: Tensor) -> Tensor:
         """Limits `x` to `bounds`, which is [2] float32: the lowest and the highest value."""
-        raise NotImplementedError
 
+    @abstractmethod
     def average_pool(self, x: Tensor, size: int, scale: Tensor, shift: Tensor) -> Tensor:
         """Returns mean * scale + shift for each `size` consecutive rows, computed in float32.
 
         `scale` and `shift` are [width] float32.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def columns(self, x: Tensor, start: int, width: int) -> Tensor:
         """Returns a copy of some of `x`'s columns."""
-        raise NotImplementedError
 
+    @abstractmethod
     def concat(self, *parts: Tensor) -> Tensor:
         """Joins the parts' columns."""
-        raise NotImplementedError
 
+    @abstractmethod
     def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, states: StateBatch) -> Tensor:
         """Convolves each channel along its sequence's tokens, and applies SiLU.
 
         `taps` is [taps, channels] float32, the current token's last. `history` is
         [slots, taps - 1, channels] float32: the inputs before a sequence's first row.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def delta_rule(
         self, qkv: Tensor, zba: Tensor, layer: DeltaRule, state: Tensor, states: StateBatch
     ) -> Tensor:
@@ -185,15 +186,14 @@ class Backend(ABC):
         [slots, value heads, key_dim, value_dim] float32, with a head's values in any order that
         the back end chooses.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
         """Turns [rows, axes] positions into [rows, rotary_dim] float32: cosines, then sines."""
 
+    @abstractmethod
     def rotate(self, x: Tensor, norm: Norm, rotations: Tensor) -> Tensor:
         """Applies a norm and RoPE to each head. The norm is as wide as a head."""
-        raise NotImplementedError
 
     @abstractmethod
     def rotate_and_cache(

@@ -10,29 +10,52 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, Backend, RowCopier
-from vlm_server.kernels.batches import PagedBatch, SamplingTensors
+from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, RowCopier
+from vlm_server.kernels.batches import PagedBatch, SamplingTensors, StateBatch
+from vlm_server.kernels.cpu import recurrent
 from vlm_server.kernels.cpu.arena import Arena
+from vlm_server.kernels.cpu.fields import (
+    MAX_HEAD_DIM,
+    MAX_PACKED_HEAD_DIM,
+    cache_fields,
+    check_fit,
+    check_floats,
+    check_rotations,
+    check_shape,
+    costs,
+    head_norm_fields,
+    layer_fields,
+    norm_fields,
+    require,
+)
 from vlm_server.kernels.cpu.library import Library
-from vlm_server.kernels.cpu.packing import AmxPacker, PackedFormat, Packer
+from vlm_server.kernels.cpu.packing import AmxPacker, Packer
 from vlm_server.kernels.cpu.recording import address_of, new_output, record
 from vlm_server.kernels.cpu.replay import NativeGraph, OpTimings
+from vlm_server.kernels.cpu.row_ops import RowOps
 from vlm_server.kernels.cpu.tuning import Tuning
 from vlm_server.kernels.graph import Graph
-from vlm_server.kernels.layers import Activation, Experts, FloatWeights, Linear, Mlp, Norm, Rotary
+from vlm_server.kernels.layers import (
+    Activation,
+    DeltaRule,
+    Experts,
+    FloatWeights,
+    Linear,
+    Mlp,
+    Norm,
+)
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
 
-MAX_HEAD_DIM = 256  # as in native/kv_layout.h
-PAGE_GROUP = 16  # as in native/paged_attention.h
+PAGE_GROUP = 16  # as in native/kv_cache.h
 # Each layer's KV cache starts this much further into a huge page than the previous layer's.
 # Faulting in a huge page takes milliseconds, and this keeps the layers from all faulting at the
 # same token.
 CACHE_STAGGER = 316 * 4096  # 0.618 (golden ratio) of a huge page spreads the offsets evenly
 
 
-class CpuBackend(Backend):
+class CpuBackend(RowOps):
     dtype = torch.bfloat16
     activation_dtype = torch.float32
     pads_context = False
@@ -88,7 +111,7 @@ class CpuBackend(Backend):
     def new_kv_cache(
         self, pages: int, heads: int, page_size: int, head_dim: int, dtype: torch.dtype
     ) -> Tensor:
-        _require(head_dim <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
+        require(head_dim <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
         self._require_whole_vectors(head_dim, "a decoder's head size")
         self._require_whole_vectors(page_size, "a page size")
         pages += -pages % PAGE_GROUP
@@ -97,73 +120,80 @@ class CpuBackend(Backend):
         return memory[offset:].view(dtype).view(shape)
 
     def embed(
-        self, table: Linear, ids: Tensor, coefficients: Tensor, residual: Tensor | None
+        self,
+        table: Linear,
+        ids: Tensor,
+        coefficients: Tensor,
+        residual: Tensor | None,
+        scale: float = 1.0,
     ) -> Tensor:
         out = new_output(ids, table.inputs)
-        _check_fit(out, table, None, residual, table.inputs)
-        return record("embed", out, ids, coefficients, residual, ids.shape[1], *_layer(table))
+        check_fit(out, table, None, residual, table.inputs)
+        fields = ids, coefficients, residual, ids.shape[1], float(scale), *layer_fields(table)
+        return record("embed", out, *fields)
 
     def linear(
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        _check_fit(x, layer, norm, residual, layer.outputs)
-        fields = x, residual, *self._norm(norm, x), *_layer(layer)
-        return record("linear", new_output(x, layer.outputs), *fields, **_costs(layer))
+        check_fit(x, layer, norm, residual, layer.outputs)
+        fields = x, residual, *self._input_norm(norm, x), *layer_fields(layer)
+        return record("linear", new_output(x, layer.outputs), *fields, **costs(layer))
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
-        norm, up, down, activation = layer
-        _check_fit(x, up, norm, residual, down.outputs)
+        norm, up, down, activation, gate = layer
+        check_fit(x, up, norm, residual, down.outputs)
         out, kind = new_output(x, down.outputs), get_args(Activation).index(activation)
-        fields = x, residual, *self._norm(norm, x), *_layer(up), *_layer(down), kind
-        return record("mlp", out, *fields, **_costs(up, down))
+        fields = x, residual, *self._input_norm(norm, x), *layer_fields(up), *layer_fields(down)
+        if gate is None:  # a record's missing fields are zero
+            return record("mlp", out, *fields, kind, **costs(up, down))
+        require((gate.inputs, gate.outputs) == (up.inputs, up.outputs), "a gate of another shape")
+        return record("mlp", out, *fields, kind, *layer_fields(gate), **costs(gate, up, down))
 
     def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
-        norm, router, up, down, top_k, renormalize = layer
+        norm, router, up, down, top_k, renormalize, activation, router_norm, scales = layer
         width, count = x.shape[1], router.outputs
-        _check_fit(x, up, norm, residual, width)
-        _require(width % (2 * self._library.lanes) == 0, f"experts in a model of width {width}")
-        routing = self.linear(x, router, norm), count, top_k, renormalize
-        fields = x, residual, *routing, *self._norm(norm, x), *_layer(up), *_layer(down)
-        costs = {name: total * top_k // count for name, total in _costs(up, down).items()}
-        return record("experts", new_output(x, width), *fields, **costs)
+        check_fit(x, up, norm, residual, width)
+        check_floats(scales, (count,))
+        require(width % (2 * self._library.lanes) == 0, f"experts in a model of width {width}")
+        routing = self.linear(x, router, router_norm or norm), count, top_k, renormalize, scales
+        mlp = *self._input_norm(norm, x), *layer_fields(up), *layer_fields(down)
+        fields = x, residual, *routing, *mlp, get_args(Activation).index(activation)
+        chosen = {name: total * top_k // count for name, total in costs(up, down).items()}
+        return record("experts", new_output(x, width), *fields, **chosen)
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        _check_shape(y, x.shape)
-        return record("add", new_output(x, x.shape[1]), x, y, x.shape[1])
+    def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, states: StateBatch) -> Tensor:
+        return recurrent.causal_conv(x, taps, history, states, self._library.lanes)
 
-    def gather_rows(self, x: Tensor, indices: Tensor) -> Tensor:
-        return record("gather_rows", new_output(indices, x.shape[1]), x, indices, x.shape[1])
-
-    def rotations(self, positions: Tensor, rotary: Rotary) -> Tensor:
-        half = rotary.frequencies.shape[0]
-        out = new_output(positions, 2 * half)
-        fields = rotary.frequencies, rotary.axes, float(rotary.scale), half
-        return record("rotations", out, positions, positions.shape[1], *fields)
+    def delta_rule(
+        self, qkv: Tensor, zba: Tensor, layer: DeltaRule, state: Tensor, states: StateBatch
+    ) -> Tensor:
+        return recurrent.delta_rule(qkv, zba, layer, state, states, self._library.lanes)
 
     def rotate_and_cache(
         self,
         qkv: Tensor,
-        head_norms: tuple[Norm, Norm] | None,
+        head_norms: tuple[Norm, ...] | None,
         rotations: Tensor,
         cache: Tensor,
         slots: Tensor,
     ) -> Tensor:
         kv_heads, _, head_dim = cache.shape[2:]
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
-        norms = [field for norm in head_norms or (None, None) for field in self._norm(norm, qkv)]
-        fields = qkv, rotations, slots, heads, *norms, *_cache(cache)
+        check_rotations(rotations, qkv.shape[0], head_dim)
+        norms = head_norm_fields(head_norms, head_dim)
+        fields = qkv, rotations, slots, heads, rotations.shape[1], *norms, *cache_fields(cache)
         return record("rotate_and_cache", new_output(qkv, heads * head_dim), *fields)
 
     def paged_attention(
         self, queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float
     ) -> Tensor:
         (rows, width), (sequences, table_width) = queries.shape, paged.page_table.shape
-        _require(scale > 0, f"an attention scale of {scale}")
-        _check_shape(paged.query_starts, (sequences + 1,))
-        _check_shape(paged.key_bounds, (rows, 2))
+        require(scale > 0, f"an attention scale of {scale}")
+        check_shape(paged.query_starts, (sequences + 1,))
+        check_shape(paged.key_bounds, (rows, 2))
         tables = paged.page_table, paged.query_starts, paged.key_bounds
         sizes = width // cache.shape[-1], sequences, table_width
-        fields = queries, *tables, *sizes, float(scale), *_cache(cache)
+        fields = queries, *tables, *sizes, float(scale), *cache_fields(cache)
         return record("paged_attention", new_output(queries, width), *fields)
 
     def packed_attention(
@@ -173,11 +203,14 @@ class CpuBackend(Backend):
         rotations: Tensor | None,
         bounds: Tensor,
         weight_format: WeightFormat = "bf16",
+        head_norms: tuple[Norm, Norm, Norm] | None = None,
     ) -> Tensor:
         width = qkv.shape[1] // 3
-        _require(width // heads <= MAX_HEAD_DIM, f"heads wider than {MAX_HEAD_DIM}")
+        head_dim = width // heads
+        require(head_dim <= MAX_PACKED_HEAD_DIM, f"vision heads wider than {MAX_PACKED_HEAD_DIM}")
         int8_scores = weight_format == "w8a8" and self._library.has_w8a8
-        fields = qkv, rotations, bounds, heads, width // heads, int8_scores
+        norms = head_norm_fields(head_norms, head_dim)
+        fields = qkv, rotations, bounds, heads, head_dim, int8_scores, *norms
         cost = width * qkv.shape[0] * (3 if int8_scores else 4) // 2
         return record("packed_attention", new_output(qkv, width), *fields, cost=cost)
 
@@ -202,59 +235,11 @@ class CpuBackend(Backend):
 
         return record(all_gather, new_output(x, width), x)
 
-    def _norm(self, norm: Norm | None, x: Tensor) -> tuple[Any, ...]:
-        if norm is None:
-            return None, None, 0, 0
-        if (width := norm.weight.shape[0]) < x.shape[1]:
+    def _input_norm(self, norm: Norm | None, x: Tensor) -> tuple[Any, ...]:
+        """Returns the fields of a norm that a product applies while it packs whole vectors."""
+        if norm is not None and (width := norm.weight.shape[0]) < x.shape[1]:
             self._require_whole_vectors(width, "a norm's width")
-        return norm.weight, norm.bias, width, float(norm.eps)
+        return norm_fields(norm)
 
     def _require_whole_vectors(self, size: int, what: str) -> None:
-        _require(size % self._library.lanes == 0, f"{what} of {size}")
-
-
-def _costs(*layers: Linear) -> dict[str, int]:
-    """Returns the cost fields of the `Call` that multiplies by these layers."""
-    tensors = [each for layer in layers for each in (layer.weight, layer.scales)]
-    return {
-        "cost": sum(map(_cost, layers)),
-        "multiply_adds": sum(layer.inputs * layer.outputs for layer in layers),
-        "weight_bytes": sum(tensor.nbytes for tensor in tensors if tensor is not None),
-    }
-
-
-def _cost(layer: Linear) -> int:
-    """Estimates the time per row, in multiply-adds. W8A8 is twice as fast, so it counts half."""
-    return layer.inputs * layer.outputs // (2 if layer.layout == PackedFormat.W8A8 else 1)
-
-
-def _layer(layer: Linear) -> tuple[Any, ...]:
-    sizes, plane_bytes = (layer.inputs, layer.outputs), layer.weight.shape[-1]
-    scales = layer.scales, layer.input_scales
-    return layer.weight, layer.bias, *sizes, *scales, layer.layout, plane_bytes
-
-
-def _cache(cache: Tensor) -> tuple[Any, ...]:
-    return cache, cache.shape[0], *cache.shape[2:], cache.dtype == torch.float8_e4m3fn
-
-
-def _require(condition: bool, unsupported: str) -> None:
-    if not condition:
-        raise ValueError(f"the CPU kernels do not take {unsupported}; use --cpu-kernels reference")
-
-
-def _check_fit(
-    x: Tensor, layer: Linear, norm: Norm | None, residual: Tensor | None, outputs: int
-) -> None:
-    """Checks the shapes, which the kernels do not. A checkpoint may disagree with its config."""
-    rows, width = x.shape
-    _check_shape(x, (rows, layer.inputs))
-    if norm is not None and width % norm.weight.shape[0]:
-        raise ValueError(f"a norm of width {norm.weight.shape[0]} meets rows of width {width}")
-    if residual is not None:
-        _check_shape(residual, (rows, outputs))
-
-
-def _check_shape(x: Tensor, shape: tuple[int, ...]) -> None:
-    if x.shape != shape:
-        raise ValueError(f"the layers do not fit together: {x.shape} meets {shape}")
+        require(size % self._library.lanes == 0, f"{what} of {size}")

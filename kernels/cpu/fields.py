@@ -8,6 +8,8 @@ from torch import Tensor
 from vlm_server.kernels.cpu.packing import PackedFormat
 from vlm_server.kernels.layers import Linear, Norm
 
+MAX_HEAD_DIM, MAX_PACKED_HEAD_DIM = 512, 256  # as in native/kv_layout.h
+
 
 def norm_fields(norm: Norm | None) -> tuple[Any, ...]:
     if norm is None:

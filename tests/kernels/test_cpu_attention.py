@@ -3,16 +3,12 @@
 import pytest
 import torch
 
-from cpu_kernels import BYTES, ROUNDED, WITH_BYTES, check, ints, norm, paged_batch
+from cpu_kernels import BYTES, ROUNDED, WITH_BYTES, check, ints, norm, paged_batch, rotations
+from rig import finished
 from vlm_server.kernels.cpu.backend import CpuBackend
 
 FP8 = torch.float8_e4m3fn
 either_format = pytest.mark.parametrize("weight_format", ["bf16", "w8a8"])
-
-
-def rotations(rows, head_dim):
-    angles = 7 * torch.rand(rows, head_dim // 2)
-    return torch.cat([angles.cos(), angles.sin()], 1)
 
 
 def bounds_of(lengths):
@@ -35,6 +31,19 @@ def test_packed_attention_with_scores_in_bytes(backends, head_dim, lengths):
     rows = sum(lengths)
     inputs = torch.randn(rows, 9 * head_dim), 3, rotations(rows, head_dim), bounds_of(lengths)
     check(backends, lambda ops: ops.packed_attention, *inputs, "w8a8", error=BYTES)
+
+
+@either_format
+@pytest.mark.parametrize(("head_dim", "rotated"), [(64, True), (72, True), (24, False)])
+def test_packed_attention_with_head_norms(backends, weight_format, head_dim, rotated):
+    norms = tuple(norm(head_dim, False) for _ in range(3))
+    qkv = torch.randn(531, 9, head_dim) * (0.1 + 5 * torch.rand(531, 9, 1))
+    rope = rotations(531, head_dim) if rotated else None
+    inputs = qkv.flatten(1), 3, rope, bounds_of([270, 9, 252]), weight_format, norms
+    error = BYTES if weight_format == "w8a8" else ROUNDED
+    check(backends, lambda ops: ops.packed_attention, *inputs, error=error)
+    graph = backends[0].compile(backends[0].packed_attention, *inputs)
+    assert torch.equal(finished(graph.run_resumable(*inputs)), graph(*inputs))
 
 
 @pytest.mark.parametrize("slope", [-40, -0.3, 0.05, 0.3, 40])

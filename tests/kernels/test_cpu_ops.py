@@ -17,7 +17,7 @@ def test_embed(backends, mixed, weight_format):
 
     def make(ops):
         table = ops.pack_linear(given, weight_format=weight_format)
-        return lambda ids, shares, residual: ops.embed(table, ids, shares, residual)
+        return lambda ids, shares, residual: ops.embed(table, ids, shares, residual, scale=1.5)
 
     ids, shares = ints(torch.randint(101, (70, mixed))), torch.rand(70, mixed).round(decimals=1)
     check(backends, make, ids, shares, torch.randn(70, 43))

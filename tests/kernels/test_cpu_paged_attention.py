@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from cpu_kernels import ROUNDED, ints, paged_batch
+from cpu_kernels import ROUNDED, check, ints, norm, paged_batch, rotations
 from vlm_server.kernels.cpu.backend import CpuBackend
 
 FP8 = torch.float8_e4m3fn
@@ -93,6 +93,47 @@ def test_a_row_has_the_same_bits_alone_and_in_a_ragged_batch(variant, batch, sca
     for row, (sequence, bounds) in enumerate(rows_of(batch)):
         alone = [[bounds] if index == sequence else [] for index in range(len(batch))]
         assert torch.equal(cache.attend(queries[row : row + 1], alone, scale)[0], together[row])
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "head_dim", "dtype"),
+    [(1, 512, torch.bfloat16), (1, 512, FP8), (3, 256, torch.bfloat16)],
+)
+def test_wide_heads_with_a_window_and_a_two_way_span(variant, kv_heads, head_dim, dtype):
+    cache = FilledCache(CpuBackend(variant, 3), 1, kv_heads, head_dim, dtype=dtype)
+    span = [(first, 530) for first, _ in causal(505, 530, 300)]
+    batch = [[*causal(500, 505, 300), *span, *causal(530, 535, 300)]]
+    queries = torch.randn(35, 4 * kv_heads * head_dim) / head_dim**0.5
+    assert_close(cache.attend(queries, batch, 1.0), cache.expected(queries, batch, 1.0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize("scale", [0.2, 8.0], ids=["flat", "sharp"])
+def test_threads_that_share_a_heads_keys_give_the_same_bits(variant, dtype, scale):
+    batch = [[*causal(510, 514), (600, 700)], [], causal(815, 816, 400), causal(9, 10)]
+    one, many = (FilledCache(CpuBackend(variant, n), 4, 1, dtype=dtype) for n in (1, 5))
+    queries = torch.randn(7, 4 * 32).bfloat16().float()
+    shared = many.attend(queries, batch, scale)
+    assert torch.equal(shared, one.attend(queries, batch, scale))
+    assert_close(shared, many.expected(queries, batch, scale))
+
+
+@pytest.mark.parametrize(("head_dim", "rotary_dim"), [(256, 64), (512, 512), (32, 8)])
+def test_caching_with_a_value_norm_and_partial_rotation(backends, head_dim, rotary_dim):
+    norms = tuple(norm(head_dim, False) for _ in range(3))
+
+    def make(ops):
+        cache = ops.new_kv_cache(3, 2, 16, head_dim, ops.dtype)
+
+        def attend(qkv, rope, paged):
+            queries = ops.rotate_and_cache(qkv, norms, rope, cache, paged.slots)
+            return ops.paged_attention(queries, cache, paged, head_dim**-0.5)
+
+        return attend
+
+    paged = paged_batch(ints([[0, 1, 2]]), ints([0, 40]), ints(causal(0, 40)), ints(range(40)))
+    qkv = 3 * torch.randn(40, 8 * head_dim)
+    check(backends, make, qkv, rotations(40, rotary_dim), paged, error=ROUNDED)
 
 
 def test_pages_outside_the_key_bounds_are_not_read(variant):

@@ -1,7 +1,9 @@
 """The native kernels' linear layers and MLPs."""
 
+import itertools
 from collections import Counter
 from functools import partial
+from typing import get_args
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from cpu_kernels import BYTES, EXACT, ROUNDED, check, norm, weights
 from rig import Rig
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.packing import PackedFormat
-from vlm_server.kernels.layers import FloatWeights, Mlp, Norm
+from vlm_server.kernels.layers import Activation, FloatWeights, Mlp, Norm
 
 ROWS = [1, 2, 3, 5, 8, 9, 12, 13, 17, 50]
 TIES = 2**-14  # float noise may tip a rounding to 16 bits by one step
@@ -49,12 +51,17 @@ def test_norm_before_linear(backends, product_error, width, pieces, bias):
     check(backends, make, 3 + 5 * torch.randn(9, width * pieces), error=product_error)
 
 
-@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(
+    ("rows", "activation"),
+    [
+        *itertools.product(ROWS, ["gelu", "gelu_tanh", "quick_gelu", "gated_silu"]),
+        *itertools.product([1, 50], ["gated_gelu_tanh"]),
+    ],
+)
 @pytest.mark.parametrize("hidden", [7, 48, 172])
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "gated_silu"])
 @pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w8a16", "w8a8"])
 def test_mlp(backends, product_error, rows, hidden, activation, weight_format):
-    gated = activation == "gated_silu"
+    gated = activation.startswith("gated")
     up, down, before = weights((1 + gated) * hidden, 52), weights(52, hidden), norm(52, not gated)
 
     def make(ops):
@@ -217,9 +224,9 @@ def test_a_weight_that_is_no_number_spoils_its_own_output(backends, value):
     assert not out[:, 8].any()
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "gated_silu"])
+@pytest.mark.parametrize("activation", get_args(Activation))
 def test_activations_hold_at_huge_values(backends, product_error, activation):
-    gated, scale = activation == "gated_silu", Norm(torch.full((32,), 1e4), None, 1e-6)
+    gated, scale = activation.startswith("gated"), Norm(torch.full((32,), 1e4), None, 1e-6)
     up, down = weights((1 + gated) * 32, 32), weights(32, 32)
 
     def make(ops):

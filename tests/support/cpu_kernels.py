@@ -57,6 +57,11 @@ def norm(width, bias):
     return Norm(1 + torch.randn(width) / 4, torch.randn(width) if bias else None, 1e-5)
 
 
+def rotations(rows, rotary_dim):
+    angles = 7 * torch.rand(rows, rotary_dim // 2)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
 def ints(values):
     return torch.as_tensor(values, dtype=torch.int32)
 

@@ -5,9 +5,16 @@
 // base), and a row's base is raised only when a weight would exceed about MAX_SOFTMAX_WEIGHT.
 #pragma once
 
+#include "attention_result.h"
 #include "kv_layout.h"
 
 constexpr int QUERIES_PER_TASK = 8 * TILE_ROWS;
+constexpr long QUERY_VALUES_PER_TASK = QUERIES_PER_TASK * MAX_PACKED_HEAD_DIM;
+
+// Returns the most queries that an Attention takes. Wide heads would overflow the L2 cache.
+constexpr long queries_per_task(long head_dim) {
+  return head_dim <= MAX_PACKED_HEAD_DIM ? QUERIES_PER_TASK : QUERY_VALUES_PER_TASK / MAX_HEAD_DIM;
+}
 
 // attention.h describes the public methods.
 class Attention {
@@ -15,7 +22,7 @@ class Attention {
   Attention(long head_dim, float log2_scale)
       : head_dim_(head_dim), scale_(log2_scale), queries_{query_values_, steps_for(head_dim)} {}
 
-  void add_query(const float* query, KeyRange keys, float* out) {
+  void add_query(const float* query, KeyRange keys, AttentionResult out) {
     for (long i = 0; i < head_dim_; i += PANEL) {
       auto vec = [&](long first) { return load_first(query + first, head_dim_ - first); };
       store_bf16(queries_.at(count_, i / LANES), vec(i), vec(i + LANES));
@@ -29,14 +36,14 @@ class Attention {
     for (long first_key = keys.first_tile_key(); first_key < keys.end; first_key += KV_TILE) {
       find_groups(groups_, first_key, keys, group_at);
       find_next(first_key, next_keys_);
-      paired_groups_ = 0;
+      paired_groups_ = 2 * keys.skipped_panels(first_key);
       for (long top = 0; top < count_; top += TILE_ROWS)
         attend(top, std::min<long>(TILE_ROWS, count_ - top), first_key);
     }
     for (long row = 0; row < count_; row++) {
-      float scale = 1 / reduce_sum(rows_[row].total);
-      for (long i = 0; i < head_dim_; i += LANES)
-        store_first(rows_[row].out + i, head_dim_ - i, load(acc(row, i)) * scale);
+      float total = reduce_sum(rows_[row].total), scale = 1 / total;
+      rows_[row].out.add({rows_[row].base, total}, head_dim_,
+                         [&](long i) { return load(acc(row, i)) * scale; });
     }
   }
 
@@ -47,7 +54,7 @@ class Attention {
     Floats total;  // the sum of its weights, exp2(score - base), by lane
     float base;
     KeyRange keys;
-    float* out;
+    AttentionResult out;
   };
 
   // Returns an address in the weighted sums of values: [tile][panel][TILE_ROWS][PANEL].
@@ -62,7 +69,9 @@ class Attention {
     if (keys <= 0 || range.first >= first_key + KV_TILE) return;
     long panels = ceil_div(keys, PANEL), steps = ceil_div(head_dim_, LANES);
     long rows_per_chunk = ceil_div(height, queries_.steps / DEPTH);
-    for (long panel = 0; panel < panels; panel++) {
+    // The panels before a sliding window would only add zeros, so they are skipped.
+    long skipped = range.skipped_panels(first_key);
+    for (long panel = skipped; panel < panels; panel++) {
       const TokenGroup<>* now = groups_ + 2 * panel;
       long done = 0;
       auto blocks = [&](long step) {
@@ -71,7 +80,7 @@ class Attention {
       };
       auto overlapped = [&] {
         long first = std::exchange(done, std::min(height, done + rows_per_chunk));
-        if (panel) softmax(top, first, done, panel - 1, first_key);
+        if (panel > skipped) softmax(top, first, done, panel - 1, first_key);
       };
       multiply_tile(height, queries_.at(top), queries_.steps, {CACHE_LINE, false}, blocks,
                     overlapped, scores_[panel % 2][0]);
@@ -80,12 +89,12 @@ class Attention {
     softmax(top, 0, height, panels - 1, first_key);
     for (long step = 0; step < steps; step += 2) {
       auto blocks = [&](long group) {
-        const Bf16* values = paired_ + group * steps * BLOCK;
+        const Bf16* values = paired_ + (2 * skipped + group) * steps * BLOCK;
         return Blocks<2>{values + step * DEPTH * BLOCK,
                          values + std::min(step + 1, steps - 1) * DEPTH * BLOCK};
       };
       multiply_tile(
-          height, weights_[0][0], 2 * panels, {CACHE_LINE, true}, blocks, [] {},
+          height, weights_[skipped][0], 2 * (panels - skipped), {CACHE_LINE, true}, blocks, [] {},
           acc(top, step * LANES));
     }
   }
@@ -161,6 +170,6 @@ class Attention {
   alignas(CACHE_LINE) float scores_[2][TILE_ROWS][PANEL];
   alignas(CACHE_LINE) Bf16 weights_[KV_TILE / PANEL][TILE_ROWS][PANEL];
   alignas(CACHE_LINE) Bf16 paired_[KV_TILE * MAX_HEAD_DIM];
-  alignas(CACHE_LINE) Bf16 query_values_[QUERIES_PER_TASK * MAX_HEAD_DIM];
-  alignas(CACHE_LINE) float accs_[QUERIES_PER_TASK * MAX_HEAD_DIM];
+  alignas(CACHE_LINE) Bf16 query_values_[QUERY_VALUES_PER_TASK];
+  alignas(CACHE_LINE) float accs_[QUERY_VALUES_PER_TASK];
 };

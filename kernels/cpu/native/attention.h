@@ -4,7 +4,7 @@
 // an exact zero. So a query's result does not depend on the other queries of its task.
 #pragma once
 
-#include "vector.h"
+#include "attention_result.h"
 
 #if HAS_AMX
 #include "amx_attention.h"
@@ -16,22 +16,24 @@
 
 constexpr int QUERIES_PER_TASK = 4 * TILE_ROWS;
 
+// Returns the most queries that an Attention takes.
+constexpr long queries_per_task(long /*head_dim*/) { return QUERIES_PER_TASK; }
+
 // The online softmax state of one query.
 struct SoftmaxState {
   float acc[MAX_HEAD_DIM];  // the sum of the values, weighted by exp2(score - maximum)
   Floats total;             // the sum of those weights, by lane
   float maximum;
-  float* out;
+  AttentionResult out;
 
-  void begin(long head_dim, float* result) {
+  void begin(long head_dim, AttentionResult result) {
     for (long i = 0; i < head_dim; i += LANES) store(acc + i, Floats{});
     total = Floats{}, maximum = -INFINITY, out = result;
   }
 
   void finish(long head_dim) const {
-    float scale = 1 / reduce_sum(total);
-    for (long i = 0; i < head_dim; i += LANES)
-      store_first(out + i, head_dim - i, load(acc + i) * scale);
+    float sum = reduce_sum(total), scale = 1 / sum;
+    out.add({maximum, sum}, head_dim, [&](long i) { return load(acc + i) * scale; });
   }
 };
 
@@ -43,7 +45,7 @@ class Attention {
         scale_(log2_scale),
         queries_{query_values_, ceil_div(head_dim, LANES)} {}
 
-  void add_query(const float* query, KeyRange keys, float* out) {
+  void add_query(const float* query, KeyRange keys, AttentionResult out) {
     for (long i = 0; i < head_dim_; i += LANES)
       store_operands(queries_.at(count_, i / LANES), load_first(query + i, head_dim_ - i));
     rows_[count_].keys = keys;
@@ -74,7 +76,10 @@ class Attention {
     KeyRange range = keys_of(rows_ + top, height);
     long keys = std::min<long>(KV_TILE, range.end - first_key);
     if (keys <= 0 || range.first >= first_key + KV_TILE) return;
-    long groups = ceil_div(keys, LANES), steps = queries_.steps;
+    // The panels before a sliding window would only add zeros, so they are skipped.
+    long skipped = 2 * range.skipped_panels(first_key);
+    long groups = ceil_div(keys, LANES) - skipped, steps = queries_.steps;
+    const TokenGroup<>* tile = groups_ + skipped;
     bool is_cold = top == 0 && !next_.count;
     auto multiply = [&]<class Source>(const Operand* a, long steps, Source blocks, auto... out) {
       if constexpr (PREFETCH_ACROSS_PAGES)
@@ -83,7 +88,7 @@ class Attention {
       multiply_tile(height, a, steps, blocks, out...);
     };
     for (long i = 0; i < groups; i += 2) {
-      const TokenGroup<>*now = groups_ + i, *next = groups_ + std::min(i + 2, (groups - 1) & ~1);
+      const TokenGroup<>*now = tile + i, *next = tile + std::min(i + 2, (groups - 1) & ~1);
       auto blocks = [=](long step) {
         // Prefetching in address order also starts the hardware prefetcher.
         long half = 2 * step >= steps, first = 4 * step - half * 2 * steps;
@@ -94,12 +99,12 @@ class Attention {
     }
     float rescales[TILE_ROWS];
     for (long row = 0; row < height; row++)
-      rescales[row] = softmax(rows_[top + row], row, groups, first_key);
+      rescales[row] = softmax(rows_[top + row], row, groups, first_key + skipped * LANES);
     for (long step = 0; step < steps; step += 2) {
       long next = std::min(step + 1, steps - 1);
       auto blocks = [=, this](long i) {
         if (is_cold && !PREFETCH_ACROSS_PAGES) prefetch_next_tile(step / 2 * groups + i);
-        return Blocks<2>{groups_[i].values + step * BLOCK, groups_[i].values + next * BLOCK};
+        return Blocks<2>{tile[i].values + step * BLOCK, tile[i].values + next * BLOCK};
       };
       Floats sums[TILE_ROWS][2];
       multiply(weights_, groups, blocks, reinterpret_cast<float*>(sums), PANEL);
@@ -124,7 +129,7 @@ class Attention {
     float* scores = scores_[index];
     long masked = row.keys.first - first_key, visible = std::max(0L, row.keys.end - first_key);
     // The row's keys start in a later KV tile, so it has no maximum to subtract yet.
-    if (masked >= KV_TILE) {
+    if (masked >= groups * LANES) {
       for (long i = 0; i < groups; i++)
         store_operands(weights_ + (i * TILE_ROWS + index) * LANES, Floats{});
       return 1;

@@ -9,9 +9,11 @@ struct ExpertsOp {
   RowIo io;
   const float* router_logits;  // [row][expert]
   long num_experts, top_k;
-  long renormalize;  // whether the softmax is over the top-k logits only
+  long renormalize;            // whether the softmax is over the top-k logits only
+  const float* expert_scales;  // [expert], or null
   Norm norm;
   Linear up, down;  // the experts are concatenated, each in whole panels
+  Activation activation;
 
   struct RoutedRow {
     long row;
@@ -41,14 +43,16 @@ struct ExpertsOp {
     }
     for (long rank = top_k; rank < num_experts && !renormalize; rank++)
       total += std::exp(logits[order[rank]] - logits[order[0]]);
-    for (long rank = 0; rank < top_k; rank++)
-      routed[order[rank]].push_back(
-          {row, std::exp(logits[order[rank]] - logits[order[0]]) / total});
+    for (long rank = 0; rank < top_k; rank++) {
+      long expert = order[rank];
+      float weight = std::exp(logits[expert] - logits[order[0]]) / total;
+      routed[expert].push_back({row, expert_scales ? weight * expert_scales[expert] : weight});
+    }
   }
 
   void add_expert(Context& ctx, long expert, const std::vector<RoutedRow>& routed) const {
     long width = up.inputs;
-    Mlp{norm, expert_layer(up, expert), expert_layer(down, expert), GATED_SILU}.apply(
+    Mlp{norm, expert_layer(up, expert), expert_layer(down, expert), activation}.apply(
         ctx, routed.size(), [&](long row) { return io.x + routed[row].row * width; },
         [&](long row, long panel, Floats left, Floats right) {
           float* sums = io.out + routed[row].row * width + panel * PANEL;

@@ -21,7 +21,7 @@ class IntegerAttention {
         factors_(query_factors),
         queries_{query_values_, QuantizedHead<Term>::steps_for(head_dim)} {}
 
-  void add_query(const float* query, KeyRange, float* out) {
+  void add_query(const float* query, KeyRange, AttentionResult out) {
     QuantizedHead<Term> head(query, factors_, head_dim_);
     float scale = head.min_scale();
     corrections_[count_] =
@@ -113,7 +113,7 @@ class IntegerAttention {
   float scales_[QUERIES_PER_TASK];
   int32_t corrections_[QUERIES_PER_TASK];
   SoftmaxState rows_[QUERIES_PER_TASK];
-  alignas(CACHE_LINE) Term query_values_[QUERIES_PER_TASK * MAX_HEAD_DIM];
+  alignas(CACHE_LINE) Term query_values_[QUERIES_PER_TASK * MAX_PACKED_HEAD_DIM];
   alignas(CACHE_LINE) int16_t weights_[TILE_ROWS * KV_TILE];
   Floats scores_[TILE_ROWS][KV_TILE / LANES];
 };

@@ -6,7 +6,7 @@
 #include "fp8.h"
 #include "layout.h"
 
-constexpr int MAX_HEAD_DIM = 256;
+constexpr int MAX_HEAD_DIM = 512, MAX_PACKED_HEAD_DIM = 256;  // the decoder's and the encoder's
 constexpr int KV_TILE = 256;  // the number of keys in one step of the online softmax
 
 // Stores one column of a block: LANES channels of one token's key.
@@ -66,6 +66,12 @@ struct KeyRange {
   long first_group() const { return first / LANES; }
   long end_group() const { return ceil_div(end, LANES); }
   long first_tile_key() const { return first / KV_TILE * KV_TILE; }
+  bool is_empty() const { return first >= end; }
+  // Returns how many panels at the start of a KV tile come before the range.
+  long skipped_panels(long first_key) const { return std::max(first - first_key, 0L) / PANEL; }
+  KeyRange operator&(KeyRange other) const {
+    return {std::max(first, other.first), std::min(end, other.end)};
+  }
   KeyRange operator|(KeyRange other) const {
     return {std::min(first, other.first), std::max(end, other.end)};
   }
@@ -92,7 +98,5 @@ inline void find_groups(TokenGroup<> (&groups)[KV_TILE / LANES], long first_key,
 
 // Loads one step of a head, padded with zeros past `head_dim`.
 inline Floats load_step(const float* head, long step, long head_dim) {
-  long remaining = head_dim - step * LANES;
-  return remaining >= LANES ? load(head + step * LANES)
-                            : load_first(head + step * LANES, remaining);
+  return load_up_to(head + step * LANES, head_dim - step * LANES);
 }

@@ -1,7 +1,11 @@
 // The C interface that library.py loads. It is compiled once for each instruction set.
 
+#include "causal_conv.h"
 #include "ceilings.h"
+#include "delta_rule.h"
+#include "elementwise.h"
 #include "experts.h"
+#include "kv_cache.h"
 #include "linear.h"
 #include "packed_attention.h"
 #include "paged_attention.h"
@@ -13,7 +17,7 @@
 struct Record {
   void (*kernel)(Context&, long rows, Part, const void* fields);
   long bucket_rows;
-  long fields[30];
+  long fields[38];
 };
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -38,8 +42,18 @@ KERNEL(linear, LinearOp)
 KERNEL(mlp, MlpOp)
 KERNEL(experts, ExpertsOp)
 KERNEL(add, AddOp)
+KERNEL(normalize, NormalizeOp)
+KERNEL(gate, GateOp)
+KERNEL(soft_cap, SoftCapOp)
+KERNEL(clamp, ClampOp)
+KERNEL(average_pool, AveragePoolOp)
+KERNEL(columns, ColumnsOp)
+KERNEL(concat, ConcatOp)
 KERNEL(gather_rows, GatherRowsOp)
+KERNEL(causal_conv, CausalConvOp)
+KERNEL(delta_rule, DeltaRuleOp)
 KERNEL(rotations, RotationsOp)
+KERNEL(rotate, RotateOp)
 KERNEL(rotate_and_cache, RotateAndCacheOp)
 KERNEL(paged_attention, PagedAttentionOp)
 KERNEL(packed_attention, PackedAttentionOp)

@@ -1,12 +1,10 @@
 // The linear and MLP ops, fused with the preceding norm and the residual addition.
 #pragma once
 
+#include "activation.h"
 #include "matmul.h"
 #include "operands.h"
 #include "w8a8.h"
-
-// In the order of `Activation` in kernels/backend.py.
-enum Activation : long { GELU, GELU_TANH, GATED_SILU, QUICK_GELU };
 
 struct Rows {
   const float* first;
@@ -15,9 +13,13 @@ struct Rows {
   const float* operator()(long row) const { return first + row * stride; }
 };
 
-// Packs the normalised rows for a BF16 layer, and calls use(operands).
-void with_operands(Context& ctx, long rows, long width, const Norm& norm, auto row_at, auto use) {
-  InputScaling scaling{norm, nullptr};
+inline InputScaling scaling_for(const Norm& norm, const Linear& layer) {
+  return {norm, layer.input_bounds(), layer.input_scales};
+}
+
+// Packs the scaled rows for a BF16 layer, and calls use(operands).
+void with_operands(Context& ctx, long rows, long width, InputScaling scaling, auto row_at,
+                   auto use) {
   if constexpr (!HAS_AMX)
     if (ctx.tuning.private_tiles && rows <= TILE_ROWS)
       return use(private_tiles<Operands<>>(ctx, rows, width, scaling, row_at));
@@ -31,7 +33,7 @@ void apply_layer(Context& ctx, long rows, auto row_at, const Norm& norm, const L
     multiply<Weight>(ctx, a, rows, layer, put, prefetch_out);
   };
   long width = layer.inputs;
-  InputScaling scaling{norm, layer.input_scales};
+  InputScaling scaling = scaling_for(norm, layer);
   auto in_groups = [&]<class Weight>(Weight weight) {
     using Quantized =
         std::conditional_t<sizeof weight == 1, Int8Operands, GroupOperands<Int16Block>>;
@@ -48,18 +50,7 @@ void apply_layer(Context& ctx, long rows, auto row_at, const Norm& norm, const L
   if (layer.format == W8A8)
     return multiply_by(W8A8Pair{}, pack_w8a8(ctx, rows, width, scaling, row_at));
 #endif
-  with_operands(ctx, rows, width, norm, row_at, [&](const auto& a) { multiply_by(Bf16{}, a); });
-}
-
-inline Floats times_sigmoid(Floats x, Floats y) { return x / (1 + exp2(y * -LOG2_E)); }
-
-inline Floats gelu(Floats x, Activation kind) {
-  if (kind == QUICK_GELU) return times_sigmoid(x, x * 1.702f);
-  // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-  if (kind == GELU_TANH)
-    return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
-  for (int lane = 0; lane < LANES; lane++) x[lane] *= std::erfc(x[lane] * -0.707106781f) / 2;
-  return x;
+  with_operands(ctx, rows, width, scaling, row_at, [&](const auto& a) { multiply_by(Bf16{}, a); });
 }
 
 constexpr auto no_prefetch = [](long, long) {};
@@ -70,27 +61,33 @@ struct Mlp {
   Linear up, down;
   Activation activation;
 
-  void apply(Context& ctx, long rows, auto row_at, auto put, auto prefetch_out) const {
+  // `gates` is [panel][row][half]: the activated gates, if they are not part of `up`.
+  void apply(Context& ctx, long rows, auto row_at, auto put, auto prefetch_out,
+             const Floats* gates = nullptr) const {
     long vectors = ceil_div(down.inputs, LANES);
+    long per_panel = is_gated(activation) && !gates ? 1 : 2;  // hidden vectors from one panel
     // Makes the up projection's epilogue, which calls store_hidden(row, vector index, values).
     auto activated = [=, kind = activation](auto store_hidden) {
       return [=](long row, long panel, Floats left, Floats right) {
-        if (kind == GATED_SILU) return store_hidden(row, panel, times_sigmoid(left, left) * right);
-        store_hidden(row, 2 * panel, gelu(left, kind));
-        if (2 * panel + 1 < vectors) store_hidden(row, 2 * panel + 1, gelu(right, kind));
+        if (per_panel == 1) return store_hidden(row, panel, activate(left, kind) * right);
+        const Floats* gate = gates ? gates + 2 * (panel * rows + row) : nullptr;
+        store_hidden(row, 2 * panel, gate ? gate[0] * left : activate(left, kind));
+        if (2 * panel + 1 < vectors)
+          store_hidden(row, 2 * panel + 1, gate ? gate[1] * right : activate(right, kind));
       };
     };
     if (up.format == BF16 && down.format == BF16) {
       auto hidden = new_operands<Operand>(ctx.extra_scratch, rows, steps_for(down.inputs));
       for (long row = 0; vectors < hidden.steps && row < rows; row++)
         store_operands(hidden.at(row, vectors), Floats{});
-      auto store_hidden = [=](long row, long i, Floats vec) {
-        store_operands(hidden.at(row, i), vec);
+      auto store_hidden = [=, bounds = down.input_bounds()](long row, long i, Floats vec) {
+        store_operands(hidden.at(row, i), clamp_to(bounds, vec));
       };
-      auto prefetch_hidden = [=, step = activation == GATED_SILU ? 1 : 2](long row, long panel) {
-        if (rows <= TILE_ROWS) prefetch<FOR_WRITE>(hidden.at(row, panel * step), 1);
+      auto prefetch_hidden = [=](long row, long panel) {
+        if (rows <= TILE_ROWS) prefetch<FOR_WRITE>(hidden.at(row, panel * per_panel), 1);
+        if (gates) prefetch(gates + 2 * (panel * rows + row), 2 * sizeof(Floats));
       };
-      with_operands(ctx, rows, up.inputs, norm, row_at, [&](const auto& a) {
+      with_operands(ctx, rows, up.inputs, scaling_for(norm, up), row_at, [&](const auto& a) {
         multiply<Bf16>(ctx, a, rows, up, activated(store_hidden), prefetch_hidden);
       });
       return multiply<Bf16>(ctx, hidden, rows, down, put, prefetch_out);
@@ -101,8 +98,8 @@ struct Mlp {
     auto store_hidden = [=](long row, long i, Floats vec) {
       store(hidden + (row * vectors + i) * LANES, vec);
     };
-    auto prefetch_hidden = [=, kind = activation](long row, long panel) {
-      long step = kind == GATED_SILU ? LANES : PANEL;
+    auto prefetch_hidden = [=](long row, long panel) {
+      long step = per_panel * LANES;
       prefetch<FOR_WRITE>(hidden + row * vectors * LANES + panel * step, step * sizeof(float));
     };
     apply_layer(ctx, rows, row_at, norm, up, activated(store_hidden), prefetch_hidden);
@@ -155,11 +152,25 @@ struct LinearOp {
 struct MlpOp {
   RowIo io;
   Mlp mlp;
+  Linear gate;  // has no weight unless the gate is a layer of its own
 
   void run(Context& ctx, long all_rows, Part part) const {
     auto [first, rows] = part.range(all_rows);
     long inputs = mlp.up.inputs, outputs = mlp.down.outputs;
     RowIo slice = io.from(first, inputs, outputs);
-    mlp.apply(ctx, rows, Rows{slice.x, inputs}, slice.writer(outputs), slice.prefetcher(outputs));
+    Rows x{slice.x, inputs};
+    const Floats* gates = gate.weight ? activated_gates(ctx, rows, x) : nullptr;
+    mlp.apply(ctx, rows, x, slice.writer(outputs), slice.prefetcher(outputs), gates);
+  }
+
+  // The gates are stored by panel, so that both products go through them sequentially.
+  const Floats* activated_gates(Context& ctx, long rows, Rows x) const {
+    Floats* gates = ctx.gate_scratch.get<Floats>(2 * gate.panels() * rows);
+    auto put = [=, kind = mlp.activation](long row, long panel, Floats left, Floats right) {
+      Floats* to = gates + 2 * (panel * rows + row);
+      to[0] = activate(left, kind), to[1] = activate(right, kind);
+    };
+    apply_layer(ctx, rows, x, mlp.norm, gate, put, no_prefetch);
+    return gates;
   }
 };

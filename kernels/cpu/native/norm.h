@@ -14,11 +14,16 @@ struct Norm {
     float variance = sum(x, mean, [](Floats vec) { return vec * vec; }) / width;
     float scale = 1 / std::sqrt(variance + float(eps));
     for (long i = 0; i < width; i += LANES) {
-      auto vec = [=, remaining = width - i](const float* values) {
-        return remaining >= LANES ? load(values + i) : load_first(values + i, remaining);
-      };
+      auto vec = [=, left = width - i](const float* from) { return load_up_to(from + i, left); };
       put(i, fma((vec(x) - mean) * scale, vec(weight), bias ? vec(bias) : Floats{}));
     }
+  }
+
+  // Normalises `x` into `buffer`, which takes whole vectors. Without a weight it returns `x`.
+  const float* applied(const float* x, float* buffer) const {
+    if (!weight) return x;
+    apply(x, [=](long i, Floats vec) { store(buffer + i, vec); });
+    return buffer;
   }
 
   // Returns the sum of term(x - mean). Four accumulators hide the latency of the additions.

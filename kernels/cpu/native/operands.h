@@ -11,16 +11,18 @@ inline long even_height(long rows) {
   return HAS_AMX ? TILE_ROWS : ceil_div(rows, ceil_div(rows, TILE_ROWS));
 }
 
-// The norm and the equalization scales that are applied to a row before packing. Both are optional.
+// The norm, the clamp and the equalization scales that are applied to a row before packing, in that
+// order. Each is optional.
 struct InputScaling {
   Norm norm;
-  const float* input_scales;
+  const float *bounds, *input_scales;
 };
 
 // Calls put(index, values) for each vector of the scaled row, and prefetches the next row.
 inline void for_each_vector(const float* row, long width, const InputScaling& scaling, auto put) {
-  auto emit = [=, scales = scaling.input_scales](long i, Floats vec) {
+  auto emit = [=, bounds = scaling.bounds, scales = scaling.input_scales](long i, Floats vec) {
     prefetch(row + width + i, 1);
+    vec = clamp_to(bounds, vec);
     put(i, scales ? vec * load(scales + i) : vec);
   };
   const Norm& norm = scaling.norm;
@@ -28,8 +30,7 @@ inline void for_each_vector(const float* row, long width, const InputScaling& sc
     for (long start = 0; start < width; start += norm.width)
       norm.apply(row + start, [=](long i, Floats vec) { emit(start + i, vec); });
   else
-    for (long i = 0; i < width; i += LANES)
-      emit(i, width - i >= LANES ? load(row + i) : load_first(row + i, width - i));
+    for (long i = 0; i < width; i += LANES) emit(i, load_up_to(row + i, width - i));
 }
 
 template <class Value>

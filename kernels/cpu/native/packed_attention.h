@@ -22,6 +22,7 @@ struct PackedAttentionOp {
   const float *qkv, *rotations;
   const int32_t* bounds;
   long heads, head_dim, int8_scores;
+  Norm query_norm, key_norm, value_norm;  // each is optional
 
   // Each part takes a range of heads, so no state is kept between parts.
   void run(Context& ctx, long rows, Part part) const {
@@ -50,15 +51,15 @@ struct PackedAttentionOp {
       return TokenGroup<>{keys, keys + size};
     };
     ctx.pool.run(groups, [&](long index) {
-      static constexpr float ZEROS[MAX_HEAD_DIM] = {};
+      static constexpr float ZEROS[MAX_PACKED_HEAD_DIM] = {};
       long top = first + index * LANES, end = first_head + num_heads;
       for (long head = first_head; head < end; head++) {
         for (long token = 0, row = top; token < LANES; token++, row++) {
           bool exists = row < first + count, is_last = head + 1 == end;
           prefetch_kv(is_last ? row + LANES : row, is_last ? first_head : head + 1);
-          float buffer[MAX_HEAD_DIM];
-          const float* key = exists ? rotated(row, heads + head, buffer) : ZEROS;
-          const float* value = exists ? head_of(row, 2 * heads + head) : ZEROS;
+          float buffers[2][MAX_PACKED_HEAD_DIM];
+          const float* key = exists ? key_of(row, head, buffers[0]) : ZEROS;
+          const float* value = exists ? value_of(row, head, buffers[1]) : ZEROS;
           group_at(head, index).put(token, key, value, head_dim);
         }
       }
@@ -85,13 +86,13 @@ struct PackedAttentionOp {
       kv_tile.count = std::min<long>(KV_TILE, first + count - top), kv_tile.squares = {};
       kv_tile.values = memory + 2 * task * size, kv_tile.keys = (Term*)(kv_tile.values + size);
       for (long row = top; row < top + kv_tile.count; row++) {
-        float query[MAX_HEAD_DIM], key[MAX_HEAD_DIM];
+        float query[MAX_PACKED_HEAD_DIM], key[MAX_PACKED_HEAD_DIM];
         prefetch(head_of(row + 4, head), head_dim * sizeof(float));
         prefetch_kv(row + 4, head);
-        kv_tile.squares.add_squares(rotated(row, head, query), rotated(row, heads + head, key),
-                                    head_dim);
+        kv_tile.squares.add_squares(query_of(row, head, query), key_of(row, head, key), head_dim);
       }
-      kv_tile.put_values(head_dim, [&](long i) { return head_of(top + i, 2 * heads + head); });
+      float value[MAX_PACKED_HEAD_DIM];
+      kv_tile.put_values(head_dim, [&](long i) { return value_of(top + i, head, value); });
     });
     std::vector<ChannelStats> factors(num_heads);
     std::vector<bool> needs_bf16(num_heads);
@@ -104,11 +105,11 @@ struct PackedAttentionOp {
       factors[offset] = factors[offset].balance();
     }
     ctx.pool.run(num_heads * tiles, [&](long task) {
-      long index = heads + first_head + task / tiles, top = first + task % tiles * KV_TILE;
+      long head = first_head + task / tiles, top = first + task % tiles * KV_TILE;
       kv_tiles[task].put_keys([&](long token) {
-        float key[MAX_HEAD_DIM];
-        prefetch(head_of(top + token + 4, index), head_dim * sizeof(float));
-        return QuantizedHead<Term>(rotated(top + token, index, key), factors[task / tiles].keys,
+        float key[MAX_PACKED_HEAD_DIM];
+        prefetch(head_of(top + token + 4, heads + head), head_dim * sizeof(float));
+        return QuantizedHead<Term>(key_of(top + token, head, key), factors[task / tiles].keys,
                                    head_dim);
       });
     });
@@ -134,9 +135,9 @@ struct PackedAttentionOp {
       attend(head, [&](auto& attention) {
         for (long row = top; row < end; row++) prefetch(head_of(row, head), bytes);
         for (long row = top; row < end; row++) {
-          float query[MAX_HEAD_DIM], *result = out + (row * heads + head) * head_dim;
+          float query[MAX_PACKED_HEAD_DIM], *result = out + (row * heads + head) * head_dim;
           prefetch(result, bytes);
-          attention.add_query(rotated(row, head, query), {0, count}, result);
+          attention.add_query(query_of(row, head, query), {0, count}, {result, nullptr});
         }
       });
     });
@@ -151,9 +152,23 @@ struct PackedAttentionOp {
     return qkv + (row * 3 * heads + index) * head_dim;
   }
 
-  const float* rotated(long row, long index, float* buffer) const {
-    if (!rotations) return head_of(row, index);
-    rotate(head_of(row, index), rotations + row * head_dim, head_dim, buffer);
+  // These three return a head after its norm and RoPE. They use `buffer` unless it needs neither.
+  const float* query_of(long row, long head, float* buffer) const {
+    return rotated(row, head, query_norm, buffer);
+  }
+
+  const float* key_of(long row, long head, float* buffer) const {
+    return rotated(row, heads + head, key_norm, buffer);
+  }
+
+  const float* value_of(long row, long head, float* buffer) const {
+    return value_norm.applied(head_of(row, 2 * heads + head), buffer);
+  }
+
+  const float* rotated(long row, long index, const Norm& norm, float* buffer) const {
+    if (!rotations) return norm.applied(head_of(row, index), buffer);
+    float normed[MAX_PACKED_HEAD_DIM];
+    rotate(norm.applied(head_of(row, index), normed), rotations + row * head_dim, head_dim, buffer);
     return buffer;
   }
 };

@@ -17,10 +17,13 @@ struct Linear {
   const Bf16* scales;
   // [inputs], padded to whole groups, or null. See equalization.py.
   const float* input_scales;
+  const float* clamps;  // the lowest and highest input, then the lowest and highest output, or null
   PackedFormat format;
   long plane_bytes;  // the distance between planes; only used with AMX
 
   long panels() const { return ceil_div(outputs, PANEL); }
+  const float* input_bounds() const { return clamps; }
+  const float* output_bounds() const { return clamps ? clamps + 2 : nullptr; }
 };
 
 // Calls use(Weight{}), where Weight is the C++ type of one weight in `format`. W8A8 is not handled,

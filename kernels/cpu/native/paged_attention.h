@@ -1,98 +1,38 @@
-// The decoder's paged attention, and the op that writes the KV cache.
+// The decoder's attention: a ragged batch of queries over the KV cache.
+//
+// A model with one or two KV heads has too few tasks in a decode step. So its keys are split at
+// multiples of SPLIT_KEYS, and the splits' results are merged in order, as in Flash-Decoding. That
+// is done in every batch, to keep the bits the same. Only in a small batch are the splits tasks.
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "attention.h"
-#include "context.h"
-#include "norm.h"
+#include "kv_cache.h"
 #include "prefetch.h"
-#include "rope.h"
 
-// The number of KV pages in a page group, within which each head's keys and values are contiguous.
-// If the cache were ordered by page and then by head, one head's data would map to only a few sets
-// of the CPU's caches.
-constexpr long PAGE_GROUP = 16;
+constexpr long SPLIT_KEYS = 2 * KV_TILE, MAX_SPLIT_KV_HEADS = 2;
+constexpr long MAX_PARALLEL_SPLIT_ROWS = 32;  // bounds the memory for the splits' results
 
-struct KvCache {
-  void* values;  // [page group][head][page][token group][keys, values][LANES * head_dim]
-  long pages, heads, page_size, head_dim, is_fp8;
-
-  template <class Stored>
-  TokenGroup<Stored> group(size_t page, size_t token, long head) const {
-    long position = (page / PAGE_GROUP * heads + head) * PAGE_GROUP + page % PAGE_GROUP;
-    Stored* keys = (Stored*)values + 2 * (position * page_size + token / LANES * LANES) * head_dim;
-    return {keys, keys + LANES * head_dim};
-  }
-
-  template <class Stored>
-  TokenGroup<Stored> group(long slot, long head) const {
-    return group<Stored>(slot / page_size, slot % page_size, head);
-  }
-};
-
-// Applies the optional QK norm and RoPE, stores keys and values in the cache, and outputs the
-// queries.
-struct RotateAndCacheOp {
-  float* queries;
-  const float *qkv, *rotations;
-  const int32_t* slots;
-  long query_heads;
-  Norm query_norm, key_norm;
-  KvCache cache;
-
-  void run(Context& ctx, long rows) const {
-    cache.is_fp8 ? store_as<Fp8>(ctx, rows) : store_as<Bf16>(ctx, rows);
-  }
-
-  template <class Stored>
-  void store_as(Context& ctx, long rows) const {
-    long head_dim = cache.head_dim;
-    // Zero the values of each new token group, which may hold NaNs from the page's previous
-    // sequence.
-    for (long row = 0; row < rows; row++)
-      for (long head = 0; slots[row] % LANES == 0 && head < cache.heads; head++)
-        std::fill_n(cache.group<Stored>(slots[row], head).values, LANES * head_dim, Stored{});
-
-    constexpr long FEW_ROWS = 32;
-    // With few rows, as in decoding, each row misses the CPU cache, so each gets its own task. A
-    // prompt's rows write to the same token groups, so a task takes several.
-    ctx.pool.run_rows(rows, rows <= FEW_ROWS ? 1 : FEW_ROWS, [&](long row) {
-      for (long head = 0; rows <= FEW_ROWS && head < cache.heads; head++)
-        prefetch(cache.group<Stored>(slots[row], head).keys, LANES * head_dim * sizeof(Stored));
-      long width = (query_heads + 2 * cache.heads) * head_dim;
-      const float* x = qkv + row * width;
-      if (rows <= FEW_ROWS) prefetch(x, width * sizeof(float));
-      auto apply_rope = [&](const float* head, const Norm& norm, float* out) {
-        float normed[MAX_HEAD_DIM];
-        if (norm.weight) norm.apply(head, [&](long i, Floats vec) { store(normed + i, vec); });
-        rotate(norm.weight ? normed : head, rotations + row * head_dim, head_dim, out);
-      };
-      for (long head = 0; head < query_heads; head++, x += head_dim)
-        apply_rope(x, query_norm, queries + (row * query_heads + head) * head_dim);
-      for (long head = 0; head < cache.heads; head++, x += head_dim) {
-        float key[MAX_HEAD_DIM];
-        apply_rope(x, key_norm, key);
-        cache.group<Stored>(slots[row], head)
-            .put(slots[row] % LANES, key, x + cache.heads * head_dim, head_dim);
-      }
-    });
-  }
-};
-
-// Attention of a ragged batch of queries over the KV cache. Padding rows get no result.
+// Padding rows get no result.
 struct PagedAttentionOp {
   float* out;
   const float* queries;
-  const int32_t *page_table, *query_starts, *key_bounds;  // see PagedBatch in kernels/backend.py
+  const int32_t *page_table, *query_starts, *key_bounds;  // see PagedBatch in kernels/batches.py
   long num_heads, num_sequences, table_width;
   double scale;
   KvCache cache;
 
-  // A sequence that has rows in this call. For each KV head, its queries are ordered by token and
-  // then by query head, and every QUERIES_PER_TASK of them form a task.
+  // A sequence that has rows in this call, or one split of its keys. For each KV head, its queries
+  // are ordered by token and then by query head, and every queries_per_task() of them form a task.
   struct Sequence {
     const int32_t* pages;
-    long first_row, num_queries, first_task, tasks_per_head;
-    KeyRange keys;  // covers the keys of all its rows
+    long first_row, num_rows, first_task, tasks_per_head;
+    KeyRange keys;  // covers the keys of all its rows, within the split
+    // Both are [row][head], from its first row. Only a split has denominators.
+    float* results;
+    Denominator* denominators;
   };
 
   // One KV head of one sequence.
@@ -104,15 +44,70 @@ struct PagedAttentionOp {
   void run(Context& ctx, long rows) const {
     long heads_per_kv = num_heads / cache.heads, tasks = 0;
     Sequence *sequences = ctx.scratch.get<Sequence>(num_sequences), *end = sequences;
+    bool has_splits = false;
     for (long i = 0; i < num_sequences && query_starts[i] < rows; i++) {
       long first = query_starts[i], count = std::min<long>(query_starts[i + 1], rows) - first;
       if (count <= 0) continue;
       KeyRange keys = keys_of_row(first);
       for (long row = first + 1; row < first + count; row++) keys = keys | keys_of_row(row);
-      long parts = ceil_div(count * heads_per_kv, QUERIES_PER_TASK);
-      *end++ = {page_table + i * table_width, first, count * heads_per_kv, tasks, parts, keys};
+      long parts = ceil_div(count * heads_per_kv, queries_per_task(cache.head_dim));
+      float* results = out + first * num_heads * cache.head_dim;
+      *end++ = {page_table + i * table_width, first, count, tasks, parts, keys, results, nullptr};
       tasks += cache.heads * parts;
+      has_splits |= first_split(keys).end < keys.end;
     }
+    if (has_splits && tasks < ctx.pool.threads() && rows <= MAX_PARALLEL_SPLIT_ROWS)
+      return run_splits_in_parallel(ctx, {sequences, end});
+    run_tasks(ctx, tasks, sequences, end);
+  }
+
+  // Returns the part of `keys` that is in the same split as its first key.
+  KeyRange first_split(KeyRange keys) const {
+    if (cache.heads > MAX_SPLIT_KV_HEADS) return keys;
+    return {keys.first, std::min(keys.end, round_up(keys.first + 1, SPLIT_KEYS))};
+  }
+
+  void for_each_split(KeyRange keys, auto function) const {
+    for (; !keys.is_empty(); keys.first = first_split(keys).end) function(first_split(keys));
+  }
+
+  void run_splits_in_parallel(Context& ctx, std::span<const Sequence> sequences) const {
+    std::vector<Sequence> splits;
+    long tasks = 0, count = 0, head_dim = cache.head_dim;
+    for (Sequence split : sequences)
+      for_each_split(split.keys, [&](KeyRange keys) {
+        split.keys = keys, split.first_task = tasks;
+        splits.push_back(split);
+        tasks += cache.heads * split.tasks_per_head, count += split.num_rows * num_heads;
+      });
+    float* results = ctx.extra_scratch.get<float>(count * head_dim);
+    std::vector<Denominator> denominators(count);
+    for (long first = 0; Sequence & split : splits) {
+      split.results = results + first * head_dim, split.denominators = &denominators[first];
+      first += split.num_rows * num_heads;
+    }
+    run_tasks(ctx, tasks, splits.data(), splits.data() + splits.size());
+
+    long rows = splits.back().first_row + splits.back().num_rows;
+    long values_per_query = ceil_div(count, rows * num_heads) * head_dim;
+    for_each_row(ctx, rows * num_heads, values_per_query, [&](long i) { merge(splits, i); });
+  }
+
+  // Merges the splits' results for one query, which is numbered by row and then by head.
+  void merge(std::span<const Sequence> splits, long query) const {
+    long row = query / num_heads, head_dim = cache.head_dim;
+    Denominator so_far;
+    for (const Sequence& split : splits) {
+      if (row < split.first_row || row >= split.first_row + split.num_rows) continue;
+      if ((keys_of_row(row) & split.keys).is_empty()) continue;
+      long index = query - split.first_row * num_heads;
+      auto value_at = [&](long i) { return load(split.results + index * head_dim + i); };
+      AttentionResult{out + query * head_dim, &so_far}.add(split.denominators[index], head_dim,
+                                                           value_at);
+    }
+  }
+
+  void run_tasks(Context& ctx, long tasks, const Sequence* sequences, const Sequence* end) const {
     ctx.pool.run(tasks, [=, this](long task, TaskInfo info) {
       auto has_begun = [=](const Sequence& each) { return each.first_task <= task; };
       const Sequence* sequence = std::partition_point(sequences, end, has_begun) - 1;
@@ -120,16 +115,31 @@ struct PagedAttentionOp {
       KvHead head{sequence, index};
       if (PREFETCH_ACROSS_PAGES && is_read_once(sequence) && !cache.is_fp8 && !info.ran_previous)
         prefetch_first_tile(head);
+      run_task(head, part, end, info.expects_next);
+    });
+  }
+
+  void run_task(KvHead head, long part, const Sequence* end, bool expects_next) const {
+    const Sequence& sequence = *head.sequence;
+    long head_dim = cache.head_dim, heads_per_kv = num_heads / cache.heads;
+    long size = queries_per_task(head_dim), first = part * size;
+    long last = std::min(sequence.num_rows * heads_per_kv, first + size);
+    const float* first_query = queries + sequence.first_row * num_heads * head_dim;
+    Denominator own[QUERIES_PER_TASK];
+    for_each_split(sequence.keys, [&](KeyRange split) {
       // Dividing by 1 / scale makes the usual scale, 1 / sqrt(head_dim), round exactly as it does
       // in packed_attention.h.
-      Attention attention(cache.head_dim, LOG2_E / float(1 / scale));
-      long last = std::min(sequence->num_queries, (part + 1) * QUERIES_PER_TASK);
-      for (long i = part * QUERIES_PER_TASK; i < last; i++) {
-        long row = sequence->first_row + i / heads_per_kv;
-        long at = (row * num_heads + index * heads_per_kv + i % heads_per_kv) * cache.head_dim;
-        attention.add_query(queries + at, keys_of_row(row), out + at);
+      Attention attention(head_dim, LOG2_E / float(1 / scale));
+      for (long i = first; i < last; i++) {
+        long row = i / heads_per_kv;
+        long at = row * num_heads + head.index * heads_per_kv + i % heads_per_kv;
+        KeyRange keys = keys_of_row(sequence.first_row + row) & split;
+        if (keys.is_empty()) continue;
+        Denominator* so_far = sequence.denominators ? sequence.denominators + at : &own[i - first];
+        attention.add_query(first_query + at * head_dim, keys,
+                            {sequence.results + at * head_dim, so_far});
       }
-      attend(attention, head, end, info.expects_next);
+      attend(attention, head, end, expects_next);
     });
   }
 
@@ -197,8 +207,12 @@ struct PagedAttentionOp {
       else
         find_next_tile(head, first_key, end, addresses);
     };
-    if (!cache.is_fp8)
-      return attention.run([&](long index) { return group_of(head, index); }, list_next);
+    if (cache.is_fp8) return attend_in_fp8(attention, head);
+    attention.run([&](long index) { return group_of(head, index); }, list_next);
+  }
+
+  // This is not inlined, so that only an FP8 cache takes the stack for a widened KV tile.
+  [[gnu::noinline]] void attend_in_fp8(Attention& attention, KvHead head) const {
     long size = LANES * cache.head_dim;
     alignas(CACHE_LINE) Bf16 kv_tile[2 * KV_TILE * MAX_HEAD_DIM];
     auto widened = [&](long index) {

@@ -9,7 +9,7 @@
 #include "operands.h"
 #include "w8a8.h"
 
-constexpr int MAX_STEPS = MAX_HEAD_DIM / LANES;
+constexpr int MAX_STEPS = MAX_PACKED_HEAD_DIM / LANES;
 constexpr float KEY_NORM = 32700;    // the L2 norm of a quantized key or query
 constexpr float COLUMN_NORM = 8170;  // the L2 norm of one channel of a KV tile's values
 // The largest softmax weight. The L2 norm of a KV tile's weights is then at most 2^18.

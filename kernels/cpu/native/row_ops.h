@@ -11,6 +11,7 @@ struct EmbedOp {
   const int32_t* ids;
   const float *coefficients, *residual;
   long ids_per_row;
+  double scale;  // multiplies the coefficients
   Linear table;
 
   void run(Context& ctx, long rows) const {
@@ -20,7 +21,8 @@ struct EmbedOp {
       for (long i = 0; i < width; i++) sums[i] = residual ? residual[row * width + i] : 0;
       for (long at = row * ids_per_row; at < (row + 1) * ids_per_row; at++) {
         if (coefficients[at] == 0) continue;
-        for (long i = 0; i < width; i++) sums[i] += coefficients[at] * value(ids[at], i);
+        float coefficient = coefficients[at] * float(scale);
+        for (long i = 0; i < width; i++) sums[i] += coefficient * value(ids[at], i);
       }
     });
   }

@@ -62,6 +62,19 @@ inline Floats fast_exp2(Floats x, float factor = 1) {
   });
 }
 
+// Loads the first `count` lanes, like load_first. It avoids a masked load for a whole vector.
+inline Floats load_up_to(const float* x, long count) {
+  return count >= LANES ? load(x) : load_first(x, count);
+}
+
+// Limits x to the range from bounds[0] to bounds[1], unless `bounds` is null. A NaN stays NaN.
+inline Floats clamp_to(const float* bounds, Floats x) {
+  if (!bounds) return x;
+  Floats highest = splat(bounds[1]);
+  x = max(splat(bounds[0]), x);
+  return highest < x ? highest : x;
+}
+
 // Prefetches every cache line of a range of memory.
 template <Hint HINT = TO_L1>
 inline void prefetch(const void* first, long bytes) {

@@ -1,0 +1,90 @@
+// The KV cache's layout, and the ops that prepare the decoder's queries, keys and values.
+#pragma once
+
+#include "elementwise.h"
+#include "rope.h"
+
+// The number of KV pages in a page group, within which each head's keys and values are contiguous.
+// If the cache were ordered by page and then by head, one head's data would map to only a few sets
+// of the CPU's caches.
+constexpr long PAGE_GROUP = 16;
+
+struct KvCache {
+  void* values;  // [page group][head][page][token group][keys, values][LANES * head_dim]
+  long pages, heads, page_size, head_dim, is_fp8;
+
+  template <class Stored>
+  TokenGroup<Stored> group(size_t page, size_t token, long head) const {
+    long position = (page / PAGE_GROUP * heads + head) * PAGE_GROUP + page % PAGE_GROUP;
+    Stored* keys = (Stored*)values + 2 * (position * page_size + token / LANES * LANES) * head_dim;
+    return {keys, keys + LANES * head_dim};
+  }
+
+  template <class Stored>
+  TokenGroup<Stored> group(long slot, long head) const {
+    return group<Stored>(slot / page_size, slot % page_size, head);
+  }
+};
+
+// Applies the optional head norms and RoPE, stores keys and values in the cache, and outputs the
+// queries.
+struct RotateAndCacheOp {
+  float* queries;
+  const float *qkv, *rotations;
+  const int32_t* slots;
+  long query_heads, rotary_dim;
+  Norm query_norm, key_norm, value_norm;
+  KvCache cache;
+
+  void run(Context& ctx, long rows) const {
+    cache.is_fp8 ? store_as<Fp8>(ctx, rows) : store_as<Bf16>(ctx, rows);
+  }
+
+  template <class Stored>
+  void store_as(Context& ctx, long rows) const {
+    long head_dim = cache.head_dim;
+    // Zero the values of each new token group, which may hold NaNs from the page's previous
+    // sequence.
+    for (long row = 0; row < rows; row++)
+      for (long head = 0; slots[row] % LANES == 0 && head < cache.heads; head++)
+        std::fill_n(cache.group<Stored>(slots[row], head).values, LANES * head_dim, Stored{});
+
+    constexpr long FEW_ROWS = 32;
+    // With few rows, as in decoding, each row misses the CPU cache, so each gets its own task. A
+    // prompt's rows write to the same token groups, so a task takes several.
+    ctx.pool.run_rows(rows, rows <= FEW_ROWS ? 1 : FEW_ROWS, [&](long row) {
+      for (long head = 0; rows <= FEW_ROWS && head < cache.heads; head++)
+        prefetch(cache.group<Stored>(slots[row], head).keys, LANES * head_dim * sizeof(Stored));
+      long width = (query_heads + 2 * cache.heads) * head_dim;
+      const float* x = qkv + row * width;
+      if (rows <= FEW_ROWS) prefetch(x, width * sizeof(float));
+      auto apply_rope = [&](const float* head, const Norm& norm, float* out) {
+        norm_and_rotate(head, head_dim, norm, rotations + row * rotary_dim, rotary_dim, out);
+      };
+      for (long head = 0; head < query_heads; head++, x += head_dim)
+        apply_rope(x, query_norm, queries + (row * query_heads + head) * head_dim);
+      for (long head = 0; head < cache.heads; head++, x += head_dim) {
+        float key[MAX_HEAD_DIM], buffer[MAX_HEAD_DIM];
+        apply_rope(x, key_norm, key);
+        const float* value = value_norm.applied(x + cache.heads * head_dim, buffer);
+        cache.group<Stored>(slots[row], head).put(slots[row] % LANES, key, value, head_dim);
+      }
+    });
+  }
+};
+
+// Applies a norm and RoPE to each head, for a layer that attends over another layer's cache.
+struct RotateOp {
+  float* out;
+  const float *x, *rotations;
+  long heads, rotary_dim;
+  Norm norm;  // as wide as a head
+
+  void run(Context& ctx, long rows) const {
+    for_each_row(ctx, rows, heads * norm.width, [*this](long row) {
+      const float* rotation = rotations + row * rotary_dim;
+      for (long at = row * heads * norm.width, n = 0; n < heads; n++, at += norm.width)
+        norm_and_rotate(x + at, norm.width, norm, rotation, rotary_dim, out + at);
+    });
+  }
+};
