@@ -10,12 +10,11 @@ from vlm_server.api.http.foreign_fields import Unsupported
 from vlm_server.api.http.protocol import Body, GenerationRequest, Json, JsonObject
 from vlm_server.llm.pipeline import GenerationJob, Pipeline
 from vlm_server.prompt.budget import RequestBudget
-from vlm_server.prompt.messages import ROLES, Chat, media_options
+from vlm_server.prompt.messages import ROLES, Chat, Effort, media_options
 from vlm_server.prompt.output_rules import ToolUse
 from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import SamplingParams
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["none", "auto", "required"]
 REASONING_TOKENS_BY_EFFORT = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 MAX_MESSAGES = 10_000
@@ -75,6 +74,7 @@ class Conversation(Body):
     enable_thinking: bool | None = Field(
         None, validation_alias=AliasChoices("enable_thinking", "think")
     )
+    preserve_thinking: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     mm_processor_kwargs: Json = Field({})
@@ -88,6 +88,8 @@ class Conversation(Body):
         )
         if self.enable_thinking is not None:
             implied["enable_thinking"] = self.enable_thinking
+        if self.preserve_thinking is not None:
+            implied["preserve_thinking"] = self.preserve_thinking
         return implied | self.chat_template_kwargs
 
     def chat(self, **more: Any) -> Chat:

@@ -5,11 +5,11 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from vlm_server.api.http import foreign_fields
-from vlm_server.api.http.chat_request import MAX_MESSAGES, ChatRequest, Effort, Function
+from vlm_server.api.http.chat_request import MAX_MESSAGES, ChatRequest, Function
 from vlm_server.api.http.foreign_fields import Unsupported
 from vlm_server.api.http.protocol import Body, Json, JsonObject, ResponseFormat
 from vlm_server.api.http.transport import validated
-from vlm_server.prompt.messages import Message
+from vlm_server.prompt.messages import Effort, Message
 from vlm_server.types.errors import RequestError
 
 

@@ -107,7 +107,8 @@ def test_the_template_may_open_or_close_the_reasoning(bracket):
 
 
 def test_the_reasoning_keeps_to_its_budget_and_a_grammar_follows(bracket):
-    options = {"thinking_token_budget": 1, "structured_outputs": {"choice": ["left", "right"]}}
+    """The label is not reasoning, so it does not count."""
+    options = {"thinking_token_budget": 0, "structured_outputs": {"choice": ["left", "right"]}}
     choice = ask(bracket, logprobs=True, extra_body=options)
     assert [row.token for row in choice.logprobs.content[:3]] == ["[NOTE]", "scratch\n", "[/NOTE]"]
     assert choice.message.content in ("left", "right")

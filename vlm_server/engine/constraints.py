@@ -21,6 +21,7 @@ class Constraints:
     ) -> None:
         self._reasoning, self._grammar, self._trigger = reasoning, grammar, trigger
         self._tail = b""  # the last bytes generated, to find a tag that spans several tokens
+        self._recent_ids: tuple[int, ...] = ()  # the same as tokens, where no grammar decodes them
         self._in_reasoning = bool(reasoning and reasoning.is_open)
         self._reasoning_tokens = 0
         # A token that is allowed next although the grammar lacks it: the tag that opens the
@@ -77,32 +78,46 @@ class Constraints:
         """Records a sampled token, and returns whether the grammar constrained it."""
         extra_allowed_id, self._extra_allowed_id = self._extra_allowed_id, None
         if self._reasoning and self._in_reasoning:
-            self._reasoning_tokens += 1
-            closes = token_id == self._reasoning.close_id
-            if closes or self._text_after(self._reasoning.close_tag, token_id) is not None:
-                self._in_reasoning, self._extra_allowed_id, self._tail = (
-                    False,
-                    self._reasoning.gap_id,
-                    b"",
-                )
+            self._accept_in_reasoning(self._reasoning, token_id)
         elif self._reasoning and token_id == extra_allowed_id:
             self._in_reasoning = token_id == self._reasoning.open_id
         elif (mask := self.mask()) and mask.result().allowed is not None:
             self._unread, self._mask = [token_id], None
             return True
         elif self._grammar and self._trigger:
-            rest, self._mask = self._text_after(self._trigger, token_id), None
-            self._unread = None if rest is None else self._grammar.tokenizer.tokenize_bytes(rest)
+            _, found, rest = self._recent_text(token_id, self._trigger).partition(self._trigger)
+            self._unread, self._mask = None, None
+            if found:
+                self._unread, self._tail = self._grammar.tokenizer.tokenize_bytes(rest), b""
         return False
 
-    def _text_after(self, tag: bytes, token_id: int) -> bytes | None:
-        """Returns the token's bytes after `tag` if the token completes that tag, or else None.
+    def _accept_in_reasoning(self, reasoning: ReasoningSpec, token_id: int) -> None:
+        self._reasoning_tokens += 1
+        text = self._recent_text(token_id, reasoning.close_tag + reasoning.call_start)
+        if token_id == reasoning.close_id or reasoning.close_tag in text:
+            self._in_reasoning, self._extra_allowed_id, self._tail = False, reasoning.gap_id, b""
+        elif not (start_ids := reasoning.call_start_ids):
+            return
+        elif self._grammar is None:  # only the budget is at stake, and it must not cut the call
+            self._recent_ids = (*self._recent_ids, token_id)[-len(start_ids) :]
+            self._in_reasoning = self._recent_ids != start_ids
+        elif reasoning.call_start in text:
+            # The grammar catches up with the part of the call that has been written.
+            tokenize = self._grammar.tokenizer.tokenize_bytes
+            rest = text.partition(reasoning.call_start)[2]
+            if self._trigger:
+                self._unread = tokenize(reasoning.call_start.removeprefix(self._trigger) + rest)
+            else:
+                self._unread = [*start_ids, *tokenize(rest)]
+            self._in_reasoning, self._tail = False, b""
+
+    def _recent_text(self, token_id: int, tags: bytes) -> bytes:
+        """Returns the token's bytes, after enough of the earlier ones to hold any of `tags`.
 
         The output parser reads text, so a tag that is spelled in ordinary tokens counts too.
         """
         if self._grammar is None:
-            return None
+            return b""
         text = self._tail + self._grammar.tokenizer.decode_bytes([token_id])
-        _, found, rest = text.partition(tag)
-        self._tail = b"" if found else text[-len(tag) :]
-        return rest if found else None
+        self._tail = text[-len(tags) :]
+        return text

@@ -27,24 +27,28 @@ class ParserOptions(NamedTuple):
 
     reasoning: ReasoningOptions | None = None
     tool_calls: ToolCallOptions | None = None
+    reasoning_recurs: bool = False  # whether the reasoning's tags count anywhere in the content
 
     @property
     def tags(self) -> tuple[str, ...]:
         """The tags that must reach the parser, even if they are special tokens."""
-        reasoning, calls = self
+        reasoning, calls, _ = self
         reasoning_tags = (reasoning.tags.open, reasoning.tags.close) if reasoning else ()
         return *reasoning_tags, *(calls.syntax.tags if calls else ())
 
 
 class OutputParser:
     def __init__(self, options: ParserOptions) -> None:
-        self._reasoning, self._tool_calls = reasoning, _ = options
+        reasoning, self._tool_calls, recurs = options
+        self._tags = reasoning.tags if reasoning else None
         self.in_reasoning = bool(reasoning and reasoning.is_open)
         self.num_calls = 0
         self.done = False  # set once the only call that the request allows is complete
         # A tag that is recognised only if no other text comes before it. It is the reasoning's
         # opening tag at first, and the reasoning's label once that tag has been read.
         self._leading_tag = reasoning.tags.open if reasoning and not reasoning.is_open else ""
+        # The reasoning's tags that count in the content too. A closing tag there is dropped.
+        self._late_tags = [self._tags.open, self._tags.close] if self._tags and recurs else []
         self._held = ""  # white space, followed by what may be the start of a tag
         self._after_tag = self.in_reasoning  # white space next to a tag is dropped
         self._has_content = False
@@ -59,15 +63,14 @@ class OutputParser:
                 break
             if self._call is None:
                 self._read_text(character)
-                continue
-            self._call_text += character
-            if self._call.add(character):
-                self._end_call(self._call)
+            else:
+                self._read_call(self._call, character)
         if self._call and last:
             self._end_call(self._call)
         elif self._call:
             self._deltas += self._call.take_deltas()
-        if last and (self._held.strip() or not self.in_reasoning):
+        # Within the reasoning, white space and a label that is cut off are dropped.
+        if last and not (self.in_reasoning and self._leading_tag.startswith(self._held.strip())):
             self._emit(self._held)
         deltas, self._deltas = self._deltas, []
         return deltas
@@ -85,25 +88,35 @@ class OutputParser:
             self._held = self._held[len(text) :]
             self._emit(text)
 
+    def _read_call(self, call: CallParser, character: str) -> None:
+        self._call_text += character
+        if call.add(character):
+            self._end_call(call)
+
     def _expected_tags(self) -> list[str]:
         tags, calls = [self._leading_tag] if self._leading_tag else [], self._tool_calls
-        if self._reasoning and self.in_reasoning:
-            tags.append(self._reasoning.tags.close)
-        elif calls and not (calls.is_constrained and self._has_content):
+        if self._tags and self.in_reasoning:
+            tags.append(self._tags.close)
+            if calls and calls.syntax.ends_reasoning:
+                tags.append(calls.syntax.ends_reasoning)
+            return tags
+        if calls and not (calls.is_constrained and self._has_content):
             tags.append(calls.syntax.open)
-        return tags
+        return tags + self._late_tags
 
     def _take_tag(self, tag: str) -> None:
-        is_leading, self._leading_tag = tag == self._leading_tag, ""
-        if self._reasoning and is_leading:
-            if not self.in_reasoning:
-                self.in_reasoning, self._leading_tag = True, self._reasoning.tags.label
-        elif self.in_reasoning:
+        held, self._held, self._leading_tag, self._after_tag = self._held, "", "", True
+        if self._tags and tag == self._tags.open:
+            self.in_reasoning, self._leading_tag = True, self._tags.label.strip()
+        elif self._tags and tag == self._tags.close:
             self.in_reasoning = False
-        elif calls := self._tool_calls:
+        elif (calls := self._tool_calls) and tag.startswith(calls.syntax.open):
+            if self._tags and self.in_reasoning:  # the model may still close it after the call
+                self.in_reasoning, self._late_tags = False, self._late_tags or [self._tags.close]
             self._call = calls.syntax.parser(self.num_calls, calls.schemas, calls.is_constrained)
-            self._call_text = self._held
-        self._held, self._after_tag = "", True
+            self._call_text = held
+            for character in tag.removeprefix(calls.syntax.open):
+                self._call.add(character)
 
     def _end_call(self, call: CallParser) -> None:
         self._call = None

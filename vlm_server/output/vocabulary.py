@@ -33,7 +33,7 @@ class Vocabulary:
 
     def bytes_of(self, token_id: int) -> bytes:
         """Returns a token's bytes, which are empty for an id that only pads the vocabulary."""
-        if token_id in self._added:
+        if self._byte_level and token_id in self._added:
             return self._added[token_id]
         spelling = self.spelling(token_id)
         if self._byte_level:

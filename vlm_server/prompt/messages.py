@@ -13,6 +13,7 @@ from vlm_server.types.errors import RequestError
 Message = dict[str, Any]
 Kind = Literal["image", "video", "file"]
 Source = str | bytes | Image  # a URL, a file's bytes, or an image in memory
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]  # in rising order
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 

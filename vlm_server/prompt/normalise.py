@@ -109,4 +109,4 @@ def _tool_call(call: Any, param: str) -> dict[str, Any]:
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, TypeError):  # invalid JSON stays a string
             arguments = from_json(arguments)  # this parser limits nesting
-    return {**call, "function": function | {"arguments": arguments}}
+    return {**call, "function": function | {"arguments": {} if arguments is None else arguments}}

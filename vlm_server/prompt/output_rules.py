@@ -70,6 +70,13 @@ class OutputRulesBuilder:
         self._tag_ids = vocabulary.added_ids(
             [*((tags.open, tags.close) if tags else ()), *(syntax.tags if syntax else ())]
         )
+        self._num_label_tokens = len(encode(tags.label)) if tags and tags.label else 0
+        self._call_start_ids: tuple[int, ...] = ()
+        if syntax and syntax.ends_reasoning:
+            opening = self._tag_ids.get(syntax.open)
+            rest = syntax.ends_reasoning.removeprefix(syntax.open)
+            ids = encode(syntax.ends_reasoning) if opening is None else [opening, *encode(rest)]
+            self._call_start_ids = tuple(ids)
         self._turn_boundary_ids = vocabulary.special_ids.difference(self._tag_ids.values())
         self._workers = WorkerPool(make_compiler)
         self._threads = ThreadPoolExecutor(GRAMMAR_THREADS, "rules")
@@ -107,13 +114,19 @@ class OutputRulesBuilder:
             reasoning = None  # without a closing token to wait for, the grammar begins at once
         rules = await self.for_text(sampling, param, budget)
         rules = rules._replace(parser_options=ParserOptions(reasoning), reasoning=spec)
-        if tools is None:
-            return rules
-        if tools.choice == "none":
+        if tools and tools.choice == "none":
             syntax = self._format.tool_calls
             banned = [self._tag_ids[syntax.open]] if syntax and syntax.open in self._tag_ids else []
-            return rules._replace(banned_token_ids=(*rules.banned_token_ids, *banned))
-        return await self._with_tools(rules, tools, sampling, param, budget)
+            rules = rules._replace(banned_token_ids=(*rules.banned_token_ids, *banned))
+        elif tools:
+            rules = await self._with_tools(rules, tools, sampling, param, budget)
+        # Under a grammar, text that spells the tags is part of the answer.
+        if tags and tags.recurs and not rules.decides_the_end:
+            options = rules.parser_options._replace(
+                reasoning=reasoning or ReasoningOptions(tags, is_open=False), reasoning_recurs=True
+            )
+            rules = rules._replace(parser_options=options)
+        return rules
 
     async def _with_tools(
         self,
@@ -129,6 +142,9 @@ class OutputRulesBuilder:
         is_free = tools.choice == "auto" and not rules.grammar
         calls = ToolCallOptions(syntax, tools.schemas, not is_free, is_free and not tools.parallel)
         rules = rules._replace(parser_options=rules.parser_options._replace(tool_calls=calls))
+        if spec := rules.reasoning:
+            start, ids = syntax.ends_reasoning.encode(), self._call_start_ids
+            rules = rules._replace(reasoning=spec._replace(call_start=start, call_start_ids=ids))
         functions = grammar.Functions(syntax, self._tag_ids, tools.schemas, tools.strict)
         if is_free and not tools.strict:
             return rules
@@ -169,6 +185,8 @@ class OutputRulesBuilder:
         open_id, close_id = self._tag_ids.get(tags.open), self._tag_ids.get(tags.close)
         if open_id is None or close_id is None:
             return None
+        if max_tokens is not None and not is_open:
+            max_tokens += self._num_label_tokens  # the model writes the label, even if nothing else
         close_tag = tags.close.encode()
         return ReasoningSpec(is_open, open_id, close_id, close_tag, self._gap_id, max_tokens)
 

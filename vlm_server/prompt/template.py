@@ -3,15 +3,16 @@
 import json
 import re
 import secrets
+from collections.abc import Callable
 from datetime import datetime
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.prompt.messages import Chat, Message, text_part
+from vlm_server.prompt.messages import Chat, Effort, Message, text_part
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.types.errors import RequestError, StartError
 
@@ -34,6 +35,7 @@ class ChatTemplate:
             self._template = environment.from_string(tokenizer.trust(self.source))
         except jinja2.TemplateSyntaxError as error:
             raise StartError(f"line {error.lineno} of the chat template: {error}") from error
+        self._effort_substitutes: dict[str, str] = {}
         # Many templates take only string content or only lists of parts, and silently drop or
         # garble the other. So probe which form each role takes.
         self._takes_strings = {"user": self._renders_probe([{"role": "user", "content": PROBE}])}
@@ -62,6 +64,11 @@ class ChatTemplate:
         ) and self._renders_probe([user, self._turn("assistant", "Hi"), later, user])
         function = {"name": PROBE, "description": "", "parameters": {"properties": {}}}
         self.shows_tools = self._renders_probe([user], [{"type": "function", "function": function}])
+        # Qwen3.8's template raises on all but three of OpenAI's values.
+        asked = [self._turn("user", PROBE)]
+        self._effort_substitutes = _nearest_efforts(
+            lambda effort: self._renders_probe(asked, reasoning_effort=effort, enable_thinking=True)
+        )
 
     def render(self, messages: list[Message], chat: Chat) -> str:
         """Renders the prompt's text. `messages` are normalised, with media as template parts."""
@@ -86,10 +93,13 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], chat: Chat) -> str:
         ours = {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
+        variables = chat.template_variables
+        effort = variables.get("reasoning_effort")
+        if isinstance(effort, str) and (substitute := self._effort_substitutes.get(effort)):
+            off = {"enable_thinking": False} if effort == "none" else {}
+            variables = off | variables | {"reasoning_effort": substitute}
         try:
-            return self._template.render(
-                chat.template_variables | self._tokens | ours | {"tools": chat.tools}
-            )
+            return self._template.render(variables | self._tokens | ours | {"tools": chat.tools})
         except Exception as error:  # a template can raise anything on the user's data
             cause = self._tokenizer.plain(str(error))[:200]
             raise RequestError(
@@ -109,14 +119,25 @@ class ChatTemplate:
         return {"role": role, "content": text if self._takes_strings["user"] else [text_part(text)]}
 
     def _renders_probe(
-        self, messages: list[Message], tools: list[dict[str, Any]] | None = None
+        self, messages: list[Message], tools: list[dict[str, Any]] | None = None, **variables: Any
     ) -> bool:
         """Whether the probe's text is rendered as text, and not as the repr of its part."""
         try:
-            text = self._render(messages, Chat([], tools))
+            text = self._render(messages, Chat([], tools, variables))
         except RequestError:
             return False
         return PROBE in text and not re.search(rf"""text['"]: ?['"]{PROBE}""", text)
+
+
+def _nearest_efforts(is_accepted: Callable[[str], bool]) -> dict[str, str]:
+    """Maps each effort that a template rejects to the next higher one, or else the highest."""
+    efforts = get_args(Effort)
+    accepted = list(filter(is_accepted, efforts))
+    return {
+        effort: next((higher for higher in efforts[n:] if higher in accepted), accepted[-1])
+        for n, effort in enumerate(efforts)
+        if accepted and effort not in accepted
+    }
 
 
 def _with_one_system(messages: list[Message]) -> list[Message]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from vlm_server.chat_formats.base import ReasoningTags
 from vlm_server.prompt.messages import Chat, Message
+from vlm_server.prompt.normalise import REASONING_KEYS
 from vlm_server.types.errors import RequestError
 
 
@@ -30,7 +31,9 @@ def check_coverage(
     ]
     if chat.continue_final_message and probed[-1].get("reasoning_content"):
         place = chat.message_param(len(messages) - 1)
-        probed[-1]["reasoning_content"] = probe("the reasoning that is to be continued", place)
+        reasoning = probe("the reasoning that is to be continued", place)
+        # Templates differ in which key they read first.
+        probed[-1] |= {key: reasoning for key in REASONING_KEYS if key in probed[-1]}
     shown = set(map(int, re.findall(rf"{prefix}(\d+)x", render(probed, chat))))
     for number, (subject, param) in enumerate(subjects):
         if number not in shown:
