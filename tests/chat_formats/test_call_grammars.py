@@ -37,6 +37,7 @@ VALUES = {
     "list or text": ({"type": ["array", "string"], "items": STRING}, ["a", ["</parameter>"]]),
     "enum": ({"enum": ["1", 2, "true", None, "a\nb", [1], {"k": "v"}]}, ["1", 2, "true", [1]]),
     "booleans": ({"const": True}, [True]),
+    "long or null": ({"type": ["string", "null"], "minLength": 30, "maxLength": 5000}, ["é" * 30]),
     "length": (STRING | {"minLength": 2, "maxLength": 3}, ["ab", "橋\n橋"]),
     "pattern": (STRING | {"pattern": r"^\d{2}/[a-c]$"}, ["12/b"]),
     "search": (STRING | {"pattern": "[^b]a", "maxLength": 4}, ["xxax"]),
@@ -112,7 +113,7 @@ def random_walk(form, matcher, dice):
     token_ids = []
     while len(token_ids) < 300:
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-        assert not matcher.is_error(), form.vocabulary.text_of(token_ids)
+        assert not matcher.get_error(), form.vocabulary.text_of(token_ids)
         totals = np.cumsum(weights * bits[: len(weights)])
         token_id = int(np.searchsorted(totals, dice.random() * totals[-1], "right"))
         if token_id == form.end:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from call_formats import FORMATS, TEMPLATES, closed_object
 from checkpoints import edited
@@ -52,10 +52,8 @@ PARSER_FLAGS = {"qwen3_5": ("qwen3", "qwen3_coder"), "gemma4": ("gemma4", "gemma
 def teach(folder, chains, ones):
     """Makes the model follow the chains. `ones` names the weights that must be 1 and not 0."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    pieces = itertools.chain(*chains)
-    tokenizer.add_tokens(
-        [x for x in pieces if len(tokenizer.encode(x, add_special_tokens=False)) > 1]
-    )
+    new = [x for x in itertools.chain(*chains) if tokenizer.token_to_id(x) is None]
+    tokenizer.add_tokens([AddedToken(x, normalized=False) for x in new if x.strip()])
     tokenizer.save(str(folder / "tokenizer.json"))
     weights = load_file(folder / "model.safetensors")
     weights = {name: x.fill_(name.endswith(ones)) for name, x in weights.items()}

@@ -7,7 +7,7 @@ from vlm_server.chat_formats.deltas import joined
 from vlm_server.output.parser import OutputParser, ParserOptions, ToolCallOptions
 
 FORMATS = {"qwen3_5": qwen3_5.FORMAT, "gemma4": gemma4.FORMAT}
-# Scalars are printed by Jinja, so that true is `True`, as in the earlier published templates.
+# As in the first published templates, null is printed as `None`, and in Qwen3.5 true as `True`.
 CALL_MACROS = {
     "qwen3_5": """\
 {% macro write(call) %}<tool_call>
@@ -21,7 +21,7 @@ CALL_MACROS = {
 {% macro show(x) %}{% if x is string %}<|"|>{{ x }}<|"|>{% elif x is mapping %}{{ '{' }}\
 {% for key in x | sort %}{{ key }}:{{ show(x[key]) }}{{ '' if loop.last else ',' }}{% endfor %}}\
 {% elif x is iterable %}[{% for y in x %}{{ show(y) }}{{ '' if loop.last else ',' }}{% endfor %}]\
-{% else %}{{ x }}{% endif %}{% endmacro %}\
+{% else %}{{ x if x is none else x | tojson }}{% endif %}{% endmacro %}\
 {% macro write(call) %}<|tool_call>call:{{ call.name }}{{ show(call.arguments) }}<tool_call|>\
 {% endmacro %}""",
 }

@@ -45,8 +45,10 @@ def _checks(value, schema, root):
     elif isinstance(value, str):
         yield schema.get("minLength", 0) <= len(value) <= schema.get("maxLength", len(value))
         yield re.search(schema.get("pattern", ""), value) is not None
-        if "format" in schema:
-            FORMAT_PARSERS[schema["format"]](value)
+        try:
+            FORMAT_PARSERS[schema["format"]](value) if "format" in schema else None
+        except ValueError:
+            yield False
     elif isinstance(value, list):
         yield schema.get("minItems", 0) <= len(value) <= schema.get("maxItems", len(value))
         parts = schema.get("prefixItems", []) + [schema.get("items", True)] * len(value)

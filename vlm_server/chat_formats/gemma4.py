@@ -12,7 +12,7 @@ from typing import Any
 from vlm_server.chat_formats.base import ChatFormat, ReasoningTags, Schemas, ToolCallSyntax
 from vlm_server.chat_formats.lark import LarkBuilder, literal
 from vlm_server.chat_formats.schemas import Alternative, SchemaError
-from vlm_server.chat_formats.strings import ANY_TEXT, bare_string
+from vlm_server.chat_formats.strings import ANYTHING, bare_string
 from vlm_server.chat_formats.translating import TranslatingParser, as_json, quoted
 from vlm_server.chat_formats.values import ValueGrammar
 
@@ -109,9 +109,14 @@ class GemmaCallParser(TranslatingParser):
 class GemmaValueGrammar(ValueGrammar):
     comma = literal(",")
 
+    def typed(self, alternative: Alternative) -> str:
+        expression = super().typed(alternative)
+        # The first published template prints Python's literal.
+        return f'({expression} | "None")' if alternative["type"] == "null" else expression
+
     def string(self, alternative: Alternative) -> str:
         # The parser reads text, so it would end the string at a quote in ordinary tokens too.
-        has_quote = ANY_TEXT + QUOTE.replace("|", r"\|") + ANY_TEXT
+        has_quote = f"{ANYTHING} {literal(QUOTE)} {ANYTHING}"
         return self._quoted(self.lark.terminal(bare_string(alternative, [has_quote], self.strict)))
 
     def member(self, key: str, schema: Any) -> str | None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from vlm_server.chat_formats.base import ChatFormat, ReasoningTags, Schemas, ToolCallSyntax
 from vlm_server.chat_formats.deltas import Delta
-from vlm_server.chat_formats.lark import LarkBuilder, literal
+from vlm_server.chat_formats.lark import LarkBuilder, literal, regex
 from vlm_server.chat_formats.schemas import (
     ANY_TYPE,
     Alternative,
@@ -26,7 +26,7 @@ from vlm_server.chat_formats.schemas import (
     SchemaError,
     property_of,
 )
-from vlm_server.chat_formats.strings import ANY_TEXT, bare_string
+from vlm_server.chat_formats.strings import ANYTHING, bare_string
 from vlm_server.chat_formats.translating import TranslatingParser, as_json, quoted
 from vlm_server.chat_formats.values import ValueGrammar
 
@@ -41,16 +41,15 @@ VALUE_ENDS = (
     VALUE_CLOSE + CALL_CLOSE,
     FUNCTION_CLOSE + CALL_CLOSE,
 )
-GAP = r"[ \t\r\n]{0,16}"  # between those tags
-AFTER_TAG = re.compile(f">{GAP}")
+SPACE = r"[ \t\r\n]"
+AFTER_TAG = re.compile(f">{SPACE}{{0,16}}")  # the bound limits how much text is held back
 # What the text of each type looks like, where it could also be a string.
+BRACKETS = {"array": "[", "object": "{"}
 SPELLINGS = {
     "null": "null|None",
     "boolean": "true|false|True|False",
     "integer": "-?(?:0|[1-9][0-9]*)",
     "number": r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?",
-    "array": r"\[" + ANY_TEXT,
-    "object": r"\{" + ANY_TEXT,
 }
 MAY_BECOME_SCALAR = re.compile(r"[a-zA-Z]{0,5}|[-+.0-9eE]*")
 
@@ -63,7 +62,10 @@ class ValueType(NamedTuple):
 
     def looks_typed(self, text: str) -> bool:
         """Whether `text` is spelled like a value of one of the types other than string."""
-        return any(re.fullmatch(SPELLINGS[kind], text) for kind in self.kinds - {"string"})
+        return any(
+            text[:1] == BRACKETS[kind] if kind in BRACKETS else re.fullmatch(SPELLINGS[kind], text)
+            for kind in self.kinds - {"string"}
+        )
 
     def is_surely_string(self, start: str) -> bool:
         if self.kinds == {"string"}:
@@ -228,8 +230,12 @@ class XmlCallGrammar(ValueGrammar):
             raise SchemaError(f"the text {clash[0]!r:.80} has two types in a union")
         # A string must not look like another type, nor may its first line. The lexer is greedy,
         # and would take the newline after a number for a part of the string.
-        others = sorted(read_as.kinds - {"string"})
-        lookalikes = [rf"(?:{SPELLINGS[kind]})(?:\n{ANY_TEXT})?" for kind in others]
+        lookalikes = [
+            f"{literal(BRACKETS[kind])} {ANYTHING}"
+            if kind in BRACKETS
+            else rf'{regex(SPELLINGS[kind])} ("\n" {ANYTHING})?'
+            for kind in sorted(read_as.kinds - {"string"})
+        ]
         options = []
         for each in found:
             if each["type"] == "string":
@@ -242,8 +248,11 @@ class XmlCallGrammar(ValueGrammar):
         return self.lark.rule(" | ".join(options)) if options else None
 
     def _text(self, alternative: Alternative, lookalikes: list[str], end: str) -> str:
-        ends = "|".join(each.replace("><", f">{GAP}<") for each in VALUE_ENDS)
-        tags = [f"{ANY_TEXT}(?:{ends}){ANY_TEXT}", rf"(?:{ANY_TEXT}\n)?{VALUE_CLOSE}{ANY_TEXT}"]
+        ends = regex("|".join(each.replace("><", f">{SPACE}*<") for each in VALUE_ENDS))
+        tags = [
+            f"{ANYTHING} {ends} {ANYTHING}",
+            rf'({ANYTHING} "\n")? {literal(VALUE_CLOSE)} {ANYTHING}',
+        ]
         text = bare_string(alternative, tags + lookalikes, self.strict)
         return self.lark.terminal(f"({text}) {end}")
 

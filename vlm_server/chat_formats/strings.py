@@ -7,7 +7,9 @@ from llguidance import regex_to_lark
 from vlm_server.chat_formats.lark import MAX_REPEATS, literal, regex
 from vlm_server.chat_formats.schemas import Alternative, SchemaError
 
-ANY_TEXT = "(?s:.*)"
+# Any bytes, for use under `~`. With /(?s:.*)/, which is only valid UTF-8, llguidance must search to
+# see that nothing is left, and may run out of fuel.
+ANYTHING = r"(~/[^\s\S]/)"
 _LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:[2468][048]|[13579][26])00)"
 _DAY = (
     "(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
@@ -49,7 +51,7 @@ FORMATS = {
 
 
 def bare_string(alternative: Alternative, excluded: list[str], strict: bool) -> str:
-    """Returns a terminal's expression for the valid strings that match no regex in `excluded`."""
+    """Returns a terminal's expression for the valid strings that match nothing in `excluded`."""
     low, high = alternative.get("minLength", 0), alternative.get("maxLength", MAX_REPEATS)
     parts = [regex(f"(?s:.{{{low},{high if high < MAX_REPEATS else ''}}})")]
     if "enum" in alternative:
@@ -60,12 +62,12 @@ def bare_string(alternative: Alternative, excluded: list[str], strict: bool) -> 
         parts.append(regex(FORMATS[name]))
     elif name is not None and strict:
         raise SchemaError(f"the format {name!r:.40} cannot be enforced")
-    return " & ".join([*parts, *(f"~{regex(each)}" for each in excluded)])
+    return " & ".join([*parts, *(f"~({each})" for each in excluded)])
 
 
 def _containing(pattern: str) -> str:
     """A schema's `pattern` may match anywhere in the string, unless it has anchors."""
     symbols = set(re.findall(r"(?s)\\.|\[(?:\\.|[^]\\])*]|.", pattern))
-    before = "" if symbols & {"^", r"\A"} else regex(ANY_TEXT)
-    after = "" if symbols & {"$", r"\z"} else regex(ANY_TEXT)
+    before = "" if symbols & {"^", r"\A"} else ANYTHING
+    after = "" if symbols & {"$", r"\z"} else ANYTHING
     return f"({before} /{regex_to_lark(pattern, 'dw')}/ {after})"
