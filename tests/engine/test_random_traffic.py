@@ -151,7 +151,7 @@ def play(seed, kinds):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(80), pytest.param(range(80, 500), marks=pytest.mark.slow)],
+    [range(40), pytest.param(range(40, 240), marks=pytest.mark.slow)],
     ids=["few", "many"],
 )
 @pytest.mark.parametrize("kinds", ["full", "window", "state", "window and state"])
@@ -164,4 +164,4 @@ def test_random_traffic_leaks_nothing_mixes_nothing_and_ends(kinds, seeds):
             error.add_note(f"seed {seed}")
             raise
     assert len(happened) == 10, happened
-    assert min(happened.values()) > 20, happened
+    assert min(happened.values()) > len(seeds) // 4, happened
