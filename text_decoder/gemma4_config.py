@@ -100,11 +100,7 @@ class Gemma4Config(DecoderConfig):
         spec = super().spec(tp_size, weight_format)
         if not (size := self.per_layer_input_size):
             return spec
-        projections = (
-            MatrixSpec("per_layer_input", len(layers) * size, self.hidden_size, weight_format)
-            for layers in (self.body, self.tail)
-            if layers
-        )
+        projection = self._per_layer_projection_spec(self.body, weight_format)
         table = HostTableSpec(
             f"{self.prefix}.embed_tokens_per_layer.weight",
             num_rows=self.per_layer_vocab_size,
@@ -112,7 +108,7 @@ class Gemma4Config(DecoderConfig):
             placeholder_row=self.pad_token_id,
             scale=math.sqrt(size),
         )
-        return spec._replace(others=(*spec.others, *projections), host_table=table)
+        return spec._replace(others=(*spec.others, projection), host_table=table)
 
     def layer_spec(self, index: int, tp_size: int, weight_format: WeightFormat) -> LayerSpec:
         layer_type, is_tail = self.layer_types[index], index in self.tail
@@ -124,7 +120,7 @@ class Gemma4Config(DecoderConfig):
             MatrixSpec("qkv", query_size + 2 * kv_size, self.hidden_size, weight_format),
             MatrixSpec("attention_output", self.hidden_size, query_size, weight_format),
             *self.mlp_spec(index, tp_size, weight_format),
-            *self._per_layer_input_spec(weight_format),
+            *self._per_layer_input_spec(index, weight_format),
         )
         cache = (
             SlidingWindowCache(num_kv_heads, head_dim, window, self.bidirectional_images)
@@ -153,7 +149,15 @@ class Gemma4Config(DecoderConfig):
             MatrixSpec("mlp_down", self.hidden_size, size, weight_format, *experts),
         )
 
-    def _per_layer_input_spec(self, weight_format: WeightFormat) -> Iterator[MatrixSpec]:
+    def _per_layer_input_spec(
+        self, index: int, weight_format: WeightFormat
+    ) -> Iterator[MatrixSpec]:
         if size := self.per_layer_input_size:
             yield MatrixSpec("per_layer_input", size, self.hidden_size, weight_format)
             yield MatrixSpec("per_layer_input", self.hidden_size, size, weight_format)
+            if index == self.tail.start:  # listed here because it runs only on the tail's rows
+                yield self._per_layer_projection_spec(self.tail, weight_format)
+
+    def _per_layer_projection_spec(self, layers: range, weight_format: WeightFormat) -> MatrixSpec:
+        outputs = len(layers) * self.per_layer_input_size
+        return MatrixSpec("per_layer_input", outputs, self.hidden_size, weight_format)
