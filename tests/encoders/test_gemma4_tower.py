@@ -107,6 +107,16 @@ def test_two_ranks(folder):
     assert all(error(folder, result) < 1e-5 for result in results)
 
 
+@pytest.mark.slow
+def test_every_stage_traces_whole(folder):
+    class Traced(ReferenceBackend):
+        def compile(self, function, *examples):
+            traced = torch.compile(function, fullgraph=True, dynamic=False, backend="eager")
+            return super().compile(traced, *examples)
+
+    assert error(folder, features(folder, Traced(torch.float32))) < 1e-5
+
+
 @pytest.mark.parametrize(("weight_format", "tolerance"), [("w16a16", 0.015), ("w8a8", 0.06)])
 def test_cpu_kernels(folder, variant, weight_format, tolerance):
     ops = CpuBackend(variant, 2)
