@@ -169,7 +169,7 @@ def test_a_vision_bucket_is_padded_for_the_attention_kernel(sdk, wide):
     torch.testing.assert_close(got.float(), right, atol=0.02, rtol=0)
 
 
-def test_the_plan_keeps_windows_and_clamps_from_the_kernels(tmp_path):
+def test_the_plan_keeps_windows_and_clamps_from_the_kernels(sdk, tmp_path):
     model = write_gemma4(tmp_path, "e")
     deployment = deploy(model, **FEW_GRAPHS | {"vision_buckets": [630]})
     reasons = defaultdict(set)
