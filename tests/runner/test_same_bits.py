@@ -5,11 +5,20 @@ from dataclasses import replace
 import pytest
 
 from chats import CHATS, picture, user
+from hybrids import IMAGE_TOKENS, SMALL_IMAGES, hybrid
 from rig import Rig, kv_bytes
+from vlm_server.kernels.cpu.library import runnable_variants
 from vlm_server.types.sampling import SamplingParams
 
 SEEDED = SamplingParams(temperature=0.9, top_p=0.9, seed=7, logprobs=20, max_tokens=40)
 CROWD = [*CHATS.values(), *([user(picture(60, 40, n), "Go on. " * n)] for n in range(11))]
+# A few tokens are favoured, so that drafts are proposed, and some of them accepted.
+REPEATING = replace(SEEDED, logprobs=5, logit_bias=dict.fromkeys(range(40, 43), 30))
+HYBRID_CROWD = [
+    CHATS["text"],
+    [user("Compare", picture(90, 200), "with", picture(260, 90), "please.")],
+    *([user("Go on. " * 3 * n, picture(200, 200), f"Question {n % 2}?")] for n in (0, 1, 1, 2)),
+]
 
 
 def slow_encoders_time(plans):
@@ -70,6 +79,67 @@ def test_draft_tokens_change_no_answer(qwen, variant, sampling):
     )
     totals = speculative.engine.scheduler.totals
     assert 10 < totals["accepted_tokens"] < totals["draft_tokens"]
+
+
+def check_any_schedule(model, kernels):
+    """Checks a model with recurrent or sliding layers. Its prompts and images exceed the window."""
+
+    def rig(**settings):
+        settings = {"max_model_len": 320, "max_num_seqs": 8} | SMALL_IMAGES | settings
+        return Rig(model, cpu_kernels=kernels, **settings)
+
+    plain = rig(enable_prefix_caching=False, enable_chunked_prefill=False)
+    alone = [plain.answer(chat, sampling=REPEATING) for chat in HYBRID_CROWD]
+
+    def check(rig, count=None):
+        assert rig.answers(*HYBRID_CROWD[:count], sampling=REPEATING) == alone[:count]
+        return rig.engine.scheduler.totals
+
+    usual = rig()
+    check(usual)
+    assert max(len(plan.chunks) for plan in usual.plans) == len(HYBRID_CROWD)
+    check(usual)
+    assert all(chunk.start > 0 for chunk in usual.chunks)
+
+    two_way = usual.deployment.limits.bidirectional_spans
+    for tokens in (IMAGE_TOKENS, IMAGE_TOKENS + 13) if two_way else (1, 7):
+        check(rig(max_num_batched_tokens=tokens), 3)
+    check(rig(max_num_batched_tokens=300, prefill_buckets=[IMAGE_TOKENS + 2 if two_way else 24]))
+
+    lookup = {"num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    speculative = rig(speculative_config=lookup)
+    for _ in "computed", "cached":
+        totals = check(speculative, 3)
+    assert 10 < totals["accepted_tokens"] < totals["draft_tokens"]
+    assert speculative.chunks[0].start > 0
+
+    # One context of pages, and several of every other kind, so that the pages run out first.
+    limits = speculative.deployment.limits
+    cramped = tuple(
+        group._replace(num_pages=1 + limits.pages_per_context)
+        if group.spec.name == "full attention"
+        else group
+        for group in limits.cache_groups
+    )
+    speculative.restart(cache_groups=cramped)
+    assert check(speculative)["preemptions"]
+
+    # Every pool has just one page or slot more than a single sequence needs.
+    least = (g._replace(num_pages=2 + limits.pages_per_sequence(g.spec)) for g in cramped)
+    speculative.restart(cache_groups=tuple(least))
+    check(speculative)
+
+
+@pytest.mark.parametrize("name", ["recurrent", "two-way tail"])
+def test_states_and_windows_keep_the_bits_under_any_schedule(tmp_path_factory, name):
+    check_any_schedule(hybrid(name, tmp_path_factory), "auto")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["recurrent", "two-way", "tail"])
+@pytest.mark.parametrize("kernels", runnable_variants())
+def test_states_and_windows_keep_the_bits_on_every_kernel(tmp_path_factory, name, kernels):
+    check_any_schedule(hybrid(name, tmp_path_factory), kernels)
 
 
 def test_async_scheduling_changes_no_answer(qwen):

@@ -69,6 +69,7 @@ def test_auto_takes_neuron_then_cuda_then_the_cpu(qwen, machine, caplog):
         ([Gpu(16 << 30, 7)], {}, "before Ampere"),
         ([H100], {"tensor_parallel_size": 2}, "each of 2 ranks needs a GPU"),
         ([H100], {"gpu_memory_utilization": 0.02}, "gpu_memory_utilization allows 1.6"),
+        ([H100], {"kv_cache_memory_bytes": 79 << 30}, "has 80.00 GiB; lower kv_cache_memory_bytes"),
     ],
 )
 def test_what_a_gpu_cannot_do_is_refused(qwen, machine, gpus, settings, message):

@@ -92,7 +92,7 @@ def test_a_flag_may_ask_for_less_than_the_graphs_hold(qwen):
         (nxdi(text={"tp_degre": 2}), {}, "did you mean 'tp_degree'"),
         (nxdi(text={"torch_dtype": "float16"}), {}, "torch_dtype: .*'bfloat16' or 'float32'"),
         (nxdi(vision={"buckets": [1022]}), {}, "1022 is no multiple"),
-        ({"vision_neuron_config": {"tp_size": 2, "dp_size": 2}}, {}, "but the world size is 1"),
+        ({"vision_neuron_config": {"tp_size": 2, "dp_size": 2}}, {}, "but the world size is 2"),
         ({}, {"vision_tensor_parallel_size": 4}, "these do: 1, 2$"),
         ({}, {"world_size": 1, "tensor_parallel_size": 2}, "world_size is 1, but .* is 2"),
         ({}, {"world_size": 3, "vision_tensor_parallel_size": 2}, "a rank with no work"),
@@ -103,3 +103,11 @@ def test_a_flag_may_ask_for_less_than_the_graphs_hold(qwen):
 def test_a_contradiction_stops_the_start(qwen, config, flags, cause):
     with pytest.raises(StartError, match=cause):
         resolve(qwen, config, **flags)
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags"), [({}, {"vision_tensor_parallel_size": 2}), ({"tp_size": 2}, {})]
+)
+def test_the_encoders_ranks_count_towards_the_world_that_dp_size_divides(qwen, keys, flags):
+    got = resolve(qwen, {"vision_neuron_config": {"dp_size": 1} | keys}, **flags)
+    assert got.mesh == Mesh(world_size=2, text_tp_size=1, vision_tp_size=2)

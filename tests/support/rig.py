@@ -67,6 +67,11 @@ class Rig:
         self.plans = []
         self._ids = itertools.count()
 
+    def restart(self, **limits):
+        """Starts a new engine with other limits. The runner keeps its graphs and stale caches."""
+        self.runner.features.clear()
+        self.engine = Engine(replace(self.deployment.limits, **limits), self._launch)
+
     def answers(self, *chats, sampling=GREEDY, salt=None):
         """Runs the chats as one batch, and returns each one's sampled tokens."""
         answers = {next(self._ids): [] for _ in chats}

@@ -13,6 +13,7 @@ import pytest
 from safetensors.torch import load_file
 
 from chats import ONE_IMAGE, TEXT
+from hybrids import SMALL_IMAGES, hybrid
 from live import run, serving
 from rig import Rig, deploy, settings_for
 from vlm_server.runner.profiler import Profiler
@@ -295,3 +296,40 @@ def test_rates_and_the_verdict_from_a_known_trace(qwen, step, ceilings, bound):
     assert rates == [(6000, 2000), (4 * 2 * 2 * 4 * 32 * 100, 4 * 2 * 2 * 32 * 2 * 100)]
     assert (analysis["bound_by"], analysis["host_seconds"]) == (bound, step - 3)
     assert "<b>" not in as_html(analysis)
+
+
+@pytest.mark.parametrize(
+    ("name", "phase", "graphs", "reads_cache"),
+    [
+        ("tail", "prefill", {"prefill", "tail", "head"}, "paged_attention"),
+        ("tail", "decode", {"decode", "head"}, "paged_attention"),
+        ("recurrent", "decode", {"decode", "head"}, "delta_rule"),
+    ],
+)
+def test_the_ops_of_other_layers_add_up_to_their_phase(
+    tmp_path_factory, tmp_path, name, phase, graphs, reads_cache
+):
+    capture = {"torch_profiler_dir": str(tmp_path), "phase": phase}
+    rig = Rig(hybrid(name, tmp_path_factory), profiler_config=capture, **SMALL_IMAGES)
+    profiler = rig.runner = Profiler(rig.runner, rig.deployment)
+    profiler.switch(on=True)
+    rig.answer(TEXT)
+    trace = profiler.switch(on=False).trace
+    assert graphs_in(trace) == graphs
+    spec = RunSpec(**VERSION_1 | {"phase": phase})
+    analysis = analyse(spec, rig.deployment, read(trace)["traceEvents"], None)
+
+    def operations(of):
+        return (of["operations_per_second"] or 0) * of["seconds"]
+
+    assert operations(analysis) == pytest.approx(sum(map(operations, analysis["ops"])))
+    assert all(op["bytes_per_second"] for op in analysis["ops"] if op["op"] == reads_cache)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_the_command_captures_a_model_with_windows(tmp_path_factory, tmp_path, phase):
+    model = hybrid("two-way", tmp_path_factory)
+    shown = profiled(tmp_path, model, "--phase", phase, "--isl", 200, "--osl", 5, "--conc", 2)
+    assert graphs_in(tmp_path / "trace.json") == {phase, "head"}
+    assert "paged_attention" in shown

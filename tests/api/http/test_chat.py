@@ -27,7 +27,7 @@ def test_the_log_lists_every_kind_of_graph(server):
     for line in (
         "Vision graphs, by patches: 256 512 1024 2048",
         "Prefill graphs, by tokens x context: 32x1024 64x1024 128x1024 256x1024 512x1024",
-        "Decode graphs, by sequences x context: 1x1024 2x1024 4x1024 8x1024 16x1024 32x1024",
+        "Decode graphs, by rows x context: 1x1024 2x1024 4x1024 8x1024 16x1024 32x1024",
         "Head graphs, by rows: 1 2 4 8 16 32",
     ):
         assert line in server.log
