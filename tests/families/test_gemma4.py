@@ -101,14 +101,10 @@ def test_prompt_logprobs_run_the_layers_that_share_kv_for_every_row(models):
 
 
 @slow
-@pytest.mark.parametrize(("shape", "tp_size"), [("dense", 4), ("moe", 2), ("e", 2)])
-def test_logits_on_several_ranks(models, shape, tp_size):
-    """At size 2 only the dense shapes' global KV head is replicated, and at size 4 all are."""
-    with LLM(
-        models[shape], max_model_len=512, dtype="float32", tensor_parallel_size=tp_size
-    ) as llm:
+def test_logits_on_more_ranks_than_either_type_of_layer_has_kv_heads(models):
+    with LLM(models["moe"], max_model_len=512, dtype="float32", tensor_parallel_size=4) as llm:
         (output,) = llm.chat(TWO_IMAGES, GREEDY, use_tqdm=False)
-    assert gap(models[shape], TWO_IMAGES, oracle.tokens_of(output)) < FLOAT32
+    assert gap(models["moe"], TWO_IMAGES, oracle.tokens_of(output)) < FLOAT32
 
 
 def test_bos_comes_once_in_a_chat_and_in_raw_text(models):

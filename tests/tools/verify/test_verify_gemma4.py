@@ -8,10 +8,14 @@ from gemma4_models import SHAPES, write_gemma4
 pytestmark = pytest.mark.slow
 
 
+def failures(report):
+    return [f"{name}: {report['checks'][name]['note']}" for name in report["failed"]]
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_shape_passes(verify, probe_here, tmp_path, shape):
     report = verify(write_gemma4(tmp_path, shape))
-    assert report["failed"] == []
+    assert failures(report) == []
     assert {"window mask", "global rotary angles", "decoder layer 3 MLP"} < report["checks"].keys()
     assert ("decoder layer 4 per-layer input" in report["checks"]) == (shape == "e")
 
@@ -21,8 +25,10 @@ def test_each_shape_passes_on_two_ranks_from_its_configs_alone(verify, tmp_path,
     for file in write_gemma4(tmp_path, shape).iterdir():
         if file.name not in ("config.json", "processor_config.json"):
             file.unlink()
-    report = verify(tmp_path, "--random-weights", "-tp", 2, "--vision-tensor-parallel-size", 2)
-    assert (report["failed"], report["setup"]["degree"]) == ([], 2)
+    sizes = "-tp", 2, "--vision-tensor-parallel-size", 2
+    report = verify(tmp_path, "--random-weights", "--dtype", "float32", *sizes)
+    assert failures(report) == []
+    assert report["setup"]["degree"] == 2
 
 
 def test_causal_images_are_named(verify, probe_here, tmp_path, monkeypatch):

@@ -120,11 +120,11 @@ def _tower_sizes(config: Any, reference: Reference, output_size: int, tp_size: i
 def _at_most(config: Any, limits: dict[str, int]) -> Json:
     """Returns the config's values capped at `limits`, under the config's own key names.
 
-    Keys that the config lacks are left out.
+    Keys that the config lacks or leaves null are left out.
     """
     saved = config.to_dict()
     spelled = {config.attribute_map.get(key, key): limit for key, limit in limits.items()}
-    return {key: min(saved[key], limit) for key, limit in spelled.items() if key in saved}
+    return {key: min(saved[key], limit) for key, limit in spelled.items() if saved.get(key)}
 
 
 def _write_tokenizer(
