@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from toy_model import ToyModel, endless, make_request, toy_limits, with_window
+from toy_model import ToyModel, endless, make_request, run, toy_limits, with_window
 
 WINDOW = 16
 LIMITS = toy_limits(400, 8, 8, page_size=4, num_pages=999)
@@ -25,7 +25,17 @@ def test_ten_windows_hold_no_more_pages_than_two(prompt_length, mode):
             engine.step()
             held.append(engine.scheduler.kv_cache.pool_stats()[0].held)
         most.append(max(held))
-    assert most[1] <= most[0] <= WINDOW // 4 + 2
+    step_pages = 2 if prompt_length == 1 else 3  # a step's 8 tokens may start mid-page
+    assert most[1] <= most[0] <= WINDOW // 4 + step_pages
+
+
+@pytest.mark.parametrize("step_tokens", [7, 8])
+@pytest.mark.parametrize("spare_pages", range(5))
+def test_a_long_prompt_waits_for_a_window_and_does_not_keep_restarting(step_tokens, spare_pages):
+    limits = replace(LIMITS, max_num_batched_tokens=step_tokens, prefix_caching=False)
+    engine = ToyModel(with_window(limits, WINDOW, spare_pages)).engine()
+    run(engine, endless(make_request(0, [1], 100)), make_request(1, [2] * 6 * WINDOW))
+    assert engine.scheduler.totals["preemptions"] <= 1
 
 
 @pytest.mark.parametrize("paced", [False, True])

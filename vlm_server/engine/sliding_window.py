@@ -17,7 +17,7 @@ class SlidingWindowManager(FullAttentionManager):
     def __init__(self, num_pages: int, page_size: int, window: int, step_tokens: int) -> None:
         super().__init__(num_pages, page_size)
         self._window_pages = math.ceil((window - 1) / page_size)
-        self._step_tokens = step_tokens
+        self._step_pages = 1 + math.ceil((step_tokens - 1) / page_size)  # it may start mid-page
 
     def longest_hit(self, sequence: Sequence, start: int, end: int) -> int:
         for index in reversed(range(start, end)):
@@ -31,8 +31,12 @@ class SlidingWindowManager(FullAttentionManager):
         return super().find_hits(sequence, max(start, end - self._window_pages), end)
 
     def table_length(self, num_computed: int, num_tokens: int, lookahead: int) -> int:
-        within_a_step = min(num_tokens, num_computed + self._step_tokens)
-        return super().table_length(num_computed, within_a_step, lookahead)
+        """Gives a prompt, from its first step on, the most pages that any of its steps needs.
+
+        Otherwise it could be admitted, compute a step and be preempted, over and over.
+        """
+        end = max(num_computed // self._page_size, self._window_pages) + self._step_pages
+        return super().table_length(num_computed, min(num_tokens, end * self._page_size), lookahead)
 
     def advance(self, sequence: Sequence, table: list[int], start: int, end: int) -> None:
         """Gives back the pages that have left the window.
