@@ -21,6 +21,7 @@ BEFORE_NAME = "call:"
 # The keys that the grammar leaves bare. It puts any other between quotes.
 BARE_KEY = r'[^\s\x00-\x1f:,{}\[\]<"](?:[^\x00-\x1f:,{}<"]*[^\s\x00-\x1f:,{}<"])?'
 CLOSERS = {"{": "}", "[": "]"}
+CONTROL = re.compile(r"[\x00-\x1f]")
 
 
 class GemmaCallParser(TranslatingParser):
@@ -37,7 +38,8 @@ class GemmaCallParser(TranslatingParser):
 
     def read(self, character: str) -> bool:
         self._held += character
-        if self._read == self._read_structure and self._held.endswith(CALL_CLOSE):
+        is_quoted = self._read in (self._read_string, self._read_quoted_key)
+        if not is_quoted and self._held.endswith(CALL_CLOSE):
             return True
         if self._closers:
             self._read()
@@ -55,9 +57,13 @@ class GemmaCallParser(TranslatingParser):
             elif self._begin_value(before, '"'):
                 self._read = self._read_string
             return
-        if (delimiter := self._held[-1]) not in ",{}[]":
+        if (delimiter := self._held[-1]) not in ',{}[]"':
             return
         before = self._held[:-1].strip()
+        if delimiter == '"':
+            if not before or before.endswith(":"):
+                self._read = self._read_json_string
+            return
         if self._in_object and before and ":" not in before:
             return  # a key such as "filter[name]" may contain delimiters
         self._held = ""
@@ -65,19 +71,31 @@ class GemmaCallParser(TranslatingParser):
             if self._begin_value(before, delimiter):
                 self._closers.append(CLOSERS[delimiter])
                 self._is_first = True
-        elif (not before or self._write_bare_value(before)) and delimiter != ",":
-            if delimiter == self._closers.pop():
-                self.write(delimiter)
-                self._is_first = False
-            else:
-                self._closers = []
+            return
+        has_value = before or self._quoted_key is not None
+        if (has_value and not self._write_bare_value(before)) or delimiter == ",":
+            return
+        if delimiter == self._closers.pop():
+            self.write(delimiter)
+            self._is_first = False
+        else:
+            self._closers = []
 
     def _write_bare_value(self, text: str) -> bool:
         """Writes a number or another literal. Other text is a string that lacks its quotes."""
         key, colon, value = text.rpartition(":") if self._in_object else ("", "", text)
-        if self._in_object and as_json(value) is None:
+        if self._in_object and (as_json(value) is None or self._runs_past_a_parameter(key)):
             key, colon, value = text.partition(":")
-        return self._begin_value(key + colon, as_json(value) or quoted(value.strip()))
+        value = value.strip()
+        escaped = CONTROL.sub(lambda match: quoted(match[0])[1:-1], value)
+        return self._begin_value(key + colon, as_json(escaped) or quoted(value))
+
+    def _runs_past_a_parameter(self, key: str) -> bool:
+        """Whether `key` is a parameter's name and the start of its value, as in `at:12:30`."""
+        names = (self.schemas.get(self.name or "") or {}).get("properties")
+        if len(self._closers) > 1 or not isinstance(names, dict):
+            return False
+        return key not in names and key.partition(":")[0] in names
 
     def _begin_value(self, before: str, start: str) -> bool:
         """Writes a value's key and `start`. Returns False if the text `before` it is malformed."""
@@ -91,6 +109,13 @@ class GemmaCallParser(TranslatingParser):
         self.write(f"{'' if self._is_first else ', '}{key}{start}")
         self._is_first, self._quoted_key = False, None
         return True
+
+    def _read_json_string(self) -> None:
+        """Holds a string that the model has put in JSON's quotes, with any delimiters in it."""
+        if self._held.endswith('"'):
+            backslashes = len(self._held) - 1 - len(self._held[:-1].rstrip("\\"))
+            if backslashes % 2 == 0:
+                self._read = self._read_structure
 
     def _read_quoted_key(self) -> None:
         if self._held.endswith(QUOTE):
