@@ -59,7 +59,7 @@ def random_requests(rng):
             turn = [*pieces, *expected_answer(requests[-1]), rng.choice(PIECES)]
             pieces = turn if len(make_request(0, turn).prompt.token_ids) < CONTEXT - 4 else pieces
         room = CONTEXT - len(make_request(0, pieces).prompt.token_ids)
-        requests.append(make_request(number, pieces, min(number + 1, room)))
+        requests.append(make_request(number, pieces, min(number + 1, room), later_turns=number % 3))
     return requests
 
 

@@ -32,8 +32,8 @@ class Chats:
         self.model, self.ids = ToyModel(limits), count()
         self.engine = self.model.engine()
 
-    def request(self, pieces, max_tokens=1):
-        return endless(make_request(next(self.ids), pieces, max_tokens))
+    def request(self, pieces, max_tokens=1, **options):
+        return endless(make_request(next(self.ids), pieces, max_tokens, **options))
 
     def hit(self, pieces, max_tokens=1):
         return run(self.engine, self.request(pieces, max_tokens))[0]
@@ -147,3 +147,18 @@ def test_a_nan_takes_all_that_its_request_cached_out_of_the_prefix_cache(limits)
     assert outputs[0].finish_reason == "no_token"
     assert any(pool.cached for pool in was_cached)
     assert all(pool.held == pool.cached == 0 for pool in engine.scheduler.kv_cache.pool_stats())
+
+
+@either_kind
+@pytest.mark.parametrize("sends_reasoning", [True, False])
+def test_a_turn_after_tool_calls_resumes_at_the_question_before_them(limits, sends_reasoning):
+    chats, question = Chats(limits), [*[1] * 21, STOP]
+    for number in range(2, 22):  # a server that has run for a while has no free slots
+        chats.hit([number] * 9)
+    history = question
+    for _ in range(12):
+        prompt = [*history, *HEADER, *THINK]
+        run(chats.engine, step := chats.request(prompt, 9, later_turns=prompt.count(STOP) - 1))
+        call = [*prompt, *expected_answer(step)] if sends_reasoning else [*history, *HEADER, 5]
+        history = [*call, STOP, *[6] * 5, STOP]
+    assert chats.hit([*question, *HEADER, 5, STOP, 7, STOP]) == whole_pages(len(question))

@@ -39,6 +39,17 @@ def test_a_later_turn_resumes_where_the_template_drops_the_reasoning(hybrid, thi
         assert cached_tokens_of(hybrid, chat, **options) >= before - MAX_RECOMPUTED > 0
 
 
+def test_a_question_before_tool_calls_is_a_resume_point(hybrid):
+    call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    called = {"role": "assistant", "content": "Looking.", "tool_calls": [call]}
+    results = [{"role": "tool", "content": STORY[:99]}] * 2
+    question = [user("Hi"), {"role": "assistant", "content": "Hello"}, user(f"Look: {STORY}")]
+    hybrid.chat([*question, called, *results, called, *results])
+    length = hybrid.post("/tokenize", messages=question)["count"]
+    chat = [*question, {"role": "assistant", "content": "Done."}, user("Thanks")]
+    assert cached_tokens_of(hybrid, chat) >= length - MAX_RECOMPUTED > 0
+
+
 def test_a_second_question_resumes_after_the_picture(hybrid):
     photo = picture(384, 350)
     first = hybrid.chat([user(photo, STORY)]).usage.prompt_tokens_details

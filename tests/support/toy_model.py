@@ -192,10 +192,10 @@ def endless(request):
     return replace(request, stop_token_ids=frozenset())
 
 
-def make_request(request_id, pieces, max_tokens=3, salt=b""):
+def make_request(request_id, pieces, max_tokens=3, salt=b"", later_turns=0):
     """A piece is a token id, or an image's digest, whose length is its count of tokens.
 
-    STOP ends a turn.
+    STOP ends a turn, and `later_turns` of them follow the user's last one.
     """
     ids, spans = [], []
     for piece in pieces:
@@ -206,6 +206,8 @@ def make_request(request_id, pieces, max_tokens=3, salt=b""):
     prompt = Prompt(
         np.array(ids, np.int32), text_positions(0, len(ids)), tuple(spans), salt, pixels
     )
-    turn_end = max((n for n, token in enumerate(ids, 1) if token == STOP), default=0)
-    prompt = replace(prompt, media_ends=tuple(span.end for span in spans), last_turn_end=turn_end)
+    ends = [n for n, token in enumerate(ids, 1) if token == STOP]
+    turns = {"last_turn_end": ends[-1] if ends else 0}
+    turns["last_query_end"] = ends[-1 - later_turns] if 0 < later_turns < len(ends) else 0
+    prompt = replace(prompt, media_ends=tuple(span.end for span in spans), **turns)
     return Request(request_id, prompt, SamplingParams(), max_tokens, frozenset([STOP]))

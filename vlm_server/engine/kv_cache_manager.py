@@ -137,9 +137,17 @@ class KVCacheManager:
             for group, table, pages in zip(self.groups, tables, hits, strict=True):
                 group.adopt(table, pages, end)
                 group.advance(sequence, table, start, end)
+            self._keep_query_windows(sequence)
             sequence.skip_cached_prefix(end * self._page_size)
         self._allocate(sequence, lengths)
         return True
+
+    def _keep_query_windows(self, sequence: Sequence) -> None:
+        """Delays the eviction of the windows at the last question, which a later hit skips."""
+        end = sequence.resume_points.query
+        for group in self.groups if end else ():
+            if group not in self._full and group.longest_hit(sequence, 0, end) == end:
+                group.pool.touch(group.find_hits(sequence, 0, end))
 
     def _table_lengths(self, sequence: Sequence, num_computed: int, lookahead: int) -> list[int]:
         return [each.table_length(num_computed, sequence.length, lookahead) for each in self.groups]

@@ -37,6 +37,11 @@ class PagePool:
             self.prefix_cache.evictable.pop(page, None)
             self.ref_counts[page] += 1
 
+    def touch(self, pages: list[int]) -> None:
+        """Marks these cached pages as just used, so that they are evicted last."""
+        self.acquire(pages)
+        self.release(pages)
+
     def cache(self, key: bytes, page: int) -> None:
         """Caches a held page. It replaces an evictable one with that key, which would go sooner."""
         if self.prefix_cache.get(key) in self.prefix_cache.evictable:

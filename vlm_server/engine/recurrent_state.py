@@ -30,7 +30,7 @@ class RecurrentStateManager:
     """Snapshots are optional: one is skipped if no slot is available, and any can be evicted.
 
     They are evicted least recently used first, but a chat's new turn first gives up the previous
-    turn's. So a chat keeps about four, however long it runs.
+    turn's. So a chat keeps four or five, however long it runs.
     """
 
     def __init__(self, num_slots: int, page_size: int, takes_snapshots: bool) -> None:
@@ -67,6 +67,8 @@ class RecurrentStateManager:
             held.turn, held.answer = turn, [key]
         elif turn:
             held.turn, held.previous_turn = [key], [each for each in turn if each != key]
+        if 0 < (query := sequence.resume_points.query) < hit:
+            self._keep(held, sequence.page_key(query - 1))
 
     def is_about_to_hit(self, sequence: Sequence) -> bool:
         """Whether this step takes a snapshot that would save a sequence more than a page."""
@@ -112,6 +114,16 @@ class RecurrentStateManager:
     def release(self, sequence: Sequence) -> None:
         held = self.held.pop(sequence)
         self.pool.release([held.own, *held.others])
+
+    def _keep(self, held: HeldSlots, key: bytes) -> None:
+        """Carries an earlier turn's snapshot, if it is still cached, over to this turn."""
+        if (slot := self.pool.prefix_cache.get(key)) is None:
+            return
+        self.pool.touch([slot])
+        if key in held.previous_turn:
+            held.previous_turn.remove(key)
+            held.turn.append(key)
+            self._turn_by_slot[slot] = held.turn
 
     def _plan_snapshots(self, sequence: Sequence, chunk: Chunk, end: int) -> list[StateSave]:
         """Allocates slots for the snapshots of a chunk's tokens before `end`, in their order."""

@@ -19,6 +19,9 @@ class ResumePoints:
         # turn parts from this one after the last finished turn. A repeat, or another of `n`
         # choices, must compute the prompt's last token.
         self._of_chat = prompt.last_turn_end // page_size, (len(prompt.token_ids) - 1) // page_size
+        # It may keep the reasoning between tool calls until the user's next message. That turn then
+        # parts from this one after the question that led to the calls.
+        self.query = prompt.last_query_end // page_size
         self._media = [end // page_size for end in reversed(prompt.media_ends[-MAX_MEDIA_POINTS:])]
         # Where the prompt parts from cached pages that gave no hit, as after a system prompt.
         self.branch = 0
@@ -26,7 +29,7 @@ class ResumePoints:
 
     def __iter__(self) -> Iterator[int]:
         """Yields the points, the most useful first. Some may be equal, or 0."""
-        return iter((*self._of_chat, self.branch, *self._media, self.hit))
+        return iter((*self._of_chat, self.query, self.branch, *self._media, self.hit))
 
     def is_shared(self, point: int) -> bool:
         """Whether other chats may resume at a point, and not only this chat's next turn."""

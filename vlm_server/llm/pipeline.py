@@ -185,12 +185,17 @@ class Pipeline:
                 "cannot be combined with a grammar, which decides the end", "min_tokens"
             )
         prompts = [await self.prompts.finish(each, param, budget) for each in tokenized_prompts]
-        return GenerationJob(list(map(self._with_last_turn_end, prompts)), sampling, rules)
+        prompts = list(map(self._with_turn_ends, prompts, tokenized_prompts))
+        return GenerationJob(prompts, sampling, rules)
 
-    def _with_last_turn_end(self, prompt: Prompt) -> Prompt:
-        """Finds the last finished turn: templates end turns with a token that also ends answers."""
-        ends = np.flatnonzero(np.isin(prompt.token_ids, list(self._end_ids)))
-        return replace(prompt, last_turn_end=int(ends[-1]) + 1) if len(ends) else prompt
+    def _with_turn_ends(self, prompt: Prompt, tokenized: TokenizedPrompt) -> Prompt:
+        """Finds where turns end: templates end them with a token that also ends answers."""
+        ends = np.flatnonzero(np.isin(prompt.token_ids, list(self._end_ids))) + 1
+        if not len(ends):
+            return prompt
+        num_later = sum(each in self._end_ids for each in tokenized.specials_after_query)
+        query_end = int(ends[-num_later]) if 0 < num_later <= len(ends) else 0
+        return replace(prompt, last_turn_end=int(ends[-1]), last_query_end=query_end)
 
     def _start(
         self, job: GenerationJob, choice: int, output_queue: OutputQueue

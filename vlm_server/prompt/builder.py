@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from vlm_server.chat_formats.base import load_chat_format
@@ -67,7 +68,11 @@ class PromptBuilder:
         items = await self._media_items(attachments(messages), chat.media_options, budget)
         render = partial(self._render, messages, items, chat)
         token_ids = await self._text.encode(render, chat.param, False, chat.must_fit, budget)
-        return await self._tokenized(token_ids, items, chat.cache_salt, chat.param)
+        tokenized = await self._tokenized(token_ids, items, chat.cache_salt, chat.param)
+        if messages[-1]["role"] == "user":
+            return tokenized
+        specials = await asyncio.to_thread(self._specials_after_query, messages, items, chat)
+        return replace(tokenized, specials_after_query=specials)
 
     async def from_text(
         self,
@@ -166,6 +171,15 @@ class PromptBuilder:
         self._text.check_characters(len(self._tokenizer.plain(text)), chat.param)
         check_coverage(converted, chat, self.template.render, self.chat_format.reasoning)
         return self._with_markup(text, items)
+
+    def _specials_after_query(
+        self, messages: list[Message], items: list[MediaItem], chat: Chat
+    ) -> tuple[int, ...]:
+        if not (queries := [n for n, each in enumerate(messages) if each["role"] == "user"]):
+            return ()
+        converted = [_with_template_parts(each, items, self._markers) for each in messages]
+        text = self.template.text_after(queries[-1], converted, chat)
+        return self._tokenizer.special_ids_in(text)
 
     def _with_markup(self, text: str, items: list[MediaItem]) -> str:
         """Replaces each media marker with its item's markup.

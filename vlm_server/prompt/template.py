@@ -85,11 +85,16 @@ class ChatTemplate:
             return self._render(list(map(self._adapted, messages)), chat)
         *earlier, last = map(self._adapted, messages)
         mark = secrets.token_hex(12)
-        marked = last["content"] + (mark if isinstance(last["content"], str) else [text_part(mark)])
-        text, found, _ = self._render([*earlier, last | {"content": marked}], chat).partition(mark)
+        text, found, _ = self._render([*earlier, _marked(last, mark)], chat).partition(mark)
         if not found:
             raise RequestError("the chat template leaves the last message out", chat.param)
         return text
+
+    def text_after(self, index: int, messages: list[Message], chat: Chat) -> str:
+        """Renders the part of the prompt that follows one message's content."""
+        mark = secrets.token_hex(12)
+        marked = [*messages[:index], _marked(messages[index], mark), *messages[index + 1 :]]
+        return self.render(marked, chat).partition(mark)[2]
 
     def _render(self, messages: list[Message], chat: Chat) -> str:
         ours = {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
@@ -127,6 +132,12 @@ class ChatTemplate:
         except RequestError:
             return False
         return PROBE in text and not re.search(rf"""text['"]: ?['"]{PROBE}""", text)
+
+
+def _marked(message: Message, mark: str) -> Message:
+    content = message["content"]
+    ending = mark if isinstance(content, str) else [text_part(mark)]
+    return message | {"content": content + ending}
 
 
 def _nearest_efforts(is_accepted: Callable[[str], bool]) -> dict[str, str]:

@@ -23,6 +23,8 @@ class TokenizedPrompt:
     cache_salt: str | None = None
     media_items: tuple[MediaItem, ...] = ()
     offsets: tuple[int, ...] = ()  # the index of each view's first token
+    # The template's special tokens after the last user message's text, if other messages follow it.
+    specials_after_query: tuple[int, ...] = ()
 
     async def finish(
         self, model: Architecture, reader: PixelReader, budget: RequestBudget

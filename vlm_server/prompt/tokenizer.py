@@ -53,6 +53,10 @@ class GuardedTokenizer:
         """Undoes `trust`. No alias may reach a user."""
         return self._alias.sub(lambda match: self._specials[int(match[1])], text)
 
+    def special_ids_in(self, text: str) -> tuple[int, ...]:
+        """Returns the special tokens that `encode` would find in `text`."""
+        return tuple(map(int, self._alias.findall(text)))
+
     def encode(self, text: str, param: str, add_special_tokens: bool = False) -> list[int]:
         try:
             text.encode()

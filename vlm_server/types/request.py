@@ -42,6 +42,7 @@ class Prompt:
     other_patches: Callable[[], PatchesByDigest] = dict  # stays in the front end
     media_ends: tuple[int, ...] = ()  # where each image's or video's last span ends
     last_turn_end: int = 0  # the number of tokens up to and including the last end-of-turn token
+    last_query_end: int = 0  # the same for the last user message, if other messages follow it
 
     @property
     def image_tokens(self) -> int:
