@@ -122,6 +122,16 @@ def test_a_calls_arguments_are_read_under_any_name_and_a_blank_call_is_none(rend
     assert rendered(LIKE_LLAMA, [blank]) == "[assistant]Hi"
 
 
+@pytest.mark.parametrize("given", ['{"at": "cut', "[1]"])
+def test_malformed_arguments_are_wrapped_only_for_a_template_that_needs_it(rendered, given):
+    chat = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": given}}]}]
+    by_key = "{% for k, v in call.function.arguments | items %}({{ k }}={{ v }}){% endfor %}"
+    whole = "{{ call.function.arguments }}"
+    for arguments, right in (by_key, f"(arguments={given})"), (whole, given):
+        template = NAMES_OF_CALLS.replace("name }}", "name }}" + arguments)
+        assert rendered(template, chat) == f"f{right}[assistant]"
+
+
 def test_a_parts_option_that_the_model_lacks_is_refused(smolvlm):
     with pytest.raises(RequestError, match="max_pixels is not supported by this model"):
         Prompts(smolvlm).draft([user({"image": URL, "max_pixels": 9999})])

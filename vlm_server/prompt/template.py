@@ -62,6 +62,11 @@ class ChatTemplate:
         self._takes_later_systems = self._renders_probe(
             [first, later, user]
         ) and self._renders_probe([user, self._turn("assistant", "Hi"), later, user])
+        as_object, as_text = (
+            self._renders_probe([user, called | {"tool_calls": [_with_arguments(PROBE_CALL, x)]}])
+            for x in ({"value": PROBE}, PROBE)
+        )
+        self._needs_object_arguments = as_object and not as_text
         function = {"name": PROBE, "description": "", "parameters": {"properties": {}}}
         self.shows_tools = self._renders_probe([user], [{"type": "function", "function": function}])
         # Qwen3.8's template raises on all but three of OpenAI's values.
@@ -112,6 +117,8 @@ class ChatTemplate:
             ) from error
 
     def _adapted(self, message: Message) -> Message:
+        if self._needs_object_arguments and "tool_calls" in message:
+            message = message | {"tool_calls": list(map(_as_object_call, message["tool_calls"]))}
         role, content = message["role"], message["content"]
         takes_strings, takes_parts = self._takes_strings[role], self._takes_parts[role]
         if isinstance(content, str):
@@ -132,6 +139,16 @@ class ChatTemplate:
         except RequestError:
             return False
         return PROBE in text and not re.search(rf"""text['"]: ?['"]{PROBE}""", text)
+
+
+def _with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _as_object_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Wraps arguments that are no object. Clients send a model's malformed call back as it was."""
+    arguments = call["function"]["arguments"]
+    return call if isinstance(arguments, dict) else _with_arguments(call, {"arguments": arguments})
 
 
 def _marked(message: Message, mark: str) -> Message:
