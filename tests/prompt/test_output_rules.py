@@ -12,6 +12,24 @@ from vlm_server.prompt.output_rules import OutputRulesBuilder, ToolUse
 from vlm_server.types.sampling import SamplingParams
 
 
+def reasoning_after(folder, prompt, wanted=None, tools=None):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    grammars = partial(GrammarCompiler, tokenizer.to_str(), tokenizer.get_vocab_size(), [0])
+    book = OutputRulesBuilder(
+        FORMAT,
+        "<think> <tool_call>",
+        Vocabulary(tokenizer),
+        lambda text: tokenizer.encode(text).ids,
+        grammars,
+    )
+    sampling = SamplingParams(structured_outputs=wanted)
+    rules = asyncio.run(
+        book.for_chat(tokenizer.encode(prompt).ids, sampling, tools, "", RequestBudget.unlimited())
+    )
+    book.close()
+    return rules.parser_options.reasoning
+
+
 @pytest.mark.parametrize(
     ("wanted", "tools", "is_parsed"),
     [
@@ -23,20 +41,11 @@ from vlm_server.types.sampling import SamplingParams
 def test_enforced_text_is_not_reasoning_where_the_tags_are_not_tokens(
     smolvlm, wanted, tools, is_parsed
 ):
-    tokenizer = Tokenizer.from_file(str(smolvlm / "tokenizer.json"))
-    grammars = partial(GrammarCompiler, tokenizer.to_str(), tokenizer.get_vocab_size(), [0])
-    book = OutputRulesBuilder(
-        FORMAT,
-        "<think> <tool_call>",
-        Vocabulary(tokenizer),
-        lambda text: tokenizer.encode(text).ids,
-        grammars,
-    )
-    sampling = SamplingParams(structured_outputs=wanted)
-    rules = asyncio.run(
-        book.for_chat(
-            tokenizer.encode("Hi<think>").ids, sampling, tools, "", RequestBudget.unlimited()
-        )
-    )
-    book.close()
-    assert rules.parser_options.reasoning == ((FORMAT.reasoning, True) if is_parsed else None)
+    reasoning = reasoning_after(smolvlm, "Hi<think>", wanted, tools)
+    assert reasoning == ((FORMAT.reasoning, True) if is_parsed else None)
+
+
+@pytest.mark.parametrize(("message", "is_open"), [("<think>\nSo", True), ("Use <think>", False)])
+def test_a_continued_message_may_open_reasoning_after_an_empty_thought(smolvlm, message, is_open):
+    reasoning = reasoning_after(smolvlm, f"<think>\n\n</think>\n\n{message}")
+    assert reasoning == ((FORMAT.reasoning, True) if is_open else None)

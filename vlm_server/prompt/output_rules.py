@@ -173,7 +173,11 @@ class OutputRulesBuilder:
         boundaries = self._turn_boundary_ids
         last_turn = list(takewhile(lambda n: n not in boundaries, reversed(token_ids)))
         text = self._vocabulary.text_of(reversed(last_turn))
-        return None if tags.close in text else ReasoningOptions(tags, is_open=tags.open in text)
+        _, is_closed, rest = text.rpartition(tags.close)
+        # A template may put an empty thought before a continued message that opens its own.
+        if is_closed and not rest.lstrip().startswith(tags.open):
+            return None
+        return ReasoningOptions(tags, is_open=tags.open in rest)
 
     def _reasoning_spec(
         self, reasoning: ReasoningOptions | None, max_tokens: int | None
