@@ -13,6 +13,7 @@ from vlm_server.output.parser import OutputParser, ParserOptions, ReasoningOptio
 FIELDS = {"text": {"type": "string"}, "count": {"type": "integer"}, "rows": {"type": "array"}}
 FIELDS |= {"flag": {"$ref": "#/$defs/flag"}, "note": {"type": "string", "nullable": True}}
 SCHEMAS = {"f": {"properties": FIELDS, "$defs": {"flag": {"type": "boolean"}}}, "bad": {"$ref": 1}}
+SCHEMAS["loose"] = {"properties": {"a": {"type": "STRING"}, "b": {"type": "string", "enum": None}}}
 
 
 def options(reasoning="none", calls="none", stop_after_first=False, form=FORMAT):
@@ -122,6 +123,7 @@ XML_CASES = [
         xml("g", a=7, b="007", c="[a", d="{}"),
         called({"a": 7, "b": "007", "c": "[a", "d": {}}, "g"),
     ),
+    (XML, xml("loose", a=7, b=7), called({"a": "7", "b": "7"}, "loose")),
     (XML, xml("bad", a="true"), called({"a": True}, "bad")),
     (XML, xml(text="\n  a \n\n", note=""), called({"text": "\n  a \n\n", "note": ""})),
     (XML, xml(text=TAGS, rows=json.dumps(ROWS)), called({"text": TAGS, "rows": ROWS})),

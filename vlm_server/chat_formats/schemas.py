@@ -55,6 +55,8 @@ class Flattener:
             return []
         if not isinstance(schema := {} if schema is True else schema, dict):
             raise SchemaError(f"{schema!r:.40} is not a schema")
+        if not self._strict:
+            schema = _tidied(schema)
         for key in sorted(UNSUPPORTED & schema.keys()) if self._strict else ():
             if (key, schema[key]) != ("uniqueItems", False):
                 raise SchemaError(f"the keyword {key!r} cannot be enforced")
@@ -168,6 +170,14 @@ COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "required": lambda a, b: [*a, *b],
     "enum": lambda a, b: list(filter(set(b).__contains__, a)),
 }
+
+
+def _tidied(schema: dict[str, Any]) -> dict[str, Any]:
+    """Drops the keywords that a client left null, and reads Gemini's upper-case type names."""
+    tidied = {key: value for key, value in schema.items() if value is not None or key == "const"}
+    if isinstance(kind := tidied.get("type"), str):
+        tidied["type"] = kind.lower()
+    return tidied
 
 
 def _types(schema: dict[str, Any]) -> list[str]:
