@@ -132,6 +132,12 @@ def test_malformed_arguments_are_wrapped_only_for_a_template_that_needs_it(rende
         assert rendered(template, chat) == f"f{right}[assistant]"
 
 
+def test_a_template_that_takes_one_part_renders_turns_after_the_question(rendered):
+    check = "{{ raise_exception('one part') if m.content is not string and m.content[1:] }}[{{"
+    chat = [user("Hi"), turn("assistant", "So")]
+    assert rendered(EVERY_TURN.replace("[{{", check), chat) == "[user]Hi[assistant]So"
+
+
 def test_a_parts_option_that_the_model_lacks_is_refused(smolvlm):
     with pytest.raises(RequestError, match="max_pixels is not supported by this model"):
         Prompts(smolvlm).draft([user({"image": URL, "max_pixels": 9999})])

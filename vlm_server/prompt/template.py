@@ -96,10 +96,13 @@ class ChatTemplate:
         return text
 
     def text_after(self, index: int, messages: list[Message], chat: Chat) -> str:
-        """Renders the part of the prompt that follows one message's content."""
+        """Renders the part of the prompt that follows one message's content, or "" if it cannot."""
         mark = secrets.token_hex(12)
         marked = [*messages[:index], _marked(messages[index], mark), *messages[index + 1 :]]
-        return self.render(marked, chat).partition(mark)[2]
+        try:
+            return self.render(marked, chat).partition(mark)[2]
+        except RequestError:  # the template may refuse the mark, as a second part
+            return ""
 
     def _render(self, messages: list[Message], chat: Chat) -> str:
         ours = {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
