@@ -19,7 +19,7 @@ from vlm_server.encoders.frame_sampling import (
 from vlm_server.encoders.geometry import Grid, Layout
 from vlm_server.encoders.options import NO_OPTIONS, OPTION_KEYS, Options, for_kind, refuse
 
-SOFT_TOKENS = 70, 140, 280, 560, 1120  # the budgets that the model was trained with
+SOFT_TOKENS = 70, 140, 280, 560, 1120  # the values that `max_soft_tokens` may have
 IMAGE_TOKENS, FRAME_TOKENS, NUM_FRAMES = 280, 70, 32  # the defaults of transformers' processors
 LIST_FPS = 24  # the rate that transformers assumes for frames that come without one
 IMAGE, VIDEO = "<|image|>", "<|video|>"
@@ -105,7 +105,8 @@ class Gemma4Geometry:
         if (budget := updated._largest_budget) > self.max_tokens:
             raise ValueError(
                 f"max_soft_tokens {budget} is above the server's most, {self.max_tokens}; "
-                "max_soft_tokens in --mm-processor-kwargs raises that"
+                "max_soft_tokens in --mm-processor-kwargs raises that, if the server's "
+                "--max-image-patches and --max-num-batched-tokens allow it"
             )
         return updated
 

@@ -72,7 +72,7 @@ class DeltaRule(NamedTuple):
     """The constants of a Gated DeltaNet layer. The vectors are [value heads] float32."""
 
     num_key_heads: int
-    decay_rates: Tensor  # exp(A_log)
+    decay_rates: Tensor  # a token multiplies the state by exp(-rate * softplus(a + dt_bias))
     dt_bias: Tensor
     norm: Norm  # applied to each head's output, before the gate
 

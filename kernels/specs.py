@@ -19,7 +19,7 @@ Role = Literal[
     "router",
     "mlp_up",
     "mlp_down",
-    "per_layer_input",  # makes a layer's own input, or mixes it into the hidden state
+    "per_layer_input",  # computes, gates or projects Gemma 4's extra embedding for each layer
     "embedding",
     "head",
     "patch_embedding",

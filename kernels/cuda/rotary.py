@@ -90,8 +90,8 @@ def _copy_heads(
 ) -> None:
     """Copies heads, with an optional RMSNorm, RoPE and clamp. A None argument skips its step.
 
-    It takes the channels in pairs. The first ROTARY are paired as RoPE turns them, and the others
-    by halves too.
+    Channels are loaded in pairs. Among the first ROTARY, channel i pairs with i + ROTARY / 2, as
+    RoPE needs. The rest are not rotated, and their first half pairs with their second half.
     """
     HALF: tl.constexpr = DIM // 2
     TURNED: tl.constexpr = ROTARY // 2

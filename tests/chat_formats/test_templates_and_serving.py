@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -119,6 +120,22 @@ def test_reasoning_that_a_template_reads_under_another_key_may_be_continued(fold
     chat = [*QUESTION, {"role": "assistant", "reasoning": "Hm", "content": "So"}]
     text = prompt_of(folders["gemma4"])(chat, continue_final_message=True).text
     assert text.endswith("Hm<channel|>So")
+
+
+def test_text_beside_calls_does_not_end_the_turn_after_their_results(folders, tmp_path):
+    text_after_results = """\
+{% for turn in messages if turn.role != 'tool' %}<|turn>{{ turn.reasoning }}\
+{% for call in turn.tool_calls %}{{ call.function.name }}{% for result in messages \
+if result.tool_call_id == call.id %}[{{ '' + result.content }}]{% endfor %}{% endfor %}\
+{% if turn.content %}{{ '' + turn.content }}<turn|>{% endif %}{% endfor %}"""
+    folder = shutil.copytree(folders["gemma4"], tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(text_after_results)
+    chat = list(QUESTION)
+    for name in "ab":
+        call = {"id": name, "function": {"name": name, "arguments": "{}"}}
+        chat.append({"role": "assistant", "content": f"Try {name}.", "tool_calls": [call]})
+        chat.append({"role": "tool", "tool_call_id": name, "content": f"{name} ran"})
+    assert prompt_of(folder)(chat).text.endswith("<|turn>Try a.a[a ran]<|turn>Try b.b[b ran]")
 
 
 @pytest.fixture(scope="module", params=FORMATS)

@@ -136,7 +136,7 @@ def test_states_and_windows_keep_the_bits_under_any_schedule(tmp_path_factory, n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["recurrent", "two-way", "tail"])
+@pytest.mark.parametrize("name", ["recurrent", "two-way", "experts", "tail"])
 @pytest.mark.parametrize("kernels", runnable_variants())
 def test_states_and_windows_keep_the_bits_on_every_kernel(tmp_path_factory, name, kernels):
     check_any_schedule(hybrid(name, tmp_path_factory), kernels)

@@ -8,6 +8,7 @@ from qwen3_5_models import write_qwen3_5
 WRITERS = {
     "recurrent": write_qwen3_5,
     "two-way": partial(write_gemma4, shape="dense"),
+    "experts": partial(write_gemma4, shape="moe"),
     "tail": partial(write_gemma4, shape="e"),
     "two-way tail": partial(
         write_gemma4, shape="e", text={"use_bidirectional_attention": "vision"}

@@ -74,7 +74,11 @@ class ValueType(NamedTuple):
         return not (is_open or self.looks_typed(start))
 
     def to_json(self, text: str) -> str:
-        """Text that fits none of the types becomes a string, for the client to judge."""
+        """Returns a parameter's text as JSON.
+
+        It becomes a string if it is one of `constants`, if it is not JSON, or if strings are
+        allowed and it looks like no other allowed type. Otherwise it keeps its JSON type.
+        """
         is_typed = "string" not in self.kinds or self.looks_typed(text)
         return (is_typed and text not in self.constants and as_json(text)) or quoted(text)
 

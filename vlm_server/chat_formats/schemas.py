@@ -71,7 +71,7 @@ class Flattener:
             if self._strict and self._overlap(branches):
                 raise SchemaError("the branches of 'oneOf' may overlap; use 'anyOf'")
             found = list(itertools.chain(*branches))
-        if schema.get("nullable") is True:  # OpenAPI's spelling, which Gemma's template shows
+        if schema.get("nullable") is True:  # OpenAPI's way to allow null
             found.append({"type": "null"})
         return [each for each in found if _has_values(each)]
 

@@ -4,8 +4,8 @@ Layers whose caches have one kind and shape form a group, with its own pool, pre
 tables. Every allocation succeeds in all groups or in none, and a prefix hit ends at a token from
 which all groups can resume. The scheduler therefore need not know how many groups there are.
 
-To add a kind of cache, add its spec to `kernels/specs.py`, a manager here, and its size to
-`planning/`.
+To add a kind of cache, add its spec to `kernels/specs.py`, a manager here, and a sequence's need to
+`Limits.pages_per_sequence`.
 """
 
 from vlm_server.engine.full_attention import FullAttentionManager

@@ -15,7 +15,7 @@ from vlm_server.types.step import EMPTY_SLOT, MAX_SNAPSHOTS_PER_CHUNK, Chunk, St
 
 @dataclass
 class HeldSlots:
-    """A running sequence's slots, and the keys of its chat's snapshots."""
+    """A running sequence's state slots, and the cache keys of its last two turns' snapshots."""
 
     own: int = EMPTY_SLOT
     current: int = EMPTY_SLOT  # what its next chunk reads: `own`, or the slot of a snapshot

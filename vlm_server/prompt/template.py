@@ -1,5 +1,6 @@
 """Renders the checkpoint's chat template, in a Jinja environment like that of transformers."""
 
+import contextlib
 import json
 import re
 import secrets
@@ -69,6 +70,12 @@ class ChatTemplate:
         self._needs_object_arguments = as_object and not as_text
         function = {"name": PROBE, "description": "", "parameters": {"properties": {}}}
         self.shows_tools = self._renders_probe([user], [{"type": "function", "function": function}])
+        # Gemma 4's templates print a call's text after its results, and then open no new turn.
+        self._misplaces_call_text = False
+        with contextlib.suppress(RequestError):
+            result = {"role": "tool", "tool_call_id": PROBE_CALL["id"], "content": "Result"}
+            text = self._render([user, called | {"content": PROBE}, result], Chat([]))
+            self._misplaces_call_text = 0 <= text.find("Result") < text.find(PROBE)
         # Qwen3.8's template raises on all but three of OpenAI's values.
         asked = [self._turn("user", PROBE)]
         self._effort_substitutes = _nearest_efforts(
@@ -86,6 +93,9 @@ class ChatTemplate:
             if chat.continue_final_message and messages[-1]["role"] == "system" and messages[1:]:
                 raise RequestError("the chat template cannot end in a system message", chat.param)
             messages = _with_one_system(messages)
+        if self._misplaces_call_text and messages[-1]["role"] == "tool":
+            turn = max((n for n, each in enumerate(messages) if each["role"] == "user"), default=0)
+            messages = [*messages[:turn], *map(_with_call_text_as_reasoning, messages[turn:])]
         if not chat.continue_final_message:
             return self._render(list(map(self._adapted, messages)), chat)
         *earlier, last = map(self._adapted, messages)
@@ -184,6 +194,18 @@ def _with_one_system(messages: list[Message]) -> list[Message]:
     is_text = all("text" in part for part in parts)
     merged = "".join(part["text"] for part in parts) if is_text else parts
     return [{"role": "system", "content": merged}, *others]
+
+
+def _with_call_text_as_reasoning(message: Message) -> Message:
+    """Moves the text of a message with calls to the end of its reasoning."""
+    content = message["content"]
+    parts = [text_part(content)] if isinstance(content, str) else content
+    if "tool_calls" not in message or not all("text" in part for part in parts):
+        return message
+    if not (text := "\n".join(filter(str.strip, (part["text"] for part in parts)))):
+        return message
+    reasoning = "\n".join(filter(str.strip, (str(message.get("reasoning_content", "")), text)))
+    return message | {"content": "", "reasoning": reasoning, "reasoning_content": reasoning}
 
 
 def _raise(message: str) -> NoReturn:
