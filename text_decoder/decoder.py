@@ -37,6 +37,10 @@ class Decoder(ABC):
         """
         return hidden
 
+    def forward_all(self, caches: list[Tensor], batch: Batch) -> Tensor:
+        """Runs every layer on every row, for a batch in which all rows' logits are wanted."""
+        return self.forward_tail(caches, batch, self.forward(caches, batch))
+
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """Computes the logits of the whole vocabulary from some rows of `forward_tail`'s result."""

@@ -46,7 +46,7 @@ def test_every_graph_traces(request, family, merger):
     drafts = {"speculative_config": {"num_speculative_tokens": 1}} if family == "smolvlm" else {}
     Rig(request.getfixturevalue(family), backend, **SMALL, **drafts)
     names = {getattr(function, "func", function).__name__ for function, _ in backend.compiled}
-    assert names == {"embed", "block", merger, "forward", "next_tokens"}
+    assert names == {"embed", "block", merger, "forward", "forward_all", "next_tokens"}
     assert_graphs_trace(backend)
 
 

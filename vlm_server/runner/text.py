@@ -16,7 +16,6 @@ from vlm_server.runner.kv_cache import allocate_caches
 from vlm_server.runner.prefill_packing import PrefillPacker
 from vlm_server.settings.buckets import smallest_bucket
 from vlm_server.settings.limits import Limits
-from vlm_server.text_decoder.batch import Batch
 from vlm_server.text_decoder.decoder import Decoder
 from vlm_server.types.step import MAX_SNAPSHOTS_PER_CHUNK, Chunk
 
@@ -61,9 +60,6 @@ class TextGraphs:
             inputs = buffers.batch, *(x[: shape.num_rows] for x in by_row)
             return buffers, ops.compile(partial(function, caches), *inputs).bind(*inputs)
 
-        def all_layers(caches: list[Tensor], batch: Batch) -> Tensor:
-            return decoder.forward_tail(caches, batch, decoder.forward(caches, batch))
-
         self._prefill, self._decode, self._tail = {}, {}, {}
         for size, context in buckets.prefill_shapes(ops.pads_context):
             num_seqs = min(size, self._packer.max_seqs)
@@ -74,7 +70,7 @@ class TextGraphs:
             query_len = min(size, 1 + limits.num_speculative_tokens)
             num_seqs, saves = min(size, limits.max_num_seqs), size if limits.num_state_slots else 0
             shape = BatchShape(size, num_seqs, query_len, context, max_state_saves=saves)
-            self._decode[size, context] = compiled(all_layers, shape)
+            self._decode[size, context] = compiled(decoder.forward_all, shape)
         if decoder.tail_width:
             hidden = ops.zeros(buckets.decode[-1], decoder.tail_width, dtype=ops.activation_dtype)
             self._copy_to_tail = ops.row_copier(hidden)

@@ -77,16 +77,21 @@ def test_a_grammar_that_fails_on_the_way_ends_only_its_own_stream(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_nan_logits_fail_their_own_request_and_poison_no_page(tight, server, stream):
+def test_nan_logits_fail_their_own_request_and_poison_no_page(tight, stream):
     options = {"max_tokens": 300, "extra_body": {"ignore_eos": True}}
+    # The bad token comes at each place in a page.
+    openings = [f"{stream}{length}".ljust(length, "X") for length in range(30, 46)]
+    # A table with a NaN is packed in another format, so the clean model would round differently.
+    apart = {"cache_salt": "before"}
+    expected = {opening: tight.text([user(opening)], extra_body=apart) for opening in openings}
+    undisturbed = tight.text(TEXT, max_tokens=300, extra_body=apart | options["extra_body"])
     neighbour = tight.chat(TEXT, stream=True, **options)
-    for length in range(30, 46):  # the bad token at each place in a page
-        opening = f"{stream}{length}".ljust(length, "X")
+    for opening in openings:
         status, reply = ask(tight, messages=[user(opening + "~")], stream=stream, logprobs=True)
         assert (status, b"nan_logits" in reply) == (200 if stream else 500, True)
-        assert tight.text([user(opening)]) == server.text([user(opening)])
+        assert tight.text([user(opening)]) == expected[opening]
     text = "".join(chunk.choices[0].delta.content for chunk in neighbour)
-    assert text == server.text(TEXT, **options)
+    assert text == undisturbed
 
 
 def test_a_template_that_fails_is_a_refusal(tight):
