@@ -26,6 +26,40 @@ class FloatWeights(NamedTuple):
     bias: Tensor | None = None
 
 
+class QuantizedWeights(NamedTuple):
+    """A layer's weights in four or eight bits. A weight is (value - zero point) * scale.
+
+    Each `group_size` consecutive columns of a row share a scale and a zero point. The group size is
+    a multiple of 32, and the columns are padded to whole groups.
+    """
+
+    values: Tensor  # [outputs, columns]: uint8 with one value in each, or float8_e4m3fn
+    bits: int  # 4 or 8
+    scales: Tensor  # [outputs, groups] float32
+    # [outputs, groups] float32, or None for FP8. With four bits they are multiples of 1/16 below
+    # 16, and with eight bits integers below 256.
+    zero_points: Tensor | None
+    inputs: int
+    bias: Tensor | None = None
+    # [columns] int32: the input that each column multiplies, or -1 for a padding column. Without
+    # it, column i multiplies input i, and the columns from `inputs` on are padding.
+    input_order: Tensor | None = None
+
+    @property
+    def group_size(self) -> int:
+        return self.values.shape[1] // self.scales.shape[1]
+
+    def columns(self, rows: slice = slice(None)) -> Tensor:
+        """Returns some rows' weights as [rows, columns] float32, with the padding columns."""
+        groups = self.values[rows].float().unflatten(1, (-1, self.group_size))
+        if self.zero_points is not None:
+            groups = groups - self.zero_points[rows, :, None]
+        return (groups * self.scales[rows, :, None]).flatten(1)
+
+
+Weights = FloatWeights | QuantizedWeights
+
+
 class Linear(NamedTuple):
     """A linear layer, as a back end's `pack_linear` or `pack_table` returns it."""
 
@@ -40,6 +74,12 @@ class Linear(NamedTuple):
     # [4] float32: the lowest and highest input, after any norm, and then the lowest and highest
     # output, before any residual.
     clamps: Tensor | None = None
+    # These describe a layer that was packed from `QuantizedWeights`.
+    bits: int = 0
+    group_size: int = 0
+    group_scales: Tensor | None = None
+    zero_points: Tensor | None = None  # None if the back end keeps them in `group_scales`
+    input_order: Tensor | None = None
 
 
 class Mlp(NamedTuple):

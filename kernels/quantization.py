@@ -1,4 +1,4 @@
-"""Quantises a layer's weights to int8."""
+"""Quantises a layer's weights to int8 or int4."""
 
 from collections.abc import Callable
 
@@ -6,12 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlm_server.kernels.layers import FloatWeights, QuantizedWeights
 from vlm_server.kernels.specs import CPU_INPUT_GROUP
 
 # The C++ kernels in cpu/native/ assume the same two sizes.
 GROUP_SIZE = CPU_INPUT_GROUP  # the number of input channels that share one scale
 HADAMARD_SIZE = 32  # the channels that W8A8 mixes in one Hadamard transform, to spread outliers
 ROWS_AT_ONCE = 256  # working in blocks avoids a float32 copy of a whole layer
+INT4_WEIGHTS_AT_ONCE = 1 << 17  # the search's many passes over them stay in the L2 cache
+INT4_MAX = 15
+ZERO_POINT_STEPS = 16  # a four-bit zero point is a multiple of 1/16
+# The search starts from each of these fractions of a group's range. A narrower range clips the
+# extremes, and rounds the other weights more finely.
+INT4_RANGES = 1.0, 0.96, 0.92, 0.87
+INT4_REFITS = 2
 
 
 def to_int8(
@@ -31,3 +39,61 @@ def to_int8(
         scales[some] = rows.abs().amax(2).clamp(min=1e-30) / 127
         integers[some] = (rows / scales[some, :, None]).round_().clamp_(-127, 127)
     return integers, scales
+
+
+def to_int4(weights: FloatWeights, input_scales: Tensor | None = None) -> QuantizedWeights:
+    """Quantises to four bits, after dividing the columns by `input_scales`.
+
+    Each group's scale and zero point are searched for the least squared error.
+    """
+    outputs, inputs = weights.matrix.shape
+    missing = -inputs % GROUP_SIZE
+    values = torch.empty(outputs, inputs + missing, dtype=torch.uint8)
+    scales, zero_points = torch.empty(2, outputs, (inputs + missing) // GROUP_SIZE)
+    count = max(1, INT4_WEIGHTS_AT_ONCE // inputs)
+    for first in range(0, outputs, count):
+        some = slice(first, first + count)
+        rows = weights.matrix[some].float()
+        rows = F.pad(rows if input_scales is None else rows / input_scales, (0, missing))
+        # [GROUP_SIZE, groups]: torch sums fastest over the first dimension.
+        groups = rows.reshape(-1, GROUP_SIZE).T.contiguous()
+        scale, zero_point = _search_int4(groups)
+        values[some] = _round_int4(groups, scale, zero_point).byte().T.reshape(rows.shape)
+        scales[some], zero_points[some] = scale.view(len(rows), -1), zero_point.view(len(rows), -1)
+    return QuantizedWeights(values, 4, scales, zero_points, inputs, weights.bias)
+
+
+def _search_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns a scale and a zero point for each column of `groups`."""
+    # The range includes zero, so that the zero point is one of the values that can be stored.
+    lowest, highest = groups.amin(0).clamp(max=0), groups.amax(0).clamp(min=0)
+    span = (highest - lowest).clamp(min=1e-30)
+    unit = groups / span  # its squares neither overflow nor underflow
+    mean = unit.mean(0)
+
+    def refit(scale: Tensor, zero_point: Tensor) -> Tensor:
+        """Rounds, and fits a line from values to weights. Returns [gain, scale, zero point].
+
+        The gain is the part of the weights' variance that the line explains.
+        """
+        values = _round_int4(unit, scale, zero_point)
+        mean_value = values.mean(0)
+        covariance = (values * unit).mean(0) - mean_value * mean
+        slope = covariance / (values.square_().mean(0) - mean_value.square())
+        has_slope = slope.isfinite() & (slope > 0)  # not so if all values are equal
+        slope = slope.where(has_slope, scale)
+        return torch.stack([has_slope * slope * covariance, slope, mean_value - mean / slope])
+
+    centre = (highest + lowest) / 2 / span
+    starts = [torch.full_like(mean, fraction / INT4_MAX) for fraction in INT4_RANGES]
+    best, *others = (refit(scale, INT4_MAX / 2 - centre / scale) for scale in starts)
+    for other in others:
+        best = other.where(other[0] > best[0], best)
+    for _ in range(INT4_REFITS):
+        best = refit(best[1], best[2])
+    zero_point = (best[2] * ZERO_POINT_STEPS).round().clamp(0, INT4_MAX * ZERO_POINT_STEPS)
+    return (best[1] * span).bfloat16().float(), zero_point / ZERO_POINT_STEPS
+
+
+def _round_int4(groups: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    return torch.addcmul(zero_point, groups, 1 / scale).round_().clamp_(0, INT4_MAX)

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 # A matmul's number format, named by the bit widths of its weights (w) and activations (a). A back
 # end may use a more precise format instead.
-WeightFormat = Literal["bf16", "w16a16", "w8a16", "w8a8"]
+WeightFormat = Literal["bf16", "w16a16", "w8a16", "w8a8", "w4a8"]
 Role = Literal[
     "qkv",
     "attention_output",
