@@ -12,12 +12,12 @@ from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.layers import (
     DeltaRule,
     Experts,
-    FloatWeights,
     GateActivation,
     Linear,
     Mlp,
     Norm,
     Rotary,
+    Weights,
 )
 from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.shard import Shard
@@ -79,13 +79,16 @@ class Backend(ABC):
     @abstractmethod
     def pack_linear(
         self,
-        weights: FloatWeights,
+        weights: Weights,
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
-        """Converts a checkpoint's [outputs, inputs] matrix into this back end's layout."""
+        """Converts a checkpoint's [outputs, inputs] matrix into this back end's layout.
 
-    def pack_table(self, weights: FloatWeights, gated: bool, weight_format: WeightFormat) -> Linear:
+        `QuantizedWeights` keep their values and their width, whatever `weight_format` says.
+        """
+
+    def pack_table(self, weights: Weights, gated: bool, weight_format: WeightFormat) -> Linear:
         """Packs a matrix whose rows `embed` or `experts` will look up."""
         return self.pack_linear(weights, gated, weight_format)
 

@@ -26,10 +26,23 @@ Role = Literal[
     "merger",
 ]
 
+# The roles whose matrices keep eight bits when the others have four. The loader, planning and
+# `verify` all read this through `format_for`.
+EIGHT_BIT_ROLES: frozenset[Role] = frozenset({"embedding", "head"})
+
 # An expert's intermediate size is padded to a multiple of this, so that each expert's weights start
 # at a tile boundary.
 EXPERT_ROWS = 32
 CPU_INPUT_GROUP = 64  # the CPU's integer formats take a matrix's inputs in groups of this size
+
+
+def format_for(role: Role, weight_format: WeightFormat) -> WeightFormat:
+    """Returns the format of a matrix in a model whose matrices mostly have `weight_format`."""
+    return "w8a16" if weight_format == "w4a8" and role in EIGHT_BIT_ROLES else weight_format
+
+
+def is_quantized(weight_format: WeightFormat) -> bool:
+    return weight_format not in ("bf16", "w16a16")
 
 
 class MatrixSpec(NamedTuple):
@@ -171,6 +184,17 @@ class ModelSpec(NamedTuple):
     @property
     def matrices(self) -> tuple[MatrixSpec, ...]:
         return *self.others, *(matrix for layer in self.layers for matrix in layer.matrices)
+
+    def with_role_formats(self) -> "ModelSpec":
+        """Widens the matrices whose roles keep more bits than the others."""
+
+        def widened(matrices: tuple[MatrixSpec, ...]) -> tuple[MatrixSpec, ...]:
+            return tuple(
+                m._replace(weight_format=format_for(m.role, m.weight_format)) for m in matrices
+            )
+
+        layers = tuple(layer._replace(matrices=widened(layer.matrices)) for layer in self.layers)
+        return self._replace(layers=layers, others=widened(self.others))
 
     @property
     def cache_groups(self) -> tuple[CacheSpec, ...]:

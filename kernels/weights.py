@@ -13,7 +13,7 @@ from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.checkpoint_formats.floats import ExpertNames, ExpertsSlice, FloatReader
 from vlm_server.kernels.layers import Activation, FloatWeights, Linear, Mlp, Norm
 from vlm_server.kernels.shard import Shard, TensorSlice
-from vlm_server.kernels.specs import EXPERT_ROWS, WeightFormat
+from vlm_server.kernels.specs import EXPERT_ROWS, Role, WeightFormat, format_for
 
 
 class WeightReader:
@@ -66,6 +66,12 @@ class WeightReader:
         reader.weight_format = "bf16"
         return reader
 
+    def for_role(self, role: Role) -> Self:
+        """Gives a copy that packs in the format that matrices of this role have."""
+        reader = copy.copy(self)
+        reader.weight_format = format_for(role, self.weight_format)
+        return reader
+
     def tensor(self, name: str) -> Tensor:
         """Returns a stored tensor, on the host and in its stored type."""
         return self._reader.tensor(name)
@@ -113,8 +119,9 @@ class WeightReader:
     ) -> Mlp:
         """Loads a slice of an MLP. For a gated one, `up` names the gate and then the value."""
         part = self.shard.split(intermediate_size)
-        first = self.column_parallel(*((name, part) for name in up), gated=kind.startswith("gated"))
-        return Mlp(norm, first, self.row_parallel(down, part), kind)
+        parts, gated = ((name, part) for name in up), kind.startswith("gated")
+        first = self.for_role("mlp_up").column_parallel(*parts, gated=gated)
+        return Mlp(norm, first, self.for_role("mlp_down").row_parallel(down, part), kind)
 
     def separate_experts(
         self, experts: Sequence[ExpertNames], hidden_size: int, intermediate_size: int
@@ -135,8 +142,10 @@ class WeightReader:
         return ExpertsSlice(hidden_size, part, part.length + -part.length % EXPERT_ROWS)
 
     def _pack_experts(self, up: FloatWeights, down: FloatWeights) -> tuple[Linear, Linear]:
-        pack = self.backend.pack_table
-        return pack(up, True, self.weight_format), pack(down, False, self.weight_format)
+        return (
+            self.backend.pack_table(up, True, format_for("mlp_up", self.weight_format)),
+            self.backend.pack_table(down, False, format_for("mlp_down", self.weight_format)),
+        )
 
     def _has_bias(self, name: str) -> bool:
         is_allowed = self._biased_layers is None or name.endswith(self._biased_layers)

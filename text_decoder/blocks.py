@@ -16,6 +16,7 @@ from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.checkpoint_formats.floats import ExpertNames
 from vlm_server.kernels.layers import Experts, Linear, Mlp, Norm, Rotary
 from vlm_server.kernels.shard import Shard
+from vlm_server.kernels.specs import Role
 from vlm_server.kernels.weights import WeightReader
 from vlm_server.text_decoder import rotary
 from vlm_server.text_decoder.batch import Batch
@@ -39,7 +40,8 @@ class Embedding(Block):
         name = config.embeddings
         if config.tie_word_embeddings and weights.has(LM_HEAD) and not weights.has(name):
             name = LM_HEAD  # a checkpoint may store a tied table under either name
-        table = weights.table(name, weights.shard.split(config.vocab_size))
+        role: Role = "head" if config.tie_word_embeddings else "embedding"
+        table = weights.for_role(role).table(name, weights.shard.split(config.vocab_size))
         return cls(weights.backend, weights.shard, table)
 
     def __call__(self, batch: Batch, image_features: Tensor | None = None) -> Tensor:
@@ -93,7 +95,8 @@ class Attention(Block):
     ) -> Self:
         q, kv = (weights.shard.split_heads(n, head_dim) for n in (num_heads, num_kv_heads))
         parts = (f"{name}.q_proj", q), (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)
-        qkv, output = weights.column_parallel(*parts), weights.row_parallel(f"{name}.o_proj", q)
+        qkv = weights.for_role("qkv").column_parallel(*parts)
+        output = weights.for_role("attention_output").row_parallel(f"{name}.o_proj", q)
         return cls(weights.backend, weights.shard, norm, qkv, output, head_dim**-0.5, cache_group)
 
     def __call__(
@@ -180,7 +183,8 @@ class LmHead(Block):
         if config.tie_word_embeddings:
             projection = embedding.table
         else:
-            projection = weights.column_parallel((LM_HEAD, weights.shard.split(config.vocab_size)))
+            part = weights.shard.split(config.vocab_size)
+            projection = weights.for_role("head").column_parallel((LM_HEAD, part))
         return cls(weights.backend, weights.shard, norm, projection, config.vocab_size)
 
     def __call__(self, hidden: Tensor) -> Tensor:

@@ -112,7 +112,8 @@ class DecoderConfig:
         shape = math.ceil(self.vocab_size / tp_size), self.hidden_size
         head = MatrixSpec("head", *shape, weight_format)
         table = MatrixSpec("embedding", *shape, weight_format, uses_per_row=0)
-        return ModelSpec(tuple(layers), (head,) if self.tie_word_embeddings else (table, head))
+        others = (head,) if self.tie_word_embeddings else (table, head)
+        return ModelSpec(tuple(layers), others).with_role_formats()
 
     def layer_spec(self, index: int, tp_size: int, weight_format: WeightFormat) -> LayerSpec:
         num_heads, num_kv_heads = self.num_heads // tp_size, math.ceil(self.num_kv_heads / tp_size)

@@ -52,10 +52,10 @@ class Attention(Block):
             weights.backend,
             weights.shard,
             norm=weights.norm(f"{layer}.input_layernorm", eps),
-            projection=weights.column_parallel(*parts),
+            projection=weights.for_role("qkv").column_parallel(*parts),
             query_norm=weights.norm(f"{name}.q_norm", eps),
             kv_norms=kv_norms,
-            output=weights.row_parallel(f"{name}.o_proj", q),
+            output=weights.for_role("attention_output").row_parallel(f"{name}.o_proj", q),
             cache_index=config.cache_owner(index),
             cache_group=group,
         )
@@ -147,6 +147,7 @@ class PerLayerEmbedding(Block):
     def read(cls, weights: WeightReader, config: Gemma4Config, layers: range) -> Self:
         size, prefix = config.per_layer_input_size, config.prefix
         columns = TensorSlice(layers.start * size, len(layers) * size, config.num_layers * size)
+        weights = weights.for_role("per_layer_input")
         projection = weights.column_parallel((f"{prefix}.per_layer_model_projection", columns))
         # Dividing a norm's input by sqrt(hidden_size) is the same as multiplying its eps.
         eps = config.norm_eps * config.hidden_size
@@ -176,6 +177,7 @@ class PerLayerInput(Block):
     def read(cls, weights: WeightReader, config: Gemma4Config, index: int, first: int) -> Self:
         """`first` is the first layer of the `PerLayerEmbedding` that this layer reads."""
         layer, size = config.layer_name(index), config.per_layer_input_size
+        weights = weights.for_role("per_layer_input")
         gate = weights.replicated(f"{layer}.per_layer_input_gate", size)
         projection = weights.replicated(f"{layer}.per_layer_projection", config.hidden_size)
         norm = weights.norm(f"{layer}.post_per_layer_input_norm", config.norm_eps)

@@ -108,7 +108,9 @@ class Gemma4Config(DecoderConfig):
             placeholder_row=self.pad_token_id,
             scale=math.sqrt(size),
         )
-        return spec._replace(others=(*spec.others, projection), host_table=table)
+        return spec._replace(
+            others=(*spec.others, projection), host_table=table
+        ).with_role_formats()
 
     def layer_spec(self, index: int, tp_size: int, weight_format: WeightFormat) -> LayerSpec:
         layer_type, is_tail = self.layer_types[index], index in self.tail

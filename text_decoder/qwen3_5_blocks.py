@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vlm_server.kernels.layers import DeltaRule, Experts, Linear, Mlp, Norm
 from vlm_server.kernels.shard import TensorSlice
+from vlm_server.kernels.specs import is_quantized
 from vlm_server.kernels.weights import WeightReader
 from vlm_server.text_decoder.batch import Batch
 from vlm_server.text_decoder.blocks import Block, GatedMlp, MixtureOfExperts
@@ -41,14 +42,15 @@ class GatedAttention(Block):
             for start in range(2 * q.start, 2 * (q.start + q.length), dim)
         ]
         queries, gates = per_head[0::2], per_head[1::2]
+        keys_and_values = (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)
         q_norm, k_norm = (read_norm(weights, f"{name}.{x}_norm", dim, eps) for x in "qk")
         return cls(
             weights.backend,
             shard,
             norm,
-            qkv=weights.column_parallel(*queries, (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)),
-            gate=weights.column_parallel(*gates),
-            output=weights.row_parallel(f"{name}.o_proj", q),
+            qkv=weights.for_role("qkv").column_parallel(*queries, *keys_and_values),
+            gate=weights.for_role("attention_gate").column_parallel(*gates),
+            output=weights.for_role("attention_output").row_parallel(f"{name}.o_proj", q),
             qk_norms=(q_norm, k_norm),
             scale=dim**-0.5,
         )
@@ -91,14 +93,15 @@ class GatedDeltaNet(Block):
             TensorSlice(first + part.start, part.length, 2 * keys.full_size + values.full_size)
             for first, part in ((0, keys), (keys.full_size, keys), (2 * keys.full_size, values))
         ]
-        qkv = weights.column_parallel(*((f"{name}.in_proj_qkv", part) for part in channels))
+        inputs = weights.for_role("recurrent_input")
+        qkv = inputs.column_parallel(*((f"{name}.in_proj_qkv", part) for part in channels))
         z = f"{name}.in_proj_z", values
         b, a = (f"{name}.in_proj_b", heads), (f"{name}.in_proj_a", heads)
-        if weights.weight_format == "w8a16":
-            zba = [weights.column_parallel(z), weights.unquantized().column_parallel(b, a)]
+        if is_quantized(weights.weight_format):
+            zba = [inputs.column_parallel(z), weights.unquantized().column_parallel(b, a)]
         else:
-            zba = [weights.column_parallel(z, b, a)]
-        output = weights.row_parallel(f"{name}.out_proj", values)
+            zba = [inputs.column_parallel(z, b, a)]
+        output = weights.for_role("recurrent_output").row_parallel(f"{name}.out_proj", values)
         taps = weights.float32(f"{name}.conv1d.weight", *channels).flatten(1).T.contiguous()
         if len(taps) != config.linear_conv_kernel_dim:
             raise ValueError(

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from vlm_server.kernels.specs import LayerSpec, MatrixSpec, RecurrentStateCache, WeightFormat
+from vlm_server.kernels.specs import (
+    LayerSpec,
+    MatrixSpec,
+    RecurrentStateCache,
+    WeightFormat,
+    is_quantized,
+)
 from vlm_server.text_decoder.config import DecoderConfig
 from vlm_server.text_decoder.qwen3_moe_config import Qwen3MoeConfig
 
@@ -38,7 +44,7 @@ class Qwen35Config(DecoderConfig):
         key_dim, value_dim = self.linear_key_head_dim, self.linear_value_head_dim
         key_size, value_size = self.linear_num_key_heads // tp_size * key_dim, num_heads * value_dim
         qkv = MatrixSpec("recurrent_input", 2 * key_size + value_size, hidden, weight_format)
-        if weight_format == "w8a16":  # b and a are never quantised
+        if is_quantized(weight_format):  # b and a are never quantised
             z = MatrixSpec("recurrent_input", value_size, hidden, weight_format)
             zba = [z, MatrixSpec("recurrent_input", 2 * num_heads, hidden, "bf16")]
         else:

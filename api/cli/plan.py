@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from vlm_server.api.cli.flags import flag
 from vlm_server.api.cli.values import image_size
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.tables import format_table
@@ -76,6 +77,18 @@ def _lines(plan: dict[str, Any]) -> Iterable[str]:
         yield ""
         head = "image", "resized", "views", "patches", "tokens", "vision buckets", "prefill buckets"
         yield format_table(head, map(_image_row, plan["images"]), left=2, indent=2)
+    if plan["would_fit_with"]:
+        yield "\nThe model does not fit in memory. It would with any one of these lines:"
+        yield from (f"  {_as_flags(changes)}" for changes in plan["would_fit_with"])
+    elif plan["refusal"]:
+        yield "\nThe model does not fit in memory, even with the options that save the most."
+
+
+def _as_flags(changes: dict[str, Any]) -> str:
+    return " ".join(
+        f"(no {flag(name)})" if value is None else f"{flag(name)} {value}"
+        for name, value in changes.items()
+    )
 
 
 def _cache_lines(caches: list[dict[str, Any]], capacity: dict[str, int]) -> Iterable[str]:

@@ -49,7 +49,7 @@ class CudaBackend(ReferenceBackend):
     def linear(
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        if layer.clamps is not None:
+        if layer.clamps is not None or layer.bits:
             return super().linear(x, layer, norm, residual)
         if _fits_matvec(x, norm):
             return layers.matvec(x, layer, norm, residual)
@@ -61,7 +61,7 @@ class CudaBackend(ReferenceBackend):
         return out if residual is None else out.add_(residual)
 
     def mlp(self, x: Tensor, layer: Mlp, residual: Tensor | None = None) -> Tensor:
-        if layer.gate is not None or layer.up.clamps is not None:
+        if layer.gate is not None or layer.up.clamps is not None or layer.up.bits:
             return super().mlp(x, layer, residual)
         if layer.activation.startswith("gated") and _fits_matvec(x, layer.norm):
             x = layers.matvec(x, layer.up, layer.norm, None, layer.activation)

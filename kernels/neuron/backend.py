@@ -11,7 +11,7 @@ from torch import Tensor
 from vlm_server.kernels import neuron
 from vlm_server.kernels.batches import PagedBatch
 from vlm_server.kernels.graph import Graph
-from vlm_server.kernels.layers import FloatWeights, Linear, Mlp, Norm
+from vlm_server.kernels.layers import FloatWeights, Linear, Mlp, Norm, Weights
 from vlm_server.kernels.neuron.graph import NeuronGraph
 from vlm_server.kernels.neuron.limits import NkiLimits, padded_rows
 from vlm_server.kernels.neuron.nki import Nki
@@ -27,6 +27,7 @@ class NeuronBackend(ReferenceBackend):
     name = "Trainium"
     # The NKI attention kernel takes either cached keys or several sequences, but not both.
     max_prefill_seqs = 1
+    has_fp8 = False  # the FP8 of Trainium2 ends at 240, and that of checkpoints at 448
 
     def __init__(self, limits: NkiLimits, on_graph: Callable[[], object]) -> None:
         super().__init__(getattr(torch, limits.dtype))
@@ -50,7 +51,7 @@ class NeuronBackend(ReferenceBackend):
 
     def pack_linear(
         self,
-        weights: FloatWeights,
+        weights: Weights,
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
@@ -58,17 +59,20 @@ class NeuronBackend(ReferenceBackend):
 
         Slicing the gate out of a joint matrix would copy it at every call.
         """
+        if not isinstance(weights, FloatWeights):
+            return super().pack_linear(weights)
         weight, bias = weights
         halves = [self.place(half.to(self.dtype).T) for half in weight.chunk(1 + gated)]
         bias = None if bias is None else self.place(bias.to(self.dtype))
         (outputs, inputs), gate = weight.shape, halves[0] if gated else None
         return Linear(halves[-1], bias, inputs, outputs, layout=INPUTS_FIRST, gate=gate)
 
-    def pack_table(self, weights: FloatWeights, gated: bool, weight_format: WeightFormat) -> Linear:
+    def pack_table(self, weights: Weights, gated: bool, weight_format: WeightFormat) -> Linear:
         return super().pack_linear(weights)
 
     def qkv(self, x: Tensor, layer: Linear, norm: Norm) -> Tensor:
-        if self._limits.why_not_qkv(len(x), layer.inputs, layer.outputs, layer.clamps is not None):
+        sizes = len(x), layer.inputs, layer.outputs
+        if layer.bits or self._limits.why_not_qkv(*sizes, layer.clamps is not None):
             return self.linear(x, layer, norm)
         return self._nki.qkv(x, layer, norm)
 
@@ -77,7 +81,12 @@ class NeuronBackend(ReferenceBackend):
         # A layer has a gate of its own only to give it other clamps.
         has_clamps = any(x is not None for x in (layer.gate, layer.up.clamps, layer.down.clamps))
         sizes = len(x), layer.up.inputs, layer.down.inputs
-        if is_merger or self._limits.why_not_mlp(*sizes, has_clamps):
+        if (
+            is_merger
+            or layer.up.bits
+            or layer.down.bits
+            or self._limits.why_not_mlp(*sizes, has_clamps)
+        ):
             return super().mlp(x, layer, residual)
         out = self._nki.mlp(x, layer)
         return out if residual is None else out + residual

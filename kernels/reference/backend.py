@@ -20,9 +20,10 @@ from vlm_server.kernels.layers import (
     Mlp,
     Norm,
     Rotary,
+    Weights,
 )
-from vlm_server.kernels.quantization import to_int8
-from vlm_server.kernels.reference import attention, recurrent
+from vlm_server.kernels.quantization import to_int4, to_int8
+from vlm_server.kernels.reference import attention, quantized, recurrent
 from vlm_server.kernels.reference.functions import (
     activate,
     add_residual,
@@ -49,6 +50,7 @@ class EagerGraph(Graph):
 class ReferenceBackend(Backend):
     name = "the reference ops"
     pads_context = True
+    has_fp8 = True  # whether the device has the type float8_e4m3fn
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = self.activation_dtype = dtype
@@ -58,13 +60,17 @@ class ReferenceBackend(Backend):
 
     def pack_linear(
         self,
-        weights: FloatWeights,
+        weights: Weights,
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
-        weight, bias = weights
+        if isinstance(weights, FloatWeights) and weight_format == "w4a8":
+            weights = to_int4(weights)
+        bias = None if weights.bias is None else self.place(weights.bias.to(self.dtype))
+        if not isinstance(weights, FloatWeights):
+            return quantized.pack(weights, self.place, self.has_fp8)._replace(bias=bias)
+        weight = weights.matrix
         outputs, inputs = weight.shape
-        bias = None if bias is None else self.place(bias.to(self.dtype))
         if weight_format == "w8a16":
             integers, scales = to_int8(weight)
             return Linear(integers, bias, inputs, outputs, scales)
@@ -257,6 +263,8 @@ class ReferenceBackend(Backend):
         return self._dequantized_rows(layer, index[..., None] * height + within)
 
     def _dequantized_rows(self, layer: Linear, index: Tensor | slice) -> Tensor:
+        if layer.bits:
+            return quantized.dequantized_rows(layer, index, self.dtype)
         if layer.scales is None:
             return layer.weight[index]
         groups = layer.weight[index] * layer.scales[index][..., None].to(self.dtype)

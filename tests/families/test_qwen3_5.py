@@ -68,7 +68,7 @@ def test_a_clip_beside_a_picture(dense):
     assert oracle.gap_after(dense, given, Rig(dense, dtype="float32").answer(chat)) < FLOAT32
 
 
-@pytest.mark.parametrize(("tp_size", "weight_format"), [(1, "w16a16"), (4, "w8a16")])
+@pytest.mark.parametrize(("tp_size", "weight_format"), [(1, "w16a16"), (4, "w8a16"), (2, "w4a8")])
 def test_the_spec_lists_what_a_rank_loads(tmp_path, tp_size, weight_format):
     class RecordingBackend(ReferenceBackend):
         def pack_linear(self, weights, gated=False, weight_format="bf16"):

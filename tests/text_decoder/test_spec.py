@@ -21,7 +21,7 @@ class RecordingBackend(ReferenceBackend):
 
     def pack_linear(self, weights, gated=False, weight_format="bf16"):
         self.packed.append((*weights.matrix.shape, weight_format))
-        return super().pack_linear(weights, gated, weight_format)
+        return super().pack_linear(weights, gated)
 
 
 @pytest.fixture(scope="module")
@@ -44,15 +44,15 @@ def packed_shape(matrix):
     return matrix.num_experts * outputs, inputs, matrix.weight_format
 
 
-@pytest.mark.parametrize("tp_size", [1, 2, 4])
+@pytest.mark.parametrize(("tp_size", "weight_format"), [(1, "w8a16"), (2, "w4a8"), (4, "w8a16")])
 @pytest.mark.parametrize(
     "name", ["llama", "qwen2", "qwen3", "qwen3_moe", "qwen", "qwen_moe", "smolvlm"]
 )
-def test_the_spec_lists_what_a_rank_loads(request, name, tp_size):
+def test_the_spec_lists_what_a_rank_loads(request, name, tp_size, weight_format):
     deployment, ops = deploy(request.getfixturevalue(name)), RecordingBackend()
     config, files = deployment.architecture.decoder, deployment.checkpoint.weight_files()
-    spec = config.spec(tp_size, "w8a16")
-    last_rank = WeightReader(files, ops, Shard(tp_size - 1, tp_size), "w8a16")
+    spec = config.spec(tp_size, weight_format)
+    last_rank = WeightReader(files, ops, Shard(tp_size - 1, tp_size), weight_format)
     decoder = resolve_name(config.model_class)(config, last_rank)
 
     first, *after = spec.others  # a tied table is loaded first, and serves as the head too

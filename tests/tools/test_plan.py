@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from chats import picture, user
-from checkpoints import write_qwen
+from checkpoints import edited, write_qwen
 from live import run
 from rig import Rig, settings_for
 from vlm_server import LLM, SamplingParams
@@ -48,10 +48,41 @@ def test_plan_shows_and_refuses_what_serve_refuses_for_lack_of_memory(
     assert cramped["capacity"]["kv_tokens"] == smallest_cache
 
 
+def test_qwen3_vl_8b_fits_9_gib_with_int4_and_plan_says_so(qwen, tmp_path, monkeypatch):
+    for name in "config.json", "preprocessor_config.json":
+        shutil.copy(qwen / name, tmp_path)
+    text = {"hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 36}
+    text |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    text |= {"vocab_size": 151_936, "max_position_embeddings": 262_144}
+    text |= {"rope_parameters.mrope_section": [24, 20, 20]}
+    vision = {"hidden_size": 1152, "intermediate_size": 4304, "depth": 27, "num_heads": 16}
+    vision |= {"deepstack_visual_indexes": [8, 16, 24], "out_hidden_size": 4096}
+    vision |= {"num_position_embeddings": 2304}
+    edited(tmp_path, "config.json", {f"text_config.{key}": size for key, size in text.items()})
+    edited(tmp_path, "config.json", {f"vision_config.{key}": size for key, size in vision.items()})
+    edited(tmp_path, "preprocessor_config.json", {"size.longest_edge": 4096**2})
+    monkeypatch.setattr(container, "memory_bytes", lambda: 9 << 30)
+
+    plan = make_plan(settings_for(tmp_path, max_model_len=8192, quantization="int4"), [])
+    assert (plan["refusal"], plan["would_fit_with"]) == (None, [])
+    sizes = plan["ranks"][0]["bytes"]
+    layers, tables, tower = 6.946e9, 2 * 151_936 * 4096, 0.576e9
+    expected = layers * 4.5 / 8 + tables * 8.25 / 8 + tower * 2
+    assert sizes["weights"] == pytest.approx(expected, rel=0.002)
+    assert sizes["total"] < 9 << 30
+
+    refused = make_plan(settings_for(tmp_path, max_model_len=32_768), [])
+    assert refused["would_fit_with"] == [
+        {"quantization": "int4", "max_model_len": 16_384},
+        {"quantization": "int4", "kv_cache_dtype": "fp8"},
+    ]
+
+
 def test_the_command_prints_the_plan_and_fails_if_the_model_does_not_fit(qwen):
     done = run("plan", qwen, "--device", "cpu", "--kv-cache-memory-bytes", 1 << 50)
     assert done.returncode
     assert "activations" in done.stdout
+    assert "(no --kv-cache-memory-bytes)" in done.stdout
     assert "serve would refuse this set-up: too little memory" in done.stderr
 
 

@@ -9,6 +9,7 @@ from vlm_server.settings.limits import ComputeCosts, WindowCost
 
 BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4, "float8_e4m3fn": 1}
 INT8_BYTES = 1 + 2 / 64  # 64 weights share a bfloat16 scale
+INT4_BYTES = 0.5 + 4 / 64  # 64 weights share a scale and a zero point
 
 
 def compute_costs(model: Architecture) -> ComputeCosts:
@@ -40,7 +41,8 @@ def bytes_per_weight(matrix: MatrixSpec, dtype: str) -> float:
 
     w8a8 weights are counted at the size of `dtype`, since only some processors store them as int8.
     """
-    return INT8_BYTES if matrix.weight_format == "w8a16" else BYTES_PER_VALUE[dtype]
+    sizes = {"w8a16": INT8_BYTES, "w4a8": INT4_BYTES}
+    return sizes.get(matrix.weight_format, BYTES_PER_VALUE[dtype])
 
 
 def kv_bytes_per_token(spec: ModelSpec, kv_dtype: str) -> int:

@@ -24,6 +24,8 @@ from vlm_server.types.errors import StartError
 if TYPE_CHECKING:  # a rank starts faster if it does not import pydantic
     from vlm_server.settings.settings import Settings
 
+TEXT_FORMATS: dict[str | None, WeightFormat] = {None: "w16a16", "int8": "w8a16", "int4": "w4a8"}
+
 log = logging.getLogger(__name__)
 
 
@@ -115,7 +117,7 @@ class Deployment:
 
     @property
     def text_weight_format(self) -> WeightFormat:
-        return "w8a16" if self.quantization else "w16a16"
+        return TEXT_FORMATS[self.quantization]
 
     @property
     def vision_weight_format(self) -> WeightFormat:

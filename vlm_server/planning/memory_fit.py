@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 RANK_BYTES = 128 << 20  # a lower bound on what Python and torch take in each rank
 # On a CPU, the KV cache takes by default at most this fraction of the memory that is left after
-# loading the model. Activations and requests need the rest.
+# loading the model. Activations and requests need the rest, and it takes less if activations
+# need more.
 CPU_KV_FRACTION = 0.5
 NEURON_CORE_BYTES = 12 * 10**9  # for each physical core of a Trainium2 chip
 RUNTIME_BYTES = 2 << 30  # an accelerator's context, collective buffers and compiled graphs
@@ -71,10 +72,8 @@ def _fit_to_host(deployment: "Deployment", is_explicit: bool) -> "Deployment":
     ranks = [rank_memory(deployment, rank) for rank in range(mesh.world_size)]
     memory, weights = container.memory_bytes(), sum(rank.weights for rank in ranks)
     spare = memory - weights - mesh.world_size * RANK_BYTES
-    groups, budget = (
-        deployment.limits.cache_groups,
-        int(spare * CPU_KV_FRACTION / mesh.text_tp_size),
-    )
+    for_cache = min(spare * CPU_KV_FRACTION, spare - sum(rank.activations for rank in ranks))
+    groups, budget = deployment.limits.cache_groups, int(for_cache / mesh.text_tp_size)
     if not is_explicit and budget < pools.total_bytes(groups):
         groups = pools.within(budget)
     if (kv_bytes := mesh.text_tp_size * pools.total_bytes(groups)) > spare:

@@ -92,8 +92,9 @@ class Settings(BaseSettings, StrictModel):
     vision_reduce_dtype: Dtype | None = None
     """Data type of the vision encoder's tensor-parallel all-reduce. By default the activations'
     type."""
-    quantization: Literal["int8"] | None = None
-    """Quantize weights while loading, on a CPU only. int8 runs the decoder as W8A16, and the vision
+    quantization: Literal["int8", "int4"] | None = None
+    """Quantize weights while loading, on a CPU only. int8 gives the decoder eight-bit weights. int4
+    gives its layers four-bit ones, and its embeddings and head eight-bit ones. Both run the vision
     blocks as W8A8 on processors with VNNI and without AMX."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     """Data type of the KV cache. auto follows --dtype; fp8 is short for fp8_e4m3."""

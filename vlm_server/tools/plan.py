@@ -12,6 +12,7 @@ from vlm_server.planning.nki import kernel_choices
 from vlm_server.settings.limits import Limits
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.accounting import layout_cost
+from vlm_server.tools.fitting_options import fitting_options
 from vlm_server.types.errors import StartError
 
 Json = dict[str, Any]
@@ -45,6 +46,7 @@ def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
         "kernels": [choice._asdict() for choice in kernel_choices(deployment) if on_trainium],
         "images": [_image(deployment, size) for size in image_sizes],
         "refusal": refusal,
+        "would_fit_with": fitting_options(settings, deployment) if refusal else [],
     }
 
 

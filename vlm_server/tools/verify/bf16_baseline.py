@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlm_server.kernels.quantization import GROUP_SIZE, HADAMARD_SIZE
+from vlm_server.kernels.specs import WeightFormat, format_for
 from vlm_server.planning.deployment import Deployment
 from vlm_server.tools.verify import transformers_model
-from vlm_server.tools.verify.trace import Trace, reference_of
+from vlm_server.tools.verify.trace import ProbeResult, Trace, reference_of
 from vlm_server.tools.verify.transformers_model import ForcedInputs
 
 MAX_COLUMN_RATIO = 8  # columns are rescaled if the largest is more than this times the smallest
@@ -27,19 +28,23 @@ def precision(deployment: Deployment) -> str | None:
     """Names the baseline's precision. Returns None if the settings are float32 throughout."""
     towers = deployment.towers if deployment.architecture.vision else [deployment.text]
     is_bf16 = any("bfloat16" in (tower.dtype, tower.reduce_dtype) for tower in towers)
-    quantized = ["int8"] * bool(deployment.quantization) + ["fp8"] * _has_fp8_cache(deployment)
+    quantized = [deployment.quantization] if deployment.quantization else []
+    quantized += ["fp8"] * _has_fp8_cache(deployment)
     return "+".join(["bfloat16", *quantized]) if is_bf16 or quantized else None
 
 
-def run(deployment: Deployment, quantizes_vision: bool, cases: list[ForcedInputs]) -> list[Trace]:
+def run(deployment: Deployment, probed: ProbeResult, cases: list[ForcedInputs]) -> list[Trace]:
     model, mode = (
         transformers_model.load(deployment.checkpoint, torch.bfloat16),
         Float32Accumulation(),
     )
     reference = reference_of(deployment.architecture, deployment.checkpoint)
+    kept = _unquantized_weights(model, reference.unquantized_modules)
     if deployment.quantization:
-        _quantize_decoder(model, reference.unquantized_modules)
-    if quantizes_vision and deployment.architecture.vision:
+        _quantize_decoder(model, kept, deployment.text_weight_format)
+    if deployment.quantization == "int4" and 4 in probed.bits_with_int8_inputs:
+        mode.quantize_inputs(model.get_decoder(), kept)
+    if probed.quantizes_vision and deployment.architecture.vision:
         for module in model.get_encoder("image").modules():
             if isinstance(module, GradientCheckpointingLayer):  # the base class of all blocks
                 _quantize_block(module, mode)
@@ -50,12 +55,17 @@ def run(deployment: Deployment, quantizes_vision: bool, cases: list[ForcedInputs
 
 
 class Float32Accumulation(TorchFunctionMode):
-    """Computes bfloat16 linear layers in float32, and can quantize the inputs of attention.
+    """Computes bfloat16 linear layers in float32, and can quantize theirs and attention's inputs.
 
     Hardware also accumulates in float32. torch's bfloat16 product is 4 times slower on many CPUs.
     """
 
     _quantizer: AttentionQuantizer | None = None
+    _kept: set[Tensor] | None = None  # if set, only these weights get inputs that are not rounded
+
+    def quantize_inputs(self, within: nn.Module, kept: set[Tensor]) -> None:
+        within.register_forward_pre_hook(lambda *_: setattr(self, "_kept", kept))
+        within.register_forward_hook(lambda *_: setattr(self, "_kept", None))
 
     def quantize_attention(self, within: nn.Module, quantizer: AttentionQuantizer) -> None:
         within.register_forward_pre_hook(lambda *_: setattr(self, "_quantizer", quantizer))
@@ -64,6 +74,8 @@ class Float32Accumulation(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is F.linear and self._kept is not None and args[1] not in self._kept:
+            args = _int8_round_trip(args[0], GROUP_SIZE), *args[1:]
         if func is F.linear and not kwargs:
             return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
         if func is F.scaled_dot_product_attention and self._quantizer:
@@ -71,16 +83,27 @@ class Float32Accumulation(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _quantize_decoder(model: Any, unquantized_modules: tuple[str, ...]) -> None:
-    """Rounds the matrices of the decoder and the head to int8. As in serving, routers are kept."""
+def _unquantized_weights(model: Any, unquantized_modules: tuple[str, ...]) -> set[Tensor]:
+    """Returns the decoder's weights that serving never quantizes, such as the routers'."""
     kept = transformers_model.router_weights(model)
     for name, module in model.get_decoder().named_modules():
         if name.rpartition(".")[2] in unquantized_modules:
             kept.update(module.parameters())
-    for weight in nn.ModuleList([model.get_decoder(), model.get_output_embeddings()]).parameters():
+    return kept
+
+
+def _quantize_decoder(model: Any, kept: set[Tensor], weight_format: WeightFormat) -> None:
+    """Rounds the matrices of the decoder and the head to int8 or int4."""
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    tables = (module for module in decoder.modules() if isinstance(module, nn.Embedding))
+    formats = {table.weight: format_for("embedding", weight_format) for table in tables}
+    formats[head.weight] = format_for("head", weight_format)
+    for weight in nn.ModuleList([decoder, head]).parameters():
         if weight.dim() > 1 and weight not in kept:
             scales = _column_scales(weight.data)
-            rounded = _int8_round_trip(weight.data / scales, GROUP_SIZE) * scales
+            is_int4 = formats.get(weight, weight_format) == "w4a8"
+            round_trip = _int4_round_trip if is_int4 else _int8_round_trip
+            rounded = round_trip(weight.data / scales, GROUP_SIZE) * scales
             weight.data = rounded.to(weight.dtype)
 
 
@@ -129,6 +152,15 @@ def _int8_round_trip(x: Tensor, group: int) -> Tensor:
     groups = _in_groups(x, group)
     step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return ((groups / step).round() * step).flatten(-2)[..., : x.shape[-1]].to(x.dtype)
+
+
+def _int4_round_trip(x: Tensor, group: int) -> Tensor:
+    """Rounds each group to 16 evenly spaced values, from its lowest to its highest."""
+    groups = _in_groups(x, group)
+    lowest, highest = groups.aminmax(dim=-1, keepdim=True)
+    step = (highest - lowest).clamp(min=1e-30) / 15
+    rounded = ((groups - lowest) / step).round() * step + lowest
+    return rounded.flatten(-2)[..., : x.shape[-1]].to(x.dtype)
 
 
 def _hadamard_int8_round_trip(x: Tensor, factors: Tensor) -> Tensor:

@@ -59,7 +59,9 @@ def probe(
         runner.features.clear()
     native = isinstance(text.ops, CpuBackend) and isinstance(vision.ops, CpuBackend)
     quantizes_vision = bool(deployment.quantization) and _has_w8a8(vision.ops)
-    return ProbeResult(traces, text.ops.name, native, quantizes_vision)
+    return ProbeResult(
+        traces, text.ops.name, native, quantizes_vision, _bits_with_int8_inputs(text.ops)
+    )
 
 
 def _encode(runner: Runner, vision: TappedBackend, prompt: Prompt) -> Iterator[tuple[str, Tensor]]:
@@ -131,6 +133,12 @@ def _components(
             components[trace.WINDOW_MASK] = decoder[KEY_COUNTS.format(group)]
     taps = (tap for tap in reference.vision_taps() if tap.name in tower)
     return components | {trace.tap_component(tap): tower[tap.name] for tap in taps}
+
+
+def _bits_with_int8_inputs(ops: Backend) -> tuple[int, ...]:
+    if not isinstance(ops, CpuBackend) or "amx" in ops.name:
+        return ()
+    return (4, 8) if _has_w8a8(ops) else (4,)
 
 
 def _has_w8a8(ops: Backend) -> bool:

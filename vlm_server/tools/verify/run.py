@@ -190,7 +190,7 @@ def _compare(report: Report, served: Served, settings: Settings, files: Checkpoi
         baseline = []
         if report.yardstick:
             log.info("Running transformers in %s", report.yardstick)
-            baseline = bf16_baseline.run(deployment, probed.quantizes_vision, fed)
+            baseline = bf16_baseline.run(deployment, probed, fed)
 
     baseline_logits = _logits(baseline) if baseline else None
     checker = LogitChecker(_logits(expected), baseline_logits, served.single)

@@ -62,6 +62,8 @@ class ProbeResult(NamedTuple):
     back_end: str
     on_cpu_kernels: bool
     quantizes_vision: bool  # a back end may keep the tower in bfloat16 under int8
+    # The widths of the integer `QuantizedWeights` whose inputs the back end rounds to int8.
+    bits_with_int8_inputs: tuple[int, ...] = ()
 
 
 def sampled_rows(count: int) -> Array:
