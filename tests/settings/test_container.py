@@ -6,6 +6,7 @@ import pytest
 
 from rig import deploy, kv_bytes
 from vlm_server.planning import memory_fit
+from vlm_server.planning.memory import rank_memory
 from vlm_server.settings import container
 from vlm_server.types.errors import StartError
 
@@ -56,6 +57,7 @@ def test_the_usual_pool_shrinks_to_fit_but_keeps_one_context(qwen, monkeypatch):
 
     context = kv_bytes(qwen, 1024)
     assert pages(1000 * context) == 32 * 64
-    assert 5 * 64 < pages(20 * context) < 10 * 64
+    activations = rank_memory(deploy(qwen), 0).activations
+    assert 5 * 64 < pages(activations + 12 * context) < 10 * 64
     with pytest.raises(StartError, match=r"too little memory.*max_model_len"):
         pages(context)
