@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import re
 import socket
 import subprocess
@@ -22,6 +23,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = Path(sys.executable).with_name("vlm-server")
 TIMEOUT_SECONDS = 300
+
+# Every suite imports this file. The user's cache would hide planted faults, or keep them.
+os.environ["VLM_SERVER_WEIGHT_CACHE_BYTES"] = "0"
 
 
 @dataclass

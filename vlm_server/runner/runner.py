@@ -9,15 +9,13 @@ from torch import Tensor
 
 from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.graph import Resumable
-from vlm_server.kernels.shard import Shard
-from vlm_server.kernels.specs import WeightFormat
-from vlm_server.kernels.weights import WeightReader
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner.graph_stats import GraphStats
 from vlm_server.runner.head import HeadGraphs
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.text import TextGraphs
 from vlm_server.runner.vision import VisionGraphs
+from vlm_server.runner.weight_cache.loader import WeightLoader
 from vlm_server.text_decoder.config import LM_HEAD, DecoderConfig
 from vlm_server.types.request import SampledToken
 from vlm_server.types.step import Collect, StepPlan, View
@@ -39,13 +37,7 @@ class Runner:
     ) -> None:
         """Loads the weights and compiles every graph. Nothing is compiled later."""
         model, limits, buckets = deployment.architecture, deployment.limits, deployment.buckets
-        mesh, files = deployment.mesh, deployment.checkpoint.weight_files()
-        readers: list[WeightReader] = []
-
-        def weights(ops: Backend, shard: Shard, weight_format: WeightFormat) -> WeightReader:
-            readers.append(WeightReader(files, ops, shard, weight_format))
-            return readers[-1]
-
+        mesh, weights = deployment.mesh, WeightLoader(deployment, shows_progress=not rank.index)
         self.graph_stats = GraphStats()
         self._rank, self._buckets = rank, buckets
         self._encoder_batch_patches = limits.encoder_batch_patches
@@ -56,17 +48,18 @@ class Runner:
         self.features: dict[bytes, Tensor] = {}
         if model.vision and mesh.encoder_of(rank.index) is not None:
             shard = rank.shard(mesh.vision_tp_size, deployment.vision.reduce_dtype)
-            reader = weights(vision_ops, shard, deployment.vision_weight_format)
+            reader = weights.reader("vision", vision_ops, shard, deployment.vision_weight_format)
             encoder = resolve_name(model.vision.model_class)(model.vision, reader)
             self.vision = VisionGraphs(encoder, limits, buckets, self._ops.activation_dtype)
         if mesh.has_decoder(rank.index):
             shard = rank.shard(mesh.text_tp_size, deployment.text.reduce_dtype)
-            reader = weights(text_ops, shard, deployment.text_weight_format)
+            reader = weights.reader("decoder", text_ops, shard, deployment.text_weight_format)
             decoder = resolve_name(model.decoder.model_class)(model.decoder, reader)
             self.text = TextGraphs(decoder, deployment, self._num_feature_maps, self.graph_stats)
             self.head = HeadGraphs(decoder, buckets, self.graph_stats)
         if not rank.index:  # only rank 0 is sure to hold both the encoder and the decoder
-            _warn_of_unread(readers, model.decoder)
+            _warn_of_unread(weights.unread, model.decoder)
+        weights.save()
 
     def launch(self, plan: StepPlan) -> Collect:
         """Starts a step, and returns a function that waits for each chunk's sampled tokens."""
@@ -133,8 +126,7 @@ def _no_tokens() -> list[list[SampledToken]]:
     return []
 
 
-def _warn_of_unread(readers: list[WeightReader], decoder: DecoderConfig) -> None:
-    unread = set.intersection(*(reader.unread for reader in readers))
+def _warn_of_unread(unread: set[str], decoder: DecoderConfig) -> None:
     if decoder.tie_word_embeddings:  # then any stored head is a copy of the embeddings
         unread.discard(f"{LM_HEAD}.weight")
     if table := decoder.spec().host_table:

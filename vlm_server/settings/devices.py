@@ -1,6 +1,8 @@
 """Chooses the device, and decides which settings apply to it."""
 
+import contextlib
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from vlm_server.settings import hardware
@@ -56,13 +58,17 @@ def for_device(settings: Settings, device: Device, unused: list[str]) -> tuple[S
 
 
 def target(settings: Settings, device: Device) -> Target:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vlm-server")
     if device != "neuron":
-        return Target(device, settings.cpu_kernels, settings.enforce_eager)
+        plain = Target(device, settings.cpu_kernels, settings.enforce_eager)
+        with contextlib.suppress(RuntimeError):  # a user without a home folder gets no cache
+            cache = (caches / "weights").expanduser().absolute()
+            return replace(plain, cache=cache, weight_cache_bytes=settings.weight_cache_bytes)
+        return plain
     flags = os.environ.get("NEURON_CC_FLAGS", "").split()
     if settings.optimization_level is not None:
         flags.append(f"--optlevel={min(max(settings.optimization_level, 1), 3)}")
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vlm-server", "neuron")
-    cache = Path(settings.compiled_artifacts or default).expanduser().absolute()
+    cache = Path(settings.compiled_artifacts or caches / "neuron").expanduser().absolute()
     return Target(
         device, neuron_cores=_cores(settings), compiler_flags=" ".join(flags), cache=cache
     )

@@ -103,6 +103,9 @@ class Settings(BaseSettings, StrictModel):
     ] = "auto"
     """Instruction set of the CPU kernels. auto picks the best that the processor supports, and
     reference runs plain PyTorch ops."""
+    weight_cache_bytes: NonNegativeInt = 20 << 30
+    """Maximum size, in bytes, of the disk cache of weights that are packed for the CPU kernels. It
+    is vlm-server/weights in the user's cache folder. 0 turns it off."""
 
     tensor_parallel_size: PositiveInt = 1
     """Number of ranks that the text decoder is split across."""

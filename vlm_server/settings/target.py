@@ -22,7 +22,8 @@ class Target:
     eager: bool = False  # run without CUDA graphs
     neuron_cores: int = 2  # physical NeuronCores in a rank's logical core
     compiler_flags: str = ""  # for Neuron's compiler
-    cache: Path = Path()  # the folder that caches Neuron's compiled graphs
+    cache: Path = Path()  # the folder that caches Neuron's compiled graphs, or the CPU's weights
+    weight_cache_bytes: int = 0  # the bound on the CPU's cache of packed weights; 0 turns it off
 
     def environment(self, rank: int, world: int) -> dict[str, str]:
         """Returns the environment variables that a rank must set before it imports torch."""

@@ -94,6 +94,7 @@ def verify(
     report = Report(settings.model, random_weights)
     with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(StepFailed):
         changes: dict[str, object] = {"api_key": None}
+        changes["weight_cache_bytes"] = 0  # the reading and packing of weights are checked too
         # Clips use the checkpoint's defaults, since transformers lacks many of our video options.
         changes["mm_processor_kwargs"] = _for_images_only(settings.mm_processor_kwargs)
         if random_weights:

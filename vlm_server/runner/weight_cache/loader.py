@@ -1,0 +1,88 @@
+"""Gives a rank its weight readers, and saves what they have packed."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from vlm_server.kernels.backend import Backend
+from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.shard import Shard
+from vlm_server.kernels.specs import WeightFormat
+from vlm_server.kernels.weights import WeightReader
+from vlm_server.planning.deployment import Deployment
+from vlm_server.runner.weight_cache.file import Contents
+from vlm_server.runner.weight_cache.folder import CacheFolder
+from vlm_server.runner.weight_cache.key import cache_key
+from vlm_server.runner.weight_cache.reader import CachingReader, Ledger
+
+# Weights that are smaller, or that were packed faster than a disk reads, are not worth a file.
+MIN_BYTES = 32 << 20
+DISK_BYTES_PER_SECOND = 2e9
+PROGRESS_SECONDS = 3
+
+log = logging.getLogger("vlm_server.engine")
+
+
+class WeightLoader:
+    def __init__(self, deployment: Deployment, shows_progress: bool) -> None:
+        self._deployment, self._shows_progress = deployment, shows_progress
+        self._readers: list[WeightReader] = []
+        self._saves: list[Callable[[], None]] = []
+        self._num_tensors = 0
+        self._logged_at = time.monotonic()
+
+    @property
+    def unread(self) -> set[str]:
+        """The names of the stored tensors that no reader has loaded."""
+        return set.intersection(*(reader.unread for reader in self._readers))
+
+    def reader(
+        self, tower: str, ops: Backend, shard: Shard, weight_format: WeightFormat
+    ) -> WeightReader:
+        arguments = self._deployment.checkpoint.weight_files(), ops, shard, weight_format
+        if isinstance(ops, CpuBackend):
+            ledger = Ledger({}, self._log_progress)
+            self._connect(ledger, f"{tower}-{shard.tp_rank}", ops.name)
+            reader: WeightReader = CachingReader(ledger, *arguments)
+        else:
+            reader = WeightReader(*arguments)
+        self._num_tensors = len(reader.unread)
+        self._readers.append(reader)
+        return reader
+
+    def save(self) -> None:
+        """Writes a file for each reader that had to pack, if loading it will be quicker."""
+        for save in self._saves:
+            save()
+
+    def _connect(self, ledger: Ledger, name: str, kernels: str) -> None:
+        """Fills the ledger from its cache file, and arranges for `save` to write that file."""
+        target = self._deployment.target
+        if not target.weight_cache_bytes or not (key := self._current_key(kernels)):
+            return
+        folder = CacheFolder(target.cache, target.weight_cache_bytes, key)
+        ledger.cached = folder.load(name)
+
+        def save() -> None:
+            if ledger.loaded.keys() <= ledger.cached.keys():
+                return
+            contents = Contents(ledger.loaded)
+            is_slow = ledger.packing_seconds > contents.size / DISK_BYTES_PER_SECOND
+            is_worthwhile = bool(ledger.cached) or (is_slow and contents.size >= MIN_BYTES)
+            # The key has changed if the checkpoint was written to while it was being packed.
+            if is_worthwhile and self._current_key(kernels) == key:
+                folder.save(name, contents)
+
+        self._saves.append(save)
+
+    def _current_key(self, kernels: str) -> str | None:
+        try:
+            return cache_key(self._deployment, kernels)
+        except OSError:  # the reader reports a weight file that is missing
+            return None
+
+    def _log_progress(self) -> None:
+        if self._shows_progress and time.monotonic() - self._logged_at >= PROGRESS_SECONDS:
+            done = self._num_tensors - len(self.unread)
+            log.info("Packing weights: %d of %d tensors", done, self._num_tensors)
+            self._logged_at = time.monotonic()
