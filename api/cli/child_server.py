@@ -6,6 +6,8 @@ import socket
 import sys
 
 from vlm_server.engine import ipc
+from vlm_server.engine.early_rank import start_early_rank
+from vlm_server.engine.heap import paused_collection
 from vlm_server.settings.logs import log_to_stderr
 from vlm_server.tools.server_process import Launch
 from vlm_server.types.errors import StartError
@@ -19,8 +21,10 @@ def main() -> None:
             for stream in sys.stdout, sys.stderr:
                 os.dup2(file.fileno(), stream.fileno())
     log_to_stderr()
+    early_rank = start_early_rank()
     # Imported after the redirection, so that output during the import reaches the log file.
-    from vlm_server.api.cli.serve import serve
+    with paused_collection():
+        from vlm_server.api.cli.serve import serve
 
     def announce(url: str) -> None:
         if not launch.log_requests:
@@ -28,7 +32,7 @@ def main() -> None:
         ipc.send(link, url)
 
     try:
-        serve(launch.settings, announce)
+        serve(launch.settings, announce, early_rank)
     except StartError as error:
         ipc.send(link, StartError(str(error)))  # a subclass may not survive pickling
         sys.exit(f"vlm-server: {error}" if launch.log_file else 1)

@@ -8,6 +8,8 @@ from types import ModuleType
 from typing import NoReturn
 
 from vlm_server.api.cli.api_keys import hide_keys, refuse_joined_key
+from vlm_server.engine.early_rank import start_early_rank
+from vlm_server.engine.heap import paused_collection
 from vlm_server.types.errors import StartError
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
@@ -46,12 +48,18 @@ class Parser(argparse.ArgumentParser):
 
 def main() -> None:
     try:
-        arguments = parse(sys.argv[1:])
-        from vlm_server.api.cli.flags import read_settings
-        from vlm_server.settings.logs import log_to_stderr
+        words = sys.argv[1:]
+        will_serve = words[:1] == ["serve"] and {"-h", "--help"}.isdisjoint(words)
+        early_rank = start_early_rank() if will_serve else None
+        with paused_collection():
+            arguments = parse(words)
+            from vlm_server.api.cli.flags import read_settings
+            from vlm_server.settings.logs import log_to_stderr
 
-        log_to_stderr()
-        _module(arguments.command).run(read_settings(arguments), arguments)
+            log_to_stderr()
+            command = _module(arguments.command)
+        arguments.early_rank = early_rank
+        command.run(read_settings(arguments), arguments)
         sys.stdout.flush()
     except StartError as error:
         sys.exit(f"vlm-server: {hide_keys(str(error), sys.argv)}")

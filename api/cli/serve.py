@@ -24,6 +24,7 @@ from vlm_server.api.cli.log_relay import LogRelay
 from vlm_server.api.http.app import create_app
 from vlm_server.api.http.connection import drop_stalled_peers, with_header_limits
 from vlm_server.api.http.shutdown import serve_until_shutdown
+from vlm_server.engine.child import ChildProcess
 from vlm_server.engine.heap import use_one_arena
 from vlm_server.llm.pipeline import Pipeline
 from vlm_server.settings.settings import Settings
@@ -34,11 +35,16 @@ SWITCH_SECONDS = 0.001  # the longest that a Python thread keeps the GIL from th
 log = logging.getLogger(__name__)
 
 
-def run(settings: Settings, _: argparse.Namespace) -> NoReturn:
-    serve(settings, lambda url: log.info("Serving %s on %s", settings.model, url))
+def run(settings: Settings, arguments: argparse.Namespace) -> NoReturn:
+    def announce(url: str) -> None:
+        log.info("Serving %s on %s", settings.model, url)
+
+    serve(settings, announce, arguments.early_rank)
 
 
-def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
+def serve(
+    settings: Settings, announce: Callable[[str], None], early_rank: ChildProcess | None
+) -> NoReturn:
     """Loads the model and serves until the process exits. `announce` is called with the URL."""
     if not settings.api_keys and "VLLM_API_KEY" in os.environ:
         raise StartError("VLLM_API_KEY is empty; give it a key, or unset it to serve without one")
@@ -53,7 +59,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
     tls = _tls_options(settings)
     with _bind(settings) as listener, contextlib.ExitStack() as parts:
         with log_relay.progress_bars():
-            app = parts.enter_context(_app(settings))
+            app = parts.enter_context(_app(settings, early_rank))
         config = uvicorn.Config(
             app,
             http=with_header_limits(settings.client_timeout),
@@ -90,14 +96,16 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _app(settings: Settings) -> Iterator[FastAPI]:
+def _app(settings: Settings, early_rank: ChildProcess | None) -> Iterator[FastAPI]:
     if settings.data_parallel_size > 1 or settings.ray_address:
+        if early_rank:
+            early_rank.kill()
         from vlm_server.api.cluster.launch import cluster_app  # slow to import
 
         with cluster_app(settings) as app:
             yield app
     else:
-        with contextlib.closing(Pipeline(settings)) as pipeline:
+        with contextlib.closing(Pipeline(settings, early_rank)) as pipeline:
             yield create_app(pipeline, settings)
 
 

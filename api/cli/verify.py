@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
     from vlm_server.api.http.app import create_app
-    from vlm_server.engine.launcher import SHORT_SPIN_ENV
+    from vlm_server.engine.early_rank import SHORT_SPIN_ENV
 
     # Shorten OpenMP's spin-wait for transformers' model. This must be set before torch is imported.
     os.environ.update(SHORT_SPIN_ENV | os.environ)

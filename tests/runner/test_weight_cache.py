@@ -1,6 +1,7 @@
 """The cache of packed weights, on small checkpoints in a temporary cache folder."""
 
 import errno
+import gc
 import json
 import logging
 import os
@@ -69,7 +70,7 @@ def load_layer(model, rank=0, change=lambda reader: reader, variant=None, **sett
     layer = reader.row_parallel(
         LAYER, shard.split(deployment.architecture.decoder.intermediate_size)
     )
-    weights.save()
+    weights.finish()
     return layer
 
 
@@ -93,7 +94,10 @@ def test_a_second_start_reads_no_matrix_and_gives_the_same_bits_and_warning(
 ):
     model = shutil.copytree(request.getfixturevalue(family), tmp_path / "model")
     rewrite(model, stray=torch.zeros(2))
+    request.addfinalizer(gc.enable)
+    gc.disable()  # a rank freezes its garbage, so nothing may rely on a collection
     first = Rig(model, quantization=quantization, **ON)
+    assert str(model) not in Path("/proc/self/maps").read_text()
     files = {path: path.stat().st_ino for path in cache.iterdir()}
     assert reads
     reads.clear()

@@ -11,6 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from vlm_server.engine import ipc
+from vlm_server.engine.child import ChildProcess
+from vlm_server.engine.early_rank import RANK_MODULE
 from vlm_server.engine.launcher import RankLauncher
 from vlm_server.engine.watchdog import Watchdog
 from vlm_server.planning.deployment import Deployment
@@ -88,11 +90,11 @@ class OutputQueue:
 
 
 class EngineClient:
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, early_rank: ChildProcess | None = None) -> None:
         self.failure: str | None = None  # why the engine has stopped, once it has
         pools = [PoolStats(0, group.num_pages - 1, 0) for group in deployment.limits.cache_groups]
         self.stats = EngineStats(0, 0, pools, {}, {})
-        self._ranks = RankLauncher(deployment, "vlm_server.engine.process")
+        self._ranks = RankLauncher(deployment, RANK_MODULE, early_rank)
         self._watchdog = Watchdog(self._ranks)
         self._output_queues: dict[int, OutputQueue] = {}
         self._profile_results: deque[Future[ProfileResult]] = deque()  # oldest request first

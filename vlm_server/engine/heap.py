@@ -1,6 +1,9 @@
-"""Returns freed heap memory to the system. glibc otherwise keeps what a burst has used."""
+"""Controls glibc's heap, which would keep what a burst has used, and the garbage collector."""
 
+import contextlib
 import ctypes
+import gc
+from collections.abc import Iterator
 
 M_ARENA_MAX = -8
 
@@ -9,6 +12,17 @@ def trim_heap() -> None:
     """Calls `malloc_trim`, where the C library has it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+@contextlib.contextmanager
+def paused_collection() -> Iterator[None]:
+    """Speeds up imports: the garbage collector neither runs, nor later walks what they made."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def use_one_arena() -> None:

@@ -12,15 +12,10 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from vlm_server.engine import ipc
+from vlm_server.engine import early_rank, ipc
 from vlm_server.engine.child import KILL_SECONDS, ChildProcess
 from vlm_server.planning.deployment import Deployment
 from vlm_server.types.errors import EngineError
-
-# Makes glibc unmap large blocks. Freed pixels and collective buffers would otherwise stay resident.
-LEAN_HEAP_ENV = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(4 << 20)}
-# By default torch's OpenMP threads spin for milliseconds, and starve each other on a busy machine.
-SHORT_SPIN_ENV = {"GOMP_SPINCOUNT": "3000"}
 
 
 class RankContext(NamedTuple):
@@ -34,8 +29,13 @@ class RankContext(NamedTuple):
 
 
 class RankLauncher:
-    def __init__(self, deployment: Deployment, module: str) -> None:
-        """Starts `module`, which must call `run_rank`, once for each rank. It does not wait."""
+    def __init__(
+        self, deployment: Deployment, module: str, early: ChildProcess | None = None
+    ) -> None:
+        """Starts `module`, which must call `run_rank`, once for each rank. It does not wait.
+
+        `early` is from `start_early_rank`. It becomes rank 0 if it can, and is killed otherwise.
+        """
         self._children: list[ChildProcess] = []
         with contextlib.ExitStack() as inherited:
             rendezvous = inherited.enter_context(tempfile.TemporaryFile()).fileno()
@@ -44,9 +44,10 @@ class RankLauncher:
                 for _ in range(deployment.mesh.world_size - 1)
             ]
             peers_by_rank = [[first for first, _ in pairs], *([other] for _, other in pairs)]
-            environment = SHORT_SPIN_ENV | LEAN_HEAP_ENV
             for rank, peers in enumerate(peers_by_rank):
-                child = ChildProcess(module, [str(rank)], [rendezvous, *peers], environment)
+                files = [rendezvous, *peers]
+                child = _adopt(early, deployment, files) if early and not rank else None
+                child = child or ChildProcess(module, [str(rank)], files, early_rank.RANK_ENV)
                 self._children.append(child)
                 ipc.send(child.link, deployment)
         self.links = [child.link for child in self._children]
@@ -99,15 +100,25 @@ class RankLauncher:
         return f"rank {rank} {how}"
 
 
+def _adopt(early: ChildProcess, deployment: Deployment, files: list[int]) -> ChildProcess | None:
+    needed = deployment.target.environment(0, deployment.mesh.world_size)
+    if needed == early_rank.ASSUMED_ENV and early_rank.hand_over(early, files):
+        return early
+    early.kill()
+    return None
+
+
 def run_rank(main: Callable[[RankContext], None]) -> None:
     """Runs `main` in a process that `RankLauncher` started, until a link closes.
 
-    torch must not be imported before `main` runs: a device's runtime reads its environment
+    torch must not be imported before this call: a device's runtime reads its environment
     variables on import.
     """
-    rank, link_fd, rendezvous_fd, *peer_fds = map(int, sys.argv[1:])
-    link, *peers = (socket.socket(fileno=fd) for fd in (link_fd, *peer_fds))
+    rank, link_fd, *inherited = map(int, sys.argv[1:])
+    link = socket.socket(fileno=link_fd)
     with contextlib.suppress(EOFError, ConnectionError):
+        rendezvous_fd, *peer_fds = inherited or early_rank.take_over(link)
+        peers = [socket.socket(fileno=fd) for fd in peer_fds]
         deployment: Deployment = ipc.receive(link)
         os.environ.update(deployment.target.environment(rank, deployment.mesh.world_size))
         main(RankContext(deployment, rank, link, peers, f"/dev/fd/{rendezvous_fd}"))

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
@@ -47,25 +48,30 @@ def tokenizer_definition(tokenizer: Tokenizer, vocab_size: int) -> str:
 class GrammarCompiler:
     def __init__(self, tokenizer_json: str, vocab_size: int, end_ids: Collection[int]) -> None:
         ends = sorted(token_id for token_id in end_ids if token_id < vocab_size)
-        try:
-            self._tokenizer: LLTokenizer | None = LLTokenizer(
-                tokenizer_json, vocab_size, ends or None
-            )
-        # Llguidance refuses the tokenizer; requests without a grammar still work.
-        except ValueError:
-            self._tokenizer = None
+        self._definition = tokenizer_json, vocab_size, ends or None
+        self._building = threading.Lock()
         self._threads = (
             ThreadPoolExecutor(1, "quick-masks"),
             ThreadPoolExecutor(1, "masks"),
             ThreadPoolExecutor(1, "slow-masks", _lower_priority),
         )
 
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer | None:
+        """Built for the first grammar, because it is slow and large, and many servers get none."""
+        try:
+            return LLTokenizer(*self._definition)
+        except ValueError:  # llguidance refuses it; requests without a grammar still work
+            return None
+
     def compile(self, grammar: str) -> "GrammarMatcher | None":
         """Compiles a grammar with the GIL released. Returns None for an unsupported tokenizer."""
-        if self._tokenizer is None:
+        with self._building:
+            tokenizer = self._tokenizer
+        if tokenizer is None:
             return None
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        return GrammarMatcher(matcher, self._tokenizer, self._threads)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        return GrammarMatcher(matcher, tokenizer, self._threads)
 
 
 class GrammarMatcher:

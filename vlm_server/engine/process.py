@@ -8,6 +8,7 @@ import time
 from vlm_server.engine import ipc
 from vlm_server.engine.child import ignore_sigterm
 from vlm_server.engine.core import Engine
+from vlm_server.engine.heap import paused_collection
 from vlm_server.engine.input_queue import InputQueue
 from vlm_server.engine.launcher import RankContext, run_rank
 from vlm_server.engine.masks import GrammarCompiler
@@ -28,7 +29,8 @@ MAX_REPORT_FACTOR = 3
 
 
 def main(context: RankContext) -> None:
-    import torch
+    with paused_collection():
+        import torch
 
     with torch.inference_mode():
         load_and_serve(context)
@@ -50,7 +52,6 @@ def load_and_serve(context: RankContext) -> None:
     if rank == 0:
         definition, end_ids = ipc.receive(link)
         grammars = GrammarCompiler(definition, deployment.architecture.decoder.vocab_size, end_ids)
-        del definition
     gc.freeze()  # keeps garbage collections from walking all of torch's objects during a step
     ignore_sigterm()
     ipc.send(link, None)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vlm_server.chat_formats.base import load_chat_format
+from vlm_server.engine.child import ChildProcess
 from vlm_server.engine.client import EngineClient, OutputQueue
 from vlm_server.engine.masks import GrammarCompiler, tokenizer_definition
 from vlm_server.families import generation
@@ -44,13 +45,13 @@ class GenerationJob(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, early_rank: ChildProcess | None = None) -> None:
         """Starts the engine, and returns when the model has loaded."""
         self.deployment = deployment = Deployment.resolve(settings)
         checkpoint = deployment.checkpoint
         files = Checkpoint.find(settings.tokenizer, False) if settings.tokenizer else checkpoint
         self._request_ids = itertools.count()
-        self.engine = EngineClient(deployment)
+        self.engine = EngineClient(deployment, early_rank)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.engine.close)
             tokenizer = load_tokenizer(files)

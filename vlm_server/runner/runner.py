@@ -59,7 +59,7 @@ class Runner:
             self.head = HeadGraphs(decoder, buckets, self.graph_stats)
         if not rank.index:  # only rank 0 is sure to hold both the encoder and the decoder
             _warn_of_unread(weights.unread, model.decoder)
-        weights.save()
+        weights.finish()
 
     def launch(self, plan: StepPlan) -> Collect:
         """Starts a step, and returns a function that waits for each chunk's sampled tokens."""

@@ -115,6 +115,9 @@ def test_a_port_is_taken_while_the_model_loads_and_sigterm_ends_that(qwen):
         try:
             (rank,) = wait_for(lambda: ranks_of(first))
             rank.suspend()
+            wait_for(
+                lambda: len(first.children()) == 2
+            )  # the log relay starts just before the bind
             assert "already in use" in failure(qwen, "--port", port)
         finally:
             first.terminate()

@@ -50,13 +50,14 @@ class WeightLoader:
         self._readers.append(reader)
         return reader
 
-    def save(self) -> None:
+    def finish(self) -> None:
         """Writes a file for each reader that had to pack, if loading it will be quicker."""
-        for save in self._saves:
-            save()
+        self._readers.clear()  # they refer back to this object, and keep the checkpoint mapped
+        while self._saves:
+            self._saves.pop(0)()
 
     def _connect(self, ledger: Ledger, name: str, kernels: str) -> None:
-        """Fills the ledger from its cache file, and arranges for `save` to write that file."""
+        """Fills the ledger from its cache file, and arranges for `finish` to write that file."""
         target = self._deployment.target
         if not target.weight_cache_bytes or not (key := self._current_key(kernels)):
             return
