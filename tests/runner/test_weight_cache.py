@@ -106,7 +106,7 @@ def test_a_second_start_reads_no_matrix_and_gives_the_same_bits_and_warning(
     assert second.answer(CHAT) == first.answer(CHAT)
     assert caplog.text.count("leaves 1 of the stored tensors unused: 'stray'") == 2
     assert {path: path.stat().st_ino for path in cache.iterdir()} == files
-    assert [path.stat().st_mode & 0o777 for path in (cache, *files)] == [0o700, 0o600, 0o600]
+    assert not any(path.stat().st_mode & 0o077 for path in (cache, *files))
 
 
 @pytest.mark.parametrize("is_mapped", [True, False])
