@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from vlm_server.api.cli.api_keys import hide_keys, refuse_joined_key
+from vlm_server.engine.child import ChildProcess
 from vlm_server.engine.early_rank import start_early_rank
 from vlm_server.engine.heap import paused_collection
 from vlm_server.types.errors import StartError
@@ -50,16 +51,14 @@ def main() -> None:
     try:
         words = sys.argv[1:]
         will_serve = words[:1] == ["serve"] and {"-h", "--help"}.isdisjoint(words)
-        early_rank = start_early_rank() if will_serve else None
-        with paused_collection():
-            arguments = parse(words)
-            from vlm_server.api.cli.flags import read_settings
-            from vlm_server.settings.logs import log_to_stderr
-
-            log_to_stderr()
-            command = _module(arguments.command)
+        early_rank = _prepare_to_serve() if will_serve else None
+        arguments = parse(words)
         arguments.early_rank = early_rank
-        command.run(read_settings(arguments), arguments)
+        from vlm_server.api.cli.flags import read_settings
+        from vlm_server.settings.logs import log_to_stderr
+
+        log_to_stderr()
+        _module(arguments.command).run(read_settings(arguments), arguments)
         sys.stdout.flush()
     except StartError as error:
         sys.exit(f"vlm-server: {hide_keys(str(error), sys.argv)}")
@@ -67,6 +66,14 @@ def main() -> None:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:  # as with `| head`; a normal exit would flush stdout and raise again
         os._exit(PIPE_CLOSED)
+
+
+def _prepare_to_serve() -> ChildProcess | None:
+    """Starts rank 0, and imports the front end while that imports torch."""
+    early_rank = start_early_rank()
+    with paused_collection():
+        _module("serve")
+    return early_rank
 
 
 def parse(words: list[str]) -> argparse.Namespace:

@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from commands import run_in_process
 from rig import Rig, deploy
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.cpu.backend import CpuBackend
@@ -24,6 +25,7 @@ from vlm_server.kernels.shard import Shard
 from vlm_server.runner.weight_cache import file, folder, key, loader, pages
 from vlm_server.runner.weight_cache.file import Contents, Entry
 from vlm_server.runner.weight_cache.folder import CacheFolder
+from vlm_server.types.errors import StartError
 
 CHAT = [{"role": "user", "content": "The river"}]
 LAYER = "model.layers.0.mlp.down_proj"
@@ -233,6 +235,19 @@ def test_with_the_cache_off_a_start_packs_and_shows_progress(llama, reads, monke
 
 def test_the_suite_runs_with_the_cache_off(llama):
     assert deploy(llama).target.weight_cache_bytes == 0
+
+
+def test_verify_turns_the_cache_off(llama, monkeypatch):
+    limits = []
+
+    def pipeline(settings):
+        limits.append(settings.weight_cache_bytes)
+        raise StartError("the test ends here")
+
+    monkeypatch.setattr("vlm_server.tools.verify.run.Pipeline", pipeline)
+    with pytest.raises(StartError):
+        run_in_process("verify", llama, "--weight-cache-bytes", 1 << 30)
+    assert limits == [0]
 
 
 def test_the_least_recently_used_file_goes_and_so_does_an_abandoned_one(cache):

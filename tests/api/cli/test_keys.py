@@ -126,7 +126,7 @@ def test_no_message_shows_a_key(config, monkeypatch, capsys, given):
     monkeypatch.setattr(sys, "argv", ["vlm-server", *words])
     monkeypatch.setattr("vlm_server.settings.logs.log_to_stderr", lambda: None)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(main, "start_early_rank", lambda: None)
+    monkeypatch.setattr(main, "_prepare_to_serve", lambda: None)
     monkeypatch.setattr("vlm_server.api.cli.serve.run", lambda *_: pytest.fail("it started"))
     with pytest.raises(SystemExit) as ending:
         main.main()
