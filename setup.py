@@ -15,7 +15,7 @@ COMMON = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-
 # GCC 12's own AVX-512 headers trigger these warnings, with thousands of lines of output.
 COMMON += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]
 COMMON += [f"-DSOURCE_DIGEST={DIGEST}"]
-AVX2 = ["-mavx2", "-mfma"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 VNNI = [*AVX512, "-mavx512vnni"]
 # Each variant disables the later instruction sets, because a -march in CXXFLAGS would otherwise

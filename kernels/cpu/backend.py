@@ -28,6 +28,8 @@ from vlm_server.kernels.cpu.fields import (
     norm_fields,
     require,
 )
+from vlm_server.kernels.cpu.grouped_packing import GroupedPacker
+from vlm_server.kernels.cpu.layout import Slabs
 from vlm_server.kernels.cpu.library import Library
 from vlm_server.kernels.cpu.packing import AmxPacker, Packer
 from vlm_server.kernels.cpu.recording import address_of, new_output, record
@@ -39,10 +41,11 @@ from vlm_server.kernels.layers import (
     Activation,
     DeltaRule,
     Experts,
-    FloatWeights,
     Linear,
     Mlp,
     Norm,
+    QuantizedWeights,
+    Weights,
 )
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 from vlm_server.kernels.shard import Shard
@@ -66,8 +69,8 @@ class CpuBackend(RowOps):
         """Loads the kernels. Tests and measurements pass `tuning` to override `choose_tuning`."""
         self.name = f"the {variant} kernels"
         self._library = library = Library(variant, threads, tuning)
-        packer = AmxPacker if variant == "amx" else Packer
-        self._packer = packer(library)
+        packer, slabs = AmxPacker if variant == "amx" else Packer, Slabs()
+        self._packer, self._grouped_packer = packer(library, slabs), GroupedPacker(library, slabs)
         self._arena = Arena()
         self._staggers = itertools.count(0, CACHE_STAGGER)
 
@@ -102,10 +105,14 @@ class CpuBackend(RowOps):
 
     def pack_linear(
         self,
-        weights: FloatWeights,
+        weights: Weights,
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
+        if isinstance(weights, QuantizedWeights):
+            return self._grouped_packer.pack(weights, gated)
+        if weight_format == "w4a8":
+            return self._grouped_packer.pack_as_int4(weights, gated)
         return self._packer.pack(weights.matrix, weights.bias, gated, weight_format)
 
     def new_kv_cache(
@@ -127,6 +134,7 @@ class CpuBackend(RowOps):
         residual: Tensor | None,
         scale: float = 1.0,
     ) -> Tensor:
+        require(not table.bits, "a quantised checkpoint's embedding table")
         out = new_output(ids, table.inputs)
         check_fit(out, table, None, residual, table.inputs)
         fields = ids, coefficients, residual, ids.shape[1], float(scale), *layer_fields(table)
@@ -144,7 +152,7 @@ class CpuBackend(RowOps):
         check_fit(x, up, norm, residual, down.outputs)
         out, kind = new_output(x, down.outputs), get_args(Activation).index(activation)
         fields = x, residual, *self._input_norm(norm, x), *layer_fields(up), *layer_fields(down)
-        if gate is None:  # a record's missing fields are zero
+        if gate is None:  # fields that are not passed are zero, so the op sees no gate
             return record("mlp", out, *fields, kind, **costs(up, down))
         require((gate.inputs, gate.outputs) == (up.inputs, up.outputs), "a gate of another shape")
         return record("mlp", out, *fields, kind, *layer_fields(gate), **costs(gate, up, down))

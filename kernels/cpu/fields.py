@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm_server.kernels.cpu.packing import PackedFormat
+from vlm_server.kernels.cpu.layout import PackedFormat, Storage
 from vlm_server.kernels.layers import Linear, Norm
 
 MAX_HEAD_DIM, MAX_PACKED_HEAD_DIM = 512, 256  # as in native/kv_layout.h
@@ -30,7 +30,17 @@ def layer_fields(layer: Linear) -> tuple[Any, ...]:
         check_floats(layer.clamps, (4,))
     sizes, plane_bytes = (layer.inputs, layer.outputs), layer.weight.shape[-1]
     scales = layer.scales, layer.input_scales
-    return layer.weight, layer.bias, *sizes, *scales, layer.clamps, layer.layout, plane_bytes
+    packed = layer.weight, layer.bias, *sizes, *scales, layer.clamps, layer.layout, plane_bytes
+    groups = 0 if layer.group_scales is None else layer.group_scales.shape[1]
+    terms = layer.inputs if layer.input_order is None else layer.input_order.shape[0]
+    stored = _storage(layer), layer.group_scales, groups, layer.group_size
+    return *packed, *stored, layer.input_order, terms
+
+
+def _storage(layer: Linear) -> Storage:
+    if layer.weight.dtype == torch.float8_e4m3fn:
+        return Storage.FP8
+    return {0: Storage.AS_MULTIPLIED, 4: Storage.UINT4, 8: Storage.UINT8}[layer.bits]
 
 
 def cache_fields(cache: Tensor) -> tuple[Any, ...]:
@@ -39,7 +49,7 @@ def cache_fields(cache: Tensor) -> tuple[Any, ...]:
 
 def costs(*layers: Linear) -> dict[str, int]:
     """Returns the cost fields of the `Call` that multiplies by these layers."""
-    tensors = [each for layer in layers for each in (layer.weight, layer.scales)]
+    tensors = [x for layer in layers for x in (layer.weight, layer.scales, layer.group_scales)]
     return {
         "cost": sum(map(_cost, layers)),
         "multiply_adds": sum(layer.inputs * layer.outputs for layer in layers),
@@ -48,8 +58,9 @@ def costs(*layers: Linear) -> dict[str, int]:
 
 
 def _cost(layer: Linear) -> int:
-    """Estimates the time per row, in multiply-adds. W8A8 is twice as fast, so it counts half."""
-    return layer.inputs * layer.outputs // (2 if layer.layout == PackedFormat.W8A8 else 1)
+    """Estimates the time per row, in multiply-adds. Products of bytes count half."""
+    has_bytes = layer.layout in (PackedFormat.W8A8, PackedFormat.GROUPED_A8)
+    return layer.inputs * layer.outputs // (2 if has_bytes else 1)
 
 
 def require(condition: bool, unsupported: str) -> None:

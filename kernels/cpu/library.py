@@ -25,7 +25,7 @@ FEATURES_BY_VARIANT = {
     "avx2": AVX2,
 }
 AMX_REQUEST = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
-RECORD_WORDS = 40  # as in native/library.cpp
+RECORD_WORDS = 56  # as in native/library.cpp
 SOURCES = Path(__file__).resolve().parent / "native"  # absent in an installed wheel
 
 
@@ -56,6 +56,7 @@ class Library:
         self.lanes: int = native.lanes()
         self.interleave: int = native.interleave()  # see native/layout.h
         self.has_w16a16, self.has_w8a8 = bool(native.has_w16a16()), bool(native.has_w8a8())
+        self.grouped_a8_bits: int = native.grouped_a8_bits()
         vendor = ctypes.create_string_buffer(16)
         family = native.identify_processor(vendor)
         self.processor = Processor(vendor.value.decode(errors="replace"), family)

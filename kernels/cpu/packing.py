@@ -1,58 +1,49 @@
 """Quantizes and packs weights in the layout that the matmul kernels read (native/layout.h)."""
 
-from enum import IntEnum
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vlm_server.kernels.cpu.equalization import equalize
+from vlm_server.kernels.cpu.layout import (
+    PackedFormat,
+    Slabs,
+    interleaved_scales,
+    packed_bias,
+    padded,
+    to_panels,
+)
 from vlm_server.kernels.cpu.library import Library
 from vlm_server.kernels.layers import Linear
-from vlm_server.kernels.memory import huge_page_buffer
 from vlm_server.kernels.quantization import GROUP_SIZE, HADAMARD_SIZE, to_int8
 from vlm_server.kernels.specs import WeightFormat
 
-SLAB_BYTES = 256 << 20
-CACHE_LINE = 64
 PANELS_PER_CHUNK = 32
 PLANES = 16
 PLANE_STAGGER = 4096 + 256  # puts the planes in different sets of the L1 and L2 caches
 
 
-class PackedFormat(IntEnum):
-    """The format that a layer was packed in, numbered as in native/packed_linear.h."""
-
-    BF16 = 0
-    W8A16 = 1
-    W8A8 = 2  # with a Hadamard transform: see native/w8a8.h
-    W16A16 = 3  # faster than floats on processors without a BF16 instruction
-
-
 class Packer:
-    """Packs layers one after another into huge pages, in the order in which they are read."""
+    """Packs float weights for the vector kernels."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, slabs: Slabs) -> None:
         self._library, self._lanes = library, library.lanes
         self._interleave = library.interleave
-        self._slab = torch.empty(0)
+        self._slabs = slabs
 
     def pack(
         self, weight: Tensor, bias: Tensor | None, gated: bool, weight_format: WeightFormat
     ) -> Linear:
         outputs, inputs = weight.shape
         layout, input_scales = self._choose_format(weight, weight_format)
-        blocks, scales = self._pack_panels(self._panels(weight, gated), layout, input_scales)
+        panels = to_panels(weight, gated, self._lanes)
+        blocks, scales = self._pack_panels(panels, layout, input_scales)
         if scales is not None:
-            scales = torch.unflatten(scales, 2, (-1, self._interleave))
-            # Interleave the scales of a panel's two halves, as the kernels' load_term expects.
-            scales = scales.permute(0, 4, 2, 1, 3)
-            scales = self._allocate_like(scales).copy_(scales)
-        if bias is not None:
-            bias = self._panels(bias.float()[:, None], gated).flatten().clone()
+            scales = self._slabs.copy(interleaved_scales(scales, self._interleave))
+        bias = packed_bias(bias, gated, self._lanes)
         if input_scales is not None:
-            input_scales = _padded(input_scales, 0, GROUP_SIZE)
+            input_scales = padded(input_scales, 0, GROUP_SIZE)
         return Linear(blocks, bias, inputs, outputs, scales, layout, input_scales=input_scales)
 
     def _choose_format(
@@ -94,7 +85,7 @@ class Packer:
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the weights as units (the terms that one lane loads), and their scales."""
         if layout == PackedFormat.BF16:
-            return _padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32), None
+            return padded(weight.bfloat16(), 1, self._lanes).contiguous().view(torch.int32), None
         if layout == PackedFormat.W16A16:
             integers, scales = self._library.to_int16(weight, input_scales)
             return integers.view(torch.int32), scales
@@ -116,23 +107,9 @@ class Packer:
         shape = len(panels), 2, self._lanes // self._interleave, self._interleave, -1, 2
         return panels.view(torch.int16).reshape(shape).permute(0, 4, 1, 2, 5, 3)
 
-    def _panels(self, rows: Tensor, gated: bool) -> Tensor:
-        """Splits rows into [panel, half, column, ...]. A gated panel is gates, then values."""
-        if gated:
-            halves = _padded(rows.unflatten(0, (2, -1)), 1, self._lanes)
-            return torch.unflatten(halves, 1, (-1, self._lanes)).transpose(0, 1)
-        return torch.unflatten(_padded(rows, 0, 2 * self._lanes), 0, (-1, 2, self._lanes))
-
     def _allocate_layer(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         """Allocates a layer. Returns its memory, and a view of that in the shape of `blocks`."""
-        return (packed := self._allocate_like(blocks)), packed
-
-    def _allocate_like(self, like: Tensor) -> Tensor:
-        size = like.nbytes
-        if size > len(self._slab):
-            self._slab = huge_page_buffer(max(size, SLAB_BYTES))
-        taken, self._slab = self._slab[:size], self._slab[size + -size % CACHE_LINE :]
-        return taken.view(like.dtype).view(like.shape)
+        return (packed := self._slabs.allocate_like(blocks)), packed
 
 
 class AmxPacker(Packer):
@@ -142,7 +119,7 @@ class AmxPacker(Packer):
         self, weight: Tensor, layout: PackedFormat, input_scales: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         units, scales = super()._units(weight, layout, input_scales)
-        return _padded(units.view(torch.int32), 1, PLANES), scales
+        return padded(units.view(torch.int32), 1, PLANES), scales
 
     def _blocks(self, panels: Tensor, layout: PackedFormat) -> Tensor:
         """Reorders [panel, half, column, unit] to [panel, plane, chunk, half, column]."""
@@ -151,7 +128,7 @@ class AmxPacker(Packer):
     def _allocate_layer(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         used = blocks[:, 0].nbytes
         size = used + (PLANE_STAGGER - used) % 8192
-        planes = self._allocate_like(torch.empty(PLANES, size, dtype=torch.uint8, device="meta"))
+        planes = self._slabs.allocate_like(torch.empty(PLANES, size, dtype=torch.uint8, device="meta"))
         by_plane = planes[:, :used].view(blocks.dtype).view(blocks.transpose(0, 1).shape)
         return planes, by_plane.transpose(0, 1)
 
@@ -164,8 +141,3 @@ def _hadamard_transform(rows: Tensor) -> Tensor:
 def _hadamard(size: int) -> Tensor:
     halves = torch.tensor([[0.5, 0.5], [0.5, -0.5]])
     return torch.kron(halves, _hadamard(size // 2)) if size > 2 else halves
-
-
-def _padded(x: Tensor, dim: int, multiple: int) -> Tensor:
-    missing = -x.shape[dim] % multiple
-    return F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (0, missing)) if missing else x

@@ -6,7 +6,7 @@ import torch
 from cpu_kernels import check, ints, norm, weights
 from rig import finished
 from vlm_server.kernels.cpu.backend import CpuBackend
-from vlm_server.kernels.cpu.packing import PackedFormat
+from vlm_server.kernels.cpu.layout import PackedFormat
 from vlm_server.kernels.layers import Mlp, Rotary
 
 

@@ -11,7 +11,7 @@ import torch
 from cpu_kernels import BYTES, EXACT, ROUNDED, check, norm, weights
 from rig import Rig
 from vlm_server.kernels.cpu.backend import CpuBackend
-from vlm_server.kernels.cpu.packing import PackedFormat
+from vlm_server.kernels.cpu.layout import PackedFormat
 from vlm_server.kernels.layers import Activation, FloatWeights, Mlp, Norm
 
 ROWS = [1, 2, 3, 5, 8, 9, 12, 13, 17, 50]

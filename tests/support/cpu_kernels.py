@@ -3,7 +3,7 @@
 import torch
 
 from vlm_server.kernels.batches import PagedBatch
-from vlm_server.kernels.cpu.packing import PackedFormat
+from vlm_server.kernels.cpu.layout import PackedFormat
 from vlm_server.kernels.layers import FloatWeights, Norm
 from vlm_server.kernels.quantization import GROUP_SIZE
 from vlm_server.kernels.reference.backend import ReferenceBackend

@@ -3,15 +3,16 @@
 
 #include "context.h"
 #include "packed_linear.h"
+#include "stored_weights.h"
 
 constexpr long OPERAND_BYTES_IN_L2 = 1 << 20;
 constexpr long STREAM_AHEAD_BYTES = 256;  // the prefetch distance in each plane
 constexpr long PLANES = 16, CHUNK_BYTES = 2 * CACHE_LINE;
 
-// A view of one panel of a packed layer. A chunk is the terms that one tile instruction multiplies.
-// The weights are split into 16 separate arrays, called planes, each laid out as
-// [panel][chunk][half][CACHE_LINE]. Each of a block's 16 rows is in a different plane, because
-// reading 16 streams from memory is about 20% faster than reading one.
+// A view of one panel (32 output columns) of a packed layer. A chunk is the inputs that one tile
+// instruction multiplies. The weights are split into 16 arrays, called planes, each laid out as
+// [panel][chunk][half][CACHE_LINE], where a half is 16 columns. A tile loads one cache line from
+// each plane, because reading 16 streams from memory is about 20% faster than reading one.
 template <class Weight>
 struct Panel {
   static constexpr bool IS_BF16 = std::is_same_v<Weight, Bf16>;
@@ -21,7 +22,7 @@ struct Panel {
   const Bf16* scales = nullptr;
 
   Panel(const Linear& layer, long index)
-      : chunks(ceil_div(layer.inputs, PLANES * UNIT)),
+      : chunks(ceil_div(layer.terms, PLANES * UNIT)),
         plane_bytes(layer.plane_bytes),
         weights(static_cast<const char*>(layer.weight) + index * chunks * CHUNK_BYTES) {
     if (!IS_BF16) scales = layer.scales + index * chunks * PANEL;
@@ -32,10 +33,16 @@ struct Panel {
     return std::array{left, left + CACHE_LINE};
   }
 
-  float value(size_t term, size_t output) const {
+  // Returns the cache line that holds `term` for one half of the panel.
+  const Weight* at(size_t term, int half = 0) const {
     size_t chunk = term / UNIT / PLANES, plane = term / UNIT % PLANES;
-    const char* row = weights + plane * plane_bytes + chunk * CHUNK_BYTES;
-    Weight stored = reinterpret_cast<const Weight*>(row)[output * UNIT + term % UNIT];
+    const char* line = weights + plane * plane_bytes + chunk * CHUNK_BYTES + half * CACHE_LINE;
+    return reinterpret_cast<const Weight*>(line);
+  }
+
+  float value(size_t term, size_t output) const {
+    size_t chunk = term / UNIT / PLANES;
+    Weight stored = at(term)[output * UNIT + term % UNIT];
     if constexpr (IS_BF16) return widen(stored);
     return stored * load_term(scales + chunk * PANEL, output / LANES)[output % LANES];
   }
@@ -129,11 +136,12 @@ void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer
   long panels = layer.panels(), tiles = ceil_div(rows, TILE_ROWS);
   long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values) * TILE_ROWS / a.height;
   long bands = std::min(tiles, ceil_div(operand_bytes, OPERAND_BYTES_IN_L2));
-  ctx.pool.run(bands * panels, [&](long task) {
+  PanelSource<Weight, Panel<Weight>> source(ctx, layer);
+  ctx.pool.run(bands * panels, [&](long task, TaskInfo info) {
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands * TILE_ROWS, end = tiles * (band + 1) / bands * TILE_ROWS;
     multiply_band(
-        a, first, std::min(end, rows), Panel<Weight>(layer, panel),
+        a, first, std::min(end, rows), source(panel, info.thread),
         [=](long row, Floats* sums) { epilogue(row, panel, sums); },
         [=](long row) { prefetch_out(row, panel); });
   });

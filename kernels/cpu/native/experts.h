@@ -65,11 +65,16 @@ struct ExpertsOp {
   // Returns one expert's part of a concatenated layer.
   Linear expert_layer(const Linear& all, long expert) const {
     long first = expert * all.panels() / num_experts;
-    return with_weight_type(all.format, [&]<class Weight>(Weight) {
+    Linear layer = all;
+    layer.outputs /= num_experts;
+    with_weight_type(all.format, [&]<class Weight>(Weight) {
       Panel<Weight> panel(all, first);
-      Linear layer = all;
-      layer.weight = panel.weights, layer.scales = panel.scales, layer.outputs /= num_experts;
-      return layer;
+      layer.weight = panel.weights, layer.scales = panel.scales;
     });
+    if (all.storage != AS_MULTIPLIED) {
+      StoredPanel panel(all, first);
+      layer.weight = panel.values, layer.group_scales = panel.group_scales;
+    }
+    return layer;
   }
 };

@@ -1,4 +1,4 @@
-// The vector operations for AVX2 with FMA. vector.h says what each one does.
+// The vector operations for AVX2 with FMA and F16C. vector.h says what each one does.
 #pragma once
 
 #define HAS_INT8_DOT 0
@@ -42,6 +42,31 @@ inline void store_rounded(int16_t* to, long stride, Floats first, Floats second)
 inline void add_pair_products(Ints& sums, Int16s a, Ints b) {
   Ints products;
   asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(b), "xm"(a));
+}
+
+inline Floats load_fp8s(const void* x) {
+  __m128i bits = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)x)), 7);
+  return _mm256_cvtph_ps(_mm_and_si128(bits, _mm_set1_epi16(~0x4000)));
+}
+
+inline void store_low_bytes(void* to, Ints x) {
+  __m256i in_halves = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  Ints joined = __builtin_shuffle(Ints(in_halves), Ints{0, 4});
+  std::memcpy(to, &joined, LANES);
+}
+
+// Each lane holds two int16 sums, which 16 products of at most 15 * 127 cannot overflow.
+constexpr int NIBBLE_SUM_TERMS = 32;
+
+inline void add_nibble_products(Ints& sums, Ints nibbles, Ints bytes) {
+  Ints products;
+  asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+      : "+x"(sums), "=&x"(products)
+      : "x"(nibbles), "x"(bytes));
+}
+
+inline Ints total_of_nibble_products(Ints sums) {
+  return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
 }
 
 inline void end_integer_group() {}

@@ -48,6 +48,18 @@ inline void store_rounded(int16_t* to, long stride, Floats first, Floats second)
   store_rounded(to, first), store_rounded(to + stride, second);
 }
 
+// GCC's generic vector conversion would go one lane at a time.
+inline void store_low_bytes(void* to, Ints x) {
+  __m128i bytes = _mm512_cvtepi32_epi8(__m512i(x));
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+inline Floats load_fp8s(const void* x) {
+  using Halves = int16_t __attribute__((vector_size(32)));
+  Halves bits = Halves(_mm256_cvtepi8_epi16(load<__m128i>(x))) << 7;
+  return _mm512_cvtph_ps(__m256i(bits & ~0x4000));
+}
+
 inline void add_pair_products(Ints& sums, Int16s a, Ints b) {
 #if HAS_INT8_DOT
   sums = Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
@@ -76,11 +88,16 @@ inline void add_byte_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes
   sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(unsigned_bytes), __m512i(signed_bytes)));
 }
 
-// Stores the low byte of each lane. GCC's generic vector conversion would go one lane at a time.
-inline void store_low_bytes(void* to, Ints x) {
-  __m128i bytes = _mm512_cvtepi32_epi8(__m512i(x));
-  std::memcpy(to, &bytes, sizeof bytes);
+constexpr int NIBBLE_SUM_TERMS = 64;
+
+inline void add_nibble_products(Ints& sums, Ints nibbles, Ints bytes) {
+  add_byte_products(sums, nibbles, bytes);
+#ifdef __AVX512VL__
+  asm("" : "+v"(sums));  // keeps GCC from copying the sums between registers
+#endif
 }
+
+inline Ints total_of_nibble_products(Ints sums) { return sums; }
 
 // Applies an unnormalised 32-point Hadamard transform to two vectors, in place.
 inline void hadamard(Floats& low, Floats& high) {
@@ -92,6 +109,22 @@ inline void hadamard(Floats& low, Floats& high) {
     for (Floats& x : both)
       x = fma(x, LANE & bit ? splat(-1) : splat(1), __builtin_shuffle(x, LANE ^ bit));
   low = both[0], high = both[1];
+}
+
+#else
+
+// Each lane holds two int16 sums, which 16 products of at most 15 * 127 cannot overflow.
+constexpr int NIBBLE_SUM_TERMS = 32;
+
+inline void add_nibble_products(Ints& sums, Ints nibbles, Ints bytes) {
+  sums = Ints(Int16s(sums) + Int16s(_mm512_maddubs_epi16(__m512i(nibbles), __m512i(bytes))));
+#ifdef __AVX512VL__
+  asm("" : "+v"(sums));  // as in add_pair_products
+#endif
+}
+
+inline Ints total_of_nibble_products(Ints sums) {
+  return Ints(_mm512_madd_epi16(__m512i(sums), __m512i(Int16s{} + 1)));
 }
 
 #endif

@@ -4,6 +4,9 @@
 #include <cpuid.h>
 #include <immintrin.h>
 
+// An FP8 value's bits, moved into a float16, stand for the value divided by this.
+constexpr float FP8_LOAD_DIVISOR = 256;
+
 // This uses assembly because GCC removes calls of a function that only contains __builtin_prefetch.
 template <Hint HINT>
 inline void prefetch_line(const char* line) {

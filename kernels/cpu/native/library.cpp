@@ -17,7 +17,7 @@
 struct Record {
   void (*kernel)(Context&, long rows, Part, const void* fields);
   long bucket_rows;
-  long fields[38];
+  long fields[54];
 };
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -64,6 +64,8 @@ EXPORT long lanes() { return LANES; }
 EXPORT long interleave() { return INTERLEAVE; }
 EXPORT long has_w16a16() { return HAS_W16A16; }
 EXPORT long has_w8a8() { return HAS_W8A8; }
+// The most bits of stored integers that GROUPED_A8 takes. Wider ones are widened.
+EXPORT long grouped_a8_bits() { return !HAS_GROUPED_A8 ? 0 : HAS_INT8_DOT ? 8 : 4; }
 EXPORT long identify_processor(char* vendor) { return read_processor(vendor); }
 EXPORT Context* create_context(long threads, const Tuning* tuning) {
   return new Context(threads, *tuning);

@@ -14,16 +14,21 @@ struct Rows {
 };
 
 inline InputScaling scaling_for(const Norm& norm, const Linear& layer) {
-  return {norm, layer.input_bounds(), layer.input_scales};
+  return {norm, layer.input_bounds(), layer.input_scales, layer.input_order, layer.inputs};
+}
+
+inline bool uses_private_tiles(const Context& ctx, long rows, const Linear& layer) {
+  return ctx.tuning.private_tiles && rows <= TILE_ROWS && !layer.is_widened();
 }
 
 // Packs the scaled rows for a BF16 layer, and calls use(operands).
-void with_operands(Context& ctx, long rows, long width, InputScaling scaling, auto row_at,
+void with_operands(Context& ctx, long rows, const Norm& norm, const Linear& layer, auto row_at,
                    auto use) {
+  InputScaling scaling = scaling_for(norm, layer);
   if constexpr (!HAS_AMX)
-    if (ctx.tuning.private_tiles && rows <= TILE_ROWS)
-      return use(private_tiles<Operands<>>(ctx, rows, width, scaling, row_at));
-  use(pack_operands(ctx, rows, width, scaling, row_at));
+    if (uses_private_tiles(ctx, rows, layer))
+      return use(private_tiles<Operands<>>(ctx, rows, layer.terms, scaling, row_at));
+  use(pack_operands(ctx, rows, layer.terms, scaling, row_at));
 }
 
 // Normalises the rows, packs them in the format that the layer's weights need, and multiplies.
@@ -32,13 +37,13 @@ void apply_layer(Context& ctx, long rows, auto row_at, const Norm& norm, const L
   auto multiply_by = [&]<class Weight>(Weight, const auto& a) {
     multiply<Weight>(ctx, a, rows, layer, put, prefetch_out);
   };
-  long width = layer.inputs;
+  long width = layer.terms;
   InputScaling scaling = scaling_for(norm, layer);
   auto in_groups = [&]<class Weight>(Weight weight) {
     using Quantized =
         std::conditional_t<sizeof weight == 1, Int8Operands, GroupOperands<Int16Block>>;
     if constexpr (!HAS_AMX)
-      if (ctx.tuning.private_tiles && rows <= TILE_ROWS)
+      if (uses_private_tiles(ctx, rows, layer))
         return multiply_by(weight, private_tiles<Quantized>(ctx, rows, width, scaling, row_at));
     multiply_by(weight, pack_groups<Quantized>(ctx, rows, width, scaling, row_at));
   };
@@ -50,7 +55,16 @@ void apply_layer(Context& ctx, long rows, auto row_at, const Norm& norm, const L
   if (layer.format == W8A8)
     return multiply_by(W8A8Pair{}, pack_w8a8(ctx, rows, width, scaling, row_at));
 #endif
-  with_operands(ctx, rows, width, scaling, row_at, [&](const auto& a) { multiply_by(Bf16{}, a); });
+#if HAS_GROUPED_A8
+  if (layer.format == GROUPED_A8) {
+    scaling.group = activation_group(layer);
+    if (uses_private_tiles(ctx, rows, layer))
+      return multiply_by(GroupedWeight{},
+                         private_tiles<ByteOperands>(ctx, rows, width, scaling, row_at));
+    return multiply_by(GroupedWeight{}, pack_bytes(ctx, rows, width, scaling, row_at));
+  }
+#endif
+  with_operands(ctx, rows, norm, layer, row_at, [&](const auto& a) { multiply_by(Bf16{}, a); });
 }
 
 constexpr auto no_prefetch = [](long, long) {};
@@ -76,7 +90,7 @@ struct Mlp {
           store_hidden(row, 2 * panel + 1, gate ? gate[1] * right : activate(right, kind));
       };
     };
-    if (up.format == BF16 && down.format == BF16) {
+    if (up.format == BF16 && down.format == BF16 && !down.input_order) {
       auto hidden = new_operands<Operand>(ctx.extra_scratch, rows, steps_for(down.inputs));
       for (long row = 0; vectors < hidden.steps && row < rows; row++)
         store_operands(hidden.at(row, vectors), Floats{});
@@ -87,7 +101,7 @@ struct Mlp {
         if (rows <= TILE_ROWS) prefetch<FOR_WRITE>(hidden.at(row, panel * per_panel), 1);
         if (gates) prefetch(gates + 2 * (panel * rows + row), 2 * sizeof(Floats));
       };
-      with_operands(ctx, rows, up.inputs, scaling_for(norm, up), row_at, [&](const auto& a) {
+      with_operands(ctx, rows, norm, up, row_at, [&](const auto& a) {
         multiply<Bf16>(ctx, a, rows, up, activated(store_hidden), prefetch_hidden);
       });
       return multiply<Bf16>(ctx, hidden, rows, down, put, prefetch_out);

@@ -6,6 +6,7 @@
 #if HAS_AMX
 #include "amx_matmul.h"
 #else
+#include "grouped_matmul.h"
 #include "vector_matmul.h"
 #endif
 
@@ -28,5 +29,8 @@ void multiply(Context& ctx, const auto& a, long rows, const Linear& layer, auto 
   auto prefetch_if_tuned = [=, enabled = ctx.tuning.prefetch_outputs](long row, long panel) {
     if (enabled) prefetch_out(row, panel);
   };
-  multiply_panels<Weight>(ctx, a, rows, layer, epilogue, prefetch_if_tuned);
+  if constexpr (std::is_same_v<Weight, GroupedWeight>)
+    multiply_stored_panels(ctx, a, rows, layer, epilogue, prefetch_if_tuned);
+  else
+    multiply_panels<Weight>(ctx, a, rows, layer, epilogue, prefetch_if_tuned);
 }

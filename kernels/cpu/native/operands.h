@@ -11,22 +11,38 @@ inline long even_height(long rows) {
   return HAS_AMX ? TILE_ROWS : ceil_div(rows, ceil_div(rows, TILE_ROWS));
 }
 
-// The norm, the clamp and the equalization scales that are applied to a row before packing, in that
-// order. Each is optional.
+// What is applied to a row before packing: the norm, a reordering, the clamp, and the equalization
+// scales, in that order. Each is optional.
 struct InputScaling {
   Norm norm;
   const float *bounds, *input_scales;
+  const int32_t* order = nullptr;  // as Linear::input_order
+  long inputs = 0;                 // the row's width before it is reordered
+  long group = 0;                  // the terms that share a scale, for GROUPED_A8
 };
+
+// Normalises a row, and writes its `terms` reordered values to `out`.
+[[gnu::noinline]] inline void reorder(const float* row, long terms, const InputScaling& scaling,
+                                      float* out) {
+  const Norm& norm = scaling.norm;
+  float normalised[scaling.inputs + LANES];
+  for (long start = 0; norm.weight && start < scaling.inputs; start += norm.width)
+    norm.applied(row + start, normalised + start);
+  if (norm.weight) row = normalised;
+  for (long i = 0; i < terms; i++) out[i] = scaling.order[i] < 0 ? 0 : row[scaling.order[i]];
+}
 
 // Calls put(index, values) for each vector of the scaled row, and prefetches the next row.
 inline void for_each_vector(const float* row, long width, const InputScaling& scaling, auto put) {
+  float reordered[scaling.order ? width : 1];
+  if (scaling.order) reorder(row, width, scaling, reordered), row = reordered;
   auto emit = [=, bounds = scaling.bounds, scales = scaling.input_scales](long i, Floats vec) {
     prefetch(row + width + i, 1);
     vec = clamp_to(bounds, vec);
     put(i, scales ? vec * load(scales + i) : vec);
   };
   const Norm& norm = scaling.norm;
-  if (norm.weight)
+  if (norm.weight && !scaling.order)
     for (long start = 0; start < width; start += norm.width)
       norm.apply(row + start, [=](long i, Floats vec) { emit(start + i, vec); });
   else

@@ -4,8 +4,11 @@
 #include "layout.h"
 
 // A layer's number format, named by the bit widths of its weights (W) and activations (A). All
-// formats but BF16 are integers.
-enum PackedFormat : long { BF16, W8A16, W8A8, W16A16 };
+// formats but BF16 are integers. GROUPED_A8 takes stored integers of four or eight bits.
+enum PackedFormat : long { BF16, W8A16, W8A8, W16A16, GROUPED_A8 };
+
+// How the weights lie in memory. For all but the first, see stored_weights.h.
+enum Storage : long { AS_MULTIPLIED, UINT4, UINT8, FP8 };
 
 struct Linear {
   // [panel][step]. In a gated layer, each panel holds LANES gates and then their LANES values.
@@ -15,12 +18,19 @@ struct Linear {
   // The weights' scales, as [panel][group]. A panel's two halves are interleaved like a pair of
   // terms, so that load_term(scales, half) loads one half. Only W8A16 has more than one group.
   const Bf16* scales;
-  // [inputs], padded to whole groups, or null. See equalization.py.
+  // [terms], padded to whole groups, or null. See equalization.py.
   const float* input_scales;
   const float* clamps;  // the lowest and highest input, then the lowest and highest output, or null
   PackedFormat format;
   long plane_bytes;  // the distance between planes; only used with AMX
+  Storage storage;
+  const uint32_t* group_scales;
+  long groups, group_size;
+  const int32_t* input_order;  // [terms]: each term's input, or -1 for a zero; or null
+  long terms;                  // equal to `inputs` unless there is an order
 
+  // Whether each panel is widened to BF16 or W16A16 before it is multiplied.
+  bool is_widened() const { return storage != AS_MULTIPLIED && format != GROUPED_A8; }
   long panels() const { return ceil_div(outputs, PANEL); }
   const float* input_bounds() const { return clamps; }
   const float* output_bounds() const { return clamps ? clamps + 2 : nullptr; }

@@ -9,18 +9,23 @@
 //   THREE_STREAM_LEAD<W>    the prefetch distance in bytes, when one row reads three panels
 //   load_first, store_first load or store only the first n lanes; the other lanes load as zero
 //   load_int8s              sign-extends 2 * LANES bytes
+//   load_fp8s               converts LANES FP8 E4M3 values, and divides them by FP8_LOAD_DIVISOR
+//   store_low_bytes         stores the low byte of each lane
 //   load_term               widens term 0 or 1 of a pair of bfloat16 terms, for LANES columns
 //   store_rounded           rounds two vectors to int16, and stores them `stride` apart
 //   fma, max                `max` returns its second argument if either is NaN
 //   reduce_sum, reduce_max  combine the lanes, in a fixed order
 //   add_pair_products       adds the products of two int16 terms to each int32 lane
+//   add_nibble_products     adds the products of four unsigned bytes and four signed ones to each
+//                           lane. Without HAS_INT8_DOT, the unsigned ones must be below 16
+//   total_of_nibble_products  turns such sums, of up to NIBBLE_SUM_TERMS terms, into int32
 //   end_integer_group       is called before a group's integer sums are added to the float sums
 //   exp2_with               returns polynomial(x - floor(x)) * 2^floor(x)
 //   exp2_nonpositive_with   does the same, but may assume x <= 0
 //   prefetch_line, spin_pause, FlushDenormals, MatrixUnit, read_processor    see isa_x86.h
 //
 // These macros are 0 or 1, and announce optional operations:
-//   HAS_INT8_DOT            add_byte_products, store_low_bytes, hadamard
+//   HAS_INT8_DOT            add_byte_products, hadamard
 //   HAS_BF16_DOT            add_bf16_products, store_bf16
 //   HAS_AMX                 multiply_tile, multiply_tile_registers, any_above
 #pragma once
@@ -39,6 +44,8 @@
 #define HAS_W16A16 (!HAS_BF16_DOT)
 // With AMX, quantizing the activations would cost more time than int8 products save.
 #define HAS_W8A8 (HAS_INT8_DOT && !HAS_AMX)
+// With AMX, scaling each group's sums would take longer than a BF16 product.
+#define HAS_GROUPED_A8 (!HAS_AMX)
 
 // Returns 2^x with a relative error below 3e-6. It is exact at 0 and at both infinities.
 inline Floats exp2(Floats x) {

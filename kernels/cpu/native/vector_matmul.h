@@ -4,6 +4,7 @@
 #include "context.h"
 #include "packed_linear.h"
 #include "prefetch.h"
+#include "stored_weights.h"
 #include "tile.h"
 
 constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
@@ -23,7 +24,7 @@ struct Panel {
   const Bf16* scales = nullptr;
 
   Panel(const Linear& layer, long index) {
-    long steps = ceil_div(layer.inputs, std::is_same_v<Weight, W8A8Pair> ? 2 * STEP : STEP);
+    long steps = ceil_div(layer.terms, std::is_same_v<Weight, W8A8Pair> ? 2 * STEP : STEP);
     weights = static_cast<const Weight*>(layer.weight) + index * steps * STEP * PANEL;
     if (IN_GROUPS) scales = layer.scales + index * (IS_INT8 ? steps : 1) * PANEL;
   }
@@ -160,17 +161,24 @@ void multiply_one_tile(ThreadPool& pool, const auto& a, long rows, const Linear&
 // Multiplies many rows, as in prefill. The rows are split into bands that fit in the L2 cache, and
 // each band is multiplied by every panel.
 template <class Weight>
-void multiply_in_bands(ThreadPool& pool, const auto& a, long rows, const Linear& layer,
+void multiply_in_bands(Context& ctx, const auto& a, long rows, const Linear& layer,
                        auto epilogue, auto prefetch_out) {
   long panels = layer.panels(), tiles = ceil_div(rows, a.height);
   long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values);
-  long bands = std::min(tiles, ceil_div(operand_bytes, OPERAND_BYTES_IN_L2));
-  pool.run(bands * panels, [&](long task) {
+  // Each band widens the weights again, so then the bands are taller.
+  long band_bytes = OPERAND_BYTES_IN_L2 * (layer.is_widened() ? 2 : 1);
+  long bands = std::min(tiles, ceil_div(operand_bytes, band_bytes));
+  PanelSource<Weight, Panel<Weight>> source(ctx, layer);
+  ctx.pool.run(bands * panels, [&](long task, TaskInfo info) {
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
-    SharedPanel<Weight> blocks{{layer, panel},
+    SharedPanel<Weight> blocks{source(panel, info.thread),
                                (const char*)Panel<Weight>(layer, panel + 1).weights,
                                round_up(ceil_div(Panel<Weight>::STEP_BYTES, count), CACHE_LINE)};
+    if (layer.is_widened()) {  // only the start is prefetched here, and widening fetches the rest
+      blocks.ahead = StoredPanel(layer, panel + 1).values;
+      blocks.bytes_per_step = round_up(ceil_div(Panel<Weight>::STEP_BYTES / 8, count), CACHE_LINE);
+    }
     for (long tile = first; tile < first + count; tile++) {
       long top = tile * a.height, height = std::min(a.height, rows - top);
       Floats sums[TILE_ROWS][2];
@@ -189,8 +197,8 @@ void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer
   const Tuning& tuning = ctx.tuning;
   ThreadPool& pool = ctx.pool;
   if constexpr (!requires { a.tile_for(TaskInfo{}); }) {  // PrivateTiles have at most one tile
-    if (rows > TILE_ROWS)
-      return multiply_in_bands<Weight>(pool, a, rows, layer, epilogue, prefetch_out);
+    if (rows > TILE_ROWS || layer.is_widened())
+      return multiply_in_bands<Weight>(ctx, a, rows, layer, epilogue, prefetch_out);
   }
   if (tuning.non_temporal_tile)
     return multiply_one_tile<Weight, 1, NON_TEMPORAL>(pool, a, rows, layer, epilogue, prefetch_out);

@@ -84,6 +84,30 @@ inline __m512i _mm512_cvtepi8_epi16(__m256i x) {
   return __m512i(out);
 }
 
+inline __m256i _mm256_cvtepi8_epi16(__m128i x) {
+  __m256bh out;
+  for (int i = 0; i < 16; i++) out[i] = ((const int8_t*)&x)[i];
+  return __m256i(out);
+}
+
+inline __m512 _mm512_cvtph_ps(__m256i x) {
+  auto wide = [](uint16_t bits) {
+    int exponent = bits >> 10 & 31, mantissa = bits & 1023;
+    float size = exponent ? std::ldexp(1024.f + mantissa, exponent - 25) : mantissa * 0x1p-24f;
+    return bits >> 15 ? -size : size;
+  };
+  BY_LANE(__m512, wide(__m256bh(x)[i]));
+}
+
+inline __m512i _mm512_maddubs_epi16(__m512i unsigned_bytes, __m512i signed_bytes) {
+  auto product = [&](int i) {
+    return ((const uint8_t*)&unsigned_bytes)[i] * ((const int8_t*)&signed_bytes)[i];
+  };
+  __m512bh out;
+  for (int i = 0; i < 32; i++) out[i] = product(2 * i) + product(2 * i + 1);
+  return __m512i(out);
+}
+
 inline __m128i _mm512_cvtepi32_epi8(__m512i x) {
   using Bytes = int8_t __attribute__((vector_size(16)));
   return __m128i(__builtin_convertvector(x, Bytes));

@@ -15,7 +15,7 @@ from vlm_server.engine.core import Engine
 from vlm_server.families.reference import Reference
 from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.cpu.backend import CpuBackend
-from vlm_server.kernels.cpu.packing import PackedFormat
+from vlm_server.kernels.cpu.layout import PackedFormat
 from vlm_server.kernels.layers import FloatWeights
 from vlm_server.kernels.specs import SlidingWindowCache
 from vlm_server.planning.deployment import Deployment
