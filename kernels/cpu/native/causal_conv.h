@@ -25,7 +25,7 @@ struct CausalConvOp {
   }
 
   void convolve(const StateSequence& sequence, long first, long width) const {
-    long depth = num_taps - 1, bytes = width * sizeof(float);
+    long depth = std::min<long>(num_taps, MAX_TAPS) - 1, bytes = width * sizeof(float);
     auto stored = [&](long slot, long tap) {
       return history + (slot * depth + tap) * channels + first;
     };
