@@ -5,7 +5,7 @@ so one compiled block serves every layer. The encoder's `forward` calls the stag
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 from vlm_server.encoders.config import VisionConfig
 from vlm_server.encoders.geometry import Grid
 from vlm_server.kernels.graph import Graph, Resumable, scale_progress
+from vlm_server.kernels.layers import Linear
 from vlm_server.kernels.weights import WeightReader
 
 Config = TypeVar("Config", bound=VisionConfig)
@@ -62,11 +63,17 @@ class Encoder(ABC, Generic[Config, Graphs]):
     def compile_stage(
         self, stage: Callable[..., Any], weights: Sequence[Any], *examples: Any
     ) -> Graph:
-        """Compiles `stage` once, for calls whose first argument is any item of `weights`."""
-        graph = self.ops.compile(stage, weights[0], *examples)
-        for others in weights[1:]:
-            graph.prepare_for(others, *examples)
-        return graph
+        """Compiles `stage` for calls whose first argument is any item of `weights`.
+
+        It is compiled once, unless the checkpoint quantises the items differently.
+        """
+        graphs: dict[Hashable, Graph] = {}
+        for each in weights:
+            if (layout := _quantized_layout(each)) in graphs:
+                graphs[layout].prepare_for(each, *examples)
+            else:
+                graphs[layout] = self.ops.compile(stage, each, *examples)
+        return graphs[layout] if len(graphs) == 1 else _GraphsByLayout(graphs)
 
     def run_layer(self, index: int, graph: Graph, *inputs: Any, pack: Pack) -> Resumable[Tensor]:
         """Runs the graph of layer `index`, and reports progress as a fraction of all layers."""
@@ -91,3 +98,29 @@ class Encoder(ABC, Generic[Config, Graphs]):
         edges = np.array([0, *np.cumsum([*lengths]), len(pack.pixels)], np.int32)
         bounds = np.stack([edges[:-1], edges[1:]], 1).repeat(np.diff(edges), 0)
         return self.ops.place(torch.from_numpy(bounds))
+
+
+class _GraphsByLayout(Graph):
+    """Passes each call to the graph that was compiled for its weights, the first input."""
+
+    def __init__(self, graphs: dict[Hashable, Graph]) -> None:
+        self._graphs = graphs
+
+    def __call__(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Any:
+        return self._run(inputs, [], filled)
+
+    def run_resumable(self, *inputs: Any, filled: tuple[int, int] = (1, 1)) -> Resumable[Any]:
+        return self._graphs[_quantized_layout(inputs[0])].run_resumable(*inputs, filled=filled)
+
+    def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any:
+        return self._graphs[_quantized_layout(inputs[0])](*inputs, filled=filled)
+
+
+def _quantized_layout(weights: Any) -> Hashable:
+    """Describes how the layers in nested tuples are quantised, if they are."""
+    if not isinstance(weights, Linear):
+        return tuple(map(_quantized_layout, weights)) if isinstance(weights, tuple) else None
+    if not weights.bits:
+        return None
+    shapes = (None if x is None else x.shape for x in (weights.zero_points, weights.input_order))
+    return weights.bits, weights.group_size, weights.weight.shape, *shapes

@@ -34,6 +34,7 @@ EIGHT_BIT_ROLES: frozenset[Role] = frozenset({"embedding", "head"})
 # at a tile boundary.
 EXPERT_ROWS = 32
 CPU_INPUT_GROUP = 64  # the CPU's integer formats take a matrix's inputs in groups of this size
+GROUP_BYTES = 4  # what a group's scale and zero point take in the CPU kernels
 
 
 def format_for(role: Role, weight_format: WeightFormat) -> WeightFormat:
@@ -43,6 +44,13 @@ def format_for(role: Role, weight_format: WeightFormat) -> WeightFormat:
 
 def is_quantized(weight_format: WeightFormat) -> bool:
     return weight_format not in ("bf16", "w16a16")
+
+
+class StoredFormat(NamedTuple):
+    """The sizes of a matrix that its checkpoint stores quantised, and that is served so."""
+
+    bits: int
+    group_size: int  # the inputs that share a scale; 0 for all of them
 
 
 class MatrixSpec(NamedTuple):
@@ -58,6 +66,7 @@ class MatrixSpec(NamedTuple):
     num_experts: int = 1
     experts_per_token: int = 1
     uses_per_row: float = 1  # matmuls per token or patch; 0 for a table that is only looked up
+    stored: StoredFormat | None = None  # it takes precedence over `weight_format`
 
 
 class AttentionSpec(NamedTuple):

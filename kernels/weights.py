@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
-from vlm_server.kernels.checkpoint_formats.floats import ExpertNames, ExpertsSlice, FloatReader
-from vlm_server.kernels.layers import Activation, FloatWeights, Linear, Mlp, Norm
+from vlm_server.kernels.checkpoint_formats.reader import CheckpointReader, ExpertNames, ExpertsSlice
+from vlm_server.kernels.layers import Activation, Linear, Mlp, Norm, Weights
 from vlm_server.kernels.shard import Shard, TensorSlice
 from vlm_server.kernels.specs import EXPERT_ROWS, Role, WeightFormat, format_for
 
@@ -32,7 +32,7 @@ class WeightReader:
     ) -> None:
         self.backend, self.shard, self.weight_format = backend, shard, weight_format
         self._files = TensorFiles(files)
-        self._reader = FloatReader(self._files)
+        self._reader = CheckpointReader(self._files)
         self._biased_layers: tuple[str, ...] | None = None
 
     @property
@@ -43,6 +43,9 @@ class WeightReader:
     def has(self, name: str) -> bool:
         """Says whether the checkpoint has weights for a module."""
         return self._reader.has_layer(name)
+
+    def is_stored_quantized(self, name: str) -> bool:
+        return self._reader.is_quantized(name)
 
     def has_tensor(self, name: str) -> bool:
         return name in self._files
@@ -78,7 +81,7 @@ class WeightReader:
 
     def float32(self, name: str, *parts: TensorSlice) -> Tensor:
         """Returns slices of a stored tensor's first dimension, joined, on the host."""
-        return torch.cat([self._reader.sliced(name, 0, part) for part in parts]).float()
+        return torch.cat([self._reader.sliced(name, part) for part in parts]).float()
 
     def norm(self, name: str, eps: float) -> Norm:
         """Loads a LayerNorm if the module has a bias, and else an RMSNorm."""
@@ -141,7 +144,7 @@ class WeightReader:
         part = self.shard.split(intermediate_size)
         return ExpertsSlice(hidden_size, part, part.length + -part.length % EXPERT_ROWS)
 
-    def _pack_experts(self, up: FloatWeights, down: FloatWeights) -> tuple[Linear, Linear]:
+    def _pack_experts(self, up: Weights, down: Weights) -> tuple[Linear, Linear]:
         return (
             self.backend.pack_table(up, True, format_for("mlp_up", self.weight_format)),
             self.backend.pack_table(down, False, format_for("mlp_down", self.weight_format)),

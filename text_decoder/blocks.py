@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.backend import Backend
-from vlm_server.kernels.checkpoint_formats.floats import ExpertNames
+from vlm_server.kernels.checkpoint_formats.reader import ExpertNames
 from vlm_server.kernels.layers import Experts, Linear, Mlp, Norm, Rotary
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import Role
@@ -148,17 +148,9 @@ class MixtureOfExperts(Block):
         intermediate_size: int,
         renormalize: bool,
     ) -> Self:
-        """Reads experts that are stored one by one, or fused into two tensors."""
         router = weights.unquantized().replicated(f"{name}.gate", num_experts)
-        sizes, name = (len(norm.weight), intermediate_size), f"{name}.experts"
-        if weights.has_tensor(gate_up := f"{name}.gate_up_proj"):
-            up, down = weights.fused_experts(gate_up, f"{name}.down_proj", num_experts, *sizes)
-        else:
-            modules = (f"{name}.{index}" for index in range(num_experts))
-            names = [
-                ExpertNames(f"{m}.gate_proj", f"{m}.up_proj", f"{m}.down_proj") for m in modules
-            ]
-            up, down = weights.separate_experts(names, *sizes)
+        sizes = num_experts, len(norm.weight), intermediate_size
+        up, down = read_experts(weights, f"{name}.experts", *sizes)
         experts = Experts(norm, router, up, down, top_k, renormalize)
         return cls(weights.backend, weights.shard, experts)
 
@@ -166,6 +158,18 @@ class MixtureOfExperts(Block):
         """Computes residual + experts(norm(x))."""
         experts = partial(self.ops.experts, x, self.experts)
         return self.ops.row_parallel(experts, self.shard, residual)
+
+
+def read_experts(
+    weights: WeightReader, name: str, num_experts: int, hidden_size: int, intermediate_size: int
+) -> tuple[Linear, Linear]:
+    """Reads `Experts.up` and `Experts.down`, stored fused into two tensors or one by one."""
+    sizes = hidden_size, intermediate_size
+    if weights.has_tensor(gate_up := f"{name}.gate_up_proj"):
+        return weights.fused_experts(gate_up, f"{name}.down_proj", num_experts, *sizes)
+    modules = (f"{name}.{index}" for index in range(num_experts))
+    names = [ExpertNames(f"{m}.gate_proj", f"{m}.up_proj", f"{m}.down_proj") for m in modules]
+    return weights.separate_experts(names, *sizes)
 
 
 @dataclass(frozen=True)

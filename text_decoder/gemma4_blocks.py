@@ -15,7 +15,7 @@ from vlm_server.kernels.layers import Experts, Linear, Mlp, Norm
 from vlm_server.kernels.shard import TensorSlice
 from vlm_server.kernels.weights import WeightReader
 from vlm_server.text_decoder.batch import Batch
-from vlm_server.text_decoder.blocks import Block, MixtureOfExperts
+from vlm_server.text_decoder.blocks import Block, MixtureOfExperts, read_experts
 from vlm_server.text_decoder.gemma4_config import Gemma4Config
 
 
@@ -104,12 +104,12 @@ class MlpBesideExperts(Block):
         ops, layer, eps = weights.backend, config.layer_name(index), config.norm_eps
         count, hidden_size = config.num_experts, config.hidden_size
         dense = DenseMlp.read(weights, config, index)
-        fused = f"{layer}.experts.gate_up_proj", f"{layer}.experts.down_proj"
+        sizes = count, hidden_size, config.moe_intermediate_size
         router_scale = read_vector(weights, f"{layer}.router.scale", hidden_size)
         experts = Experts(
             weights.norm(f"{layer}.pre_feedforward_layernorm_2", eps),
             weights.unquantized().replicated(f"{layer}.router.proj", count),
-            *weights.fused_experts(*fused, count, hidden_size, config.moe_intermediate_size),
+            *read_experts(weights, f"{layer}.experts", *sizes),
             top_k=config.experts_per_token,
             activation="gated_gelu_tanh",
             router_norm=Norm(ops.place(router_scale * hidden_size**-0.5), None, eps),

@@ -47,6 +47,10 @@ def _lines(plan: dict[str, Any]) -> Iterable[str]:
     for tower, facts in plan["towers"].items():
         size, valid = facts["degree"], _listed(facts["valid_degrees"])
         yield f"  {tower}: {facts['dtype']}, tensor-parallel size {size} (valid: {valid})"
+    if method := plan["checkpoint_format"]:
+        yield f"  The checkpoint's {method} layers are served as they are stored."
+    if plan["quantization"]:
+        yield f"  Float weights are quantized with {plan['quantization']} while loading."
 
     yield "\nMemory for each rank, in MiB, with a full KV cache and the largest buckets in use"
     header = "ranks", "decoder", "vision encoder", "weights", "KV", "activations", "total"

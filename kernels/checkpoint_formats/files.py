@@ -11,7 +11,9 @@ class TensorFiles:
     """Finds tensors by name, and keeps track of those that nobody has asked for."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        opened = [_open(file) for file in files]
+        paths = list(files)
+        self.folder = Path(paths[0]).parent if paths else None  # where the configs are
+        opened = [_open(path) for path in paths]
         self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
         self.unread = set(self._files)
 
@@ -25,6 +27,9 @@ class TensorFiles:
         self.unread.discard(name)
         tensor: Tensor = self._files[name].get_tensor(name)
         return tensor
+
+    def read_optional(self, name: str) -> Tensor | None:
+        return self.read(name) if name in self else None
 
 
 def _open(file: Path) -> safe_open:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from vlm_server.encoders.config import VisionConfig
 from vlm_server.encoders.geometry import Geometry
+from vlm_server.families.quantization import StoredQuantization
 from vlm_server.families.reference import Reference
 from vlm_server.text_decoder.config import DecoderConfig
 
@@ -18,6 +19,7 @@ class Architecture:
     # Reasoning and tool calls are each parsed only if their tag occurs in the chat template, so the
     # default also suits a family that has neither.
     chat_format: str = "vlm_server.chat_formats.qwen:FORMAT"
+    quantization: StoredQuantization | None = None  # the registry sets it, from the checkpoint
 
     @property
     def vision_tp_sizes(self) -> list[int]:

@@ -1,10 +1,16 @@
 """Finds a model's folder, and reads its configs, special tokens and chat template."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from vlm_server.kernels.checkpoint_formats.config import (
+    QuantizationConfig,
+    read_quantization,
+    unsupported,
+)
 from vlm_server.types.errors import StartError
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -20,19 +26,27 @@ class Checkpoint:
 
     @classmethod
     def find(cls, model: str, weights: bool = True) -> Self:
-        """Opens `model` as a local folder, or else downloads it from the Hugging Face hub."""
-        if (folder := Path(model).expanduser()).is_dir():
-            return cls(folder.absolute())
-        import huggingface_hub  # slow to import, and a local folder does not need it
+        """Opens `model` as a local folder, or else downloads it from the Hugging Face hub.
 
-        wanted = [*SMALL_FILES, "model*.safetensors"] if weights else SMALL_FILES
+        A format that cannot be served is refused before its weights are downloaded.
+        """
+        folder = Path(model).expanduser()
+        if _is_gguf(folder):
+            raise StartError(f"{model}: {unsupported('is in GGUF')}")
+        if folder.is_dir():
+            return cls(folder.absolute())
+        checkpoint = cls(_download(model, SMALL_FILES))
+        if not weights or checkpoint._has_weights():
+            return checkpoint
+        checkpoint.quantization()
+        return cls(_download(model, [*SMALL_FILES, "model*.safetensors"]))
+
+    def quantization(self) -> QuantizationConfig | None:
+        """Says how the weights are quantised. Raises StartError if they cannot be served."""
         try:
-            return cls(Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted)))
-        except Exception as error:  # the hub's client has no common base class for its errors
-            cause = str(error).strip().partition("\n")[0]
-            raise StartError(
-                f"{model} is no folder, and the hub did not give it: {cause}"
-            ) from error
+            return read_quantization(self.folder)
+        except (OSError, ValueError, TypeError) as error:
+            raise StartError(f"{self.folder}: {error}") from error
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -102,3 +116,26 @@ class Checkpoint:
         if index := self.json("model.safetensors.index.json", optional=True):
             return [self.folder / name for name in sorted(set(index["weight_map"].values()))]
         raise StartError(f"{self.folder} has no model.safetensors; no other format is loaded")
+
+    def _has_weights(self) -> bool:
+        try:
+            return all(file.is_file() for file in self.weight_files())
+        except StartError:
+            return False
+
+
+def _is_gguf(path: Path) -> bool:
+    """Goes by a folder's files, and by the name of a file or of a model on the hub."""
+    if path.is_dir():
+        return any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))
+    return re.search(r"[-_.]gguf\b", path.name, re.IGNORECASE) is not None
+
+
+def _download(model: str, patterns: list[str]) -> Path:
+    import huggingface_hub  # slow to import, and a local folder does not need it
+
+    try:
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+    except Exception as error:  # the hub's client has no common base class for its errors
+        cause = str(error).strip().partition("\n")[0]
+        raise StartError(f"{model} is no folder, and the hub did not give it: {cause}") from error

@@ -1,11 +1,13 @@
 """Finds a checkpoint's family by its `model_type`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import entry_points
 
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.families.quantization import StoredQuantization
 from vlm_server.families.stored import reconcile_with_weights
 from vlm_server.types.errors import StartError
 
@@ -51,11 +53,13 @@ def describe(checkpoint: Checkpoint) -> Architecture:
     config = checkpoint.json("config.json")
     if config.get("transformers_weights"):
         raise StartError("transformers_weights in config.json is not supported")
-    if config.get("quantization_config"):
-        raise StartError(f"{checkpoint.folder} is quantised, which is not supported")
+    quantization = checkpoint.quantization()
     if not isinstance(model_type := config.get("model_type"), str):
         raise UnknownFamily(checkpoint, model_type)
-    return reconcile_with_weights(describe_as(model_type, checkpoint), checkpoint)
+    model = reconcile_with_weights(describe_as(model_type, checkpoint), checkpoint)
+    if quantization is None:
+        return model
+    return replace(model, quantization=StoredQuantization.of(quantization, checkpoint))
 
 
 def describe_as(model_type: str, checkpoint: Checkpoint) -> Architecture:

@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.text_decoder.config import LM_HEAD
 from vlm_server.types.errors import StartError
+
+if TYPE_CHECKING:
+    from vlm_server.families.architecture import Architecture
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's limit
 CHUNK_BYTES = 1 << 18
@@ -41,7 +43,7 @@ class StoredTensor(NamedTuple):
         return all(a == b for a, b in zip(self.chunks(), other.chunks(), strict=True))
 
 
-def reconcile_with_weights(model: Architecture, checkpoint: Checkpoint) -> Architecture:
+def reconcile_with_weights(model: "Architecture", checkpoint: Checkpoint) -> "Architecture":
     """Turns `tie_word_embeddings` off if the stored LM head differs from the embeddings.
 
     It also warns of weight files that are not read, and of tensors that are in several files.

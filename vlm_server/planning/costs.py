@@ -1,15 +1,17 @@
 """Computes multiply-adds and bytes from a model's layer description (`ModelSpec`)."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 from vlm_server.families.architecture import Architecture
-from vlm_server.kernels.specs import LayerSpec, MatrixSpec, ModelSpec
+from vlm_server.kernels.checkpoint_formats.config import GROUP_UNIT
+from vlm_server.kernels.specs import GROUP_BYTES, LayerSpec, MatrixSpec, ModelSpec
 from vlm_server.settings.limits import ComputeCosts, WindowCost
 
 BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4, "float8_e4m3fn": 1}
 INT8_BYTES = 1 + 2 / 64  # 64 weights share a bfloat16 scale
-INT4_BYTES = 0.5 + 4 / 64  # 64 weights share a scale and a zero point
+INT4_BYTES = 0.5 + GROUP_BYTES / 64  # 64 weights share a scale and a zero point
 
 
 def compute_costs(model: Architecture) -> ComputeCosts:
@@ -41,8 +43,20 @@ def bytes_per_weight(matrix: MatrixSpec, dtype: str) -> float:
 
     w8a8 weights are counted at the size of `dtype`, since only some processors store them as int8.
     """
+    if matrix.stored:
+        return matrix.stored.bits / 8 + GROUP_BYTES * groups_per_weight(matrix)
     sizes = {"w8a16": INT8_BYTES, "w4a8": INT4_BYTES}
     return sizes.get(matrix.weight_format, BYTES_PER_VALUE[dtype])
+
+
+def groups_per_weight(matrix: MatrixSpec) -> float:
+    """Returns the scales for each weight of a matrix that is stored quantised, and else 0.
+
+    A rank's slice that cuts the stored groups has smaller ones.
+    """
+    if not matrix.stored:
+        return 0
+    return 1 / max(math.gcd(matrix.stored.group_size, matrix.inputs), GROUP_UNIT)
 
 
 def kv_bytes_per_token(spec: ModelSpec, kv_dtype: str) -> int:

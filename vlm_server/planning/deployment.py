@@ -58,12 +58,19 @@ class Deployment:
 
         device = devices.choose_device(settings)
         settings, unused = translate(settings)
+        if method := settings.checkpoint_method:
+            settings = settings.model_copy(update={"quantization": None})
         profiling, unused_keys = read_profiling(settings)
         settings, unused = devices.for_device(settings, device, unused + unused_keys)
         if weights:
             hardware.require(device, sizing.world_size(settings))
         checkpoint = Checkpoint.find(settings.model, weights)
         model = registry.describe(checkpoint)
+        if method and not model.quantization:
+            raise StartError(
+                f"quantization is {method}, but the checkpoint is not quantised: leave it out, or "
+                "on a CPU use int8 or int4"
+            )
         mesh = sizing.mesh(settings, model, device)
         text, vision = devices.towers(settings)
         kv_dtype = text.dtype if settings.kv_cache_dtype == "auto" else "float8_e4m3fn"
@@ -109,7 +116,19 @@ class Deployment:
     @property
     def decoder_spec(self) -> ModelSpec:
         """The description of one rank's part of the decoder."""
-        return self.architecture.decoder.spec(self.mesh.text_tp_size, self.text_weight_format)
+        return self.text_spec(self.mesh.text_tp_size)
+
+    def text_spec(self, tp_size: int) -> ModelSpec:
+        """Describes a rank's part of the decoder, in the formats that it is served in."""
+        decoder, stored = self.architecture.decoder, self.architecture.quantization
+        spec = decoder.spec(tp_size, self.text_weight_format)
+        return stored.in_decoder(spec, decoder) if stored else spec
+
+    def vision_spec(self, tp_size: int) -> ModelSpec:
+        """Describes a rank's part of the vision encoder. It is empty for a text model."""
+        vision, stored = self.architecture.vision, self.architecture.quantization
+        spec = vision.spec(tp_size, self.vision_weight_format) if vision else ModelSpec((), ())
+        return stored.in_vision(spec) if stored else spec
 
     @property
     def pools(self) -> Pools:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from vlm_server.kernels.specs import CPU_INPUT_GROUP, EXPERT_ROWS, LayerSpec, MatrixSpec, ModelSpec
-from vlm_server.planning.costs import bytes_per_weight
+from vlm_server.planning.costs import bytes_per_weight, groups_per_weight
 
 if TYPE_CHECKING:
     from vlm_server.planning.deployment import Deployment
@@ -13,6 +13,10 @@ ACTIVATION_BYTES = 4
 # of the largest, and in two values of the graph.
 HOST_ROW_COPIES = 4
 RULE_CHUNK = 64  # the most rows in a chunk of the reference delta rule
+# An accelerator runs quantised layers with the reference op. That holds about three float32 copies
+# of a matrix while it runs, and keeps two more bytes for each group than the CPU kernels do.
+DEQUANTIZED_COPIES = 3
+EXTRA_GROUP_BYTES = 2
 
 
 class RankMemory(NamedTuple):
@@ -34,14 +38,14 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
     feature_values = vision.num_feature_maps * decoder.hidden_size if vision else 0  # per token
     weights = kv_cache = activations = 0
     if vision and mesh.encoder_of(rank) is not None:
-        spec = vision.spec(mesh.vision_tp_size, deployment.vision_weight_format)
+        spec = deployment.vision_spec(mesh.vision_tp_size)
         weights += _weight_bytes(spec, deployment.vision.dtype, device)
         in_layer = max(map(_values_per_patch, spec.layers))
         # The features exist twice: in the encoder's packed output, and in each view's own copy.
         outputs = 2 * feature_values // vision.merge_size**2
         activations += buckets.vision[-1] * (vision.values_per_patch + in_layer + outputs)
     if mesh.has_decoder(rank):
-        spec = decoder.spec(mesh.text_tp_size, deployment.text_weight_format)
+        spec = deployment.decoder_spec
         weights += _weight_bytes(spec, deployment.text.dtype, device)
         kv_cache = deployment.pools.total_bytes(limits.cache_groups)
         in_layer = max(_values_per_token(layer) for layer in spec.layers if not layer.is_tail)
@@ -50,6 +54,8 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
         if device != "cpu":
             sizes = buckets.prefill[-1], limits.max_num_seqs
             activations += max(_chunked_rule_values(layer, *sizes) for layer in spec.layers)
+            stored = (m.num_experts * m.outputs * m.inputs for m in spec.matrices if m.stored)
+            activations += DEQUANTIZED_COPIES * max(stored, default=0)
         activations += 2 * buckets.decode[-1] * decoder.vocab_size  # logits, and the sampler's copy
         activations += (limits.encoder_cache_tokens + buckets.prefill[-1]) * feature_values
     return RankMemory(weights, kv_cache, activations * ACTIVATION_BYTES)
@@ -58,9 +64,13 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
 def _weight_bytes(spec: ModelSpec, dtype: str, device: str) -> int:
     input_alignment = CPU_INPUT_GROUP if device == "cpu" else EXPERT_ROWS
     matrices = (_padded(matrix, input_alignment) for matrix in spec.matrices)
-    return int(
-        sum(m.num_experts * m.outputs * m.inputs * bytes_per_weight(m, dtype) for m in matrices)
-    )
+    extra = 0 if device == "cpu" else EXTRA_GROUP_BYTES
+
+    def size(matrix: MatrixSpec) -> float:
+        per_weight = bytes_per_weight(matrix, dtype) + extra * groups_per_weight(matrix)
+        return matrix.num_experts * matrix.outputs * matrix.inputs * per_weight
+
+    return int(sum(map(size, matrices)))
 
 
 def _padded(matrix: MatrixSpec, input_alignment: int = EXPERT_ROWS) -> MatrixSpec:

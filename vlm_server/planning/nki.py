@@ -8,6 +8,8 @@ from vlm_server.kernels.specs import AttentionSpec, LayerSpec, ModelSpec
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.target import TowerSetup
 
+QUANTIZED = "its weights are quantised"
+
 
 class KernelChoice(NamedTuple):
     graph: str
@@ -53,11 +55,11 @@ def kernel_choices(deployment: Deployment) -> list[KernelChoice]:
 def _graphs(deployment: Deployment) -> Iterator[tuple[_Shape, ModelSpec, TowerSetup]]:
     model, mesh, buckets = deployment.architecture, deployment.mesh, deployment.buckets
     if model.vision:
-        spec = model.vision.spec(mesh.vision_tp_size)
+        spec = deployment.vision_spec(mesh.vision_tp_size)
         for rows in buckets.vision:
             padded = padded_rows(rows)
             yield _Shape("vision", str(rows), rows, padded, padded), spec, deployment.vision
-    spec = model.decoder.spec(mesh.text_tp_size)
+    spec = deployment.decoder_spec
     shapes = {"prefill": buckets.prefill_shapes(True), "decode": buckets.decode_shapes(True)}
     for graph, sizes in shapes.items():
         for rows, context in sizes:
@@ -73,12 +75,15 @@ def _reasons(limits: NkiLimits, layer: LayerSpec, shape: _Shape) -> Iterator[tup
         yield "delta_rule", "it has no NKI kernel"
     for matrix in layer.matrices:
         if matrix.role == "qkv" and layer.attention:
-            yield "qkv", limits.why_not_qkv(rows, matrix.inputs, matrix.outputs, has_clamps)
+            reason = limits.why_not_qkv(rows, matrix.inputs, matrix.outputs, has_clamps)
+            yield "qkv", QUANTIZED if matrix.stored else reason
             yield "attention", _why_not_attention(limits, layer.attention, shape)
         elif matrix.role == "mlp_down" and matrix.num_experts > 1:
             yield "mlp", "it has experts"
         elif matrix.role == "mlp_down":
-            yield "mlp", limits.why_not_mlp(rows, matrix.outputs, matrix.inputs, has_clamps)
+            reason = limits.why_not_mlp(rows, matrix.outputs, matrix.inputs, has_clamps)
+            dense = (m for m in layer.matrices if m.role.startswith("mlp") and m.num_experts == 1)
+            yield "mlp", QUANTIZED if any(m.stored for m in dense) else reason
 
 
 def _why_not_attention(limits: NkiLimits, attention: AttentionSpec, shape: _Shape) -> str:

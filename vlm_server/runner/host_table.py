@@ -29,9 +29,7 @@ class HostTable:
         if entry["shape"] != (shape := [spec.num_rows, spec.width]):
             raise ValueError(f"{spec.tensor} is {entry['shape']}, but the config implies {shape}")
         if entry["dtype"] not in DTYPES:
-            raise ValueError(
-                f"{spec.tensor} is {entry['dtype']}: quantised checkpoints are not supported"
-            )
+            raise ValueError(f"{spec.tensor} is {entry['dtype']}: it must not be quantised")
         self.width, self._spec, self._dtype = spec.width, spec, DTYPES[entry["dtype"]]
         self._start = data_start + entry["data_offsets"][0]
         self._descriptor = os.open(file, os.O_RDONLY)

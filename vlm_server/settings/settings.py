@@ -28,6 +28,17 @@ from vlm_server.types.errors import StartError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MAX_DEFAULT_QUEUED_BYTES = 2 << 30
+Quantization = Literal[
+    "int8",
+    "int4",
+    "fp8",
+    "compressed-tensors",
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "moe_wna16",
+]
 
 
 class Settings(BaseSettings, StrictModel):
@@ -92,10 +103,12 @@ class Settings(BaseSettings, StrictModel):
     vision_reduce_dtype: Dtype | None = None
     """Data type of the vision encoder's tensor-parallel all-reduce. By default the activations'
     type."""
-    quantization: Literal["int8", "int4"] | None = None
+    quantization: Quantization | None = None
     """Quantize weights while loading, on a CPU only. int8 gives the decoder eight-bit weights. int4
     gives its layers four-bit ones, and its embeddings and head eight-bit ones. Both run the vision
-    blocks as W8A8 on processors with VNNI and without AMX."""
+    blocks as W8A8 on processors with VNNI and without AMX. A quantized checkpoint needs no
+    flag, and its quantized layers stay as they are; the other values are accepted for one, as in
+    vLLM."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     """Data type of the KV cache. auto follows --dtype; fp8 is short for fp8_e4m3."""
     cpu_kernels: Literal[
@@ -202,6 +215,11 @@ class Settings(BaseSettings, StrictModel):
     @property
     def queued_bytes(self) -> int:
         return self.max_queued_bytes or min(MAX_DEFAULT_QUEUED_BYTES, container.memory_bytes() // 8)
+
+    @property
+    def checkpoint_method(self) -> str | None:
+        """The value of `quantization`, if it only says that the checkpoint is quantised."""
+        return None if self.quantization in ("int8", "int4") else self.quantization
 
     @property
     def api_keys(self) -> list[str]:

@@ -35,6 +35,8 @@ def make_plan(settings: Settings, image_sizes: list[tuple[int, int]]) -> Json:
     return {
         "model": settings.model,
         "back_end": back_end,
+        "checkpoint_format": model.quantization and model.quantization.config.method,
+        "quantization": deployment.quantization,
         "world_size": mesh.world_size,
         "towers": towers,
         "ranks": [_rank(deployment, rank) for rank in range(mesh.world_size)],

@@ -8,14 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from vlm_server.kernels.specs import LayerSpec, MatrixSpec, ModelSpec
+from vlm_server.kernels.specs import LayerSpec, MatrixSpec
 from vlm_server.planning import costs
 from vlm_server.planning.costs import BYTES_PER_VALUE, bytes_per_weight, multiply_adds
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.limits import ComputeCosts
 from vlm_server.types.errors import StartError
-
-NO_VISION = ModelSpec((), ())
 
 
 class KvReads(NamedTuple):
@@ -54,11 +52,7 @@ class CostModel:
 
     @classmethod
     def of(cls, deployment: Deployment, image_size: tuple[int, int] | None) -> Self:
-        model = deployment.architecture
-        decoder = model.decoder.spec(1, deployment.text_weight_format)
-        vision = (
-            model.vision.spec(1, deployment.vision_weight_format) if model.vision else NO_VISION
-        )
+        decoder, vision = deployment.text_spec(1), deployment.vision_spec(1)
         dtype, kv_dtype = deployment.text.dtype, deployment.kv_dtype
         tail = [layer for layer in decoder.layers if layer.is_tail]
         head = sum(multiply_adds(matrix) for matrix in decoder.others if matrix.role == "head")

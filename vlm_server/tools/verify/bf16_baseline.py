@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlm_server.kernels.quantization import GROUP_SIZE, HADAMARD_SIZE
-from vlm_server.kernels.specs import WeightFormat, format_for
+from vlm_server.kernels.specs import ModelSpec, WeightFormat, format_for
 from vlm_server.planning.deployment import Deployment
 from vlm_server.tools.verify import transformers_model
 from vlm_server.tools.verify.trace import ProbeResult, Trace, reference_of
@@ -41,9 +41,19 @@ def run(deployment: Deployment, probed: ProbeResult, cases: list[ForcedInputs]) 
     reference = reference_of(deployment.architecture, deployment.checkpoint)
     kept = _unquantized_weights(model, reference.unquantized_modules)
     if deployment.quantization:
-        _quantize_decoder(model, kept, deployment.text_weight_format)
-    if deployment.quantization == "int4" and 4 in probed.bits_with_int8_inputs:
+        # A checkpoint's quantised layers are not rounded again.
+        layers = model.get_decoder().layers
+        stored = {
+            weight
+            for layer, spec in zip(layers, deployment.text_spec(1).layers, strict=True)
+            if all(matrix.stored for matrix in spec.matrices if matrix.weight_format != "bf16")
+            for weight in layer.parameters()
+        }
+        _quantize_decoder(model, kept | stored, deployment.text_weight_format)
+    if _integer_bits(deployment, deployment.text_spec(1)) & {*probed.bits_with_int8_inputs}:
         mode.quantize_inputs(model.get_decoder(), kept)
+    if _integer_bits(deployment, deployment.vision_spec(1)) & {*probed.bits_with_int8_inputs}:
+        mode.quantize_inputs(model.get_encoder("image"), set())
     if probed.quantizes_vision and deployment.architecture.vision:
         for module in model.get_encoder("image").modules():
             if isinstance(module, GradientCheckpointingLayer):  # the base class of all blocks
@@ -81,6 +91,18 @@ class Float32Accumulation(TorchFunctionMode):
         if func is F.scaled_dot_product_attention and self._quantizer:
             args = *self._quantizer(*args[:3]), *args[3:]
         return func(*args, **kwargs or {})
+
+
+def _integer_bits(deployment: Deployment, spec: ModelSpec) -> set[int]:
+    """Returns the widths of a tower's weights that are integers with zero points."""
+    stored = deployment.architecture.quantization
+    integers = (
+        {each.bits for each in stored.config.schemes if not each.is_float} if stored else set()
+    )
+    rounded = {
+        4 for matrix in spec.matrices if not matrix.stored and matrix.weight_format == "w4a8"
+    }
+    return rounded | (integers & {matrix.stored.bits for matrix in spec.matrices if matrix.stored})
 
 
 def _unquantized_weights(model: Any, unquantized_modules: tuple[str, ...]) -> set[Tensor]:

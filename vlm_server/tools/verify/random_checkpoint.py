@@ -1,5 +1,6 @@
 """Writes a small checkpoint with random weights, of the architecture that some configs describe."""
 
+import itertools
 import json
 import math
 import re
@@ -25,6 +26,7 @@ NUM_LAYERS, NUM_VISION_LAYERS, NUM_VISION_HEADS = 4, 2, 4
 HIDDEN_SIZE, INTERMEDIATE_SIZE, EXPERT_INTERMEDIATE_SIZE = 256, 512, 64
 BYTE_VOCAB_SIZE = 2048  # large enough that the top 1,000 tokens are not all of them
 TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+QUANTIZATION_KEYS = "quantization_config", "compression_config"
 VECTOR_STD, HEAD_GAIN = 0.25, 2
 # Scales the random router weights up, so that the router clearly prefers some experts, as a trained
 # one does. Otherwise rounding errors would often change the chosen experts.
@@ -39,6 +41,10 @@ def write(
     config, full = source.json("config.json"), hf.AutoConfig.from_pretrained(source.folder)
     reference, vision = reference_of(architecture, source), architecture.vision
     text = config.get("text_config") or config
+    # The random weights are floats, whatever the source's are.
+    for section, key in itertools.product((config, text), QUANTIZATION_KEYS):
+        section.pop(key, None)
+    (folder / "quantize_config.json").unlink(missing_ok=True)
     num_layers = max(NUM_LAYERS, vision.num_feature_maps if vision else 0)
     text |= _decoder_sizes(full.get_text_config(), num_layers, tp_size)
     text |= reference.shrunk_text_config()

@@ -103,6 +103,7 @@ def verify(
             with _required_step(report, "smoke", "transformers builds it, shrunk"):
                 random_checkpoint.write(checkpoint, architecture, *tp_sizes, Path(scratch))
             changes |= {"model": scratch, "tokenizer": None}
+            changes |= {"quantization": None} if settings.checkpoint_method else {}
             files = Checkpoint(Path(scratch))
         else:
             files = Checkpoint.find(settings.tokenizer, False) if settings.tokenizer else checkpoint
@@ -226,8 +227,12 @@ def _logits(traces: list[Trace]) -> np.ndarray:
 
 
 def _check_host_memory(deployment: Deployment) -> None:
-    """Refuses a model that does not fit in float32, assuming two stored bytes a weight."""
+    """Refuses a model that does not fit in float32, assuming two stored bytes a float."""
     needed = 2 * sum(file.stat().st_size for file in deployment.checkpoint.weight_files())
+    for matrix in *deployment.text_spec(1).matrices, *deployment.vision_spec(1).matrices:
+        if matrix.stored:
+            count = matrix.num_experts * matrix.outputs * matrix.inputs
+            needed += count * (16 - matrix.stored.bits) // 4
     if needed > (memory := container.memory_bytes()):
         raise StartError(
             f"transformers needs {needed / 2**30:.1f} GiB for this model in float32, and there "

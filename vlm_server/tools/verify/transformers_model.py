@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from vlm_server.encoders.geometry import Grid
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.reference import INPUT, OUTPUT, Reference, Tap
+from vlm_server.kernels.checkpoint_formats.files import TensorFiles
+from vlm_server.kernels.checkpoint_formats.reader import CheckpointReader
 from vlm_server.text_decoder.positions import MROPE_AXES
 from vlm_server.tools.verify import trace
 from vlm_server.tools.verify.inputs import Inputs
@@ -43,7 +45,16 @@ def load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     config = hf.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     # Experts run eagerly, because transformers' default, a grouped matmul, refuses some sizes.
     ops = {"attn_implementation": "sdpa", "experts_implementation": "eager"}
-    return auto_class(config).from_pretrained(checkpoint.folder, dtype=dtype, **ops)
+    if not checkpoint.quantization():
+        return auto_class(config).from_pretrained(checkpoint.folder, dtype=dtype, **ops)
+    # transformers needs another library for each format, and most need a GPU. So it gets the
+    # floats that our readers find, which the tests compare with those libraries.
+    tensors = CheckpointReader(TensorFiles(checkpoint.weight_files())).dequantized()
+    floats = {name: x.to(dtype) if x.is_floating_point() else x for name, x in tensors}
+    for section in config, config.get_text_config():
+        vars(section).pop("quantization_config", None)
+    model_class = auto_class(config)._model_mapping[type(config)]
+    return model_class.from_pretrained(None, config=config, state_dict=floats, dtype=dtype, **ops)
 
 
 def router_weights(model: nn.Module) -> set[Tensor]:

@@ -1,0 +1,170 @@
+"""Reads how a checkpoint is quantised from its configs, without torch.
+
+The readers go by each module's tensors. They need the config only for what no tensor tells.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+GROUP_UNIT = 32  # the kernels take groups that are multiples of this
+ALTERNATIVES = (
+    "use the unquantised checkpoint, on a CPU with --quantization int4 or int8, or one in FP8, "
+    "AWQ, GPTQ or compressed-tensors (W4A16, W8A16, W8A8 or FP8)"
+)
+EVERY_MODULE = ".*"
+
+
+class Scheme(NamedTuple):
+    """The way in which some modules are stored."""
+
+    bits: int
+    is_float: bool
+    group_size: int  # the inputs that share a scale; 0 for all of them
+    block_rows: int = 1  # the outputs that share a scale, if the scales are per block
+    targets: str = EVERY_MODULE  # a regular expression for the start of the modules' names
+
+
+class QuantizationConfig(NamedTuple):
+    method: str  # "fp8", "compressed-tensors", "awq" or "gptq"
+    schemes: tuple[Scheme, ...]  # a module has the first that targets it
+    ignored: str  # a regular expression for the start of the names of unquantised modules
+    zeros_less_one: bool = False  # GPTQ's first format stores each zero point less one
+
+    @property
+    def block_sizes(self) -> list[tuple[int, int]]:
+        return [(scheme.block_rows, scheme.group_size) for scheme in self.schemes]
+
+    def scheme_of(self, module: str) -> Scheme | None:
+        """Returns the scheme that targets a module, even if the module is also ignored."""
+        return next((each for each in self.schemes if re.match(each.targets, module)), None)
+
+
+def unsupported(what: str) -> ValueError:
+    return ValueError(f"the checkpoint {what}, which is not supported: {ALTERNATIVES}")
+
+
+def read_quantization(folder: Path) -> QuantizationConfig | None:
+    """Returns None for an unquantised checkpoint. Raises ValueError for one that we cannot read."""
+    if not (section := _find_section(folder)):
+        return None
+    parsers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "awq": _awq, "gptq": _gptq}
+    try:
+        if (method := _format_name(section)) not in parsers:
+            raise unsupported(f"is quantised with {method}")
+        config = parsers[method](section)
+        for pattern in config.ignored, *(scheme.targets for scheme in config.schemes):
+            re.compile(pattern)
+    except KeyError as error:
+        raise ValueError(f"quantization_config lacks the key {error}") from error
+    except (TypeError, AttributeError, re.error) as error:
+        raise ValueError(f"a value in quantization_config is wrong: {error}") from error
+    for scheme in config.schemes:
+        if scheme.bits not in ((8,) if scheme.is_float else (4, 8)):
+            kind = "floats" if scheme.is_float else "integers"
+            raise unsupported(f"stores weights as {scheme.bits}-bit {kind}")
+        if scheme.group_size % GROUP_UNIT:
+            raise unsupported(f"has groups of {scheme.group_size}, no multiple of {GROUP_UNIT}")
+    return config if config.schemes else None
+
+
+def _find_section(folder: Path) -> Json | None:
+    def read(name: str) -> Json:
+        file = folder / name
+        return dict(json.loads(file.read_text("utf-8-sig"))) if file.is_file() else {}
+
+    config = read("config.json")
+    if isinstance(mlx := config.get("quantization"), dict) and "group_size" in mlx:
+        return {"quant_method": "MLX"}
+    for section in config, config.get("text_config"):
+        for key in "quantization_config", "compression_config":
+            if isinstance(section, dict) and section.get(key):
+                return dict(section[key])
+    if older := read("quantize_config.json"):
+        return {"quant_method": "gptq"} | older
+    return read("hf_quant_config.json") or None  # ModelOpt's
+
+
+def _format_name(section: Json) -> str:
+    """Returns `quant_method`, or the name under which users know a format that we do not read."""
+    formats = re.findall(r'"(?:format|quant_algo|quant_method)": "([^"]*)"', json.dumps(section))
+    if found := re.search("NVFP4|MXFP[468]", " ".join(formats).upper()):
+        return found[0]
+    if section.get("load_in_4bit") or section.get("load_in_8bit"):
+        return "bitsandbytes"
+    return str(section.get("quant_method") or "a method that it does not name")
+
+
+def _fp8(section: Json) -> QuantizationConfig:
+    if (kind := section.get("fmt") or "e4m3") != "e4m3":
+        raise unsupported(f"stores FP8 as {kind}")
+    rows, columns = section.get("weight_block_size") or (1, 0)
+    ignored = section.get("modules_to_not_convert") or section.get("ignored_layers") or ()
+    return QuantizationConfig("fp8", (Scheme(8, True, columns, rows),), _containing(ignored))
+
+
+def _compressed_tensors(section: Json) -> QuantizationConfig:
+    if section.get("transform_config"):
+        raise unsupported("rotates its weights and activations (transform_config)")
+    sparsity = (section.get("sparsity_config") or {}).get("format", "dense")
+    if sparsity != "dense":
+        raise unsupported(f"is compressed as {sparsity}")
+    schemes = []
+    for group in (section.get("config_groups") or {}).values():
+        layout = group.get("format") or section.get("format") or "dense"
+        if not (weights := group.get("weights")) or layout == "dense":
+            continue
+        if not re.fullmatch("(pack|int|float|naive)-quantized|mixed-precision", layout):
+            raise unsupported(f"is compressed as {layout}")
+        rows, columns = weights.get("block_structure") or (1, weights.get("group_size") or 0)
+        kind = weights["num_bits"], weights.get("type") == "float"
+        schemes.append(Scheme(*kind, max(columns, 0), rows, _targeted(group["targets"])))
+    schemes.sort(key=lambda scheme: scheme.targets == EVERY_MODULE)
+    ignored = _targeted(section.get("ignore") or ())
+    return QuantizationConfig("compressed-tensors", tuple(schemes), ignored)
+
+
+def _awq(section: Json) -> QuantizationConfig:
+    if (version := str(section.get("version") or "gemm").lower()) != "gemm":
+        raise unsupported(f"has AWQ's {version} layout")
+    if (bits := section.get("bits", 4)) != 4:
+        raise unsupported(f"has AWQ with {bits} bits")
+    scheme = Scheme(4, False, max(section.get("group_size", 128), 0))
+    ignored = _containing(section.get("modules_to_not_convert") or ())
+    return QuantizationConfig("awq", (scheme,), ignored)
+
+
+def _gptq(section: Json) -> QuantizationConfig:
+    layout = section.get("checkpoint_format") or section.get("format") or "gptq"
+    if section.get("is_marlin_format") or layout not in ("gptq", "gptq_v2"):
+        raise unsupported(f"has GPTQ's {'marlin' if layout == 'gptq' else layout} layout")
+    # `dynamic` overrides keys for some modules, or with "-:" leaves those modules unquantised.
+    dynamic = section.get("dynamic") or {}
+    ignored = [key[2:] for key in dynamic if key.startswith("-:")]
+    ignored += [] if section.get("lm_head") else ["lm_head"]
+    rules = [(k.removeprefix("+:"), section | dynamic[k]) for k in dynamic if k[:2] != "-:"]
+    schemes = tuple(
+        Scheme(keys["bits"], False, max(keys.get("group_size", 128), 0), targets=pattern)
+        for pattern, keys in (*rules, (EVERY_MODULE, section))
+    )
+    return QuantizationConfig("gptq", schemes, _any_of(ignored), layout == "gptq")
+
+
+def _containing(paths: Iterable[str]) -> str:
+    """Matches the head, and the modules in whose names one of these dotted paths occurs."""
+    patterns = (re.escape(path).replace(r"\*", ".*") for path in (*paths, "lm_head"))
+    return rf"(?:.*\.)?(?:{_any_of(patterns)})(?:\.|$)"
+
+
+def _targeted(targets: Iterable[str]) -> str:
+    """Matches compressed-tensors' targets: a class, "re:" and a pattern, or a whole name."""
+    if "Linear" in (targets := list(targets)):
+        return EVERY_MODULE
+    return _any_of(x[3:] if x.startswith("re:") else f"{re.escape(x)}$" for x in targets)
+
+
+def _any_of(patterns: Iterable[str]) -> str:
+    return "|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)"

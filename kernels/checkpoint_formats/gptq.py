@@ -1,0 +1,27 @@
+"""Reads GPTQ's two formats, with four or eight bits and with or without act-order."""
+
+from vlm_server.kernels.checkpoint_formats.config import QuantizationConfig
+from vlm_server.kernels.checkpoint_formats.files import TensorFiles
+from vlm_server.kernels.checkpoint_formats.stored import (
+    StoredMatrix,
+    packed_bits,
+    unpack,
+    with_scales,
+)
+
+ONE_IN_EACH_FIELD = {4: 0x1111_1111, 8: 0x0101_0101}
+
+
+def read(files: TensorFiles, name: str, config: QuantizationConfig) -> StoredMatrix:
+    """All tensors have the outputs last. Values are packed along inputs, and zeros along outputs."""
+    words, zero_words, scales = (
+        files.read(f"{name}.{kind}").t() for kind in ("qweight", "qzeros", "scales")
+    )
+    bits = packed_bits(name, len(scales), len(zero_words))
+    if config.zeros_less_one:
+        # The ones were subtracted from whole words, so a zero point of 0 borrowed from the next.
+        zero_words = zero_words + ONE_IN_EACH_FIELD[bits]
+    values, zeros = unpack(name, words, bits, 1), unpack(name, zero_words, bits, 0)[: len(scales)]
+    if (groups := files.read_optional(f"{name}.g_idx")) is not None:
+        values = values[:, : len(groups)]
+    return with_scales(name, values, bits, scales, zeros, config.block_sizes, groups)
