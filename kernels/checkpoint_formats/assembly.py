@@ -1,4 +1,4 @@
-"""Slices and stacks modules' matrices, float or quantised, into the record that a back end packs."""
+"""Slices and stacks modules' matrices, float or quantised, into a record for a back end."""
 
 import math
 from collections.abc import Sequence

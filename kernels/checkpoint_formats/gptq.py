@@ -13,7 +13,7 @@ ONE_IN_EACH_FIELD = {4: 0x1111_1111, 8: 0x0101_0101}
 
 
 def read(files: TensorFiles, name: str, config: QuantizationConfig) -> StoredMatrix:
-    """All tensors have the outputs last. Values are packed along inputs, and zeros along outputs."""
+    """All tensors have the outputs last. Values are packed along inputs, zeros along outputs."""
     words, zero_words, scales = (
         files.read(f"{name}.{kind}").t() for kind in ("qweight", "qzeros", "scales")
     )

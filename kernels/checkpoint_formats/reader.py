@@ -144,7 +144,9 @@ class CheckpointReader:
                 transposed = up.shape[1] != 2 * down.shape[2]
                 floats = torch.stack([_floats(x) for x in self._each_expert(name, transposed)])
                 yield name, floats.mT.contiguous() if transposed else floats
-        for name in sorted(self._files.unread):  # the quantised tensors have been read by now
+            elif kind in ("weight", "gate_up_proj", "down_proj"):
+                yield name, self._files.read(name)
+        for name in sorted(self._files.unread):  # all scales have been read by now
             yield name, self._files.read(name)
 
     def _each_expert(self, name: str, transposed: bool) -> Sequence[Matrix]:

@@ -40,6 +40,11 @@ def read_fused(
         is_per_output = grid.dim() < 2 or grid.shape == (values.shape[1], 1)
         return grid.T if transposed and not is_per_output else grid
 
+    if transposed:  # then so is a block
+        swapped = (
+            x._replace(block_rows=x.group_size, group_size=x.block_rows) for x in config.schemes
+        )
+        config = config._replace(schemes=tuple(swapped))
     matrices = []
     for index, expert in enumerate(values):
         zeros = None if zero_points is None else of_expert(zero_points, index)

@@ -257,3 +257,14 @@ def test_logits_that_are_not_numbers_give_no_token(exact_ops, fault):
     logits = torch.randn(100).index_fill(0, torch.tensor(60), fault)
     controls = [SamplingControls(), SamplingControls(temperature=1, top_p=0.5, num_logprobs=3)]
     assert sample(exact_ops, logits, controls)[0][:, 0].tolist() == [NO_TOKEN] * 2
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_quantised_layers_take_the_reference_op(exact_ops, rows):
+    ops, reference = exact_ops, ReferenceBackend(torch.float32)
+    up, down = (
+        reference.pack_linear(FloatWeights(values(ops, *shape, scale=0.1)), weight_format="w4a8")
+        for shape in ((80, 64), (64, 40))
+    )
+    x = values(ops, rows, 64)
+    agree(ops, "mlp", x, Mlp(norm(ops, 64), up, down, "gated_silu"), x)

@@ -163,7 +163,7 @@ def test_the_key_follows_the_packing_code_and_the_kernels_build(llama, tmp_path,
     shutil.copytree(key.PACKAGE / "kernels", kernels := tmp_path / "package/kernels")
     monkeypatch.setattr(key, "PACKAGE", kernels.parent)
     deployment = deploy(llama)
-    sources = "quantization.py", "weights.py", "cpu/packing.py", "checkpoint_formats/floats.py"
+    sources = "quantization.py", "weights.py", "cpu/packing.py", "checkpoint_formats/reader.py"
     keys = {key.cache_key(deployment, "")}
     for path in *(kernels / name for name in sources), next(kernels.glob("cpu/*.so")):
         path.write_bytes(path.read_bytes() + b"\n")

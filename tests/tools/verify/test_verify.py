@@ -9,6 +9,7 @@ from chats import picture
 from checkpoints import SMOLVLM
 from commands import run_in_process
 from processors import as_smolvlm2
+from text_checkpoints import write_text_model
 from vlm_server.tools.verify.report import Report
 from vlm_server.types.errors import StartError
 
@@ -106,3 +107,17 @@ def test_real_weights_pass(verify):
 @slow
 def test_real_weights_of_a_text_model_pass(verify, smollm):
     assert verify(smollm)["failed"] == []
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "flags"), [("gptq", ()), ("fp8 blocks", ("--dtype", "float32")), (None, ())]
+)
+def test_quantised_checkpoints_and_int4_pass(verify, probe_here, qwen3, tmp_path, name, flags):
+    from quantized import write_quantized  # its libraries are slow to import
+
+    model = write_text_model(tmp_path / "model", qwen3, "qwen3_moe", num_hidden_layers=2)
+    words = (
+        [write_quantized(model, tmp_path, name)[0]] if name else [model, "--quantization", "int4"]
+    )
+    assert verify(*words, *flags)["failed"] == []

@@ -1,0 +1,175 @@
+"""Quantised checkpoints of each family: what a rank loads, what it answers, and what is planned."""
+
+import json
+import shutil
+from collections import Counter
+from pkgutil import resolve_name
+
+import huggingface_hub
+import pytest
+import torch
+
+import oracle
+from chats import ONE_IMAGE
+from checkpoints import edited
+from gemma4_models import write_gemma4
+from quantized import DECODER, FORMATS, write_quantized
+from qwen3_5_models import write_qwen3_5
+from rig import Rig, deploy, settings_for
+from text_checkpoints import write_text_model
+from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.kernels.layers import FloatWeights
+from vlm_server.kernels.reference.backend import ReferenceBackend
+from vlm_server.kernels.shard import Shard
+from vlm_server.kernels.weights import WeightReader
+from vlm_server.planning.deployment import Deployment
+from vlm_server.tools.bench.cost_model import CostModel
+from vlm_server.tools.plan import make_plan
+from vlm_server.types.errors import StartError
+
+FLOAT32 = 2e-4
+SMALL = {"num_hidden_layers": 1, "num_experts": 4}
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+WITH_PART_OF_THE_TOWER = rf"{DECODER}|.*blocks\.[01]\.(attn|mlp).*weight|lm_head.weight"
+
+
+class RecordingBackend(ReferenceBackend):
+    """Lists each matrix that it packs as floats, and counts the widths of the quantised ones."""
+
+    def __init__(self):
+        super().__init__(torch.float32)
+        self.matrices, self.widths = [], Counter()
+
+    def pack_linear(self, weights, gated=False, weight_format="bf16"):
+        layer = super().pack_linear(weights, gated)
+        self.matrices.append(self._dequantized_rows(layer, slice(None)))
+        self.widths.update([] if isinstance(weights, FloatWeights) else [weights.bits])
+        return layer
+
+
+def last_rank(folder, tp_size):
+    deployment, ops = deploy(folder), RecordingBackend()
+    config, files = deployment.architecture.decoder, deployment.checkpoint.weight_files()
+    # With w8a16, the twin's matrices are stacked as the quantised ones are.
+    reader = WeightReader(files, ops, Shard(tp_size - 1, tp_size), "w8a16")
+    resolve_name(config.model_class)(config, reader)
+    assert not [name for name in reader.unread if "vis" not in name]
+    return ops
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "tp_size"),
+    [
+        ("qwen2", "gptq act-order", 4),
+        ("qwen3_moe", "gptq 8", 2),
+        ("qwen3_5_moe", "w8a16", 2),
+        ("gemma4", "fp8 blocks", 2),
+    ],
+)
+def test_a_rank_loads_the_twins_weights_and_the_plan_knows_their_widths(
+    qwen3, tmp_path, family, name, tp_size
+):
+    (source := tmp_path / "source").mkdir()
+    if family == "gemma4":
+        write_gemma4(source, "moe", text_only=True)
+    elif family == "qwen3_5_moe":
+        write_qwen3_5(source, moe=True, text=HYBRID | {"num_experts": 4}, text_only=True)
+    else:
+        write_text_model(source, qwen3, family, **SMALL)
+    pattern = rf"(?!.*router){DECODER}"
+    given, twin = write_quantized(source, tmp_path, name, pattern)
+    ours, theirs = last_rank(given, tp_size), last_rank(twin, tp_size)
+    torch.testing.assert_close(ours.matrices, theirs.matrices, rtol=0, atol=0)
+
+    for _ in "by the tensors' names", "by the config alone":
+        deployment = Deployment.resolve(settings_for(given), weights=False)
+        stored = (matrix.stored for matrix in deployment.text_spec(tp_size).matrices)
+        assert Counter(each.bits for each in stored if each) == ours.widths
+        (given / "model.safetensors").unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="module")
+def pair(qwen, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quantized")
+    return write_quantized(qwen, folder, "gptq act-order", WITH_PART_OF_THE_TOWER)
+
+
+def test_answers_are_the_twins_even_if_vision_blocks_differ(pair, caplog):
+    given, twin = pair
+    answer = Rig(given, dtype="float32", quantization="gptq_marlin").answer(ONE_IMAGE)
+    assert oracle.gap(twin, ONE_IMAGE, answer) < FLOAT32
+    assert "unused" not in caplog.text
+
+
+def test_plan_and_bench_count_the_stored_bytes(pair):
+    ours, theirs = (make_plan(settings_for(folder), []) for folder in pair)
+    assert (ours["checkpoint_format"], theirs["checkpoint_format"]) == ("gptq", None)
+    deployment = deploy(pair[0])
+    layers = deployment.vision_spec(1).layers
+    assert [sum(bool(m.stored) for m in layer.matrices) for layer in layers] == [4, 4, 0]
+    weights = [plan["ranks"][0]["bytes"]["weights"] for plan in (ours, theirs)]
+    assert weights[0] < 0.8 * weights[1]
+    read = [CostModel.of(deploy(folder), None).weight_bytes for folder in pair]
+    assert 4.5 / 16 <= read[0] / read[1] <= 5 / 16  # in groups of 64, or of 32 where those are cut
+
+
+def test_a_plan_for_trainium_gives_quantised_layers_no_nki_kernel(pair):
+    kernels = make_plan(settings_for(pair[0], device="neuron"), [])["kernels"]
+    in_decode = {each["op"]: each["reason"] for each in kernels if each["graph"] == "decode"}
+    assert in_decode["qkv"] == in_decode["mlp"] == "its weights are quantised"
+
+
+def test_a_methods_name_is_refused_for_a_float_checkpoint(qwen):
+    with pytest.raises(StartError, match="quantization is awq, but the checkpoint is not"):
+        deploy(qwen, quantization="awq")
+
+
+def changed(name, **keys):
+    return {"quantization_config": FORMATS[name].config | keys}
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4"),
+        ({"text_config": {"quantization_config": {"quant_method": "mxfp4"}}}, "MXFP4"),
+        (changed("w4a16", format="nvfp4-pack-quantized"), "NVFP4"),
+        (changed("w4a16", format="marlin-24"), "marlin-24"),
+        (changed("w4a16", transform_config={"config_groups": {}}), "transform_config"),
+        (changed("awq", version="GEMV"), "gemv"),
+        (changed("gptq", bits=3), "3-bit integers"),
+        (changed("gptq", dynamic={"+:.*mlp": {"bits": 2}}), "2-bit integers"),
+        (changed("gptq", group_size=16), "groups of 16"),
+        (changed("gptq", checkpoint_format="marlin"), "marlin"),
+    ],
+)
+def test_other_formats_are_refused_before_their_weights_are_downloaded(
+    tmp_path, monkeypatch, config, named
+):
+    def download(model, allow_patterns):
+        assert not any("safetensors" in pattern for pattern in allow_patterns)
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(StartError, match=f"{named}.*not supported: use .*--quantization int4"):
+        Checkpoint.find("some/model")
+
+
+def test_gguf_is_refused_by_its_name_or_its_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    (tmp_path / "a.gguf").touch()
+    for model in tmp_path, tmp_path / "a.gguf", "some/Model-GGUF", "some/Model-GGUF:Q4_K_M":
+        with pytest.raises(StartError, match="is in GGUF"):
+            Checkpoint.find(str(model))
+
+
+def test_without_weights_the_configs_exceptions_are_followed(qwen, tmp_path):
+    folder = shutil.copytree(qwen, tmp_path / "configs", ignore=shutil.ignore_patterns("model*"))
+    ignore = ["re:.*self_attn", "model.language_model.layers.1.mlp.down_proj"]
+    edited(folder, "config.json", changed("w4a16", ignore=ignore))
+    spec = Deployment.resolve(settings_for(folder), weights=False).decoder_spec
+    stored = [[m.role for m in each if m.stored] for each in (spec.others, spec.layers[1].matrices)]
+    assert stored == [["head"], ["mlp_up"]]

@@ -1,0 +1,130 @@
+"""Each format's reader gives the weights that the format's library does, in every slice."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+
+from quantized import FORMATS
+from vlm_server.kernels.checkpoint_formats.files import TensorFiles
+from vlm_server.kernels.checkpoint_formats.reader import CheckpointReader, ExpertsSlice
+from vlm_server.kernels.reference.backend import ReferenceBackend
+from vlm_server.kernels.shard import Shard, TensorSlice
+
+OPS = ReferenceBackend(torch.float32)
+OUTPUTS, INPUTS = 40, 256
+ALL = TensorSlice(0, OUTPUTS, OUTPUTS)
+
+
+def reader_of(folder, config, tensors):
+    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
+    save_file({name: x.contiguous() for name, x in tensors.items()}, folder / "model.safetensors")
+    return CheckpointReader(TensorFiles([folder / "model.safetensors"]))
+
+
+def modules(**formats):
+    """Returns the tensors of a random module in each format, and each module's floats."""
+    torch.manual_seed(0)
+    tensors, floats = {}, {}
+    for module, name in formats.items():
+        stored, floats[module] = FORMATS[name].quantize(torch.randn(OUTPUTS, INPUTS))
+        tensors |= {f"{module}.{kind}": x for kind, x in stored.items()}
+    return tensors, floats
+
+
+def floats_of(weights):
+    assert weights.group_size % 32 == 0
+    assert weights.values.shape[1] == weights.group_size * weights.scales.shape[1]
+    return OPS.linear(torch.eye(weights.inputs), OPS.pack_linear(weights)).T
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_slice_has_the_librarys_weights_exactly(tmp_path, name):
+    tensors, floats = modules(q=name, k=name)
+    reader = reader_of(tmp_path, FORMATS[name].config, tensors)
+    assert all(torch.equal(x, floats[key[0]]) for key, x in reader.dequantized())
+    for shard in Shard(), Shard(1, 2), Shard(3, 8), Shard(1, 3), Shard(2, 3), Shard(29, 30):
+        part = shard.split(OUTPUTS)
+        rows = [F.pad(x, (0, 0, 0, 32))[part.start :][: part.length] for x in floats.values()]
+        stacked = reader.outputs([("q", part), ("k", part)], with_bias=False)
+        assert torch.equal(floats_of(stacked), torch.cat(rows))
+        part = shard.split(INPUTS)
+        columns = F.pad(floats["q"], (0, 32))[:, part.start :][:, : part.length]
+        assert torch.equal(floats_of(reader.inputs("q", part, None)), columns)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "expected"),
+    [
+        ("gptq", (0, 256), (4, 64, 256, False)),
+        ("gptq 8", (32, 128), (8, 32, 128, False)),  # it starts in the middle of a group
+        ("gptq", (16, 112), (4, 64, 128, True)),
+        ("gptq act-order", (0, 256), (4, 64, 256, True)),
+        ("w8a8", (16, 100), (8, 128, 128, False)),
+    ],
+)
+def test_a_slice_keeps_its_width_and_takes_few_columns(tmp_path, name, part, expected):
+    reader = reader_of(tmp_path, FORMATS[name].config, modules(q=name)[0])
+    weights = reader.inputs("q", TensorSlice(*part, INPUTS), None)
+    is_reordered = weights.input_order is not None
+    assert (weights.bits, weights.group_size, weights.values.shape[1], is_reordered) == expected
+
+
+def test_layers_with_different_groups_are_stacked(tmp_path):
+    tensors, floats = modules(q="w4a16 asymmetric", k="w4a16")
+    reader = reader_of(tmp_path, FORMATS["w4a16"].config, tensors)
+    stacked = reader.outputs([("q", ALL), ("k", ALL)], with_bias=False)
+    assert torch.equal(floats_of(stacked), torch.cat([*floats.values()]))
+
+
+def test_compressed_tensors_follows_g_idx(tmp_path):
+    (tensors, floats), order = modules(q="w4a16"), torch.randperm(INPUTS)
+    steps = floats["q"] / tensors["q.weight_scale"].repeat_interleave(32, 1)
+    tensors["q.weight_g_idx"] = (order // 32).int()
+    weights = reader_of(tmp_path, FORMATS["w4a16"].config, tensors).outputs([("q", ALL)], False)
+    expected = steps.round() * tensors["q.weight_scale"][:, order // 32]
+    assert torch.equal(floats_of(weights), expected)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("name", ["fp8 blocks", "fp8 tensors"])
+def test_fused_experts(tmp_path, name, transposed):
+    tensors, floats = {}, []
+    for tensor, shape in ("e.gate_up_proj", (3, 2 * 80, 128)), ("e.down_proj", (3, 128, 80)):
+        stored, meant = FORMATS[name].quantize(torch.randn(shape))
+        for kind, x in stored.items():
+            tensors[tensor + kind.removeprefix("weight")] = (
+                x.mT if transposed and x.dim() > 1 else x
+            )
+        floats.append(meant)
+    block = [64, 32] if transposed else [32, 64]  # a block of the tensor as it is stored
+    reader = reader_of(tmp_path, FORMATS[name].config | {"weight_block_size": block}, tensors)
+    whole = dict(reader.dequantized())
+    assert torch.equal(whole["e.down_proj"], floats[1].mT if transposed else floats[1])
+    part = ExpertsSlice(128, Shard(1, 2).split(80), 64)
+    up, down = reader.fused_experts("e.gate_up_proj", "e.down_proj", 3, part)
+    halves = floats[0].unflatten(1, (2, 80)).transpose(0, 1)[:, :, 40:]
+    assert torch.equal(floats_of(up), F.pad(halves, (0, 0, 0, 24)).flatten(0, 2))
+    assert torch.equal(floats_of(down), F.pad(floats[1][..., 40:], (0, 24)).flatten(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "changes", "message"),
+    [
+        ("gptq", "gptq 8", {}, "q is stored as int4 and k as int8"),
+        ("w8a8", None, {"k.weight": torch.ones(OUTPUTS, INPUTS)}, "as int8 and k as floats"),
+        ("gptq", "gptq act-order", {}, "q and k order their inputs differently"),
+        ("gptq", "gptq", {"k.g_idx": torch.full((INPUTS,), 4)}, "the g_idx of k"),
+        ("gptq", "gptq", {"k.qzeros": torch.ones(4, 4).int()}, "k has 40 values in 4 words"),
+        ("w8a8", "w8a8", {"k.weight_scale": torch.ones(7, 1)}, "k.weight has 7 scales"),
+        ("w8a8", None, {"k.weight": torch.ones(OUTPUTS, INPUTS).char()}, "lacks its scales"),
+        ("fp8 blocks", "w8a8", {}, "k.weight is torch.int8"),
+    ],
+)
+def test_what_cannot_be_served_is_named(tmp_path, q, k, changes, message):
+    tensors, _ = modules(q=q, **{"k": k} if k else {})
+    reader = reader_of(tmp_path, FORMATS[q].config, tensors | changes)
+    with pytest.raises(ValueError, match=message):
+        reader.outputs([("q", ALL), ("k", ALL)], with_bias=False)
