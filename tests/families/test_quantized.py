@@ -27,7 +27,7 @@ from vlm_server.tools.bench.cost_model import CostModel
 from vlm_server.tools.plan import make_plan
 from vlm_server.types.errors import StartError
 
-FLOAT32 = 2e-4
+FLOAT32, BFLOAT16 = 2e-4, 0.12
 SMALL = {"num_hidden_layers": 1, "num_experts": 4}
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 WITH_PART_OF_THE_TOWER = rf"{DECODER}|.*blocks\.[01]\.(attn|mlp).*weight|lm_head.weight"
@@ -99,6 +99,11 @@ def test_answers_are_the_twins_even_if_vision_blocks_differ(pair, caplog):
     answer = Rig(given, dtype="float32", quantization="gptq_marlin").answer(ONE_IMAGE)
     assert oracle.gap(twin, ONE_IMAGE, answer) < FLOAT32
     assert "unused" not in caplog.text
+
+
+def test_answers_are_the_twins_on_the_cpu_kernels(pair):
+    given, twin = pair
+    assert oracle.gap(twin, ONE_IMAGE, Rig(given).answer(ONE_IMAGE)) < BFLOAT16
 
 
 def test_plan_and_bench_count_the_stored_bytes(pair):
