@@ -44,6 +44,7 @@ class QuantizedWeights(NamedTuple):
     # [columns] int32: the input that each column multiplies, or -1 for a padding column. Without
     # it, column i multiplies input i, and the columns from `inputs` on are padding.
     input_order: Tensor | None = None
+    input_scales: Tensor | None = None  # [columns] float32: a further factor of each column
 
     @property
     def group_size(self) -> int:
@@ -54,7 +55,8 @@ class QuantizedWeights(NamedTuple):
         groups = self.values[rows].float().unflatten(1, (-1, self.group_size))
         if self.zero_points is not None:
             groups = groups - self.zero_points[rows, :, None]
-        return (groups * self.scales[rows, :, None]).flatten(1)
+        columns = (groups * self.scales[rows, :, None]).flatten(1)
+        return columns if self.input_scales is None else columns * self.input_scales
 
 
 Weights = FloatWeights | QuantizedWeights

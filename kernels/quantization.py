@@ -1,6 +1,6 @@
 """Quantises a layer's weights to int8 or int4."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +13,13 @@ from vlm_server.kernels.specs import CPU_INPUT_GROUP
 GROUP_SIZE = CPU_INPUT_GROUP  # the number of input channels that share one scale
 HADAMARD_SIZE = 32  # the channels that W8A8 mixes in one Hadamard transform, to spread outliers
 ROWS_AT_ONCE = 256  # working in blocks avoids a float32 copy of a whole layer
-INT4_WEIGHTS_AT_ONCE = 1 << 17  # the search's many passes over them stay in the L2 cache
+INT4_WEIGHTS_AT_ONCE = 1 << 18  # the search's many passes over them stay in the L2 cache
 INT4_MAX = 15
 ZERO_POINT_STEPS = 16  # a four-bit zero point is a multiple of 1/16
 # The search starts from each of these fractions of a group's range. A narrower range clips the
 # extremes, and rounds the other weights more finely.
-INT4_RANGES = 1.0, 0.96, 0.92, 0.87
-INT4_REFITS = 2
+INT4_RANGES = 0.98, 0.91
+SMALLEST_INPUT_SCALE = 2.0**-60
 
 
 def to_int8(
@@ -41,8 +41,8 @@ def to_int8(
     return integers, scales
 
 
-def to_int4(weights: FloatWeights, input_scales: Tensor | None = None) -> QuantizedWeights:
-    """Quantises to four bits, after dividing the columns by `input_scales`.
+def to_int4(weights: FloatWeights) -> QuantizedWeights:
+    """Quantises to four bits, after scaling all columns to the same size.
 
     Each group's scale and zero point are searched for the least squared error.
     """
@@ -51,16 +51,40 @@ def to_int4(weights: FloatWeights, input_scales: Tensor | None = None) -> Quanti
     values = torch.empty(outputs, inputs + missing, dtype=torch.uint8)
     scales, zero_points = torch.empty(2, outputs, (inputs + missing) // GROUP_SIZE)
     count = max(1, INT4_WEIGHTS_AT_ONCE // inputs)
+    input_scales = _column_sizes(weights.matrix.split(count))
     for first in range(0, outputs, count):
         some = slice(first, first + count)
-        rows = weights.matrix[some].float()
-        rows = F.pad(rows if input_scales is None else rows / input_scales, (0, missing))
+        rows = F.pad(weights.matrix[some] / input_scales, (0, missing))
         # [GROUP_SIZE, groups]: torch sums fastest over the first dimension.
         groups = rows.reshape(-1, GROUP_SIZE).T.contiguous()
         scale, zero_point = _search_int4(groups)
         values[some] = _round_int4(groups, scale, zero_point).byte().T.reshape(rows.shape)
         scales[some], zero_points[some] = scale.view(len(rows), -1), zero_point.view(len(rows), -1)
-    return QuantizedWeights(values, 4, scales, zero_points, inputs, weights.bias)
+    input_scales = F.pad(input_scales, (0, missing), value=1)
+    return QuantizedWeights(
+        values, 4, scales, zero_points, inputs, weights.bias, None, input_scales
+    )
+
+
+def _column_sizes(blocks: Sequence[Tensor]) -> Tensor:
+    """Returns each column's root mean square over all blocks of rows, relative to the median.
+
+    Models give their large inputs small weights, and rounding must not swamp those. Rows are
+    normalised to count equally. A second pass corrects the rows that one column had dominated.
+    """
+    sizes = torch.ones(blocks[0].shape[1])
+    for _ in range(2):
+        squares = torch.zeros_like(sizes)
+        for block in blocks:
+            rows = block / sizes
+            rows /= rows.abs().mean(1, keepdim=True)
+            squares += rows.square_().nan_to_num_(0, 0).sum(0)
+        if not squares.any():
+            break
+        sizes = (sizes * (squares / squares[squares > 0].median()).sqrt()).clamp(
+            SMALLEST_INPUT_SCALE
+        )
+    return sizes
 
 
 def _search_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,8 +113,7 @@ def _search_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     best, *others = (refit(scale, INT4_MAX / 2 - centre / scale) for scale in starts)
     for other in others:
         best = other.where(other[0] > best[0], best)
-    for _ in range(INT4_REFITS):
-        best = refit(best[1], best[2])
+    best = refit(best[1], best[2])
     zero_point = (best[2] * ZERO_POINT_STEPS).round().clamp(0, INT4_MAX * ZERO_POINT_STEPS)
     return (best[1] * span).bfloat16().float(), zero_point / ZERO_POINT_STEPS
 

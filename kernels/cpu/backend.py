@@ -48,6 +48,7 @@ from vlm_server.kernels.layers import (
     Weights,
 )
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
+from vlm_server.kernels.quantization import to_int4
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
 
@@ -112,7 +113,7 @@ class CpuBackend(RowOps):
         if isinstance(weights, QuantizedWeights):
             return self._grouped_packer.pack(weights, gated)
         if weight_format == "w4a8":
-            return self._grouped_packer.pack_as_int4(weights, gated)
+            return self._grouped_packer.pack(to_int4(weights), gated)
         return self._packer.pack(weights.matrix, weights.bias, gated, weight_format)
 
     def new_kv_cache(

@@ -14,8 +14,8 @@ from vlm_server.kernels.cpu.layout import (
     to_panels,
 )
 from vlm_server.kernels.cpu.library import Library
-from vlm_server.kernels.layers import FloatWeights, Linear, QuantizedWeights
-from vlm_server.kernels.quantization import GROUP_SIZE, ROWS_AT_ONCE, ZERO_POINT_STEPS, to_int4
+from vlm_server.kernels.layers import Linear, QuantizedWeights
+from vlm_server.kernels.quantization import GROUP_SIZE, ROWS_AT_ONCE, ZERO_POINT_STEPS
 
 PREFETCH_RUN = 512  # prefetch_across_pages needs its runs of this many bytes to be aligned
 # The int16 scales are found from weights that were rounded to bfloat16, and must not be too small.
@@ -27,13 +27,6 @@ class GroupedPacker:
 
     def __init__(self, library: Library, slabs: Slabs) -> None:
         self._library, self._slabs = library, slabs
-
-    def pack_as_int4(self, weights: FloatWeights, gated: bool) -> Linear:
-        input_scales = equalize(weights.matrix, self._library).scales
-        layer = self.pack(to_int4(weights, input_scales), gated)
-        if input_scales is None:
-            return layer
-        return layer._replace(input_scales=padded(input_scales, 0, GROUP_SIZE))
 
     def pack(self, weights: QuantizedWeights, gated: bool) -> Linear:
         lanes, order = self._library.lanes, weights.input_order
@@ -49,6 +42,7 @@ class GroupedPacker:
             weights.inputs,
             len(values),
             layout=PackedFormat.GROUPED_A8,
+            input_scales=weights.input_scales,
             bits=weights.bits,
             group_size=weights.group_size,
             group_scales=self._slabs.copy(to_panels(words, gated, lanes).permute(0, 3, 1, 2)),
@@ -71,7 +65,7 @@ class GroupedPacker:
     def _for_widening(self, layer: Linear, weights: QuantizedWeights, gated: bool) -> Linear:
         """Chooses the 16-bit format as for float weights, and finds its scales."""
         library = self._library
-        if not library.has_w16a16:
+        if not library.has_w16a16 or weights.input_scales is not None:
             return layer._replace(layout=PackedFormat.BF16)
         matrix = _bfloat16_columns(weights, INT16_HEADROOM)
         input_scales, suits_all_rows = equalize(matrix, library)

@@ -58,7 +58,9 @@ def to_panels(rows: Tensor, gated: bool, lanes: int) -> Tensor:
 
 
 def packed_bias(bias: Tensor | None, gated: bool, lanes: int) -> Tensor | None:
-    return None if bias is None else to_panels(bias.float()[:, None], gated, lanes).flatten().clone()
+    return (
+        None if bias is None else to_panels(bias.float()[:, None], gated, lanes).flatten().clone()
+    )
 
 
 def interleaved_scales(scales: Tensor, interleave: int) -> Tensor:

@@ -128,7 +128,9 @@ class AmxPacker(Packer):
     def _allocate_layer(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         used = blocks[:, 0].nbytes
         size = used + (PLANE_STAGGER - used) % 8192
-        planes = self._slabs.allocate_like(torch.empty(PLANES, size, dtype=torch.uint8, device="meta"))
+        planes = self._slabs.allocate_like(
+            torch.empty(PLANES, size, dtype=torch.uint8, device="meta")
+        )
         by_plane = planes[:, :used].view(blocks.dtype).view(blocks.transpose(0, 1).shape)
         return planes, by_plane.transpose(0, 1)
 

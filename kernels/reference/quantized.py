@@ -24,6 +24,7 @@ def pack(weights: QuantizedWeights, place: Callable[[Tensor], Tensor], has_fp8: 
         None,
         weights.inputs,
         len(values),
+        input_scales=None if weights.input_scales is None else place(weights.input_scales),
         bits=weights.bits,
         group_size=weights.group_size,
         group_scales=place(weights.scales.clone(memory_format=torch.contiguous_format)),
@@ -45,7 +46,8 @@ def dequantized_rows(layer: Linear, index: Tensor | slice, dtype: torch.dtype) -
         groups = groups.float() - layer.zero_points[index][..., None].float()
     elif groups.dtype == torch.uint8:
         groups = _decode_e4m3(groups.int())
-    columns = (groups.float() * layer.group_scales[index][..., None]).to(dtype).flatten(-2)
+    columns = (groups.float() * layer.group_scales[index][..., None]).flatten(-2)
+    columns = (columns if layer.input_scales is None else columns * layer.input_scales).to(dtype)
     if layer.input_order is None:
         return columns[..., : layer.inputs]
     return F.pad(columns, (0, 1)).index_select(-1, layer.input_order)

@@ -112,7 +112,9 @@ def test_the_largest_sums_do_not_overflow(backends, kind, sign):
     given.values.fill_(2**given.bits - 1)
     given.zero_points.zero_()
     x = torch.full((1, 256), float(sign))
-    assert_near(product(backends[0], x, backends[0].pack_linear(given)), x @ given.columns().T, 2**-8)
+    assert_near(
+        product(backends[0], x, backends[0].pack_linear(given)), x @ given.columns().T, 2**-8
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -178,7 +180,9 @@ def test_the_search_beats_rounding_to_each_groups_range(size):
     lowest, highest = groups.aminmax(dim=1, keepdim=True)
     step = (highest - lowest) / 15
     plain = relative_error(((groups - lowest) / step).round() * step + lowest, groups)
-    assert relative_error(to_int4(FloatWeights(size * matrix)).columns() / size, matrix) < 0.94 * plain
+    assert (
+        relative_error(to_int4(FloatWeights(size * matrix)).columns() / size, matrix) < 0.94 * plain
+    )
 
 
 @pytest.mark.parametrize("value", [0, 0.5, -3])
@@ -188,8 +192,8 @@ def test_equal_weights_survive_rounding_to_four_bits(value):
     torch.testing.assert_close(ours, matrix, rtol=2**-6, atol=1e-30)
 
 
-@pytest.mark.parametrize("outlier", [1, 1e4])
-def test_int4_withstands_an_outlier_input_with_small_weights(backends, outlier):
+@pytest.mark.parametrize("outlier", [1, 1e4, 1e-5])
+def test_int4_withstands_an_outlier_input_or_column(backends, outlier):
     ops, matrix, x = backends[0], weights(150, 590).matrix, torch.randn(9, 590)
     x[:, 5] *= outlier
     matrix[:, 5] /= outlier

@@ -25,13 +25,13 @@ struct CausalConvOp {
   }
 
   void convolve(const StateSequence& sequence, long first, long width) const {
-    long depth = std::min<long>(num_taps, MAX_TAPS) - 1, bytes = width * sizeof(float);
+    long depth = num_taps - 1, bytes = width * sizeof(float);
     auto stored = [&](long slot, long tap) {
       return history + (slot * depth + tap) * channels + first;
     };
     for (long tap = 0; tap < num_taps; tap++) prefetch(taps + tap * channels + first, bytes);
     // The history is copied, because a save may overwrite it while later rows still need it.
-    alignas(CACHE_LINE) float before[MAX_TAPS - 1][BLOCK];
+    alignas(CACHE_LINE) float before[MAX_TAPS][BLOCK];
     const float* window[MAX_TAPS];
     for (long tap = 0; tap < depth; tap++) {
       if (sequence.initial_slot)

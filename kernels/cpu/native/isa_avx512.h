@@ -65,7 +65,7 @@ inline void add_pair_products(Ints& sums, Int16s a, Ints b) {
   sums = Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 #else
   sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#ifdef __AVX512VL__      // the tests' emulation has no vector registers to name
+#ifdef __AVX512VL__  // the tests' emulation has no vector registers to name
   asm("" : "+v"(sums));  // keeps GCC from reordering the additions and spilling registers
 #endif
 #endif

@@ -90,7 +90,7 @@ struct Mlp {
           store_hidden(row, 2 * panel + 1, gate ? gate[1] * right : activate(right, kind));
       };
     };
-    if (up.format == BF16 && down.format == BF16 && !down.input_order) {
+    if (up.format == BF16 && down.format == BF16 && !down.input_order && !down.input_scales) {
       auto hidden = new_operands<Operand>(ctx.extra_scratch, rows, steps_for(down.inputs));
       for (long row = 0; vectors < hidden.steps && row < rows; row++)
         store_operands(hidden.at(row, vectors), Floats{});

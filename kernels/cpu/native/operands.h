@@ -143,8 +143,8 @@ struct Int8Operands : Operands<W8A8Pair> {
   }
 
   auto writer(long row) const {
-    return [first = at(2 * row), row_scales = scales + row * steps / DEPTH](
-               long group, float scale, long i, Ints rounded) {
+    return [first = at(2 * row), row_scales = scales + row * steps / DEPTH](long group, float scale,
+                                                                            long i, Ints rounded) {
       char* bytes = reinterpret_cast<char*>(first + offset(DEPTH * group)) + i * LANES;
       store_low_bytes(bytes, (rounded + 128) >> 8);
       store_low_bytes(bytes + CACHE_LINE, rounded);

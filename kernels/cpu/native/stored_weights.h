@@ -146,7 +146,8 @@ class PanelSource {
     buffered.weight = buffer, buffered.plane_bytes = plane_bytes_;
     Panel to(buffered, 0);
     auto widen_from = [&]<Storage STORAGE>() {
-      if (IS_INT16 && layer_.input_scales) return widen_panel<Weight, STORAGE, IS_INT16>(layer_, index, to);
+      if (IS_INT16 && layer_.input_scales)
+        return widen_panel<Weight, STORAGE, IS_INT16>(layer_, index, to);
       widen_panel<Weight, STORAGE, false>(layer_, index, to);
     };
     if (layer_.storage == UINT4) widen_from.template operator()<UINT4>();

@@ -161,8 +161,8 @@ void multiply_one_tile(ThreadPool& pool, const auto& a, long rows, const Linear&
 // Multiplies many rows, as in prefill. The rows are split into bands that fit in the L2 cache, and
 // each band is multiplied by every panel.
 template <class Weight>
-void multiply_in_bands(Context& ctx, const auto& a, long rows, const Linear& layer,
-                       auto epilogue, auto prefetch_out) {
+void multiply_in_bands(Context& ctx, const auto& a, long rows, const Linear& layer, auto epilogue,
+                       auto prefetch_out) {
   long panels = layer.panels(), tiles = ceil_div(rows, a.height);
   long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values);
   // Each band widens the weights again, so then the bands are taller.
