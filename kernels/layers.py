@@ -55,7 +55,7 @@ class QuantizedWeights(NamedTuple):
         groups = self.values[rows].float().unflatten(1, (-1, self.group_size))
         if self.zero_points is not None:
             groups = groups - self.zero_points[rows, :, None]
-        columns = (groups * self.scales[rows, :, None]).flatten(1)
+        columns: Tensor = (groups * self.scales[rows, :, None]).flatten(1)
         return columns if self.input_scales is None else columns * self.input_scales
 
 

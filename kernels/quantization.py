@@ -113,9 +113,12 @@ def _search_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     best, *others = (refit(scale, INT4_MAX / 2 - centre / scale) for scale in starts)
     for other in others:
         best = other.where(other[0] > best[0], best)
-    best = refit(best[1], best[2])
     zero_point = (best[2] * ZERO_POINT_STEPS).round().clamp(0, INT4_MAX * ZERO_POINT_STEPS)
-    return (best[1] * span).bfloat16().float(), zero_point / ZERO_POINT_STEPS
+    zero_point /= ZERO_POINT_STEPS
+    # The scale is fitted once more, to the zero point that is really stored.
+    offsets = _round_int4(unit, best[1], zero_point).sub_(zero_point)
+    scale = (offsets * unit).sum(0) / offsets.square_().sum(0)
+    return (scale.where(scale > 0, best[1]) * span).bfloat16().float(), zero_point
 
 
 def _round_int4(groups: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
