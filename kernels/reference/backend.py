@@ -166,7 +166,7 @@ class ReferenceBackend(Backend):
         return x.clamp(lowest, highest)
 
     def average_pool(self, x: Tensor, size: int, scale: Tensor, shift: Tensor) -> Tensor:
-        return (x.float().unflatten(0, (-1, size)).mean(1) * scale + shift).to(x.dtype)
+        return (torch.unflatten(x.float(), 0, (-1, size)).mean(1) * scale + shift).to(x.dtype)
 
     def columns(self, x: Tensor, start: int, width: int) -> Tensor:
         return x[:, start : start + width].contiguous()

@@ -174,7 +174,7 @@ def _select_rows(x: Tensor, entries: Tensor) -> Tensor:
 
 def _read(pool: Tensor, slots: Tensor) -> Tensor:
     values = pool.flatten(1).index_select(0, slots).masked_fill(slots[:, None] == 0, 0)
-    return values.unflatten(1, pool.shape[1:])
+    return torch.unflatten(values, 1, pool.shape[1:])
 
 
 def _write(pool: Tensor, slots: Tensor, values: Tensor) -> None:

@@ -73,7 +73,7 @@ class ValueGrammar:
         """
         names = dict.fromkeys(alternative.get("required", ()))
         keys = list(dict.fromkeys([*names, *alternative.get("properties", ())]))
-        required, optional = [], []
+        required, optional = list[str](), list[str]()
         for key in keys:
             if member := self.member(key, property_of(alternative, key)):
                 (required if key in names else optional).append(member)

@@ -56,7 +56,7 @@ class Gemma4VisionReference(Reference):
     def pixel_rows(self, pixel_values: NDArray[Any], grids: Sequence[Grid]) -> NDArray[Any]:
         """Also scales the pixels to [-1, 1], which transformers does inside its tower."""
         rows = self.tower_rows(pixel_values, grids)
-        return 2 * rows.reshape(len(rows), -1, 3).swapaxes(1, 2).reshape(rows.shape) - 1
+        return np.asarray(2 * rows - 1).reshape(len(rows), -1, 3).swapaxes(1, 2).reshape(rows.shape)
 
     def video_processor_config(self) -> dict[str, Any]:
         return self.checkpoint.processor("video", optional=True)

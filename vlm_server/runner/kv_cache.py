@@ -17,7 +17,7 @@ def allocate_caches(
     ops: Backend, spec: ModelSpec, limits: Limits, kv_dtype: torch.dtype
 ) -> list[Tensor]:
     """Returns the `caches` of `Decoder.forward`, each as long as its group's pool."""
-    num_pages, tensors = dict(limits.cache_groups), []
+    num_pages, tensors = dict(limits.cache_groups), list[Tensor]()
     for cache in (layer.cache for layer in spec.layers if layer.cache):
         pages = num_pages[cache]
         if isinstance(cache, RecurrentStateCache):
