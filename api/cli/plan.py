@@ -85,7 +85,7 @@ def _lines(plan: dict[str, Any]) -> Iterable[str]:
         yield "\nThe model does not fit in memory. It would with any one of these lines:"
         yield from (f"  {_as_flags(changes)}" for changes in plan["would_fit_with"])
     elif plan["refusal"]:
-        yield "\nThe model does not fit in memory, even with the options that save the most."
+        yield "\nThe model does not fit in memory, and no option that plan tries makes it fit."
 
 
 def _as_flags(changes: dict[str, Any]) -> str:

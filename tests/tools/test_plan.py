@@ -73,8 +73,8 @@ def test_qwen3_vl_8b_fits_9_gib_with_int4_and_plan_says_so(qwen, tmp_path, monke
 
     refused = make_plan(settings_for(tmp_path, max_model_len=32_768), [])
     assert refused["would_fit_with"] == [
-        {"quantization": "int4", "max_model_len": 16_384},
-        {"quantization": "int4", "kv_cache_dtype": "fp8"},
+        {"quantization": "int4", "max_model_len": 8192},
+        {"quantization": "int4", "kv_cache_dtype": "fp8", "max_model_len": 16_384},
     ]
 
 

@@ -6,6 +6,9 @@ from operator import le
 from typing import Any
 
 from vlm_server.planning.deployment import Deployment
+from vlm_server.planning.memory import rank_memory
+from vlm_server.planning.memory_fit import RANK_BYTES
+from vlm_server.settings import container
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
@@ -50,12 +53,15 @@ def _steps(settings: Settings, deployment: Deployment) -> dict[str, list[Any]]:
 
 
 def _fits(settings: Settings) -> bool:
+    """Says whether `serve` would start, and on a CPU also have room for its activations."""
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # the user has seen these warnings once already
     try:
-        Deployment.resolve(settings, weights=False)
+        deployment = Deployment.resolve(settings, weights=False)
     except StartError:
         return False
     finally:
         logging.disable(disabled)
-    return True
+    ranks = range(deployment.mesh.world_size)
+    needed = sum(RANK_BYTES + sum(rank_memory(deployment, rank)) for rank in ranks)
+    return deployment.target.device != "cpu" or needed <= container.memory_bytes()

@@ -16,7 +16,7 @@ from vlm_server.families.reference import Reference
 from vlm_server.kernels.backend import Backend
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.layout import PackedFormat
-from vlm_server.kernels.layers import FloatWeights
+from vlm_server.kernels.layers import FloatWeights, QuantizedWeights
 from vlm_server.kernels.specs import SlidingWindowCache
 from vlm_server.planning.deployment import Deployment
 from vlm_server.runner import loading
@@ -136,9 +136,10 @@ def _components(
 
 
 def _bits_with_int8_inputs(ops: Backend) -> tuple[int, ...]:
-    if not isinstance(ops, CpuBackend) or "amx" in ops.name:
-        return ()
-    return (4, 8) if _has_w8a8(ops) else (4,)
+    """Returns the widths of the integer weights that the back end multiplies by int8 inputs."""
+    values, ones = torch.zeros(32, 64, dtype=torch.uint8), torch.ones(32, 1)
+    layers = (ops.pack_linear(QuantizedWeights(values, bits, ones, ones, 64)) for bits in (4, 8))
+    return tuple(layer.bits for layer in layers if layer.layout == PackedFormat.GROUPED_A8)
 
 
 def _has_w8a8(ops: Backend) -> bool:
