@@ -5,6 +5,7 @@ from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.checkpoint_formats.stored import (
     StoredMatrix,
     packed_bits,
+    reordered_groups,
     symmetric_zero_point,
     unpack,
     with_scales,
@@ -23,8 +24,6 @@ def read(files: TensorFiles, name: str, config: QuantizationConfig) -> StoredMat
         zeros = unpack(name, zeros, bits, 0)[:outputs]
     else:  # not packed, and signed
         zeros = (zeros.int() + symmetric_zero_point(bits)).byte()
-    groups = files.read_optional(f"{name}.weight_g_idx")
-    if groups is not None and (groups == -1).all():  # the library's value for "not reordered"
-        groups = None
+    groups = reordered_groups(files, f"{name}.weight")
     values = unpack(name, words, bits, 1)[:, :inputs]
     return with_scales(name, values, bits, scales, zeros, config.block_sizes, groups)

@@ -10,6 +10,7 @@ from vlm_server.kernels.checkpoint_formats.config import QuantizationConfig
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.checkpoint_formats.stored import (
     StoredMatrix,
+    reordered_groups,
     symmetric_zero_point,
     with_scales,
 )
@@ -23,7 +24,7 @@ def scale_name(files: TensorFiles, tensor: str) -> str | None:
 
 def read(files: TensorFiles, name: str, config: QuantizationConfig) -> StoredMatrix:
     tensor = f"{name}.weight"
-    return _matrix(tensor, *_tensors(files, tensor), config)
+    return _matrix(tensor, *_tensors(files, tensor), config, reordered_groups(files, tensor))
 
 
 def read_fused(
@@ -58,15 +59,21 @@ def _tensors(files: TensorFiles, tensor: str) -> tuple[Tensor, Tensor, Tensor | 
 
 
 def _matrix(
-    name: str, values: Tensor, scales: Tensor, zeros: Tensor | None, config: QuantizationConfig
+    name: str,
+    values: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    config: QuantizationConfig,
+    groups: Tensor | None = None,
 ) -> StoredMatrix:
+    sizes = config.block_sizes
     if values.dim() == 2 and values.dtype == torch.float8_e4m3fn:
         if zeros is not None and zeros.float().any():
             raise ValueError(f"{name} is FP8 with zero points, which is not supported")
-        return with_scales(name, values.view(torch.uint8), 8, scales, None, config.block_sizes)
+        return with_scales(name, values.view(torch.uint8), 8, scales, None, sizes, groups)
     if values.dim() == 2 and values.dtype == torch.int8 and config.method == "compressed-tensors":
         zeros = symmetric_zero_point(8) if zeros is None else _unsigned(zeros.to(torch.int8))
-        return with_scales(name, _unsigned(values), 8, scales, zeros, config.block_sizes)
+        return with_scales(name, _unsigned(values), 8, scales, zeros, sizes, groups)
     found = f"{values.dtype} {list(values.shape)}"
     raise ValueError(f"{name} is {found}, which is not supported under {config.method}")
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vlm_server.kernels.checkpoint_formats.files import TensorFiles
+
 WORD_BITS = 32
 
 
@@ -82,6 +84,12 @@ def with_scales(
             raise ValueError(f"the zero points and the scales of {name} differ in shape")
         zero_points = zero_points.expand_as(scales)[rows]
     return StoredMatrix(values, bits, scales[rows], zero_points, groups.long())
+
+
+def reordered_groups(files: TensorFiles, tensor: str) -> Tensor | None:
+    """Reads compressed-tensors' group of each input. It stores -1s if they are consecutive."""
+    groups = files.read_optional(f"{tensor}_g_idx")
+    return None if groups is None or (groups == -1).all() else groups
 
 
 def symmetric_zero_point(bits: int) -> Tensor:

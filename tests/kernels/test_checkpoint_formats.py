@@ -88,6 +88,22 @@ def test_compressed_tensors_follows_g_idx(tmp_path):
     assert torch.equal(floats_of(weights), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_weights_of_a_byte_each_follow_g_idx(tmp_path, dtype):
+    values = torch.randint(-8, 8, (OUTPUTS, INPUTS)).to(dtype)
+    scales, groups = torch.rand(OUTPUTS, INPUTS // 32), torch.randperm(INPUTS) // 32
+    tensors = {"q.weight": values, "q.weight_scale": scales, "q.weight_g_idx": groups.int()}
+    weights = reader_of(tmp_path, FORMATS["w8a8"].config, tensors).outputs([("q", ALL)], False)
+    assert torch.equal(floats_of(weights), values.float() * scales[:, groups])
+
+
+@pytest.mark.parametrize("name", ["gptq", "gptq 8"])
+def test_gptq_with_one_output(tmp_path, name):
+    stored, floats = FORMATS[name].quantize(torch.randn(1, INPUTS))
+    reader = reader_of(tmp_path, FORMATS[name].config, {f"q.{k}": x for k, x in stored.items()})
+    assert torch.equal(reader.matrix("q").dequantized(), floats)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("name", ["fp8 blocks", "fp8 tensors"])
 def test_fused_experts(tmp_path, name, transposed):
