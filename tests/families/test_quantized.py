@@ -8,16 +8,19 @@ from pkgutil import resolve_name
 import huggingface_hub
 import pytest
 import torch
+import transformers as hf
 
 import oracle
 from chats import ONE_IMAGE
 from checkpoints import edited
 from gemma4_models import write_gemma4
 from quantized import DECODER, FORMATS, write_quantized
+from qwen2_vl_models import TEXT, write_model
 from qwen3_5_models import write_qwen3_5
 from rig import Rig, deploy, settings_for
 from text_checkpoints import write_text_model
 from vlm_server.families.checkpoint import Checkpoint
+from vlm_server.families.stored import tensor_names
 from vlm_server.kernels.layers import FloatWeights
 from vlm_server.kernels.reference.backend import ReferenceBackend
 from vlm_server.kernels.shard import Shard
@@ -169,6 +172,28 @@ def test_gguf_is_refused_by_its_name_or_its_files(tmp_path, monkeypatch):
     for model in tmp_path, tmp_path / "a.gguf", "some/Model-GGUF", "some/Model-GGUF:Q4_K_M":
         with pytest.raises(StartError, match="is in GGUF"):
             Checkpoint.find(str(model))
+
+
+@pytest.mark.parametrize("name", ["gptq", "w4a16", "w8a8"])
+def test_a_quantised_head_is_used_even_if_the_config_ties_it(qwen3, tmp_path, name):
+    source = write_text_model(tmp_path / "source", qwen3, "qwen2", **SMALL)
+    given, _ = write_quantized(source, tmp_path, name, "lm_head.weight")
+    edited(given, "config.json", {"tie_word_embeddings": True})
+    assert not deploy(given).architecture.decoder.tie_word_embeddings
+
+
+def test_without_weights_the_index_gives_the_older_names_of_qwen2_5_vl(tmp_path):
+    tower = {"depth": 1, "fullatt_block_indexes": [0], "tokens_per_second": 2, "num_heads": 2}
+    tower |= {"hidden_size": 160, "intermediate_size": 172, "out_hidden_size": TEXT["hidden_size"]}
+    (source := tmp_path / "source").mkdir()
+    write_model(source, hf.Qwen2_5_VLForConditionalGeneration, tower)
+    given, _ = write_quantized(source, tmp_path, "gptq")
+    expected, names = deploy(given).decoder_spec, tensor_names(Checkpoint(given))
+    assert "model.layers.0.mlp.up_proj.qweight" in names
+    (given / "model.safetensors").unlink()
+    index = {"weight_map": dict.fromkeys(names, "model-1.safetensors")}
+    (given / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert Deployment.resolve(settings_for(given), weights=False).decoder_spec == expected
 
 
 def test_without_weights_the_configs_exceptions_are_followed(qwen, tmp_path):

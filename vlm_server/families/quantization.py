@@ -50,8 +50,7 @@ class StoredQuantization:
 
     @classmethod
     def of(cls, config: QuantizationConfig, checkpoint: Checkpoint) -> Self:
-        index = checkpoint.json("model.safetensors.index.json", optional=True)
-        if not (names := tensor_names(checkpoint) or index.get("weight_map")):
+        if not (names := tensor_names(checkpoint)):
             return cls(config, None)
         found = (QUANTIZED_TENSOR.fullmatch(x) for x in names if not LATER_EXPERT.search(x))
         return cls(config, frozenset(match[1] for match in found if match))

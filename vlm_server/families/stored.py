@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's limit
 CHUNK_BYTES = 1 << 18
 SAMPLE_BYTES = 4096
+VALUE_TENSORS = "weight", "weight_packed", "qweight"  # a module's matrix is in one of these
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,10 @@ def reconcile_with_weights(model: "Architecture", checkpoint: Checkpoint) -> "Ar
             repeated[0],
         )
     tensors = {tensor.name: tensor for tensor in stored}
-    head, table = (tensors.get(f"{name}.weight") for name in (LM_HEAD, model.decoder.embeddings))
+    head, table = (
+        next(filter(None, (tensors.get(f"{module}.{kind}") for kind in VALUE_TENSORS)), None)
+        for module in (LM_HEAD, model.decoder.embeddings)
+    )
     if model.decoder.tie_word_embeddings and head and table and not head.equals(table):
         log.warning(
             "tie_word_embeddings is set, but %s has values of its own: they are used", LM_HEAD
@@ -78,8 +82,11 @@ def fingerprint(checkpoint: Checkpoint) -> str | None:
 
 
 def tensor_names(checkpoint: Checkpoint) -> set[str]:
-    """Lists the stored tensors. The set is empty if the weights are absent or damaged."""
-    return {tensor.name for tensor in _stored_tensors(checkpoint)}
+    """Lists the stored tensors. If the weights are absent or damaged, it goes by their index."""
+    if stored := _stored_tensors(checkpoint):
+        return {tensor.name for tensor in stored}
+    index = checkpoint.json("model.safetensors.index.json", optional=True)
+    return set(index.get("weight_map") or ())
 
 
 def _stored_tensors(checkpoint: Checkpoint) -> list[StoredTensor]:
