@@ -18,6 +18,7 @@ from commands import run_in_process
 from rig import Rig, deploy
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.cpu.grouped_packing import PREFETCH_RUN
 from vlm_server.kernels.cpu.library import runnable_variants
 from vlm_server.kernels.layers import Linear
 from vlm_server.kernels.memory import HUGE_PAGE
@@ -90,7 +91,9 @@ def rewrite(model, **tensors):
     save_file({name: x.clone() for name, x in (load_file(path) | tensors).items()}, path)
 
 
-@pytest.mark.parametrize(("family", "quantization"), [("qwen_moe", "int8"), ("qwen3", None)])
+@pytest.mark.parametrize(
+    ("family", "quantization"), [("qwen_moe", "int8"), ("qwen3", None), ("llama", "int4")]
+)
 def test_a_second_start_reads_no_matrix_and_gives_the_same_bits_and_warning(
     family, quantization, request, tmp_path, cache, reads, caplog
 ):
@@ -124,7 +127,7 @@ def test_every_field_of_a_layer_comes_back(is_mapped, cache, monkeypatch):
     (full, other), sources = files.load("a")["call"]
     for loaded, saved in zip(full, tensors, strict=True):
         torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
-        assert loaded.data_ptr() % 64 == 0
+        assert loaded.data_ptr() % PREFETCH_RUN == 0
     assert (other[1:], sources) == (plain[1:], ["name"])
     if not is_mapped:
         assert str(cache) not in Path("/proc/self/maps").read_text()
@@ -261,6 +264,15 @@ def test_the_least_recently_used_file_goes_and_so_does_an_abandoned_one(cache):
     assert a.load("x")
     c.save("x", contents())
     assert names(cache) == ["a-x.weights", "c-x.weights", "notes.txt"]
+
+
+def test_loading_deletes_what_an_interrupted_save_has_left(cache):
+    files = CacheFolder(cache, 1 << 30, "key")
+    files.save("a", contents())
+    (cache / "key-a-killed.partial").touch()
+    os.utime(cache / "key-a-killed.partial", (0, 0))
+    assert files.load("a")
+    assert names(cache) == ["key-a.weights"]
 
 
 def test_a_file_that_cannot_fit_evicts_nothing(cache, caplog):

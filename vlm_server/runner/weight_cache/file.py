@@ -13,13 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vlm_server.kernels.cpu.grouped_packing import PREFETCH_RUN
 from vlm_server.kernels.layers import Linear
 from vlm_server.kernels.memory import HUGE_PAGE
 from vlm_server.runner.weight_cache.pages import load_in_huge_pages
 
 FORMAT_VERSION = 1
 FOOTER = struct.Struct("<IQI")  # the format version, the size of the tensors' part, the checksum
-ALIGNMENT = 64  # each tensor starts on a cache line
+ALIGNMENT = PREFETCH_RUN  # the largest that a packer gives a tensor
 WORDS_PER_SUM = 512
 
 Layers = Linear | tuple[Linear, ...]

@@ -45,6 +45,7 @@ class CacheFolder:
             return {}
         with contextlib.suppress(OSError):  # the disk may be read-only
             os.utime(path)
+            self._evict(self._max_bytes)  # no later save may come to delete an abandoned file
         log.info("Loaded packed weights from %s", path)
         return entries
 
