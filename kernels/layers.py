@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from vlm_server.kernels.hadamard import hadamard
+
 Activation = Literal["gelu", "gelu_tanh", "gated_silu", "quick_gelu", "gated_gelu_tanh"]
 GateActivation = Literal["sigmoid", "gelu_tanh"]
 
@@ -45,6 +47,7 @@ class QuantizedWeights(NamedTuple):
     # it, column i multiplies input i, and the columns from `inputs` on are padding.
     input_order: Tensor | None = None
     input_scales: Tensor | None = None  # [columns] float32: a further factor of each column
+    hadamard: bool = False  # the rows were rounded after `transform_weights`
 
     @property
     def group_size(self) -> int:
@@ -56,6 +59,7 @@ class QuantizedWeights(NamedTuple):
         if self.zero_points is not None:
             groups = groups - self.zero_points[rows, :, None]
         columns: Tensor = (groups * self.scales[rows, :, None]).flatten(1)
+        columns = hadamard(columns) if self.hadamard else columns
         return columns if self.input_scales is None else columns * self.input_scales
 
 
@@ -82,6 +86,7 @@ class Linear(NamedTuple):
     group_scales: Tensor | None = None
     zero_points: Tensor | None = None  # None if the back end keeps them in `group_scales`
     input_order: Tensor | None = None
+    hadamard: bool = False
 
 
 class Mlp(NamedTuple):

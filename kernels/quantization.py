@@ -1,25 +1,32 @@
 """Quantises a layer's weights to int8 or int4."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlm_server.kernels.hadamard import transform_weights
 from vlm_server.kernels.layers import FloatWeights, QuantizedWeights
 from vlm_server.kernels.specs import CPU_INPUT_GROUP
 
-# The C++ kernels in cpu/native/ assume the same two sizes.
+# The C++ kernels in cpu/native/ assume this size.
 GROUP_SIZE = CPU_INPUT_GROUP  # the number of input channels that share one scale
-HADAMARD_SIZE = 32  # the channels that W8A8 mixes in one Hadamard transform, to spread outliers
 ROWS_AT_ONCE = 256  # working in blocks avoids a float32 copy of a whole layer
-INT4_WEIGHTS_AT_ONCE = 1 << 18  # the search's many passes over them stay in the L2 cache
+WEIGHTS_AT_ONCE = 1 << 18  # the many passes over so few weights stay in the processor's caches
+UINT8_GROUP_SIZE = 128
 INT4_MAX = 15
 ZERO_POINT_STEPS = 16  # a four-bit zero point is a multiple of 1/16
 # The search starts from each of these fractions of a group's range. A narrower range clips the
 # extremes, and rounds the other weights more finely.
 INT4_RANGES = 0.98, 0.91
+BLOCK_ROWS = 64  # with fewer rows, a column could be small by chance
+# A block's squares count as at least this fraction of their column's. A pruned column in one block
+# would otherwise make outliers in all the others.
+SMALLEST_BLOCK_RATIO = 1 / 64
 SMALLEST_INPUT_SCALE = 2.0**-60
+
+Rounded = tuple[Tensor, Tensor, Tensor]  # groups' values, scales and zero points
 
 
 def to_int8(
@@ -42,49 +49,73 @@ def to_int8(
 
 
 def to_int4(weights: FloatWeights) -> QuantizedWeights:
-    """Quantises to four bits, after scaling all columns to the same size.
+    """Quantises to four bits, with the scales and zero points that give the least squared error."""
 
-    Each group's scale and zero point are searched for the least squared error.
-    """
+    def round_groups(groups: Tensor) -> Rounded:
+        columns = groups.T.contiguous()  # torch broadcasts and sums fastest this way round
+        scale, zero_point = _search_int4(columns)
+        return _round_int4(columns, scale, zero_point).byte().T, scale, zero_point
+
+    return _quantize_groups(weights, 4, GROUP_SIZE, round_groups)
+
+
+def to_uint8(weights: FloatWeights) -> QuantizedWeights:
+    """Quantises to eight bits, symmetrically around a zero point of 128."""
+
+    def round_groups(groups: Tensor) -> Rounded:
+        scale = (groups.abs().amax(1).clamp(min=1e-30) / 127).bfloat16().float()
+        values = (groups / scale[:, None]).round_().clamp_(-127, 127).add_(128)
+        return values.byte(), scale, torch.full_like(scale, 128)
+
+    return _quantize_groups(weights, 8, UINT8_GROUP_SIZE, round_groups)
+
+
+def _quantize_groups(
+    weights: FloatWeights, bits: int, group_size: int, round_groups: Callable[[Tensor], Rounded]
+) -> QuantizedWeights:
+    """Scales all columns to the same size, transforms them, and rounds [groups, group_size]."""
     outputs, inputs = weights.matrix.shape
-    missing = -inputs % GROUP_SIZE
+    missing = -inputs % group_size
     values = torch.empty(outputs, inputs + missing, dtype=torch.uint8)
-    scales, zero_points = torch.empty(2, outputs, (inputs + missing) // GROUP_SIZE)
-    count = max(1, INT4_WEIGHTS_AT_ONCE // inputs)
-    input_scales = _column_sizes(weights.matrix.split(count))
+    scales, zero_points = torch.empty(2, outputs, (inputs + missing) // group_size)
+    count = max(1, WEIGHTS_AT_ONCE // inputs)
+    input_scales = _column_sizes(weights.matrix)
     for first in range(0, outputs, count):
         some = slice(first, first + count)
-        rows = F.pad(weights.matrix[some] / input_scales, (0, missing))
-        # [GROUP_SIZE, groups]: torch sums fastest over the first dimension.
-        groups = rows.reshape(-1, GROUP_SIZE).T.contiguous()
-        scale, zero_point = _search_int4(groups)
-        values[some] = _round_int4(groups, scale, zero_point).byte().T.reshape(rows.shape)
-        scales[some], zero_points[some] = scale.view(len(rows), -1), zero_point.view(len(rows), -1)
-    input_scales = F.pad(input_scales, (0, missing), value=1)
-    return QuantizedWeights(
-        values, 4, scales, zero_points, inputs, weights.bias, None, input_scales
-    )
+        rows = transform_weights(F.pad(weights.matrix[some] / input_scales, (0, missing)))
+        rounded = round_groups(rows.reshape(-1, group_size))
+        values[some], scales[some], zero_points[some] = (x.reshape(len(rows), -1) for x in rounded)
+    rest = inputs, weights.bias, None, F.pad(input_scales, (0, missing), value=1)
+    return QuantizedWeights(values, bits, scales, zero_points, *rest, hadamard=True)
 
 
-def _column_sizes(blocks: Sequence[Tensor]) -> Tensor:
-    """Returns each column's root mean square over all blocks of rows, relative to the median.
+def _column_sizes(matrix: Tensor) -> Tensor:
+    """Returns the sizes to divide the columns by. Their median is about 1.
 
-    Models give their large inputs small weights, and rounding must not swamp those. Rows are
-    normalised to count equally. A second pass corrects the rows that one column had dominated.
+    Models give their large inputs small weights, and rounding must not swamp those. In stacked
+    layers, perhaps only one does, such as the value projection. So a column's size is a harmonic
+    mean over blocks of rows, which leans to the smallest.
     """
-    sizes = torch.ones(blocks[0].shape[1])
-    for _ in range(2):
-        squares = torch.zeros_like(sizes)
-        for block in blocks:
-            rows = block / sizes
-            rows /= rows.abs().mean(1, keepdim=True)
-            squares += rows.square_().nan_to_num_(0, 0).sum(0)
+    sizes = torch.ones(matrix.shape[1])
+    # The second pass corrects the rows that one column dominated in the first.
+    for is_last in False, True:
+        blocks = torch.stack([_mean_squares(rows / sizes) for rows in matrix.split(BLOCK_ROWS)])
+        squares = blocks.mean(0)
         if not squares.any():
             break
-        sizes = (sizes * (squares / squares[squares > 0].median()).sqrt()).clamp(
-            SMALLEST_INPUT_SCALE
-        )
+        whole = blocks[: len(matrix) // BLOCK_ROWS]
+        if is_last and len(whole := whole[whole.any(1)]):
+            ratios = (whole / squares).nan_to_num(1).clamp(min=SMALLEST_BLOCK_RATIO)
+            squares = squares / ratios.reciprocal().mean(0)
+        sizes *= (squares / squares[squares > 0].median()).sqrt()
+        sizes.clamp_(min=SMALLEST_INPUT_SCALE)
     return sizes
+
+
+def _mean_squares(rows: Tensor) -> Tensor:
+    """Returns each column's mean square, after normalising the rows in place to count equally."""
+    rows /= rows.abs().mean(1, keepdim=True)
+    return rows.square_().nan_to_num_(0, 0).mean(0)
 
 
 def _search_int4(groups: Tensor) -> tuple[Tensor, Tensor]:

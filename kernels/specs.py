@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
 # A matmul's number format, named by the bit widths of its weights (w) and activations (a). A back
-# end may use a more precise format instead.
-WeightFormat = Literal["bf16", "w16a16", "w8a16", "w8a8", "w4a8"]
+# end may use a more precise format instead. w8a8 has one scale for each row on both sides, and
+# w8a8_grouped and w4a8 have one for each group of inputs.
+WeightFormat = Literal["bf16", "w16a16", "w8a16", "w8a8", "w8a8_grouped", "w4a8"]
 Role = Literal[
     "qkv",
     "attention_output",
@@ -26,7 +27,7 @@ Role = Literal[
     "merger",
 ]
 
-# The roles whose matrices keep eight bits when the others have four. The loader, planning and
+# The roles whose matrices are w8a16 in a model with a grouped format. The loader, planning and
 # `verify` all read this through `format_for`.
 EIGHT_BIT_ROLES: frozenset[Role] = frozenset({"embedding", "head"})
 
@@ -39,7 +40,8 @@ GROUP_BYTES = 4  # what a group's scale and zero point take in the CPU kernels
 
 def format_for(role: Role, weight_format: WeightFormat) -> WeightFormat:
     """Returns the format of a matrix in a model whose matrices mostly have `weight_format`."""
-    return "w8a16" if weight_format == "w4a8" and role in EIGHT_BIT_ROLES else weight_format
+    is_grouped = weight_format in ("w4a8", "w8a8_grouped")
+    return "w8a16" if is_grouped and role in EIGHT_BIT_ROLES else weight_format
 
 
 def is_quantized(weight_format: WeightFormat) -> bool:

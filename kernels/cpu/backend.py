@@ -48,7 +48,7 @@ from vlm_server.kernels.layers import (
     Weights,
 )
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
-from vlm_server.kernels.quantization import to_int4
+from vlm_server.kernels.quantization import to_int4, to_uint8
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
 
@@ -114,6 +114,11 @@ class CpuBackend(RowOps):
             return self._grouped_packer.pack(weights, gated)
         if weight_format == "w4a8":
             return self._grouped_packer.pack(to_int4(weights), gated)
+        if weight_format == "w8a8_grouped":
+            # Without VNNI, eight-bit products could saturate, and W8A16 is as fast.
+            if self._library.grouped_a8_bits != 4:
+                return self._grouped_packer.pack(to_uint8(weights), gated)
+            weight_format = "w8a16"
         return self._packer.pack(weights.matrix, weights.bias, gated, weight_format)
 
     def new_kv_cache(

@@ -34,7 +34,7 @@ def layer_fields(layer: Linear) -> tuple[Any, ...]:
     groups = 0 if layer.group_scales is None else layer.group_scales.shape[1]
     terms = layer.inputs if layer.input_order is None else layer.input_order.shape[0]
     stored = _storage(layer), layer.group_scales, groups, layer.group_size
-    return *packed, *stored, layer.input_order, terms
+    return *packed, *stored, layer.input_order, terms, layer.hadamard
 
 
 def _storage(layer: Linear) -> Storage:

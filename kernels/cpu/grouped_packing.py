@@ -31,7 +31,9 @@ class GroupedPacker:
     def pack(self, weights: QuantizedWeights, gated: bool) -> Linear:
         lanes, order = self._library.lanes, weights.input_order
         terms = weights.inputs if order is None else len(order)
-        values = padded(weights.values.view(torch.uint8)[:, :terms], 1, GROUP_SIZE)
+        values = padded(
+            weights.values.view(torch.uint8)[:, : terms + -terms % GROUP_SIZE], 1, GROUP_SIZE
+        )
         words = _scale_words(weights)
         if values.shape[1] > weights.values.shape[1]:  # the padding is a group with a zero scale
             words = F.pad(words, (0, 1))
@@ -43,6 +45,7 @@ class GroupedPacker:
             len(values),
             layout=PackedFormat.GROUPED_A8,
             input_scales=weights.input_scales,
+            hadamard=weights.hadamard,
             bits=weights.bits,
             group_size=weights.group_size,
             group_scales=self._slabs.copy(to_panels(words, gated, lanes).permute(0, 3, 1, 2)),

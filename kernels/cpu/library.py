@@ -14,7 +14,7 @@ from vlm_server.kernels.cpu.digest import source_digest
 from vlm_server.kernels.cpu.tuning import Processor, Tuning, choose_tuning
 from vlm_server.kernels.quantization import GROUP_SIZE
 
-AVX2 = ("avx2", "fma3")
+AVX2 = ("avx2", "fma3", "f16c")
 AVX512 = (*AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 VNNI = (*AVX512, "avx512_vnni")
 FEATURES_BY_VARIANT = {
@@ -25,7 +25,7 @@ FEATURES_BY_VARIANT = {
     "avx2": AVX2,
 }
 AMX_REQUEST = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
-RECORD_WORDS = 56  # as in native/library.cpp
+RECORD_WORDS = 64  # as in native/library.cpp
 SOURCES = Path(__file__).resolve().parent / "native"  # absent in an installed wheel
 
 

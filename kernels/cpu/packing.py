@@ -1,7 +1,5 @@
 """Quantizes and packs weights in the layout that the matmul kernels read (native/layout.h)."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
@@ -15,8 +13,9 @@ from vlm_server.kernels.cpu.layout import (
     to_panels,
 )
 from vlm_server.kernels.cpu.library import Library
+from vlm_server.kernels.hadamard import HADAMARD_SIZE, transform_weights
 from vlm_server.kernels.layers import Linear
-from vlm_server.kernels.quantization import GROUP_SIZE, HADAMARD_SIZE, to_int8
+from vlm_server.kernels.quantization import GROUP_SIZE, to_int8
 from vlm_server.kernels.specs import WeightFormat
 
 PANELS_PER_CHUNK = 32
@@ -95,7 +94,7 @@ class Packer:
             integers, scales = to_int8(weight)
             return integers.flatten(1).view(torch.int16), scales
         whole_row = weight.shape[1] + -weight.shape[1] % HADAMARD_SIZE
-        integers, scales = to_int8(weight, whole_row, _hadamard_transform)
+        integers, scales = to_int8(weight, whole_row, transform_weights)
         return (integers.flatten(1) ^ -128).view(torch.int32), scales
 
     def _blocks(self, panels: Tensor, layout: PackedFormat) -> Tensor:
@@ -133,13 +132,3 @@ class AmxPacker(Packer):
         )
         by_plane = planes[:, :used].view(blocks.dtype).view(blocks.transpose(0, 1).shape)
         return planes, by_plane.transpose(0, 1)
-
-
-def _hadamard_transform(rows: Tensor) -> Tensor:
-    return (rows.reshape(-1, HADAMARD_SIZE) @ _hadamard(HADAMARD_SIZE)).view(rows.shape)
-
-
-@cache
-def _hadamard(size: int) -> Tensor:
-    halves = torch.tensor([[0.5, 0.5], [0.5, -0.5]])
-    return torch.kron(halves, _hadamard(size // 2)) if size > 2 else halves

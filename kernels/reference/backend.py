@@ -71,7 +71,7 @@ class ReferenceBackend(Backend):
             return quantized.pack(weights, self.place, self.has_fp8)._replace(bias=bias)
         weight = weights.matrix
         outputs, inputs = weight.shape
-        if weight_format == "w8a16":
+        if weight_format in ("w8a16", "w8a8_grouped"):
             integers, scales = to_int8(weight)
             return Linear(integers, bias, inputs, outputs, scales)
         return Linear(self.place(weight.to(self.dtype, copy=True)), bias, inputs, outputs)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlm_server.kernels.hadamard import hadamard
 from vlm_server.kernels.layers import Linear, QuantizedWeights
 
 
@@ -25,6 +26,7 @@ def pack(weights: QuantizedWeights, place: Callable[[Tensor], Tensor], has_fp8: 
         weights.inputs,
         len(values),
         input_scales=None if weights.input_scales is None else place(weights.input_scales),
+        hadamard=weights.hadamard,
         bits=weights.bits,
         group_size=weights.group_size,
         group_scales=place(weights.scales.clone(memory_format=torch.contiguous_format)),
@@ -47,6 +49,7 @@ def dequantized_rows(layer: Linear, index: Tensor | slice, dtype: torch.dtype) -
     elif groups.dtype == torch.uint8:
         groups = _decode_e4m3(groups.int())
     columns = (groups.float() * layer.group_scales[index][..., None]).flatten(-2)
+    columns = hadamard(columns) if layer.hadamard else columns
     columns = (columns if layer.input_scales is None else columns * layer.input_scales).to(dtype)
     if layer.input_order is None:
         return columns[..., : layer.inputs]

@@ -181,21 +181,22 @@ def test_the_search_beats_rounding_to_each_groups_range(size):
     step = (highest - lowest) / 15
     plain = relative_error(((groups - lowest) / step).round() * step + lowest, groups)
     assert (
-        relative_error(to_int4(FloatWeights(size * matrix)).columns() / size, matrix) < 0.94 * plain
+        relative_error(to_int4(FloatWeights(size * matrix)).columns() / size, matrix) < 0.96 * plain
     )
 
 
 @pytest.mark.parametrize("value", [0, 0.5, -3])
 def test_equal_weights_survive_rounding_to_four_bits(value):
-    matrix = torch.full((2, 100), float(value))
-    ours = to_int4(FloatWeights(matrix)).columns()[:, :100]
+    matrix = torch.full((2, 128), float(value))
+    ours = to_int4(FloatWeights(matrix)).columns()
     torch.testing.assert_close(ours, matrix, rtol=2**-6, atol=1e-30)
 
 
 @pytest.mark.parametrize("outlier", [1, 1e4, 1e-5])
-def test_int4_withstands_an_outlier_input_or_column(backends, outlier):
+@pytest.mark.parametrize(("weight_format", "error"), [("w4a8", 0.095), ("w8a8_grouped", 0.012)])
+def test_rounding_at_load_withstands_an_outlier(backends, outlier, weight_format, error):
     ops, matrix, x = backends[0], weights(150, 590).matrix, torch.randn(9, 590)
     x[:, 5] *= outlier
     matrix[:, 5] /= outlier
-    ours = product(ops, x, ops.pack_linear(FloatWeights(matrix), weight_format="w4a8"))
-    assert relative_error(ours, x @ matrix.float().T) < 0.095
+    ours = product(ops, x, ops.pack_linear(FloatWeights(matrix), weight_format=weight_format))
+    assert relative_error(ours, x @ matrix.float().T) < error

@@ -149,8 +149,9 @@ def test_async_scheduling_changes_no_answer(qwen):
     assert {chunk.source_chunk for chunk in ahead.chunks} == {None, 0, 1, 2}
 
 
-def test_quantized_weights_and_cache_keep_the_same_bits_too(qwen, variant):
-    rounded = {"cpu_kernels": variant, "quantization": "int8", "kv_cache_dtype": "fp8_e4m3"}
+@pytest.mark.parametrize("bits", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
+def test_quantized_weights_and_cache_keep_the_same_bits_too(qwen, variant, bits):
+    rounded = {"cpu_kernels": variant, "quantization": bits, "kv_cache_dtype": "fp8_e4m3"}
     plain = Rig(qwen, enable_prefix_caching=False, enable_chunked_prefill=False, **rounded)
     alone = [plain.answer(chat, sampling=SEEDED) for chat in CROWD]
     assert Rig(qwen, max_num_batched_tokens=50, **rounded).answers(*CROWD, sampling=SEEDED) == alone

@@ -45,7 +45,7 @@ def bytes_per_weight(matrix: MatrixSpec, dtype: str) -> float:
     """
     if matrix.stored:
         return matrix.stored.bits / 8 + GROUP_BYTES * groups_per_weight(matrix)
-    sizes = {"w8a16": INT8_BYTES, "w4a8": INT4_BYTES}
+    sizes = {"w8a16": INT8_BYTES, "w8a8_grouped": INT8_BYTES, "w4a8": INT4_BYTES}
     return sizes.get(matrix.weight_format, BYTES_PER_VALUE[dtype])
 
 

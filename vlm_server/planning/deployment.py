@@ -24,7 +24,11 @@ from vlm_server.types.errors import StartError
 if TYPE_CHECKING:  # a rank starts faster if it does not import pydantic
     from vlm_server.settings.settings import Settings
 
-TEXT_FORMATS: dict[str | None, WeightFormat] = {None: "w16a16", "int8": "w8a16", "int4": "w4a8"}
+TEXT_FORMATS: dict[str | None, WeightFormat] = {
+    None: "w16a16",
+    "int8": "w8a8_grouped",
+    "int4": "w4a8",
+}
 
 log = logging.getLogger(__name__)
 

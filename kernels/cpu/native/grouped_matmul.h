@@ -30,8 +30,7 @@ inline void pack_row(const ByteOperands& a, long row, const float* x, long width
   long vectors = scaling.group / LANES, groups = a.steps * STORED_STEP / scaling.group;
   Floats values[a.steps * STEP_VECTORS];
   float scales[groups];
-  std::fill_n(values + (a.steps - 1) * STEP_VECTORS, STEP_VECTORS, Floats{});
-  for_each_vector(x, width, scaling, [&](long i, Floats vec) { values[i / LANES] = vec; });
+  scale_row(x, width, scaling, values, a.steps * STEP_VECTORS);
   // All scales are computed first, so that their divisions overlap.
   for (long group = 0; group < groups; group++)
     scales[group] = abs_max(values + group * vectors, vectors) * (1.f / 127);

@@ -99,18 +99,6 @@ inline void add_nibble_products(Ints& sums, Ints nibbles, Ints bytes) {
 
 inline Ints total_of_nibble_products(Ints sums) { return sums; }
 
-// Applies an unnormalised 32-point Hadamard transform to two vectors, in place.
-inline void hadamard(Floats& low, Floats& high) {
-  constexpr Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  Floats both[] = {low + high, low - high};
-#pragma GCC unroll 4
-  for (int bit = 1; bit < LANES; bit *= 2)
-#pragma GCC unroll 2
-    for (Floats& x : both)
-      x = fma(x, LANE & bit ? splat(-1) : splat(1), __builtin_shuffle(x, LANE ^ bit));
-  low = both[0], high = both[1];
-}
-
 #else
 
 // Each lane holds two int16 sums, which 16 products of at most 15 * 127 cannot overflow.

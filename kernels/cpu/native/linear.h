@@ -14,7 +14,8 @@ struct Rows {
 };
 
 inline InputScaling scaling_for(const Norm& norm, const Linear& layer) {
-  return {norm, layer.input_bounds(), layer.input_scales, layer.input_order, layer.inputs};
+  return {norm,         layer.input_bounds(), layer.input_scales, layer.input_order,
+          layer.inputs, bool(layer.hadamard)};
 }
 
 inline bool uses_private_tiles(const Context& ctx, long rows, const Linear& layer) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "context.h"
+#include "hadamard.h"
 #include "layout.h"
 #include "norm.h"
 
@@ -11,14 +12,15 @@ inline long even_height(long rows) {
   return HAS_AMX ? TILE_ROWS : ceil_div(rows, ceil_div(rows, TILE_ROWS));
 }
 
-// What is applied to a row before packing: the norm, a reordering, the clamp, and the equalization
-// scales, in that order. Each is optional.
+// What is applied to a row before packing: the norm, a reordering, the clamp, the equalization
+// scales and the Hadamard transform, in that order. Each is optional.
 struct InputScaling {
   Norm norm;
   const float *bounds, *input_scales;
   const int32_t* order = nullptr;  // as Linear::input_order
   long inputs = 0;                 // the row's width before it is reordered
-  long group = 0;                  // the terms that share a scale, for GROUPED_A8
+  bool hadamard = false;
+  long group = 0;  // the terms that share a scale, for GROUPED_A8
 };
 
 // Normalises a row, and writes its `terms` reordered values to `out`.
@@ -49,6 +51,14 @@ inline void for_each_vector(const float* row, long width, const InputScaling& sc
     for (long i = 0; i < width; i += LANES) emit(i, load_up_to(row + i, width - i));
 }
 
+// Writes the scaled row to `count` vectors, padded with zeros, with the transform if there is one.
+inline void scale_row(const float* row, long width, const InputScaling& scaling, Floats* values,
+                      long count) {
+  std::fill(values + width / LANES, values + count, Floats{});
+  for_each_vector(row, width, scaling, [=](long i, Floats vec) { values[i / LANES] = vec; });
+  for (long i = 0; scaling.hadamard && i < count; i += HADAMARD_VECTORS) hadamard(values + i);
+}
+
 template <class Value>
 Operands<Value> new_operands(Scratch& scratch, long rows, long steps) {
   return {scratch.get<Value>(Operands<Value>::size(rows, steps)), steps, even_height(rows)};
@@ -56,6 +66,12 @@ Operands<Value> new_operands(Scratch& scratch, long rows, long steps) {
 
 inline void pack_row(const Operands<>& a, long row, const float* x, long width,
                      InputScaling scaling) {
+  if (HAS_AMX && scaling.hadamard) {  // elsewhere, such layers are GROUPED_A8
+    Floats values[a.steps];
+    scale_row(x, width, scaling, values, a.steps);
+    for (long step = 0; step < a.steps; step++) store_operands(a.at(row, step), values[step]);
+    return;
+  }
   if (DEPTH > 1) store_operands(a.at(row, a.steps - 1), Floats{});
   for_each_vector(x, width, scaling, [first = a.at(row)](size_t i, Floats vec) {
     store_operands(first + Operands<>::offset(i / LANES), vec);

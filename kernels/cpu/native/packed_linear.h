@@ -28,6 +28,7 @@ struct Linear {
   long groups, group_size;
   const int32_t* input_order;  // [terms]: each term's input, or -1 for a zero; or null
   long terms;                  // equal to `inputs` unless there is an order
+  long hadamard;               // whether stored weights expect Hadamard-transformed inputs
 
   // Whether each panel is widened to BF16 or W16A16 before it is multiplied.
   bool is_widened() const { return storage != AS_MULTIPLIED && format != GROUPED_A8; }

@@ -25,7 +25,7 @@
 //   prefetch_line, spin_pause, FlushDenormals, MatrixUnit, read_processor    see isa_x86.h
 //
 // These macros are 0 or 1, and announce optional operations:
-//   HAS_INT8_DOT            add_byte_products, hadamard
+//   HAS_INT8_DOT            add_byte_products
 //   HAS_BF16_DOT            add_bf16_products, store_bf16
 //   HAS_AMX                 multiply_tile, multiply_tile_registers, any_above
 #pragma once

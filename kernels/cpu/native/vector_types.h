@@ -55,11 +55,13 @@ inline Floats splat(float x) { return x - Floats{}; }
 inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 inline Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
-// Returns a mask that is all ones in the first `count` lanes.
-inline Ints first_lanes(long count) {
+inline Ints lane_indices() {
   static constexpr int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load<Ints>(indices) < int32_t(count);
+  return load<Ints>(indices);
 }
+
+// Returns a mask that is all ones in the first `count` lanes.
+inline Ints first_lanes(long count) { return lane_indices() < int32_t(count); }
 
 // Stores the low 16 bits of each lane.
 inline void store_low_int16s(int16_t* to, Ints x) {

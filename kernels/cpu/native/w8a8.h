@@ -11,6 +11,12 @@
 
 constexpr float HADAMARD_NORM = 0.176776695f;  // 1 / sqrt(32) makes the transform orthonormal
 
+inline void hadamard(Floats& low, Floats& high) {
+  Floats both[HADAMARD_VECTORS] = {low, high};
+  hadamard(both);
+  low = both[0], high = both[1];
+}
+
 // Multiplies two vectors by `inverse`, adds the zero point `added`, and stores them rounded to
 // bytes, as one step. Returns the sum of those bytes as signed values, by lane.
 inline Ints store_w8a8(W8A8Pair* to, const Floats* values, float inverse, float added = 0) {

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vlm_server.kernels.quantization import GROUP_SIZE, HADAMARD_SIZE
+from vlm_server.kernels.hadamard import HADAMARD_SIZE
+from vlm_server.kernels.quantization import GROUP_SIZE
 from vlm_server.kernels.specs import ModelSpec, WeightFormat, format_for
 from vlm_server.planning.deployment import Deployment
 from vlm_server.tools.verify import transformers_model
@@ -99,9 +100,8 @@ def _integer_bits(deployment: Deployment, spec: ModelSpec) -> set[int]:
     integers = (
         {each.bits for each in stored.config.schemes if not each.is_float} if stored else set()
     )
-    rounded = {
-        4 for matrix in spec.matrices if not matrix.stored and matrix.weight_format == "w4a8"
-    }
+    formats = {matrix.weight_format for matrix in spec.matrices if not matrix.stored}
+    rounded = {bits for bits, name in [(4, "w4a8"), (8, "w8a8_grouped")] if name in formats}
     return rounded | (integers & {matrix.stored.bits for matrix in spec.matrices if matrix.stored})
 
 
