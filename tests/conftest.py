@@ -1,3 +1,4 @@
+import logging
 import os
 import subprocess
 from functools import cache
@@ -28,6 +29,15 @@ EMULATED = {
 
 if best_device() != "cpu":  # which is for `make check-device`
     os.environ.setdefault("VLM_SERVER_DEVICE", "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _restore_log_levels():
+    """A command that runs in this process sets levels, which would hide a later test's lines."""
+    levels = {log: log.level for log in map(logging.getLogger, ["vlm_server", "vlm_server.api"])}
+    yield
+    for log, level in levels.items():
+        log.setLevel(level)
 
 
 @pytest.fixture(scope="session")

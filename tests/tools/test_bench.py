@@ -95,7 +95,8 @@ def test_a_sweep_on_its_own_server(qwen, tmp_path, monkeypatch):
     loads = "--max-concurrency", 1, 3, "--num-prompts", 3
     report = bench(qwen, *words, *loads, "--block-size", 32, "--plot", tmp_path / "sweep.png")
     assert (report["version"], report["settings"]["seed"]) == (1, 1)
-    assert report["server_settings"] == {"model": str(qwen), "block_size": 32}
+    given = {"model": str(qwen), "block_size": 32, "weight_cache_bytes": 0}
+    assert report["server_settings"] == given
     assert report["costs"]["image_operations"] == cost_model_of(qwen, (256, 128)).image_operations
     assert [result["load"]["max_concurrency"] for result in report["results"]] == [1, 3]
     for result in report["results"]:

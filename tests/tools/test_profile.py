@@ -238,7 +238,7 @@ def test_a_spec_keeps_nothing_of_tls_or_replicas(caplog):
     tls = {"ssl_certfile": __file__, "ssl_ca_certs": __file__, "ssl_cert_reqs": 2}
     settings = settings_for("m", **tls, data_parallel_size=2, ray_address="auto")
     spec = RunSpec.of("run", "prefill", settings, isl=1, conc=1)
-    assert spec.serve_config.keys() == {"model", "max_model_len", "device"}
+    assert spec.serve_config.keys() == {"model", "max_model_len", "device", "weight_cache_bytes"}
     assert "this command runs one engine" in caplog.text
 
 
