@@ -97,6 +97,7 @@ def emulate(tmp_path_factory):
     def build(variant):
         path = tmp_path_factory.mktemp(variant) / "kernels.so"
         flags = ["-std=c++20", "-O1", "-w", "-ffp-contract=off", "-shared", "-fPIC", "-pthread"]
+        flags += ["-fvisibility=hidden"]  # or the variants would share their tables of kernels
         stand_ins = f"-I{ROOT}/tests/kernels/emulation"
         source = ROOT / "kernels/cpu/native/library.cpp"
         flags += [f"-DSOURCE_DIGEST={library.source_digest(source.parent)}"]
