@@ -93,6 +93,6 @@ def mlp_merger_spec(config: VisionConfig, tp_size: int) -> tuple[MatrixSpec, ...
     """Describes one rank's part of a merger with two layers."""
     inner, uses = math.ceil(config.merged_size / tp_size), config.merge_size**-2
     return (
-        MatrixSpec("merger", inner, config.merged_size, uses_per_row=uses),
-        MatrixSpec("merger", config.out_hidden_size, inner, uses_per_row=uses),
+        MatrixSpec("merger", inner, config.merged_size, "w16a16", uses_per_row=uses),
+        MatrixSpec("merger", config.out_hidden_size, inner, "w16a16", uses_per_row=uses),
     )

@@ -63,7 +63,7 @@ class Qwen25VLEncoder(Encoder[Qwen25VLVisionConfig, Graphs]):
             axial_rotary(self.ops, config.head_dim, config.rope_theta),
         )
         self.blocks = [self._read_block(weights, index) for index in range(config.num_layers)]
-        self.merger = exact.mlp(
+        self.merger = weights.unquantized("w16a16").mlp(
             exact.norm(f"{merger}.ln_q", config.norm_eps),
             [f"{merger}.mlp.0"],
             f"{merger}.mlp.2",

@@ -45,7 +45,7 @@ class Qwen2VLEncoder(Encoder[Qwen2VLVisionConfig, Graphs]):
             read_qwen_block(weights, name, config, ("fc1", "fc2"), config.activation)
             for name in names
         ]
-        self.merger = exact.mlp(
+        self.merger = weights.unquantized("w16a16").mlp(
             read_layer_norm(exact, f"{merger}.ln_q", config.norm_eps),
             [f"{merger}.mlp.0"],
             f"{merger}.mlp.2",

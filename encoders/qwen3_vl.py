@@ -62,10 +62,11 @@ class Qwen3VLEncoder(Encoder[Qwen3VLVisionConfig, Graphs]):
             read_qwen_block(weights, f"{PREFIX}.blocks.{n}", config, MLP_NAMES, config.activation)
             for n in range(config.num_layers)
         ]
-        self.merger = self._read_merger(exact, "merger")
+        mergers = weights.unquantized("w16a16")
+        self.merger = self._read_merger(mergers, "merger")
         self.deepstack_mergers = {
             block: self._read_merger(
-                exact, f"deepstack_merger_list.{config.deepstack_indexes.index(block)}"
+                mergers, f"deepstack_merger_list.{config.deepstack_indexes.index(block)}"
             )
             for block in config.deepstack_blocks
         }

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -63,10 +63,13 @@ class WeightReader:
         reader._biased_layers = layers
         return reader
 
-    def unquantized(self) -> Self:
-        """Gives a copy that never quantises, for small, error-sensitive layers such as routers."""
+    def unquantized(self, weight_format: Literal["bf16", "w16a16"] = "bf16") -> Self:
+        """Gives a copy that never quantises, for error-sensitive layers such as routers.
+
+        w16a16 is as precise as bf16, and faster on some processors, so it suits large layers.
+        """
         reader = copy.copy(self)
-        reader.weight_format = "bf16"
+        reader.weight_format = weight_format
         return reader
 
     def for_role(self, role: Role) -> Self:

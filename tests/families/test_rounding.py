@@ -1,4 +1,4 @@
-"""Measures the accuracy cost of int8 and an fp8 cache on SmolVLM-256M. `-s` shows the figures."""
+"""Measures the accuracy cost of int8, int4 and an fp8 cache on SmolVLM-256M. `-s` shows it."""
 
 import io
 import random
@@ -82,7 +82,12 @@ def test_the_comparison_itself_loses_nothing(answers):
 
 
 @pytest.mark.parametrize(
-    ("settings", "least"), [({"quantization": "int8"}, 0.95), ({"kv_cache_dtype": "fp8_e4m3"}, 0.9)]
+    ("settings", "least"),
+    [
+        ({"quantization": "int8"}, 0.95),
+        ({"quantization": "int4"}, 0.8),
+        ({"kv_cache_dtype": "fp8_e4m3"}, 0.9),
+    ],
 )
 def test_the_top_token_mostly_stays(answers, settings, least):
     same, change = compare(answers, **settings)
