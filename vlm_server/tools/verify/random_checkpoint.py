@@ -155,6 +155,7 @@ def _write_tokenizer(
     for section in config, text:
         section |= {key: BYTE_VOCAB_SIZE - 1 for key in section if key.endswith("_token_id")}
     text |= {"vocab_size": BYTE_VOCAB_SIZE, "pad_token_id": BYTE_VOCAB_SIZE - 1}
+    text |= {key: BYTE_VOCAB_SIZE for key in text if key.startswith("vocab_size_")}  # other tables
     ids = map(tokenizer.token_to_id, placeholders)
     config |= zip(("image_token_id", "video_token_id"), ids, strict=False)
 
