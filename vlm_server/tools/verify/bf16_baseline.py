@@ -3,8 +3,7 @@
 It shares no quantization code with the kernels, so a fault in the kernels cannot hide in it too.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -15,13 +14,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlm_server.kernels.hadamard import HADAMARD_SIZE
 from vlm_server.kernels.quantization import GROUP_SIZE
-from vlm_server.kernels.specs import ModelSpec, WeightFormat, format_for
+from vlm_server.kernels.specs import WeightFormat, format_for
 from vlm_server.planning.deployment import Deployment
 from vlm_server.tools.verify import transformers_model
+from vlm_server.tools.verify.stored_weights import stored_schemes
 from vlm_server.tools.verify.trace import ProbeResult, Trace, reference_of
 from vlm_server.tools.verify.transformers_model import ForcedInputs
 
 MAX_COLUMN_RATIO = 8  # columns are rescaled if the largest is more than this times the smallest
+GROUPED_BITS = {"w4a8": 4, "w8a8_grouped": 8}  # the formats whose inputs a back end may round
 AttentionQuantizer = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
@@ -35,48 +36,46 @@ def precision(deployment: Deployment) -> str | None:
 
 
 def run(deployment: Deployment, probed: ProbeResult, cases: list[ForcedInputs]) -> list[Trace]:
-    model, mode = (
-        transformers_model.load(deployment.checkpoint, torch.bfloat16),
-        Float32Accumulation(),
-    )
+    model = transformers_model.load(deployment.checkpoint, torch.bfloat16)
     reference = reference_of(deployment.architecture, deployment.checkpoint)
-    kept = _unquantized_weights(model, reference.unquantized_modules)
-    if deployment.quantization:
-        # A checkpoint's quantised layers are not rounded again.
-        layers = model.get_decoder().layers
-        stored = {
-            weight
-            for layer, spec in zip(layers, deployment.text_spec(1).layers, strict=True)
-            if all(matrix.stored for matrix in spec.matrices if matrix.weight_format != "bf16")
-            for weight in layer.parameters()
-        }
-        _quantize_decoder(model, kept | stored, deployment.text_weight_format)
-    if _integer_bits(deployment, deployment.text_spec(1)) & {*probed.bits_with_int8_inputs}:
-        mode.quantize_inputs(model.get_decoder(), kept)
-    if _integer_bits(deployment, deployment.vision_spec(1)) & {*probed.bits_with_int8_inputs}:
-        mode.quantize_inputs(model.get_encoder("image"), set())
-    if probed.quantizes_vision and deployment.architecture.vision:
-        for module in model.get_encoder("image").modules():
-            if isinstance(module, GradientCheckpointingLayer):  # the base class of all blocks
-                _quantize_block(module, mode)
-    if _has_fp8_cache(deployment):
-        mode.quantize_attention(model.get_decoder(), _quantize_attention_fp8)
-    with mode:
+    with quantize(model, deployment, probed):
         return [transformers_model.run(model, reference, case) for case in cases]
 
 
+def quantize(model: Any, deployment: Deployment, probed: ProbeResult) -> "Float32Accumulation":
+    """Rounds the weights that the server rounds. Returns the mode that rounds the activations."""
+    mode, stored = Float32Accumulation(), stored_schemes(model, deployment.architecture)
+    # The widths of the weights that the server holds as integers with zero points.
+    bits = {weight: scheme.bits for weight, scheme in stored.items() if not scheme.is_float}
+    if deployment.quantization:
+        for weight, weight_format in _decoder_formats(model, deployment).items():
+            if weight not in stored:
+                _quantize_matrix(weight, weight_format)
+                if weight_format in GROUPED_BITS:
+                    bits[weight] = GROUPED_BITS[weight_format]
+    if probed.quantizes_vision and deployment.architecture.vision:
+        for module in model.get_encoder("image").modules():
+            if isinstance(module, GradientCheckpointingLayer):  # the base class of all blocks
+                _quantize_block(module, stored, mode)
+    if _has_fp8_cache(deployment):
+        mode.quantize_attention(model.get_decoder(), _quantize_attention_fp8)
+    mode.quantize_inputs(weight for weight in bits if bits[weight] in probed.bits_with_int8_inputs)
+    return mode
+
+
 class Float32Accumulation(TorchFunctionMode):
-    """Computes bfloat16 linear layers in float32, and can quantize theirs and attention's inputs.
+    """Computes bfloat16 linear layers in float32, and can round their and attention's inputs.
 
     Hardware also accumulates in float32. torch's bfloat16 product is 4 times slower on many CPUs.
     """
 
     _quantizer: AttentionQuantizer | None = None
-    _kept: set[Tensor] | None = None  # if set, only these weights get inputs that are not rounded
+    _with_int8_inputs: frozenset[int] = frozenset()  # the addresses of those matrices
 
-    def quantize_inputs(self, within: nn.Module, kept: set[Tensor]) -> None:
-        within.register_forward_pre_hook(lambda *_: setattr(self, "_kept", kept))
-        within.register_forward_hook(lambda *_: setattr(self, "_kept", None))
+    def quantize_inputs(self, weights: Iterable[Tensor]) -> None:
+        """Rounds the inputs of these weights to int8. One of three dimensions stacks experts."""
+        stacks = (weight if weight.dim() == 3 else weight[None] for weight in weights)
+        self._with_int8_inputs = frozenset(matrix.data_ptr() for each in stacks for matrix in each)
 
     def quantize_attention(self, within: nn.Module, quantizer: AttentionQuantizer) -> None:
         within.register_forward_pre_hook(lambda *_: setattr(self, "_quantizer", quantizer))
@@ -85,7 +84,7 @@ class Float32Accumulation(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is F.linear and self._kept is not None and args[1] not in self._kept:
+        if func is F.linear and args[1].data_ptr() in self._with_int8_inputs:
             args = _int8_round_trip(args[0], GROUP_SIZE), *args[1:]
         if func is F.linear and not kwargs:
             return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
@@ -94,49 +93,40 @@ class Float32Accumulation(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _integer_bits(deployment: Deployment, spec: ModelSpec) -> set[int]:
-    """Returns the widths of a tower's weights that are integers with zero points."""
-    stored = deployment.architecture.quantization
-    integers = (
-        {each.bits for each in stored.config.schemes if not each.is_float} if stored else set()
-    )
-    formats = {matrix.weight_format for matrix in spec.matrices if not matrix.stored}
-    rounded = {bits for bits, name in [(4, "w4a8"), (8, "w8a8_grouped")] if name in formats}
-    return rounded | (integers & {matrix.stored.bits for matrix in spec.matrices if matrix.stored})
+def _decoder_formats(model: Any, deployment: Deployment) -> dict[Tensor, WeightFormat]:
+    """Returns the format that `--quantization` gives each matrix of the decoder and the head.
+
+    Those that it never quantizes, such as the routers', are left out.
+    """
+    decoder, usual = model.get_decoder(), deployment.text_weight_format
+    reference = reference_of(deployment.architecture, deployment.checkpoint)
+    formats = {weight: usual for weight in decoder.parameters() if weight.dim() > 1}
+    unquantized = transformers_model.router_weights(model)
+    for name, module in decoder.named_modules():
+        if isinstance(module, nn.Embedding):
+            formats[module.weight] = format_for("embedding", usual)
+        if name.rpartition(".")[2] in reference.unquantized_modules:
+            unquantized.update(module.parameters())
+    formats[model.get_output_embeddings().weight] = format_for("head", usual)
+    return {weight: formats[weight] for weight in formats if weight not in unquantized}
 
 
-def _unquantized_weights(model: Any, unquantized_modules: tuple[str, ...]) -> set[Tensor]:
-    """Returns the decoder's weights that serving never quantizes, such as the routers'."""
-    kept = transformers_model.router_weights(model)
-    for name, module in model.get_decoder().named_modules():
-        if name.rpartition(".")[2] in unquantized_modules:
-            kept.update(module.parameters())
-    return kept
+def _quantize_matrix(weight: Tensor, weight_format: WeightFormat) -> None:
+    scales = _column_scales(weight.data)
+    round_trip = _int4_round_trip if weight_format == "w4a8" else _int8_round_trip
+    weight.data = (round_trip(weight.data / scales, GROUP_SIZE) * scales).to(weight.dtype)
 
 
-def _quantize_decoder(model: Any, kept: set[Tensor], weight_format: WeightFormat) -> None:
-    """Rounds the matrices of the decoder and the head to int8 or int4."""
-    decoder, head = model.get_decoder(), model.get_output_embeddings()
-    tables = (module for module in decoder.modules() if isinstance(module, nn.Embedding))
-    formats = {table.weight: format_for("embedding", weight_format) for table in tables}
-    formats[head.weight] = format_for("head", weight_format)
-    for weight in nn.ModuleList([decoder, head]).parameters():
-        if weight.dim() > 1 and weight not in kept:
-            scales = _column_scales(weight.data)
-            is_int4 = formats.get(weight, weight_format) == "w4a8"
-            round_trip = _int4_round_trip if is_int4 else _int8_round_trip
-            rounded = round_trip(weight.data / scales, GROUP_SIZE) * scales
-            weight.data = rounded.to(weight.dtype)
-
-
-def _quantize_block(block: nn.Module, mode: Float32Accumulation) -> None:
+def _quantize_block(block: nn.Module, stored: Container[Tensor], mode: Float32Accumulation) -> None:
+    """Gives a vision block W8A8, except for the weights that the checkpoint stores quantised."""
     mode.quantize_attention(block, _quantize_attention_int8)
     for layer in block.modules():
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Linear) and layer.weight not in stored:
             scales = _column_scales(layer.weight.data)
             layer.weight.data = _hadamard_int8_round_trip(layer.weight.data, 1 / scales)
-            quantize = partial(_hadamard_int8_round_trip, factors=scales)
-            layer.register_forward_pre_hook(lambda _, given, quantize=quantize: quantize(given[0]))
+            layer.register_forward_pre_hook(
+                lambda _, inputs, scales=scales: _hadamard_int8_round_trip(inputs[0], scales)
+            )
 
 
 def _has_fp8_cache(deployment: Deployment) -> bool:
