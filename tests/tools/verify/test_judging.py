@@ -29,9 +29,9 @@ def served_answer(logits):
     return ServedAnswer(text, tokens, np.take_along_axis(logprobs, ids, 1), 0, ids)
 
 
-def checker(yardstick_noise=None, served=RIGHT):
-    yardstick = None if yardstick_noise is None else RIGHT + noise(yardstick_noise, seed=1)
-    return LogitChecker(RIGHT, yardstick, [served_answer(served)])
+def checker(baseline_noise=None, served=RIGHT):
+    baseline = None if baseline_noise is None else RIGHT + noise(baseline_noise, seed=1)
+    return LogitChecker(RIGHT, baseline, [served_answer(served)])
 
 
 def failures(checks):
@@ -48,13 +48,13 @@ def test_a_constant_offset_is_no_error():
 )
 def test_each_tolerance_holds_for_its_own_tokens(rank, tolerance, name):
     size = RIGHT[7].max() if rank < 1000 else abs(RIGHT[7]).max()
-    for share, expected in (0.95, []), (1.05, [name]):
+    for fraction, expected in (0.95, []), (1.05, [name]):
         ours = RIGHT.copy()
-        ours[7, np.argsort(-RIGHT[7])[rank]] -= share * tolerance * size
+        ours[7, np.argsort(-RIGHT[7])[rank]] -= fraction * tolerance * size
         assert failures(checker().logits(ours)) == expected
 
 
-def test_an_error_like_the_yardsticks_passes_and_twice_that_fails():
+def test_an_error_like_the_baselines_passes_and_twice_that_fails():
     like, twice = (RIGHT + noise(size, seed=2) for size in (0.3, 0.6))
     assert not failures(checker(0.3).logits(like))
     assert "all" in failures(checker().logits(like))
@@ -89,13 +89,13 @@ def test_a_few_noisy_positions_are_not_lost_in_the_average():
     assert "top 50" in failures(checker(0.05).logits(ours))
 
 
-def test_ways_of_asking_must_list_the_same_tokens():
+def test_serving_modes_must_list_the_same_tokens():
     expected = served_answer(RIGHT)
     swapped = expected._replace(tokens=[[*row[:2], *row[:1:-1]] for row in expected.tokens])
     assert not checker(0.05).agreement("", [swapped], exactly=False).passed
 
 
-def test_ways_of_asking_agree_to_the_bit_or_within_the_tolerance():
+def test_serving_modes_agree_to_the_bit_or_within_the_tolerance():
     near, far = (served_answer(RIGHT * scale) for scale in (1.000001, 1.2))
     assert checker().agreement("", [served_answer(RIGHT)], exactly=True).passed
     assert not checker().agreement("", [near], exactly=True).passed
@@ -108,7 +108,7 @@ def test_ways_of_asking_agree_to_the_bit_or_within_the_tolerance():
 
 
 @pytest.mark.parametrize(("gap", "passes"), [(0.0005, True), (0.5, False)])
-def test_answers_may_part_only_at_a_tie(gap, passes):
+def test_answers_may_diverge_only_at_a_tie(gap, passes):
     second, first = np.argsort(RIGHT[9])[-2:]
     single = RIGHT.copy()
     single[9, first] = single[9, second] + gap

@@ -31,6 +31,12 @@ def test_a_sound_model_passes_with_a_users_photo_in_tiles(verify, probe_here, sm
 
 
 @slow
+def test_an_image_that_is_named_twice_hits_no_cache(verify, probe_here, qwen, tmp_path):
+    picture(200, 200).save(photo := tmp_path / "photo.png")
+    assert verify(qwen, "--image", photo, "--image", photo)["failed"] == []
+
+
+@slow
 def test_transformers_gets_the_same_overrides(verify, probe_here, qwen):
     yarn = '{"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}'
     report = verify(qwen, "--hf-overrides.rope_scaling", yarn, "--language-model-only")
@@ -86,15 +92,15 @@ def test_a_model_that_does_not_load_fails_the_smoke_step(qwen3, tmp_path, capsys
 
 @slow
 @pytest.mark.parametrize(
-    ("settings", "yardstick"),
+    ("settings", "precision"),
     [
         ("--quantization int8 --kv-cache-dtype fp8 --world-size 2", "bfloat16+int8+fp8"),
         ("--dtype float32 --max-model-len 512 --no-enable-prefix-caching", None),
     ],
 )
-def test_the_bf16_baseline_is_quantized_as_the_settings_say(verify, qwen, settings, yardstick):
+def test_the_bf16_baseline_is_quantized_as_the_settings_say(verify, qwen, settings, precision):
     report = verify(qwen, *settings.split())
-    assert (report["failed"], report["yardstick"]) == ([], yardstick)
+    assert (report["failed"], report["yardstick"]) == ([], precision)
 
 
 @slow
@@ -129,3 +135,11 @@ def test_quantised_checkpoints_and_int4_pass(verify, probe_here, qwen3, tmp_path
         [write_quantized(model, tmp_path, name)[0]] if name else [model, "--quantization", "int4"]
     )
     assert verify(*words, *flags)["failed"] == []
+
+
+@slow
+def test_a_partly_quantised_checkpoint_passes(verify, probe_here, qwen, tmp_path):
+    from quantized import write_quantized
+
+    some = r".*(layers\.1\.mlp\.\w+_proj|blocks\.1\.attn\.qkv|lm_head)\.weight"
+    assert verify(write_quantized(qwen, tmp_path, "gptq", some)[0])["failed"] == []

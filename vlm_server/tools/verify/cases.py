@@ -32,7 +32,7 @@ class Case(NamedTuple):
     # The images have odd sizes, which would be refused if the checkpoint turned do_resize off.
     options: ProcessorOptions = ProcessorOptions(do_resize=True)
     frames: tuple[Image.Image, ...] = ()  # a clip's frames; `files` holds them encoded
-    is_cut: bool = False  # the probe prefills it in many small chunks
+    in_small_chunks: bool = False  # how the probe prefills it
 
     def messages(self) -> list[Message]:
         urls = [f"data:image/*;base64,{base64.b64encode(file).decode()}" for file in self.files]
@@ -50,7 +50,7 @@ class Case(NamedTuple):
 
 def builtin_cases(max_images: int) -> list[Case]:
     """Returns the built-in prompts. Image tiling is off, because it would take minutes."""
-    cases = [Case("a question", QUESTION), Case("a passage", PASSAGE, is_cut=True)]
+    cases = [Case("a question", QUESTION), Case("a passage", PASSAGE, in_small_chunks=True)]
     if files := (_draw_sign(413, 237, "HARBOUR"), _draw_sign(190, 335, "EXIT"))[:max_images]:
         untiled = ProcessorOptions(do_image_splitting=False, do_resize=True)
         cases.append(Case("signs", "Describe what you see in detail.", files, untiled))
@@ -61,7 +61,7 @@ def long_case(tokenizer: Tokenizer, num_tokens: int) -> Case:
     """Returns a prompt whose text has this many tokens, besides those of the chat template."""
     text = " ".join([PASSAGE] * (num_tokens // len(PASSAGE.split()) + 1))
     _, end = tokenizer.encode(text, add_special_tokens=False).offsets[num_tokens - 1]
-    return Case("a text longer than the window", text[:end], is_cut=True)
+    return Case("a text longer than the window", text[:end], in_small_chunks=True)
 
 
 def layout_cases() -> list[Case]:

@@ -1,4 +1,4 @@
-"""Compares our model's intermediate values (components) with transformers', in computed order."""
+"""Compares our model's intermediate values (components) with transformers', earliest first."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,8 +12,8 @@ from vlm_server.tools.verify.trace import Array, Component
 Components = dict[Component, Array]
 # The largest difference allowed in any value. One 8-bit pixel level is about 0.008.
 EXACT = {trace.TOKEN_IDS: 0.0, trace.PIXELS: 1e-5, trace.POSITIONS: 0.0, trace.WINDOW_MASK: 0.0}
-TOLERANCE = 1e-3
-MAX_RATIO = 2.0
+TOLERANCE = 1e-3  # for the mean of the rows' relative errors
+MAX_RATIO = 2.0  # of that mean to the baseline's
 
 
 def judge(

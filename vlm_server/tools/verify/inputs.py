@@ -109,7 +109,7 @@ def ours(prompt: Prompt, vision: VisionConfig | None) -> dict[Component, Array]:
     """Returns the token ids and normalized pixels that our model is given."""
     components: dict[Component, Array] = {trace.TOKEN_IDS: prompt.token_ids[:, None]}
     if vision and prompt.spans:
-        cut = np.concatenate([prompt.patches[span.digest] for span in prompt.spans])
-        components[trace.PIXELS] = np.empty((len(cut), vision.values_per_patch), np.float32)
-        patches.normalize(cut, vision, components[trace.PIXELS])
+        pixels = np.concatenate([prompt.patches[span.digest] for span in prompt.spans])
+        components[trace.PIXELS] = np.empty((len(pixels), vision.values_per_patch), np.float32)
+        patches.normalize(pixels, vision, components[trace.PIXELS])
     return components

@@ -12,8 +12,8 @@ from vlm_server.tools.verify.trace import Array
 
 TOLERANCE_BY_TOP = {5: 0.01, 50: 0.02, 1000: 0.03, None: 0.05}  # relative to the largest logit
 ABSOLUTE_TOLERANCE = 1e-5
-TIE = 0.001
-MAX_RATIO = 1.5
+TIE = 0.001  # logits that are this close count as tied
+MAX_RATIO = 1.5  # of our typical error to the baseline's
 # Our worst error may be at most this many times the baseline's worst. Without this limit, a fault
 # at a few positions would be lost in the average.
 MAX_WORST_RATIO = 4
@@ -75,6 +75,10 @@ class LogitChecker:
         return Check("logits", "drawn tokens", error <= self._tie, error, self._tie)
 
     def agreement(self, name: str, answers: list[ServedAnswer], exactly: bool) -> Check:
+        """Compares another serving mode's answers with those to single requests.
+
+        With `exactly` their bits must be equal. Otherwise they may diverge at a tie.
+        """
         pairs = list(zip(answers, self._single, strict=True))
         if any(
             _sampled_tokens(one) == _sampled_tokens(single) and one.text != single.text

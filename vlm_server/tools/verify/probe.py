@@ -29,9 +29,8 @@ from vlm_server.types.request import Prompt, Request, SampledToken
 from vlm_server.types.sampling import SamplingParams
 from vlm_server.types.step import Collect, StepPlan, View
 
-# A prompt that is cut has chunks of this length, which is no multiple of a page or a tile. A long
-# one has longer chunks.
-CUT_TOKENS, MAX_CUTS = 13, 24
+SMALL_CHUNK_TOKENS = 13  # no multiple of a page or a tile
+MAX_SMALL_CHUNKS = 24  # a long prompt takes longer chunks, so that it has about this many
 
 
 @torch.inference_mode()
@@ -52,7 +51,7 @@ def probe(
         if deployment.mesh.has_decoder(index):
             positions = _generate(runner, deployment, forced)
             decoder = _concatenated(text.take_recorded())
-            if not index:
+            if index == 0:
                 features = [runner.features[span.digest].cpu() for span in forced.prompt.spans]
                 components = _components(reference, tower, features, decoder)
                 traces.append(Trace(components | {trace.POSITIONS: positions}, decoder[LOGITS]))
@@ -97,8 +96,8 @@ def _generate(runner: Runner, deployment: Deployment, forced: ForcedAnswer) -> A
         ]
 
     limits = replace(deployment.limits, async_scheduling=False, num_speculative_tokens=0)
-    if forced.is_cut and limits.chunked_prefill:
-        tokens = max(CUT_TOKENS, len(forced.prompt.token_ids) // MAX_CUTS)
+    if forced.in_small_chunks and limits.chunked_prefill:
+        tokens = max(SMALL_CHUNK_TOKENS, len(forced.prompt.token_ids) // MAX_SMALL_CHUNKS)
         limits = replace(limits, max_num_batched_tokens=min(tokens, limits.max_num_batched_tokens))
     engine = Engine(limits, launch)
     greedy = SamplingParams(temperature=0)

@@ -60,10 +60,10 @@ log = logging.getLogger(__name__)
 
 class Served(NamedTuple):
     deployment: Deployment
-    cases: list[Case]  # the cases that were answered come first
+    cases: list[Case]  # those that were answered, and then those of which only the layout counts
     prompts: list[Prompt]
-    single: list[ServedAnswer]
-    others: dict[tuple[str, bool], list[ServedAnswer]]
+    single: list[ServedAnswer]  # the answers to requests that were sent one at a time
+    others: dict[tuple[str, bool], list[ServedAnswer]]  # by (mode, is cached)
 
 
 class StepFailed(Exception):
@@ -97,12 +97,7 @@ def verify(
 
     report = Report(settings.model, random_weights)
     with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(StepFailed):
-        changes: dict[str, object] = {"api_key": None}
-        changes |= {"default_chat_template_kwargs": {}, "override_generation_config": {}}
-        changes["generation_config"] = "vllm"
-        changes["weight_cache_bytes"] = 0  # the reading and packing of weights are checked too
-        # Clips use the checkpoint's defaults, since transformers lacks many of our video options.
-        changes["mm_processor_kwargs"] = _for_images_only(settings.mm_processor_kwargs)
+        changes = _comparable_settings(settings)
         if random_weights:
             resolved = translate(settings)[0]
             tp_sizes = resolved.tensor_parallel_size, resolved.vision_tensor_parallel_size
@@ -123,6 +118,19 @@ def verify(
         served = _serve(report, settings, make_app, cases, layouts)
         _compare(report, served, settings, files)
     return report
+
+
+def _comparable_settings(settings: Settings) -> dict[str, object]:
+    """Returns the changes to the settings with which the server does what transformers does."""
+    return {
+        "api_key": None,
+        "default_chat_template_kwargs": {},
+        "generation_config": "vllm",  # ignores the checkpoint's sampling defaults
+        "override_generation_config": {},
+        "weight_cache_bytes": 0,  # the reading and packing of weights are checked too
+        # Clips use the checkpoint's defaults, since transformers lacks many of our video options.
+        "mm_processor_kwargs": _for_images_only(settings.mm_processor_kwargs),
+    }
 
 
 def _window_cases(spec: ModelSpec, settings: Settings, files: Checkpoint) -> list[Case]:
@@ -160,7 +168,7 @@ def _serve(
         )
         _check_host_memory(deployment)
         prompts = [
-            loop.run(serving.prompt_of(pipeline, case, runs=index < len(cases)))
+            loop.run(serving.prompt_of(pipeline, case, must_fit=index < len(cases)))
             for index, case in enumerate(cases + layouts)
         ]
         log.info("Answering %d prompts alone, batched and streamed", len(cases))
@@ -212,7 +220,7 @@ def _compare(report: Report, served: Served, settings: Settings, files: Checkpoi
 
 
 def _forced_answer(case: Case, prompt: Prompt, answer: ServedAnswer) -> ForcedAnswer:
-    return ForcedAnswer(prompt, np.asarray(answer.ids)[:, 0].tolist(), case.is_cut)
+    return ForcedAnswer(prompt, np.asarray(answer.ids)[:, 0].tolist(), case.in_small_chunks)
 
 
 def _agreements(checker: LogitChecker, served: Served, probed: ProbeResult) -> Iterator[Check]:
@@ -233,7 +241,7 @@ def _logits(traces: list[Trace]) -> np.ndarray:
 
 
 def _check_host_memory(deployment: Deployment) -> None:
-    """Refuses a model that does not fit in float32, assuming two stored bytes a float."""
+    """Refuses a model that does not fit in float32. It assumes that stored floats have 16 bits."""
     needed = 2 * sum(file.stat().st_size for file in deployment.checkpoint.weight_files())
     for matrix in *deployment.text_spec(1).matrices, *deployment.vision_spec(1).matrices:
         if matrix.stored:

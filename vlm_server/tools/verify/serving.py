@@ -33,33 +33,36 @@ class ServedAnswer(NamedTuple):
     ids: Array | None = None  # in the same layout; a stream does not report token ids
 
 
-async def prompt_of(pipeline: Pipeline, case: Case, runs: bool = True) -> Prompt:
+Ask = Callable[[str, Case], Awaitable[ServedAnswer]]  # sends a case with a cache salt
+
+
+async def prompt_of(pipeline: Pipeline, case: Case, must_fit: bool) -> Prompt:
     """Builds a case's prompt with all its pixels; the pipeline omits those of cached images."""
     model, budget = pipeline.deployment.architecture, RequestBudget.unlimited()
     try:
-        draft = await pipeline.prompts.from_chat(case.chat(), budget)
-        if runs:
-            pipeline.prompts.check_fits(draft, "messages")
-        prompt = await draft.finish(
-            model, PixelReader(model.vision.patch_size if model.vision else 0), budget
-        )
+        tokenized = await pipeline.prompts.from_chat(case.chat(), budget)
+        if must_fit:
+            pipeline.prompts.check_fits(tokenized, "messages")
+        reader = PixelReader(model.vision.patch_size if model.vision else 0)
+        prompt = await tokenized.finish(model, reader, budget)
     except RequestError as error:
         raise StartError(f"the prompt with {case.name} is refused: {error}") from None
+    # The prompt is pickled for the ranks, which a closure cannot be. `dict` gives no more patches.
     return replace(prompt, other_patches=dict)
 
 
 async def single(pipeline: Pipeline, cases: list[Case]) -> list[ServedAnswer]:
-    return await _sequentially(cases, partial(_generate, pipeline, "single"))
+    return await _sequentially(partial(_generate, pipeline), _salted(cases, "single"))
 
 
 async def other_modes(
     pipeline: Pipeline, app: ASGIApp, cases: list[Case]
 ) -> dict[tuple[str, bool], list[ServedAnswer]]:
-    """Returns answers keyed by (mode, is cached). Each mode's own salt gives it a cold cache."""
+    """Returns answers keyed by (mode, is cached)."""
     modes: dict[str, Callable[[], Awaitable[list[ServedAnswer]]]] = {
         "single": partial(single, pipeline, cases),
-        "batched": lambda: asyncio.gather(*map(partial(_generate, pipeline, "batched"), cases)),
-        "streamed": partial(_sequentially, cases, partial(_streamed, app, "streamed")),
+        "batched": partial(_together, partial(_generate, pipeline), _salted(cases, "batched")),
+        "streamed": partial(_sequentially, partial(_streamed, app), _salted(cases, "streamed")),
     }
     rounds = (False, True) if pipeline.deployment.limits.prefix_caching else (False,)
     # Skip ("single", False): the caller has already run it with `single`.
@@ -67,17 +70,22 @@ async def other_modes(
     return {(mode, cached): await modes[mode]() for mode, cached in wanted}
 
 
-async def _sequentially(
-    cases: list[Case], ask: Callable[[Case], Awaitable[ServedAnswer]]
-) -> list[ServedAnswer]:
-    return [await ask(case) for case in cases]
+def _salted(cases: list[Case], mode: str) -> dict[str, Case]:
+    """Gives each case of each mode its own cache salt, so that its first request hits no cache."""
+    return {f"{mode} {index}": case for index, case in enumerate(cases)}
+
+
+async def _sequentially(ask: Ask, salted: dict[str, Case]) -> list[ServedAnswer]:
+    return [await ask(salt, case) for salt, case in salted.items()]
+
+
+async def _together(ask: Ask, salted: dict[str, Case]) -> list[ServedAnswer]:
+    return await asyncio.gather(*(ask(salt, case) for salt, case in salted.items()))
 
 
 async def _generate(pipeline: Pipeline, salt: str, case: Case) -> ServedAnswer:
     sampling = SamplingParams(**GREEDY, logprobs=TOP_LOGPROBS)
-    job = await pipeline.chat_job(
-        case.chat(f"{salt} {case.name}"), sampling, RequestBudget.unlimited()
-    )
+    job = await pipeline.chat_job(case.chat(salt), sampling, RequestBudget.unlimited())
     pieces = [piece async for piece in pipeline.generate(job)]
     return ServedAnswer(
         "".join(delta.text for piece in pieces for delta in piece.deltas),
@@ -92,7 +100,7 @@ async def _streamed(app: ASGIApp, salt: str, case: Case) -> ServedAnswer:
     body = GREEDY | {
         "messages": case.messages(),
         "mm_processor_kwargs": case.options.model_dump(exclude_none=True),
-        "cache_salt": f"{salt} {case.name}"[:1024],
+        "cache_salt": salt,
         "repetition_penalty": 1,  # overrides the checkpoint's default
         "logprobs": True,
         "top_logprobs": TOP_LOGPROBS,

@@ -12,7 +12,7 @@ from vlm_server.runner.batches import PackedBatch
 from vlm_server.text_decoder.batch import Batch
 
 LOGITS = "logits"  # the name under which the sampler's input is recorded
-KEY_COUNTS = "key counts of cache group {}"  # the same for the number of keys that each row sees
+KEY_COUNTS = "key counts of cache group {}"  # the name for the number of keys that each row sees
 
 
 class TappedBackend:

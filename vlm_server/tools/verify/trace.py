@@ -49,7 +49,7 @@ class ForcedAnswer(NamedTuple):
 
     prompt: Prompt
     answer: list[int]
-    is_cut: bool = False  # the prompt is prefilled in many small chunks
+    in_small_chunks: bool = False  # how the prompt is prefilled
 
 
 class Trace(NamedTuple):
