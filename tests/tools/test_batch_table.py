@@ -106,7 +106,9 @@ def test_every_route_has_its_answer(written):
     message = {"type": "message", "content": [{"text": "C"}]}
     outcomes = {"a": chat(" A"), "b": {"choices": [{"text": "B"}]}}
     outcomes["c"] = {"output": [{"type": "reasoning", "content": [{"text": "?"}]}, message]}
-    assert [row[2] for row in rows(written(outcomes))] == ["answer", "A", "B", "C"]
+    outcomes |= {"d": {"data": [{"embedding": [0.5, 1]}]}, "e": {"data": [{"score": 0.25}]}}
+    answers = ["answer", "A", "B", "C", "[0.5, 1]", "0.25"]
+    assert [row[2] for row in rows(written(outcomes))] == answers
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -20,41 +20,44 @@ CONTEXTS = 32_768, 16_384, 8192, 4096, 2048
 
 
 def fitting_options(settings: Settings, deployment: Deployment, gpu: Gpu | None) -> list[Changes]:
-    """Returns sets of changes that fit, the smallest first. None goes further than another."""
+    """Returns sets of changes that fit, those with the fewest settings first.
+
+    A set is left out if it makes all the changes of another one, and more or larger ones.
+    """
     settings = settings.model_copy(update={"model": str(deployment.checkpoint.folder)})
-    steps = _steps(settings, deployment)
-    # A choice says how many steps each setting takes.
-    choices = itertools.product(*(range(len(values) + 1) for values in steps.values()))
+    smaller = _smaller_values(settings, deployment)
+    # For each setting, a choice has 0 to keep its value, or n to take its nth smaller one.
+    choices = itertools.product(*(range(len(values) + 1) for values in smaller.values()))
     found: dict[tuple[int, ...], Changes] = {}
     for choice in sorted(choices, key=lambda choice: (sum(map(bool, choice)), choice))[1:]:
         if len(found) == MAX_OPTIONS or any(all(map(le, other, choice)) for other in found):
             continue
-        changes = {name: steps[name][n - 1] for name, n in zip(steps, choice, strict=True) if n}
+        changes = {name: smaller[name][n - 1] for name, n in zip(smaller, choice, strict=True) if n}
         if _fits(settings.model_copy(update=changes), gpu):
             found[choice] = changes
     return list(found.values())
 
 
-def _steps(settings: Settings, deployment: Deployment) -> dict[str, list[Any]]:
+def _smaller_values(settings: Settings, deployment: Deployment) -> dict[str, list[Any]]:
     """Lists each setting's values that take less memory than the present one, the largest first."""
-    device, steps = deployment.target.device, dict[str, list[Any]]()
+    device, values = deployment.target.device, dict[str, list[Any]]()
     if device != "neuron":
         narrower = {None: ["int8", "int4"], "int8": ["int4"]}
-        steps["quantization"] = narrower.get(deployment.quantization, [])
+        values["quantization"] = narrower.get(deployment.quantization, [])
     if device != "cpu":
         sizes = deployment.architecture.text_tp_sizes
         larger = [size for size in sizes if size > deployment.mesh.text_tp_size]
-        steps["tensor_parallel_size"] = larger[:MAX_TP_SIZES]
+        values["tensor_parallel_size"] = larger[:MAX_TP_SIZES]
     if settings.kv_cache_memory_bytes:
-        steps["kv_cache_memory_bytes"] = [None]
+        values["kv_cache_memory_bytes"] = [None]
     if device != "neuron" and settings.kv_cache_dtype == "auto":
-        steps["kv_cache_dtype"] = ["fp8"]
-    steps["max_model_len"] = [size for size in CONTEXTS if size < deployment.limits.max_model_len]
-    return steps
+        values["kv_cache_dtype"] = ["fp8"]
+    values["max_model_len"] = [size for size in CONTEXTS if size < deployment.limits.max_model_len]
+    return values
 
 
 def _fits(settings: Settings, gpu: Gpu | None) -> bool:
-    """Says whether `serve` would start, and on a CPU also have room for its activations."""
+    """Says whether `serve` would start, and on a CPU also have memory for its activations."""
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # the user has seen these warnings once already
     try:

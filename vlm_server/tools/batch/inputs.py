@@ -40,7 +40,7 @@ class MediaFile:
         try:
             with self.path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError:  # sending it will fail too, and give the cause
+        except OSError:  # sending the file will fail too, and report the cause
             return None
 
 
@@ -51,7 +51,7 @@ class Item:
     custom_id: str
     size: int = 0  # in bytes
     route: str = CHAT
-    # For a file: the prompt, the client's options, and the pages if only some are sent together.
+    # A JSONL line's body. For a file it holds the prompt, the options and any selected pages.
     body: Json = field(default_factory=dict)
     file: MediaFile | None = None
     fault: ItemError | None = None  # an item with an error is recorded without being sent
@@ -67,8 +67,8 @@ class Item:
 
         Results files store it to detect changed requests, so its definition must not change.
         """
-        asked = [self.custom_id, self.route, self.body, self.file and self.file.digest]
-        return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:32]
+        request = [self.custom_id, self.route, self.body, self.file and self.file.digest]
+        return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def read_lines(path: Path) -> Iterator[Item]:
@@ -111,5 +111,5 @@ def _item(text: str, number: int, lines_by_id: dict[str, int]) -> Item:
         return refused("invalid_url", f"url must be one of {', '.join(ROUTES)}")
     if not isinstance(body := fields.get("body"), dict):
         return refused("invalid_request", "it needs a body, which is an object")
-    whole = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
-    return Item(custom_id, len(text), route, whole)
+    body = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
+    return Item(custom_id, len(text), route, body)

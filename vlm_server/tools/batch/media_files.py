@@ -39,13 +39,13 @@ def find_media(inputs: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     return media, others
 
 
-def file_items(paths: Sequence[Path], root: Path, asked: Json, route: str = CHAT) -> list[Item]:
+def file_items(paths: Sequence[Path], root: Path, body: Json, route: str = CHAT) -> list[Item]:
     """Returns an item for each file, whose custom_id is its path within `root`."""
     items = {}  # by custom_id, because a file may be named twice
     for path in paths:
         name = os.fsencode(os.path.relpath(path, root)).decode(errors="backslashreplace")
         if path.is_file():
-            items[name] = Item(name, path.stat().st_size, route, asked, MediaFile(path))
+            items[name] = Item(name, path.stat().st_size, route, body, MediaFile(path))
         else:
             fault = ItemError("invalid_file", "it is a broken link, or not a regular file")
             items[name] = Item(name, fault=fault)

@@ -14,9 +14,7 @@ class Model(NamedTuple):
 
     source: str  # the folder or hub name that the server was given
     names: frozenset[str]  # the names under which the model is served
-    weights: str | None = (
-        None  # a hash of a local folder's weights, and of any adapters beside them
-    )
+    weights: str | None = None  # a hash of a local folder's weights, and of any LoRA adapters
 
     @classmethod
     def local(
@@ -30,8 +28,8 @@ class Model(NamedTuple):
         if revision and not weights:
             source = f"{source}@{revision}"
         if adapters:
-            beside = sorted((each.name, _fingerprint(each.path) or each.path) for each in adapters)
-            weights = hashlib.sha256(ascii((weights or source, beside)).encode()).hexdigest()[:16]
+            hashes = sorted((each.name, _fingerprint(each.path) or each.path) for each in adapters)
+            weights = hashlib.sha256(ascii((weights or source, hashes)).encode()).hexdigest()[:16]
         return cls(source, frozenset(served_names), weights)
 
     @classmethod

@@ -60,9 +60,8 @@ class RequestResult:
         if usage := chunk.get("usage"):
             self.prompt_tokens = int(usage["prompt_tokens"])
             self.output_tokens = int(usage["completion_tokens"])
-            self.cached_tokens = (usage.get("prompt_tokens_details") or {}).get(
-                "cached_tokens"
-            ) or 0
+            details = usage.get("prompt_tokens_details") or {}
+            self.cached_tokens = details.get("cached_tokens") or 0
         for choice in chunk.get("choices") or ():
             delta = choice.get("delta") or {}
             self.text += delta.get("content") or ""
@@ -74,7 +73,7 @@ class RequestResult:
                     self.first_chunk_tokens = self.output_tokens
                 self.arrivals.append(now)
 
-    def fault(self) -> str | None:
+    def why_incomplete(self) -> str | None:
         """Returns why the finished stream counts as failed, or None."""
         if not self.finished:
             return "the stream ended before the answer did"
@@ -97,7 +96,7 @@ class Client:
                     return str(json.loads(await response.read())["data"][0]["id"])
                 cause = await _refusal(response)
         except aiohttp.ClientError as error:
-            cause = _line(error)
+            cause = _one_line(error)
         except MALFORMED:
             cause = "it lists no model; name one with --model"
         raise StartError(f"{self.url}/models: {cause}")
@@ -131,10 +130,10 @@ class Client:
         except aiohttp.ClientPayloadError:
             reply.failure = reply.failure or "the connection broke in the middle of the answer"
         except aiohttp.ClientError as error:
-            reply.failure = _line(error)
+            reply.failure = _one_line(error)
         except MALFORMED as error:
-            reply.failure = f"a chunk is not in OpenAI's shape: {_line(error)}"
-        reply.failure = reply.failure or reply.fault()
+            reply.failure = f"a chunk is not in OpenAI's shape: {_one_line(error)}"
+        reply.failure = reply.failure or reply.why_incomplete()
         return reply
 
 
@@ -155,12 +154,12 @@ async def _refusal(response: aiohttp.ClientResponse) -> str:
 
 def _message(body: str) -> str:
     try:
-        return _line(json.loads(body)["error"]["message"])
+        return _one_line(json.loads(body)["error"]["message"])
     except MALFORMED:
-        return _line(body)
+        return _one_line(body)
 
 
-def _line(cause: object) -> str:
+def _one_line(cause: object) -> str:
     if isinstance(cause, aiohttp.InvalidURL):  # this exception's message is only the URL
         return "the host or the port is not valid"
     return " ".join(str(cause).split())[:200]

@@ -17,9 +17,9 @@ from vlm_server.types.errors import StartError
 
 
 class KvReads(NamedTuple):
-    """What some layers' attention reads of the KV cache. A layer may read another's cache."""
+    """The bytes of KV cache that some layers' attention reads, their own or other layers'."""
 
-    bytes_by_window: dict[int | None, int]  # for each key, summed over the layers with that window
+    bytes_by_window: dict[int | None, int]  # per token, summed over the layers with that window
 
     @classmethod
     def of(cls, layers: Iterable[LayerSpec], kv_dtype: str) -> Self:
@@ -40,9 +40,9 @@ class CostModel:
     head_multiply_adds: float  # for each row of logits
     other_token_multiply_adds: float  # for each token, outside the layers and the head
     other_patch_multiply_adds: float  # for each patch, before and after the vision blocks
-    recurrent_multiply_adds: int  # the part of a token's in `layers` that updates states
+    recurrent_multiply_adds: int  # for each token, to update states; `layers` includes them
     weight_bytes: float  # read by every decode step
-    tail_weight_bytes: float  # the tail layers' part of those
+    tail_weight_bytes: float  # the tail layers' part of `weight_bytes`
     vision_weight_bytes: float
     kv_bytes_per_token: int  # stored, summed over the layers
     state_bytes: int  # one sequence's recurrent states
