@@ -5,6 +5,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from qwen3_5_models import FULL, LINEAR, write_qwen3_5
 from rig import GREEDY, Rig, deploy
 from vlm_server.engine.speculation import Draft, HeadProposer
 from vlm_server.kernels.cuda.backend import CudaBackend
+from vlm_server.runner.profiler import Profiler
 
 LONG = replace(GREEDY, max_tokens=40)
 SEEDED = replace(LONG, temperature=1.0, top_p=0.9, seed=7, repetition_penalty=1.2)
@@ -150,6 +152,18 @@ def test_a_head_that_is_right_gives_four_tokens_a_step(always_right):
     totals = rig.engine.scheduler.totals
     assert totals["accepted_tokens"] == totals["draft_tokens"] == 2 * 15
     assert sum(chunk.is_decode for chunk in rig.chunks) == 2 * 5
+
+
+def test_torchs_profiler_counts_the_heads_ops_as_the_draft_graphs(qwen, tmp_path):
+    capture = {"torch_profiler_dir": str(tmp_path), "phase": "decode"}
+    settings = eagle3(write_eagle3(tmp_path / "head", qwen))
+    rig = Rig(qwen, dtype="float32", profiler_config=capture, **SMALL, **settings)
+    profiler = rig.runner = Profiler(rig.runner, rig.deployment)
+    profiler.switch(on=True)
+    rig.answer(TEXT, sampling=replace(GREEDY, max_tokens=2))
+    events = json.loads(Path(profiler.switch(on=False).trace).read_text())["traceEvents"]
+    graphs = {event["args"]["graph"] for event in events if event.get("cat") == "op"}
+    assert graphs == {"decode", "head", "draft"}
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from vlm_server.kernels.cpu.replay import OpTimings
 from vlm_server.settings.profiling import ProfilerConfig
 
 Event = dict[str, Any]
-GRAPHS = "vision", "prefill", "decode", "tail", "penalty", "head"
+GRAPHS = "vision", "prefill", "decode", "tail", "penalty", "head", "draft"
 NEURON_MODES = {
     "device_profile": "DEVICE",
     "system_profile": "RUNTIME",
