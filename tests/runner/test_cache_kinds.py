@@ -1,6 +1,5 @@
 """What the runner does for recurrent states, sliding windows, tail layers and host tables."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -71,7 +70,7 @@ def test_no_piece_ends_inside_a_span():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_host_table_gives_scaled_rows_and_is_not_mapped(tmp_path, dtype):
     values, files = torch.randn(50, 6).to(dtype), [tmp_path / "a", tmp_path / "b"]
-    save_file({"other": torch.ones(3)}, files[0])
+    save_file({"table": -values}, files[0])  # of two copies, the last counts
     save_file({"before": torch.ones(3), "table": values}, files[1])
     spec = HostTableSpec("table", 50, 6, placeholder_row=7, scale=4)
     table, out = HostTable(files, spec), torch.zeros(6, 6)
@@ -84,7 +83,7 @@ def test_a_host_table_gives_scaled_rows_and_is_not_mapped(tmp_path, dtype):
         table.read([chunk(0, [50])], out)
     with pytest.raises(ValueError, match=r"table is \[50, 6\], but the config implies \[50, 8\]"):
         HostTable(files, spec._replace(width=8))
-    shutil.copyfile(files[0], files[1])
+    files[1].write_bytes(files[1].read_bytes()[:-1])
     with pytest.raises(OSError, match="cut short"):
         table.read([chunk(0, [49])], out)
 

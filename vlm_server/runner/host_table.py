@@ -1,20 +1,18 @@
 """Reads rows of an embedding table from the checkpoint's file, without loading the table."""
 
-import json
 import os
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from vlm_server.families.stored import read_header
 from vlm_server.kernels.specs import HostTableSpec
 from vlm_server.types.step import Chunk
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 
 
 class HostTable:
@@ -25,14 +23,17 @@ class HostTable:
     """
 
     def __init__(self, files: Iterable[Path], spec: HostTableSpec) -> None:
-        file, data_start, entry = _find(files, spec.tensor)
-        if entry["shape"] != (shape := [spec.num_rows, spec.width]):
-            raise ValueError(f"{spec.tensor} is {entry['shape']}, but the config implies {shape}")
-        if entry["dtype"] not in DTYPES:
-            raise ValueError(f"{spec.tensor} is {entry['dtype']}: it must not be quantised")
-        self.width, self._spec, self._dtype = spec.width, spec, DTYPES[entry["dtype"]]
-        self._start = data_start + entry["data_offsets"][0]
-        self._descriptor = os.open(file, os.O_RDONLY)
+        # As in `TensorFiles`, the last of several copies counts.
+        tensors = {tensor.name: tensor for file in files for tensor in read_header(file)}
+        if not (stored := tensors.get(spec.tensor)):
+            raise ValueError(f"the checkpoint has no tensor named {spec.tensor}")
+        if stored.shape != (shape := [spec.num_rows, spec.width]):
+            raise ValueError(f"{spec.tensor} is {stored.shape}, but the config implies {shape}")
+        if stored.dtype not in DTYPES:
+            raise ValueError(f"{spec.tensor} is {stored.dtype}: it must not be quantised")
+        self.width, self._spec, self._dtype = spec.width, spec, DTYPES[stored.dtype]
+        self._start = stored.offset
+        self._descriptor = os.open(stored.file, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # turns readahead off
 
@@ -58,13 +59,3 @@ class HostTable:
             rows = slice(max(0, span.offset - chunk.start), span.end - chunk.start)
             ids[rows] = self._spec.placeholder_row
         return list(ids.tolist())
-
-
-def _find(files: Iterable[Path], tensor: str) -> tuple[Path, int, dict[str, Any]]:
-    """Returns the file that holds a tensor, where that file's data start, and its header entry."""
-    for file in files:
-        with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(LENGTH_BYTES), "little")
-            if entry := json.loads(stream.read(length)).get(tensor):
-                return file, LENGTH_BYTES + length, entry
-    raise ValueError(f"the checkpoint has no tensor named {tensor}")
