@@ -120,6 +120,10 @@ class Backend(ABC):
         Trainium's cache is a record of two tensors. So only the back end's own ops may use it.
         """
 
+    def new_state_cache(self, *shape: int) -> Tensor:
+        """Allocates one recurrent layer's states, as float32 zeros with a row for each slot."""
+        return self.zeros(*shape, dtype=torch.float32)
+
     @abstractmethod
     def embed(
         self,

@@ -51,7 +51,7 @@ from vlm_server.kernels.layers import (
     QuantizedWeights,
     Weights,
 )
-from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
+from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer, lazy_zeros
 from vlm_server.kernels.quantization import to_int4, to_uint8
 from vlm_server.kernels.shard import Shard
 from vlm_server.kernels.specs import WeightFormat
@@ -138,6 +138,9 @@ class CpuBackend(RowOps):
         shape, offset = (pages, 2, heads, page_size, head_dim), next(self._staggers) % HUGE_PAGE
         memory = huge_page_buffer(offset + math.prod(shape) * dtype.itemsize)
         return memory[offset:].view(dtype).view(shape)
+
+    def new_state_cache(self, *shape: int) -> Tensor:
+        return lazy_zeros(*shape, dtype=torch.float32, huge_pages=True)
 
     def embed(
         self,

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.backend import Backend
-from vlm_server.kernels.memory import lazy_zeros
 from vlm_server.kernels.specs import ModelSpec, RecurrentStateCache, SlidingWindowCache
 from vlm_server.settings.limits import Limits
 from vlm_server.types.step import PADDING_PAGE, Chunk
@@ -21,8 +20,8 @@ def allocate_caches(
     for cache in (layer.cache for layer in spec.layers if layer.cache):
         pages = num_pages[cache]
         if isinstance(cache, RecurrentStateCache):
-            state = lazy_zeros(pages, *cache.state_shape, dtype=torch.float32, huge_pages=True)
-            tensors += ops.zeros(pages, *cache.history_shape, dtype=torch.float32), ops.place(state)
+            history = ops.zeros(pages, *cache.history_shape, dtype=torch.float32)
+            tensors += history, ops.new_state_cache(pages, *cache.state_shape)
         else:
             shape = pages, cache.num_kv_heads, limits.page_size, cache.head_dim
             tensors.append(ops.new_kv_cache(*shape, kv_dtype))
