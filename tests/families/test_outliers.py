@@ -117,6 +117,7 @@ def test_outliers_leave_the_bits_the_same_in_any_batch(qwen, tmp_path):
 @pytest.mark.slow
 def test_two_ranks_equalize_their_own_parts(qwen, tmp_path):
     model = with_outliers(qwen, tmp_path, DENSE, 8192)
-    with LLM(model, max_model_len=1024, cpu_kernels="avx2", world_size=2) as llm:
+    tp_sizes = {"tensor_parallel_size": 2, "vision_tensor_parallel_size": 2}
+    with LLM(model, max_model_len=1024, cpu_kernels="avx2", **tp_sizes) as llm:
         (output,) = llm.chat([ONE_IMAGE], GREEDY, use_tqdm=False)
     assert oracle.gap(model, ONE_IMAGE, oracle.tokens_of(output)) < 0.03
