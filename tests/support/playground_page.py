@@ -1,8 +1,24 @@
 """Drives the playground in a browser."""
 
 import json
+import shutil
+from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
+
+from chats import picture, saved
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+NEEDS_CHROMIUM = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH"),
+]
+SCREENSHOTS = Path(__file__).parents[2] / "build/playground"
+KEY = "open-sesame"
+REASONING = ["Let me", " <i>look</i>."]
+MARKUP = ['<img src=x onerror="document.title=1">', "<script>document.title=2</script>", " 橋"]
+PHOTO = saved(picture(320, 192))
 
 # Answers the next chat with these pieces, a few in each frame, and then waits for `finish()`.
 STREAM = """(pieces) => {
@@ -25,6 +41,7 @@ STORED_FILES = """() => new Promise((resolve) => {
         counting.onsuccess = () => resolve(counting.result);
     };
 })"""
+# Attaches a PNG file with a "drop" or a "paste" event.
 DELIVER = """([kind, bytes]) => {
     const data = new DataTransfer();
     data.items.add(new File([new Uint8Array(bytes)], `${kind}.png`, { type: "image/png" }));
@@ -45,7 +62,7 @@ def upload(page, files):
 
 
 def ask(page, question):
-    """By keyboard, from wherever the focus is. Gives the messages that were sent."""
+    """Types a question wherever the focus is, and returns the messages that were sent."""
     with page.expect_request("**/chat/completions") as sent:
         page.keyboard.type(f"{question}\n")
     return sent.value.post_data_json["messages"]
@@ -65,7 +82,7 @@ def answered(page, answer, turns=1):
     return finished(page, turns)
 
 
-def endless(route):
+def answer_endlessly(route):
     route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
 
 

@@ -7,6 +7,7 @@ const SYNTAX = /[\n*_`~|#>&\\-]|^\d/; // text without these needs no parsing
 const VERBATIM = /^(\{|\[\s*[{["]|<doctag>|(<\w+>)*<loc_\d)/; // JSON and DocTags, which Markdown would garble
 const MIN_PAUSE_MS = 250;
 const PAUSE_PER_PARSE = 50; // so parsing takes at most a fiftieth of one of the server's cores
+const TIMEOUT_MS = 20_000; // a request that hangs would block the queue for every answer
 
 let queue = Promise.resolve(); // one request at a time, also when a reload formats many answers
 
@@ -65,7 +66,7 @@ export class Markdown {
   /** Parses the text after the settled blocks, and returns the seconds that the server spent. */
   async parse() {
     const sent = this.text.slice(this.settled).trimEnd();
-    const reply = await getJson("playground/markdown", { text: sent });
+    const reply = await getJson("playground/markdown", { text: sent }, TIMEOUT_MS);
     this.plain.remove();
     update(this.view, [...reply.settled, ...reply.open].map(built), this.settledBlocks);
     this.parsed = this.settled + sent.length;

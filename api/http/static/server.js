@@ -29,8 +29,9 @@ export class ServerError extends Error {
   }
 }
 
-export async function getJson(path, body, signal) {
-  return (await request(path, body, signal)).json().catch(unreachable);
+/** Sends a GET, or a POST if there is a body, and returns the JSON of the response. */
+export async function getJson(path, body, timeoutMs) {
+  return (await request(path, body, timeoutMs)).json().catch(unreachable);
 }
 
 /** Yields each chunk of a chat's answer. */

@@ -1,4 +1,4 @@
-"""What needs no browser. test_playground_in_chromium.py has the rest."""
+"""The playground's routes. The tests in playground/ drive its page in a browser."""
 
 import base64
 import io
@@ -94,11 +94,11 @@ def test_a_row_that_is_wider_than_its_header_keeps_its_cells(margin):
 
 
 def test_markdown_that_is_parsed_as_it_streams_equals_the_whole():
-    parser, chance, skipped = markdown.MarkdownParser(), random.Random(0), 0
+    parser, rng, skipped = markdown.MarkdownParser(), random.Random(0), 0
     for _ in range(150):
-        text = "\n".join(chance.choices(LINES, k=14)).rstrip()
+        text = "\n".join(rng.choices(LINES, k=14)).rstrip()
         settled, start = [], 0
-        for end in [*sorted(chance.sample(range(len(text)), 12)), len(text)]:
+        for end in [*sorted(rng.sample(range(len(text)), 12)), len(text)]:
             reply = parser.parse(rest := text[start:end].rstrip())
             settled += reply["settled"]
             start += sum(map(len, rest.splitlines(True)[: reply["settled_lines"]]))
