@@ -57,12 +57,21 @@ def test_a_stages_buckets_share_static_buffers_and_no_results():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_pixels_get_the_same_bits_on_the_device(on_gpu, dtype):
-    config, dice = on_gpu.architecture.vision, np.random.default_rng(0)
+    config, rng = on_gpu.architecture.vision, np.random.default_rng(0)
     encoder = SimpleNamespace(config=config, ops=ReferenceBackend(dtype))
     encoder.reorder_patches = lambda grid, patches: patches[::-1].copy()
-    still_and_clip = (dice.integers(0, 256, (8, 3, n * 256), np.uint8) for n in (1, 2))
+    still_and_clip = (rng.integers(0, 256, (8, 3, n * 256), np.uint8) for n in (1, 2))
     views = [View(b"", Grid(2, 4, 2), patches) for patches in still_and_clip]
     assert torch.equal(DevicePixels(encoder)(views, 20), HostPixels(encoder, 32)(views, 20))
+
+
+@pytest.mark.parametrize(("dtype", "itemsize"), [("bfloat16", 2), ("float32", 4)])
+def test_the_plan_counts_each_prefill_graphs_result_in_its_type(qwen, on_gpu, dtype, itemsize):
+    one, two = (
+        rank_memory(deploy(qwen, device="cuda", dtype=dtype, prefill_buckets=sizes), 0).activations
+        for sizes in ([64], [32, 64])
+    )
+    assert two - one == 32 * on_gpu.architecture.decoder.hidden_size * itemsize
 
 
 def test_a_gpu_that_others_have_filled_is_refused_before_the_weights_load(on_gpu, monkeypatch):

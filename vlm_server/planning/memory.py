@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from vlm_server.kernels.specs import CPU_INPUT_GROUP, EXPERT_ROWS, LayerSpec, MatrixSpec, ModelSpec
-from vlm_server.planning.costs import bytes_per_weight, groups_per_weight
+from vlm_server.planning.costs import BYTES_PER_VALUE, bytes_per_weight, groups_per_weight
 
 if TYPE_CHECKING:
     from vlm_server.planning.deployment import Deployment
@@ -38,7 +38,7 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
     decoder, vision = deployment.architecture.decoder, deployment.architecture.vision
     device = deployment.target.device
     feature_values = vision.num_feature_maps * decoder.hidden_size if vision else 0  # per token
-    weights = kv_cache = activations = 0
+    weights = kv_cache = activations = result_bytes = 0
     if vision and mesh.encoder_of(rank) is not None:
         spec = deployment.vision_spec(mesh.vision_tp_size)
         weights += _weight_bytes(spec, deployment.vision.dtype, device)
@@ -53,9 +53,9 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
         in_layer = max(_values_per_token(x, device) for x in spec.layers if not x.is_tail)
         host_width = spec.host_table.width if spec.host_table else 0
         activations += buckets.prefill[-1] * (in_layer + HOST_ROW_COPIES * host_width)
-        # Each prefill bucket has a batch of its own, and on a GPU a result too.
-        result_width = decoder.hidden_size if device == "cuda" else 0
-        activations += sum(buckets.prefill) * (host_width + result_width)
+        activations += sum(buckets.prefill) * host_width  # each prefill bucket has its own batch
+        if device == "cuda":
+            result_bytes = _prefill_result_bytes(deployment)
         logits = 0 if buckets.is_pooling else buckets.decode[-1] * decoder.vocab_size
         if device != "cpu":
             activations += PENALTY_ROWS * logits
@@ -74,7 +74,15 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
     # Adapters are counted at their files' sizes, which is twice too much for float32 ones.
     files = (adapter.file for adapter in deployment.checkpoint.adapters)
     weights += sum(file.stat().st_size for file in files if file.is_file())
-    return RankMemory(weights, kv_cache, activations * ACTIVATION_BYTES)
+    return RankMemory(weights, kv_cache, activations * ACTIVATION_BYTES + result_bytes)
+
+
+def _prefill_result_bytes(deployment: "Deployment") -> int:
+    """Returns the size of the prefill graphs' results, for which each CUDA graph has a buffer."""
+    width = deployment.architecture.decoder.hidden_size
+    if any(layer.is_tail for layer in deployment.decoder_spec.layers):
+        width *= 2  # tail layers also get the embeddings
+    return sum(deployment.buckets.prefill) * width * BYTES_PER_VALUE[deployment.text.dtype]
 
 
 def _weight_bytes(spec: ModelSpec, dtype: str, device: str) -> int:
