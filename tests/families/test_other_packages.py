@@ -11,8 +11,6 @@ from checkpoints import edited
 from commands import run_in_process
 from rig import Rig, deploy
 from text_checkpoints import write_text_model
-from vlm_server.families import registry, text
-from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.types.errors import StartError
 
 CHAT = [{"role": "user", "content": "The river runs past the market, and the bridge. " * 3}]
@@ -61,12 +59,6 @@ def test_an_unknown_type_runs_as_a_llama_with_its_stored_biases(
     unknown = edited(shutil.copytree(known, tmp_path / "m"), "config.json", {"model_type": "new"})
     install("more", "new = vlm_server.families.text:describe")
     assert oracle.gap(known, CHAT, Rig(unknown, dtype="float32").answer(CHAT)) < 2e-4
-
-
-@pytest.mark.parametrize("name", ["llama", "qwen3"])
-def test_the_text_family_still_describes_llama_and_qwen3(request, name):
-    checkpoint = Checkpoint(request.getfixturevalue(name))
-    assert text.describe(checkpoint) == registry.describe(checkpoint)
 
 
 def test_a_package_may_build_its_own_config(install, qwen3, tmp_path):

@@ -3,7 +3,6 @@
 Another package can add such a model type by naming this `describe` in an entry point.
 """
 
-from vlm_server.families import llama, qwen3
 from vlm_server.families.architecture import Architecture
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.families.decoders import text_config
@@ -11,13 +10,10 @@ from vlm_server.text_decoder.config import DecoderConfig
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:
-    """Reads Llama and Qwen3 as their families do, and any other model type as a Llama.
+    """Reads the config as a Llama's, whatever its model type.
 
-    The defaults of other model types are unknown, so their configs must give every size. Their
-    layers get a bias wherever the checkpoint stores one.
+    The model type's defaults are unknown, so the config must give every size. Layers get a bias
+    wherever the checkpoint stores one.
     """
-    config = checkpoint.json("config.json")
-    if family := {"llama": llama, "qwen3": qwen3}.get(config["model_type"]):
-        return Architecture(family.decoder_config(config, prefix="model"))
-    text = text_config(config, defaults={})
+    text = text_config(checkpoint.json("config.json"), defaults={})
     return Architecture(DecoderConfig.parse(text, prefix="model", tied=text["tie_word_embeddings"]))
