@@ -52,6 +52,7 @@ def test_other_methods_are_refused(qwen, given, cause):
         ({"layer": {"vocab_size": 1000}}, "for a model whose hidden size and vocabulary"),
         ({"layer": {"sliding_window": 64}}, "sliding-window"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 5]}, "the model has 4"),
+        ({"eagle_aux_hidden_state_layer_ids": [1] * 9}, "9 layers; up to 8"),
         ({"speculators_model_type": "dflash"}, "no EAGLE3 head"),
     ],
 )

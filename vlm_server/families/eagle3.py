@@ -37,8 +37,8 @@ def describe(head: Checkpoint, target: DecoderConfig, target_files: Checkpoint) 
     # Without the weights, `plan` goes by what each layout usually has.
     names, is_nested = stored.tensor_names(head), layer_config is not config
     has_embeddings = "embed_tokens.weight" in names if names else is_nested
-    own, targets = _matrix(head, "embed_tokens"), _matrix(target_files, target.embeddings)
-    if own and targets and own.equals(targets):  # most heads store a copy
+    of_head, of_target = _matrix(head, "embed_tokens"), _matrix(target_files, target.embeddings)
+    if of_head and of_target and of_head.equals(of_target):  # most heads store a copy
         has_embeddings = False
     has_lm_head = not names or any(name.startswith(f"{LM_HEAD}.") for name in names)
     if not has_lm_head and draft_vocab_size != layer.vocab_size:
@@ -88,6 +88,8 @@ def _target_layers(config: dict[str, Any], num_layers: int) -> tuple[int, ...]:
     outputs = (config.get("eagle_config") or {}).get(LAYER_IDS) or ()
     given = config.get(LAYER_IDS) or [index + 1 for index in outputs]
     layers = tuple(given or (2, num_layers // 2, num_layers - 3))
-    if len(layers) > MAX_TARGET_LAYERS or not all(n in range(num_layers + 1) for n in layers):
+    if len(layers) > MAX_TARGET_LAYERS:
+        raise ValueError(f"it reads {len(layers)} layers; up to {MAX_TARGET_LAYERS} are supported")
+    if not all(n in range(num_layers + 1) for n in layers):
         raise ValueError(f"it reads the layers {list(layers)}, and the model has {num_layers}")
     return layers
