@@ -89,8 +89,8 @@ class Gemma4Geometry:
         return self._with_options(options)._largest_budget * self.merge_size**2
 
     def with_server_options(self, options: dict[str, Any], max_patches: int) -> Self:
-        updated, room = self._with_options(options), max_patches // self.merge_size**2
-        if (budget := updated._largest_budget) > room:
+        updated, max_tokens = self._with_options(options), max_patches // self.merge_size**2
+        if (budget := updated._largest_budget) > max_tokens:
             raise ValueError(
                 f"max_soft_tokens is {budget}, which makes {budget * self.merge_size**2} patches. "
                 f"--max-image-patches, --vision-buckets and --max-model-len allow an image "
@@ -98,13 +98,13 @@ class Gemma4Geometry:
             )
         if updated.image_options.max_soft_tokens:
             return replace(updated, max_tokens=budget)
-        return replace(updated, max_tokens=max(n for n in SOFT_TOKENS if n <= room))
+        return replace(updated, max_tokens=max(n for n in SOFT_TOKENS if n <= max_tokens))
 
     def with_request_options(self, options: dict[str, Any]) -> Self:
         updated = self._with_options(options)
         if (budget := updated._largest_budget) > self.max_tokens:
             raise ValueError(
-                f"max_soft_tokens {budget} is above the server's most, {self.max_tokens}; "
+                f"max_soft_tokens {budget} is above the server's limit, {self.max_tokens}; "
                 "max_soft_tokens in --mm-processor-kwargs raises that, if the server's "
                 "--max-image-patches and --max-num-batched-tokens allow it"
             )

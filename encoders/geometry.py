@@ -47,7 +47,7 @@ class Layout:
     first_size: tuple[int, int] | None = None  # after the first resize, if there are two
     as_text: bool = False  # whether the chat template gets the marker inside a text part
     frames_per_view: int = 1
-    fills_budget: bool = False  # whether `size` follows from the image's shape alone
+    fills_budget: bool = False  # whether `size` depends only on the image's aspect ratio
 
 
 class Geometry(Protocol):

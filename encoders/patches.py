@@ -34,7 +34,7 @@ def normalize(patches: NDArray[np.uint8], config: VisionConfig, out: NDArray[np.
 
 
 def scale_and_shift(patches: NDArray[np.uint8], config: VisionConfig) -> NDArray[np.float32]:
-    """Returns [2, channels, 1, pixels]: what a view's bytes are multiplied by, and then lose."""
+    """Returns [2, channels, 1, pixels], such that a normalized value is byte * scale - shift."""
     pixels = patches.shape[2]
     is_video = pixels > config.patch_size**2
     mean, std = np.array(config.video_normalization if is_video else config.image_normalization)

@@ -170,7 +170,7 @@ class SmolVLMGeometry:
         for given in image, clip:
             refuse(given, *UNSUPPORTED)
             if given.get("longest_edge", 0) > MAX_SIDE:
-                raise ValueError(f"size.longest_edge is above the model's most, {MAX_SIDE}")
+                raise ValueError(f"size.longest_edge is above the model's limit, {MAX_SIDE}")
             tile = {"longest_edge": self.tile_side}
             if given.pop("max_image_size", tile) != tile:
                 raise ValueError(f"max_image_size is not supported, except for the model's {tile}")

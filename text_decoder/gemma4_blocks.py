@@ -185,8 +185,8 @@ class PerLayerInput(Block):
 
     def __call__(self, x: Tensor, per_layer_inputs: Tensor) -> Tensor:
         ops = self.ops
-        own = ops.columns(per_layer_inputs, self.first_column, self.gate.outputs)
-        return ops.linear(ops.gate(own, ops.linear(x, self.gate), "gelu_tanh"), self.projection)
+        inputs = ops.columns(per_layer_inputs, self.first_column, self.gate.outputs)
+        return ops.linear(ops.gate(inputs, ops.linear(x, self.gate), "gelu_tanh"), self.projection)
 
 
 def read_vector(weights: WeightReader, name: str, size: int) -> Tensor:

@@ -97,8 +97,8 @@ class GatedDeltaNet(Block):
         qkv = inputs.column_parallel(*((f"{name}.in_proj_qkv", part) for part in channels))
         z = f"{name}.in_proj_z", values
         b, a = (f"{name}.in_proj_b", heads), (f"{name}.in_proj_a", heads)
-        is_stored_so = any(weights.is_stored_quantized(module) for module, _ in (z, b, a))
-        if is_stored_so or is_quantized(weights.weight_format):
+        is_stored_quantized = any(weights.is_stored_quantized(module) for module, _ in (z, b, a))
+        if is_stored_quantized or is_quantized(weights.weight_format):
             zba = [inputs.column_parallel(z), weights.unquantized().column_parallel(b, a)]
         else:
             zba = [inputs.column_parallel(z, b, a)]

@@ -55,9 +55,9 @@ def span_tokens(prompts, *things, **options):
 
 @pytest.mark.parametrize("budget", SOFT_TOKENS)
 def test_sizes(budget):
-    dice = random.Random(budget)
+    rng = random.Random(budget)
     geometry = PUBLISHED.with_request_options({"max_soft_tokens": budget})
-    sizes = [[round(2 ** dice.uniform(0, 16)) for _ in range(2)] for _ in range(3000)]
+    sizes = [[round(2 ** rng.uniform(0, 16)) for _ in range(2)] for _ in range(3000)]
     # These shapes fill the budget exactly, so the last bit of a float decides their size.
     exact = [(n, budget // n) for n in range(1, budget + 1) if budget % n == 0]
     sizes += [(width * scale, height * scale) for width, height in exact for scale in range(1, 60)]
@@ -122,7 +122,7 @@ def test_the_budget_at_each_level(folder):
     assert span_tokens(prompts, PHOTO, own, low, frames) == [540, 266, 63, 540]
     assert span_tokens(prompts, PHOTO, own, frames, max_soft_tokens=140) == [130, 266, 130]
     assert span_tokens(prompts, PHOTO, frames, videos_kwargs={"max_soft_tokens": 70}) == [540, 63]
-    with pytest.raises(RequestError, match="1120 is above the server's most, 560"):
+    with pytest.raises(RequestError, match="1120 is above the server's limit, 560"):
         span_tokens(prompts, PHOTO, max_soft_tokens=1120)
 
 

@@ -47,8 +47,8 @@ def test_smolvlm(smolvlm, size, split):
 
 
 def random_sizes():
-    dice = random.Random(0)
-    sizes = ((round(2 ** dice.uniform(0, 13)), 8 * dice.randint(1, 600)) for _ in range(3000))
+    rng = random.Random(0)
+    sizes = ((round(2 ** rng.uniform(0, 13)), 8 * rng.randint(1, 600)) for _ in range(3000))
     return [size for size in sizes if max(size) <= 200 * min(size)]
 
 

@@ -51,10 +51,10 @@ def test_others_go_on_while_a_mask_is_late():
     slow, free = make_request(0, [1, 2], 1), make_request(1, [2, 3], 5)
     engine.scheduler.add(replace(slow, grammar="slow"), grammar)
     engine.scheduler.add(free)
-    news = [progress for _ in range(8) for progress in engine.step()]
-    assert [progress.sampled.token_id for progress in news] == expected_answer(free)
+    outputs = [output for _ in range(8) for output in engine.step()]
+    assert [output.sampled.token_id for output in outputs] == expected_answer(free)
     late.set_result(Mask(b"\xff" * 64))
-    assert [progress.request_id for progress in engine.step()] == [0]
+    assert [output.request_id for output in engine.step()] == [0]
 
 
 def test_a_token_that_the_model_lacks_does_not_turn_grammars_off(qwen):

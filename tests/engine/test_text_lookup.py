@@ -35,7 +35,7 @@ def proposal(output, text=TEXT, prediction_length=0):
 def test_it_finds_its_place_in_the_text(output, position):
     draft = proposal(output)
     assert draft.tokens[:2] == TEXT[position : position + 2]
-    assert draft.chances == sorted(draft.chances, reverse=True)
+    assert draft.accept_probs == sorted(draft.accept_probs, reverse=True)
 
 
 def test_a_repeated_phrase_is_continued_where_the_answer_has_come_to():
@@ -48,7 +48,7 @@ def test_markup_is_drafted_from_the_answer_up_to_where_it_varies():
     lines = [[1, 2, 3, 4, OTHER[n], 5, *TEXT[9 * n : 9 * n + 9]] for n in range(8)]
     draft = proposal([*(token for line in lines for token in line), 1], prediction_length=200)
     assert (draft.tokens[:3], draft.is_prediction) == ([2, 3, 4], False)
-    assert draft.chances[2] > 0.5 > sum(draft.chances[3:])
+    assert draft.accept_probs[2] > 0.5 > sum(draft.accept_probs[3:])
 
 
 def test_a_draft_ends_with_the_text():
@@ -103,8 +103,8 @@ def test_drafts_take_only_free_rows_and_the_likeliest_come_first():
 
 def test_drafts_are_shorter_where_rows_cost_more():
     text = [0 if n % 7 == 6 else token for n, token in enumerate(TEXT)]
-    cheap, dear = (reading([text], row_time)[1]["draft_tokens"] for row_time in (0.01, 0.6))
-    assert dear < 0.9 * cheap
+    cheap, costly = (reading([text], row_time)[1]["draft_tokens"] for row_time in (0.01, 0.6))
+    assert costly < 0.9 * cheap
 
 
 @pytest.mark.parametrize("cost", [0.05, 0.3])
@@ -125,13 +125,15 @@ def test_async_scheduling_pauses_only_while_drafts_pay():
 
 
 def test_a_draft_whose_row_has_no_token_fails_no_request():
-    class Barring(ToyModel):
+    class NoTokenInDraftRows(ToyModel):
         def _sample(self, chunk, last):
             is_draft = chunk.is_decode and last > chunk.start + 1
             return SampledToken(-1) if is_draft else super()._sample(chunk, last)
 
     request = endless(make_request(0, [1, 2], 40))
     text = DraftText(np.array(expected_answer(request), np.int32))
-    engine = Barring(toy_limits(64, 8, 16, 4, num_pages=99, num_lookup_tokens=7)).engine()
+    engine = NoTokenInDraftRows(
+        toy_limits(64, 8, 16, 4, num_pages=99, num_lookup_tokens=7)
+    ).engine()
     run(engine, replace(request, prompt=replace(request.prompt, draft_text=text)))
     assert engine.scheduler.totals["accepted_tokens"] > 10

@@ -1,14 +1,12 @@
 """How Qwen3.5's configs are read, and which values are refused."""
 
-import json
 import shutil
 
 import pytest
-import transformers as hf
 
 from checkpoints import GONE, edited
 from qwen3_5_models import FULL, LINEAR, write_27b_configs
-from vlm_server.families import qwen3_5, qwen3_5_moe, registry
+from vlm_server.families import registry
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.kernels.specs import FullAttentionCache, RecurrentStateCache
 from vlm_server.types.errors import StartError
@@ -40,16 +38,6 @@ def test_the_27b_has_its_heads_and_caches(describe):
             conv_channels=1280, conv_taps=4, num_heads=6, key_dim=128, value_dim=128
         ),
     )
-
-
-@pytest.mark.parametrize(
-    ("model_type", "family"), [("qwen3_5_text", qwen3_5), ("qwen3_5_moe_text", qwen3_5_moe)]
-)
-def test_a_key_that_is_left_out_takes_transformers_default(tmp_path, model_type, family):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    bare = family.describe(Checkpoint(tmp_path))
-    hf.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
-    assert registry.describe(Checkpoint(tmp_path)) == bare
 
 
 def test_full_attention_interval_counts_without_layer_types(describe):

@@ -26,15 +26,15 @@ SENTENCES = [
 
 def page(seed):
     """Returns a page and its text, whose numbers and names cannot be guessed."""
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     text = " ".join(
         sentence.format(
-            n=dice.randrange(2, 99),
-            m=dice.randrange(100, 9999),
-            place=dice.choice(PLACES),
-            goods=dice.choice(GOODS),
+            n=rng.randrange(2, 99),
+            m=rng.randrange(100, 9999),
+            place=rng.choice(PLACES),
+            goods=rng.choice(GOODS),
         )
-        for sentence in dice.choices(SENTENCES, k=7)
+        for sentence in rng.choices(SENTENCES, k=7)
     )
     image = Image.new("RGB", (1024, 512), "white")
     lines = textwrap.fill(text, 80)

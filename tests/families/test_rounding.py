@@ -22,12 +22,12 @@ QUESTIONS = ["Describe this image in detail.", "What do you see? Explain at leng
 
 
 def shapes(seed):
-    dice, image = random.Random(seed), Image.new("RGB", (512, 384), "white")
+    rng, image = random.Random(seed), Image.new("RGB", (512, 384), "white")
     pen = ImageDraw.Draw(image)
-    for draw in dice.choices([pen.ellipse, pen.rectangle], k=3):
-        left, top = dice.randrange(350), dice.randrange(220)
-        draw((left, top, left + dice.randint(60, 160), top + 140), dice.choice(COLOURS))
-    pen.text((20, 330), dice.choice(["Harbour 12", "EXIT", "Open daily"]), "black", font_size=40)
+    for draw in rng.choices([pen.ellipse, pen.rectangle], k=3):
+        left, top = rng.randrange(350), rng.randrange(220)
+        draw((left, top, left + rng.randint(60, 160), top + 140), rng.choice(COLOURS))
+    pen.text((20, 330), rng.choice(["Harbour 12", "EXIT", "Open daily"]), "black", font_size=40)
     return image
 
 
@@ -63,9 +63,9 @@ def compare(answers, **settings):
         ids = np.array([*prompt.token_ids, *(each.token_id for each in answer)], np.int32)
         prompt = replace(prompt, token_ids=ids, positions=text_positions(0, len(ids)))
         rig.engine.scheduler.add(Request(0, prompt, scoring, 1, frozenset()))
-        while not (news := rig.engine.step()):
+        while not (outputs := rig.engine.step()):
             pass
-        for right, ours in zip(answer, news[0].prompt_logprobs[-len(answer) :], strict=True):
+        for right, ours in zip(answer, outputs[0].prompt_logprobs[-len(answer) :], strict=True):
             same.append(ours.logprobs[1][0] == right.token_id)
             changes.append(abs(ours.logprobs[0][1] - right.logprobs[0][1]))
     print(f"\n{settings}: {np.mean(same):.1%} of {len(same)}, logprobs by {np.mean(changes):.3f}")

@@ -18,8 +18,8 @@ def test_a_bad_page_or_length_is_refused(qwen, is_decode, start, pages):
     assert rig.deployment.limits.usable_pages == 64
 
     def launch(start, pages):
-        tokens, draws = np.ones(1, np.int32), [SamplingRow(GREEDY)]
-        chunk = Chunk(0, start, tokens, text_positions(0, 1), (pages,), [], draws, is_decode)
+        tokens, rows = np.ones(1, np.int32), [SamplingRow(GREEDY)]
+        chunk = Chunk(0, start, tokens, text_positions(0, 1), (pages,), [], rows, is_decode)
         rig.runner.launch(StepPlan(chunks=[chunk]))
 
     launch(1023, [64] * 64)

@@ -39,8 +39,8 @@ def generate(rig, *waves, sampling=SEEDED):
             request = Request(len(answers), prompt, sampling, sampling.max_tokens, frozenset())
             rig.engine.scheduler.add(request)
             answers.append([])
-        for progress in rig.engine.step():
-            answers[progress.request_id] += *progress.prompt_logprobs, progress.sampled
+        for output in rig.engine.step():
+            answers[output.request_id] += *output.prompt_logprobs, output.sampled
     return answers
 
 

@@ -22,7 +22,7 @@ class Constraints:
     ) -> None:
         self._reasoning, self._grammar, self._trigger = reasoning, grammar, trigger
         self._tail = b""  # the last bytes generated, to find a tag that spans several tokens
-        self._recent_ids: tuple[int, ...] = ()  # the same as tokens, where no grammar decodes them
+        self._recent_ids: tuple[int, ...] = ()  # the last token ids, if no grammar decodes them
         self._in_reasoning = bool(reasoning and reasoning.is_open)
         self._reasoning_tokens = 0
         # A token that is allowed next although the grammar lacks it: the tag that opens the
@@ -81,17 +81,17 @@ class Constraints:
             bits[self._extra_allowed_id // 8] |= 1 << self._extra_allowed_id % 8
         return bytes(bits)
 
-    def along(self, drafts: list[int], masks_due: float) -> list["Constraints"]:
+    def after_drafts(self, drafts: list[int], deadline: float) -> list["Constraints"]:
         """Returns what the constraints would be after each draft token.
 
         The list ends before a token that the constraints refuse, that starts or ends the grammar,
-        or whose mask is not ready by the monotonic time `masks_due`.
+        or whose mask is not ready by the monotonic time `deadline`.
         """
         if self._grammar and (mask := self.mask()) and (allowed := mask.result().allowed):
             if mask.result().failed or self._extra_allowed_id is not None:
                 return []
             unread, restarts = self._unread or [], bool(self._trigger)
-            masks = self._grammar.masks_along(unread, drafts, allowed, restarts, masks_due)
+            masks = self._grammar.draft_masks(unread, drafts, allowed, restarts, deadline)
             self._draft_masks = list(zip(drafts, masks, strict=False))
             drafts = drafts[: len(masks)]
         states = [self]
@@ -131,7 +131,7 @@ class Constraints:
             self._in_reasoning, self._extra_allowed_id, self._tail = False, reasoning.gap_id, b""
         elif not (start_ids := reasoning.call_start_ids):
             return
-        elif self._grammar is None:  # only the budget is at stake, and it must not cut the call
+        elif self._grammar is None:  # the reasoning budget must not cut the tool call short
             self._recent_ids = (*self._recent_ids, token_id)[-len(start_ids) :]
             self._in_reasoning = self._recent_ids != start_ids
         elif reasoning.call_start in text:

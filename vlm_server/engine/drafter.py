@@ -11,14 +11,14 @@ from vlm_server.settings.limits import Limits
 from vlm_server.types.request import Request
 from vlm_server.types.step import StepPlan
 
-# A step's drafts must promise this many accepted tokens together, because the first further row
+# The expected number of accepted tokens below which a step gets no drafts. The first draft row
 # costs several times as much as each of the next few.
 MIN_GAIN = 0.5
 # A step with drafts must be read before the next is launched. With async scheduling, drafts must
 # make up for that with this many accepted tokens for each sequence.
 MIN_GAIN_OVER_ASYNC = 0.25
 INITIAL_ROW_COST = 0.1
-# Below the highest cost, a lone sequence still gets its surest drafts, and so new measurements.
+# The cost is capped, so that a lone sequence still gets its likeliest drafts and is timed again.
 ROW_COST_RANGE = (0.03, 0.7)
 REMEMBERED_COSTS = 63
 
@@ -82,7 +82,10 @@ class Drafter:
             self._began = None
 
     def would_draft(self, decodes: Collection[Sequence], max_rows: int) -> bool:
-        """Whether drafts would pay now. If so, async scheduling pauses to let them in."""
+        """Whether drafts would save time now. If so, async scheduling pauses for them.
+
+        These drafts are not kept, because the step in flight adds a token to each sequence.
+        """
         has_proposers = any(each.proposers for each in decodes)
         return has_proposers and bool(self._choose(decodes, max_rows, prefills_wait=False))
 
@@ -97,19 +100,19 @@ class Drafter:
             if most <= 0 or not sequence.proposers:
                 continue
             drafts[sequence] = draft = _best_draft(sequence, most)
-            if draft.chances is None:
+            if draft.accept_probs is None:
                 lengths[sequence] = len(draft.tokens)
                 rows += len(draft.tokens)
             else:
-                candidates += ((chance, sequence) for chance in draft.chances)
+                candidates += ((prob, sequence) for prob in draft.accept_probs)
         candidates.sort(key=lambda candidate: -candidate[0])
         row_cost, gain = self.row_cost.value, 0.0
         step_cost = 1 + row_cost * (rows - 1)
-        for chance, sequence in candidates[: max_rows - rows]:
-            if chance / row_cost <= (rows + gain) / step_cost:
+        for prob, sequence in candidates[: max_rows - rows]:
+            if prob / row_cost <= (rows + gain) / step_cost:
                 break
             lengths[sequence] += 1
-            gain, step_cost = gain + chance, step_cost + row_cost
+            gain, step_cost = gain + prob, step_cost + row_cost
         is_async = self._limits.async_scheduling and not prefills_wait
         stops_async = is_async and all(each.allows_async for each in decodes)
         if rows == len(decodes) and gain < max(MIN_GAIN, MIN_GAIN_OVER_ASYNC * rows * stops_async):
@@ -118,11 +121,11 @@ class Drafter:
 
 
 def _best_draft(sequence: Sequence, most: int) -> Draft:
-    """Returns the first proposer's draft that promises a whole token, or else the last draft."""
+    """Returns the first draft expected to have a token accepted, or else the last one proposed."""
     best = Draft([])
     for proposer in sequence.proposers:
         if (draft := proposer.propose(sequence.tokens, most)).tokens:
             best = draft
-            if draft.chances is None or sum(draft.chances) >= 1:
+            if draft.accept_probs is None or sum(draft.accept_probs) >= 1:
                 break
     return best

@@ -145,7 +145,7 @@ class KVCacheManager:
         return True
 
     def _keep_query_windows(self, sequence: Sequence) -> None:
-        """Delays the eviction of the windows at the last question, which a later hit skips."""
+        """Marks the window before `ResumePoints.query` as used, since a longer hit skips it."""
         end = sequence.resume_points.query
         for group in self.groups if end else ():
             if group not in self._full and group.longest_hit(sequence, 0, end) == end:

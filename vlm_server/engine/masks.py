@@ -51,7 +51,7 @@ class GrammarCompiler:
         self._definition = tokenizer_json, vocab_size, ends or None
         self._building = threading.Lock()
         self._threads = (
-            ThreadPoolExecutor(1, "quick-masks"),
+            ThreadPoolExecutor(1, "fast-masks"),
             ThreadPoolExecutor(1, "masks"),
             ThreadPoolExecutor(1, "slow-masks", _lower_priority),
         )
@@ -103,15 +103,15 @@ class GrammarMatcher:
         """
         return self._threads[self._thread_index].submit(self._advance, token_ids, restarts)
 
-    def masks_along(
-        self, unread: list[int], drafts: list[int], allowed: bytes, restarts: bool, due: float
+    def draft_masks(
+        self, unread: list[int], drafts: list[int], allowed: bytes, restarts: bool, deadline: float
     ) -> list[Future[Mask]]:
-        """Returns the mask after each draft token, for as many as get one by the time `due`.
+        """Returns the mask after each draft token, for as many as get one by `deadline`.
 
         The drafts follow `unread`, after which the mask is `allowed`. The work is done on a copy of
-        the matcher, so a wrong draft or a late mask leaves no trace. Only a fast grammar has any.
+        the matcher, so a wrong draft or a late mask leaves no trace. Only a fast grammar gets any.
         """
-        if self._thread_index or not _allows(allowed, drafts[0]) or time.monotonic() >= due:
+        if self._thread_index or not _allows(allowed, drafts[0]) or time.monotonic() >= deadline:
             return []
         # The copy holds up every sequence's step, and a large lexer makes it slow.
         if self._copy_seconds - GRACE_SECONDS > self._copies * THREAD_CUTOFF_SECONDS[0]:
@@ -125,7 +125,7 @@ class GrammarMatcher:
             mask = allowed
             matcher.consume_tokens(unread)
             for token_id in drafts:
-                if not _allows(mask, token_id) or time.monotonic() >= due:
+                if not _allows(mask, token_id) or time.monotonic() >= deadline:
                     return
                 began = time.thread_time()
                 matcher.consume_tokens([token_id])
@@ -138,7 +138,7 @@ class GrammarMatcher:
                 (done := Future[Mask]()).set_result(Mask(mask))
                 masks.append(done)
 
-        wait([self._threads[0].submit(walk)], due - time.monotonic())
+        wait([self._threads[0].submit(walk)], deadline - time.monotonic())
         return masks[:]
 
     def _advance(self, token_ids: list[int], restarts: bool) -> Mask:

@@ -6,7 +6,7 @@ from vlm_server.engine.prefix_cache import PrefixCache
 from vlm_server.types.stats import PoolStats
 from vlm_server.types.step import PADDING_PAGE
 
-MISSED_FRACTION = 1 / 32  # of a pool; with that many misses, all of it is worth its memory
+MISSED_FRACTION = 1 / 32  # of a pool's pages; after that many misses, `retention` is all of it
 
 
 class PagePool:
@@ -53,7 +53,7 @@ class PagePool:
     def _evict_early(self) -> int:
         key, page = self.prefix_cache.evict()
         self._evicted_early[key] = None
-        if len(self._evicted_early) > self._num_pages:  # the whole pool would not have kept it
+        if len(self._evicted_early) > self._num_pages:  # too old to fit even a full pool
             self._evicted_early.popitem(last=False)
         return page
 

@@ -71,7 +71,7 @@ class PrefillScheduler:
             self._record_first_schedule(sequence)
         start = sequence.num_computed_tokens
         if (end := self._end_within_tokens(sequence, plan)) == start:
-            self._may_overtake = False  # the oldest prompt must get to be a step's first
+            self._may_overtake = False  # so that the oldest prompt goes first in the next step
             return False
         if needed := self._unencoded_spans(sequence, end):
             if any(span.digest not in sequence.patches for span in needed):

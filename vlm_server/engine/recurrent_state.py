@@ -164,14 +164,14 @@ class RecurrentStateManager:
             return
         self.pool.cache(key, slot)
         if point * self._page_size >= sequence.prompt_length:
-            self._move_answer_on(held, key)
+            self._replace_answer_snapshot(held, key)
         if sequence.resume_points.is_shared(point):
             self._turn_by_slot[slot] = []
         else:
             self._turn_by_slot[slot] = held.turn
             held.turn.append(key)
 
-    def _move_answer_on(self, held: HeldSlots, key: bytes) -> None:
+    def _replace_answer_snapshot(self, held: HeldSlots, key: bytes) -> None:
         """Replaces the answer's snapshot. The answer may end anywhere, so each page gets one.
 
         The previous one stays until its slot is needed, because the client may never see the last

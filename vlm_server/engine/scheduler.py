@@ -129,15 +129,15 @@ class Scheduler:
             if chunk.draft_end:
                 count = len(chunk.sampling_rows)
                 sampled, drafts = sampled[:count], sampled[count:]
-            if chunk.num_draft_tokens:  # a draft's row may have no token, and must not fail it
+            if chunk.num_draft_tokens:  # a draft's row without a token does not fail the request
                 sampled = [sampled[0], *takewhile(lambda each: each.token_id >= 0, sampled[1:])]
             if any(each.token_id < 0 for each in sampled):
                 outputs += self._fail_or_retry(sequence)
                 continue
             outputs += (new := sequence.update(chunk, sampled))
             self.kv_cache.commit(sequence, chunk)
-            if sequence.head:
-                sequence.head.record([each.token_id for each in drafts], sequence.length)
+            if sequence.head_proposer:
+                sequence.head_proposer.record([each.token_id for each in drafts], sequence.length)
             if drafted := chunk.num_draft_tokens:
                 self.totals.update(drafts=1, draft_tokens=drafted, accepted_tokens=len(new) - 1)
             if new and new[0].is_first:
@@ -154,9 +154,9 @@ class Scheduler:
         All the sequence's pages and snapshots leave the prefix cache: attention can spread a NaN
         to earlier tokens despite the causal mask, because 0 x NaN is NaN. If the sequence had
         prefix-cache hits, the NaN may come from another request, so it is retried without the
-        cache. Otherwise it fails. A request that has barred every token itself spoils no page.
+        cache. Otherwise it fails. If its options have banned every token, its pages stay cached.
         """
-        if sequence.is_barred:
+        if sequence.has_no_allowed_token:
             self.remove(sequence.request.id)
             return [sequence.failure()]
         self.kv_cache.uncache(sequence)
@@ -200,18 +200,18 @@ class Scheduler:
         """Adds one token of each sequence, and draft tokens in the rows that are left."""
         max_rows, states = self._max_decode_rows(prefills_wait), self.kv_cache.states
         drafts = self._drafter.begin_step(decodes, max_rows, prefills_wait)
-        masks_due = time.monotonic() + MASK_WAIT_SECONDS if drafts else 0
+        mask_deadline = time.monotonic() + MASK_WAIT_SECONDS if drafts else 0
         for sequence in decodes[: self.limits.max_num_batched_tokens]:
             num_drafts = 0
             if draft := drafts.get(sequence):
                 draft = draft.first(states.pool.num_available()) if states else draft
                 if draft.tokens and self.kv_cache.grow(sequence, len(draft.tokens)):
-                    num_drafts = sequence.set_draft(draft, masks_due)
+                    num_drafts = sequence.set_draft(draft, mask_deadline)
             chunk = sequence.next_chunk(sequence.length + num_drafts, is_decode=True)
             plan.chunks.append(states.with_slots(sequence, chunk) if states else chunk)
 
     def _with_draft_end(self, chunk: Chunk) -> Chunk:
-        """Lets the head draft as many tokens after a chunk as the next step has rows for.
+        """Lets the draft head propose as many tokens as the next step has rows for.
 
         It always drafts one, because that row completes its cache. Further ones need pages.
         """
@@ -237,8 +237,8 @@ def _with_masks_ready(running: list[Sequence]) -> list[Sequence]:
     }
     if not masks:
         return running
-    quick = [mask for each, mask in masks.items() if not each.constraints.is_slow]
-    futures.wait(quick, MASK_WAIT_SECONDS)
+    not_slow = [mask for each, mask in masks.items() if not each.constraints.is_slow]
+    futures.wait(not_slow, MASK_WAIT_SECONDS)
     if len(masks) == len(running):  # without this wait the engine would spin on empty steps
         futures.wait(masks.values(), MASK_WAIT_SECONDS, futures.FIRST_COMPLETED)
     return [each for each in running if each not in masks or masks[each].done()]

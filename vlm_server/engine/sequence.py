@@ -11,7 +11,7 @@ from vlm_server.engine.constraints import Constraints
 from vlm_server.engine.masks import GrammarMatcher
 from vlm_server.engine.resume_points import ResumePoints
 from vlm_server.engine.speculation import Draft, HeadProposer, Proposer
-from vlm_server.engine.token_filter import TokenFilter, bars_every_token
+from vlm_server.engine.token_filter import TokenFilter, bans_every_token
 from vlm_server.text_decoder.positions import text_positions
 from vlm_server.types.request import EngineOutput, FinishReason, Request, SampledToken, Span
 from vlm_server.types.step import Chunk, History, SamplingRow, View
@@ -19,7 +19,7 @@ from vlm_server.types.step import Chunk, History, SamplingRow, View
 
 class Sequence:
     def __init__(
-        self, request: Request, grammar: GrammarMatcher | None, page_size: int, has_head: bool
+        self, request: Request, grammar: GrammarMatcher | None, page_size: int, has_draft_head: bool
     ) -> None:
         prompt, seed = request.prompt, request.sampling.seed
         self.request = request
@@ -29,9 +29,9 @@ class Sequence:
         self.uses_prefix_cache, self.had_prefix_hit = True, False
         self.page_tables: tuple[list[int], ...] = ()  # one for each paged group, while it runs
         self.num_allocated_tokens = 0  # how far all its page tables reach
-        self.head = HeadProposer() if has_head else None
+        self.head_proposer = HeadProposer() if has_draft_head else None
         # A draft head's keys and values for a token also depend on the token after it.
-        self._key_lookahead = int(has_head)
+        self._key_lookahead = int(has_draft_head)
         self.resume_points = ResumePoints(prompt, page_size, self._key_lookahead)
         self.patches = dict(prompt.patches)
         self._max_computed = 0  # the highest `num_computed_tokens` so far; preemption keeps it
@@ -55,9 +55,9 @@ class Sequence:
         # These rule out async scheduling, because what they allow depends on the token before,
         # which must be read first.
         self.allows_async = not (request.grammar or has_budget or has_long_bad_words)
-        self.proposers: list[Proposer] = [self.head] if self.head else []
+        self.proposers: list[Proposer] = [self.head_proposer] if self.head_proposer else []
         self._draft_constraints: list[Constraints] = []  # as they would be after each draft token
-        self._drafts_prediction = False
+        self._drafts_prediction = False  # the current draft is from the request's `prediction`
         self._prediction_counts = 0, 0  # as in `EngineOutput`
 
     @cached_property
@@ -82,18 +82,18 @@ class Sequence:
         return len(self._tokens) - self.length - 1
 
     @property
-    def is_barred(self) -> bool:
-        """Whether the request's own limits leave no token to sample next."""
-        return self._filter is not None and bars_every_token(self._sampling_row(self.length))
+    def has_no_allowed_token(self) -> bool:
+        """Whether `allowed_token_ids` and `bad_words` leave no token to sample next."""
+        return self._filter is not None and bans_every_token(self._sampling_row(self.length))
 
-    def set_draft(self, draft: Draft, masks_due: float) -> int:
+    def set_draft(self, draft: Draft, mask_deadline: float) -> int:
         """Puts draft tokens after the known tokens for the next chunk, and returns their number.
 
-        Under a grammar, it takes those that are allowed and have their masks by `masks_due`.
+        Under a grammar, it takes those that are allowed and have their masks by `mask_deadline`.
         """
         count, self._drafts_prediction = len(draft.tokens), draft.is_prediction
         if not self.allows_async:
-            self._draft_constraints = self.constraints.along(draft.tokens, masks_due)
+            self._draft_constraints = self.constraints.after_drafts(draft.tokens, mask_deadline)
             count = len(self._draft_constraints)
         self._tokens[self.length : self.length + count] = draft.tokens[:count]
         return count

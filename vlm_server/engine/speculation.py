@@ -13,11 +13,13 @@ class Draft(NamedTuple):
     tokens: list[int]
     # For each token, the probability that it is accepted, which never rises along the draft.
     # Without them, the draft is verified whenever rows are free.
-    chances: list[float] | None = None
+    accept_probs: list[float] | None = None
     is_prediction: bool = False  # it comes from the request's `prediction`
 
     def first(self, count: int) -> "Draft":
-        return Draft(self.tokens[:count], self.chances and self.chances[:count], self.is_prediction)
+        return Draft(
+            self.tokens[:count], self.accept_probs and self.accept_probs[:count], self.is_prediction
+        )
 
 
 class Proposer(Protocol):

@@ -17,7 +17,7 @@ NEARBY = 16  # how many of the text's tokens the answer may skip or respell, as 
 PRIORS = (0.1, 0.3, 0.5, 0.6, 0.7, 0.7, 0.7, 0.7, 0.85)
 PRIOR_WEIGHT = 1.5  # in guesses
 DECAY = 0.97  # the weight of earlier guesses
-MIN_CHANCE = 0.1
+MIN_ACCEPT_PROB = 0.1
 # A full batch asks for no drafts, so thousands of tokens may be unread when a row comes free. Only
 # this many of the last are followed, because each may cost a search while every request waits.
 MAX_FOLLOWED = 16
@@ -42,8 +42,8 @@ class TextLookup:
     """Follows the answer through the text, and proposes what comes next there.
 
     The answer so far is searched too, because it has the markup that the text lacks. Every output
-    token is compared with a guess, whether or not that was drafted. So the chances are measured
-    at no cost in rows, and drafts from a text that does not match soon stop.
+    token is compared with the *guess*, the token at the current position, whether or not that was
+    drafted. So acceptance rates cost no rows to measure, and drafts from a wrong text soon stop.
     """
 
     def __init__(self, text: DraftText, prompt_length: int, max_tokens: int) -> None:
@@ -67,22 +67,22 @@ class TextLookup:
         for token_id in unread[-MAX_FOLLOWED:].tolist():
             self._read(token_id)
         self._num_read = len(tokens)
-        start, previous, chance = self._position, self._previous, 1.0
-        drafts, chances = list[int](), list[float]()
+        start, previous, prob = self._position, self._previous, 1.0
+        drafts, accept_probs = list[int](), list[float]()
         in_text = start < self._output_start
         following = self._corpus[start : start + max_drafts].tolist()
         for matched, token_id in enumerate(following, self._matched):
             length = min(matched, MAX_MATCH)
-            usual = self._by_match.estimate((in_text, length), PRIORS[length])
-            chance *= self._by_token.estimate((in_text, previous), usual)
-            if token_id == END or chance < MIN_CHANCE:
+            prior = self._by_match.estimate((in_text, length), PRIORS[length])
+            prob *= self._by_token.estimate((in_text, previous), prior)
+            if token_id == END or prob < MIN_ACCEPT_PROB:
                 break
             drafts.append(previous := token_id)
-            chances.append(chance)
-        return Draft(drafts, chances, start < self._text.prediction_length)
+            accept_probs.append(prob)
+        return Draft(drafts, accept_probs, start < self._text.prediction_length)
 
     def _skip(self, tokens: Tokens) -> None:
-        """Adds output tokens to the corpus, and leaves finding the place to the next ones."""
+        """Adds output tokens to the corpus without a search. The next `_read` finds the place."""
         self._corpus[self._end : self._end + len(tokens)] = tokens
         self._end += len(tokens)
         self._previous, self._matched = tokens.item(-1), 0
@@ -106,7 +106,7 @@ class TextLookup:
         """Moves to the longest match of the output's last tokens, if it beats the present one.
 
         A short match just after the anchor counts for more. With no match at all, the token is
-        taken to stand in place of the guess, as a new number does.
+        taken to replace the guess, as a changed number would, and the position stays.
         """
         corpus, last = self._corpus, self._end - 1
         if not len(hits := np.flatnonzero(corpus[:last] == token_id)):

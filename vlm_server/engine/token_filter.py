@@ -35,7 +35,7 @@ class TokenFilter:
         return row._replace(banned_token_ids=banned, token_bitmask=bitmask)
 
 
-def bars_every_token(row: SamplingRow) -> bool:
+def bans_every_token(row: SamplingRow) -> bool:
     """Says whether a row's mask allows no token that is not banned."""
     if row.token_bitmask is None:
         return False

@@ -15,7 +15,7 @@ from vlm_server.text_decoder.draft_config import DraftConfig
 class Pooling(NamedTuple):
     """How a model that generates nothing is served: it gives one result for each prompt."""
 
-    task: str | None  # "embed" or "classify". None embeds too, but is not known to be meant for it
+    task: str | None  # "embed", "classify", or None if unknown, which embeds but gives no scores
     head: str = ""  # the module whose weights give a reranker's logit
     verdict_ids: tuple[int, int] | None = None  # its rows for "no" and "yes", if it is an LM head
 

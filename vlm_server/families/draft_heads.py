@@ -29,7 +29,7 @@ def open_draft_head(
     if not speculation or speculation.method == "ngram":
         return None
     if speculation.method == "mtp":
-        return _own_head(files, model)
+        return _mtp_head(files, model)
     assert speculation.model is not None
     source = Source.of(speculation.model, settings, speculation.revision)
     try:
@@ -39,7 +39,7 @@ def open_draft_head(
         raise StartError(f"the draft head {source.name}: {error}{hint}") from error
 
 
-def _own_head(files: Checkpoint, model: Architecture) -> DraftConfig:
+def _mtp_head(files: Checkpoint, model: Architecture) -> DraftConfig:
     if not (head := model.mtp_head):
         raise StartError(f"the method mtp is only run with Qwen3.5 and its successors. {ADVICE}")
     names, prefix = stored.tensor_names(files), f"{head.layer.prefix}."
@@ -53,7 +53,10 @@ def _own_head(files: Checkpoint, model: Architecture) -> DraftConfig:
 
 def _eagle3(source: Source, files: Checkpoint, model: Architecture, weights: bool) -> DraftConfig:
     if any(layer.is_tail for layer in model.decoder.spec().layers):
-        raise ValueError(f"this model's last layers skip a prompt, which a head reads. {ADVICE}")
+        raise ValueError(
+            "a head reads a prompt's hidden states, but this model's last layers skip a prompt. "
+            f"{ADVICE}"
+        )
 
     def describe(head: Checkpoint) -> DraftConfig:
         if not eagle3.is_eagle3(head.json("config.json")):

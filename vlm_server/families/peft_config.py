@@ -8,7 +8,7 @@ from typing import Any, Self
 from vlm_server.types.errors import StartError
 
 # These describe the adapter, or matter only in training, or show in the tensors that were saved.
-NEEDLESS_OPTIONS = {
+IGNORED_OPTIONS = {
     *("auto_mapping", "inference_mode", "peft_version", "runtime_config", "task_type"),
     *("lora_dropout", "megatron_config", "megatron_core", "qalora_group_size", "velora_config"),
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
@@ -31,17 +31,17 @@ class PeftConfig:
     base_model: str | None
     revision: str | None
     alpha: float
-    alpha_patterns: list[tuple[re.Pattern[str], float]]  # the first that matches holds
+    alpha_patterns: list[tuple[re.Pattern[str], float]]  # the first that matches applies
     is_rank_stabilised: bool
 
     @classmethod
     def read(cls, saved: dict[str, Any], name: str) -> Self:
         if (kind := saved.get("peft_type", "LORA")) != "LORA":
             raise StartError(f"the adapter {name} is of type {kind}, not LORA. {MERGE_HINT}")
-        known = NEEDLESS_OPTIONS | READ_OPTIONS
+        known = IGNORED_OPTIONS | READ_OPTIONS
         others = [key for key, value in saved.items() if value and key not in known]
-        if (start := saved.get("init_lora_weights", True)) not in PLAIN_INITIALISATIONS:
-            others.append(f"init_lora_weights={start}")
+        if (init := saved.get("init_lora_weights", True)) not in PLAIN_INITIALISATIONS:
+            others.append(f"init_lora_weights={init}")
         if others:
             raise StartError(
                 f"the adapter {name} uses {', '.join(others)}, which we do not apply. {MERGE_HINT}"

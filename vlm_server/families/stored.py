@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from vlm_server.families.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
+from vlm_server.families.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, Checkpoint
 from vlm_server.text_decoder.config import LM_HEAD
 from vlm_server.types.errors import StartError
 
@@ -87,7 +87,7 @@ def tensor_names(checkpoint: Checkpoint) -> set[str]:
     """Lists the stored tensors. If the weights are absent or damaged, it goes by their index."""
     if stored := _stored_tensors(checkpoint):
         return {tensor.name for tensor in stored}
-    index = checkpoint.json("model.safetensors.index.json", optional=True)
+    index = checkpoint.json(INDEX, optional=True)
     return set(index.get("weight_map") or ())
 
 

@@ -55,13 +55,13 @@ def _longest_context(limit: int, deploy: Callable[[int], "Deployment"]) -> int:
 
     def is_too_long(length: int) -> bool:
         try:
-            return not _leaves_room(deploy(length))
+            return not _fits_host_memory(deploy(length))
         except StartError:
             return True
 
     lengths = [*range(STEP_TOKENS, limit, STEP_TOKENS), limit]
     disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # each trial would repeat them
+    logging.disable(logging.WARNING)  # each trial would log the same warnings
     try:
         # Settings such as large buckets rule out short contexts, so the search starts at the top.
         fitting = len(lengths)
@@ -73,8 +73,8 @@ def _longest_context(limit: int, deploy: Callable[[int], "Deployment"]) -> int:
         logging.disable(disabled)
 
 
-def _leaves_room(deployment: "Deployment") -> bool:
-    """On a CPU, says whether one full context leaves activations and requests their memory."""
+def _fits_host_memory(deployment: "Deployment") -> bool:
+    """Says whether one full context fits the KV cache's part of a CPU's memory."""
     if deployment.target.device != "cpu":
         return True
     ranks = [rank_memory(deployment, rank) for rank in range(deployment.mesh.world_size)]

@@ -119,7 +119,7 @@ class Deployment:
             )
             if limits.bidirectional_spans:
                 tokens = geometry.view_patch_range[1] // model.vision.merge_size**2
-                limits = sizing.with_room_for_span(settings, limits, tokens)
+                limits = sizing.fit_step_to_span(settings, limits, tokens)
             model = replace(model, geometry=geometry)
         pools = Pools(model.layers_spec(mesh.text_tp_size), limits, kv_dtype)
         given_bytes = settings.kv_cache_memory_bytes
@@ -233,7 +233,7 @@ def _apply_processor_options(
         patches = sizing.image_patches(settings, limits, vision.merge_size, requested)
         if limits.bidirectional_spans and (limit := sizing.span_limit(settings)):
             # Requests may not raise an image beyond one step. The server's own default is not
-            # lowered to fit: `with_room_for_span` refuses it.
+            # lowered to fit: `fit_step_to_span` refuses it.
             patches = min(patches, max(requested, limit[0] * vision.merge_size**2))
         geometry = geometry.with_server_options(options, patches)
     except ValueError as error:

@@ -23,7 +23,7 @@ RUNTIME_BYTES = 2 << 30  # an accelerator's context, collective buffers and comp
 # The default of `gpu_memory_utilization`. It is lower on Trainium, whose compiled graphs allocate
 # scratch memory that cannot be counted beforehand.
 DEFAULT_UTILIZATION = {"cuda": 0.9, "neuron": 0.7}
-TIGHT_GPU_UTILIZATION = 0.95  # the default where that leaves no room for one full context
+TIGHT_GPU_UTILIZATION = 0.95  # the default on a GPU where 0.9 cannot hold one full context
 WHOLE_REPLICAS = (
     ". Each of data_parallel_size's replicas holds the whole model, with all its experts, so give "
     "their devices to tensor_parallel_size instead"
@@ -73,7 +73,7 @@ def fit_to_memory(
 
 
 def require_free_memory(deployment: "Deployment", rank: int, free: int) -> None:
-    """Refuses a GPU of which other processes hold too much. The plan goes by its whole memory."""
+    """Refuses a GPU with too little free memory. The KV cache was sized by its total memory."""
     if (needed := sum(rank_memory(deployment, rank))) > free:
         raise StartError(
             f"GPU {rank} has {_gib(free)} free, and {_gib(needed)} are needed. nvidia-smi shows "

@@ -28,7 +28,7 @@ LOOKUP_TOKENS = {"cpu": 15, "cuda": 7, "neuron": 0}
 RECURRENT_LOOKUP_TOKENS = 7  # each draft token takes a state slot, which may evict a snapshot
 # Up to about this many rows, an accelerator's decode step is bound by memory. So there a learned
 # head's drafts get rows beyond `max_num_seqs`.
-MAX_HEAD_ROWS = 128
+MAX_DRAFT_HEAD_ROWS = 128
 
 
 class BucketDefaults(NamedTuple):
@@ -96,7 +96,9 @@ def limits(settings: "Settings", model: Architecture, mesh: Mesh, device: Device
         lookup_tokens = min(lookup_tokens, RECURRENT_LOOKUP_TOKENS)
     head_rows = 0
     if model.draft and speculation and device != "cpu":
-        head_rows = min(max_num_seqs * (1 + speculation.num_speculative_tokens), MAX_HEAD_ROWS)
+        head_rows = min(
+            max_num_seqs * (1 + speculation.num_speculative_tokens), MAX_DRAFT_HEAD_ROWS
+        )
     return Limits(
         max_model_len=context,
         max_num_seqs=max_num_seqs,
@@ -127,7 +129,7 @@ def span_limit(settings: "Settings") -> tuple[int, str] | None:
     return min(given, default=None)
 
 
-def with_room_for_span(settings: "Settings", limits: Limits, tokens: int) -> Limits:
+def fit_step_to_span(settings: "Settings", limits: Limits, tokens: int) -> Limits:
     """Makes a step hold an image whose tokens attend to one another, or refuses the settings."""
     if (limit := span_limit(settings)) and limit[0] < tokens:
         raise StartError(
@@ -148,7 +150,7 @@ def image_patches(settings: "Settings", limits: Limits, merge_size: int, request
     per_token, default = merge_size**2, max(DEFAULT_IMAGE_PATCHES, requested)
     patches = settings.max_image_patches or max(settings.vision_buckets or [default])
     if patches < per_token:
-        raise StartError(f"an image of {patches} patches has no token, which takes {per_token}")
+        raise StartError(f"an image may have {patches} patches, but a token needs {per_token}")
     context = limits.max_model_len
     tokens = max(context // 2, min(requested // per_token, context - MIN_TEXT_TOKENS))
     return min(patches // per_token, tokens) * per_token
@@ -167,7 +169,7 @@ def buckets(settings: "Settings", model: Architecture, limits: Limits, device: D
     if model.pooling:  # its one small graph is not worth compiling for fewer rows
         decode = (max_rows,)
     decode = decode or geometric_buckets(1, max_rows, growth)
-    # Only the CPU kernels take the same time whatever rows a graph would allow one sequence.
+    # Except on the CPU kernels, a graph that allows draft rows is slower even without any.
     is_reference = settings.dtype == "float32" or settings.cpu_kernels == "reference"
     looks_up = limits.max_draft_tokens > limits.num_speculative_tokens
     verifies_apart = looks_up and (device != "cpu" or is_reference)

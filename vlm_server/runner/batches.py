@@ -34,7 +34,7 @@ class BatchShape(NamedTuple):
     context: int  # keys of one sequence
     shares_context: bool = False  # `context` also bounds the keys of all sequences together
     max_state_saves: int = 0  # 0 if the graph has no recurrent layer
-    is_tail: bool = False  # the rows' keys are cached already, and so are the rest of their images'
+    is_tail: bool = False  # for tail layers: the keys are cached, up to the end of a row's image
 
 
 class DecodeInputs(NamedTuple):

@@ -63,7 +63,7 @@ class DevicePenalties:
         draft_lengths: tuple[int, ...],
         graph_stats: GraphStats,
     ) -> None:
-        """`draft_lengths` has the longest draft, after a 0 for cheaper graphs without any."""
+        """Compiles graphs for each of `sizes` and `draft_lengths`. Both must be ascending."""
         self._ops, self._vocab, self._sizes, self._graph_stats = ops, vocab, sizes, graph_stats
         capacity, self._num_words = sizes[-1], math.ceil(vocab / WORD_BITS)
         self.bias = ops.zeros(capacity, vocab, dtype=torch.float32)
@@ -76,8 +76,8 @@ class DevicePenalties:
         )
         self._counted = OrderedDict[int, Counted]()  # by request id, least recently used first
         self._masks: list[tuple[bytes | None, tuple[int, ...]]] = [(None, ())] * capacity
-        # A step's first row is behind by the accepted drafts and one token, and its last row by
-        # the new drafts too.
+        # For a request's first row, the counts lack the accepted drafts and one token. For its
+        # last row they also lack the new drafts.
         self._max_behind = 1 + draft_lengths[-1]
         self._widths = tuple(1 + 2 * length for length in draft_lengths)
         shapes = (), (), (), (), self._widths[-1:], self._widths[-1:]
@@ -125,7 +125,10 @@ class DevicePenalties:
             graph((count, size))
 
     def _advance(self, history: History, row: SamplingRow) -> Counted:
-        """Returns a slot that lacks few of the history's tokens, and notes that it gets them."""
+        """Returns a request's slot, and the length that it has counted before this step.
+
+        If the graph cannot add the missing tokens, the counts are computed here and uploaded.
+        """
         request_id, tokens, prompt_length, source = history
         known = len(tokens) - (source is not None)
         if not (counted := self._counted.pop(request_id, None)):

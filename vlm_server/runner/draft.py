@@ -135,7 +135,7 @@ class DraftGraphs:
         context = smallest_bucket(self._contexts, 1 + max(cursor.index for cursor in cursors))
         buffers, graph = self._graphs[size, context]
         buffers.fill(list(map(self._row_of, cursors)))
-        if adapters := self._head.target.adapters:  # the head may share the target's LM head
+        if adapters := self._head.target.adapters:  # an adapter may change an MTP head's layer
             adapters.select([cursor.chunk.adapter for cursor in cursors])
         self._graph_stats.count("draft", size, rows)
         with self._graph_stats.span("draft"):

@@ -10,7 +10,7 @@ from vlm_server.types.step import Chunk
 
 
 class NextTokenBuffers:
-    """A head without M-RoPE counts an image's tokens one by one, as it does those of text."""
+    """The host arrays of `NextTokens`. Without M-RoPE, a token's position is its index."""
 
     def __init__(self, num_rows: int, vocab: TensorSlice, has_mrope: bool) -> None:
         self._vocab, self._has_mrope = vocab, has_mrope
@@ -20,7 +20,7 @@ class NextTokenBuffers:
         self.tensors = NextTokens(*map(torch.from_numpy, (self._ids, self._mask, self._positions)))
 
     def write(self, chunks: list[Chunk]) -> None:
-        """A token that is not sampled yet is written as 0. Drafting redoes that row."""
+        """Writes 0 for a token that is not sampled yet. The draft graph recomputes that row."""
         row = 0
         for chunk in chunks:
             end = row + len(chunk.token_ids)

@@ -13,7 +13,7 @@ MASKS_BY_BYTE = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf
 
 
 class HostPenalties:
-    """Writes the rows in place, which the ops can read where they share the host's memory."""
+    """Writes `bias` and `seen` in place, for a back end that reads the host's memory."""
 
     def __init__(self, buffers: HeadBuffers, vocab: int) -> None:
         self._buffers, self._vocab = buffers, vocab

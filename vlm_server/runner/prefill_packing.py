@@ -10,8 +10,8 @@ from vlm_server.types.step import Chunk
 # Where the context is padded, each row pays for the keys of every sequence in its pack. So a pack
 # ends at the context bucket that holds this many keys.
 MAX_SHARED_KEYS = 512
-# A GPU reads the weights in about the time that it computes this many rows. So one graph less is
-# worth that much padding.
+# A GPU reads the weights in about the time that it computes this many rows. So saving one graph
+# is worth that much padding.
 GPU_ROWS_PER_GRAPH = 256
 NEURON_ROWS_PER_GRAPH = 256  # the same estimate for Trainium
 

@@ -69,7 +69,7 @@ class Runner:
             buffers, stats = HeadBuffers(text_ops, buckets.decode[-1]), self.graph_stats
             if model.draft:
                 self.draft = DraftGraphs(
-                    _read_head(model.draft, reader, decoder), deployment, stats
+                    _read_draft_head(model.draft, reader, decoder), deployment, stats
                 )
             feature_maps = self._num_feature_maps
             self.text = TextGraphs(decoder, deployment, feature_maps, buffers, stats, self.draft)
@@ -108,7 +108,7 @@ class Runner:
 
         if not self.draft:
             return collect
-        results = collect()  # every rank drafts, and the head starts from the sampled tokens
+        results = collect()  # on every rank, since the draft head starts from the sampled tokens
         self.draft.draft(plan.chunks, results)
         return lambda: results
 
@@ -146,7 +146,7 @@ class Runner:
         return encoded
 
 
-def _read_head(config: DraftConfig, weights: WeightReader, target: Decoder) -> DraftHead:
+def _read_draft_head(config: DraftConfig, weights: WeightReader, target: Decoder) -> DraftHead:
     """Reads a draft head from its own files, or else with the target's `weights`."""
     if config.weight_files:
         files = map(Path, config.weight_files)

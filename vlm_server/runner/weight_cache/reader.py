@@ -14,7 +14,7 @@ Method = TypeVar("Method", bound=Callable[..., Layers])
 
 @dataclass
 class Ledger:
-    """What a reader and its copies have found in the cache, and what they have loaded."""
+    """The entries in the cache file, and those that a reader and its copies have used."""
 
     cached: dict[str, Entry]
     on_packed: Callable[[], None]
