@@ -37,7 +37,7 @@ class FrameList:
         self.source_pixels = math.prod(self.size) * len(sources)
         if self.source_pixels > MAX_LIST_PIXELS:
             raise MediaError(
-                f"at the largest one's size, its frames pass {MAX_LIST_PIXELS:,} pixels"
+                f"its frames, padded to the largest, have more than {MAX_LIST_PIXELS:,} pixels"
             )
         is_uneven = any(picture.size != self.size for picture in self._pictures)
         padding_bytes = 8 * math.prod(self.size) * is_uneven

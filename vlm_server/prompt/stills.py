@@ -20,7 +20,7 @@ LONG_PAGE_RATIO = 3
 
 
 def is_parsed_in_worker(attachment: Attachment) -> bool:
-    """Says whether the attachment's header is read in a worker process."""
+    """Whether the attachment's header is read in a worker process."""
     return isinstance(attachment.source, bytes) and needs_worker(attachment.source)
 
 
@@ -29,34 +29,36 @@ def still_items(
 ) -> list[MediaItem]:
     source = attachment.source
     assert isinstance(source, bytes | Image)
-    file = hashlib.sha256(source).digest() if isinstance(source, bytes) else None
+    digest = hashlib.sha256(source).digest() if isinstance(source, bytes) else None
     stills = _stills(source, attachment.kind, geometry, max_pages, call)
     first = stills[0] if stills else None
-    document = Document(file, first.document) if file and isinstance(first, pdf.Page) else None
+    document = Document(digest, first.document) if digest and isinstance(first, pdf.Page) else None
     # The origin includes the number of items, which changes if long pages are cut differently.
     return [
-        _still(attachment.param, each, file and (file, n, len(stills)), geometry, document)
+        _still_item(attachment.param, each, digest and (digest, n, len(stills)), geometry, document)
         for n, each in enumerate(stills)
     ]
 
 
 def _stills(
-    source: bytes | Image, kind: str, geometry: Geometry, most: int, call: Call
+    source: bytes | Image, kind: str, geometry: Geometry, max_pages: int, call: Call
 ) -> Sequence[Picture | pdf.Page]:
     if isinstance(source, bytes) and pdf.is_pdf(source):
-        pages = pdf.pages(source, most, call)
+        pages = pdf.pages(source, max_pages, call)
         counts = [_piece_count(page, geometry) for page in pages]
-        if (total := sum(counts)) > most:
-            raise MediaError(f"the PDF's long pages make {total} images, and at most {most} fit")
+        if (total := sum(counts)) > max_pages:
+            cause = f"the PDF's long pages make {total} images"
+            raise MediaError(f"{cause}, and at most {max_pages} more images fit")
         return [
             piece
             for page, count in zip(pages, counts, strict=True)
             for piece in (page.pieces(count) if count > 1 else [page])
         ]
     try:
-        return pictures(source, most, call)
+        return pictures(source, max_pages, call)
     except MediaError as error:
-        raise MediaError(f"the file is no PDF, and {error}" if kind == "file" else error) from None
+        cause = f"the file is not a PDF, and {error}" if kind == "file" else error
+        raise MediaError(cause) from None
 
 
 def _piece_count(page: pdf.Page, geometry: Geometry) -> int:
@@ -73,7 +75,7 @@ def _piece_count(page: pdf.Page, geometry: Geometry) -> int:
     return math.ceil(long / max(length, 2 * short))
 
 
-def _still(
+def _still_item(
     param: str,
     still: Picture | pdf.Page,
     origin: Hashable,
@@ -81,18 +83,18 @@ def _still(
     document: Document | None,
 ) -> MediaItem:
     def views() -> Iterator[list[Image]]:
-        return ([view] for view in still.views(partial(geometry.views, layout=layout), shown))
+        return ([view] for view in still.views(partial(geometry.views, layout=layout), view_pixels))
 
     layout = checked_layout(lambda: geometry.layout(*still.size))
     if layout.fills_budget and isinstance(still, pdf.Page):
         still = still.at_least(layout.size)
-    shown, is_page = math.prod(layout.size), isinstance(still, pdf.Page)
-    width, height = still.decoded_size(shown)
+    view_pixels, is_page = math.prod(layout.size), isinstance(still, pdf.Page)
+    width, height = still.decoded_size(view_pixels)
     # Pillow resizes horizontally and then vertically, and holds the source and both results.
-    resizing = 4 * (width + layout.size[0]) * height + RESULT_BYTES_PER_PIXEL * shown
-    peak = max(still.peak_bytes(shown), resizing)
+    resizing = 4 * (width + layout.size[0]) * height + RESULT_BYTES_PER_PIXEL * view_pixels
+    peak = max(still.peak_bytes(view_pixels), resizing)
     pixels = width * height if is_page else math.prod(still.size)
-    resized = partial(still.views, least_pixels=shown)
+    resized = partial(still.views, needed_pixels=view_pixels)
     return MediaItem(
         param, "image", layout, views, pixels, origin, is_page, peak, resized, document
     )

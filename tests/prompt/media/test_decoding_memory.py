@@ -50,16 +50,16 @@ def test_the_peak_is_declared(mode, side, kind, options):
 def test_strips_give_the_pixels_of_the_whole():
     layers = picture(1500, 1500)
     layers.putalpha(picture(1500, 1500, 1).convert("L"))
-    paper = Image.new("RGB", layers.size, "white")
-    paper.paste(layers, mask=layers)
-    assert Picture(layers).pixels().tobytes() == paper.tobytes()
+    background = Image.new("RGB", layers.size, "white")
+    background.paste(layers, mask=layers)
+    assert Picture(layers).pixels().tobytes() == background.tobytes()
 
 
 def test_a_huge_picture_is_reduced_but_not_below_what_the_model_takes():
     grey = picture(90, 80).convert("L").resize((9001, 7201), Image.NEAREST)
     huge = Picture(grey)
     np.testing.assert_array_equal(huge.pixels().getchannel(0), grey.reduce(2))
-    assert huge.decoded_size(least_pixels=20_000_000) == grey.size
+    assert huge.decoded_size(needed_pixels=20_000_000) == grey.size
 
 
 def test_decoding_is_charged_to_the_budget(qwen):

@@ -9,24 +9,25 @@ import socket
 import threading
 import tracemalloc
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import version
 
 import pytest
 
 from chats import picture, saved, user
 from rig import Prompts
 from vlm_server.prompt.budget import RequestBudget
-from vlm_server.prompt.media.addresses import is_named, is_public
+from vlm_server.prompt.media.addresses import is_listed, is_public
 from vlm_server.prompt.media.links import Download
 from vlm_server.types.errors import RequestError
 
 PNG = saved(picture(64, 64))
 LARGE = bytes(16 << 20)
-INSIDE = """127.0.0.1 127.9.9.9 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1
+NOT_PUBLIC = """127.0.0.1 127.9.9.9 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1
     224.0.0.1 255.255.255.255 :: ::1 fe80::1%eth0 fc00::1 fec0::1 ff02::1 ::ffff:10.0.0.1
     ::127.0.0.1 64:ff9b::a00:1 2002:7f00:1::"""
 
 
-@pytest.mark.parametrize("address", INSIDE.split())
+@pytest.mark.parametrize("address", NOT_PUBLIC.split())
 def test_addresses_that_are_not_public(address):
     assert not is_public(address)
 
@@ -38,11 +39,11 @@ def test_public_addresses(address):
     assert is_public(address)
 
 
-def test_a_host_is_named_exactly():
-    assert is_named("Pictures.Example.", ["pictures.example"])
-    assert is_named("::1", ["[::1]"])
+def test_a_host_must_be_listed_exactly():
+    assert is_listed("Pictures.Example.", ["pictures.example"])
+    assert is_listed("::1", ["[::1]"])
     assert not any(
-        is_named(host, ["a.example"]) for host in ("b.a.example", "a.example.b", "aa.example")
+        is_listed(host, ["a.example"]) for host in ("b.a.example", "a.example.b", "aa.example")
     )
 
 
@@ -111,7 +112,7 @@ def test_links_are_fetched_side_by_side_through_redirects(qwen, mock):
     paths = ["/together/a", "/together/b c", "/hop/hop/together", "/together/a"]
     prompt = prompts.build([user(*(link(mock.url + path) for path in paths))])
     assert prompt.spans == prompts.build([user(*[PNG] * 4)]).spans
-    assert mock.agents == ["vlm-server/0.1.0"] * 5
+    assert mock.agents == [f"vlm-server/{version('vlm-server')}"] * 5
 
 
 def test_a_signed_link_is_sent_as_written(mock):
@@ -134,9 +135,9 @@ def test_loopback_is_refused_before_any_connection(qwen, mock, host):
         ("missing", "status 404"),
         ("loop", "redirects more than 10"),
         ("away", "does not name"),
-        ("to-file", "no http or https URL"),
+        ("to-file", "not an http or https URL"),
         ("zipped", "more than 100,000 bytes"),
-        ("short", "broke off"),
+        ("short", "closed the connection early"),
         ("drip", "took more than 2 s"),
     ],
 )
@@ -205,12 +206,15 @@ def test_a_proxy_does_not_open_private_addresses(mock, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "cause"), [("http", "proxy cannot be reached"), ("socks5", "http_proxy is no http")]
+    ("scheme", "cause"),
+    [("http", "proxy cannot be reached"), ("socks5", "http_proxy is not an http")],
 )
 def test_a_proxy_that_does_not_work_is_named_without_its_password(mock, monkeypatch, scheme, cause):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("http_proxy", f"{scheme}://me:secret@127.0.0.1:{deaf.getsockname()[1]}")
+    with socket.socket() as closed_port:
+        closed_port.bind(("127.0.0.1", 0))
+        monkeypatch.setenv(
+            "http_proxy", f"{scheme}://me:secret@127.0.0.1:{closed_port.getsockname()[1]}"
+        )
         with pytest.raises(RequestError, match=cause) as refusal:
             fetched(f"{mock.url}/a")
     assert "secret" not in str(refusal.value)

@@ -145,22 +145,22 @@ def test_an_image_may_mention_a_pdf(kind):
 @pytest.mark.parametrize("size", [(600, 9000), (9000, 600), (14400, 14400)])
 def test_a_large_page_is_laid_out_as_its_screenshot(qwen, size):
     prompts = Prompts(qwen)
-    (figure,) = prompts.draft([user(document(pdf("One", size=size)))]).media_items
+    (item,) = prompts.draft([user(document(pdf("One", size=size)))]).media_items
     geometry = prompts.deployment.architecture.geometry
-    assert figure.layout == geometry.layout(2 * size[0], 2 * size[1])
-    assert figure.source_pixels >= np.prod(figure.layout.size)
-    assert figure.decode_bytes < 256 << 20
+    assert item.layout == geometry.layout(2 * size[0], 2 * size[1])
+    assert item.source_pixels >= np.prod(item.layout.size)
+    assert item.decode_bytes < 256 << 20
 
 
 @pytest.mark.parametrize("rotate", [0, 90])
 def test_a_tiling_model_gets_a_long_page_in_pieces(smolvlm, rotate):
     data = pdf("One", size=(300, 9000), rotate=rotate)
-    figures = Prompts(smolvlm).draft([user(document(data))]).media_items
-    length = max(600, *figures[0].layout.size)
-    assert len(figures) == np.ceil(9000 / length) > 1
-    has_ink = [[*f.views()][-1][0].getextrema()[0][0] < 200 for f in figures]
-    assert has_ink[:: -1 if rotate else 1] == [True] + [False] * (len(figures) - 1)
-    with pytest.raises(RequestError, match="long pages make"):
+    items = Prompts(smolvlm).draft([user(document(data))]).media_items
+    length = max(600, *items[0].layout.size)
+    assert len(items) == np.ceil(9000 / length) > 1
+    has_ink = [[*f.views()][-1][0].getextrema()[0][0] < 200 for f in items]
+    assert has_ink[:: -1 if rotate else 1] == [True] + [False] * (len(items) - 1)
+    with pytest.raises(RequestError, match=r"long pages make .* at most 2 more images fit"):
         Prompts(smolvlm, limit_mm_per_prompt={"image": 2}).draft([user(document(data))])
 
 
@@ -186,8 +186,8 @@ def test_the_bytes_decide_what_a_file_is(qwen):
         ([document(with_catalog(DYNAMIC_FORM))], "XFA form"),
         ([document(with_catalog(XFA, "If this message is not eventually replaced"))], "XFA form"),
         ([document(with_catalog(f"/Collection<</View/D>>{ATTACHMENT}"))], "portfolio"),
-        ([document(b"PK\3\4" + pdf("One"))], "the file is no PDF"),
-        ([document(b"A letter")], "the file is no PDF"),
+        ([document(b"PK\3\4" + pdf("One"))], "the file is not a PDF"),
+        ([document(b"A letter")], "the file is not a PDF"),
         ([{"type": "file", "file": {"file_id": "file-1"}}], "ids are not looked up"),
     ],
 )

@@ -23,10 +23,10 @@ def prompts(qwen):
 
 
 def test_a_data_url_is_the_same_wherever_it_is_sliced(monkeypatch):
-    dice = random.Random(0)
+    rng = random.Random(0)
     for _ in range(200):
-        monkeypatch.setattr(inline, "SLICE_CHARACTERS", dice.randint(3, 20))
-        data = dice.randbytes(dice.randint(1, 90))
+        monkeypatch.setattr(inline, "SLICE_CHARACTERS", rng.randint(3, 20))
+        data = rng.randbytes(rng.randint(1, 90))
         text = base64.encodebytes(data).decode()
         for rest in f";base64,{text}", f";base64,{quote(text, safe='')}", f",{quote(data)}":
             assert inline.from_data_url(f"data:{rest}") == data

@@ -24,8 +24,9 @@ from videos import (
     with_zeroed_packets,
 )
 from vlm_server.prompt.media import video_limits
+from vlm_server.prompt.media.containers import is_animation, is_clip
 from vlm_server.prompt.media.failures import MediaError
-from vlm_server.prompt.media.video import Clip, is_animation, is_clip
+from vlm_server.prompt.media.video import Clip
 
 # Files that are cut short or damaged
 
@@ -242,6 +243,6 @@ def test_clips_animations_and_stills_are_told_apart():
         assert (is_clip(data), is_animation(data)) == (False, False)
 
 
-def test_the_stand_in_of_an_animated_png_is_not_shown():
+def test_the_fallback_image_of_an_animated_png_is_not_shown():
     data = animation(numbered(4), "PNG", default_image=True)
     assert shown(data, 3)[1] == [1, 2, 3]

@@ -18,7 +18,7 @@ SAMPLE_SIDE = 1024
 OUTLIERS = 0.001  # the fraction of darkest and of brightest pixels ignored when estimating levels
 OVERSHOOT = 1.25  # values may reach this multiple of white, after sharpening or resampling
 # Maps each common white level to the lowest peak value at which an image is assumed to use it.
-USUAL_WHITES = {1: 1 / 64, 255: 32, 2**16 - 1: 2**13}
+WHITE_LEVELS = {1: 1 / 64, 255: 32, 2**16 - 1: 2**13}
 
 Transform = ImageCms.ImageCmsTransform
 
@@ -44,10 +44,10 @@ def to_srgb(image: Image.Image, factor: int = 1) -> Image.Image:
     if image.width * image.height <= STRIP_PIXELS:
         return convert(image)
     size = math.ceil(image.width / factor), math.ceil(image.height / factor)
-    shown = Image.new("RGB", size, None)
+    converted = Image.new("RGB", size, None)
     for top, strip in strips(image, factor):
-        shown.paste(convert(strip), (0, top // factor))
-    return shown
+        converted.paste(convert(strip), (0, top // factor))
+    return converted
 
 
 def strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
@@ -61,9 +61,9 @@ def _flattened(image: Image.Image, mode: str, transform: Transform | None) -> Im
     if not image.has_transparency_data:
         return _in_srgb(image, mode, transform)
     layers = _in_mode(image, "LA" if mode == "L" else "RGBA")
-    paper = Image.new("RGB", image.size, "white")
-    paper.paste(_in_srgb(layers, mode, transform), mask=layers.getchannel("A"))
-    return paper
+    background = Image.new("RGB", image.size, "white")
+    background.paste(_in_srgb(layers, mode, transform), mask=layers.getchannel("A"))
+    return background
 
 
 def _in_srgb(image: Image.Image, mode: str, transform: Transform | None) -> Image.Image:
@@ -90,13 +90,13 @@ def _changes_colours(transform: Transform) -> bool:
 
     The profile's name cannot tell, because linear and wide-gamut profiles are also named "sRGB".
     """
-    shown = np.asarray(transform.apply(Image.fromarray(SWATCHES)), int)
-    return bool(np.abs(shown - SWATCHES).mean() > 0.5)
+    converted = np.asarray(transform.apply(Image.fromarray(SWATCHES)), int)
+    return bool(np.abs(converted - SWATCHES).mean() > 0.5)
 
 
 def _deep_grey_converter(image: Image.Image) -> Callable[[Image.Image], Image.Image]:
     """Returns a function that scales 16- and 32-bit greys to 8 bits. Pillow would clip them."""
-    tags, clear = getattr(image, "tag_v2", {}), image.info.get("transparency")
+    tags, transparent_value = getattr(image, "tag_v2", {}), image.info.get("transparency")
     is_unsigned = image.mode == "I" and tags and tags.get(Tag.SampleFormat, [1])[0] == 1
 
     def values_of(part: Image.Image) -> NDArray[Any]:
@@ -115,8 +115,8 @@ def _deep_grey_converter(image: Image.Image) -> Callable[[Image.Image], Image.Im
         grey = np.nan_to_num(scaled, copy=False).clip(0, 255).round().astype(np.uint8)
         if tags.get(Tag.PhotometricInterpretation) == 0:  # in this TIFF, zero is white
             grey = 255 - grey
-        if isinstance(clear, int):
-            grey[values == clear] = 255
+        if isinstance(transparent_value, int):
+            grey[values == transparent_value] = 255
         return Image.fromarray(grey)
 
     return to_grey
@@ -136,5 +136,5 @@ def _black_and_white(sample: NDArray[Any]) -> tuple[float, float]:
     if high <= 0 or low < (1 - OVERSHOOT) * high:  # signed data
         black = low if low < high else lowest
         return (black, high) if black < high else (0, 1)
-    whites = (white for white, least in USUAL_WHITES.items() if least <= high <= OVERSHOOT * white)
+    whites = (white for white, least in WHITE_LEVELS.items() if least <= high <= OVERSHOOT * white)
     return 0, next(whites, high)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from vlm_server.prompt.media.failures import MediaError
+from vlm_server.prompt.media.formats import PNG
 
 EBML = b"\x1a\x45\xdf\xa3"
-PNG = b"\x89PNG\r\n\x1a\n"
 GIF = (b"GIF87a", b"GIF89a")
-PICTURE_BRANDS = {b"mif1", b"mif2", b"msf1", b"miaf", b"heic", b"heix", b"avif", b"avis"}
+IMAGE_BRANDS = {b"mif1", b"mif2", b"msf1", b"miaf", b"heic", b"heix", b"avif", b"avis"}
 QUICKTIME_BOXES = (b"moov", b"mdat", b"wide", b"free", b"skip", b"pnot")
 MP4_PARENTS = (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"moof", b"traf")
 SEGMENT, CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
@@ -24,7 +24,7 @@ def is_clip(data: object) -> bool:
     if not isinstance(data, bytes):
         return False
     if data[4:8] == b"ftyp":  # HEIC and AVIF pictures have MP4's container too
-        return not _brands(data) & PICTURE_BRANDS
+        return not _brands(data) & IMAGE_BRANDS
     if data[4:8] in QUICKTIME_BOXES:  # an old MOV has no ftyp; text can spell these names too
         return data[0] < 0x20 and data[0] not in b"\t\n\r"
     return data[:4] == EBML or (data[:4], data[8:12]) == (b"RIFF", b"AVI ")
@@ -70,17 +70,17 @@ def check_whole(data: bytes, check: Callable[[], None]) -> None:
 
 def mp4_packet_count(data: bytes, check: Callable[[], None]) -> int:
     """Counts the packets that an MP4's tracks declare. A few bytes can claim millions."""
-    count, is_sound, is_raw = 0, False, False
+    count, is_audio, is_raw = 0, False, False
     for kind, start, _ in mp4_leaves(data, check):
         second, third, fourth = (data[at : at + 4] for at in range(start + 4, start + 16, 4))
         if kind == b"tkhd":
-            is_sound = is_raw = False
+            is_audio = is_raw = False
         elif kind == b"hdlr" and third in (b"soun", b"vide"):
-            is_sound = third == b"soun"
-        elif kind == b"stts":  # uncompressed sound counts its samples, and is indexed by chunks
+            is_audio = third == b"soun"
+        elif kind == b"stts":  # uncompressed audio counts its samples, and is indexed by chunks
             is_raw = int.from_bytes(second) == int.from_bytes(fourth) == 1
         elif kind in (b"stsz", b"stz2"):
-            count += int.from_bytes(third) // (1024 if is_sound and is_raw else 1)
+            count += int.from_bytes(third) // (1024 if is_audio and is_raw else 1)
         elif kind == b"trun":
             count += int.from_bytes(second)
     return count

@@ -14,6 +14,7 @@ class MediaError(ValueError):
 
 @contextlib.contextmanager
 def refusing(param: str, what: str = "it") -> Iterator[None]:
+    """Raises the block's errors as RequestError. `what` is the message's subject: "the image"."""
     try:
         yield
     except (RequestError, EngineError):

@@ -61,7 +61,7 @@ def check_format(data: bytes) -> None:
     if CAMERA_RAW.match(data):
         raise camera_raw()
     if _is_svg(data):
-        raise MediaError("the image is an SVG, which is not drawn; send it as a PNG or a PDF")
+        raise MediaError("the image is an SVG, which is not supported; send it as a PNG or a PDF")
     if not is_image(data):
         raise _unknown()
 
@@ -90,7 +90,7 @@ def check_size(width: int, height: int) -> None:
 
 
 def camera_raw() -> MediaError:
-    return MediaError("the image is a camera raw file, which is not developed; send it as a JPEG")
+    return MediaError("the image is a camera raw file, which is not supported; send it as a JPEG")
 
 
 def _is_svg(data: bytes) -> bool:

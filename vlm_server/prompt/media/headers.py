@@ -21,7 +21,7 @@ MAX_EXIF_BYTES = 1 << 20
 MAX_LOCAL_WEBP_PIXELS = 3840 * 2160
 MAX_STRETCH = 8  # a larger ratio between horizontal and vertical dpi is ignored as a mistake
 FAX_DPI = {(across, down) for across in (200, 203, 204) for down in (98, 100, 391, 392, 400)}
-TURNS = {
+EXIF_TRANSPOSES = {
     2: Transpose.FLIP_LEFT_RIGHT,
     3: Transpose.ROTATE_180,
     4: Transpose.FLIP_TOP_BOTTOM,
@@ -30,14 +30,14 @@ TURNS = {
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
-SIDEWAYS = [TURNS[orientation] for orientation in (5, 6, 7, 8)]
+SIDEWAYS = [EXIF_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8)]
 
 
 class Header(NamedTuple):
     frame: int
     stored: tuple[int, int]  # width and height, as Pillow gives them
     stretched: tuple[int, int]  # the same with square pixels
-    turn: Transpose | None
+    transpose: Transpose | None
     pixel_bytes: int  # bytes per pixel in the image's Pillow mode
     decoder_bytes: int  # the decoder's working memory, not counting the decoded image
     is_jpeg: bool
@@ -46,27 +46,29 @@ class Header(NamedTuple):
     @property
     def size(self) -> tuple[int, int]:
         """The width and height of the upright picture."""
-        return self.stretched[::-1] if self.turn in SIDEWAYS else self.stretched
+        return self.stretched[::-1] if self.transpose in SIDEWAYS else self.stretched
 
-    def reduction(self, least_pixels: int) -> tuple[int, int]:
-        """Returns two factors that shrink each side of a huge image, keeping `least_pixels`.
+    def reduction(self, needed_pixels: int) -> tuple[int, int]:
+        """Returns two factors that shrink each side of a huge image, keeping `needed_pixels`.
 
         The JPEG decoder applies the first, and the second is applied after decoding.
         """
-        ratio = math.prod(self.stretched) // max(least_pixels, DECODED_PIXELS)
+        ratio = math.prod(self.stretched) // max(needed_pixels, DECODED_PIXELS)
         factor = max(1, math.isqrt(ratio))
-        drafted = min(8, 1 << (factor.bit_length() - 1)) if self.is_jpeg else 1
-        return drafted, factor // drafted
+        jpeg_factor = min(8, 1 << (factor.bit_length() - 1)) if self.is_jpeg else 1
+        return jpeg_factor, factor // jpeg_factor
 
-    def peak_bytes(self, least_pixels: int) -> int:
+    def peak_bytes(self, needed_pixels: int) -> int:
         """Returns the peak memory over loading, converting, and rotating or stretching."""
-        drafted, factor = self.reduction(least_pixels)
-        pixels = math.prod(self.stored) // drafted**2
+        jpeg_factor, factor = self.reduction(needed_pixels)
+        pixels = math.prod(self.stored) // jpeg_factor**2
         loaded = pixels * self.pixel_bytes
-        shown = 4 * math.prod(self.stretched) // (drafted * factor) ** 2
+        converted = 4 * math.prod(self.stretched) // (jpeg_factor * factor) ** 2
         strips = 24 * min(pixels, STRIP_PIXELS)
-        is_moved = self.turn is not None or self.stretched != self.stored
-        return max(loaded + self.decoder_bytes, loaded + shown + strips, 2 * shown * is_moved)
+        is_copied = self.transpose is not None or self.stretched != self.stored
+        return max(
+            loaded + self.decoder_bytes, loaded + converted + strips, 2 * converted * is_copied
+        )
 
 
 def read_header(image: Image.Image, head: bytes = b"", file_bytes: int = 0) -> Header:
@@ -79,7 +81,7 @@ def read_header(image: Image.Image, head: bytes = b"", file_bytes: int = 0) -> H
         image.tell(),
         image.size,
         stretched,
-        _turn(image),
+        _exif_transpose(image),
         pixel_bytes,
         math.ceil(extra),
         is_jpeg=bool(head) and isinstance(image, JpegImageFile),
@@ -87,7 +89,7 @@ def read_header(image: Image.Image, head: bytes = b"", file_bytes: int = 0) -> H
     )
 
 
-def _turn(image: Image.Image) -> Transpose | None:
+def _exif_transpose(image: Image.Image) -> Transpose | None:
     """Reads the orientation from the header's EXIF. Pillow's `getexif` would decode a whole PNG.
 
     It returns None for a TIFF, which has no EXIF in `info` and which Pillow rotates by itself.
@@ -95,7 +97,7 @@ def _turn(image: Image.Image) -> Transpose | None:
     exif = Image.Exif()
     with contextlib.suppress(Exception):  # browsers ignore damaged metadata
         exif.load(image.info.get("exif", b"")[:MAX_EXIF_BYTES])
-        return TURNS.get(exif[ExifTags.Base.Orientation])
+        return EXIF_TRANSPOSES.get(exif[ExifTags.Base.Orientation])
     return None
 
 
@@ -166,9 +168,9 @@ def _coefficient_bytes(image: JpegImageFile) -> float:
 def _tiff_bytes(image: TiffImageFile, pixel_bytes: int, file_bytes: int) -> float:
     """Estimates libtiff's buffer of one strip or tile, and Pillow's copy of a rotated page."""
     tags = image.tag_v2
-    turned = pixel_bytes * math.prod(image.size) * (tags.get(Tag.Orientation, 1) != 1)
+    rotated_copy = pixel_bytes * math.prod(image.size) * (tags.get(Tag.Orientation, 1) != 1)
     if image.info["compression"] == "raw":
-        return float(turned)
+        return float(rotated_copy)
     rows = min(tags.get(Tag.RowsPerStrip, math.inf), tags[Tag.ImageLength])
     block = tags.get(Tag.TileWidth, tags[Tag.ImageWidth]) * tags.get(Tag.TileLength, rows)
     bits = max(tags.get(Tag.BitsPerSample, [1])) * tags.get(Tag.SamplesPerPixel, 1)
@@ -177,4 +179,4 @@ def _tiff_bytes(image: TiffImageFile, pixel_bytes: int, file_bytes: int) -> floa
     elif tags.get(Tag.PhotometricInterpretation) == 6:
         bits += 32  # YCbCr goes through RGBA
     packed = min(file_bytes, max(tags.get(Tag.StripByteCounts, [0])))
-    return float(turned + block * bits / 8 + packed)
+    return float(rotated_copy + block * bits / 8 + packed)

@@ -17,9 +17,7 @@ from vlm_server.prompt.media.isolation import (
 
 Resize = Callable[[Image], list[Image]]  # makes a picture's views; it must pickle
 
-RESULT_BYTES_PER_PIXEL = (
-    20  # bytes per pixel of an image that a worker returns, counting every copy
-)
+RESULT_BYTES_PER_PIXEL = 20  # of an image that a worker returns, counting every copy
 
 
 class Picture:
@@ -41,14 +39,14 @@ class Picture:
         result = RESULT_BYTES_PER_PIXEL * math.prod(self.decoded_size()) * self._is_isolated
         return max(self.peak_bytes(), result)
 
-    def decoded_size(self, least_pixels: int = 0) -> tuple[int, int]:
-        """Returns the size after decoding, which reduces a huge picture towards `least_pixels`."""
-        factor = math.prod(self._header.reduction(least_pixels))
+    def decoded_size(self, needed_pixels: int = 0) -> tuple[int, int]:
+        """Returns the size after decoding, which reduces a huge picture towards `needed_pixels`."""
+        factor = math.prod(self._header.reduction(needed_pixels))
         return math.ceil(self.size[0] / factor), math.ceil(self.size[1] / factor)
 
-    def peak_bytes(self, least_pixels: int = 0) -> int:
+    def peak_bytes(self, needed_pixels: int = 0) -> int:
         """The memory that `views` takes before it resizes."""
-        peak = self._header.peak_bytes(least_pixels)
+        peak = self._header.peak_bytes(needed_pixels)
         if isinstance(self._source, bytes) and self._is_isolated:
             return peak + transfer_bytes(len(self._source))
         return peak
@@ -59,26 +57,26 @@ class Picture:
             self.views(_copied)[0] if self._is_isolated else decode(self._source, self._header, 0)
         )
 
-    def views(self, resize: Resize, least_pixels: int = 0) -> list[Image]:
+    def views(self, resize: Resize, needed_pixels: int = 0) -> list[Image]:
         """Decodes and resizes in one process, so that a worker sends back only the views."""
         if isinstance(self._source, bytes) and self._is_isolated:
-            arguments = self._header, least_pixels, resize
+            arguments = self._header, needed_pixels, resize
             return call_with_file(self._call, decode_in_worker, self._source, *arguments)
-        return resize(decode(self._source, self._header, least_pixels))
+        return resize(decode(self._source, self._header, needed_pixels))
 
 
-def pictures(source: bytes | Image, most: int, call: Call) -> list[Picture]:
+def pictures(source: bytes | Image, max_pages: int, call: Call) -> list[Picture]:
     """Returns a picture for each page of a TIFF or top-level image of a HEIF file, else one."""
-    return [Picture(source, call, header) for header in _headers(source, most, call)]
+    return [Picture(source, call, header) for header in _headers(source, max_pages, call)]
 
 
-def _headers(source: bytes | Image, most: int, call: Call) -> list[Header]:
+def _headers(source: bytes | Image, max_pages: int, call: Call) -> list[Header]:
     if isinstance(source, Image):
         return [read_header(source)]
     check_format(source)
     if needs_worker(source):
-        return call_with_file(call, read_headers, source, most)
-    return read_headers(source, most)
+        return call_with_file(call, read_headers, source, max_pages)
+    return read_headers(source, max_pages)
 
 
 def _copied(image: Image) -> list[Image]:

@@ -12,7 +12,7 @@ from vlm_server.prompt.media.failures import MediaError
 
 SLICE_CHARACTERS = 1 << 14
 MAX_HEADER_CHARACTERS = 1024
-USUAL_ALPHABET = bytes.maketrans(b"-_", b"+/")
+TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 BASE64_MARK = "base64,"
 
 
@@ -41,15 +41,15 @@ def frames_of(url: str) -> Iterator[bytes]:
         start = end + 1
 
 
-def from_base64(text: str, otherwise: str, start: int, end: int) -> bytes:
-    """Decodes `text[start:end]` as base64, or raises MediaError with the message `otherwise`.
+def from_base64(text: str, error_message: str, start: int, end: int) -> bytes:
+    """Decodes `text[start:end]` as base64, or raises MediaError with the message `error_message`.
 
     It accepts the URL-safe alphabet, missing padding, line breaks and percent-encoding.
     """
     try:
         return _joined(_decoded(_unquoted(text, start, end)))
     except ValueError:
-        raise MediaError(otherwise) from None
+        raise MediaError(error_message) from None
 
 
 def _payload(url: str) -> tuple[int, bool]:
@@ -76,8 +76,8 @@ def _unquoted(text: str, start: int, end: int) -> Iterator[bytes]:
 
 def _decoded(slices: Iterable[bytes]) -> Iterator[bytes]:
     rest, has_ended = b"", False
-    for some in slices:
-        padded = some.translate(USUAL_ALPHABET, b" \t\r\n\f")
+    for piece in slices:
+        padded = piece.translate(TO_STANDARD_ALPHABET, b" \t\r\n\f")
         digits = padded.rstrip(b"=")
         if b"=" in digits or (has_ended and digits):
             raise ValueError("data follows the padding")
@@ -92,6 +92,6 @@ def _decoded(slices: Iterable[bytes]) -> Iterator[bytes]:
 def _joined(slices: Iterable[bytes]) -> bytes:
     """Joins the slices one at a time. `bytes.join` would hold them all beside the result."""
     data = io.BytesIO()
-    for some in slices:
-        data.write(some)
+    for piece in slices:
+        data.write(piece)
     return data.getvalue()

@@ -14,14 +14,14 @@ import aiohttp
 from yarl import URL
 
 from vlm_server.prompt.budget import RequestBudget
-from vlm_server.prompt.media.addresses import is_named, is_public
+from vlm_server.prompt.media.addresses import is_listed, is_public
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.proxies import proxy_for
 from vlm_server.types.errors import RequestError
 
-SECONDS = 30
+TIMEOUT_SECONDS = 30
 MAX_REDIRECTS = 10
-AT_ONCE = 16
+MAX_CONNECTIONS = 16
 REDIRECTS = (301, 302, 303, 307, 308)
 HEADERS = {"User-Agent": f"vlm-server/{version('vlm-server')}"}
 UNESCAPED = "%/?:@!$&'()*+,;=[]"
@@ -34,17 +34,17 @@ class Download:
     domains: Collection[str]
     max_bytes: int
     budget: RequestBudget
-    seconds: float = SECONDS
+    seconds: float = TIMEOUT_SECONDS
     received: int = 0
 
     async def fetch_all(self, params_by_url: Mapping[str, str]) -> dict[str, bytes]:
         deadline = asyncio.get_running_loop().time() + self.seconds
-        connections = asyncio.Semaphore(AT_ONCE)
+        connections = asyncio.Semaphore(MAX_CONNECTIONS)
 
         async def fetch(url: str, param: str) -> bytes:
             try:
                 async with asyncio.timeout_at(deadline), connections:
-                    return await self._follow(_as_written(url))
+                    return await self._follow(_parse_keeping_escapes(url))
             except RequestError:
                 raise
             except TimeoutError:
@@ -61,15 +61,15 @@ class Download:
 
     async def _follow(self, url: URL) -> bytes:
         for _ in range(1 + MAX_REDIRECTS):
-            async with self._session(url) as session, await self._get(session, url) as reply:
-                if reply.status in REDIRECTS and "Location" in reply.headers:
-                    url = _as_written(urljoin(str(url), reply.headers["Location"]))
-                elif reply.status == 407:
+            async with self._session(url) as session, await self._get(session, url) as response:
+                if response.status in REDIRECTS and "Location" in response.headers:
+                    url = _parse_keeping_escapes(urljoin(str(url), response.headers["Location"]))
+                elif response.status == 407:
                     raise MediaError("the server's proxy answered with status 407")
-                elif reply.status != 200:
-                    raise MediaError(f"the link's server answered with status {reply.status}")
+                elif response.status != 200:
+                    raise MediaError(f"the link's server answered with status {response.status}")
                 else:
-                    return await self._read(reply)
+                    return await self._read(response)
         raise MediaError(f"the link redirects more than {MAX_REDIRECTS} times")
 
     async def _get(self, session: aiohttp.ClientSession, url: URL) -> aiohttp.ClientResponse:
@@ -85,9 +85,9 @@ class Download:
 
     def _session(self, url: URL) -> aiohttp.ClientSession:
         if url.scheme not in ("http", "https") or not url.host:
-            raise MediaError("the link, or a redirect, is no http or https URL")
+            raise MediaError("the link, or a redirect, is not an http or https URL")
         if self.domains and not any(
-            is_named(h, self.domains) for h in (url.host, url.raw_host or "")
+            is_listed(h, self.domains) for h in (url.host, url.raw_host or "")
         ):
             raise MediaError("the link leads to a host that --allowed-media-domains does not name")
 
@@ -103,10 +103,10 @@ class Download:
             headers=HEADERS,
         )
 
-    async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
-        self._check_size(self.received + (reply.content_length or 0))
+    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+        self._check_size(self.received + (response.content_length or 0))
         body = io.BytesIO()  # it grows in place, and `getvalue` makes no copy
-        async for block in reply.content.iter_any():
+        async for block in response.content.iter_any():
             self.received += len(block)
             self._check_size(self.received)
             self.budget.reserve_bytes(len(block))
@@ -118,7 +118,7 @@ class Download:
             raise MediaError(f"the request's links hold more than {self.max_bytes:,} bytes")
 
 
-def _as_written(link: str) -> URL:
+def _parse_keeping_escapes(link: str) -> URL:
     """Parses a link and keeps its escapes. yarl would normalise them, and break a signed link."""
     url, parts = URL(link), urlsplit(link)
     path, query = (quote(part, UNESCAPED, errors="surrogateescape") for part in parts[2:4])
@@ -142,5 +142,5 @@ def _cause(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorError):
         return "the link's server cannot be reached"
     if isinstance(error, ValueError):
-        return "the link is no valid URL"
-    return "the link's server broke off, or its answer is not valid HTTP"
+        return "the link is not a valid URL"
+    return "the link's server closed the connection early, or its answer is not valid HTTP"

@@ -36,18 +36,18 @@ class Page:
         """The size at full resolution, which decides the layout. The rendering may be smaller."""
         return self._scaled(self._scale(math.inf))
 
-    def decoded_size(self, least_pixels: int = 0) -> tuple[int, int]:
-        return self._scaled(self._scale(least_pixels))
+    def decoded_size(self, needed_pixels: int = 0) -> tuple[int, int]:
+        return self._scaled(self._scale(needed_pixels))
 
-    def peak_bytes(self, least_pixels: int = 0) -> int:
-        bitmaps = BITMAP_BYTES * math.prod(self.decoded_size(least_pixels))
+    def peak_bytes(self, needed_pixels: int = 0) -> int:
+        bitmaps = BITMAP_BYTES * math.prod(self.decoded_size(needed_pixels))
         return bitmaps + CONTENT_BYTES + transfer_bytes(len(self.document))
 
     def pixels(self) -> Image:
-        return self.views(_whole)[0]
+        return self.views(_unresized)[0]
 
-    def views(self, resize: Resize, least_pixels: int = 0) -> list[Image]:
-        arguments = self.index, self._scale(least_pixels), self.crop, resize
+    def views(self, resize: Resize, needed_pixels: int = 0) -> list[Image]:
+        arguments = self.index, self._scale(needed_pixels), self.crop, resize
         return call_with_file(self.call, _render, self.document, *arguments)
 
     def at_least(self, size: tuple[int, int]) -> Self:
@@ -65,8 +65,8 @@ class Page:
             return [replace(self, points=(width, length), crop=(0, b, 0, a)) for a, b in margins]
         return [replace(self, points=(length, height), crop=(a, 0, b, 0)) for a, b in margins]
 
-    def _scale(self, least_pixels: float) -> float:
-        by_area = math.sqrt(max(least_pixels, RENDERED_PIXELS) / math.prod(self.points))
+    def _scale(self, needed_pixels: float) -> float:
+        by_area = math.sqrt(max(needed_pixels, RENDERED_PIXELS) / math.prod(self.points))
         return min(self.pixels_per_point, MAX_SIDE / max(self.points), by_area)
 
     def _scaled(self, scale: float) -> tuple[int, int]:
@@ -81,19 +81,21 @@ def is_pdf(data: object) -> bool:
     return data.startswith(SIGNATURE) or not (is_archive or is_image(data))
 
 
-def pages(data: bytes, most: int, call: Call) -> list[Page]:
+def pages(data: bytes, max_pages: int, call: Call) -> list[Page]:
     require_extra("pdf", "pypdfium2")
     document = memoryview(data)[data.index(SIGNATURE) :]
-    sizes = call_with_file(call, _sizes, document, most)
+    sizes = call_with_file(call, _sizes, document, max_pages)
     return [Page(document, index, points, call) for index, points in enumerate(sizes)]
 
 
-def _sizes(file: IO[bytes], most: int) -> list[tuple[float, float]]:
+def _sizes(file: IO[bytes], max_pages: int) -> list[tuple[float, float]]:
     from vlm_server.prompt.media.pdf_checks import check_document
 
     with _opened(file) as pdf:
-        if len(pdf) > most:
-            raise MediaError(f"the PDF has {len(pdf)} pages, and at most {most} more images fit")
+        if len(pdf) > max_pages:
+            raise MediaError(
+                f"the PDF has {len(pdf)} pages, and at most {max_pages} more images fit"
+            )
         check_document(pdf)
         return [pdf.get_page_size(index) for index in range(len(pdf))]
 
@@ -110,7 +112,7 @@ def _render(
     return resize(image)
 
 
-def _whole(image: Image) -> list[Image]:
+def _unresized(image: Image) -> list[Image]:
     return [image]
 
 

@@ -38,11 +38,11 @@ def check_document(pdf: Any) -> None:
 
 def check_images(page: Any) -> None:
     """Refuses an image that the worker lacks the memory to decode. PDFium would leave it out."""
-    most, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    memory_limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
     for image in page.get_objects([pdfium.FPDF_PAGEOBJ_IMAGE]):
         pixels = math.prod(image.get_px_size())
         needed = pixels * sum(DECODER_BYTES.get(name, 0) for name in image.get_filters())
-        if most != resource.RLIM_INFINITY and needed > most:
+        if memory_limit != resource.RLIM_INFINITY and needed > memory_limit:
             raise MediaError(f"the PDF's image of {pixels:,} pixels needs too much memory")
 
 

@@ -17,14 +17,14 @@ def proxy_for(url: URL) -> URL | None:
     proxies = getproxies_environment()
     if not (proxy := proxies.get(url.scheme)):
         return None
-    is_named = proxy_bypass_environment(f"{url.raw_host}:{url.port}", proxies)
-    if is_named or _is_in_networks(url.host or "", proxies.get("no", "").split(",")):
+    is_exempt = proxy_bypass_environment(f"{url.raw_host}:{url.port}", proxies)
+    if is_exempt or _is_in_networks(url.host or "", proxies.get("no", "").split(",")):
         return None
     with contextlib.suppress(ValueError):
         address = URL(proxy if "://" in proxy else f"http://{proxy}")
         if address.scheme in ("http", "https") and address.host:
             return address
-    raise MediaError(f"the server's {url.scheme}_proxy is no http or https URL")
+    raise MediaError(f"the server's {url.scheme}_proxy is not an http or https URL")
 
 
 def _is_in_networks(host: str, networks: list[str]) -> bool:

@@ -21,7 +21,7 @@ PROGRESSIVE_FRAMES, START_OF_SCAN, END_OF_IMAGE = (0xC2, 0xCA), 0xDA, 0xD9
 END_MARKER = b"\xff\xd9"
 
 
-def mended(data: bytes) -> list[Part]:
+def repaired(data: bytes) -> list[Part]:
     """Returns the repaired file as a list of buffers."""
     if data.startswith(PNG):
         return _without_needless_chunks(data)

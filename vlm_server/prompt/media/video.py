@@ -1,4 +1,4 @@
-"""Reads frames of a clip at even intervals of time, one at a time."""
+"""Samples a video's or an animation's frames evenly in time, and decodes them one by one."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -6,13 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL.Image import Image
 
-from vlm_server.prompt.media.containers import (
-    GIF,
-    check_whole,
-    is_animation,
-    is_clip,
-    mp4_packet_count,
-)
+from vlm_server.prompt.media.containers import GIF, check_whole, is_animation, mp4_packet_count
 from vlm_server.prompt.media.failures import MediaError, require_extra
 from vlm_server.prompt.media.video_animations import AnimationReader
 from vlm_server.prompt.media.video_limits import MAX_MP4_PACKETS, Deadline
@@ -20,8 +14,6 @@ from vlm_server.prompt.media.video_timeline import Positions
 
 if TYPE_CHECKING:
     from vlm_server.prompt.media.video_reader import VideoReader
-
-__all__ = ["Clip", "is_animation", "is_clip"]
 
 # The most pixels to decode for each second of a clip's deadline. More is refused at once.
 VIDEO_PIXELS_PER_SECOND = 5_000_000_000
@@ -52,13 +44,13 @@ class Clip:
         At a constant frame rate, no frame is taken twice, so there may be fewer than `count`.
         """
         positions = self._timeline.sample(count, self._reader.first)
-        most = min(MAX_DECODED_PIXELS, VIDEO_PIXELS_PER_SECOND * self._deadline.seconds)
+        max_pixels = min(MAX_DECODED_PIXELS, VIDEO_PIXELS_PER_SECOND * self._deadline.seconds)
         cause = "the video has too few key frames for its length"
         if isinstance(self._reader, AnimationReader):
-            most = ANIMATION_PIXELS_PER_SECOND * self._deadline.seconds
+            max_pixels = ANIMATION_PIXELS_PER_SECOND * self._deadline.seconds
             cause = "the animation has too many frames for its size"
-        if self._reader.decoded_pixels(positions.astype(np.int64)) > most:
-            raise MediaError(f"{cause}: more than {most:,} pixels would have to be decoded")
+        if self._reader.decoded_pixels(positions.astype(np.int64)) > max_pixels:
+            raise MediaError(f"{cause}: more than {max_pixels:,} pixels would have to be decoded")
         return positions
 
     def times(self, positions: Positions) -> list[float]:

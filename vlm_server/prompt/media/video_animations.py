@@ -15,13 +15,13 @@ from vlm_server.prompt.media.colours import to_srgb
 from vlm_server.prompt.media.containers import (
     CUT_SHORT,
     GIF,
-    PNG,
     gif_blocks,
     mp4_leaves,
     png_chunks,
     riff_chunks,
 )
 from vlm_server.prompt.media.failures import MediaError
+from vlm_server.prompt.media.formats import PNG
 from vlm_server.prompt.media.video_limits import (
     MAX_ANIMATION_FRAMES,
     check_frame_count,
@@ -30,7 +30,7 @@ from vlm_server.prompt.media.video_limits import (
 from vlm_server.prompt.media.video_timeline import Timeline
 
 # Browsers show a frame that asks for 10 ms or less for 100 ms.
-SHORTEST_DELAY, USUAL_DELAY = 0.01, 0.1
+SHORTEST_DELAY, DEFAULT_DELAY = 0.01, 0.1
 MAX_COMMENT_BLOCKS = 8192  # Pillow joins a GIF's comment blocks in quadratic time
 MAX_WEBP_PIXELS = 4096 * 2304  # Pillow holds the GIL while it decodes a frame of WebP
 WEBP_FLAGS, WEBP_HAS_ALPHA = 20, 0x10
@@ -103,7 +103,7 @@ def _timeline(delays: Iterator[float]) -> Timeline:
     edges = array("d", [0])
     for delay in delays:
         check_frame_count(len(edges), MAX_ANIMATION_FRAMES)
-        edges.append(edges[-1] + (delay if delay > SHORTEST_DELAY else USUAL_DELAY))
+        edges.append(edges[-1] + (delay if delay > SHORTEST_DELAY else DEFAULT_DELAY))
     if len(edges) == 1:
         raise MediaError("the animation has no frames")
     return Timeline(np.array(edges[:-1]), edges[-1])

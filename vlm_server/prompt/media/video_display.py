@@ -20,7 +20,7 @@ RESERVED_MATRIX = 3
 PRECISE = 0x40000 | 0x2000
 # Maps the signs of (a, b, c, d) in a display matrix to a rotation or a flip. The matrix moves
 # (x, y) to (ax + cy, bx + dy).
-TURNS = {
+MATRIX_TRANSPOSES = {
     (-1, 0, 0, 1): Transpose.FLIP_LEFT_RIGHT,
     (1, 0, 0, -1): Transpose.FLIP_TOP_BOTTOM,
     (-1, 0, 0, -1): Transpose.ROTATE_180,
@@ -30,7 +30,7 @@ TURNS = {
     (0, -1, -1, 0): Transpose.TRANSVERSE,
 }
 ROTATIONS = {1: Transpose.ROTATE_90, 2: Transpose.ROTATE_180, 3: Transpose.ROTATE_270}
-SIDEWAYS = [turn for (a, *_), turn in TURNS.items() if not a]
+SIDEWAYS = [method for (a, *_), method in MATRIX_TRANSPOSES.items() if not a]
 
 
 class Display:
@@ -41,9 +41,9 @@ class Display:
         if not 1 / MAX_STRETCH <= stretch <= MAX_STRETCH:
             raise MediaError(f"the video's pixels are stretched more than {MAX_STRETCH} to 1")
         self._stretch = stretch
-        self._turn, self._profile = _turn_and_profile(first)
+        self._transpose, self._profile = _transpose_and_profile(first)
         width, height = max(1, round(largest[0] * stretch)), largest[1]
-        self.size = (height, width) if self._turn in SIDEWAYS else (width, height)
+        self.size = (height, width) if self._transpose in SIDEWAYS else (width, height)
         shrink = min(1, math.sqrt(MAX_SHOWN_PIXELS / (width * height)))
         self._canvas = max(1, round(width * shrink)), max(1, round(height * shrink))
         # Copies of 4 bytes a pixel: two of ours, and the one that the caller still holds.
@@ -70,17 +70,17 @@ class Display:
             left, top = (bordered.width - size[0]) // 2, (bordered.height - size[1]) // 2
             bordered.paste(image, (left, top))
             image = bordered
-        return image if self._turn is None else image.transpose(self._turn)
+        return image if self._transpose is None else image.transpose(self._transpose)
 
     def _fitted(self, width: float, height: float) -> tuple[int, int]:
         """Returns the largest size with this aspect ratio that fits the canvas.
 
         A size within two pixels of the canvas is a rounding error, so the canvas size is returned.
         """
-        most_width, most_height = self._canvas
-        scale = min(most_width / width, most_height / height)
+        max_width, max_height = self._canvas
+        scale = min(max_width / width, max_height / height)
         width, height = max(1, round(width * scale)), max(1, round(height * scale))
-        return self._canvas if most_width - width + most_height - height <= 2 else (width, height)
+        return self._canvas if max_width - width + max_height - height <= 2 else (width, height)
 
 
 def has_alpha(pixel_format: Any) -> bool:
@@ -111,8 +111,8 @@ def _plane_image(plane: Any, mode: str) -> Image.Image:
     return Image.frombytes(mode, size, plane, "raw", mode, abs(stride), 1 if stride > 0 else -1)
 
 
-def _turn_and_profile(frame: Any) -> tuple[Transpose | None, bytes | None]:
-    """The turn that a frame's display matrix asks for, and its ICC profile."""
+def _transpose_and_profile(frame: Any) -> tuple[Transpose | None, bytes | None]:
+    """Returns the rotation or flip that a frame's display matrix asks for, and its ICC profile."""
     # Avoid `frame.side_data`: in av 17 it makes a reference cycle that keeps the frame in memory.
     try:
         side_data: Any = SideDataContainer(frame)  # type: ignore[call-arg]
@@ -124,4 +124,4 @@ def _turn_and_profile(frame: Any) -> tuple[Transpose | None, bytes | None]:
     a, b, _, c, d = struct.unpack_from("5i", bytes(side_data["DISPLAYMATRIX"]))
     nearest = (a, 0, 0, d) if abs(a) + abs(d) >= abs(b) + abs(c) else (0, b, c, 0)
     a, b, c, d = ((entry > 0) - (entry < 0) for entry in nearest)
-    return TURNS.get((a, b, c, d)), profile
+    return MATRIX_TRANSPOSES.get((a, b, c, d)), profile

@@ -25,23 +25,23 @@ OPEN_OPTIONS = {
 }
 BYTES_PER_ENTRY = 128  # memory per frame index entry, counting FFmpeg's copy and ours
 PROBED_BYTES = 5_000_000  # FFmpeg buffers this much while it opens a file
-LOST_TAIL = bytes(1024)
+ZEROED_TAIL = bytes(1024)
 H264_SLICE = re.compile(rb"\0\0\x01[\x01\x21\x41\x61\x25\x45\x65]")
 MAX_LEADING_UNITS = 16  # NAL units searched for a slice; parameter sets and SEI come first
 
 
 @dataclass
 class Index:
-    stamps: NDArray[np.int64]  # the timestamps (pts) of the frames that are shown, sorted
-    key_stamps: NDArray[np.int64]  # the timestamps of the key frames, sorted
+    timestamps: NDArray[np.int64]  # the timestamps (pts) of the frames that are shown, sorted
+    key_timestamps: NDArray[np.int64]  # the timestamps of the key frames, sorted
     key_packets: NDArray[np.int64]  # their indices among the stream's packets
     hidden_frames: int  # decoded but not shown, as before the start of a trimmed MP4
     demuxer_bytes: int  # an upper estimate of the memory that reading the packets takes
     timeline: Timeline
 
     def key_before(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For each frame, which of the key frames its decoding starts from."""
-        return (self.key_stamps.searchsorted(self.stamps[frames], "right") - 1).clip(0)
+        """Returns, for each frame, the index of the key frame that its decoding starts from."""
+        return (self.key_timestamps.searchsorted(self.timestamps[frames], "right") - 1).clip(0)
 
 
 @contextlib.contextmanager
@@ -78,7 +78,7 @@ def read_index(
     data: bytes, stream: Any, check: Callable[[], None], on_key: Callable[[Any], None]
 ) -> Index:
     """Lists a stream's frames. `on_key` is called with each key frame's packet."""
-    stamps, keys, largest = array("q"), array("q"), 0
+    timestamps, keys, largest = array("q"), array("q"), 0
     last, duration, codec = -np.inf, 0, stream.codec_context.name
     for number, packet in enumerate(packets(stream, check)):
         check_frame_count(number + 1)
@@ -88,12 +88,12 @@ def read_index(
             if codec != "h264" or not keys or _is_intra(packet, stream.codec_context.extradata):
                 keys.extend((packet.pts, number))
         if not packet.is_discard:
-            stamps.append(packet.pts)
+            timestamps.append(packet.pts)
             if packet.pts >= last:
                 last, duration = packet.pts, packet.duration or 0
-    if not stamps:
+    if not timestamps:
         raise MediaError("the video has no frames")
-    ordered = np.sort(stamps)
+    ordered = np.sort(timestamps)
     ordered = ordered[np.append(True, np.diff(ordered) > 0)]
     key_table = np.array(keys or [ordered[0], 0], np.int64).reshape(-1, 2)
     key_table = key_table[key_table[:, 0].argsort(kind="stable")]
@@ -160,5 +160,5 @@ def _check_end(data: bytes, stream: Any, end: float) -> None:
         if last.pos + last.size > len(data):
             raise MediaError(CUT_SHORT)
     # An interrupted download may end in zeros, which demuxers skip without an error.
-    elif data.endswith(LOST_TAIL) and (container.duration or 0) / av.time_base > end + 1:
+    elif data.endswith(ZEROED_TAIL) and (container.duration or 0) / av.time_base > end + 1:
         raise MediaError(CUT_SHORT)

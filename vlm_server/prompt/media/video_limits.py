@@ -15,14 +15,14 @@ SECONDS_PER_MIB = 4
 MAX_SECONDS = 300
 
 
-def check_frame_count(frames: int, most: int = MAX_FRAMES) -> None:
-    if frames > most:
-        raise MediaError(f"the video has more than {most:,} frames")
+def check_frame_count(frames: int, limit: int = MAX_FRAMES) -> None:
+    if frames > limit:
+        raise MediaError(f"the video has more than {limit:,} frames")
 
 
-def check_frame_size(width: int, height: int, most: int = MAX_FRAME_PIXELS) -> None:
-    if not 0 < width * height <= most:
-        raise MediaError(f"a frame must have from 1 to {most:,} pixels")
+def check_frame_size(width: int, height: int, limit: int = MAX_FRAME_PIXELS) -> None:
+    if not 0 < width * height <= limit:
+        raise MediaError(f"a frame must have from 1 to {limit:,} pixels")
 
 
 class Deadline:

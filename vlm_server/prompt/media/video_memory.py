@@ -57,10 +57,10 @@ def decoder_bytes(decoder: Any, pixel_format: Any, size: tuple[int, int], frames
     name, pixels = decoder.codec.canonical_name, padded_pixels(size)
     kept = KEPT_FRAMES.get(name, OTHER_KEPT_FRAMES)
     if name in LEVEL_5_2:
-        at, level, most_pixels = LEVEL_5_2[name]
+        at, level, max_reference_pixels = LEVEL_5_2[name]
         header = decoder.extradata or b""
         if header[:1] == b"\x01" and len(header) > at and header[at] <= level:
-            kept = min(kept, max(6, most_pixels // (size[0] * size[1])) + 1)
+            kept = min(kept, max(6, max_reference_pixels // (size[0] * size[1])) + 1)
     kept = min(kept + 2, frames + 1)  # the reader holds two more
     # Per pixel, motion vectors take up to 1 byte in each kept frame, and other tables 2 in total.
     return int(pixels * (kept * (pixel_format.padded_bits_per_pixel / 8 + 1) + 2))

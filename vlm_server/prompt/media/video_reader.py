@@ -54,19 +54,23 @@ class VideoReader:
             self._has_alpha_stream = tags.get("alpha_mode") == "1"
             # AVI has no presentation times. With B-frames, a frame is therefore found by decoding
             # from the start and counting.
-            self._is_counted = stream.container.format.name == "avi" and decoder.has_b_frames
+            self._counts_frames = stream.container.format.name == "avi" and decoder.has_b_frames
             stretch = float(stream.sample_aspect_ratio or decoder.sample_aspect_ratio or 1)
             is_transparent = self._has_alpha_stream or has_alpha(frame.format)
             self._display = Display(self._largest, stretch, frame, is_transparent)
             frames = self.timeline.frame_count + self._index.hidden_frames
-            each = decoder_bytes(decoder, frame.format, self._largest, frames)
+            bytes_per_decoder = decoder_bytes(decoder, frame.format, self._largest, frames)
         self.size = self._display.size
-        self.peak_bytes = each * (1 + self._has_alpha_stream) + self._display.peak_bytes
+        self.peak_bytes = (
+            bytes_per_decoder * (1 + self._has_alpha_stream) + self._display.peak_bytes
+        )
         self.peak_bytes += self._index.demuxer_bytes
 
     def decoded_pixels(self, wanted: NDArray[np.int64]) -> int:
         """The pixels of all the frames that must be decoded to reach the wanted ones."""
-        keys = self._index.stamps.searchsorted(self._index.key_stamps[self._keys_for(wanted)])
+        keys = self._index.timestamps.searchsorted(
+            self._index.key_timestamps[self._keys_for(wanted)]
+        )
         frames = (wanted + 1 - np.maximum(keys, [0, *wanted[:-1] + 1])).clip(0).sum()
         return int(frames) * self._largest[0] * self._largest[1]
 
@@ -79,7 +83,7 @@ class VideoReader:
         with opened(self._data) as stream:
             decoder = Decoder(stream, padded_pixels(self._largest), self._has_alpha_stream)
             decoded = decoder.run(
-                packets(stream, self._check), self._index.stamps, self._is_counted
+                packets(stream, self._check), self._index.timestamps, self._counts_frames
             )
             shown, ahead, lost = None, None, 0
             for count, (number, start) in enumerate(zip(wanted, starts, strict=True), 1):
@@ -100,7 +104,7 @@ class VideoReader:
                 yield self._display.image(shown.frame, shown.alpha, scaler)
 
     def _keys_for(self, wanted: NDArray[np.int64]) -> NDArray[np.int64]:
-        if self._is_counted:
+        if self._counts_frames:
             wanted = np.full_like(wanted, self.first)
         return self._index.key_before(wanted)
 
@@ -110,10 +114,10 @@ class VideoReader:
         _configure(decoder, MAX_FRAME_PIXELS * 9 // 8)  # with room for padding
         # Accept incomplete frames: with intra refresh, a key frame holds only part of a picture.
         decoder.flags |= Flags.output_corrupt
-        for place, packet in enumerate(packets(stream, self._check)):
-            if place not in keys:
+        for packet_index, packet in enumerate(packets(stream, self._check)):
+            if packet_index not in keys:
                 continue
-            number = int(self._index.stamps.searchsorted(packet.pts))
+            number = int(self._index.timestamps.searchsorted(packet.pts))
             if 2 * number > self.timeline.frame_count:
                 break
             if packet.is_discard:  # it is before a trimmed MP4's start, and would give no frame
@@ -141,9 +145,9 @@ class Decoder:
         return 2 * self._damaged > self._sent
 
     def run(
-        self, source: Iterator[Any], stamps: NDArray[np.int64], is_counted: bool
+        self, source: Iterator[Any], timestamps: NDArray[np.int64], counts_frames: bool
     ) -> Iterator[Decoded]:
-        waiting: list[int] = []  # the stamps of the packets whose frames have not come out
+        waiting: list[int] = []  # the timestamps of the packets whose frames have not come out
         awaits_key_frame = False
         for packet in self._needed(source):
             if awaits_key_frame and packet is not None and not packet.is_keyframe:
@@ -157,21 +161,21 @@ class Decoder:
                 self._colour.flags |= Flags.output_corrupt
                 continue
             alpha, awaits_key_frame = self._opacity(packet), False
-            if is_counted and packet is not None:
+            if counts_frames and packet is not None:
                 heapq.heappush(waiting, packet.pts)
             while frames:
                 while frames[0].key_frame and waiting and waiting[0] < frames[0].pts:
                     heapq.heappop(waiting)  # its frame was lost
-                stamp = heapq.heappop(waiting) if waiting else frames[0].pts
+                timestamp = heapq.heappop(waiting) if waiting else frames[0].pts
                 # Ignore HEVC's flag, which is also set on intact frames that refer to damaged ones.
                 self._damaged += frames[0].is_corrupt and self._colour.name != "hevc"
-                yield Decoded(int(stamps.searchsorted(stamp)), frames.pop(0), alpha)
+                yield Decoded(int(timestamps.searchsorted(timestamp)), frames.pop(0), alpha)
 
     def _needed(self, source: Iterator[Any]) -> Iterator[Any]:
         """Yields the packets from `skip_to` on, and then None, which drains the decoder."""
         has_skipped = False
-        for place, packet in enumerate(source):
-            if place < self.skip_to:
+        for packet_index, packet in enumerate(source):
+            if packet_index < self.skip_to:
                 has_skipped = True
                 continue
             if has_skipped:

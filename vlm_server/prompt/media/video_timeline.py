@@ -35,9 +35,9 @@ class Timeline:
             return np.linspace(first, last, min(count, self.frame_count - first)).round()
         start, end = self._edges[first], self._edges[-1]
         stop = max(self._edges[last], end - min(self._usual_step, (end - start) / max(1, count)))
-        moments = np.linspace(start, stop, count)
-        # Rounded, so that a moment at a frame's very start does not fall on the frame before.
-        positions = np.interp(moments, self._edges, np.arange(last + 2)).round(9)
+        times = np.linspace(start, stop, count)
+        # Rounded, so that a time at a frame's very start does not fall on the frame before.
+        positions = np.interp(times, self._edges, np.arange(last + 2)).round(9)
         return positions.clip(max=np.nextafter(last + 1, 0))
 
     def times(self, positions: Positions) -> list[float]:
