@@ -104,7 +104,7 @@ def allows(form, matcher, arguments):
     return matcher.validate_tokens([*ids, form.end]) == len(ids) + 1
 
 
-def random_walk(form, matcher, dice):
+def random_walk(form, matcher, rng):
     """Samples an output through the masks, favouring the tokens that delimit values."""
     weights = np.ones(form.tokenizer.get_vocab_size())
     favoured = [*PIECES, *form.chat_format.tool_calls.tags, *'\n>",:{}[]0123 ']
@@ -115,7 +115,7 @@ def random_walk(form, matcher, dice):
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         assert not matcher.get_error(), form.vocabulary.text_of(token_ids)
         totals = np.cumsum(weights * bits[: len(weights)])
-        token_id = int(np.searchsorted(totals, dice.random() * totals[-1], "right"))
+        token_id = int(np.searchsorted(totals, rng.random() * totals[-1], "right"))
         if token_id == form.end:
             return form.vocabulary.text_of(token_ids).removeprefix(" ")
         matcher.consume_token(token_id)
@@ -126,9 +126,9 @@ def random_walk(form, matcher, dice):
 @pytest.mark.parametrize("walks", [8, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ROOTS)
 def test_whatever_the_grammar_allows_parses_to_valid_arguments(form, name, walks):
-    schema, dice = ROOTS[name], random.Random(walks)
+    schema, rng = ROOTS[name], random.Random(walks)
     matcher = matcher_for(form, schema)
-    texts = list(filter(None, (random_walk(form, matcher, dice) for _ in range(walks))))
+    texts = list(filter(None, (random_walk(form, matcher, rng) for _ in range(walks))))
     assert len(texts) >= walks / 2
     for text in texts:
         ((_, arguments),) = read_calls(form.chat_format, text, {"f": schema})
@@ -181,8 +181,8 @@ def test_only_a_strict_schema_that_cannot_be_enforced_is_refused(form, field, ca
     schema = closed_object("x", x=field)
     with pytest.raises(RequestError, match=f"strict tool 'f' is not supported: .*{cause}"):
         matcher_for(form, schema)
-    matcher, dice = matcher_for(form, schema, strict=False), random.Random(0)
-    text = next(filter(None, (random_walk(form, matcher, dice) for _ in range(9))))
+    matcher, rng = matcher_for(form, schema, strict=False), random.Random(0)
+    text = next(filter(None, (random_walk(form, matcher, rng) for _ in range(9))))
     assert len(read_calls(form.chat_format, text, {"f": schema})) == 1
 
 
@@ -195,16 +195,16 @@ def test_a_call_in_unclosed_reasoning_starts_the_grammar_and_ends_the_budget(for
     elif mode == "strict":
         matcher = form.compiler.compile(grammar.for_open_call(form.compiler, given))
         trigger = syntax.open.encode()
-    thought, start = f"Use {syntax.open} now.", syntax.ends_reasoning
+    reasoning, start = f"Use {syntax.open} now.", syntax.ends_reasoning
     rest = form.write({"name": "f", "arguments": {"x": 3}}).removeprefix(start)
-    thought_ids, start_ids, rest_ids = (
-        form.tokenizer.encode(x).ids for x in (thought, start, rest)
+    reasoning_ids, start_ids, rest_ids = (
+        form.tokenizer.encode(x).ids for x in (reasoning, start, rest)
     )
-    budget, tag_ids = len(thought_ids + start_ids), map(form.vocabulary.added_id, tags[:2])
+    budget, tag_ids = len(reasoning_ids + start_ids), map(form.vocabulary.added_id, tags[:2])
     spec = ReasoningSpec(True, *tag_ids, tags.close.encode(), None, budget)
     spec = spec._replace(call_start=start.encode(), call_start_ids=tuple(start_ids))
     constraints, constrained = Constraints(spec, matcher, trigger), []
-    for token_id in thought_ids + start_ids + rest_ids:
+    for token_id in reasoning_ids + start_ids + rest_ids:
         assert constraints.forced_token() is None
         bits = constraints.token_bitmask()
         assert bits is None or bits[token_id // 8] >> token_id % 8 & 1

@@ -155,12 +155,12 @@ XML_CASES = [
 ]
 GEMMA = options("possible", "possible", form=gemma4.FORMAT)
 REOPENED = options("open", "possible", form=gemma4.FORMAT)
-THOUGHT, HM = "<|channel>thought\nHm\n<channel|>", ("reasoning", "Hm")
+CHANNEL, HM = "<|channel>thought\nHm\n<channel|>", ("reasoning", "Hm")
 GEMMA_CASES = [
-    (GEMMA, THOUGHT + "Yes", [HM, ("content", "Yes")]),
+    (GEMMA, CHANNEL + "Yes", [HM, ("content", "Yes")]),
     (GEMMA, "<|channel>thought\n<channel|>Yes", [("content", "Yes")]),
     (GEMMA, "<|channel>thought<channel|><channel|>Yes<|channel>thou", [("content", "Yes")]),
-    (GEMMA, f"So{THOUGHT}on", [("content", "So"), HM, ("content", "on")]),
+    (GEMMA, f"So{CHANNEL}on", [("content", "So"), HM, ("content", "on")]),
     (REOPENED, "Hm<channel|>" + gemma("") * 2, [HM, *called({}), *called({})]),
     (REOPENED, "Hm" + gemma("a:-1.5"), [HM, *called({"a": -1.5})]),
     (
@@ -193,12 +193,12 @@ def test_a_whole_answer(form, text, right):
     ids=["qwen", "qwen3_5", "gemma4"],
 )
 def test_any_cuts_and_any_end_give_the_same(cases, trials):
-    dice = random.Random(0)
+    rng = random.Random(0)
     for _ in range(trials):
-        form = dice.choice(cases)[0]
-        text = "".join(case[1] for case in dice.choices(cases, k=2))
-        text = text[: dice.randint(0, len(text) + 20)]
-        cuts = sorted(dice.choices(range(len(text) + 1), k=dice.choice([1, 5, 80])))
+        form = rng.choice(cases)[0]
+        text = "".join(case[1] for case in rng.choices(cases, k=2))
+        text = text[: rng.randint(0, len(text) + 20)]
+        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([1, 5, 80])))
         pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
         assert read(form, pieces) == read(form, [text]), pieces
 

@@ -16,11 +16,11 @@ from vlm_server.types.sampling import SamplingParams
 
 @pytest.mark.parametrize("skip", [True, False])
 def test_pieces_join_to_what_the_tokenizer_decodes(qwen, skip):
-    tokenizer, dice = Tokenizer.from_file(str(qwen / "tokenizer.json")), random.Random(0)
+    tokenizer, rng = Tokenizer.from_file(str(qwen / "tokenizer.json")), random.Random(0)
     sampling = SamplingParams(skip_special_tokens=skip)
     request = Request(0, Prompt(np.zeros(1), np.zeros((1, 3))), sampling, 99, frozenset())
     for _ in range(200):
-        noise = dice.choices(range(tokenizer.get_vocab_size() + 5), k=8)
+        noise = rng.choices(range(tokenizer.get_vocab_size() + 5), k=8)
         ids = tokenizer.encode("é橋🙂").ids + noise
         answer = OutputProcessor(request, Vocabulary(tokenizer), ParserOptions())
         reasons = [None] * (len(ids) - 1) + ["length"]
@@ -33,10 +33,10 @@ def test_pieces_join_to_what_the_tokenizer_decodes(qwen, skip):
 
 @pytest.mark.parametrize("keep", [True, False])
 def test_a_stop_cuts_at_the_same_place_however_the_text_arrives(keep):
-    dice = random.Random(0)
+    rng = random.Random(0)
 
     def word(longest):
-        return "".join(dice.choices("abc", k=dice.randint(1, longest)))
+        return "".join(rng.choices("abc", k=rng.randint(1, longest)))
 
     for _ in range(2000):
         stops, pieces = [word(5), word(5)], [word(4) for _ in range(4)]

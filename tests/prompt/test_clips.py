@@ -31,8 +31,8 @@ def prompts(qwen):
 
 
 def layout(prompts, part, **options):
-    (figure,) = prompts.draft([user(part)], media_options=ProcessorOptions(**options)).media_items
-    return figure.layout
+    (item,) = prompts.draft([user(part)], media_options=ProcessorOptions(**options)).media_items
+    return item.layout
 
 
 def times(prompts, part, **options):
@@ -97,10 +97,10 @@ def test_a_size_that_does_not_fit_the_context_is_refused(qwen):
 
 def test_only_the_part_between_video_start_and_video_end_is_shown(prompts):
     options = ProcessorOptions(video_start=1, video_end=2.5)
-    (figure,) = prompts.draft([user(FOUR_SECONDS)], media_options=options).media_items
-    assert [frame_number(x) for pair in figure.views() for x in pair] == [10, 15, 20, 25]
+    (item,) = prompts.draft([user(FOUR_SECONDS)], media_options=options).media_items
+    assert [frame_number(x) for pair in item.views() for x in pair] == [10, 15, 20, 25]
     assert len(times(prompts, FOUR_SECONDS, video_start=3.4, do_sample_frames=False)) == 3
-    with pytest.raises(RequestError, match="video_start and video_end leave none"):
+    with pytest.raises(RequestError, match="video_start and video_end select none"):
         layout(prompts, FOUR_SECONDS, video_start=5)
 
 
@@ -119,7 +119,7 @@ def test_every_frame_is_shown_without_sampling(prompts):
     ],
     ids=["do_sample_frames", "num_frames", "fps", "resized_width", "a list"],
 )
-def test_an_explicit_wish_that_does_not_fit_is_refused(qwen, part, options, cause):
+def test_an_explicit_option_that_does_not_fit_is_refused(qwen, part, options, cause):
     with pytest.raises(RequestError, match=cause):
         layout(Prompts(qwen, max_model_len=96), part, **options)
 
@@ -151,8 +151,8 @@ def test_the_times_of_a_list(prompts, options, right):
 
 def test_frames_of_other_shapes_get_bars_and_are_not_stretched(prompts):
     frames = (Image.new("RGB", size, "white") for size in [(32, 32), (128, 64), (64, 32)])
-    (figure,) = prompts.draft([user(frame_list(*frames))]).media_items
-    (square, wide), (small, _) = figure.views()
+    (item,) = prompts.draft([user(frame_list(*frames))]).media_items
+    (square, wide), (small, _) = item.views()
     assert [x.getbbox() for x in (square, wide, small)] == [(32, 0, 96, 64), *[(0, 0, 128, 64)] * 2]
 
 

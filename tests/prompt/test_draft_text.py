@@ -27,14 +27,14 @@ def read(prompts, tokenized):
     return asyncio.run(prompts.builder.draft_texts.read(tokenized, RequestBudget.unlimited()))
 
 
-def spelled(qwen, text):
+def decoded(qwen, text):
     return load_tokenizer(Checkpoint(qwen)).decode(text.token_ids.tolist(), False)
 
 
 def test_the_prediction_comes_first_and_then_the_last_document(prompts, qwen):
     chat = [user(document(pdf("One", "Two")), document(pdf("Three")), "Read.")]
     text = read(prompts, replace(prompts.draft(chat), prediction="<|im_end|>\ud83d"))
-    assert spelled(qwen, text) == "<|im_end|>?" + "Three\n\nThree" + "One\n\nTwo\n\nOne\n\nTwo"
+    assert decoded(qwen, text) == "<|im_end|>?" + "Three\n\nThree" + "One\n\nTwo\n\nOne\n\nTwo"
     assert text.prediction_length == 2
 
 
@@ -48,7 +48,7 @@ def test_lines_are_joined_as_a_model_writes_them():
         f"<</Length {len(lines)}>>stream\n{lines}\nendstream",
     ]
     layer = read_text(io.BytesIO(pdf_of(objects)), 99) + " \N{LATIN SMALL LIGATURE FI}t"
-    assert draft_text.as_written(layer) == (
+    assert draft_text.as_model_output(layer) == (
         "A broken word and a line fit\n\nA broken word and\na line fit"
     )
 
@@ -63,7 +63,7 @@ def test_the_text_is_bounded(prompts):
     assert len(text.token_ids) == text.prediction_length == draft_text.MAX_TOKENS
 
 
-def test_a_layer_is_read_once_for_each_salt_and_a_failure_leaves_only_no_text(prompts, monkeypatch):
+def test_a_layer_is_read_once_for_each_salt_and_a_failure_gives_no_text(prompts, monkeypatch):
     chat = [user(document(pdf("Kept")))]
     seen, salted = prompts.draft(chat), prompts.draft(chat, "salt")
     first = read(prompts, seen)

@@ -46,7 +46,7 @@ def test_every_spelling_is_the_same_picture(prompts, part):
 
 
 @pytest.mark.parametrize("url", [f"{URL}!", URL + URL, "data:;base64,A", "photos/cat.png"])
-def test_what_is_no_base64_is_called_so(prompts, url):
+def test_invalid_base64_is_refused_by_name(prompts, url):
     with pytest.raises(RequestError, match=r"content\[0\]: .* base64$"):
         prompts.draft([user({"image_url": url})])
 
@@ -78,10 +78,8 @@ def test_special_tokens_in_tools_and_their_results_stay_text(prompts, qwen):
 def test_a_request_may_lower_its_cost_but_not_raise_it(prompts, smolvlm):
     def tokens(builder, detail=None, **options):
         part = {"type": "image_url", "image_url": {"url": big, "detail": detail}}
-        (figure,) = builder.draft(
-            [user(part)], media_options=ProcessorOptions(**options)
-        ).media_items
-        return sum(grid.tokens for grid in figure.layout.grids)
+        (item,) = builder.draft([user(part)], media_options=ProcessorOptions(**options)).media_items
+        return sum(grid.tokens for grid in item.layout.grids)
 
     big = data_url(saved(picture(8, 8).resize((2048, 2048))))
     assert tokens(prompts) == tokens(prompts, "high") == tokens(prompts, max_pixels=2**21) == 45**2
@@ -96,13 +94,13 @@ def test_a_request_may_lower_its_cost_but_not_raise_it(prompts, smolvlm):
 
 @pytest.mark.parametrize("family", ["qwen", "smolvlm"])
 def test_counted_tokens_are_the_encoders_rows_for_any_size_and_budget(request, family):
-    dice, rig = random.Random(0), Rig(request.getfixturevalue(family))
+    rng, rig = random.Random(0), Rig(request.getfixturevalue(family))
     for _ in range(40):
-        short = round(2 ** dice.uniform(0, 9))
-        size = dice.sample([short, min(2000, round(short * 2 ** dice.uniform(0, 7)))], 2)
-        least, most = sorted(round(2 ** dice.uniform(0, 17)) for _ in range(2))
+        short = round(2 ** rng.uniform(0, 9))
+        size = rng.sample([short, min(2000, round(short * 2 ** rng.uniform(0, 7)))], 2)
+        least, most = sorted(round(2 ** rng.uniform(0, 17)) for _ in range(2))
         options = ProcessorOptions(
-            min_pixels=least, max_pixels=most, do_image_splitting=dice.random() < 0.5
+            min_pixels=least, max_pixels=most, do_image_splitting=rng.random() < 0.5
         )
         prompt = rig.prompts.build([user(picture(*size))], media_options=options)
         features = finished(rig.runner.vision.encode(views(prompt)))

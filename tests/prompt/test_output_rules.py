@@ -15,7 +15,7 @@ from vlm_server.types.sampling import SamplingParams
 def reasoning_after(folder, prompt, wanted=None, tools=None):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     grammars = partial(GrammarCompiler, tokenizer.to_str(), tokenizer.get_vocab_size(), [0])
-    book = OutputRulesBuilder(
+    builder = OutputRulesBuilder(
         FORMAT,
         "<think> <tool_call>",
         Vocabulary(tokenizer),
@@ -24,9 +24,11 @@ def reasoning_after(folder, prompt, wanted=None, tools=None):
     )
     sampling = SamplingParams(structured_outputs=wanted)
     rules = asyncio.run(
-        book.for_chat(tokenizer.encode(prompt).ids, sampling, tools, "", RequestBudget.unlimited())
+        builder.for_chat(
+            tokenizer.encode(prompt).ids, sampling, tools, "", RequestBudget.unlimited()
+        )
     )
-    book.close()
+    builder.close()
     return rules.parser_options.reasoning
 
 
@@ -46,6 +48,6 @@ def test_enforced_text_is_not_reasoning_where_the_tags_are_not_tokens(
 
 
 @pytest.mark.parametrize(("message", "is_open"), [("<think>\nSo", True), ("Use <think>", False)])
-def test_a_continued_message_may_open_reasoning_after_an_empty_thought(smolvlm, message, is_open):
+def test_a_continued_message_may_open_reasoning_after_empty_reasoning(smolvlm, message, is_open):
     reasoning = reasoning_after(smolvlm, f"<think>\n\n</think>\n\n{message}")
     assert reasoning == ((FORMAT.reasoning, True) if is_open else None)

@@ -88,7 +88,7 @@ def test_system_messages_stay_in_place_where_the_template_shows_them(rendered):
         (LIKE_LLAMA, [turn("assistant", "See") | {"tool_calls": [CALL]}], "messages[0].content"),
     ],
     ids=[
-        "text before a thought",
+        "text before reasoning",
         "system",
         "second part",
         "earlier turn",
@@ -202,4 +202,4 @@ def test_options_on_a_part_hold_for_that_part_alone(prompts):
     url = data_url(saved(picture(256, 256)))
     inside = {"type": "image_url", "image_url": {"url": url, "max_pixels": 96 * 96}}
     draft = prompts.draft([user({"image": url, "max_pixels": 128 * 128}, inside, {"image": url})])
-    assert [figure.layout.size[0] for figure in draft.media_items] == [128, 96, 256]
+    assert [item.layout.size[0] for item in draft.media_items] == [128, 96, 256]

@@ -1,4 +1,4 @@
-"""The format of Gemma 4: a thought channel, and calls in a syntax of JSON's structure.
+"""The format of Gemma 4: a channel for reasoning, and calls in a syntax like JSON.
 
     <|channel>thought
     REASONING<channel|><|tool_call>call:NAME{city:<|"|>Bern<|"|>,days:[1,2]}<tool_call|>
@@ -152,8 +152,8 @@ class GemmaValueGrammar(ValueGrammar):
         value = self.value(schema)
         return value and f"{written} {value}"
 
-    def other_member(self, taken: list[str], schema: Any) -> str | None:
-        key = self.key_except(f"{BARE_KEY}:", [literal(f"{key}:") for key in taken])
+    def other_member(self, listed: list[str], schema: Any) -> str | None:
+        key = self.key_except(f"{BARE_KEY}:", [literal(f"{key}:") for key in listed])
         value = self.value(schema)
         return value and f"{key} {value}"
 

@@ -43,7 +43,7 @@ VALUE_ENDS = (
 )
 SPACE = r"[ \t\r\n]"
 AFTER_TAG = re.compile(f">{SPACE}{{0,16}}")  # the bound limits how much text is held back
-# What the text of each type looks like, where it could also be a string.
+# How a value of each type starts, or is spelled whole, where it could also be a string.
 BRACKETS = {"array": "[", "object": "{"}
 SPELLINGS = {
     "null": "null|None",
@@ -68,10 +68,11 @@ class ValueType(NamedTuple):
         )
 
     def is_surely_string(self, start: str) -> bool:
+        """Whether every value that begins with `start` is a string, and so can be streamed."""
         if self.kinds == {"string"}:
             return True
-        is_open = "string" not in self.kinds or MAY_BECOME_SCALAR.fullmatch(start)
-        return not (is_open or self.looks_typed(start))
+        is_undecided = "string" not in self.kinds or MAY_BECOME_SCALAR.fullmatch(start)
+        return not (is_undecided or self.looks_typed(start))
 
     def to_json(self, text: str) -> str:
         """Returns a parameter's text as JSON.
@@ -96,7 +97,7 @@ class ValueTypes:
         return [a for a in self._flattener.alternatives(self._root) if a["type"] == "object"]
 
     def of(self, key: str | None) -> ValueType:
-        """None stands for every key that the schema does not list."""
+        """Returns a parameter's type. None stands for any key that the schema does not list."""
         if not any(key in each.get("properties", ()) for each in self.objects):
             key = None
         if key not in self._known:
@@ -201,7 +202,7 @@ class XmlCallParser(TranslatingParser):
 
 
 class XmlCallGrammar(ValueGrammar):
-    """The grammar of a call's parameters. Values other than strings are left to JSON's."""
+    """The grammar of a call's parameters. Values other than strings use JSON's grammar."""
 
     comma = ""
 
@@ -215,22 +216,24 @@ class XmlCallGrammar(ValueGrammar):
         value = self._parameter(schema, self._types.of(key))
         return value and f"{_opening(key)} {value}"
 
-    def other_member(self, taken: list[str], schema: Any) -> str | None:
+    def other_member(self, listed: list[str], schema: Any) -> str | None:
         # A key that only another branch of a union lists has other types.
-        listed = [key for each in self._types.objects for key in each.get("properties", ())]
-        key = self.key_except(rf"{VALUE_OPEN}[^<>\n]+>\n", list(map(_opening, taken + listed)))
+        others = [key for each in self._types.objects for key in each.get("properties", ())]
+        key = self.key_except(rf"{VALUE_OPEN}[^<>\n]+>\n", list(map(_opening, listed + others)))
         value = self._parameter(schema, self._types.of(None))
         return value and f"{key} {value}"
 
     def _parameter(self, schema: Any, read_as: ValueType) -> str | None:
-        """Matches a value and its closing tag, where the parser reads the value as a valid one."""
+        """Returns the rule for a value and its closing tag. All its texts parse to valid values."""
         found = self.flattener.alternatives(schema)
         end = literal(f"\n{VALUE_CLOSE}\n")
-        free_kinds = {each["type"] for each in found if len(each) == 1}
-        if free_kinds >= read_as.kinds | {"string"}:  # any reading of any text is valid
+        unconstrained_kinds = {each["type"] for each in found if len(each) == 1}
+        if unconstrained_kinds >= read_as.kinds | {"string"}:  # any reading of any text is valid
             return self._text({"type": "string"}, [], end)
-        own = {c for each in found if each["type"] == "string" for c in each.get("enum", ())}
-        if clash := sorted(filter(read_as.looks_typed, read_as.constants - own)):
+        allowed_constants = {
+            c for each in found if each["type"] == "string" for c in each.get("enum", ())
+        }
+        if clash := sorted(filter(read_as.looks_typed, read_as.constants - allowed_constants)):
             raise SchemaError(f"the text {clash[0]!r:.80} has two types in a union")
         # A string must not look like another type, nor may its first line. The lexer is greedy,
         # and would take the newline after a number for a part of the string.

@@ -56,7 +56,7 @@ class Flattener:
         if not isinstance(schema := {} if schema is True else schema, dict):
             raise SchemaError(f"{schema!r:.40} is not a schema")
         if not self._strict:
-            schema = _tidied(schema)
+            schema = _normalised(schema)
         for key in sorted(UNSUPPORTED & schema.keys()) if self._strict else ():
             if (key, schema[key]) != ("uniqueItems", False):
                 raise SchemaError(f"the keyword {key!r} cannot be enforced")
@@ -140,11 +140,11 @@ class Flattener:
         return merged
 
     def _overlap(self, branches: list[list[Alternative]]) -> bool:
-        """Whether a value may match two branches, judging by types, constants and tags."""
+        """Whether a value may match two branches, by types, constants and discriminators."""
         for left, right in itertools.combinations(branches, 2):
             for both in filter(_has_values, self._intersection(left, right)):
-                tags = (property_of(both, key) for key in both.get("required", ()))
-                if all(map(self.alternatives, tags)):
+                discriminators = (property_of(both, key) for key in both.get("required", ()))
+                if all(map(self.alternatives, discriminators)):
                     return True
         return False
 
@@ -172,12 +172,14 @@ COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _tidied(schema: dict[str, Any]) -> dict[str, Any]:
+def _normalised(schema: dict[str, Any]) -> dict[str, Any]:
     """Drops the keywords that a client left null, and reads Gemini's upper-case type names."""
-    tidied = {key: value for key, value in schema.items() if value is not None or key == "const"}
-    if isinstance(kind := tidied.get("type"), str):
-        tidied["type"] = kind.lower()
-    return tidied
+    normalised = {
+        key: value for key, value in schema.items() if value is not None or key == "const"
+    }
+    if isinstance(kind := normalised.get("type"), str):
+        normalised["type"] = kind.lower()
+    return normalised
 
 
 def _types(schema: dict[str, Any]) -> list[str]:

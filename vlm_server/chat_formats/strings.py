@@ -29,9 +29,9 @@ _GROUP = f"{_HEX}{{1,4}}"
 _URI_PART = f"(?:[a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})*"
 
 
-def _groups(most: int) -> str:
-    """Returns the regex for up to `most` groups of an IPv6 address."""
-    return f"(?:{_GROUP}(?::{_GROUP}){{0,{most - 1}}})?" if most else ""
+def _groups(max_groups: int) -> str:
+    """Returns the regex for up to `max_groups` groups of an IPv6 address."""
+    return f"(?:{_GROUP}(?::{_GROUP}){{0,{max_groups - 1}}})?" if max_groups else ""
 
 
 # The usual spellings of the formats that llguidance enforces in JSON.

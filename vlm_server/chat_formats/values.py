@@ -55,10 +55,10 @@ class ValueGrammar:
         value = self.value(schema)
         return value and f"{_json_key(key)} {value}"
 
-    def other_member(self, taken: list[str], schema: Any) -> str | None:
-        """Like `member`, for any key that is not in `taken`."""
+    def other_member(self, listed: list[str], schema: Any) -> str | None:
+        """Like `member`, for any key that is not in `listed`."""
         value = self.value(schema)
-        key = self.key_except(r'"[^"\\\x00-\x1f]*": ', list(map(_json_key, taken)))
+        key = self.key_except(r'"[^"\\\x00-\x1f]*": ', list(map(_json_key, listed)))
         return value and f"{key} {value}"
 
     def key_except(self, pattern: str, literals: list[str]) -> str:
@@ -119,10 +119,10 @@ class ValueGrammar:
         expression = ""
         if rest:
             leading = leading or [rest]  # the first item has no comma
-            fewest, most = max(0, low - len(leading)), high - len(leading)
-            if most:
+            min_more, max_more = max(0, low - len(leading)), high - len(leading)
+            if max_more:
                 expression = (
-                    f"({self.comma} {rest}){{{fewest},{most if high < MAX_REPEATS else ''}}}"
+                    f"({self.comma} {rest}){{{min_more},{max_more if high < MAX_REPEATS else ''}}}"
                 )
         for index in reversed(range(len(leading))):
             rule = self.lark.rule(f"{self.comma if index else ''} {leading[index]} {expression}")

@@ -1,4 +1,4 @@
-"""Runs a pooling model's prompts through the engine, and turns the results into what users get."""
+"""Runs a pooling model's prompts through the engine, and post-processes the results."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ Named = tuple[Any, str]  # an input as it was given, and its field name for erro
 
 @dataclass(kw_only=True)
 class PoolingParams:
-    """How a pooling model's result is finished. None leaves the choice to `pooler_config`."""
+    """Post-processing of a pooling model's result. None leaves the choice to `pooler_config`."""
 
     dimensions: int | None = None  # an embedding keeps only its first values
     use_activation: bool | None = None  # scale an embedding to length 1, or take a score's sigmoid
@@ -48,7 +48,9 @@ class PoolingParams:
 
     def embedding(self, pooled: Vector) -> Vector:
         return (
-            _unit(pooled[: self.dimensions]) if self.use_activation else pooled[: self.dimensions]
+            _unit_vector(pooled[: self.dimensions])
+            if self.use_activation
+            else pooled[: self.dimensions]
         )
 
     def score(self, pooled: Vector) -> float:
@@ -57,14 +59,14 @@ class PoolingParams:
 
 
 class Pooled(NamedTuple):
-    number: int  # the prompt's place in its request
+    number: int  # the prompt's index in its request
     values: Vector  # the last token's final hidden state, or a reranker's one logit
     cached_tokens: int
     admitted_at: float
 
 
 class Scoring(NamedTuple):
-    """The prompts that score some pairs: one for each pair, or one for each query and document."""
+    """The prompts of a scoring request: one for each pair for a reranker, else for each input."""
 
     prompts: list[TokenizedPrompt]
     pairs: list[tuple[int, ...]]  # the numbers of each pair's prompts
@@ -73,7 +75,9 @@ class Scoring(NamedTuple):
         def score(first: Vector, second: Vector | None = None) -> float:
             if second is None:
                 return params.score(first)
-            return float(_unit(params.embedding(first)) @ _unit(params.embedding(second)))
+            return float(
+                _unit_vector(params.embedding(first)) @ _unit_vector(params.embedding(second))
+            )
 
         return [score(*(results[number].values for number in pair)) for pair in self.pairs]
 
@@ -85,7 +89,7 @@ async def scoring(
     instruction: str | None,
     is_reranker: bool,
 ) -> Scoring:
-    """Pairs one query with every document, or else each query with the document in its place."""
+    """Pairs one query with every document, or else each query with the document at its index."""
     if not (queries and documents) or len(queries) not in (1, len(documents)):
         counts = f"{len(queries)} and {len(documents)}"
         raise RequestError(f"give one query and some documents, or as many of each, not {counts}")
@@ -136,34 +140,34 @@ async def pool(
 
     async def start(number: int) -> bool:
         """Returns False if the prompt's pixels must wait for the memory of those before it."""
-        share = shares.enter_context(contextlib.closing(budget.share()))
+        prompt_budget = cleanup.enter_context(contextlib.closing(budget.sub_budget()))
         tokenized = replace(prompts[number], adapter=adapters[number])
         try:
-            prompt = await pipeline.prompts.finish(tokenized, "input", share)
+            prompt = await pipeline.prompts.finish(tokenized, "input", prompt_budget)
         except RequestError as error:
             if running and error.code == "overloaded":
                 return False
             raise
         request = Request(pipeline.new_request_id(), prompt, ONE_STEP, 1, frozenset())
-        running[request.id] = number, share
+        running[request.id] = number, prompt_budget
         pipeline.engine.submit(request, output_queue)
         return True
 
-    with contextlib.ExitStack() as shares, pipeline.engine.serving(output_queue):
+    with contextlib.ExitStack() as cleanup, pipeline.engine.serving(output_queue):
         while unstarted or running:
-            has_room = len(running) < pipeline.deployment.limits.max_num_seqs
-            if unstarted and has_room and output_queue.is_empty and await start(unstarted[0]):
+            is_below_limit = len(running) < pipeline.deployment.limits.max_num_seqs
+            if unstarted and is_below_limit and output_queue.is_empty and await start(unstarted[0]):
                 unstarted.popleft()
                 continue
             if not (output := await output_queue.get()):
                 return
             if (values := output.sampled.pooled) is None:
                 raise RequestError("the model's hidden states are NaN", code="nan_logits")
-            number, share = running.pop(output.request_id)
-            share.close()
+            number, prompt_budget = running.pop(output.request_id)
+            prompt_budget.close()
             output_queue.other_patches.pop(output.request_id, None)
             yield Pooled(number, values, output.cached_tokens, output.admitted_at)
 
 
-def _unit(vector: Vector) -> Vector:
+def _unit_vector(vector: Vector) -> Vector:
     return vector / np.float32(np.linalg.norm(vector) or 1)

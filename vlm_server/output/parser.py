@@ -48,7 +48,7 @@ class OutputParser:
         # opening tag at first, and the reasoning's label once that tag has been read.
         self._leading_tag = reasoning.tags.open if reasoning and not reasoning.is_open else ""
         # The reasoning's tags that count in the content too. A closing tag there is dropped.
-        self._late_tags = [self._tags.open, self._tags.close] if self._tags and recurs else []
+        self._tags_in_content = [self._tags.open, self._tags.close] if self._tags and recurs else []
         self._held = ""  # white space, followed by what may be the start of a tag
         self._after_tag = self.in_reasoning  # white space next to a tag is dropped
         self._has_content = False
@@ -102,7 +102,7 @@ class OutputParser:
             return tags
         if calls and not (calls.is_constrained and self._has_content):
             tags.append(calls.syntax.open)
-        return tags + self._late_tags
+        return tags + self._tags_in_content
 
     def _take_tag(self, tag: str) -> None:
         held, self._held, self._leading_tag, self._after_tag = self._held, "", "", True
@@ -112,7 +112,10 @@ class OutputParser:
             self.in_reasoning = False
         elif (calls := self._tool_calls) and tag.startswith(calls.syntax.open):
             if self._tags and self.in_reasoning:  # the model may still close it after the call
-                self.in_reasoning, self._late_tags = False, self._late_tags or [self._tags.close]
+                self.in_reasoning, self._tags_in_content = (
+                    False,
+                    self._tags_in_content or [self._tags.close],
+                )
             self._call = calls.syntax.parser(self.num_calls, calls.schemas, calls.is_constrained)
             self._call_text = held
             for character in tag.removeprefix(calls.syntax.open):

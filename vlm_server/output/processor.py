@@ -82,7 +82,7 @@ class OutputProcessor:
                 "the grammar is too complex to follow, or does not suit the tokenizer"
             )
         if ending == "no_token":
-            cause = "no token could be drawn: the model's logits are NaN, or every token is barred"
+            cause = "no token could be drawn: the model's logits are NaN, or every token is banned"
             raise RequestError(cause, code="nan_logits")
         token_id, parser, stops = engine_output.sampled.token_id, self._parser, self._stops
         hides_stop_token = ending == "stop" and not self._sampling.include_stop_str_in_output

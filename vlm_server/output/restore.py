@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Spelling(NamedTuple):
-    """The variations that a grammar allows beyond the requested format."""
+    """The other spellings of an answer that its grammar allows, which `Restorer` undoes."""
 
     leading_space: bool = False
     labels: Mapping[str, str] | None = None  # maps each allowed spelling to its `choice` label

@@ -50,7 +50,7 @@ class RequestBudget:
         """Returns a budget that only cancels, for work outside the HTTP server."""
         return cls(ServerBudget())
 
-    def share(self) -> "RequestBudget":
+    def sub_budget(self) -> "RequestBudget":
         """Returns a budget for a part of the request, which the caller closes when that ends."""
         return RequestBudget(self._server_budget)
 
@@ -154,4 +154,6 @@ class RequestBudget:
 
 
 def overloaded(what: str) -> RequestError:
-    return RequestError(f"the server holds as many {what} as it may; try again", code="overloaded")
+    return RequestError(
+        f"the server is at its limit of queued {what}; try again", code="overloaded"
+    )

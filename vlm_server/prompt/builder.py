@@ -50,17 +50,21 @@ class PromptBuilder:
         )
         self._model, self._max_model_len = deployment.architecture, deployment.limits.max_model_len
         self._settings, self._tokenizer = settings, tokenizer
-        self._tokenizer_files, generates = tokenizer_files, self._model.pooling is None
+        self._tokenizer_files = tokenizer_files
+        generates = self._model.pooling is None
         self._max_prompt_len = self._max_model_len - generates  # an answer needs a token
         max_positions = self._model.decoder.max_positions
         self._text = TextEncoder(tokenizer, self._max_model_len, max_positions, generates)
         self._large_urls = ThreadPoolExecutor(1, "large-urls")
         self._unknown = UnknownNames()
         decode_bytes = max(settings.queued_bytes, MIN_IMAGE_BUDGET)
-        self._renderers = WorkerPool(memory_bytes=IDLE_WORKER_BYTES + decode_bytes)
+        self._media_workers = WorkerPool(memory_bytes=IDLE_WORKER_BYTES + decode_bytes)
         self._reader = PixelReader(self._model.vision.patch_size if self._model.vision else 0)
         self.draft_texts = DraftTexts(
-            tokenizer, self._model.decoder.vocab_size, self._renderers, self._reader.slow_threads
+            tokenizer,
+            self._model.decoder.vocab_size,
+            self._media_workers,
+            self._reader.slow_threads,
         )
         geometry = self._model.geometry
         placeholders = geometry.placeholders if geometry else ()
@@ -75,7 +79,7 @@ class PromptBuilder:
         self._any_marker = re.compile("|".join(map(re.escape, self._markers.values())) or "(?!)")
 
     def close(self) -> None:
-        self._renderers.close()
+        self._media_workers.close()
 
     def with_template(self, source: str) -> "PromptBuilder":
         """Returns a builder with another chat template, which shares this one's workers."""
@@ -112,7 +116,7 @@ class PromptBuilder:
         return TokenizedPrompt(await self._text.encode(render, *options, budget), chat.cache_salt)
 
     def markers(self, items: list[MediaItem]) -> str:
-        """Returns the text that stands for media in a message whose content must be a string."""
+        """Returns the items' markers as text, for a message whose content must be a string."""
         is_qwen = self._tokenizer.special_id(QWEN_MEDIA_TAGS[0]) is not None
         start, end = map(self._tokenizer.trust, QWEN_MEDIA_TAGS) if is_qwen else ("", "")
         bare = (self._markers[item.kind].removeprefix(start).removesuffix(end) for item in items)
@@ -134,7 +138,6 @@ class PromptBuilder:
         """
         self._text.check_characters(len(text), "prompt")
         items = await self.media_items(list(media), options or ProcessorOptions(), budget)
-
         if items:
             items = await asyncio.to_thread(self._in_marker_order, text, media, items)
 
@@ -187,7 +190,7 @@ class PromptBuilder:
         check_counts(loaded, limits)
         work = partial(lay_out, loaded, self._model.geometry, options, limits, self._max_model_len)
         return await asyncio.get_running_loop().run_in_executor(
-            self._threads_for(loaded), work, self._renderers, budget
+            self._threads_for(loaded), work, self._media_workers, budget
         )
 
     def _threads_for(self, media: list[Attachment]) -> Executor | None:
@@ -202,12 +205,12 @@ class PromptBuilder:
     def _render(self, messages: list[Message], items: list[MediaItem], chat: Chat) -> str:
         """Renders the chat template. Raises if the template drops any of the chat's content."""
 
-        def render(shown: list[MediaItem]) -> tuple[list[Message], str]:
-            converted = [_with_template_parts(each, shown, self._markers) for each in messages]
+        def render(included: list[MediaItem]) -> tuple[list[Message], str]:
+            converted = [_with_template_parts(each, included, self._markers) for each in messages]
             return converted, self.template.render(converted, chat)
 
-        def has_markers(text: str, shown: list[MediaItem]) -> bool:
-            return self._any_marker.findall(text) == [self._markers[item.kind] for item in shown]
+        def has_markers(text: str, included: list[MediaItem]) -> bool:
+            return self._any_marker.findall(text) == [self._markers[item.kind] for item in included]
 
         converted, text = render(items)
         if not has_markers(text, items):
@@ -221,6 +224,7 @@ class PromptBuilder:
     def _specials_after_query(
         self, messages: list[Message], items: list[MediaItem], chat: Chat
     ) -> tuple[int, ...]:
+        """Returns the template's special tokens that follow the last user message's content."""
         if not (queries := [n for n, each in enumerate(messages) if each["role"] == "user"]):
             return ()
         converted = [_with_template_parts(each, items, self._markers) for each in messages]
@@ -232,7 +236,7 @@ class PromptBuilder:
     ) -> list[MediaItem]:
         """Interleaves images and videos as their markers stand in a raw prompt."""
         found = self._any_marker.findall(self._tokenizer.trust(text))
-        # A model without a marker for videos shows them at an image's.
+        # A model without a video marker uses the image marker for videos too.
         kinds = {each.param: each.kind if each.kind in self._markers else "image" for each in media}
         queues = {}
         for kind, marker in self._markers.items():

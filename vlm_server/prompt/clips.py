@@ -21,7 +21,7 @@ from vlm_server.prompt.messages import Attachment
 
 # Seconds added to a sample time, so that a time at a frame's start does not select the frame before
 # through rounding.
-SLACK = 1e-6
+EPSILON = 1e-6
 
 
 def clip_item(
@@ -51,7 +51,7 @@ def clip_item(
     def views() -> Iterator[list[Image]]:
         return geometry.clip_views(clip.frames(samples), layout)
 
-    files = _digests(source if is_list else (source,))
+    files = _combined_digest(source if is_list else (source,))
     return MediaItem(
         attachment.param,
         "video" if "video" in geometry.markers else "image",
@@ -75,7 +75,7 @@ def _sample(
     is_cut = bool(options.video_start) or options.video_end is not None
     seconds = _duration(clip)
     if not (is_cut or sampling.rounds_indices_down or options.do_sample_frames is False):
-        return clip.sample(_count(info, geometry, budget)), seconds
+        return clip.sample(_frames_wanted(info, geometry, budget)), seconds
 
     ends = clip.sample(2)[[0, -1]]  # the first decodable frame and the last frame
     start, end = clip.times(ends)
@@ -85,22 +85,24 @@ def _sample(
         start = max(start, options.video_start or 0)
         stop = min(clip.seconds, np.inf if options.video_end is None else options.video_end)
         if start >= stop:
-            raise MediaError(f"video_start and video_end leave none of its {clip.seconds:.2f} s")
-        end, seconds = max(start, min(end, stop)), max(min(stop, seconds) - start, SLACK)
-        first, after = starts.searchsorted([start + SLACK, end + SLACK])
+            raise MediaError(f"video_start and video_end select none of its {clip.seconds:.2f} s")
+        end, seconds = max(start, min(end, stop)), max(min(stop, seconds) - start, EPSILON)
+        first, after = starts.searchsorted([start + EPSILON, end + EPSILON])
         frames, starts = frames[first - 1 : after], starts[first - 1 : after]
-        info = info._replace(seconds=stop - start + SLACK, frame_count=len(frames))
+        info = info._replace(seconds=stop - start + EPSILON, frame_count=len(frames))
     elif margin := sampling.margin(clip.seconds, options):
         start, end = start + margin, max(start + margin, min(end, round(clip.seconds, 2) - margin))
-    count = len(clip.sample(_count(info, geometry, budget)))  # this also checks the decoding's cost
+    count = len(
+        clip.sample(_frames_wanted(info, geometry, budget))
+    )  # this also checks the decoding's cost
     if count >= len(frames):
         if info.is_sampled and count > 1 and not (options.duration or options.total_num_frames):
             # The list may start late or skip frames. Its last frame lasts as long as the others.
-            seconds = max(SLACK, (starts[-1] - starts[0]) * count / (count - 1))
+            seconds = max(EPSILON, (starts[-1] - starts[0]) * count / (count - 1))
         return frames, seconds
     # Interpolate up to the end of the last frame, which may stay on screen for a long time.
-    final = frames[-1:] + 1 - SLACK
-    moments = sampling.moments(starts, start, end, seconds, count) + SLACK
+    final = frames[-1:] + 1 - EPSILON
+    moments = sampling.moments(starts, start, end, seconds, count) + EPSILON
     edges = np.append(starts, clip.times(final))
     return np.asarray(np.interp(moments, edges, np.append(frames, final))), seconds
 
@@ -111,18 +113,18 @@ def _duration(clip: Clip | FrameList) -> float:
         return clip.seconds
     (seconds,) = clip.times(np.array([clip.frame_count], np.float64))
     # A container may round its times to milliseconds, which would hide an integer frame rate.
-    rate = max(1, round(clip.frame_count / max(seconds, SLACK)))
+    rate = max(1, round(clip.frame_count / max(seconds, EPSILON)))
     return clip.frame_count / rate if abs(clip.frame_count / rate - seconds) < 1e-3 else seconds
 
 
-def _count(info: ClipInfo, geometry: Geometry, budget: TokenBudget) -> int:
+def _frames_wanted(info: ClipInfo, geometry: Geometry, budget: TokenBudget) -> int:
     try:
         return geometry.frames_wanted(info, budget)
     except ValueError as error:
         raise MediaError(error) from None
 
 
-def _digests(sources: tuple[bytes | Image, ...]) -> Hashable:
+def _combined_digest(sources: tuple[bytes | Image, ...]) -> Hashable:
     """Returns one digest of all the files, or None if any source is an in-memory image."""
     digest = hashlib.sha256()
     for source in sources:

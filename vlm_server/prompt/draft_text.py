@@ -26,7 +26,7 @@ MAX_CHARACTERS = 4 * MAX_TOKENS
 MAX_SECONDS = 3  # for all of a request's PDFs; then the worker is ended, and there is no text
 REMEMBERED_DOCUMENTS = 64
 # PDFium replaces a hyphen that ends a line, with the line break, by U+FFFE or U+0002.
-SPELLINGS = str.maketrans(
+REPLACEMENTS = str.maketrans(
     {"\ufffe": "", "\x02": "", "\N{SOFT HYPHEN}": "", "\r": "", "\N{NO-BREAK SPACE}": " "}
     | dict(zip("\ufb00\ufb01\ufb02\ufb03\ufb04", ["ff", "fi", "fl", "ffi", "ffl"], strict=True))
 )
@@ -85,7 +85,7 @@ class DraftTexts:
                 except Exception:  # whatever went wrong, the answer is the same without drafts
                     budget.raise_if_cancelled()
                     text = ""
-                layer = self._encode(as_written(text))
+                layer = self._encode(as_model_output(text))
             layers.append(layer)
             with self._lock:
                 self._layers[digest, salt] = layer
@@ -107,8 +107,8 @@ class DraftTexts:
         return np.array(token_ids[:MAX_TOKENS], np.int32)
 
 
-def as_written(layer: str) -> str:
-    """Spells a text layer as models write it: in running lines, and then with its line breaks."""
-    if not (lines := layer.translate(SPELLINGS).strip()):
+def as_model_output(layer: str) -> str:
+    """Returns a text layer twice, as models write it: with its lines joined, and line by line."""
+    if not (lines := layer.translate(REPLACEMENTS).strip()):
         return ""
     return f"{LINE_BREAK.sub(' ', lines)}\n\n{lines}"

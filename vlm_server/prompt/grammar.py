@@ -34,21 +34,23 @@ class Functions(NamedTuple):
 
 
 def for_output(
-    compiler: GrammarCompiler, wanted: Mapping[str, Any], param: str
+    compiler: GrammarCompiler, structured: Mapping[str, Any], param: str
 ) -> tuple[str, Spelling]:
     """Builds the grammar for vLLM's `structured_outputs`.
 
     Many models begin an answer with a space. Banning it would force tokens that the model finds
     unlikely, so every grammar allows one, and the output processor drops it.
     """
-    given = {key: value for key, value in wanted.items() if value not in (None, False)}
+    given = {key: value for key, value in structured.items() if value not in (None, False)}
     given.pop("disable_any_whitespace", None)  # white space is always fixed
     if len(given) != 1 or (kind := next(iter(given))) not in KINDS:
         raise RequestError(f"takes exactly one of {', '.join(KINDS)}", param)
     value = given[kind]
     if kind in ("json", "json_object"):
         rule = _json_rule(value if kind == "json" else ANY_OBJECT, param)
-        return _checked(compiler, f'start: " "? {rule}', param), Spelling(leading_space=True)
+        return _checked(compiler, f'start: " "? {rule}', param), Spelling(
+            leading_space=True
+        )
     if kind == "choice":
         if not (value and isinstance(value, list) and all(isinstance(one, str) for one in value)):
             raise RequestError("choice must be a list of strings", param)
@@ -65,15 +67,17 @@ def for_output(
         raise RequestError(f"the grammar does not parse: {str(error)[:200]}", param) from None
     if _may_begin_with_space(compiler, _checked(compiler, grammar, param)):
         return grammar, Spelling()
-    return _compiled(compiler, _after_optional_space(grammar), param), Spelling(leading_space=True)
+    return _compiled(compiler, _after_optional_space(grammar), param), Spelling(
+        leading_space=True
+    )
 
 
 def for_calls(
-    compiler: GrammarCompiler, functions: Functions, parallel: bool, otherwise: Any = None
+    compiler: GrammarCompiler, functions: Functions, parallel: bool, answer_schema: Any = None
 ) -> str:
-    """Builds the grammar of an output that is tool calls, or JSON of the schema `otherwise`."""
+    """Builds the grammar of an output that is tool calls, or JSON of `answer_schema`."""
     syntax = functions.syntax
-    other = "" if otherwise is None else f" | {_json_rule(otherwise, 'response_format')}"
+    other = "" if answer_schema is None else f" | {_json_rule(answer_schema, 'response_format')}"
 
     def start(lark: LarkBuilder, body: str) -> str:
         padding, separator = (literal(s) if s else "" for s in (syntax.padding, syntax.separator))

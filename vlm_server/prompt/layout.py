@@ -27,11 +27,11 @@ def with_detected_kind(attachment: Attachment) -> Attachment:
 
 
 def check_counts(attachments: list[Attachment], limits: MediaLimits) -> None:
-    for kind, most in limits:
+    for kind, limit in limits:
         same = [each for each in attachments if (each.kind == "video") == (kind == "video")]
-        if len(same) > most:
-            cause = f"the request has {len(same)} {kind}s, and this server takes at most {most}"
-            raise RequestError(cause, same[most].param)
+        if len(same) > limit:
+            cause = f"the request has {len(same)} {kind}s, and this server takes at most {limit}"
+            raise RequestError(cause, same[limit].param)
 
 
 def is_slow(attachment: Attachment) -> bool:
@@ -72,8 +72,9 @@ def lay_out(
 def _for_part(geometry: Geometry, attachment: Attachment) -> Geometry:
     """Applies the options and the detail level of an attachment's own content part."""
     if options := attachment.options:
-        if foreign := options.model_dump(exclude_none=True).keys() - {*geometry.options}:
-            raise RequestError(f"{min(foreign)} is not supported by this model", attachment.param)
+        if unsupported := options.model_dump(exclude_none=True).keys() - {*geometry.options}:
+            cause = f"{min(unsupported)} is not supported by this model"
+            raise RequestError(cause, attachment.param)
         geometry = _with_options(geometry, options, attachment.param)
     return geometry.low_detail() if attachment.low_detail else geometry
 

@@ -52,15 +52,19 @@ def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
+def parts_of(message: Message) -> list[Any]:
+    """Returns a normalised message's content as a list of parts, even if it is a string."""
+    content = message["content"]
+    return [text_part(content)] if isinstance(content, str) else content
+
+
 def attachments(messages: list[Message]) -> list[Attachment]:
-    lists = (message["content"] for message in messages if isinstance(message["content"], list))
-    return [part for parts in lists for part in parts if isinstance(part, Attachment)]
+    return [part for each in messages for part in parts_of(each) if isinstance(part, Attachment)]
 
 
 def text_length(messages: list[Message]) -> int:
-    contents = (message["content"] for message in messages)
-    lists = ([text_part(content)] if isinstance(content, str) else content for content in contents)
-    return sum(len(part["text"]) for parts in lists for part in parts if isinstance(part, dict))
+    parts = (part for message in messages for part in parts_of(message))
+    return sum(len(part["text"]) for part in parts if isinstance(part, dict))
 
 
 def media_options(given: Any, param: str = "mm_processor_kwargs") -> ProcessorOptions:

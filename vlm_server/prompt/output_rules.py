@@ -88,10 +88,10 @@ class OutputRulesBuilder:
         self, sampling: SamplingParams, param: str, budget: RequestBudget
     ) -> OutputRules:
         """Builds the rules for raw text. `param` names the structured output's field in errors."""
-        if not (wanted := sampling.structured_outputs):
+        if not (structured := sampling.structured_outputs):
             return OutputRules()
         text, spelling = await self._in_worker(
-            budget, param, grammar.for_output, dict(wanted), param
+            budget, param, grammar.for_output, dict(structured), param
         )
         # If only one token is generated, it must not be the leading space, which is dropped.
         is_one_token = sampling.max_tokens == 1 and spelling.leading_space
@@ -139,21 +139,24 @@ class OutputRulesBuilder:
         if (syntax := self._call_syntax) is None:
             cause = f"the model's chat template has no tool calls in {self._format.name}'s format"
             raise RequestError(cause, "tools")
-        is_free = tools.choice == "auto" and not rules.grammar
-        calls = ToolCallOptions(syntax, tools.schemas, not is_free, is_free and not tools.parallel)
+        # Unless a grammar covers the whole output, the model decides whether it calls a tool.
+        is_unconstrained = tools.choice == "auto" and not rules.grammar
+        calls = ToolCallOptions(
+            syntax, tools.schemas, not is_unconstrained, is_unconstrained and not tools.parallel
+        )
         rules = rules._replace(parser_options=rules.parser_options._replace(tool_calls=calls))
         if spec := rules.reasoning:
             start, ids = syntax.ends_reasoning.encode(), self._call_start_ids
             rules = rules._replace(reasoning=spec._replace(call_start=start, call_start_ids=ids))
         functions = grammar.Functions(syntax, self._tag_ids, tools.schemas, tools.strict)
-        if is_free and not tools.strict:
+        if is_unconstrained and not tools.strict:
             return rules
-        if is_free:
+        if is_unconstrained:
             text = await self._in_worker(budget, "tools", grammar.for_open_call, functions)
             return rules._replace(grammar=text, trigger=syntax.open.encode())
-        otherwise = _schema_of(sampling, param) if tools.choice == "auto" else None
+        answer_schema = _schema_of(sampling, param) if tools.choice == "auto" else None
         text = await self._in_worker(
-            budget, "tools", grammar.for_calls, functions, tools.parallel, otherwise
+            budget, "tools", grammar.for_calls, functions, tools.parallel, answer_schema
         )
         return rules._replace(grammar=text, spelling=Spelling(leading_space=True))
 
@@ -174,7 +177,7 @@ class OutputRulesBuilder:
         last_turn = list(takewhile(lambda n: n not in boundaries, reversed(token_ids)))
         text = self._vocabulary.text_of(reversed(last_turn))
         _, is_closed, rest = text.rpartition(tags.close)
-        # A template may put an empty thought before a continued message that opens its own.
+        # A template may put empty reasoning before a continued message that opens it again.
         if is_closed and not rest.lstrip().startswith(tags.open):
             return None
         return ReasoningOptions(tags, is_open=tags.open in rest)
@@ -196,7 +199,7 @@ class OutputRulesBuilder:
 
 
 def _schema_of(sampling: SamplingParams, param: str) -> Any:
-    wanted = sampling.structured_outputs or {}
-    if wanted.get("json") is None and not wanted.get("json_object"):
+    structured = sampling.structured_outputs or {}
+    if structured.get("json") is None and not structured.get("json_object"):
         raise RequestError("must be JSON when tools may be called as well", param)
-    return {"type": "object"} if wanted.get("json") is None else wanted["json"]
+    return {"type": "object"} if structured.get("json") is None else structured["json"]

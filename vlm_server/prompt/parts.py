@@ -35,7 +35,7 @@ KNOWN_KEYS = frozenset({*TEXT_KEYS, *SOURCE_KEYS, *IGNORED_KEYS, *LABEL_KEYS, *O
 
 
 def read_part(part: Any, param: str, unknown: UnknownNames) -> list[Part]:
-    """Gives the part's text and media, in the order of their keys. Most parts hold one."""
+    """Returns the part's text and media, in the order of their keys. Most parts hold one."""
     if isinstance(part, str):
         return [text_part(part)]
     if not isinstance(part, dict):
@@ -59,8 +59,10 @@ def read_part(part: Any, param: str, unknown: UnknownNames) -> list[Part]:
                 raise RequestError("a string is required", f"{param}.{key}")
             pieces.append(text_part(value))
         elif key in SOURCE_KEYS and not is_blank(value):
-            place = f"{param}.{key}" if sources else param
-            attachment = _attachment(part, key, KINDS.get(key) or KINDS.get(kind), place, unknown)
+            source_param = f"{param}.{key}" if sources else param
+            attachment = _attachment(
+                part, key, KINDS.get(key) or KINDS.get(kind), source_param, unknown
+            )
             if attachment.source not in sources:  # some clients give one URL in two spellings
                 sources.append(attachment.source)
                 pieces.append(attachment)

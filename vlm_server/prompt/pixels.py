@@ -20,7 +20,7 @@ from vlm_server.prompt.media_item import MediaItem
 from vlm_server.types.request import PatchesByDigest
 
 REMEMBERED_ITEMS = 4096
-DECODERS = 2  # threads in each pool; every one may hold a whole decoded image
+THREADS_PER_POOL = 2  # each thread may hold a whole decoded image
 MIN_IMAGE_BUDGET = 256 << 20  # enough to decode a 12-megapixel photo and a PDF page at once
 TRIM_BYTES = 192 << 20  # below this peak, the freed heap is kept for the next item to reuse
 
@@ -44,14 +44,14 @@ class PixelReader:
         self._digests = OrderedDict[Hashable, list[bytes]]()  # least recently used first
         self._lock = threading.Lock()
         # With separate pools, text never waits for media, nor an image for a video or a PDF.
-        self.quick_threads = ThreadPoolExecutor(DECODERS, "pictures")
-        self.slow_threads = ThreadPoolExecutor(DECODERS, "clips-and-pages")
+        self.quick_threads = ThreadPoolExecutor(THREADS_PER_POOL, "pictures")
+        self.slow_threads = ThreadPoolExecutor(THREADS_PER_POOL, "clips-and-pages")
 
     async def read(self, items: Sequence[MediaItem], salt: bytes, budget: RequestBudget) -> Views:
         """Decodes one item at a time, so that requests interleave and a cancelled one stops."""
         for item in items:
-            budget.check_working_memory(_charge(item, budget), item.param)
-        budget.reserve_bytes(sum(map(self._bytes_of, items)))
+            budget.check_working_memory(_working_bytes(item, budget), item.param)
+        budget.reserve_bytes(sum(map(self._patch_bytes, items)))
         loop = asyncio.get_running_loop()
         digests, skipped = [], []
         patches: dict[bytes, NDArray[np.uint8]] = {}
@@ -70,12 +70,12 @@ class PixelReader:
                 seen[key] = item_digests
         self._remember(seen)  # after all items, so that a refused request is not remembered
 
-        def others() -> PatchesByDigest:
+        def decode_skipped() -> PatchesByDigest:
             return dict(view for item in skipped for view in self._decode(item, salt, budget))
 
-        return Views(digests, patches, others)
+        return Views(digests, patches, decode_skipped)
 
-    def _bytes_of(self, item: MediaItem) -> int:
+    def _patch_bytes(self, item: MediaItem) -> int:
         patches = sum(grid.patches for grid in item.layout.grids)
         return patches * 3 * item.layout.frames_per_view * self._patch_size**2
 
@@ -84,7 +84,7 @@ class PixelReader:
     ) -> list[tuple[bytes, NDArray[np.uint8]]]:
         views = []
         with (
-            budget.working_memory(_charge(item, budget), item.param),
+            budget.working_memory(_working_bytes(item, budget), item.param),
             refusing(item.param, f"the {item.kind}"),
             contextlib.ExitStack() as cleanup,
         ):
@@ -106,7 +106,7 @@ class PixelReader:
                 self._digests.popitem(last=False)
 
 
-def _charge(item: MediaItem, budget: RequestBudget) -> int:
+def _working_bytes(item: MediaItem, budget: RequestBudget) -> int:
     """Returns the working memory to charge for decoding an item.
 
     If --max-queued-bytes is below `MIN_IMAGE_BUDGET`, an image's charge is scaled down in

@@ -12,7 +12,15 @@ from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.builder import PromptBuilder
 from vlm_server.prompt.media_item import MediaItem
-from vlm_server.prompt.messages import Attachment, Chat, Message, Part, attachments, text_part
+from vlm_server.prompt.messages import (
+    Attachment,
+    Chat,
+    Message,
+    Part,
+    attachments,
+    parts_of,
+    text_part,
+)
 from vlm_server.prompt.tokenized import TokenizedPrompt
 from vlm_server.types.errors import RequestError, StartError
 
@@ -48,8 +56,8 @@ def takes_pairs(template: str) -> bool:
 
 def check_reranker_template(model: Checkpoint, tokenizer_files: Checkpoint) -> None:
     """Refuses a text reranker without a template for pairs, since its prompt is not known."""
-    sees = "vision_config" in model.json("config.json")
-    if not (sees or takes_pairs(tokenizer_files.chat_template() or "")):
+    has_vision = "vision_config" in model.json("config.json")
+    if not (has_vision or takes_pairs(tokenizer_files.chat_template() or "")):
         raise StartError(
             "only Qwen3-VL-Reranker's prompt is built in: give this reranker a chat_template that "
             'shows the messages with the roles "query" and "document"'
@@ -76,7 +84,7 @@ class PoolingPrompts:
         message = {"role": "user", "content": given}
         chat = replace(self._chat, messages=[message], param=param, message_params=[param])
         (message,) = await asyncio.to_thread(self._builder.normalised, chat)
-        message["content"] = sorted(_parts(message), key=_place)
+        message["content"] = sorted(parts_of(message), key=_clips_images_text)
         return Content(param, message["content"], await self._media_items([message]))
 
     async def raw(self, text: str, param: str, is_trusted: bool = False) -> TokenizedPrompt:
@@ -89,18 +97,20 @@ class PoolingPrompts:
         return await self._fitted(build, [text_part(text)], param)
 
     async def ids(self, token_ids: list[int], param: str) -> TokenizedPrompt:
+        """Takes token ids as they are. One empty part stands for them, so that all may be cut."""
+
         async def build(parts: list[Part]) -> TokenizedPrompt:
             return TokenizedPrompt(token_ids if parts else [], self._chat.cache_salt)
 
         return await self._fitted(build, [text_part("")], param)
 
     async def conversation(self, given: list[Message], param: str) -> TokenizedPrompt:
-        """Renders messages as they are. Truncation shortens the last one of the user."""
+        """Renders messages as they are. Truncation shortens the last user message."""
         chat = replace(self._chat, messages=given, param=param)
         messages = await asyncio.to_thread(self._builder.normalised, chat)
         items = await self._media_items(messages)
         last = max((n for n, each in enumerate(messages) if each["role"] == "user"), default=0)
-        whole = _parts(messages[last])
+        whole = parts_of(messages[last])
 
         def build(parts: list[Part]) -> Awaitable[TokenizedPrompt]:
             shown = list(messages)
@@ -126,7 +136,7 @@ class PoolingPrompts:
         """Builds a reranker's prompt. Truncation shortens the document."""
         instruction, items = self._options.instruction, query.items + document.items
 
-        def with_own_template(parts: list[Part]) -> Awaitable[TokenizedPrompt]:
+        def with_pair_template(parts: list[Part]) -> Awaitable[TokenizedPrompt]:
             turns = {"system": instruction} if instruction else {}
             turns["query"] = self._builder.markers(query.items) + _text(query.parts)
             turns["document"] = self._builder.markers(document.items) + _text(parts)
@@ -137,7 +147,7 @@ class PoolingPrompts:
             user = _joined([opening, *query.parts, text_part("\n<Document>:"), *parts])
             return self._render({"system": RERANKING_SYSTEM, "user": user}, items, document.param)
 
-        build = with_own_template if takes_pairs(self._builder.template.source) else as_chat
+        build = with_pair_template if takes_pairs(self._builder.template.source) else as_chat
         return await self._fitted(build, document.parts, document.param)
 
     def _media_items(self, messages: list[Message]) -> Awaitable[list[MediaItem]]:
@@ -165,9 +175,9 @@ class PoolingPrompts:
         """
         prompt, limit = await build(parts), self._options.max_tokens
         if limit and len(ids := prompt.token_ids) > limit:
-            frame = (await build([p for p in parts if isinstance(p, Attachment)])).token_ids
-            first = _common_length(ids, frame)
-            end = len(ids) - _common_length(ids[::-1], frame[first:][::-1])
+            without_text = (await build([p for p in parts if isinstance(p, Attachment)])).token_ids
+            first = _common_length(ids, without_text)
+            end = len(ids) - _common_length(ids[::-1], without_text[first:][::-1])
             excess = len(ids) - limit
             if excess >= end - first or any(offset >= first for offset in prompt.offsets):
                 cause = f"cutting the text after the last media of {param} does not make it fit"
@@ -179,12 +189,7 @@ class PoolingPrompts:
         return prompt
 
 
-def _parts(message: Message) -> list[Part]:
-    content = message["content"]
-    return [text_part(content)] if isinstance(content, str) else content
-
-
-def _place(part: Part) -> int:
+def _clips_images_text(part: Part) -> int:
     return int(part.kind != "video") if isinstance(part, Attachment) else 2
 
 

@@ -17,7 +17,7 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vlm_server.families.checkpoint import Checkpoint
-from vlm_server.prompt.messages import Chat, Effort, Message, text_part
+from vlm_server.prompt.messages import Chat, Effort, Message, parts_of, text_part
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.types.errors import RequestError, StartError
 
@@ -56,7 +56,7 @@ class ChatTemplate:
             self._template = environment.from_string(tokenizer.trust(self.source))
         except jinja2.TemplateSyntaxError as error:
             raise StartError(f"line {error.lineno} of the chat template: {error}") from error
-        self._effort_substitutes: dict[str, str] = {}
+        self._effort_substitutes: dict[str, str] = {}  # `_render` reads it during the probes
         # Many templates take only string content or only lists of parts, and silently drop or
         # garble the other. So probe which form each role takes.
         self._takes_strings = {"user": self._renders_probe([{"role": "user", "content": PROBE}])}
@@ -79,6 +79,7 @@ class ChatTemplate:
             if role != "user" and not (strings or parts):
                 strings, parts = self._takes_strings["user"], self._takes_parts["user"]
             self._takes_strings[role], self._takes_parts[role] = strings, parts
+        # Many also take a system message only at the start.
         first, later = self._turn("system", "Hi"), self._turn("system", PROBE)
         self._takes_later_systems = self._renders_probe(
             [first, later, user]
@@ -96,7 +97,7 @@ class ChatTemplate:
             result = {"role": "tool", "tool_call_id": PROBE_CALL["id"], "content": "Result"}
             text = self._render([user, called | {"content": PROBE}, result], Chat([]))
             self._misplaces_call_text = 0 <= text.find("Result") < text.find(PROBE)
-        # Qwen3.8's template raises on all but three of OpenAI's values.
+        # Qwen3.8's template raises on all but three values of `reasoning_effort`.
         asked = [self._turn("user", PROBE)]
         self._effort_substitutes = _nearest_efforts(
             lambda effort: self._renders_probe(asked, reasoning_effort=effort, enable_thinking=True)
@@ -139,18 +140,18 @@ class ChatTemplate:
             return ""
 
     def _render(self, messages: list[Message], chat: Chat) -> str:
-        ours = {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
+        fixed = {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
         variables = chat.template_variables
         effort = variables.get("reasoning_effort")
         if isinstance(effort, str) and (substitute := self._effort_substitutes.get(effort)):
             off = {"enable_thinking": False} if effort == "none" else {}
             variables = off | variables | {"reasoning_effort": substitute}
         try:
-            return self._template.render(variables | self._tokens | ours | {"tools": chat.tools})
+            return self._template.render(variables | self._tokens | fixed | {"tools": chat.tools})
         except Exception as error:  # a template can raise anything on the user's data
             cause = self._tokenizer.plain(str(error))[:200]
             raise RequestError(
-                f"the chat template does not take them: {cause}", chat.param
+                f"the chat template does not accept them: {cause}", chat.param
             ) from error
 
     def _adapted(self, message: Message) -> Message:
@@ -185,7 +186,7 @@ def _with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
 
 
 def _as_object_call(call: dict[str, Any]) -> dict[str, Any]:
-    """Wraps arguments that are no object. Clients send a model's malformed call back as it was."""
+    """Wraps arguments that are not an object. Clients send a malformed call back as it was."""
     arguments = call["function"]["arguments"]
     return call if isinstance(arguments, dict) else _with_arguments(call, {"arguments": arguments})
 
@@ -214,9 +215,9 @@ def _with_one_system(messages: list[Message]) -> list[Message]:
         return messages
     parts: list[dict[str, str]] = []
     for message in messages:
-        if message["role"] == "system" and (content := message["content"]):
+        if message["role"] == "system" and message["content"]:
             parts += [text_part("\n\n")] if parts else []
-            parts += [text_part(content)] if isinstance(content, str) else content
+            parts += parts_of(message)
     is_text = all("text" in part for part in parts)
     merged = "".join(part["text"] for part in parts) if is_text else parts
     return [{"role": "system", "content": merged}, *others]
@@ -224,8 +225,7 @@ def _with_one_system(messages: list[Message]) -> list[Message]:
 
 def _with_call_text_as_reasoning(message: Message) -> Message:
     """Moves the text of a message with calls to the end of its reasoning."""
-    content = message["content"]
-    parts = [text_part(content)] if isinstance(content, str) else content
+    parts = parts_of(message)
     if "tool_calls" not in message or not all("text" in part for part in parts):
         return message
     if not (text := "\n".join(filter(str.strip, (part["text"] for part in parts)))):

@@ -30,8 +30,8 @@ def check_coverage(
         _probed(message, chat.message_param(n), probe, tags) for n, message in enumerate(messages)
     ]
     if chat.continue_final_message and probed[-1].get("reasoning_content"):
-        place = chat.message_param(len(messages) - 1)
-        reasoning = probe("the reasoning that is to be continued", place)
+        field = chat.message_param(len(messages) - 1)
+        reasoning = probe("the reasoning that is to be continued", field)
         # Templates differ in which key they read first.
         probed[-1] |= {key: reasoning for key in REASONING_KEYS if key in probed[-1]}
     shown = set(map(int, re.findall(rf"{prefix}(\d+)x", render(probed, chat))))
@@ -59,10 +59,10 @@ def _probed(
         return probe(subject, f"{param}.content") if given.strip() else given
 
     def call(number: int, given: dict[str, Any]) -> dict[str, Any]:
-        place = f"{param}.tool_calls[{number}]"
-        function = given["function"] | {"name": probe("this tool call", place)}
+        field = f"{param}.tool_calls[{number}]"
+        function = given["function"] | {"name": probe("this tool call", field)}
         if arguments := function["arguments"]:
-            value = probe("this tool call's arguments", place)
+            value = probe("this tool call's arguments", field)
             function["arguments"] = {"value": value} if isinstance(arguments, dict) else value
         return given | {"function": function}
 

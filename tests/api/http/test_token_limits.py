@@ -67,7 +67,7 @@ def test_barring_every_token_fails_that_request_and_keeps_the_prefix_cache(serve
     barred = body | {"allowed_token_ids": encode("X"), "bad_words": ["X"]}
     status, reply = server.raw("/v1/completions", json.dumps(barred).encode())
     assert status >= 400
-    assert b"every token is barred" in reply
+    assert b"every token is banned" in reply
     usage = server.post("/v1/completions", **body)["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] == 32
 
