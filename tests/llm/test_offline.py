@@ -133,7 +133,15 @@ def test_whole_numbers_of_other_types_do_not_stop_the_engine(llm):
 
 
 @pytest.mark.parametrize(
-    "given", [{"temperature": None}, {"top_k": None}, {"max_tokens": 2.5}, {"stop_token_ids": "a"}]
+    "given",
+    [
+        *({name: None} for name in ("temperature", "top_k", "repetition_penalty")),
+        {"max_tokens": 2.5},
+        {"stop_token_ids": "a"},
+        {"stop": [2]},
+        {"stop": [b"a"]},
+        {"logit_bias": {2: "5"}},
+    ],
 )
 def test_a_value_that_the_engine_cannot_use_is_refused(given):
     with pytest.raises(ValueError, match=f"^{min(given)}: "):

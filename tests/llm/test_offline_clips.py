@@ -43,9 +43,9 @@ def tokenized(prompts, text, options=None, **data):
 
 def content(prompts, text, **data):
     """Returns a prompt's tokens, and the digests of its pixels."""
-    draft = tokenized(prompts, text, **data)
-    prompt = asyncio.run(prompts.builder.finish(draft, "prompt", RequestBudget.unlimited()))
-    return draft.token_ids, [span.digest for span in prompt.spans]
+    result = tokenized(prompts, text, **data)
+    prompt = asyncio.run(prompts.builder.finish(result, "prompt", RequestBudget.unlimited()))
+    return result.token_ids, [span.digest for span in prompt.spans]
 
 
 def transformers_inputs(folder, text, frames, metadata, images=None):
@@ -87,12 +87,19 @@ def test_every_form_of_a_clip_gives_the_same_prompt(prompts):
     assert content(prompts, IMAGE, image=TENSOR[0]) == content(prompts, IMAGE, image=PICTURES[0])
 
 
+def test_an_array_of_any_integer_type_or_a_mask_is_the_same_image(prompts):
+    mask = FRAMES[0, ..., 0] > 127
+    right = content(prompts, IMAGE, image=mask * np.uint8(255))
+    for given in mask, mask[None], mask * np.int64(255), mask[..., None] * np.int16(255):
+        assert content(prompts, IMAGE, image=given) == right
+
+
 def test_each_clip_has_its_own_rate(tmp_path):
     tower = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32}
     tower |= {"out_hidden_size": 128, "fullatt_block_indexes": [0], "tokens_per_second": 2}
     prompts = Prompts(write_model(tmp_path, hf.Qwen2_5_VLForConditionalGeneration, tower))
-    draft = tokenized(prompts, VIDEO * 2, AS_GIVEN | {"fps": [2.0, 0.5]}, video=[TENSOR] * 2)
-    assert [item.layout.time_positions for item in draft.media_items] == [(0, 2), (0, 8)]
+    result = tokenized(prompts, VIDEO * 2, AS_GIVEN | {"fps": [2.0, 0.5]}, video=[TENSOR] * 2)
+    assert [item.layout.time_positions for item in result.media_items] == [(0, 2), (0, 8)]
 
 
 @pytest.mark.parametrize("name", ["gemma4", "smolvlm2"])
@@ -110,8 +117,12 @@ def test_other_families_take_the_same_clips(smolvlm, tmp_path, name):
         (IMAGE, {"video": FRAMES}, "1 image markers for 0"),
         (VIDEO * 2, {"video": FRAMES}, "2 video markers for 1"),
         (VIDEO, {"video": TENSOR / 255}, "from 0 to 255"),
+        (IMAGE, {"image": TENSOR[0] / 250}, "from 0 to 255"),
+        (IMAGE, {"image": (TENSOR[0] / 255 - 0.41) / 0.26}, "from 0 to 255"),
+        (IMAGE, {"image": FRAMES[0].astype(np.uint16) * 257}, "from 0 to 255"),
+        (IMAGE, {"image": np.full((9, 9), "a")}, "is not an image"),
         (VIDEO, {"video": TENSOR.bfloat16()}, "as uint8 or float32"),
-        (VIDEO, {"video": np.zeros((2, 9, 9, 9))}, "is no picture"),
+        (VIDEO, {"video": np.zeros((2, 9, 9, 9))}, "is not an image"),
         (VIDEO, {"video": FRAMES[:0]}, "from 1 to"),
         (VIDEO, {"video": (FRAMES[:3], METADATA)}, "4 numbers for 3 frames"),
         (VIDEO, {"video": (FRAMES, {"frame_indices": []})}, "did you mean 'frames_indices'"),

@@ -9,7 +9,7 @@ from vlm_server.types.errors import RequestError
 
 
 class LoRARequest(NamedTuple):
-    """Names an adapter as in vLLM. It is found by its path, or without one by its name."""
+    """Names an adapter as in vLLM. It is looked up by its path if it has one, else by its name."""
 
     lora_name: str
     lora_int_id: int = 0
@@ -21,7 +21,7 @@ Adapters = LoraChoice | list[LoraChoice]
 
 
 def adapter_number(choice: LoraChoice, loaded: Sequence[LoraModule]) -> int:
-    """Returns the adapter's place in `loaded`, counted from 1, or 0 for the base model."""
+    """Returns the adapter's position in `loaded`, counted from 1, or 0 for the base model."""
     if choice is None:
         return 0
     name, _, path = LoRARequest(choice) if isinstance(choice, str) else choice
@@ -38,7 +38,7 @@ def adapter_numbers(given: Adapters, num_prompts: int, loaded: Sequence[LoraModu
     """Returns each prompt's adapter, from one choice for all or a list of them."""
     choices = given if isinstance(given, list) else [given] * num_prompts
     if len(choices) != num_prompts:
-        raise RequestError(f"has {len(choices)} for {num_prompts} prompts", "lora_request")
+        raise RequestError(f"has {len(choices)} items for {num_prompts} prompts", "lora_request")
     return [adapter_number(choice, loaded) for choice in choices]
 
 

@@ -13,6 +13,8 @@ from vlm_server.types.errors import RequestError
 
 PARAM = "multi_modal_data"
 CHANNELS = 1, 3, 4
+MAX_NORMALISED_VALUE = 3  # of an array that was scaled to 0..1, or by a mean and a deviation
+MAX_VALUE = 2 * 255  # no resize overshoots this far, so a higher value is on another scale
 # The keys of a clip's metadata, and the options that they become.
 METADATA = {
     "fps": "raw_fps",
@@ -39,7 +41,7 @@ def read_media(data: Any, kwargs: Any) -> tuple[list[Attachment], ProcessorOptio
     options, media = media_options(kwargs), []
     for number, image in enumerate(_each_image(data.get("image"))):
         param = f"{PARAM}.image[{number}]"
-        media.append(Attachment(param, "image", _picture(image, param)))
+        media.append(Attachment(param, "image", _image(image, param)))
     for number, (clip, rate) in enumerate(zip(clips, rates, strict=True)):
         media.append(_clip(clip, rate, options, f"{PARAM}.video[{number}]"))
     return media, options
@@ -65,20 +67,22 @@ def _clip(given: Any, rate: Any, options: ProcessorOptions, param: str) -> Attac
     frames, metadata = given if _has_metadata(given) else (given, None)
     if not (isinstance(frames, list | tuple) or _dimensions(frames) == 4):
         raise RequestError("must be frames, (frames, metadata), a file's bytes or a URL", param)
-    metadata = {key: _plain(value) for key, value in (metadata or {}).items() if value is not None}
+    metadata = {
+        key: _as_python(value) for key, value in (metadata or {}).items() if value is not None
+    }
     if unknown := metadata.keys() - {*METADATA, *IGNORED_METADATA}:
         raise RequestError(unknown_key_message(min(unknown), METADATA), param)
     timing = {option: metadata[key] for key, option in METADATA.items() if key in metadata}
     if isinstance(total := timing.get("total_num_frames"), float):  # as for a list of frames
         timing["total_num_frames"] = round(total)
     if "raw_fps" not in timing:
-        timing["sample_fps"] = _plain(rate)
+        timing["sample_fps"] = _as_python(rate)
     # The frames are taken as already sampled, unless the prompt or the metadata says otherwise.
     for level in options, options.videos_kwargs:
         if level and level.do_sample_frames is not None:
             timing["do_sample_frames"] = level.do_sample_frames
-    own = media_options({"do_sample_frames": False} | timing, param)
-    return Attachment(param, "video", tuple(_picture(x, param) for x in frames), options=own)
+    clip_options = media_options({"do_sample_frames": False} | timing, param)
+    return Attachment(param, "video", tuple(_image(x, param) for x in frames), options=clip_options)
 
 
 def _has_metadata(given: Any) -> bool:
@@ -86,7 +90,7 @@ def _has_metadata(given: Any) -> bool:
     return is_pair and isinstance(given[1], Mapping | None)
 
 
-def _picture(given: Any, param: str) -> Source:
+def _image(given: Any, param: str) -> Source:
     if isinstance(given, bytes | str):
         return given
     if isinstance(given, Image.Image):
@@ -98,15 +102,20 @@ def _picture(given: Any, param: str) -> Source:
         pixels = np.asarray(given)
     except (TypeError, RuntimeError):
         raise RequestError("a tensor must be on the CPU, as uint8 or float32", param) from None
-    if pixels.ndim == 2 and pixels.dtype.kind != "f":
+    if pixels.dtype.kind not in "biuf":
+        raise RequestError(f"an array of {pixels.dtype} is not an image", param)
+    if pixels.ndim == 2 and pixels.dtype.kind != "f" and pixels.itemsize <= 4:
         return Image.fromarray(pixels)  # Pillow has modes for one bit and for sixteen
     if pixels.ndim == 3 and pixels.shape[2] not in CHANNELS:
         pixels = pixels.transpose(1, 2, 0)  # torch has the channels first
     if not pixels.size or (pixels.ndim == 3 and pixels.shape[2] not in CHANNELS):
-        raise RequestError(f"an array of shape {tuple(given.shape)} is no picture", param)
+        raise RequestError(f"an array of shape {tuple(given.shape)} is not an image", param)
+    if pixels.dtype == bool:
+        pixels = pixels * np.uint8(255)
     if pixels.dtype != np.uint8:
-        rounded = pixels.round()
-        if not np.isfinite(pixels).all() or (pixels.max() <= 1 and (pixels != rounded).any()):
+        rounded, highest = pixels.round(), pixels.max()
+        is_normalised = highest <= MAX_NORMALISED_VALUE and (pixels != rounded).any()
+        if is_normalised or highest > MAX_VALUE or not np.isfinite(pixels).all():
             raise RequestError("an array's values must run from 0 to 255", param)
         pixels = rounded.clip(0, 255).astype(np.uint8)  # resizing floats may overshoot
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
@@ -117,5 +126,5 @@ def _dimensions(given: Any) -> int | None:
     return getattr(given, "ndim", None)
 
 
-def _plain(value: Any) -> Any:
+def _as_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value

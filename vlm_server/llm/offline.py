@@ -90,8 +90,7 @@ class AsyncLLM(_Model):
         pipeline, request_id = self._pipeline, request_id or uuid.uuid4().hex
         if request_id in self._aborts:
             raise RequestError("is in use", "request_id")
-        # The copy is safe from later changes by the caller, and making it validates the values
-        # again.
+        # Copying validates the values again, and keeps the caller's later changes out.
         sampling = replace(sampling_params or self.get_default_sampling_params())
         sampling = pipeline.defaults.seeded(sampling)
         result = outputs.blank(request_id, text_of(prompt), [], sampling)
@@ -203,7 +202,8 @@ class LLM(_Model, PoolingMethods):
         # Copying validates them again. Seeds are drawn here, where the order is the caller's.
         samplings = [pipeline.defaults.seeded(replace(one)) for one in given]
         if len(samplings) != len(texts):
-            raise RequestError(f"has {len(samplings)} for {len(texts)} prompts", "sampling_params")
+            cause = f"has {len(samplings)} items for {len(texts)} prompts"
+            raise RequestError(cause, "sampling_params")
         adapters = adapter_numbers(lora_request, len(texts), pipeline.adapters)
         # Twice the batch size keeps the engine busy without holding every prompt's pixels in
         # memory.

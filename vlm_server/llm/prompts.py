@@ -17,6 +17,7 @@ KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs",
 
 
 def listed(given: PromptInput | Iterable[PromptInput]) -> list[Any]:
+    """Returns a list of prompts. A flat list of token ids is one prompt."""
     many = [given] if isinstance(given, str | Mapping) else list(given)
     return [many] if many and isinstance(many[0], Integral) else many
 

@@ -40,9 +40,11 @@ class SamplingDefaults:
 
     def served(self, sampling: SamplingParams) -> SamplingParams:
         """Applies max_new_tokens and the server's seed to an HTTP request's parameters."""
-        if most := self.values.get("max_tokens"):
-            asked = sampling.max_tokens or most
-            sampling = replace(sampling, max_tokens=min(asked, most) if self._is_limit else asked)
+        if default := self.values.get("max_tokens"):
+            asked = sampling.max_tokens or default
+            sampling = replace(
+                sampling, max_tokens=min(asked, default) if self._is_limit else asked
+            )
         return self.seeded(sampling)
 
     def seeded(self, sampling: SamplingParams) -> SamplingParams:

@@ -1,4 +1,4 @@
-"""What a loaded model can be asked to do, and why not."""
+"""Checks that a model is served for a task: generating, embedding, scoring or classifying."""
 
 from typing import Literal
 

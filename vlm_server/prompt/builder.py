@@ -4,7 +4,6 @@ import asyncio
 import copy
 import re
 from collections.abc import Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -13,26 +12,21 @@ from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.planning.deployment import Deployment
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.draft_text import DraftTexts
-from vlm_server.prompt.layout import check_counts, is_slow, lay_out, with_detected_kind
-from vlm_server.prompt.media import sources
 from vlm_server.prompt.media_item import MediaItem
+from vlm_server.prompt.media_loader import MediaLoader
 from vlm_server.prompt.messages import Attachment, Chat, Message, attachments, text_length
 from vlm_server.prompt.normalise import normalised
-from vlm_server.prompt.pixels import MIN_IMAGE_BUDGET, PixelReader
-from vlm_server.prompt.stills import is_parsed_in_worker
 from vlm_server.prompt.template import ChatTemplate
 from vlm_server.prompt.template_check import check_coverage
 from vlm_server.prompt.text import TextEncoder
 from vlm_server.prompt.tokenized import TokenizedPrompt
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.prompt.unknown import UnknownNames
-from vlm_server.prompt.workers import WorkerPool
 from vlm_server.settings.media import ProcessorOptions
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import RequestError, StartError
 from vlm_server.types.request import Prompt
 
-IDLE_WORKER_BYTES = 256 << 20
 QWEN_MEDIA_TAGS = "<|vision_start|>", "<|vision_end|>"  # its templates put them around a marker
 
 
@@ -55,16 +49,10 @@ class PromptBuilder:
         self._max_prompt_len = self._max_model_len - generates  # an answer needs a token
         max_positions = self._model.decoder.max_positions
         self._text = TextEncoder(tokenizer, self._max_model_len, max_positions, generates)
-        self._large_urls = ThreadPoolExecutor(1, "large-urls")
         self._unknown = UnknownNames()
-        decode_bytes = max(settings.queued_bytes, MIN_IMAGE_BUDGET)
-        self._media_workers = WorkerPool(memory_bytes=IDLE_WORKER_BYTES + decode_bytes)
-        self._reader = PixelReader(self._model.vision.patch_size if self._model.vision else 0)
+        self.media = media = MediaLoader(deployment, settings)
         self.draft_texts = DraftTexts(
-            tokenizer,
-            self._model.decoder.vocab_size,
-            self._media_workers,
-            self._reader.slow_threads,
+            tokenizer, self._model.decoder.vocab_size, media.workers, media.reader.slow_threads
         )
         geometry = self._model.geometry
         placeholders = geometry.placeholders if geometry else ()
@@ -79,7 +67,7 @@ class PromptBuilder:
         self._any_marker = re.compile("|".join(map(re.escape, self._markers.values())) or "(?!)")
 
     def close(self) -> None:
-        self._media_workers.close()
+        self.media.close()
 
     def with_template(self, source: str) -> "PromptBuilder":
         """Returns a builder with another chat template, which shares this one's workers."""
@@ -90,7 +78,7 @@ class PromptBuilder:
 
     async def from_chat(self, chat: Chat, budget: RequestBudget) -> TokenizedPrompt:
         messages = await asyncio.to_thread(self.normalised, chat)
-        items = await self.media_items(attachments(messages), chat.media_options, budget)
+        items = await self.media.load(attachments(messages), chat.media_options, budget)
         tokenized = await self.from_messages(messages, items, chat, budget)
         if messages[-1]["role"] == "user":
             return tokenized
@@ -137,7 +125,7 @@ class PromptBuilder:
         With `media`, the text must contain one marker of its kind for each image and video.
         """
         self._text.check_characters(len(text), "prompt")
-        items = await self.media_items(list(media), options or ProcessorOptions(), budget)
+        items = await self.media.load(list(media), options or ProcessorOptions(), budget)
         if items:
             items = await asyncio.to_thread(self._in_marker_order, text, media, items)
 
@@ -167,40 +155,12 @@ class PromptBuilder:
     async def finish(self, tokenized: TokenizedPrompt, param: str, budget: RequestBudget) -> Prompt:
         """Checks that the prompt fits the context, and then decodes its media."""
         self.check_fits(tokenized, param)
-        return await tokenized.finish(self._model, self._reader, budget)
+        return await tokenized.finish(self._model, self.media.reader, budget)
 
     def normalised(self, chat: Chat) -> list[Message]:
         messages = normalised(chat, self._unknown)
         self._text.check_characters(text_length(messages), chat.param)
         return messages
-
-    async def media_items(
-        self, media: list[Attachment], options: ProcessorOptions, budget: RequestBudget
-    ) -> list[MediaItem]:
-        if not media:
-            return []
-        if self._model.geometry is None:
-            is_off = self._settings.language_model_only
-            cause = "this server has --language-model-only" if is_off else "this is a text model"
-            raise RequestError(f"{cause}, and takes no images or video", media[0].param)
-        limits = self._settings.limit_mm_per_prompt
-        check_counts(media, limits)
-        loaded = await sources.load(media, self._settings, budget, self._large_urls)
-        loaded = await asyncio.to_thread(list, map(with_detected_kind, loaded))
-        check_counts(loaded, limits)
-        work = partial(lay_out, loaded, self._model.geometry, options, limits, self._max_model_len)
-        return await asyncio.get_running_loop().run_in_executor(
-            self._threads_for(loaded), work, self._media_workers, budget
-        )
-
-    def _threads_for(self, media: list[Attachment]) -> Executor | None:
-        """Picks the thread pool that reads media headers. None means the default pool.
-
-        Media that may be slow to parse avoid the default pool, which also tokenizes text.
-        """
-        if any(map(is_slow, media)):
-            return self._reader.slow_threads
-        return self._reader.quick_threads if any(map(is_parsed_in_worker, media)) else None
 
     def _render(self, messages: list[Message], items: list[MediaItem], chat: Chat) -> str:
         """Renders the chat template. Raises if the template drops any of the chat's content."""

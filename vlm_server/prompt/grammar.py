@@ -48,9 +48,7 @@ def for_output(
     value = given[kind]
     if kind in ("json", "json_object"):
         rule = _json_rule(value if kind == "json" else ANY_OBJECT, param)
-        return _checked(compiler, f'start: " "? {rule}', param), Spelling(
-            leading_space=True
-        )
+        return _checked(compiler, f'start: " "? {rule}', param), Spelling(leading_space=True)
     if kind == "choice":
         if not (value and isinstance(value, list) and all(isinstance(one, str) for one in value)):
             raise RequestError("choice must be a list of strings", param)
@@ -67,9 +65,7 @@ def for_output(
         raise RequestError(f"the grammar does not parse: {str(error)[:200]}", param) from None
     if _may_begin_with_space(compiler, _checked(compiler, grammar, param)):
         return grammar, Spelling()
-    return _compiled(compiler, _after_optional_space(grammar), param), Spelling(
-        leading_space=True
-    )
+    return _compiled(compiler, _after_optional_space(grammar), param), Spelling(leading_space=True)
 
 
 def for_calls(

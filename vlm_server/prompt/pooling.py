@@ -152,7 +152,7 @@ class PoolingPrompts:
 
     def _media_items(self, messages: list[Message]) -> Awaitable[list[MediaItem]]:
         options = self._chat.media_options
-        return self._builder.media_items(attachments(messages), options, self._budget)
+        return self._builder.media.load(attachments(messages), options, self._budget)
 
     def _render(
         self, turns: dict[str, Any], items: list[MediaItem], param: str

@@ -14,7 +14,7 @@ class Buckets:
     context: tuple[int, ...]  # tokens attended to, for a back end that pads them
     # A pooling model has no decode or head graphs. `decode` sizes its tail and pooling graphs.
     is_pooling: bool = False
-    # Rows of the decode graphs for steps with draft tokens, where those would slow the usual ones.
+    # Rows of the decode graphs for steps with draft tokens, on a back end that has separate ones.
     verify: tuple[int, ...] = ()
 
     def contexts(self, padded: bool) -> tuple[int, ...]:
@@ -89,6 +89,7 @@ class Buckets:
     def graphs(
         self, padded: bool, has_tail: bool, has_penalty_graphs: bool, small_top_k: int | None
     ) -> dict[str, list[str]]:
+        """Lists the compiled shapes of each kind of graph, as the log and `plan` show them."""
         rows = list(map(str, self.decode))
         decode = list(map(_format_shape, self.tail_shapes(padded)))
         verify = list(map(_format_shape, self.verify_shapes(padded)))

@@ -57,9 +57,8 @@ def for_device(settings: Settings, device: Device, unused: list[str]) -> tuple[S
     ignored = [
         name for name in (*given, *unused) if name.rpartition(".")[2] not in SUPPORTED[device]
     ]
-    return settings.model_copy(
-        update={name: defaults[name] for name in UNSUPPORTED[device]}
-    ), ignored
+    reset = {name: defaults[name] for name in UNSUPPORTED[device]}
+    return settings.model_copy(update=reset), ignored
 
 
 def target(settings: Settings, device: Device) -> Target:

@@ -17,7 +17,7 @@ NATIVE_NEURONX = (2, 14)  # older torch-neuronx packages are XLA-based, or place
 NO_NEURON_SDK = (
     "Trainium needs torch-neuronx 2.14 or later, from AWS's Neuron SDK; PyPI has only a "
     "placeholder. Start from a Neuron machine image, or install our `neuron` extra with AWS's "
-    "Neuron pip index as --extra-index-url (docs/trainium.md). --device cpu does without"
+    "Neuron pip index as --extra-index-url (docs/trainium.md). --device cpu does not need it"
 )
 NEURON_DEVICES = Path("/sys/devices/virtual/neuron_device")
 BEFORE_TRAINIUM2 = "Inf1", "Inf2", "Trn1"  # native torch-neuronx and the NKI library need Trn2
@@ -50,7 +50,7 @@ def require(device: Device, ranks: int) -> None:
     if device == "cuda" and (obstacle := _cuda_obstacle(ranks)):
         raise StartError(f"cannot run on CUDA: {obstacle}")
     if device == "neuron" and (obstacle := _neuron_obstacle()):
-        raise StartError(f"cannot run on Neuron: {obstacle}. --device cpu does without")
+        raise StartError(f"cannot run on Neuron: {obstacle}. Use --device cpu")
     if device == "neuron" and _neuronx_version() < NATIVE_NEURONX:
         raise StartError(NO_NEURON_SDK)
 
@@ -104,7 +104,7 @@ def _triton_obstacle() -> str | None:
     if not util.find_spec("triton"):
         return "Triton is missing; install the `cuda` extra"
     if "CC" in os.environ and not shutil.which(os.environ["CC"]):
-        return f"Triton needs a C compiler, and CC is {os.environ['CC']!r}, which is no program"
+        return f"Triton needs a C compiler, and CC is {os.environ['CC']!r}, which is not a program"
     if not ("CC" in os.environ or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler; install gcc, or set CC"
     # The compiler also searches the folders in these variables.
@@ -133,7 +133,7 @@ def _driver_error() -> int:
 
 
 def _driver_cuda_version() -> int:
-    """Returns the newest major version of CUDA that the driver runs. The minor one is free."""
+    """Returns the newest major version of CUDA that the driver runs. Any minor one runs."""
     version = ctypes.c_int()
     if driver := _driver():
         driver.cuDriverGetVersion(ctypes.byref(version))

@@ -70,8 +70,8 @@ class Limits:
     encoder_batch_patches: int = 2048  # for each encoder; a single view may be larger
     encoder_cache_tokens: int = 8192
     num_speculative_tokens: int = 0  # the most draft tokens for one sequence in one step
-    num_lookup_tokens: int = 0  # the same without `speculative_config`, for a `DraftText`
-    has_draft_head: bool = False  # a learned head proposes them, in place of the n-gram lookup
+    num_lookup_tokens: int = 0  # the most from a `DraftText`, without `speculative_config`
+    has_draft_head: bool = False  # a learned head drafts, in place of the n-gram lookup
     min_decode_rows: int = 0  # raises `max_decode_rows`, so that a full batch has rows for drafts
     ngram_range: tuple[int, int] = (1, 1)  # the shortest and longest n-gram that is looked up
     async_scheduling: bool = False  # launch a step before the previous step's tokens are read

@@ -161,7 +161,7 @@ class MediaIoOptions(StrictModel):
     audio: dict[str, Any] = Field({})
 
     def under(self, options: ProcessorOptions) -> ProcessorOptions:
-        """Returns `options` with the video options that they do not set themselves."""
+        """Returns `options`, with these video options as defaults."""
         video = self.video.model_dump(exclude_none=True)
         if video.keys() >= {"fps", "num_frames"}:  # vLLM takes whichever gives fewer frames
             video["max_frames"] = video.pop("num_frames")
@@ -176,7 +176,7 @@ class MediaIoOptions(StrictModel):
     @field_validator("video", mode="before")
     @classmethod
     def _without_unlimited(cls, given: Any) -> Any:
-        """vLLM's -1 leaves the sampling to the model's processor, as no value does here."""
+        """Drops vLLM's -1, which means the same as no value: the model's processor decides."""
         return {k: v for k, v in given.items() if v != -1} if isinstance(given, dict) else given
 
     @field_validator("image")

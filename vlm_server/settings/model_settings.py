@@ -37,8 +37,8 @@ class ModelSettings(SettingsGroup):
     """What the model does: generate text, or with pooling give embeddings or scores. auto
     generates, unless --convert or the model's config asks for pooling."""
     convert: Literal["auto", "none", "embed", "classify"] = "auto"
-    """Kind of pooling model: embed for an embedding model, classify for a reranker. auto and none
-    go by its config, and then by its name."""
+    """Kind of pooling model: embed for an embedding model, classify for a reranker. With auto or
+    none, the model's config decides, or else its name."""
     pooler_config: PoolerConfig = PoolerConfig()
     """Defaults of a pooling model's requests, as JSON. Example: {"dimensions": 1024,
     "use_activation": true}."""

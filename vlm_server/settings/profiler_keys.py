@@ -40,9 +40,8 @@ def read_profiling(settings: Settings) -> tuple[ProfilerConfig, list[str]]:
     unused = [f"profiler_config.{key}" for key in keys.model_extra or ()]
     unused += [f"neuron_profiler.{key}" for key in aws.model_extra or ()]
     unused += ["neuron_profiler.activities"] if "activities" in aws.model_fields_set else []
-    return ProfilerConfig(
-        folder, *steps, keys.phase, keys.batch_size, tuple(aws.activities)
-    ), unused
+    config = ProfilerConfig(folder, *steps, keys.phase, keys.batch_size, tuple(aws.activities))
+    return config, unused
 
 
 def _read(group: type[Group], name: str, given: dict[str, Any]) -> Group:

@@ -28,7 +28,7 @@ class PromptSettings(SettingsGroup):
     """Serve only text. The vision encoder is not loaded, and images and videos are refused."""
     media_io_kwargs: MediaIoOptions = MediaIoOptions()
     """How videos are sampled, as JSON. Example: {"video": {"num_frames": 16}}. Its keys are those
-    of --mm-processor-kwargs, which wins."""
+    of --mm-processor-kwargs, which overrides it."""
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
     """Image and video preprocessing options, such as max_pixels and fps, as JSON. They set the
     defaults and the upper limits for requests."""

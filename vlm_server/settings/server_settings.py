@@ -44,7 +44,7 @@ class ServerSettings(SettingsGroup):
     """Maximum number of requests, waiting or running. Further requests get HTTP 503."""
     max_queued_bytes: Annotated[PositiveInt, WithUnit] | None = None
     """Maximum memory, in bytes, that all waiting and running requests may hold. By default an
-    eighth of the available memory, up to 2 GiB."""
+    eighth of the machine's or container's memory, up to 2 GiB."""
     client_timeout: float = Field(60.0, ge=1, le=86_400)
     """Seconds that a client may stall while sending a request or reading a response."""
     engine_timeout: float = Field(60.0, ge=2, le=86_400)

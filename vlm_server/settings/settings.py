@@ -64,8 +64,8 @@ class Settings(BaseSettings, PromptSettings, ServerSettings, ModelSettings):
     """Quantize weights while loading, on a CPU or GPU. int8 gives the decoder eight-bit weights.
     int4 gives its layers four-bit ones, and its embeddings and head eight-bit ones. Both run the
     vision blocks as W8A8 on CPUs with VNNI and without AMX. A quantized checkpoint needs no
-    flag, and its quantized layers stay as they are; the other values are accepted for one, as in
-    vLLM."""
+    flag, and its quantized layers stay as they are. The other values only name such a checkpoint's
+    format, as in vLLM."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     """Data type of the KV cache. auto follows --dtype; fp8 is short for fp8_e4m3."""
     cpu_kernels: Literal[
@@ -83,7 +83,8 @@ class Settings(BaseSettings, PromptSettings, ServerSettings, ModelSettings):
     """Number of ranks that each copy of the vision encoder is split across."""
     mm_encoder_tp_mode: Literal["data", "weights"] | None = None
     """How the decoder's ranks share the vision encoder. data gives each a whole copy. weights
-    splits it across as many as its heads allow. By default --vision-tensor-parallel-size says."""
+    splits it across as many ranks as its heads allow. By default --vision-tensor-parallel-size
+    decides."""
     world_size: PositiveInt | None = None
     """Total number of ranks, with one process each. By default the larger of the decoder's and the
     vision encoder's tensor-parallel sizes."""

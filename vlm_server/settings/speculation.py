@@ -10,7 +10,7 @@ DEFAULT_NGRAM_LENGTH = 5
 NGRAM_MODELS = "ngram", "[ngram]"  # vLLM's older way to name that method
 MTP_METHODS = "mtp", "qwen3_5_mtp", "qwen3_next_mtp", "deepseek_mtp"  # vLLM treats them alike
 ADVICE = "Use the method ngram, or leave the setting out: it changes only the speed"
-# vLLM's keys that say how its draft model runs. A head here runs as the model does.
+# vLLM's keys for how its draft model runs. Here a draft head has the model's own settings.
 UNUSED_KEYS = (
     *("draft_tensor_parallel_size", "enforce_eager", "moe_backend", "attention_backend"),
     *("max_model_len", "disable_padded_drafter_batch"),
@@ -44,7 +44,7 @@ class SpeculativeConfig(StrictModel):
     @model_validator(mode="before")
     @classmethod
     def _with_method(cls, given: Any) -> Any:
-        """Names the method as we do. A `model` alone is taken for an EAGLE3 head."""
+        """Translates vLLM's names of the method. A `model` alone is taken for an EAGLE3 head."""
         if not isinstance(given, dict):
             return given
         method, model = given.get("method"), given.get("model")

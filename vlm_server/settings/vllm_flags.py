@@ -1,4 +1,4 @@
-"""vLLM's flags that are no settings here: those that only tune vLLM, and those that are refused.
+"""vLLM's flags that are not settings here: some only tune vLLM, and the others are refused.
 
 The command line, --config and `LLM` all take them from this table. docs/migrating.md lists it.
 """

@@ -1,4 +1,4 @@
-"""The messages between the front end and the engine process."""
+"""A request as the engine gets it, the messages that control it, and its output for a token."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace

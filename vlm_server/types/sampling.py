@@ -67,14 +67,17 @@ class SamplingParams:
             if not (_is_number(value) and low <= value <= high):
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise RequestError(f"must be {allowed}", name)
-        if not 0 < self.repetition_penalty < math.inf:
+        if not (_is_number(self.repetition_penalty) and 0 < self.repetition_penalty < math.inf):
             raise RequestError("must be finite and above 0", "repetition_penalty")
         if self.max_tokens and self.min_tokens > self.max_tokens:
             raise RequestError(f"is above max_tokens, which is {self.max_tokens}", "min_tokens")
-        if not all(-100 <= bias <= 100 for bias in (self.logit_bias or {}).values()):
+        biases = (self.logit_bias or {}).values()
+        if not all(_is_number(bias) and -100 <= bias <= 100 for bias in biases):
             raise RequestError("values must be from -100 to 100", "logit_bias")
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
-        if len(stop) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in stop):
+        if len(stop) > MAX_STOP_STRINGS or not all(
+            isinstance(text, str) and len(text) <= MAX_STOP_LENGTH for text in stop
+        ):
             limit = f"at most {MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
             raise RequestError(f"takes {limit}", "stop")
         self.stop = tuple(text for text in stop if text)

@@ -1,4 +1,4 @@
-"""The messages that the engine sends to the front end."""
+"""The engine's messages to the front end: outputs with statistics, and a profile's result."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

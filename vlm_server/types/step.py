@@ -14,7 +14,7 @@ from vlm_server.types.sampling import SamplingParams
 PADDING_PAGE = 0  # no request gets this page of any pool, so padding rows can write to it
 EMPTY_SLOT = PADDING_PAGE  # the slot of recurrent states that no request gets; it reads as zeros
 MAX_SNAPSHOTS_PER_CHUNK = 4
-# Waits for a launched step, and returns each chunk's sampled tokens, and then any draft head's.
+# Waits for a launched step, and returns each chunk's sampled tokens, followed by any drafts.
 Collect = Callable[[], list[list[SampledToken]]]
 
 
