@@ -57,7 +57,7 @@ def _stills(
     try:
         return pictures(source, max_pages, call)
     except MediaError as error:
-        cause = f"the file is not a PDF, and {error}" if kind == "file" else error
+        cause = f"the file is not a PDF, and {error}" if kind == "file" else str(error)
         raise MediaError(cause) from None
 
 
