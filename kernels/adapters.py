@@ -75,39 +75,39 @@ class AdapterSet:
     """The adapters that run beside one tower's weights, in the order of their numbers."""
 
     def __init__(self, specs: Sequence[AdapterSpec], ops: Backend, num_rows: int) -> None:
-        """`num_rows` is that of the largest graph, or 1 if a graph's rows have the same adapter."""
+        """`num_rows` counts the largest graph's rows. It is 1 if all rows have the same adapter."""
         self._files, self._ops = [AdapterFile(spec) for spec in specs], ops
         self._host = torch.zeros(num_rows, dtype=torch.int32)
-        self._cells, self._row_adapters = self._host.numpy(), ops.place(self._host)
+        self._host_array, self._row_adapters = self._host.numpy(), ops.place(self._host)
         self._selected: list[int] = []
         self.applied: set[str] = set()  # the modules whose layers have been given their updates
 
     def skip(self, prefixes: tuple[str, ...]) -> None:
-        """Counts the modules whose names start so as applied, since the model never runs them."""
+        """Counts the modules with these prefixes as applied, since the model never runs them."""
         modules = (module for file in self._files for module in file.spec.updates)
         self.applied.update(module for module in modules if module.startswith(prefixes))
 
     def select(self, row_adapters: list[int]) -> None:
         """Sets the adapter of each row of the next graphs, counted from 1, or 0 for none."""
         if row_adapters != self._selected:
-            self._cells[: len(row_adapters)] = self._selected = row_adapters
+            self._host_array[: len(row_adapters)] = self._selected = row_adapters
             self._ops.upload(self._row_adapters, self._host)
 
     def column_parallel(
         self, layer: Linear, parts: Sequence[tuple[str, TensorSlice]], gated: bool
     ) -> Linear:
         """Adds the updates of a slice of the outputs of each named module, stacked."""
-        return self._with(layer, self._updates(parts, layer.inputs), gated)
+        return self._with_lora(layer, self._updates(parts, layer.inputs), gated)
 
     def row_parallel(self, layer: Linear, name: str, part: TensorSlice) -> Linear:
         """Adds the updates of a slice of a module's input columns."""
         whole = self._whole(name, layer.outputs, part.full_size)
-        return self._with(layer, [LowRank(_sliced(a, 1, part), b) for a, b in whole], False)
+        return self._with_lora(layer, [LowRank(_sliced(a, 1, part), b) for a, b in whole], False)
 
     def reordered(self, layer: Linear, name: str, columns: Tensor) -> Linear:
         """Adds the updates of a whole module, of which `layer` has the columns in that order."""
         whole = self._whole(name, layer.outputs, layer.inputs)
-        return self._with(layer, [LowRank(a[:, columns], b) for a, b in whole], False)
+        return self._with_lora(layer, [LowRank(a[:, columns], b) for a, b in whole], False)
 
     def _whole(self, name: str, outputs: int, inputs: int) -> list[LowRank]:
         return self._updates([(name, TensorSlice(0, outputs, outputs))], inputs)
@@ -116,14 +116,14 @@ class AdapterSet:
         self.applied.update(dict(parts))
         return [_stacked(file, parts, inputs) for file in self._files]
 
-    def _with(self, layer: Linear, updates: list[LowRank], gated: bool) -> Linear:
+    def _with_lora(self, layer: Linear, updates: list[LowRank], gated: bool) -> Linear:
         if not any(len(update.a) for update in updates):
             return layer
         return layer._replace(lora=self._ops.pack_lora(updates, gated, self._row_adapters))
 
 
 def _stacked(file: AdapterFile, parts: Sequence[tuple[str, TensorSlice]], inputs: int) -> LowRank:
-    """Joins the modules' ranks. Each output has weights only for its own module's."""
+    """Stacks the modules' updates into one. Their `a` are concatenated, and `b` is block-sparse."""
     whole = {
         name: file.update(name, part.full_size, inputs)
         for name, part in dict(parts).items()

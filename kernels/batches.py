@@ -21,9 +21,7 @@ class PagedBatch(NamedTuple):
     key_bounds: Tensor  # [rows, 2]: each row's first key and one past its last, in its sequence
     max_query_len: int | None = None  # upper bound on the rows of one sequence
     max_total_pages: int | None = None  # upper bound on the KV pages of all sequences together
-    is_causal: bool = (
-        False  # a sequence's rows are consecutive tokens, each seeing keys 0 to itself
-    )
+    is_causal: bool = False  # a sequence's rows are consecutive tokens that see all earlier keys
 
 
 class StateBatch(NamedTuple):

@@ -103,7 +103,7 @@ class Linear(NamedTuple):
     group_size: int = 0
     group_scales: Tensor | None = None
     zero_points: Tensor | None = None  # None if the back end keeps them in `group_scales`
-    input_order: Tensor | None = None
+    input_order: Tensor | None = None  # as in `QuantizedWeights`; the reference ops invert it
     hadamard: bool = False
     lora: Lora | None = None
 

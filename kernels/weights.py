@@ -57,13 +57,13 @@ class WeightReader:
         return name in self._files
 
     def skip(self, *prefixes: str) -> None:
-        """Leaves the tensors whose names start so out of `unread`: they are unused on purpose."""
+        """Removes the tensors with these prefixes from `unread`: they are unused on purpose."""
         self.unread.difference_update([name for name in self.unread if name.startswith(prefixes)])
         if self.adapters:
             self.adapters.skip(prefixes)
 
     def with_biases_in(self, layers: tuple[str, ...] | None) -> Self:
-        """Gives a copy that loads a stored bias only if its module's name ends in one of `layers`.
+        """Returns a copy that loads a stored bias only for modules whose names end in `layers`.
 
         With None, it loads every stored bias.
         """
@@ -72,7 +72,7 @@ class WeightReader:
         return reader
 
     def unquantized(self, weight_format: Literal["bf16", "w16a16"] = "bf16") -> Self:
-        """Gives a copy that never quantises, for error-sensitive layers such as routers.
+        """Returns a copy that never quantises, for error-sensitive layers such as routers.
 
         w16a16 is as precise as bf16, and faster on some processors, so it suits large layers.
         """
@@ -81,7 +81,7 @@ class WeightReader:
         return reader
 
     def for_role(self, role: Role) -> Self:
-        """Gives a copy that packs in the format that matrices of this role have."""
+        """Returns a copy that packs in the format that matrices of this role have."""
         reader = copy.copy(self)
         reader.weight_format = format_for(role, self.weight_format)
         return reader

@@ -32,7 +32,7 @@ class QuantizationConfig(NamedTuple):
     method: str  # "fp8", "compressed-tensors", "awq" or "gptq"
     schemes: tuple[Scheme, ...]  # a module has the first that targets it
     ignored: str  # a regular expression for the start of the names of unquantised modules
-    zeros_less_one: bool = False  # GPTQ's first format stores each zero point less one
+    zeros_minus_one: bool = False  # GPTQ's first format stores each zero point minus one
 
     @property
     def block_sizes(self) -> list[tuple[int, int]]:

@@ -20,7 +20,7 @@ def read(files: TensorFiles, name: str, config: QuantizationConfig) -> StoredMat
     bits = packed_bits(name, len(scales), len(zero_words))
     if (groups := files.read_optional(f"{name}.g_idx")) is not None:
         bits = packed_bits(name, len(groups), words.shape[1])  # few outputs fit either width
-    if config.zeros_less_one:
+    if config.zeros_minus_one:
         # The ones were subtracted from whole words, so a zero point of 0 borrowed from the next.
         zero_words = zero_words + ONE_IN_EACH_FIELD[bits]
     values, zeros = unpack(name, words, bits, 1), unpack(name, zero_words, bits, 0)[: len(scales)]

@@ -41,7 +41,7 @@ def read_fused(
         is_per_output = grid.dim() < 2 or grid.shape == (values.shape[1], 1)
         return grid.T if transposed and not is_per_output else grid
 
-    if transposed:  # then so is a block
+    if transposed:  # the config gives a block's sizes in the stored order too
         swapped = (
             x._replace(block_rows=x.group_size, group_size=x.block_rows) for x in config.schemes
         )

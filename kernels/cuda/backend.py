@@ -97,7 +97,7 @@ class CudaBackend(ReferenceBackend):
         self, x: Tensor, layer: Linear, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         if norm is not None and not _fuses_norm(x, layer, norm):
-            x, norm = layers.normalise(x, norm), None
+            x, norm = layers.normalize(x, norm), None
         if layer.clamps is not None:
             x = self.linear(self.clamp(x, layer.clamps[:2]), layer._replace(clamps=None))
             return add_residual(self.clamp(x, layer.clamps[2:]), residual)
@@ -122,7 +122,7 @@ class CudaBackend(ReferenceBackend):
         return self.linear(x, layer.down, residual=residual)
 
     def experts(self, x: Tensor, layer: Experts, residual: Tensor | None = None) -> Tensor:
-        normed = layers.normalise(x, layer.norm)
+        normed = layers.normalize(x, layer.norm)
         if layer.router_norm is None:
             scores = self.linear(normed, layer.router)
         else:
@@ -132,7 +132,7 @@ class CudaBackend(ReferenceBackend):
     def normalize(
         self, x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0
     ) -> Tensor:
-        return layers.normalise(x, norm, residual, scale)
+        return layers.normalize(x, norm, residual, scale)
 
     def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, states: StateBatch) -> Tensor:
         return causal_conv(x, taps, history, states)

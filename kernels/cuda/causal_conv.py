@@ -1,11 +1,12 @@
-"""Gated DeltaNet's causal convolution, and the search for a sequence's saves."""
+"""Gated DeltaNet's causal convolution."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vlm_server.kernels.batches import StateBatch
-from vlm_server.kernels.cuda.tiles import find_tile, most_tiles
+from vlm_server.kernels.cuda.saves import saves_before
+from vlm_server.kernels.cuda.tiles import find_tile, max_tiles
 
 TILE_ROWS, TILE_CHANNELS = 16, 128
 
@@ -17,21 +18,10 @@ def causal_conv(x: Tensor, taps: Tensor, history: Tensor, states: StateBatch) ->
     rows = triton.next_power_of_2(min(longest, max(TILE_ROWS, depth)))
     out, counts = x.new_empty(x.shape), (num_seqs, len(states.saves))
     sizes = *map(triton.next_power_of_2, counts), channels, depth, rows, TILE_CHANNELS
-    _convolve[(most_tiles(len(x), num_seqs, longest, rows), triton.cdiv(channels, TILE_CHANNELS))](
+    _convolve[(max_tiles(len(x), num_seqs, longest, rows), triton.cdiv(channels, TILE_CHANNELS))](
         x, taps, history, out, *states[:3], *counts, *sizes
     )
     return out
-
-
-@triton.jit
-def saves_before(
-    saves: tl.tensor, num_saves: tl.tensor, row: tl.tensor, SAVES: tl.constexpr
-) -> tl.tensor:
-    """Counts the saves of earlier rows, which is the index of the first one from `row` on."""
-    every = tl.arange(0, SAVES)
-    rows = tl.load(saves + 2 * every, every < num_saves, 0)
-    is_used = tl.load(saves + 2 * every + 1, every < num_saves, 0) != 0
-    return tl.sum((is_used & (rows < row)).to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["num_seqs", "num_saves"])

@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm_server.kernels.batches import StateBatch
-from vlm_server.kernels.cuda.causal_conv import saves_before
 from vlm_server.kernels.cuda.delta_rule import L2_EPS, Heads, gated_norm, head_pointers, log_decay
-from vlm_server.kernels.cuda.tiles import find_tile, most_tiles, pick
+from vlm_server.kernels.cuda.saves import saves_before
+from vlm_server.kernels.cuda.tiles import find_tile, max_tiles, pick
 from vlm_server.kernels.layers import DeltaRule
 
 LEVELS = tl.constexpr(5)
@@ -28,12 +28,13 @@ def chunked_delta_rule(
     """Returns the real rows' results. Those of padding rows are undefined."""
     heads, num_rows, chunk = Heads.of(layer, state), len(qkv), CHUNK.value
     num_seqs, num_saves = len(states.initial_slots), len(states.saves)
-    # For each row and head: its rows of the chunk's two matrices, and three numbers.
+    # For each row and head: its rows of the chunk's solver and scores, and in `factors` its log
+    # decay, its key's scale and its query's scale.
     matrices = state.new_empty(num_rows, heads.value_heads, 2, chunk)
     factors = state.new_empty(num_rows, heads.value_heads, 3)
     shared = qkv, matrices, factors, "tf32x3" if qkv.dtype == torch.float32 else "tf32"
 
-    num_chunks = most_tiles(num_rows, num_seqs, states.max_query_len or num_rows, chunk)
+    num_chunks = max_tiles(num_rows, num_seqs, states.max_query_len or num_rows, chunk)
     sequences = states.query_starts, num_seqs, triton.next_power_of_2(num_seqs)
     _prepare[(num_chunks, heads.value_heads)](
         *shared, zba, layer.decay_rates, layer.dt_bias, *sequences, *heads[:4]
@@ -100,22 +101,22 @@ def _prepare(
     query, key, value = head_pointers(qkv, rows, head, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM)
     # Heads are read in pieces, so that the tiles fit in registers.
     qk, kk = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
-    q_squares, is_sound = tl.zeros([CHUNK], tl.float32), lanes >= 0
+    q_squares, is_finite = tl.zeros([CHUNK], tl.float32), lanes >= 0
     for dim in range(0, KEY_DIM, CHUNK):
-        q, is_q_sound = _load_finite(query, is_real, dim + lanes, KEY_DIM)
-        k, is_k_sound = _load_finite(key, is_real, dim + lanes, KEY_DIM)
+        q, is_q_finite = _load_finite(query, is_real, dim + lanes, KEY_DIM)
+        k, is_k_finite = _load_finite(key, is_real, dim + lanes, KEY_DIM)
         qk = tl.dot(q, tl.trans(k), qk, PRECISION)
         kk = tl.dot(k, tl.trans(k), kk, PRECISION)
         q_squares += tl.sum(q * q, 1)
-        is_sound &= is_q_sound & is_k_sound
+        is_finite &= is_q_finite & is_k_finite
     for dim in range(0, VALUE_DIM, CHUNK):
-        is_sound &= _load_finite(value, is_real, dim + lanes, VALUE_DIM)[1]
+        is_finite &= _load_finite(value, is_real, dim + lanes, VALUE_DIM)[1]
     gates = zba + rows * HEADS * (VALUE_DIM + 2) + HEADS * VALUE_DIM + head
     b = tl.load(gates, is_real, 0).to(tl.float32)
     a = tl.load(gates + HEADS, is_real, 0).to(tl.float32)
-    is_sound &= (tl.abs(a) <= MAX_INPUT) & (tl.abs(b) <= MAX_INPUT)
-    beta = tl.where(is_sound, tl.sigmoid(b), 0)
-    decays = tl.where(is_sound, log_decay(a, rates, dt_bias, head), 0)
+    is_finite &= (tl.abs(a) <= MAX_INPUT) & (tl.abs(b) <= MAX_INPUT)
+    beta = tl.where(is_finite, tl.sigmoid(b), 0)
+    decays = tl.where(is_finite, log_decay(a, rates, dt_bias, head), 0)
     q_scales = tl.rsqrt((q_squares + L2_EPS) * KEY_DIM)
     k_scales = tl.rsqrt(tl.sum(tl.where(i == j, kk, 0), 1) + L2_EPS)
 
@@ -134,10 +135,10 @@ def _prepare(
     targets = matrices + entries[:, None] * 2 * CHUNK + j
     tl.store(targets, inverse * beta[None, :], is_real[:, None])
     tl.store(targets + CHUNK, scores, is_real[:, None])
-    is_sound = lanes < tl.min(tl.where(is_sound, CHUNK, lanes))
+    is_finite = lanes < tl.min(tl.where(is_finite, CHUNK, lanes))
     tl.store(factors + 3 * entries, decays, is_real)
     tl.store(factors + 3 * entries + 1, k_scales, is_real)
-    tl.store(factors + 3 * entries + 2, tl.where(is_sound, q_scales, float("nan")), is_real)
+    tl.store(factors + 3 * entries + 2, tl.where(is_finite, q_scales, float("nan")), is_real)
 
 
 @triton.jit(do_not_specialize=["num_saves"])

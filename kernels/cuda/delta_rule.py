@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm_server.kernels.batches import StateBatch
-from vlm_server.kernels.cuda.causal_conv import saves_before
+from vlm_server.kernels.cuda.saves import saves_before
 from vlm_server.kernels.layers import DeltaRule
 
 L2_EPS = tl.constexpr(1e-6)

@@ -49,23 +49,24 @@ def _route(
     row = tl.program_id(0).to(tl.int64)
     every = tl.arange(0, triton.next_power_of_2(EXPERTS))
     choices = tl.arange(0, triton.next_power_of_2(TOP_K))
-    left = tl.load(scores + row * EXPERTS + every, every < EXPERTS, float("-inf")).to(tl.float32)
-    top = tl.max(left)
-    total = tl.sum(tl.exp(left - top))
-    chosen, shares = tl.zeros_like(choices), tl.zeros(choices.shape, tl.float32)
+    loaded = tl.load(scores + row * EXPERTS + every, every < EXPERTS, float("-inf"))
+    remaining = loaded.to(tl.float32)
+    top = tl.max(remaining)
+    total = tl.sum(tl.exp(remaining - top))
+    chosen, probs = tl.zeros_like(choices), tl.zeros(choices.shape, tl.float32)
     for choice in range(TOP_K):
-        best = tl.max(left)
-        expert = tl.minimum(tl.min(tl.where(left == best, every, EXPERTS)), EXPERTS - 1)
+        best = tl.max(remaining)
+        expert = tl.minimum(tl.min(tl.where(remaining == best, every, EXPERTS)), EXPERTS - 1)
         chosen = tl.where(choices == choice, expert, chosen)
-        shares = tl.where(choices == choice, tl.exp(best - top), shares)
-        left = tl.where(every == expert, float("-inf"), left)
+        probs = tl.where(choices == choice, tl.exp(best - top), probs)
+        remaining = tl.where(every == expert, float("-inf"), remaining)
     if RENORMALIZE:
-        total = tl.sum(shares)
+        total = tl.sum(probs)
     if expert_scales is not None:
-        shares *= tl.load(expert_scales + chosen)
+        probs *= tl.load(expert_scales + chosen)
     chosen = tl.where(row < tl.num_programs(0) - tl.load(num_padding), chosen, EXPERTS)
     tl.store(ids + row * TOP_K + choices, chosen, choices < TOP_K)
-    tl.store(weights + row * TOP_K + choices, shares / total, choices < TOP_K)
+    tl.store(weights + row * TOP_K + choices, probs / total, choices < TOP_K)
 
 
 @triton.jit(do_not_specialize=["num_pairs"])
@@ -76,14 +77,13 @@ def _group(
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros([BLOCK], tl.int32)
     for first in range(0, num_pairs, BLOCK):
-        earlier += (tl.load(ids + first + lanes, first + lanes < num_pairs, expert) < expert).to(
-            tl.int32
-        )
+        chosen = tl.load(ids + first + lanes, first + lanes < num_pairs, expert)
+        earlier += (chosen < expert).to(tl.int32)
     end = tl.sum(earlier)
     for first in range(0, num_pairs, BLOCK):
-        is_own = tl.load(ids + first + lanes, first + lanes < num_pairs, -1) == expert
-        tl.store(pairs + end + tl.cumsum(is_own.to(tl.int32), 0) - 1, first + lanes, is_own)
-        end += tl.sum(is_own.to(tl.int32))
+        matches = tl.load(ids + first + lanes, first + lanes < num_pairs, -1) == expert
+        tl.store(pairs + end + tl.cumsum(matches.to(tl.int32), 0) - 1, first + lanes, matches)
+        end += tl.sum(matches.to(tl.int32))
     tl.store(starts + expert + 1, end)
     if expert == 0:
         tl.store(starts, 0)

@@ -12,12 +12,12 @@ ACTIVATION_BLOCK = 1024
 MATVEC_ROWS, MATVEC_BLOCK = 4, 1024
 
 
-def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
     """Returns (residual + norm(x)) * scale."""
     out, width = x.new_empty(x.shape), len(norm.weight)
     block = triton.next_power_of_2(width)
     warps = 8 if block > 2048 else 4
-    _normalise[(x.numel() // width,)](
+    _normalize[(x.numel() // width,)](
         x, *norm, residual, float(scale), out, width, block, num_warps=warps
     )
     return out
@@ -52,7 +52,7 @@ def matvec(
 
 
 @triton.jit
-def _normalise(
+def _normalize(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm_server.kernels.cuda.softmax import dot
-from vlm_server.kernels.cuda.tiles import find_tile, most_tiles
+from vlm_server.kernels.cuda.dot import dot
+from vlm_server.kernels.cuda.tiles import find_tile, max_tiles
 from vlm_server.kernels.cuda.weights import Matrix, inputs_for, load_weights
 from vlm_server.kernels.layers import Linear
 
@@ -30,9 +30,9 @@ class Tile(NamedTuple):
     columns: int
 
     @classmethod
-    def of(cls, num_rows: int, most_rows: int, x: Tensor) -> "Tile":
-        """Few rows are bound by memory, and take long tiles of few outputs."""
-        rows = min(max(triton.next_power_of_2(num_rows), 16), most_rows)
+    def of(cls, num_rows: int, max_rows: int, x: Tensor) -> "Tile":
+        """Chooses a tile. Few rows are memory-bound, so they get fewer outputs and more columns."""
+        rows = min(max(triton.next_power_of_2(num_rows), 16), max_rows)
         outputs, row_bytes = (64, 256) if rows <= 32 else (128, 128)
         return cls(rows, outputs, row_bytes // x.element_size())
 
@@ -70,7 +70,7 @@ def grouped_matmul(x: Tensor, layer: Linear, groups: Groups, parts: int = 1) -> 
     num_pairs, num_experts = len(groups.pairs), len(groups.starts) - 1
     x, outputs = inputs_for(x, layer), layer.outputs // num_experts
     tile = Tile.of(triton.cdiv(num_pairs, num_experts), 64, x)
-    row_tiles = most_tiles(num_pairs, num_experts, num_pairs, tile.rows)
+    row_tiles = max_tiles(num_pairs, num_experts, num_pairs, tile.rows)
     out = x.new_empty(num_pairs, outputs)
     sizes = num_pairs, x.shape[1], outputs, outputs // parts, num_experts, num_pairs // len(x)
     _matmul[(row_tiles, triton.cdiv(outputs, tile.outputs), 1)](

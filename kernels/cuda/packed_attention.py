@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm_server.kernels.cuda.softmax import LOG2_E, MIN_SCORE, dot, online_softmax
+from vlm_server.kernels.cuda.dot import dot
+from vlm_server.kernels.cuda.softmax import LOG2_E, MIN_SCORE, online_softmax
 
 MIN_TILE = 16
 # By the bytes of a value: the widest head whose large tiles fit a small GPU's shared memory.

@@ -17,9 +17,10 @@ import triton.language as tl
 from torch import Tensor
 
 from vlm_server.kernels.batches import PagedBatch
+from vlm_server.kernels.cuda.dot import dot
 from vlm_server.kernels.cuda.fp8 import widen
-from vlm_server.kernels.cuda.softmax import LOG2_E, MIN_SCORE, dot, online_softmax
-from vlm_server.kernels.cuda.tiles import locate, most_tiles, pick
+from vlm_server.kernels.cuda.softmax import LOG2_E, MIN_SCORE, online_softmax
+from vlm_server.kernels.cuda.tiles import locate, max_tiles, pick
 
 # A step's work is cut into about this many programs: several for each multiprocessor. Larger
 # blocks take fewer, since their partial results are larger.
@@ -38,7 +39,7 @@ class Tiling(NamedTuple):
     block_n: int  # the keys in a tile
     block_d: int  # the head's size, padded
     num_blocks: int  # the most blocks for one KV head
-    num_shares: int  # the most splits for one KV head, over all blocks that have several
+    max_partials: int  # the most partial results for one KV head; each split of a block has one
 
 
 def tiling(queries: Tensor, cache: Tensor, paged: PagedBatch) -> Tiling:
@@ -49,13 +50,13 @@ def tiling(queries: Tensor, cache: Tensor, paged: PagedBatch) -> Tiling:
     head_bytes = block_d * queries.element_size()
     block_m = max(16, min(triton.next_power_of_2(longest), QUERY_TILE_BYTES // head_bytes, 64))
     block_n = max(16, min(KEY_TILE_BYTES // head_bytes, 64))
-    num_blocks = most_tiles(len(queries) * group, len(paged.page_table), longest, block_m)
+    num_blocks = max_tiles(len(queries) * group, len(paged.page_table), longest, block_m)
     programs = DECODE_PROGRAMS if longest <= 32 else PREFILL_PROGRAMS
-    most_splits = min(
+    max_splits = min(
         MAX_SPLITS.value, _context(cache, paged) // (MIN_KEYS_PER_QUERY.value * block_m)
     )
-    num_shares = max(1, min(programs // num_kv_heads, num_blocks * most_splits))
-    return Tiling(block_m, block_n, block_d, num_blocks, num_shares)
+    max_partials = max(1, min(programs // num_kv_heads, num_blocks * max_splits))
+    return Tiling(block_m, block_n, block_d, num_blocks, max_partials)
 
 
 def paged_attention(queries: Tensor, cache: Tensor, paged: PagedBatch, scale: float) -> Tensor:
@@ -63,24 +64,24 @@ def paged_attention(queries: Tensor, cache: Tensor, paged: PagedBatch, scale: fl
     num_seqs, table_width = paged.page_table.shape
     num_kv_heads, page_size, head_dim = cache.shape[2:]
     group = queries.shape[1] // head_dim // num_kv_heads
-    block_m, block_n, block_d, num_blocks, num_shares = tiling(queries, cache, paged)
+    block_m, block_n, block_d, num_blocks, max_partials = tiling(queries, cache, paged)
 
     out = queries.new_empty(queries.shape)
-    log_sums = queries.new_empty(num_shares, num_kv_heads, block_m, dtype=torch.float32)
+    log_sums = queries.new_empty(max_partials, num_kv_heads, block_m, dtype=torch.float32)
     partials = log_sums.new_empty(*log_sums.shape, head_dim)
-    shared = paged.query_starts, paged.key_bounds, partials, log_sums, out, num_seqs, num_shares
+    common = paged.query_starts, paged.key_bounds, partials, log_sums, out, num_seqs, max_partials
     sizes = group, num_kv_heads, head_dim, triton.next_power_of_2(num_seqs), block_m, block_d
-    own = queries, cache, paged.page_table, scale, table_width, page_size, block_n
+    attend_only = queries, cache, paged.page_table, scale, table_width, page_size, block_n
     warps = 8 if block_m * block_d * queries.element_size() > 16 << 10 else 4
     # The smallest tile of a wide float32 head leaves no shared memory to load the next one ahead.
     stages = 1 if block_n * block_d * queries.element_size() > KEY_TILE_BYTES else 2
-    _attend[((num_blocks + num_shares) * num_kv_heads,)](
-        *shared, *sizes, *own, num_warps=warps, num_stages=stages
+    _attend[((num_blocks + max_partials) * num_kv_heads,)](
+        *common, *sizes, *attend_only, num_warps=warps, num_stages=stages
     )
-    if num_shares > 1:
+    if max_partials > 1:
         lanes = min((paged.max_query_len or len(queries)) * group, MERGE_LANES)
-        _merge[(min(num_blocks, num_shares // 2), num_kv_heads, lanes)](
-            *shared, *sizes, MERGE_TILE // block_d
+        _merge[(min(num_blocks, max_partials // 2), num_kv_heads, lanes)](
+            *common, *sizes, MERGE_TILE // block_d
         )
     return out
 
@@ -94,14 +95,15 @@ def _plan(
     query_starts: tl.tensor,
     key_bounds: tl.tensor,
     num_seqs: tl.tensor,
-    num_shares: tl.tensor,
+    max_partials: tl.tensor,
     GROUP: tl.constexpr,
     SEQS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> tl.tensor:
     """Returns each sequence's first row, end, blocks, splits of a block, and first partial result.
 
-    Splits are rounded down, so those of all blocks that have several are at most `num_shares`.
+    A block with one split has no partial result. Splits are rounded down, so the other blocks have
+    at most `max_partials` in all.
     """
     sequences = tl.arange(0, SEQS)
     begins = tl.load(query_starts + sequences, sequences < num_seqs, 0)
@@ -109,14 +111,15 @@ def _plan(
     last_row, has_rows = key_bounds + 2 * (ends - 1), ends > begins
     keys = tl.load(last_row + 1, has_rows, 0) - tl.load(last_row, has_rows, 0)
     blocks = tl.cdiv((ends - begins) * GROUP, BLOCK_M)
-    share = tl.cdiv(tl.sum(blocks.to(tl.int64) * keys), num_shares)
-    share = tl.minimum(tl.maximum(share, MIN_KEYS_PER_QUERY * BLOCK_M), 1 << 30).to(tl.int32)
-    splits = tl.minimum(tl.maximum(keys // share, 1), MAX_SPLITS)
+    keys_per_split = tl.cdiv(tl.sum(blocks.to(tl.int64) * keys), max_partials)
+    keys_per_split = tl.maximum(keys_per_split, MIN_KEYS_PER_QUERY * BLOCK_M)
+    keys_per_split = tl.minimum(keys_per_split, 1 << 30).to(tl.int32)
+    splits = tl.minimum(tl.maximum(keys // keys_per_split, 1), MAX_SPLITS)
     partials = tl.where(splits > 1, blocks * splits, 0)
     return begins, ends, blocks, splits, tl.cumsum(partials, 0) - partials
 
 
-@triton.jit(do_not_specialize=["num_seqs", "num_shares", "table_width"])
+@triton.jit(do_not_specialize=["num_seqs", "max_partials", "table_width"])
 def _attend(
     query_starts: tl.tensor,
     key_bounds: tl.tensor,
@@ -124,7 +127,7 @@ def _attend(
     log_sums: tl.tensor,
     out: tl.tensor,
     num_seqs: tl.tensor,
-    num_shares: tl.tensor,
+    max_partials: tl.tensor,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -140,21 +143,21 @@ def _attend(
     BLOCK_N: tl.constexpr,
 ) -> None:
     begins, ends, blocks, splits, first_partials = _plan(
-        query_starts, key_bounds, num_seqs, num_shares, GROUP, SEQS, BLOCK_M
+        query_starts, key_bounds, num_seqs, max_partials, GROUP, SEQS, BLOCK_M
     )
     kv_head = tl.program_id(0) % KV_HEADS
-    is_own, index = locate(blocks * splits, tl.program_id(0) // KV_HEADS)
-    num_splits = pick(splits, is_own)
+    is_its_sequence, index = locate(blocks * splits, tl.program_id(0) // KV_HEADS)
+    num_splits = pick(splits, is_its_sequence)
     if num_splits == 0:
         return
     # A sequence's later blocks see more keys, so they are started first.
-    block, split = pick(blocks, is_own) - 1 - index // num_splits, index % num_splits
-    partial = pick(first_partials, is_own) + block * num_splits + split
-    pages = page_table + pick(tl.arange(0, SEQS), is_own) * table_width
+    block, split = pick(blocks, is_its_sequence) - 1 - index // num_splits, index % num_splits
+    partial = pick(first_partials, is_its_sequence) + block * num_splits + split
+    pages = page_table + pick(tl.arange(0, SEQS), is_its_sequence) * table_width
 
     pairs = block * BLOCK_M + tl.arange(0, BLOCK_M)  # indices of (token, query head) pairs
-    rows = pick(begins, is_own) + pairs // GROUP
-    is_real, dims = rows < pick(ends, is_own), tl.arange(0, BLOCK_D)[None, :]
+    rows = pick(begins, is_its_sequence) + pairs // GROUP
+    is_real, dims = rows < pick(ends, is_its_sequence), tl.arange(0, BLOCK_D)[None, :]
     heads = (rows.to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP
     mask = is_real[:, None] & (dims < HEAD_DIM)
     q = tl.load(queries + heads[:, None] * HEAD_DIM + dims, mask, 0)
@@ -188,7 +191,7 @@ def _attend(
         tl.store(log_sums + indices, row_max + tl.log2(row_sum), is_real)
 
 
-@triton.jit(do_not_specialize=["num_seqs", "num_shares"])
+@triton.jit(do_not_specialize=["num_seqs", "max_partials"])
 def _merge(
     query_starts: tl.tensor,
     key_bounds: tl.tensor,
@@ -196,7 +199,7 @@ def _merge(
     log_sums: tl.tensor,
     out: tl.tensor,
     num_seqs: tl.tensor,
-    num_shares: tl.tensor,
+    max_partials: tl.tensor,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -207,15 +210,15 @@ def _merge(
 ) -> None:
     """Combines the partial results of a split block, each weighted by its softmax denominator."""
     begins, ends, blocks, splits, first_partials = _plan(
-        query_starts, key_bounds, num_seqs, num_shares, GROUP, SEQS, BLOCK_M
+        query_starts, key_bounds, num_seqs, max_partials, GROUP, SEQS, BLOCK_M
     )
-    is_own, block = locate(tl.where(splits > 1, blocks, 0), tl.program_id(0))
-    num_splits = pick(splits, is_own)
+    is_its_sequence, block = locate(tl.where(splits > 1, blocks, 0), tl.program_id(0))
+    num_splits = pick(splits, is_its_sequence)
     if num_splits == 0:
         return
-    kv_head, begin, dims = tl.program_id(1), pick(begins, is_own), tl.arange(0, BLOCK_D)
-    first_partial = pick(first_partials, is_own) + block * num_splits
-    num_pairs = tl.minimum((pick(ends, is_own) - begin) * GROUP - block * BLOCK_M, BLOCK_M)
+    kv_head, begin, dims = tl.program_id(1), pick(begins, is_its_sequence), tl.arange(0, BLOCK_D)
+    first_partial = pick(first_partials, is_its_sequence) + block * num_splits
+    num_pairs = tl.minimum((pick(ends, is_its_sequence) - begin) * GROUP - block * BLOCK_M, BLOCK_M)
     for within in range(tl.program_id(2), num_pairs, tl.num_programs(2)):
         first = (first_partial * KV_HEADS + kv_head) * BLOCK_M + within
         every = tl.arange(0, MAX_SPLITS)

@@ -149,6 +149,7 @@ def _sample_token(
 
 @triton.jit
 def _threshold_of_lanes(probs: tl.tensor, weights: tl.tensor, target: tl.tensor) -> tl.tensor:
+    """Finds the highest threshold at which the kept lanes' weights sum to `target` or more."""
     bits = 0
     for place in range(30):
         raised = bits + (1 << (29 - place))
@@ -161,6 +162,7 @@ def _threshold_of_lanes(probs: tl.tensor, weights: tl.tensor, target: tl.tensor)
 def _threshold_of_kept(
     kept_probs: tl.tensor, count: tl.tensor, target: tl.tensor, BY_MASS: tl.constexpr
 ) -> tl.tensor:
+    """Finds the highest threshold at which `_total_above` is `target` or more."""
     bits = 0
     for place in range(30):
         raised = bits + (1 << (29 - place))

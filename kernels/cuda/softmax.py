@@ -1,4 +1,4 @@
-"""The online softmax and the matrix product that both attention kernels use."""
+"""The online softmax that both attention kernels use."""
 
 import triton
 import triton.language as tl
@@ -20,9 +20,3 @@ def online_softmax(
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
     return probs, rescale[:, None], new_max, row_sum * rescale + tl.sum(probs, 1)
-
-
-@triton.jit
-def dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """Multiplies tiles. float32 uses IEEE precision, since the default is TF32."""
-    return tl.dot(left, right, acc, "ieee" if left.dtype == tl.float32 else None)

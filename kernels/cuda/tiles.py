@@ -1,4 +1,4 @@
-"""Shares runs of rows among programs, when only the device knows the runs' lengths.
+"""Divides runs of rows among programs, when only the device knows the runs' lengths.
 
 A run is a sequence's rows, or an expert's. A grid has as many programs as any step can need, and
 the surplus ones return at once.
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 
-def most_tiles(num_rows: int, num_runs: int, longest_run: int, tile: int) -> int:
+def max_tiles(num_rows: int, num_runs: int, longest_run: int, tile: int) -> int:
     """Returns the most tiles that the runs can need. Each may end in a partly filled one."""
     if_all_end_partly = (num_rows + min(num_runs, num_rows) * (tile - 1)) // tile
     return min(num_runs * -(-longest_run // tile), if_all_end_partly)
@@ -26,8 +26,8 @@ def find_tile(
     runs = tl.arange(0, RUNS)
     begins = tl.load(starts + runs, runs < num_runs, 0)
     ends = tl.load(starts + runs + 1, runs < num_runs, 0)
-    is_own, within = locate(tl.cdiv(ends - begins, TILE), index)
-    return pick(runs, is_own), pick(begins, is_own) + within * TILE, pick(ends, is_own)
+    is_its_run, within = locate(tl.cdiv(ends - begins, TILE), index)
+    return pick(runs, is_its_run), pick(begins, is_its_run) + within * TILE, pick(ends, is_its_run)
 
 
 @triton.jit
@@ -37,8 +37,8 @@ def locate(counts: tl.tensor, index: tl.tensor) -> tl.tensor:
     Returns a mask of its run, which is empty for a surplus item, and its index within that run.
     """
     ends = tl.cumsum(counts, 0)
-    is_own = (ends - counts <= index) & (index < ends)
-    return is_own, index - pick(ends - counts, is_own)
+    is_its_run = (ends - counts <= index) & (index < ends)
+    return is_its_run, index - pick(ends - counts, is_its_run)
 
 
 @triton.jit

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vlm_server.kernels.cuda.dot import dot
 from vlm_server.kernels.cuda.fp8 import widen
-from vlm_server.kernels.cuda.softmax import dot
 from vlm_server.kernels.hadamard import HADAMARD_SIZE
 from vlm_server.kernels.layers import Linear
 

@@ -84,9 +84,11 @@ class NeuronBackend(ReferenceBackend):
     def pack_experts(
         self, up: Weights, down: Weights, weight_format: WeightFormat
     ) -> tuple[Linear, Linear]:
-        if not (
-            isinstance(up, FloatWeights) and isinstance(down, FloatWeights)
-        ) or self._limits.why_not_experts(up.matrix.shape[1]):
+        if (
+            not isinstance(up, FloatWeights)
+            or not isinstance(down, FloatWeights)
+            or self._limits.why_not_experts(up.matrix.shape[1])
+        ):
             return super().pack_experts(up, down, weight_format)
         return experts.pack(up.matrix.to(self.dtype), down.matrix.to(self.dtype), self.place)
 
@@ -167,7 +169,7 @@ class NeuronBackend(ReferenceBackend):
 
 
 def _is_plain(layer: Linear) -> bool:
-    """The kernels take neither quantised weights nor adapters."""
+    """Says whether a layer has neither quantised weights nor adapters, as the kernels need."""
     return not layer.bits and layer.lora is None
 
 

@@ -6,6 +6,7 @@ PARTITION = 128  # a NeuronCore's tile size; hidden sizes and attention rows are
 # Up to this many rows, a kernel may use its decode variant, which splits the hidden dimension
 # between the cores.
 DECODE_ROWS = 128
+MLP_DECODE_ROWS = 96  # with more rows the MLP takes its prefill variant, which has a size limit
 MAX_INPUTS = 24_576
 MAX_OUTPUTS = 4096
 MAX_HEADS = 512
@@ -48,7 +49,7 @@ class NkiLimits:
     ) -> str:
         if reason := self._check_enabled("mlp") or self._check_input(rows, hidden_size, has_clamps):
             return reason
-        if rows > 96 and intermediate_size > MAX_OUTPUTS:  # a limit of the prefill variant
+        if rows > MLP_DECODE_ROWS and intermediate_size > MAX_OUTPUTS:
             return f"a rank's MLP size of {intermediate_size} is above {MAX_OUTPUTS}; {ADVICE}"
         return ""
 

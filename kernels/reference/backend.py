@@ -130,15 +130,13 @@ class ReferenceBackend(Backend):
             )
             gate, value = (torch.einsum("rw,reiw->rei", x, half) for half in (gate, value))
             hidden = (activate(gate, layer.activation) * value * router_weights)[..., None]
-            partials = (self._expert_weights(layer.down, expert_ids, x.shape[1]) @ hidden)[
-                ..., 0
-            ].transpose(0, 1)
+            down = self._expert_weights(layer.down, expert_ids, x.shape[1])
+            partials = (down @ hidden)[..., 0].transpose(0, 1)
         else:  # many rows: run all experts, so that no shape depends on the routing
             all_ids = torch.arange(num_experts, dtype=torch.int32, device=x.device)
             router_weights = (router_weights * (expert_ids[..., None] == all_ids)).sum(1)[..., None]
-            gate, value = (
-                self._product(x, layer.up).unflatten(1, (2, num_experts, intermediate)).unbind(1)
-            )
+            up = self._product(x, layer.up).unflatten(1, (2, num_experts, intermediate))
+            gate, value = up.unbind(1)
             down = self._dequantized_rows(layer.down, slice(None)).unflatten(0, (num_experts, -1))
             hidden = activate(gate, layer.activation) * value * router_weights
             partials = hidden.transpose(0, 1) @ down.mT
@@ -203,10 +201,8 @@ class ReferenceBackend(Backend):
         if head_norms is not None:
             q, k = apply_norm(q, head_norms[0]), apply_norm(k, head_norms[1])
             v = apply_norm(v, head_norms[2]) if len(head_norms) > 2 else v
-        both = attention.sanitize_for_cache(
-            torch.stack([apply_rope(k, rotations), v], 1), cache.dtype
-        )
-        self._write_cache(cache, slots, both)
+        keys_and_values = torch.stack([apply_rope(k, rotations), v], 1)
+        self._write_cache(cache, slots, attention.sanitize_for_cache(keys_and_values, cache.dtype))
         return apply_rope(q, rotations).flatten(1)
 
     def paged_attention(

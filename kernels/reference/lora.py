@@ -1,4 +1,4 @@
-"""Low-rank adapters as two dense products, over the ranks of all adapters together."""
+"""LoRA as two dense products for all adapters together. A mask keeps each row's own adapter."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,7 +15,7 @@ def pack(
     dtype: torch.dtype,
     place: Callable[[Tensor], Tensor],
 ) -> Lora:
-    """Joins the adapters' ranks. The table has the number of the adapter that owns each rank."""
+    """Concatenates the adapters. The table has the adapter's number for each row of `a`."""
     a, b = torch.cat([each.a for each in updates]), torch.cat([each.b for each in updates], 1)
     owners = [number for number, each in enumerate(updates, 1) for _ in each.a]
     table = torch.tensor(owners, dtype=torch.int32)

@@ -104,13 +104,13 @@ def delta_rule(
 
 
 def _lay_out(states: StateBatch, num_rows: int) -> Chunks:
-    """Makes as many chunks as any batch of this shape can need. The surplus has no real rows."""
+    """Makes as many chunks as any batch of this shape can need. Unused ones have no real rows."""
     starts, num_seqs = states.query_starts, len(states.initial_slots)
     query_len = states.max_query_len or num_rows
     # Each sequence may waste almost a chunk, so a graph for many sequences takes small ones.
     size = min(max(num_rows // num_seqs, MIN_CHUNK), MAX_CHUNK, query_len)
-    most_per_seq = (query_len + size - 1) // size
-    count = min(num_seqs * most_per_seq, (num_rows + num_seqs * (size - 1)) // size)
+    max_per_seq = (query_len + size - 1) // size
+    count = min(num_seqs * max_per_seq, (num_rows + num_seqs * (size - 1)) // size)
 
     counts = (starts[1:] - starts[:-1] + size - 1) // size
     firsts = counts.cumsum(0, dtype=torch.int32) - counts  # each sequence's first chunk
@@ -123,7 +123,7 @@ def _lay_out(states: StateBatch, num_rows: int) -> Chunks:
         rows.clamp(max=num_rows - 1),
         rows < starts[1:].index_select(0, sequences)[:, None],
         sequences,
-        indices == firsts.index_select(0, sequences) if most_per_seq > 1 else None,
+        indices == firsts.index_select(0, sequences) if max_per_seq > 1 else None,
         entries.clamp(max=count * size - 1),
     )
 

@@ -60,7 +60,7 @@ def _find_threshold(probs: Tensor, weights: Tensor, target: Tensor) -> Tensor:
 
 
 def _find_threshold_among_few(probs: Tensor, weights: Tensor, target: Tensor) -> Tensor:
-    """Does the same by trying each value. If their weights fall short of `target`, it gives 0."""
+    """Finds the threshold by trying each value. It is 0 if all weights fall short of `target`."""
     kept = torch.where(probs[:, None] >= probs[..., None], weights[:, None], 0).sum(-1)
     return torch.where(kept >= target, probs, 0).amax(-1, keepdim=True)
 

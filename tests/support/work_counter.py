@@ -108,7 +108,7 @@ def count_triton_kernels(counter, monkeypatch):
 def paged_programs(given, values_of):
     """Yields each attention program of one KV head: its queries, its keys, and if it is a split.
 
-    It follows `_plan` and `_attend` in kernels/cuda/paged_attention.py. A test holds it to them.
+    It follows `_plan` and `_attend` in kernels/cuda/paged_attention.py. A test compares the two.
     """
     from vlm_server.kernels.cuda.paged_attention import MAX_SPLITS, MIN_KEYS_PER_QUERY
 
@@ -119,9 +119,9 @@ def paged_programs(given, values_of):
     ]
     lengths = [pairs[-1, 1] - pairs[-1, 0] for pairs in sequences]
     total = sum(-(-len(pairs) // block_m) * n for pairs, n in zip(sequences, lengths, strict=True))
-    share = max(-(-total // given["num_shares"]), MIN_KEYS_PER_QUERY.value * block_m)
+    per_split = max(-(-total // given["max_partials"]), MIN_KEYS_PER_QUERY.value * block_m)
     for pairs, length in zip(sequences, lengths, strict=True):
-        splits = min(max(length // share, 1), MAX_SPLITS.value)
+        splits = min(max(length // per_split, 1), MAX_SPLITS.value)
         for block in np.split(pairs, range(block_m, len(pairs), block_m)):
             keys = block[:, 1].max() - block[:, 0].min()
             edges = -(-keys // block_n) * np.arange(splits + 1) // splits * block_n
@@ -176,7 +176,7 @@ KERNELS = {
     "rotary._rotate_and_cache": _rotate_and_cache,
     "layers._matvec": _matvec,
     "rotary._rotate": _each_tensor_once,
-    "layers._normalise": _each_tensor_once,
+    "layers._normalize": _each_tensor_once,
     "layers._activate": _each_tensor_once,
     "sampling._sample": _each_tensor_once,
 }
