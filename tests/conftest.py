@@ -27,7 +27,7 @@ EMULATED = {
     "amx": MACROS,
 }
 
-if best_device() != "cpu":  # which is for `make check-device`
+if best_device() != "cpu":  # only `make check-device` tests on an accelerator
     os.environ.setdefault("VLM_SERVER_DEVICE", "cpu")
 
 

@@ -130,10 +130,10 @@ def _random(name, shape, noise):
         return torch.full(shape, CLAMP if name.endswith("max") else -CLAMP, dtype=noise.dtype)
     if len(shape) < 2:
         return torch.full(shape, 0 if name.endswith(("bias", "A_log")) else 1, dtype=noise.dtype)
-    tensor, dice = torch.empty(shape, dtype=noise.dtype), random.Random(name)
+    tensor, rng = torch.empty(shape, dtype=noise.dtype), random.Random(name)
     inputs = shape[-1] if len(shape) == 3 else shape[1:].numel()  # 3: stacked experts
     for run in tensor.view(-1).split(RUN):
-        torch.mul(noise.narrow(0, dice.randrange(RUN), len(run)), inputs**-0.5, out=run)
+        torch.mul(noise.narrow(0, rng.randrange(RUN), len(run)), inputs**-0.5, out=run)
     return tensor
 
 

@@ -190,7 +190,7 @@ def compile_all(capability, calls=CALLS):
         compiled[kernel] = f"{function.fn.__module__.rpartition('.')[2]}.{function.fn.__name__}"
 
     triton.JITFunction.run = compile_only
-    ops = CudaBackend(torch.bfloat16, SimpleNamespace(device="meta"), list)
+    ops = CudaBackend(torch.bfloat16, SimpleNamespace(device="meta"), lambda: None)
     ops.has_fp8 = capability >= 89
     for call in calls:
         call(ops)

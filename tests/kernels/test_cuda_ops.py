@@ -48,9 +48,10 @@ def angles(rows, head_dim):
     ],
 )
 def test_linear(ops, rows, norm_width, norm_bias, bias, residual):
-    x, own = values(ops, rows, 1100) + 1, norm(ops, norm_width, norm_bias) if norm_width else None
+    x = values(ops, rows, 1100) + 1
+    input_norm = norm(ops, norm_width, norm_bias) if norm_width else None
     added = values(ops, rows, 10) if residual else None
-    agree(ops, "linear", x, layer(ops, 1100, 10, bias), own, added)
+    agree(ops, "linear", x, layer(ops, 1100, 10, bias), input_norm, added)
 
 
 @pytest.mark.parametrize(
@@ -88,8 +89,8 @@ def test_a_trailing_norm(ops):
 
 @pytest.mark.parametrize("rows", [1, 3])
 def test_a_float32_norm_weight(ops, rows):
-    own = Norm(1 + torch.randn(24), None, 1e-2)
-    agree(ops, "linear", values(ops, rows, 24), layer(ops, 24, 10, False), own)
+    input_norm = Norm(1 + torch.randn(24), None, 1e-2)
+    agree(ops, "linear", values(ops, rows, 24), layer(ops, 24, 10, False), input_norm)
 
 
 @pytest.mark.parametrize(
@@ -115,8 +116,8 @@ def check_paged_attention(ops, paged, heads, kv_heads, dim):
 @pytest.mark.parametrize("case", CASES)
 def test_paged_attention(ops, case):
     """A token's three heads can straddle two blocks."""
-    sequences, promises = CASES[case]
-    check_paged_attention(ops, ragged_batch(sequences, padding=3, **promises), 3, 1, 64)
+    sequences, guarantees = CASES[case]
+    check_paged_attention(ops, ragged_batch(sequences, padding=3, **guarantees), 3, 1, 64)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 2, 128), (9, 3, 80)])
@@ -222,7 +223,7 @@ def test_packed_attention(ops, dim, rotated, normed):
 
 
 def sample(ops, logits, controls, bias=None, seen=None):
-    """Our ids and log-probabilities, and then the reference's."""
+    """Returns our ids and log-probabilities, and then the reference's."""
     logits = logits.expand(len(controls), -1)
     bias = torch.zeros(logits.shape) if bias is None else bias.expand_as(logits)
     seen = torch.zeros(logits.shape) if seen is None else seen.expand_as(logits)
@@ -243,7 +244,7 @@ def sample(ops, logits, controls, bias=None, seen=None):
         {"top_k": 5000},  # more than there are lanes
         {"top_p": 0.7},
         {"top_p": 0},
-        {"temperature": 9, "top_p": 0.95},  # more than the lanes' best tokens are worth
+        {"temperature": 9, "top_p": 0.95},  # more mass than the lanes' best tokens have
         {"temperature": 2, "top_k": 30, "top_p": 0.8},
         {"temperature": 2, "top_p": 0.9, "min_p": 0.3},
         {"repetition_penalty": 1.7, "has_penalties": 1, "top_k": 9},

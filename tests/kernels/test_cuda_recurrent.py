@@ -28,7 +28,7 @@ class CudaLayer(Layer):
     [x if x is check_draft_tokens else pytest.param(x, marks=pytest.mark.slow) for x in CHECKS],
 )
 def test_the_triton_kernels(monkeypatch, check):
-    check(CudaLayer(CudaBackend(torch.float32, open_gpu(monkeypatch), list)))
+    check(CudaLayer(CudaBackend(torch.float32, open_gpu(monkeypatch), lambda: None)))
 
 
 def truncate_to_tf32(monkeypatch):
@@ -52,7 +52,7 @@ def truncate_to_tf32(monkeypatch):
 @pytest.mark.parametrize("keys_repeat", [False, True])
 def test_the_triton_kernels_in_bfloat16(monkeypatch, keys_repeat):
     """Repeated keys that are written in full and never decay are the worst case for TF32."""
-    layer = CudaLayer(CudaBackend(torch.bfloat16, open_gpu(monkeypatch), list))
+    layer = CudaLayer(CudaBackend(torch.bfloat16, open_gpu(monkeypatch), lambda: None))
     x = tokens(72).bfloat16().float()
     if keys_repeat:
         x[:, : sum(WIDTHS[:2])] = x[0, : sum(WIDTHS[:2])].clone()

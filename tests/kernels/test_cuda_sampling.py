@@ -13,7 +13,7 @@ VOCAB = 5000  # more than the kernel's lanes
 
 @pytest.fixture
 def sample(monkeypatch):
-    ops = CudaBackend(torch.float32, open_gpu(monkeypatch), list)
+    ops = CudaBackend(torch.float32, open_gpu(monkeypatch), lambda: None)
 
     def run(logits, controls):
         shape = len(controls), VOCAB

@@ -18,7 +18,7 @@ AT_LOAD = "w4a8", "w8a8_grouped"
 )
 def ops(request, monkeypatch):
     torch.manual_seed(0)
-    return CudaBackend(request.param, open_gpu(monkeypatch), list)
+    return CudaBackend(request.param, open_gpu(monkeypatch), lambda: None)
 
 
 def random_weights(ops, kind, outputs, inputs, group_size, bias):

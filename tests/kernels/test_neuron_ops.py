@@ -25,7 +25,7 @@ def backend(monkeypatch):
 
     torch.manual_seed(0)
     return lambda kernels=NKI_SWITCHES, cores=2: NeuronBackend(
-        NkiLimits(frozenset(kernels), "bfloat16", cores), list
+        NkiLimits(frozenset(kernels), "bfloat16", cores), lambda: None
     )
 
 
@@ -146,8 +146,8 @@ def check_attention(ops, paged, heads, kv_heads, dim, dtype=torch.bfloat16):
 @pytest.mark.parametrize("switches", [NKI_SWITCHES, []])
 @pytest.mark.parametrize("case", CASES)
 def test_paged_attention(backend, case, switches):
-    sequences, promises = CASES[case]
-    paged = ragged_batch(sequences, padding=3, **promises)
+    sequences, guarantees = CASES[case]
+    paged = ragged_batch(sequences, padding=3, **guarantees)
     kernels = check_attention(backend(switches), paged, 6, 2, 32)
     assert kernels == ({"decode_attention": 1} if switches and paged.max_query_len else {})
 
@@ -182,7 +182,7 @@ def test_only_a_causal_prompt_takes_the_prefill_kernel(ops, is_causal):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
-def test_a_bad_value_reaches_no_later_user_of_its_page(ops, monkeypatch, dtype):
+def test_nan_spoils_no_earlier_row_and_an_fp8_cache_saturates_at_240(ops, monkeypatch, dtype):
     monkeypatch.setenv("NEURON_CC_FLAGS", FP8_FLAG)
     cache, unturned = ops.new_kv_cache(1, 1, PAGE_SIZE, 32, dtype), torch.tensor([[1.0, 0.0]])
     paged = ragged_batch([causal(0, 3)], table_width=1, max_query_len=3)

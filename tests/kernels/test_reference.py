@@ -26,10 +26,10 @@ def test_nan_reaches_later_tokens_and_not_the_pages_next_owner(dtype, place):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("with_promises", [True, False])
-def test_paged_attention_takes_ragged_batches(case, with_promises):
-    sequences, promises = CASES[case]
-    paged = ragged_batch(sequences, padding=3, **promises if with_promises else {})
+@pytest.mark.parametrize("with_guarantees", [True, False])
+def test_paged_attention_takes_ragged_batches(case, with_guarantees):
+    sequences, guarantees = CASES[case]
+    paged = ragged_batch(sequences, padding=3, **guarantees if with_guarantees else {})
     queries = torch.randn(len(paged.slots), 6 * 32)
     cache = torch.randn(paged.page_table.numel(), 2, 2, PAGE_SIZE, 32)
     got = ReferenceBackend(torch.float32).paged_attention(queries, cache, paged, 0.3)
@@ -59,8 +59,8 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-def largest_intermediate(sequences, **promises):
-    paged = ragged_batch(sequences, 64, **promises)
+def largest_intermediate(sequences, **guarantees):
+    paged = ragged_batch(sequences, 64, **guarantees)
     queries, cache = torch.ones(len(paged.slots), 32), torch.ones(32 * 64, 2, 1, PAGE_SIZE, 32)
     with LargestTensor() as largest:
         ReferenceBackend(torch.float32).paged_attention(queries, cache, paged, 1.0)

@@ -8,10 +8,10 @@ from PIL import Image
 
 
 def picture(width, height, seed=0):
-    """Smooth blots with grain, so that both place and resampling matter."""
-    dice = np.random.default_rng([seed, width, height])
-    blots = Image.fromarray(dice.integers(0, 256, (5, 7, 3), np.uint8)).resize((width, height))
-    grain = dice.integers(-30, 30, (height, width, 3))
+    """Returns smooth blots with noise, so that a wrong position or resize filter shows."""
+    rng = np.random.default_rng([seed, width, height])
+    blots = Image.fromarray(rng.integers(0, 256, (5, 7, 3), np.uint8)).resize((width, height))
+    grain = rng.integers(-30, 30, (height, width, 3))
     return Image.fromarray((np.asarray(blots) + grain).clip(0, 255).astype(np.uint8))
 
 
@@ -26,7 +26,7 @@ def data_url(data):
 
 
 def part(thing):
-    """From text, a picture, a file's bytes, or a part."""
+    """Makes a content part from text, a picture or a file's bytes. A part is returned as it is."""
     if isinstance(thing, Image.Image):
         thing = saved(thing)
     if isinstance(thing, bytes):

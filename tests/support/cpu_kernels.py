@@ -11,7 +11,7 @@ from vlm_server.kernels.reference.backend import ReferenceBackend
 WITH_INT16 = "avx2", "avx512", "avx512_vnni"
 WITH_BYTES = "avx512_vnni", "avx512_bf16"
 ROUNDED = 2**-6  # a few roundings to bfloat16, relative to the largest value
-BYTES = 2**-5  # likewise, to bytes
+BYTES = 2**-5  # a few roundings to int8, relative to the largest value
 EXACT = 2e-5
 
 

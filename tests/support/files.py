@@ -1,4 +1,4 @@
-"""Clips and PDFs."""
+"""Writes small videos and PDFs."""
 
 import io
 
@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 
 
 def numbered_frame(number, size=(96, 64)):
-    """A row of bars spells its number in bits, and a white corner tells which way up it is."""
+    """Draws a frame whose bars spell its number in bits. A white corner shows which way is up."""
     frame = Image.new("RGB", size)
     pen = ImageDraw.Draw(frame)
     pen.rectangle((0, 0, 15, 15), "white")
@@ -36,7 +36,7 @@ def clip(frames, fps=10, container="mp4", codec="libx264", muxing=None, **option
 
 
 def endless_pdf():
-    """Two kilobytes, which blend the whole page ten thousand times."""
+    """Returns a PDF of 2 KB that is very slow to draw: it blends its page 10,000 times."""
     box = "/BBox[0 0 1280 1280]"
     objects = [
         "<</Type/Catalog/Pages 2 0 R>>",
@@ -56,7 +56,7 @@ def endless_pdf():
 
 
 def pdf(*headings, size=(612, 792), rotate=0):
-    """A page for each heading, as real text. Readers rebuild the missing table of offsets."""
+    """Returns a PDF with each heading as text on a page. Readers rebuild its missing xref table."""
     pages = " ".join(f"{3 + 2 * n} 0 R" for n in range(len(headings)))
     objects = [
         "<</Type/Catalog/Pages 2 0 R>>",

@@ -24,7 +24,7 @@ from prometheus_client.parser import text_string_to_metric_families
 COMMAND = Path(sys.executable).with_name("vlm-server")
 TIMEOUT_SECONDS = 300
 
-# Every suite imports this file. The user's cache would hide planted faults, or keep them.
+# Every suite imports this file. The user's weight cache could hide a planted fault, or store it.
 os.environ["VLM_SERVER_WEIGHT_CACHE_BYTES"] = "0"
 
 
@@ -106,6 +106,7 @@ class Server:
 
 
 def ask(server, method, path, headers=None, body=None):
+    """Sends a request on a new connection, and returns the status, the headers and the body."""
     if trust := getattr(server, "trust", None):
         link = http.client.HTTPSConnection(*server.address, timeout=TIMEOUT_SECONDS, context=trust)
     else:
@@ -116,6 +117,7 @@ def ask(server, method, path, headers=None, body=None):
 
 
 def head(path, length):
+    """Returns a POST request up to its body."""
     return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
 
 
@@ -155,7 +157,7 @@ def _children(process, module):
 def wait_for(condition, seconds=TIMEOUT_SECONDS):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
+        assert time.monotonic() < deadline, f"the condition was still false after {seconds} s"
         time.sleep(0.05)
     return result
 
@@ -176,7 +178,7 @@ def serving(*arguments, command=COMMAND, **options):
             yield server
         finally:
             if process.poll() is None:
-                process.kill()  # its children leave with it
+                process.kill()  # its children then exit
             process.wait(30)
 
 

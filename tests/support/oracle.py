@@ -13,8 +13,8 @@ from vlm_server.types.request import SampledToken
 
 @cache
 def model(path, dtype=torch.float32):
-    sees = hasattr(hf.AutoConfig.from_pretrained(path), "vision_config")
-    kind = hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM
+    has_vision = hasattr(hf.AutoConfig.from_pretrained(path), "vision_config")
+    kind = hf.AutoModelForImageTextToText if has_vision else hf.AutoModelForCausalLM
     return kind.from_pretrained(path, dtype=dtype).eval()
 
 
@@ -47,7 +47,7 @@ def logprobs_after(network, given, answer_ids):
 
 
 def gap(path, messages, answer, **image_options):
-    """Returns the worst error in an answer's log-probabilities, or in its likeliest tokens."""
+    """Returns the largest error in an answer's log-probabilities, or in its likeliest tokens."""
     return gap_after(path, inputs(path, messages, **image_options), answer)
 
 
@@ -92,6 +92,7 @@ def _qwen_inputs(path, messages, images, image_options):
 
 
 def _split(messages):
+    """Returns the messages with a marker in place of each image, and the images."""
     images = []
 
     def lift(part):

@@ -14,7 +14,7 @@ def causal(start, end):
     return [(0, index + 1) for index in range(start, end)]
 
 
-# Each case lists the key bounds of each sequence's rows, and the graph's static promises.
+# Each case lists the key bounds of each sequence's rows, and the graph's static guarantees.
 CASES = {
     "decode": ([causal(n, n + 1) for n in (0, 63, 64, 191)], {"max_query_len": 1}),
     "draft tokens": ([causal(30, 34), causal(5, 6), causal(70, 72), []], {"max_query_len": 4}),
@@ -32,13 +32,13 @@ CASES = {
 }
 
 
-def ragged_batch(sequences, table_width=12, padding=0, **promises):
+def ragged_batch(sequences, table_width=12, padding=0, **guarantees):
     """Gives each sequence its own shuffled pages. Padding rows get bounds that fit no sequence."""
     bounds = [*itertools.chain(*sequences), *[(0, table_width * PAGE_SIZE)] * padding]
     table = torch.randperm(len(sequences) * table_width).view(-1, table_width)
     query_starts = torch.tensor([0, *itertools.accumulate(map(len, sequences))])
     tensors = torch.zeros(len(bounds)), table, query_starts, torch.tensor(bounds)
-    return PagedBatch(*(tensor.int() for tensor in tensors), **promises)
+    return PagedBatch(*(tensor.int() for tensor in tensors), **guarantees)
 
 
 def attend_row_by_row(queries, cache, paged, scale):

@@ -33,6 +33,8 @@ def deploy(model, **settings):
 
 
 class Prompts:
+    """Builds prompts from chats, with all their pixels."""
+
     def __init__(self, model, **settings):
         self.deployment = deployment = deploy(model, **settings)
         files, given = deployment.checkpoint, settings_for(model, **settings)
@@ -55,6 +57,8 @@ def views(prompt):
 
 
 class Rig:
+    """An engine and its runner on one rank. `ahead` turns async scheduling on."""
+
     def __init__(self, model, backend=None, clock=None, ahead=False, **settings):
         self.prompts = Prompts(model, **settings)
         self.deployment = deployment = self.prompts.deployment
@@ -102,10 +106,10 @@ def kv_bytes(model, tokens, dtype="bfloat16"):
     return tokens * kv_bytes_per_token(deploy(model).architecture.decoder.spec(), dtype)
 
 
-def finished(slices):
+def finished(work):
     """Runs a resumable computation to its end, and returns its result."""
     try:
         while True:
-            next(slices)
+            next(work)
     except StopIteration as end:
         return end.value

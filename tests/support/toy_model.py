@@ -43,9 +43,13 @@ def expected_answer(request):
 
 
 class ToyModel:
-    """On its clock a decode takes 1, plus `row_time` per further row, and other work its cost."""
+    """A runner with a fake clock, `now`.
 
-    PIECE_TOKENS = 5  # as a runner's largest bucket does, it splits longer prefill chunks
+    A decode step takes 1, plus `row_time` for each row after the first. Prefill and encoding take
+    what `limits.costs` says.
+    """
+
+    PIECE_TOKENS = 5  # longer prefill chunks are split, as at a runner's largest bucket
 
     def __init__(self, limits, row_time=0):
         self.limits, self.slots, self.features, self.plans = limits, {}, set(), []

@@ -58,7 +58,9 @@ def write_shallow(folder, family):
 def backends(deployment):
     from vlm_server.kernels.neuron.backend import NeuronBackend
 
-    return [NeuronBackend(nki_limits(deployment, tower), list) for tower in deployment.towers]
+    return [
+        NeuronBackend(nki_limits(deployment, tower), lambda: None) for tower in deployment.towers
+    ]
 
 
 def compile_all(deployment, rank=None):

@@ -55,7 +55,7 @@ def animation(frames, kind, delays=100, **options):
 
 
 def spliced(clips, container="matroska"):
-    """One clip that has the packets of several, as a call has when its frame size changes."""
+    """Joins clips' packets into one stream, like a video call whose frame size changes."""
     file, number = io.BytesIO(), 0
     with av.open(file, "w", container) as output:
         for data in clips:
@@ -95,7 +95,7 @@ def blank_gif(size, count):
 
 
 def shown(data, count):
-    """The sampled frames' times, and their numbers."""
+    """Samples `count` frames, and returns their times and their numbers."""
     clip = Clip(data)
     positions = clip.sample(count)
     return clip.times(positions), [frame_number(frame) for frame in clip.frames(positions)]

@@ -17,7 +17,7 @@ LINES = [json.dumps({"custom_id": name, "body": BODY}, ensure_ascii=False) for n
 ITEMS = [Item(name, body=BODY) for name in "ab"]
 ANSWER = {"status_code": 200, "request_id": "r", "body": {"model": "m"}}
 MODEL = Model("m", frozenset())
-# As the first release wrote it. It must resume for good.
+# A record of format version 1, which every later release must resume.
 VERSION_1 = (
     '{"id": "batch_req_v1_2b4b99cc941d2690d6314e7357df76c1", "custom_id": "a", '
     '"response": {"status_code": 200, "request_id": "r", "body": {"model": "m"}}, "error": null}\n'
@@ -30,7 +30,7 @@ def path(tmp_path):
 
 
 def resumed(path, items=ITEMS, model=MODEL):
-    """Answers what is left, and gives those ids."""
+    """Answers the items that have no record yet, and returns their ids."""
     with contextlib.closing(Results(path)) as results:
         results.resume(items, retry_errors=False)
         results.check_model(model)
