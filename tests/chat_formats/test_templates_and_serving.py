@@ -85,7 +85,7 @@ def prompt_of(folder):
     prompts, tokenizer = Prompts(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
 
     def build(messages, **options):
-        ids = prompts.draft(messages, **options).token_ids
+        ids = prompts.tokenize(messages, **options).token_ids
         added = tokenizer.get_added_tokens_decoder()
         specials = [n for n in ids if n in added and added[n].special]
         return SimpleNamespace(text=tokenizer.decode(ids, False), specials=specials)

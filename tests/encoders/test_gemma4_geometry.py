@@ -49,8 +49,8 @@ def assert_same_inputs(prompts, prompt, given):
 
 
 def span_tokens(prompts, *things, **options):
-    draft = prompts.draft([user(*things)], media_options=ProcessorOptions(**options))
-    return [grid.tokens for item in draft.media_items for grid in item.layout.grids]
+    tokenized = prompts.tokenize([user(*things)], media_options=ProcessorOptions(**options))
+    return [grid.tokens for item in tokenized.media_items for grid in item.layout.grids]
 
 
 @pytest.mark.parametrize("budget", SOFT_TOKENS)
@@ -102,8 +102,8 @@ def test_a_video(small, prompts, count, rate):
 )
 def test_the_frames_that_are_shown(prompts, count, options, stamps):
     data = clip([PHOTO] * count, 1, "matroska", "ffv1")
-    draft = prompts.draft([user(video(data))], media_options=ProcessorOptions(**options))
-    assert draft.media_items[0].layout.markup.split()[::2] == stamps.split()
+    tokenized = prompts.tokenize([user(video(data))], media_options=ProcessorOptions(**options))
+    assert tokenized.media_items[0].layout.markup.split()[::2] == stamps.split()
 
 
 def test_a_video_gets_fewer_frames_in_a_short_context(folder):
@@ -195,7 +195,7 @@ def test_a_small_page_is_drawn_at_its_budgets_size(prompts):
 
     data = pdf("A", size=(150, 150))
     options = ProcessorOptions(max_soft_tokens=560)
-    (item,) = prompts.draft([user(document(data))], media_options=options).media_items
+    (item,) = prompts.tokenize([user(document(data))], media_options=options).media_items
     ((view,),), (page,) = item.views(), pages(data, 1, operator.call)
     assert view.size == (1104, 1104)
     assert 0 < blurred(view) < blurred(page.pixels().resize(view.size)) / 2

@@ -247,7 +247,7 @@ def test_low_detail_does_not_enlarge_the_frames_of_a_checkpoint_with_small_ones(
     prompts = Prompts(copy({"min_pixels": 28 * 28, "max_pixels": 56 * 56}, CLIPS))
     chat = listed(2)
     chat[0]["content"][0]["detail"] = "low"
-    assert prompts.draft(chat).media_items[0].layout.size == (56, 56)
+    assert prompts.tokenize(chat).media_items[0].layout.size == (56, 56)
 
 
 @pytest.mark.slow

@@ -28,13 +28,13 @@ def test_logits(text_model, dtype, tolerance):
 
 def test_parts_are_joined_for_a_template_that_takes_only_strings(text_model):
     prompts = Prompts(text_model)
-    joined = prompts.draft([{"role": "user", "content": "one\ntwo"}])
-    assert prompts.draft([user("one", "two")]).token_ids == joined.token_ids
+    joined = prompts.tokenize([{"role": "user", "content": "one\ntwo"}])
+    assert prompts.tokenize([user("one", "two")]).token_ids == joined.token_ids
 
 
 def test_an_image_is_refused(text_model):
     with pytest.raises(RequestError, match=r"messages\[0\].content\[0\]: this is a text model"):
-        Prompts(text_model).draft(ONE_IMAGE)
+        Prompts(text_model).tokenize(ONE_IMAGE)
 
 
 def test_sentencepiece_tokens_give_their_bytes(llama):

@@ -98,7 +98,7 @@ def test_an_automatic_context_is_the_longest_that_fits(qwen, monkeypatch):
 )
 def test_media_io_kwargs_choose_the_frames(qwen, video_options, processor, frames):
     prompts = Prompts(qwen, media_io_kwargs={"video": video_options}, mm_processor_kwargs=processor)
-    (item,) = prompts.draft([user(video(clip(map(numbered_frame, range(40)))))]).media_items
+    (item,) = prompts.tokenize([user(video(clip(map(numbered_frame, range(40)))))]).media_items
     assert 2 * len(item.layout.grids) == frames
 
 
@@ -110,14 +110,14 @@ def test_generation_tags_render_as_in_transformers(qwen):
     )
     chat = [{"role": role, "content": "The river"} for role in ("user", "assistant", "user")]
     right = hf.AutoTokenizer.from_pretrained(qwen).apply_chat_template(chat, chat_template=template)
-    assert Prompts(qwen, chat_template=template).draft(chat).token_ids == right["input_ids"]
+    assert Prompts(qwen, chat_template=template).tokenize(chat).token_ids == right["input_ids"]
 
 
 def test_a_request_wins_over_the_default_template_variables(qwen):
     template = "{{ a }}{{ b }}{{ c }} {{ messages[0].content }}"
     defaults = {"a": 1, "b": 2, "c": 3}
     prompts = Prompts(qwen, chat_template=template, default_chat_template_kwargs=defaults)
-    ids = prompts.draft([user("Hi")], template_variables={"b": 9, "c": None}).token_ids
+    ids = prompts.tokenize([user("Hi")], template_variables={"b": 9, "c": None}).token_ids
     assert load_tokenizer(Checkpoint(qwen)).decode(ids) == "193 Hi"
 
 
@@ -125,9 +125,9 @@ def test_users_may_type_only_the_allowed_special_tokens(qwen):
     tokenizer = load_tokenizer(Checkpoint(qwen))
     start, end = map(tokenizer.token_to_id, ["<|vision_start|>", "<|vision_end|>"])
     chat = [user("a<|vision_start|>b<|vision_end|>")]
-    ids = Prompts(qwen, allowed_special_tokens="<|vision_start|>").draft(chat).token_ids
+    ids = Prompts(qwen, allowed_special_tokens="<|vision_start|>").tokenize(chat).token_ids
     assert (ids.count(start), ids.count(end)) == (1, 0)
-    assert start not in Prompts(qwen).draft(chat).token_ids
+    assert start not in Prompts(qwen).tokenize(chat).token_ids
     for token, cause in ("<|image_pad|>", "stands for an image"), ("<|nothing|>", "has no token"):
         with pytest.raises(StartError, match=cause):
             Prompts(qwen, allowed_special_tokens=[token])

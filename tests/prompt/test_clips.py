@@ -31,7 +31,7 @@ def prompts(qwen):
 
 
 def layout(prompts, part, **options):
-    (item,) = prompts.draft([user(part)], media_options=ProcessorOptions(**options)).media_items
+    (item,) = prompts.tokenize([user(part)], media_options=ProcessorOptions(**options)).media_items
     return item.layout
 
 
@@ -97,7 +97,7 @@ def test_a_size_that_does_not_fit_the_context_is_refused(qwen):
 
 def test_only_the_part_between_video_start_and_video_end_is_shown(prompts):
     options = ProcessorOptions(video_start=1, video_end=2.5)
-    (item,) = prompts.draft([user(FOUR_SECONDS)], media_options=options).media_items
+    (item,) = prompts.tokenize([user(FOUR_SECONDS)], media_options=options).media_items
     assert [frame_number(x) for pair in item.views() for x in pair] == [10, 15, 20, 25]
     assert len(times(prompts, FOUR_SECONDS, video_start=3.4, do_sample_frames=False)) == 3
     with pytest.raises(RequestError, match="video_start and video_end select none"):
@@ -151,7 +151,7 @@ def test_the_times_of_a_list(prompts, options, right):
 
 def test_frames_of_other_shapes_get_bars_and_are_not_stretched(prompts):
     frames = (Image.new("RGB", size, "white") for size in [(32, 32), (128, 64), (64, 32)])
-    (item,) = prompts.draft([user(frame_list(*frames))]).media_items
+    (item,) = prompts.tokenize([user(frame_list(*frames))]).media_items
     (square, wide), (small, _) = item.views()
     assert [x.getbbox() for x in (square, wide, small)] == [(32, 0, 96, 64), *[(0, 0, 128, 64)] * 2]
 
@@ -201,15 +201,15 @@ def test_the_published_smolvlm2_gets_the_text_of_transformers_video_template():
         prompts = Prompts(str(Checkpoint.find(name, weights=False).folder))
     except StartError as error:  # not every mirror of the hub has it
         pytest.skip(str(error))
-    draft = prompts.draft([user(FOUR_SECONDS, "What happens?")])
+    tokenized = prompts.tokenize([user(FOUR_SECONDS, "What happens?")])
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     chat = [user({"type": "video"}, "What happens?")]
     text = tokenizer.apply_chat_template(
         chat, chat_template=DEFAULT_CHAT_TEMPLATE, tokenize=False, add_generation_prompt=True
     )
-    markup = draft.media_items[0].layout.markup.replace("<image>", "<image>" * 64)
+    markup = tokenized.media_items[0].layout.markup.replace("<image>", "<image>" * 64)
     assert "series of four frames from a 0:00:04" in markup
-    assert draft.token_ids == tokenizer.encode(text.replace("<video>", markup))
+    assert tokenized.token_ids == tokenizer.encode(text.replace("<video>", markup))
 
 
 def test_numbers_in_words():
@@ -224,6 +224,6 @@ def test_numbers_in_words():
 def test_lists_of_frames_count_towards_the_requests_pixels(qwen):
     part = {"type": "video", "video": [data_url(saved(Image.new("1", (8000, 8000))))] * 31}
     prompts = Prompts(qwen, limit_mm_per_prompt={"video": 4}, max_model_len=4096)
-    assert len(prompts.draft([user(*[part] * 3)]).media_items) == 3
+    assert len(prompts.tokenize([user(*[part] * 3)]).media_items) == 3
     with pytest.raises(RequestError, match="more than 6,000,000,000 pixels together"):
-        prompts.draft([user(*[part] * 4)])
+        prompts.tokenize([user(*[part] * 4)])

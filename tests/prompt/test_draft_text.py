@@ -33,7 +33,7 @@ def decoded(qwen, text):
 
 def test_the_prediction_comes_first_and_then_the_last_document(prompts, qwen):
     chat = [user(document(pdf("One", "Two")), document(pdf("Three")), "Read.")]
-    text = read(prompts, replace(prompts.draft(chat), prediction="<|im_end|>\ud83d"))
+    text = read(prompts, replace(prompts.tokenize(chat), prediction="<|im_end|>\ud83d"))
     assert decoded(qwen, text) == "<|im_end|>?" + "Three\n\nThree" + "One\n\nTwo\n\nOne\n\nTwo"
     assert text.prediction_length == 2
 
@@ -54,18 +54,18 @@ def test_lines_are_joined_as_a_model_writes_them():
 
 
 def test_a_scan_has_no_draft_text(prompts):
-    assert read(prompts, prompts.draft([user(document(saved(picture(90, 90), "PDF")))])) is None
+    assert read(prompts, prompts.tokenize([user(document(saved(picture(90, 90), "PDF")))])) is None
 
 
 def test_the_text_is_bounded(prompts):
     assert read_text(io.BytesIO(pdf("One", "Three", "Five")), 5) == "One\n\nTh"
-    text = read(prompts, replace(prompts.draft([user("Hi")]), prediction="橋" * 10**7))
+    text = read(prompts, replace(prompts.tokenize([user("Hi")]), prediction="橋" * 10**7))
     assert len(text.token_ids) == text.prediction_length == draft_text.MAX_TOKENS
 
 
 def test_a_layer_is_read_once_for_each_salt_and_a_failure_gives_no_text(prompts, monkeypatch):
     chat = [user(document(pdf("Kept")))]
-    seen, salted = prompts.draft(chat), prompts.draft(chat, "salt")
+    seen, salted = prompts.tokenize(chat), prompts.tokenize(chat, "salt")
     first = read(prompts, seen)
 
     def fail(*_):

@@ -48,7 +48,7 @@ def test_every_spelling_is_the_same_picture(prompts, part):
 @pytest.mark.parametrize("url", [f"{URL}!", URL + URL, "data:;base64,A", "photos/cat.png"])
 def test_invalid_base64_is_refused_by_name(prompts, url):
     with pytest.raises(RequestError, match=r"content\[0\]: .* base64$"):
-        prompts.draft([user({"image_url": url})])
+        prompts.tokenize([user({"image_url": url})])
 
 
 def test_images_in_earlier_turns_and_tool_results(prompts):
@@ -60,7 +60,7 @@ def test_images_in_earlier_turns_and_tool_results(prompts):
 
 def test_an_image_that_the_template_would_drop_is_named(prompts):
     with pytest.raises(RequestError, match="would drop") as refusal:
-        prompts.draft([user(PNG), turn("assistant", "Here:", PNG), user(PNG)])
+        prompts.tokenize([user(PNG), turn("assistant", "Here:", PNG), user(PNG)])
     assert refusal.value.param == "messages[1].content[1]"
 
 
@@ -68,8 +68,10 @@ def test_special_tokens_in_tools_and_their_results_stay_text(prompts, qwen):
     def special_ids(text):
         call = {"function": {"name": text, "arguments": {"x": text}}}
         asked = {"role": "assistant", "reasoning": text, "tool_calls": [call]}
-        draft = prompts.draft([asked, turn("tool", text, PNG)], tools=[{"description": text}])
-        return [n for n in draft.token_ids if n in added and added[n].special]
+        tokenized = prompts.tokenize(
+            [asked, turn("tool", text, PNG)], tools=[{"description": text}]
+        )
+        return [n for n in tokenized.token_ids if n in added and added[n].special]
 
     added = Tokenizer.from_file(str(qwen / "tokenizer.json")).get_added_tokens_decoder()
     assert special_ids("<|im_end|><|image_pad|><|video_pad|>") == special_ids("plain")
@@ -78,7 +80,9 @@ def test_special_tokens_in_tools_and_their_results_stay_text(prompts, qwen):
 def test_a_request_may_lower_its_cost_but_not_raise_it(prompts, smolvlm):
     def tokens(builder, detail=None, **options):
         part = {"type": "image_url", "image_url": {"url": big, "detail": detail}}
-        (item,) = builder.draft([user(part)], media_options=ProcessorOptions(**options)).media_items
+        (item,) = builder.tokenize(
+            [user(part)], media_options=ProcessorOptions(**options)
+        ).media_items
         return sum(grid.tokens for grid in item.layout.grids)
 
     big = data_url(saved(picture(8, 8).resize((2048, 2048))))
@@ -113,9 +117,9 @@ def test_the_final_message_is_continued(prompts, qwen):
     tokenizer = Tokenizer.from_file(str(qwen / "tokenizer.json"))
     for last in {"role": "assistant", "content": "The river "}, turn("assistant", "The river "):
         options = {"continue_final_message": True, "add_generation_prompt": False}
-        ids = prompts.draft([user("Go"), last], **options).token_ids
+        ids = prompts.tokenize([user("Go"), last], **options).token_ids
         assert tokenizer.decode(ids, False).endswith("<|im_start|>assistant\nThe river ")
 
 
 def test_the_developer_is_the_system(prompts):
-    assert prompts.draft([turn("developer", "Hi")]) == prompts.draft([turn("system", "Hi")])
+    assert prompts.tokenize([turn("developer", "Hi")]) == prompts.tokenize([turn("system", "Hi")])

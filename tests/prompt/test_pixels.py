@@ -15,9 +15,9 @@ from vlm_server.types.errors import RequestError
 FILE = saved(picture(200, 120))
 
 
-def finished(prompts, chat, *draft_options, **options):
-    draft = prompts.draft(chat, *draft_options, **options)
-    return asyncio.run(prompts.builder.finish(draft, "messages", RequestBudget.unlimited()))
+def finished(prompts, chat, *arguments, **options):
+    tokenized = prompts.tokenize(chat, *arguments, **options)
+    return asyncio.run(prompts.builder.finish(tokenized, "messages", RequestBudget.unlimited()))
 
 
 def test_it_is_decoded_again_only_on_demand(model):

@@ -48,7 +48,7 @@ def rendered(qwen3, tmp_path):
         folder = shutil.copytree(qwen3, tmp_path / "model", dirs_exist_ok=True)
         (folder / "chat_template.jinja").write_text(template)
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        return tokenizer.decode(Prompts(folder).draft(messages).token_ids)
+        return tokenizer.decode(Prompts(folder).tokenize(messages).token_ids)
 
     return render
 
@@ -140,7 +140,7 @@ def test_a_template_that_takes_one_part_renders_turns_after_the_question(rendere
 
 def test_a_parts_option_that_the_model_lacks_is_refused(smolvlm):
     with pytest.raises(RequestError, match="max_pixels is not supported by this model"):
-        Prompts(smolvlm).draft([user({"image": URL, "max_pixels": 9999})])
+        Prompts(smolvlm).tokenize([user({"image": URL, "max_pixels": 9999})])
 
 
 def test_a_template_like_llamas_gets_each_role_in_its_form(rendered):
@@ -170,12 +170,12 @@ def test_a_template_like_llamas_gets_each_role_in_its_form(rendered):
     ids=range(7),
 )
 def test_text_and_pictures_that_share_a_place_both_arrive(prompts, given, meant):
-    assert prompts.draft([given]).token_ids == prompts.draft([user(*meant)]).token_ids
+    assert prompts.tokenize([given]).token_ids == prompts.tokenize([user(*meant)]).token_ids
 
 
 def test_an_assistants_refusal_is_its_text(prompts):
     refusal = {"role": "assistant", "content": None, "refusal": "No."}
-    assert prompts.draft([refusal]) == prompts.draft([turn("assistant", "No.")])
+    assert prompts.tokenize([refusal]) == prompts.tokenize([turn("assistant", "No.")])
 
 
 @pytest.mark.parametrize(
@@ -194,12 +194,14 @@ def test_an_assistants_refusal_is_its_text(prompts):
 )
 def test_a_key_that_cannot_be_obeyed_is_refused(prompts, message, param):
     with pytest.raises(RequestError) as refusal:
-        prompts.draft([message])
+        prompts.tokenize([message])
     assert refusal.value.param == param
 
 
 def test_options_on_a_part_hold_for_that_part_alone(prompts):
     url = data_url(saved(picture(256, 256)))
     inside = {"type": "image_url", "image_url": {"url": url, "max_pixels": 96 * 96}}
-    draft = prompts.draft([user({"image": url, "max_pixels": 128 * 128}, inside, {"image": url})])
-    assert [item.layout.size[0] for item in draft.media_items] == [128, 96, 256]
+    tokenized = prompts.tokenize(
+        [user({"image": url, "max_pixels": 128 * 128}, inside, {"image": url})]
+    )
+    assert [item.layout.size[0] for item in tokenized.media_items] == [128, 96, 256]

@@ -41,13 +41,13 @@ class Prompts:
         tokenizer = GuardedTokenizer(load_tokenizer(files))
         self.builder = PromptBuilder(deployment, given, tokenizer, files)
 
-    def draft(self, messages, salt=None, budget=None, **options):
+    def tokenize(self, messages, salt=None, budget=None, **options):
         chat = Chat(messages, cache_salt=salt, **options)
         return asyncio.run(self.builder.from_chat(chat, budget or RequestBudget.unlimited()))
 
     def build(self, messages, salt=None, budget=None, adapter=0, **options):
         budget = budget or RequestBudget.unlimited()
-        tokenized = replace(self.draft(messages, salt, budget, **options), adapter=adapter)
+        tokenized = replace(self.tokenize(messages, salt, budget, **options), adapter=adapter)
         prompt = asyncio.run(self.builder.finish(tokenized, "messages", budget))
         return replace(prompt, patches={**prompt.patches, **prompt.other_patches()})
 

@@ -125,7 +125,7 @@ def test_a_signed_link_is_sent_as_written(mock):
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]"])
 def test_loopback_is_refused_before_any_connection(qwen, mock, host):
     with pytest.raises(RequestError, match=r"content\[0\]: .*private address"):
-        Prompts(qwen).draft([user(link(f"http://{host}:{mock.server_port}/a"))])
+        Prompts(qwen).tokenize([user(link(f"http://{host}:{mock.server_port}/a"))])
     assert not mock.agents
 
 
@@ -230,6 +230,6 @@ def test_files_come_only_from_the_allowed_folder(qwen, tmp_path):
         assert prompts.build([user(link(url))]).spans == prompts.build([user(PNG)]).spans
     for name in "../closed.png", "link.png", "../absent.png":
         with pytest.raises(RequestError, match="outside --allowed-local-media-path"):
-            prompts.draft([user(link(f"file://{folder}/{name}"))])
+            prompts.tokenize([user(link(f"file://{folder}/{name}"))])
     with pytest.raises(RequestError, match="need the server's --allowed-local-media-path"):
-        Prompts(qwen).draft([user(link(good))])
+        Prompts(qwen).tokenize([user(link(good))])

@@ -145,7 +145,7 @@ def test_an_image_may_mention_a_pdf(kind):
 @pytest.mark.parametrize("size", [(600, 9000), (9000, 600), (14400, 14400)])
 def test_a_large_page_is_laid_out_as_its_screenshot(qwen, size):
     prompts = Prompts(qwen)
-    (item,) = prompts.draft([user(document(pdf("One", size=size)))]).media_items
+    (item,) = prompts.tokenize([user(document(pdf("One", size=size)))]).media_items
     geometry = prompts.deployment.architecture.geometry
     assert item.layout == geometry.layout(2 * size[0], 2 * size[1])
     assert item.source_pixels >= np.prod(item.layout.size)
@@ -155,13 +155,13 @@ def test_a_large_page_is_laid_out_as_its_screenshot(qwen, size):
 @pytest.mark.parametrize("rotate", [0, 90])
 def test_a_tiling_model_gets_a_long_page_in_pieces(smolvlm, rotate):
     data = pdf("One", size=(300, 9000), rotate=rotate)
-    items = Prompts(smolvlm).draft([user(document(data))]).media_items
+    items = Prompts(smolvlm).tokenize([user(document(data))]).media_items
     length = max(600, *items[0].layout.size)
     assert len(items) == np.ceil(9000 / length) > 1
     has_ink = [[*f.views()][-1][0].getextrema()[0][0] < 200 for f in items]
     assert has_ink[:: -1 if rotate else 1] == [True] + [False] * (len(items) - 1)
     with pytest.raises(RequestError, match=r"long pages make .* at most 2 more images fit"):
-        Prompts(smolvlm, limit_mm_per_prompt={"image": 2}).draft([user(document(data))])
+        Prompts(smolvlm, limit_mm_per_prompt={"image": 2}).tokenize([user(document(data))])
 
 
 def test_an_image_that_the_worker_cannot_hold_is_not_left_out():
@@ -193,4 +193,4 @@ def test_the_bytes_decide_what_a_file_is(qwen):
 )
 def test_refusals(qwen, parts, cause):
     with pytest.raises(RequestError, match=rf"content\[0\]: .*{cause}"):
-        Prompts(qwen, limit_mm_per_prompt={"image": 3}).draft([user(*parts)])
+        Prompts(qwen, limit_mm_per_prompt={"image": 3}).tokenize([user(*parts)])

@@ -46,9 +46,9 @@ def test_each_page_of_a_tiff_is_an_image(qwen):
     for part in data, document(data):
         assert prompts.build([user(part)]).spans == prompts.build([user(*PAGES)]).spans
     with pytest.raises(RequestError, match="TIFF has too many pages: at most 2 more"):
-        prompts.draft([user(data, PAGES[0])])
+        prompts.tokenize([user(data, PAGES[0])])
     with pytest.raises(RequestError, match="cut short or damaged at page 3"):
-        prompts.draft([user(data[: len(tiff((PAGES[0], {}), (PAGES[1], {})))])])
+        prompts.tokenize([user(data[: len(tiff((PAGES[0], {}), (PAGES[1], {})))])])
 
 
 def test_thumbnails_and_masks_are_not_pages():

@@ -58,7 +58,7 @@ def test_a_clip_is_the_same_in_any_kind_of_part(prompts):
 
 def test_a_clip_in_an_image_part_counts_as_a_video(qwen):
     with pytest.raises(RequestError, match="1 videos, and this server takes at most 0"):
-        Prompts(qwen, limit_mm_per_prompt={"video": 0}).draft([user(clip(FRAMES))])
+        Prompts(qwen, limit_mm_per_prompt={"video": 0}).tokenize([user(clip(FRAMES))])
 
 
 def test_an_animation_in_an_image_part_keeps_its_frames(prompts):
@@ -79,4 +79,4 @@ def test_a_saved_processors_default_does_not_thin_out_a_list(qwen, tmp_path):
     folder = shutil.copytree(qwen, tmp_path / "model")
     (folder / "video_preprocessor_config.json").write_text('{"do_sample_frames": true}')
     listed = {"type": "video", "video": [numbered_frame(n) for n in range(16)], "raw_fps": 30}
-    assert len(Prompts(folder).draft([user(listed)]).offsets) == 8
+    assert len(Prompts(folder).tokenize([user(listed)]).offsets) == 8

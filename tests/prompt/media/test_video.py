@@ -96,7 +96,7 @@ def test_a_request_chooses_its_frames(qwen):
 )
 def test_what_is_no_clip_is_refused(qwen, data, cause):
     with pytest.raises(RequestError, match=rf"content\[0\]: .*{cause}"):
-        Prompts(qwen).draft([user(video(data))])
+        Prompts(qwen).tokenize([user(video(data))])
 
 
 def test_a_missing_extra_is_named(qwen, monkeypatch):
@@ -104,4 +104,4 @@ def test_a_missing_extra_is_named(qwen, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     for part, extra in (video(b"any"), "video"), (b"%PDF-1.4", "pdf"):
         with pytest.raises(RequestError, match=f"needs vlm-server's '{extra}' extra"):
-            prompts.draft([user(part)])
+            prompts.tokenize([user(part)])
