@@ -21,6 +21,8 @@ from vlm_server.tools.batch.watcher import InputWatcher
 from vlm_server.types.errors import StartError
 
 MAX_CONCURRENCY = 1000  # the size of the openai client's connection pool
+# Each request takes a socket. The hard limit is not used, because on macOS it is infinite.
+OPEN_FILES = 4 * MAX_CONCURRENCY
 LOG_INTERVAL_SECONDS = 10  # between progress updates when stderr is not a terminal
 
 
@@ -230,8 +232,8 @@ def _send_all(
                 with contextlib.suppress(openai.APIError):
                     await sender.model()
 
-    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # one socket per request
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
     with client_commands.server(settings, arguments) as keywords:
         asyncio.run(send(AsyncClient(**keywords)))
 

@@ -12,6 +12,7 @@ from vlm_server.api.cli.api_keys import hide_keys, refuse_joined_key
 from vlm_server.engine.child import ChildProcess
 from vlm_server.engine.early_rank import start_early_rank
 from vlm_server.engine.heap import paused_collection
+from vlm_server.settings.system import refuse_windows, require_linux
 from vlm_server.types.errors import StartError
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
@@ -34,6 +35,7 @@ COMMANDS = {name: about for group in COMMANDS_BY_GROUP.values() for name, about 
 WITH_OWN_FLAGS = ("chat", "batch", "plan", "verify", "bench", "profile")
 WITHOUT_POSITIONAL_MODEL = ("chat", "batch")
 WITH_BRIEF_HELP = ("chat", "batch", "bench", "profile")
+NOT_ON_WINDOWS = ("batch", "plan")  # one locks its results file, and the other calls sysconf
 EXAMPLES = """examples:
   vlm-server serve Qwen/Qwen3-VL-2B-Instruct
   vlm-server chat cat.jpg "What is this?"
@@ -55,6 +57,8 @@ def main() -> None:
         early_rank = _prepare_to_serve() if will_serve else None
         arguments = parse(words)
         arguments.early_rank = early_rank
+        if arguments.command != "plan" and vars(arguments).get("url") is None:
+            require_linux()
         from vlm_server.api.cli.flags import read_settings
         from vlm_server.settings.logs import log_to_stderr
 
@@ -71,6 +75,7 @@ def main() -> None:
 
 def _prepare_to_serve() -> ChildProcess | None:
     """Starts rank 0, and imports the front end while that imports torch."""
+    require_linux()
     early_rank = start_early_rank()
     with paused_collection():
         _module("serve")
@@ -80,6 +85,8 @@ def _prepare_to_serve() -> ChildProcess | None:
 def parse(words: list[str]) -> argparse.Namespace:
     refuse_joined_key(words)
     name = _command(words[0].partition("=")[0] if words else None)
+    if name in NOT_ON_WINDOWS:
+        refuse_windows(name)
     from vlm_server.api.cli import flags, spellings
     from vlm_server.settings.keys import unknown_keys_message
 

@@ -1,7 +1,6 @@
 """Starts a Python child process that is killed when its parent ends."""
 
 import contextlib
-import fcntl
 import os
 import signal
 import socket
@@ -27,6 +26,8 @@ class ChildProcess:
 
         `defaults` are environment variables that apply unless already set. `quiet` drops stderr.
         """
+        import fcntl  # clients import this module on Windows, which has none
+
         self.link, far_end = socket.socketpair()
         self._lifeline, watched = socket.socketpair()
         with far_end, watched:

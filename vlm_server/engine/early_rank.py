@@ -5,7 +5,6 @@ The command line imports this module first, so it must import little itself.
 
 import importlib
 import os
-import resource
 import socket
 import sys
 from collections.abc import Sequence
@@ -35,6 +34,8 @@ def start_early_rank() -> ChildProcess | None:
 
 def hand_over(rank: ChildProcess, files: Sequence[int]) -> bool:
     """Gives an early rank what a new process would inherit. Returns False if the rank has ended."""
+    import resource  # clients import this module on Windows, which has none
+
     try:
         open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.prlimit(rank.process.pid, resource.RLIMIT_NOFILE, open_files)

@@ -36,6 +36,7 @@ from vlm_server.prompt.token_limits import token_limits
 from vlm_server.prompt.tokenized import TokenizedPrompt
 from vlm_server.prompt.tokenizer import GuardedTokenizer
 from vlm_server.settings.settings import Settings
+from vlm_server.settings.system import require_linux
 from vlm_server.types.errors import RequestError
 from vlm_server.types.request import Prompt, Request, TokenLimits
 from vlm_server.types.sampling import SamplingParams
@@ -62,6 +63,7 @@ class Truncation(NamedTuple):
 class Pipeline:
     def __init__(self, settings: Settings, early_rank: ChildProcess | None = None) -> None:
         """Starts the engine, and returns when the model has loaded."""
+        require_linux()
         self.deployment = deployment = Deployment.resolve(settings)
         checkpoint = deployment.checkpoint
         self.tokenizer_files = files = open_tokenizer_files(settings, checkpoint)

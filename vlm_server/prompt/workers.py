@@ -7,7 +7,6 @@ a small file, and llguidance overflows its stack on a long chain of rules.
 import contextlib
 import os
 import queue
-import resource
 import signal
 import socket
 import subprocess
@@ -24,7 +23,7 @@ from vlm_server.types.errors import EngineError
 SECONDS = 20
 POLL_SECONDS = 0.25
 EXIT_SECONDS = 1
-OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")  # Windows lacks some
 MEMORY_BYTES = 2 << 30
 STACK_BYTES = 4 << 20  # smaller than the engine's stack, so a grammar that passes is safe there
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
@@ -100,7 +99,7 @@ class WorkerPool:
 def _was_killed(worker: ChildProcess) -> bool:
     """Whether an operator or the OOM killer ended the worker, rather than a crash on its input."""
     with contextlib.suppress(subprocess.TimeoutExpired):
-        return -worker.process.wait(EXIT_SECONDS) in OUTSIDE_SIGNALS
+        return -worker.process.wait(EXIT_SECONDS) in [signal.Signals[s] for s in OUTSIDE_SIGNALS]
     return False
 
 
@@ -123,6 +122,8 @@ def _outcome(context: tuple[Any, ...], function: Callable[..., Any], args: tuple
 
 
 if __name__ == "__main__":
+    import resource  # clients import this module on Windows, which has none
+
     memory_bytes, link_number = map(int, sys.argv[1:])
     for kind, limit in (resource.RLIMIT_DATA, memory_bytes), (resource.RLIMIT_CORE, 0):
         with contextlib.suppress(ValueError):  # a lower limit is in force

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_server.prompt.workers import MEMORY_BYTES, Result, WorkerError, WorkerPool
+from vlm_server.settings.system import require_linux
 from vlm_server.tools.batch.pages import PageRanges, PageReader, document_format
 from vlm_server.types.errors import EngineError, StartError
 
@@ -21,6 +22,8 @@ class PageWorker:
 
     def select(self, path: Path, ranges: PageRanges) -> list[int]:
         kind = document_format(path)
+        if kind:
+            require_linux("splitting a document into pages")
         if kind == "PDF" and importlib.util.find_spec("pikepdf") is None:
             raise StartError("splitting a PDF needs pikepdf: install vlm-server's 'pdf' extra")
         return self._call(PageReader.select, path, ranges) if kind else []
