@@ -38,6 +38,8 @@ NEW_RAY = {
     "include_dashboard": False,
     "object_store_memory": 100 << 20,  # small, since requests reach the replicas over HTTP
 }
+# Ray would set OMP_NUM_THREADS to a replica's logical CPUs, which would hide a user's own value.
+OWN_THREAD_COUNT = {"env_vars": {"RAY_NUM_THREADS_ENV_VARS": ""}}
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 # The proxy applies these settings, so replicas keep their defaults.
 PROXY_SETTINGS = "allowed_origins", "allowed_hosts", "data_parallel_size", "ray_address"
@@ -127,8 +129,9 @@ def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
     defaults = {name: Settings.model_fields[name].default for name in PROXY_SETTINGS}
     inner = settings.model_copy(update=defaults | {"device": device})
     cpus, gpus = each.pop("CPU"), each.pop("GPU", 0)
+    needs = {"num_cpus": cpus, "num_gpus": gpus, "resources": each}
     deployment = serve.deployment(
-        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus, "resources": each},
+        ray_actor_options=needs | ({"runtime_env": OWN_THREAD_COUNT} if device == "cpu" else {}),
         health_check_period_s=1,
         health_check_timeout_s=settings.engine_timeout + 2 * RETRY_SECONDS,
         graceful_shutdown_wait_loop_s=0.1,  # the proxy has already drained the requests
@@ -145,6 +148,10 @@ def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
             for app in apps:
                 undo.callback(serve.delete, app, _blocking=False)
         serve.start(proxy_location="Disabled", logging_config=LOGGING)
-        actor = deployment.bind(inner, key, name if settings.ray_address else None)
-        targets = [serve.RunTarget(actor, app, route_prefix=None) for app in apps]
+        owner_name = name if settings.ray_address else None
+        actors = [deployment.bind(inner, key, owner_name, n, count) for n in range(count)]
+        targets = [
+            serve.RunTarget(actor, app, route_prefix=None)
+            for actor, app in zip(actors, apps, strict=True)
+        ]
         yield serve.run_many(targets, wait_for_applications_running=False)

@@ -12,6 +12,8 @@ import ray
 from ray import serve
 from ray.serve._private import replica
 
+from vlm_server.api.cluster import resources
+from vlm_server.planning.placement import bind, place
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.server_process import ServerProcess
 from vlm_server.types.errors import StartError
@@ -21,15 +23,21 @@ RETRY_SECONDS = 10  # how long a replica that failed to load stays, so the proxy
 
 
 class ReplicaActor:
-    def __init__(self, settings: Settings, key: str, owner: str | None) -> None:
+    def __init__(
+        self, settings: Settings, key: str, owner: str | None, index: int, count: int
+    ) -> None:
         """Starts the server without waiting, so that `address` can report a failure to load.
 
-        `owner` is the name of the proxy's Owner actor, or None on a local Ray.
+        `owner` is the name of the proxy's Owner actor, or None on a local Ray. This is replica
+        `index` of `count`.
         """
         self._owner, self._timeout = owner, settings.engine_timeout
         self._app = serve.get_replica_context().app_name
         if not owner:
             _keep_serve_on_loopback()
+        if settings.device == "cpu":
+            threads = _threads_on_cluster() if owner else _bind_to_local_share(index, count)
+            os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # the server's ranks divide them
         host = ray.util.get_node_ip_address()
         self._server = ServerProcess(settings, host=host, key=key)
         self._started = ThreadPoolExecutor(1).submit(self._url_or_error)
@@ -75,6 +83,20 @@ class ReplicaActor:
                 ray.get_actor(self._owner, NAMESPACE)
         except ValueError:
             serve.delete(self._app, _blocking=False)
+
+
+def _bind_to_local_share(index: int, count: int) -> int:
+    """Binds this process, and so its server, to its NUMA nodes. Returns its number of threads."""
+    bind(placement := place(index, count))
+    return placement.threads
+
+
+def _threads_on_cluster() -> int:
+    """Returns this replica's threads. It is not bound, since Ray does not say which CPUs it has."""
+    context = ray.get_runtime_context()
+    (machine,) = (node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
+    assigned = context.get_assigned_resources()
+    return resources.threads_for(assigned, machine["Resources"], place(0, 1).threads)
 
 
 def _keep_serve_on_loopback() -> None:

@@ -31,6 +31,11 @@ def resources_for(settings: Settings, device: Device, nodes: list[Resources]) ->
     return needs
 
 
+def threads_for(assigned: Resources, node: Resources, physical_cores: int) -> int:
+    """Converts a replica's part of its node's CPUs, which Ray counts with SMT, into threads."""
+    return max(1, int(min(assigned["CPU"], physical_cores * assigned["CPU"] / node["CPU"])))
+
+
 def capacity(needs: Resources, nodes: list[Resources]) -> int:
     """Returns how many replicas fit on the nodes. A replica cannot span two nodes."""
     return sum(int(min(node.get(name, 0) // n for name, n in needs.items())) for node in nodes)

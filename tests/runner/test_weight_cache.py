@@ -133,6 +133,18 @@ def test_every_field_of_a_layer_comes_back(is_mapped, cache, monkeypatch):
         assert str(cache) not in Path("/proc/self/maps").read_text()
 
 
+@pytest.mark.parametrize("several_nodes", [False, True])
+def test_a_file_is_not_mapped_on_a_machine_with_several_nodes(several_nodes, cache, monkeypatch):
+    monkeypatch.setattr(pages, "MIN_HUGE_FRACTION", 0)
+    monkeypatch.setattr(pages, "MADV_POPULATE_READ", pages.mmap.MADV_NORMAL)  # for any Linux
+    monkeypatch.setattr(pages.topology, "has_several_nodes", lambda: several_nodes)
+    files = CacheFolder(cache, 1 << 30, "key")
+    files.save("a", contents())
+    entries = files.load("a")
+    assert entries
+    assert (str(cache) in Path("/proc/self/maps").read_text()) != several_nodes
+
+
 def test_changed_weights_are_packed_again_even_with_their_old_size_and_date(copied):
     path = copied / "model.safetensors"
     rewrite(copied)

@@ -267,6 +267,7 @@ def test_a_decode_step_reads_only_the_chosen_experts(qwen_moe):
 def test_ceilings_are_measured_on_the_cores_that_a_quota_pays_for(qwen, monkeypatch, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("vlm_server.settings.container.cores", lambda: 1)
     monkeypatch.setattr("vlm_server.kernels.cpu.ceilings.measure_ceilings", torch.get_num_threads)
     assert ceilings_of(deploy(qwen)) == 1

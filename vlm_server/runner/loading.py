@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 from collections.abc import Callable
 from functools import cache
 from typing import NoReturn
@@ -15,9 +14,9 @@ from vlm_server.kernels.choice import choose_backend
 from vlm_server.planning.deployment import Deployment
 from vlm_server.planning.memory_fit import require_free_memory
 from vlm_server.planning.nki import kernel_choices, nki_limits
+from vlm_server.planning.placement import Placement, bind, place, requested_threads
 from vlm_server.runner.rank import Rank
 from vlm_server.runner.runner import Runner
-from vlm_server.settings import container
 
 log = logging.getLogger("vlm_server.engine")
 
@@ -28,9 +27,11 @@ MakeRunner = Callable[[Deployment, Rank, Backend, Backend], Runner]
 def load(
     deployment: Deployment, index: int, rendezvous_file: str, make: MakeRunner = Runner
 ) -> Runner:
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), container.cores()))
-    torch.set_num_threads(max(1, torch.get_num_threads() // deployment.mesh.world_size))
+    placement = place(index, deployment.mesh.world_size, requested_threads())
+    if deployment.target.device == "cpu":
+        bind(placement)  # first, so that the weights and the threads start on the rank's nodes
+        _log_placement(placement, index)
+    torch.set_num_threads(placement.threads)
     on_device = {"cpu": _on_cpu, "cuda": _on_cuda, "neuron": _on_neuron}[deployment.target.device]
     runner = on_device(deployment, index, rendezvous_file, make)
     if not index:
@@ -93,6 +94,16 @@ def _on_neuron(
 def _progress(graphs: int, rank: int) -> "tqdm[NoReturn]":
     """Creates a progress bar that shows only on rank 0, and only on a terminal."""
     return tqdm(desc="Compiling", total=graphs, unit=" graphs", disable=True if rank else None)
+
+
+def _log_placement(placement: Placement, rank: int) -> None:
+    nodes = ", ".join(str(node.number) for node in placement.nodes)
+    log.info("Rank %d: threads: %d, NUMA nodes: %s", rank, placement.threads, nodes)
+    if placement.spans_nodes and not rank:
+        log.info(
+            "Rank 0 reads memory across NUMA nodes. It may be faster to give each node a rank, "
+            "with --data-parallel-size for many users or --tensor-parallel-size for one"
+        )
 
 
 def _log_setup(deployment: Deployment, runner: Runner) -> None:

@@ -31,7 +31,9 @@ class Target:
         """Returns the environment variables that a rank must set before it imports torch."""
         loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if self.device != "neuron":
-            return loopback | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+            # If OpenMP bound its threads, the main one would get a single core, and the kernels'
+            # threads would all inherit that.
+            return loopback | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "OMP_PROC_BIND": "false"}
         return loopback | {
             "LOCAL_RANK": str(rank),
             "LOCAL_WORLD_SIZE": str(world),

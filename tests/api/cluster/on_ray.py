@@ -15,6 +15,7 @@ import pytest
 
 from chats import TEXT, picture, user
 from live import TIMEOUT_SECONDS, run, running, serving, wait_for
+from vlm_server.planning.placement import place
 
 RAY_LOGS = Path(tempfile.gettempdir(), "ray")
 KEY = "open-sesame"
@@ -73,6 +74,12 @@ class TestTwoLocalReplicas:
             for host, _ in filter(None, [link.laddr, link.raddr]):
                 assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback, (name, link)
         assert not descendants(pair.process, "dashboard/dashboard.py")
+
+    def test_the_replicas_divide_the_physical_cores(self, pair):
+        threads = os.environ.get("OMP_NUM_THREADS") or str(place(0, 2).threads)
+        ranks = descendants(pair.process, "vlm_server.engine.process")
+        assert [rank.environ()["OMP_NUM_THREADS"] for rank in ranks] == [threads] * 2
+        assert all(rank.environ()["RAY_NUM_THREADS_ENV_VARS"] == "" for rank in ranks)
 
     def test_a_stream_equals_the_whole_answer(self, pair):
         pieces = [chunk.choices[0].delta.content or "" for chunk in chat(pair, TEXT, stream=True)]

@@ -86,6 +86,14 @@ def test_what_a_replica_asks_for(given, nodes, asked, capacity):
     assert resources.capacity(asked, nodes) == capacity
 
 
+@pytest.mark.parametrize(
+    ("assigned", "offered", "cores", "threads"),
+    [(64, 128, 64, 32), (32, 64, 64, 32), (4, 8, 64, 4), (1, 2, 1, 1)],
+)
+def test_a_replica_on_a_cluster_gets_its_part_of_the_cores(assigned, offered, cores, threads):
+    assert resources.threads_for({"CPU": assigned}, {"CPU": offered}, cores) == threads
+
+
 def test_without_ray_one_line_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(launch, "find_spec", lambda _: None)
     with pytest.raises(StartError, match=r"^[^\n]*pip install 'vlm-server\[ray\]'$"):

@@ -1,7 +1,8 @@
 """Brings a file into huge pages, because decoding is slower from ordinary ones.
 
 A mapping copies nothing and is shared between servers, but only some kernels and file systems give
-it huge pages. Elsewhere the file is read into transparent huge pages.
+it huge pages. Elsewhere the file is read into transparent huge pages. So it is on a machine with
+several NUMA nodes, where the page cache may hold the file on another node than the rank's.
 """
 
 import errno
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
+from vlm_server.settings import topology
 
 MADV_POPULATE_READ = 22  # since Linux 5.14; it reports a failing disk as an error, not as SIGBUS
 MIN_HUGE_FRACTION = 0.95
@@ -21,7 +23,7 @@ MIN_HUGE_FRACTION = 0.95
 
 def load_in_huge_pages(descriptor: int, size: int, threads: Executor) -> Tensor:
     """Returns a file's first `size` bytes, which must be whole huge pages."""
-    mapped = _map(descriptor, size)
+    mapped = None if topology.has_several_nodes() else _map(descriptor, size)
     return _read(descriptor, size, threads) if mapped is None else mapped
 
 

@@ -1,7 +1,8 @@
 """Measures the peak memory bandwidth and arithmetic rate of the model's device."""
 
 from vlm_server.planning.deployment import Deployment
-from vlm_server.settings import container, hardware
+from vlm_server.planning.placement import place, requested_threads
+from vlm_server.settings import hardware
 
 
 def ceilings_of(deployment: Deployment) -> tuple[float, float] | None:
@@ -19,5 +20,5 @@ def ceilings_of(deployment: Deployment) -> tuple[float, float] | None:
 
     from vlm_server.kernels.cpu.ceilings import measure_ceilings
 
-    torch.set_num_threads(min(torch.get_num_threads(), container.cores()))  # as the ranks do
+    torch.set_num_threads(place(0, 1, requested_threads()).threads)  # those of all ranks together
     return measure_ceilings()
