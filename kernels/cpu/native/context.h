@@ -50,6 +50,14 @@ struct Context {
   long private_tile_bytes = 0;  // the largest size that one thread's PrivateTiles have needed
 };
 
+// A task of a light op takes about this many values. Fewer take less time than handing them over.
+constexpr long VALUES_PER_TASK = 16 << 10;
+
+// Calls function(row) for each row, in parallel if the rows have enough values.
+void for_each_row(Context& ctx, long rows, long width, const auto& function) {
+  ctx.pool.run_rows(rows, ceil_div(VALUES_PER_TASK, width), function);
+}
+
 // One of the equal parts that a resumable op is split into. Other graphs may run between parts.
 struct Part {
   long index, count;

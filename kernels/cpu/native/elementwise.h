@@ -5,14 +5,6 @@
 #include "context.h"
 #include "norm.h"
 
-// A task takes about this many values. Fewer take less time than handing them to another thread.
-constexpr long VALUES_PER_TASK = 16 << 10;
-
-// Calls function(row) for each row, in parallel if the rows have enough values.
-void for_each_row(Context& ctx, long rows, long width, const auto& function) {
-  ctx.pool.run_rows(rows, ceil_div(VALUES_PER_TASK, width), function);
-}
-
 // Stores function(x) for `count` values. Threads may share a row, such as one token's logits.
 void map_values(Context& ctx, const float* x, long count, float* out, auto function) {
   ctx.pool.run(ceil_div(count, VALUES_PER_TASK), [=](long task) {

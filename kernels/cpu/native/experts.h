@@ -20,20 +20,31 @@ struct ExpertsOp {
     float weight;
   };
 
+  struct Choice {
+    long expert;
+    float weight;
+  };
+
   // Routes the rows, and adds the selected experts' outputs to the residual. Experts are added in
   // index order, so a row's result is bit-identical in any batch.
   void run(Context& ctx, long rows) const {
+    long width = up.inputs;
+    std::vector<Choice> choices(rows * top_k);
+    for_each_row(ctx, rows, width + top_k * num_experts, [&](long row) {
+      route(router_logits + row * num_experts, &choices[row * top_k]);
+      for (long i = row * width; i < (row + 1) * width; i++)
+        io.out[i] = io.residual ? io.residual[i] : 0;
+    });
     std::vector<std::vector<RoutedRow>> routed(num_experts);
-    for (long row = 0; row < rows; row++) route(row, routed);
-    for (long i = 0; i < rows * up.inputs; i++) io.out[i] = io.residual ? io.residual[i] : 0;
+    for (long i = 0; i < rows * top_k; i++)
+      routed[choices[i].expert].push_back({i / top_k, choices[i].weight});
     for (long expert = 0; expert < num_experts; expert++)
       if (!routed[expert].empty()) add_expert(ctx, expert, routed[expert]);
   }
 
   // Selects a row's top-k experts. Selection sort keeps the indices valid even if logits are NaN.
-  void route(long row, std::vector<std::vector<RoutedRow>>& routed) const {
-    const float* logits = router_logits + row * num_experts;
-    std::vector<long> order(num_experts);
+  void route(const float* logits, Choice* choices) const {
+    long order[num_experts];
     for (long expert = 0; expert < num_experts; expert++) order[expert] = expert;
     float total = 0;
     for (long rank = 0; rank < top_k; rank++) {
@@ -46,7 +57,7 @@ struct ExpertsOp {
     for (long rank = 0; rank < top_k; rank++) {
       long expert = order[rank];
       float weight = std::exp(logits[expert] - logits[order[0]]) / total;
-      routed[expert].push_back({row, expert_scales ? weight * expert_scales[expert] : weight});
+      choices[rank] = {expert, expert_scales ? weight * expert_scales[expert] : weight};
     }
   }
 

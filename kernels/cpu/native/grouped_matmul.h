@@ -51,7 +51,7 @@ inline void pack_row(const ByteOperands& a, long row, const float* x, long width
 // Quantizes and packs rows for a GROUPED_A8 layer.
 ByteOperands pack_bytes(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
   ByteOperands a{new_operands<ByteStep>(ctx.scratch, rows, ceil_div(width, STORED_STEP))};
-  ctx.pool.run_rows(rows, a.height,
+  ctx.pool.run_rows(rows, rows_per_packing_task(width, a.height),
                     [&](long row) { pack_row(a, row, row_at(row), width, scaling); });
   return a;
 }
@@ -176,7 +176,7 @@ void multiply_stored_bands(Context& ctx, const ByteOperands& a, long rows, const
                            auto epilogue, auto prefetch_out) {
   long panels = layer.panels(), tiles = ceil_div(rows, a.height);
   long operand_bytes = a.size(rows, a.steps) * sizeof(ByteStep);
-  long bands = std::min(tiles, ceil_div(operand_bytes, OPERAND_BYTES_IN_L2));
+  long bands = count_bands(ctx.pool, tiles, panels, operand_bytes, OPERAND_BYTES_IN_L2);
   ctx.pool.run(bands * panels, [&](long task) {
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;

@@ -42,34 +42,50 @@ struct RotateAndCacheOp {
 
   template <class Stored>
   void store_as(Context& ctx, long rows) const {
-    long head_dim = cache.head_dim;
     // Zero the values of each new token group, which may hold NaNs from the page's previous
     // sequence.
-    for (long row = 0; row < rows; row++)
+    for_each_row(ctx, rows, cache.heads * cache.head_dim, [this](long row) {
       for (long head = 0; slots[row] % LANES == 0 && head < cache.heads; head++)
-        std::fill_n(cache.group<Stored>(slots[row], head).values, LANES * head_dim, Stored{});
+        std::fill_n(cache.group<Stored>(slots[row], head).values, LANES * cache.head_dim, Stored{});
+    });
 
-    constexpr long FEW_ROWS = 32;
     // With few rows, as in decoding, each row misses the CPU cache, so each gets its own task. A
     // prompt's rows write to the same token groups, so a task takes several.
-    ctx.pool.run_rows(rows, rows <= FEW_ROWS ? 1 : FEW_ROWS, [&](long row) {
-      for (long head = 0; rows <= FEW_ROWS && head < cache.heads; head++)
-        prefetch(cache.group<Stored>(slots[row], head).keys, LANES * head_dim * sizeof(Stored));
-      long width = (query_heads + 2 * cache.heads) * head_dim;
-      const float* x = qkv + row * width;
-      if (rows <= FEW_ROWS) prefetch(x, width * sizeof(float));
-      auto apply_rope = [&](const float* head, const Norm& norm, float* out) {
-        norm_and_rotate(head, head_dim, norm, rotations + row * rotary_dim, rotary_dim, out);
-      };
-      for (long head = 0; head < query_heads; head++, x += head_dim)
-        apply_rope(x, query_norm, queries + (row * query_heads + head) * head_dim);
-      for (long head = 0; head < cache.heads; head++, x += head_dim) {
-        float key[MAX_HEAD_DIM], buffer[MAX_HEAD_DIM];
-        apply_rope(x, key_norm, key);
-        const float* value = value_norm.applied(x + cache.heads * head_dim, buffer);
-        cache.group<Stored>(slots[row], head).put(slots[row] % LANES, key, value, head_dim);
-      }
+    constexpr long FEW_ROWS = 32;
+    long batch = rows <= FEW_ROWS ? 1 : FEW_ROWS, batches = ceil_div(rows, batch);
+    // If that leaves most threads idle, the heads are split too.
+    long parts = 2 * batches < ctx.pool.threads() ? cache.heads : 1;
+    ctx.pool.run(batches * parts, [=, this](long task) {
+      for (long row = task / parts * batch, end = std::min(rows, row + batch); row < end; row++)
+        store_row<Stored>(row, {task % parts, parts}, batch == 1);
     });
+  }
+
+  // Handles one part of a row's KV heads, and the same part of its query heads.
+  template <class Stored>
+  void store_row(long row, Part part, bool is_cold) const {
+    long head_dim = cache.head_dim, bytes = head_dim * sizeof(float);
+    auto [first_query, num_queries] = part.range(query_heads);
+    auto [first, count] = part.range(cache.heads);
+    const float* x = qkv + row * (query_heads + 2 * cache.heads) * head_dim;
+    const float *keys = x + query_heads * head_dim, *values = keys + cache.heads * head_dim;
+    if (is_cold) {
+      for (long head = first; head < first + count; head++)
+        prefetch(cache.group<Stored>(slots[row], head).keys, LANES * head_dim * sizeof(Stored));
+      prefetch(x + first_query * head_dim, num_queries * bytes);
+      for (const float* heads : {keys, values}) prefetch(heads + first * head_dim, count * bytes);
+    }
+    auto apply_rope = [&](const float* head, const Norm& norm, float* out) {
+      norm_and_rotate(head, head_dim, norm, rotations + row * rotary_dim, rotary_dim, out);
+    };
+    for (long head = first_query; head < first_query + num_queries; head++)
+      apply_rope(x + head * head_dim, query_norm, queries + (row * query_heads + head) * head_dim);
+    for (long head = first; head < first + count; head++) {
+      float key[MAX_HEAD_DIM], buffer[MAX_HEAD_DIM];
+      apply_rope(keys + head * head_dim, key_norm, key);
+      const float* value = value_norm.applied(values + head * head_dim, buffer);
+      cache.group<Stored>(slots[row], head).put(slots[row] % LANES, key, value, head_dim);
+    }
   }
 };
 

@@ -121,3 +121,14 @@ EXPORT bool timed_replay(Context* ctx, const Record* records, long count, long f
     if (!replay(ctx, records + i, 1, filled, bucket, part, parts)) return false;
   }
 }
+
+// Like `timed_replay` for one op, which is split for `threads` threads and run on this one. Returns
+// the entries of its TaskLog and stores their number, or stores -1 if memory ran out.
+EXPORT const long* log_tasks(Context* ctx, const Record* record, long threads, long filled,
+                             long bucket, long part, long parts, long* times, long* count) {
+  TaskLog& log = ctx->pool.log;
+  log.threads = threads, log.entries.clear();
+  bool succeeded = timed_replay(ctx, record, 1, filled, bucket, part, parts, times);
+  log.threads = 0, *count = succeeded ? long(log.entries.size()) : -1;
+  return log.entries.data();
+}

@@ -18,8 +18,12 @@ inline InputScaling scaling_for(const Norm& norm, const Linear& layer) {
           layer.inputs, bool(layer.hadamard)};
 }
 
+// With more threads, packing several rows would take each one too large a part of its time.
+constexpr long MAX_PRIVATE_TILE_THREADS = 4;
+
 inline bool uses_private_tiles(const Context& ctx, long rows, const Linear& layer) {
-  return ctx.tuning.private_tiles && rows <= TILE_ROWS && !layer.is_widened();
+  long most_rows = ctx.pool.threads() <= MAX_PRIVATE_TILE_THREADS ? TILE_ROWS : 1;
+  return ctx.tuning.private_tiles && rows <= most_rows && !layer.is_widened();
 }
 
 // Packs the scaled rows for a BF16 layer, and calls use(operands).

@@ -12,6 +12,19 @@ inline long even_height(long rows) {
   return HAS_AMX ? TILE_ROWS : ceil_div(rows, ceil_div(rows, TILE_ROWS));
 }
 
+// Returns how many rows one task packs: `most`, or fewer if they are wide.
+inline long rows_per_packing_task(long width, long most) {
+  return std::min(most, ceil_div(VALUES_PER_TASK / 4, width));
+}
+
+// Returns how many bands of rows a product has. A band's operands take at most `band_bytes`, and a
+// narrow layer has more bands if the threads need more tasks.
+inline long count_bands(const ThreadPool& pool, long tiles, long panels, long operand_bytes,
+                        long band_bytes) {
+  long for_threads = ceil_div(2 * TASKS_PER_THREAD * pool.threads(), panels);
+  return std::min(tiles, std::max(ceil_div(operand_bytes, band_bytes), for_threads));
+}
+
 // What is applied to a row before packing: the norm, a reordering, the clamp, the equalization
 // scales and the Hadamard transform, in that order. Each is optional.
 struct InputScaling {
@@ -81,7 +94,7 @@ inline void pack_row(const Operands<>& a, long row, const float* x, long width,
 // Packs rows for a BF16 layer. `row_at(row)` returns the address of a row.
 Operands<> pack_operands(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
   auto a = new_operands<Operand>(ctx.scratch, rows, steps_for(width));
-  ctx.pool.run_rows(rows, 2 * TILE_ROWS / DEPTH,
+  ctx.pool.run_rows(rows, rows_per_packing_task(width, 2 * TILE_ROWS / DEPTH),
                     [&](long row) { pack_row(a, row, row_at(row), width, scaling); });
   return a;
 }
@@ -198,7 +211,7 @@ void pack_row(const Quantized& a, long row, const float* x, long width, InputSca
 template <class Quantized>
 Quantized pack_groups(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
   Quantized a(ctx.scratch, rows, ceil_div(width, Quantized::Block::TERMS));
-  ctx.pool.run_rows(rows, a.height,
+  ctx.pool.run_rows(rows, rows_per_packing_task(width, a.height),
                     [&](long row) { pack_row(a, row, row_at(row), width, scaling); });
   return a;
 }
@@ -219,6 +232,7 @@ struct PrivateTiles : Tile {
     if (scaling.input_scales) prefetch(scaling.input_scales, width * sizeof(float));
     prefetch(row_at(0), width * sizeof(float));
     for (long row = 0; row < rows; row++) pack_row(tile, row, row_at(row), width, scaling);
+    info.end_setup();
     return tile.values;
   }
 };

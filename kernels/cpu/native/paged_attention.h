@@ -1,10 +1,11 @@
 // The decoder's attention: a ragged batch of queries over the KV cache.
 //
-// A model with one or two KV heads has too few tasks in a decode step. So its keys are split at
-// multiples of SPLIT_KEYS, and the splits' results are merged in order, as in Flash-Decoding. That
-// is done in every batch, to keep the bits the same. Only in a small batch are the splits tasks.
+// A decode step has few heads for many threads. So keys are split at multiples of SPLIT_KEYS, and
+// the splits' results are merged in order, as in Flash-Decoding. That is done in every batch, to
+// keep the bits the same. Splits are tasks of their own only where the threads need that.
 #pragma once
 
+#include <atomic>
 #include <span>
 #include <vector>
 
@@ -12,8 +13,8 @@
 #include "kv_cache.h"
 #include "prefetch.h"
 
-constexpr long SPLIT_KEYS = 2 * KV_TILE, MAX_SPLIT_KV_HEADS = 2;
-constexpr long MAX_PARALLEL_SPLIT_ROWS = 32;  // bounds the memory for the splits' results
+constexpr long SPLIT_KEYS = 2 * KV_TILE;
+constexpr long MAX_SPLIT_RESULT_BYTES = 32 << 20;
 
 // Padding rows get no result.
 struct PagedAttentionOp {
@@ -24,15 +25,15 @@ struct PagedAttentionOp {
   double scale;
   KvCache cache;
 
-  // A sequence that has rows in this call, or one split of its keys. For each KV head, its queries
-  // are ordered by token and then by query head, and every queries_per_task() of them form a task.
+  // A sequence that has rows in this call. Each KV head's queries are ordered by token and then by
+  // query head, and cut into parts. Its tasks are [KV head][part][split].
   struct Sequence {
     const int32_t* pages;
-    long first_row, num_rows, first_task, tasks_per_head;
-    KeyRange keys;  // covers the keys of all its rows, within the split
-    // Both are [row][head], from its first row. Only a split has denominators.
-    float* results;
-    Denominator* denominators;
+    long first_row, num_queries;  // the queries of one KV head
+    KeyRange keys;                // covers the keys of all its rows
+    long part_size = 0, parts = 0;
+    long splits = 1;  // 1 if each task goes through all splits
+    long first_task = 0, first_result = 0;
   };
 
   // One KV head of one sequence.
@@ -41,113 +42,146 @@ struct PagedAttentionOp {
     long index;
   };
 
+  // How far a task may prefetch: to the end of its keys, or on into the thread's next task.
+  struct Lookahead {
+    const Sequence* end;
+    long end_key;
+    bool expects_next;
+  };
+
+  // The results of the splits that are tasks. A sequence's are [split][KV head][query].
+  struct SplitResults {
+    float* values;
+    Denominator* denominators;
+    std::atomic<int>* finished;  // counts a part's finished splits, at the number of its first task
+  };
+
   void run(Context& ctx, long rows) const {
-    long heads_per_kv = num_heads / cache.heads, tasks = 0;
-    Sequence *sequences = ctx.scratch.get<Sequence>(num_sequences), *end = sequences;
-    bool has_splits = false;
+    Sequence* first = ctx.scratch.get<Sequence>(num_sequences);
+    std::span sequences(first, list_sequences(rows, first));
+    auto [tasks, count] = plan_tasks(sequences, ctx.pool.threads());
+    std::vector<Denominator> denominators(count);
+    std::vector<std::atomic<int>> finished(count ? tasks : 0);
+    SplitResults results{ctx.extra_scratch.get<float>(count * cache.head_dim), denominators.data(),
+                         finished.data()};
+    const Sequence* end = first + sequences.size();
+    ctx.pool.run(tasks, [=, this](long task, TaskInfo info) {
+      auto has_begun = [=](const Sequence& each) { return each.first_task <= task; };
+      const Sequence* sequence = std::partition_point<const Sequence*>(first, end, has_begun) - 1;
+      auto [whole, split] = std::div(task - sequence->first_task, sequence->splits);
+      auto [index, part] = std::div(whole, sequence->parts);
+      KvHead head{sequence, index};
+      if (sequence->splits == 1) return attend_to_all(head, part, end, info);
+      attend_to_split(head, part, split, results, end, info);
+      if (++results.finished[task - split] == sequence->splits) merge(head, part, results);
+    });
+  }
+
+  // Lists the sequences in the first `rows` rows. Returns the end of the list.
+  Sequence* list_sequences(long rows, Sequence* end) const {
     for (long i = 0; i < num_sequences && query_starts[i] < rows; i++) {
       long first = query_starts[i], count = std::min<long>(query_starts[i + 1], rows) - first;
       if (count <= 0) continue;
       KeyRange keys = keys_of_row(first);
       for (long row = first + 1; row < first + count; row++) keys = keys | keys_of_row(row);
-      long parts = ceil_div(count * heads_per_kv, queries_per_task(cache.head_dim));
-      float* results = out + first * num_heads * cache.head_dim;
-      *end++ = {page_table + i * table_width, first, count, tasks, parts, keys, results, nullptr};
-      tasks += cache.heads * parts;
-      has_splits |= first_split(keys).end < keys.end;
+      *end++ = {page_table + i * table_width, first, count * heads_per_kv(), keys};
     }
-    if (has_splits && tasks < ctx.pool.threads() && rows <= MAX_PARALLEL_SPLIT_ROWS)
-      return run_splits_in_parallel(ctx, {sequences, end});
-    run_tasks(ctx, tasks, sequences, end);
+    return end;
   }
 
-  // Returns the part of `keys` that is in the same split as its first key.
-  KeyRange first_split(KeyRange keys) const {
-    if (cache.heads > MAX_SPLIT_KV_HEADS) return keys;
-    return {keys.first, std::min(keys.end, round_up(keys.first + 1, SPLIT_KEYS))};
-  }
-
-  void for_each_split(KeyRange keys, auto function) const {
-    for (; !keys.is_empty(); keys.first = first_split(keys).end) function(first_split(keys));
-  }
-
-  void run_splits_in_parallel(Context& ctx, std::span<const Sequence> sequences) const {
-    std::vector<Sequence> splits;
-    long tasks = 0, count = 0, head_dim = cache.head_dim;
-    for (Sequence split : sequences)
-      for_each_split(split.keys, [&](KeyRange keys) {
-        split.keys = keys, split.first_task = tasks;
-        splits.push_back(split);
-        tasks += cache.heads * split.tasks_per_head, count += split.num_rows * num_heads;
-      });
-    float* results = ctx.extra_scratch.get<float>(count * head_dim);
-    std::vector<Denominator> denominators(count);
-    for (long first = 0; Sequence & split : splits) {
-      split.results = results + first * head_dim, split.denominators = &denominators[first];
-      first += split.num_rows * num_heads;
+  // Chooses each sequence's parts and splits. Returns the numbers of tasks and of split results.
+  std::pair<long, long> plan_tasks(std::span<Sequence> sequences, long threads) const {
+    long wanted = TASKS_PER_THREAD * threads, most = queries_per_task(cache.head_dim);
+    long all_queries = 0, all_work = 0, tasks = 0, results = 0;
+    for (const Sequence& each : sequences) all_queries += cache.heads * each.num_queries;
+    long even_size = std::min(most, round_up(ceil_div(all_queries, wanted), TILE_ROWS));
+    auto work_of_part = [](const Sequence& each) {
+      return round_up(each.part_size, TILE_ROWS) * (each.keys.end - each.keys.first);
+    };
+    for (Sequence& each : sequences) {
+      // Queries that fit in one task stay together, so that their keys are read once.
+      each.part_size = each.num_queries <= most ? each.num_queries : even_size;
+      each.parts = ceil_div(each.num_queries, each.part_size);
+      all_work += cache.heads * each.parts * work_of_part(each);
     }
-    run_tasks(ctx, tasks, splits.data(), splits.data() + splits.size());
-
-    long rows = splits.back().first_row + splits.back().num_rows;
-    long values_per_query = ceil_div(count, rows * num_heads) * head_dim;
-    for_each_row(ctx, rows * num_heads, values_per_query, [&](long i) { merge(splits, i); });
-  }
-
-  // Merges the splits' results for one query, which is numbered by row and then by head.
-  void merge(std::span<const Sequence> splits, long query) const {
-    long row = query / num_heads, head_dim = cache.head_dim;
-    Denominator so_far;
-    for (const Sequence& split : splits) {
-      if (row < split.first_row || row >= split.first_row + split.num_rows) continue;
-      if ((keys_of_row(row) & split.keys).is_empty()) continue;
-      long index = query - split.first_row * num_heads;
-      auto value_at = [&](long i) { return load(split.results + index * head_dim + i); };
-      AttentionResult{out + query * head_dim, &so_far}.add(split.denominators[index], head_dim,
-                                                           value_at);
+    for (Sequence& each : sequences) {
+      each.first_task = tasks, each.first_result = results;
+      long splits = count_splits(each.keys), more = splits * cache.heads * each.num_queries;
+      bool fits = (results + more) * cache.head_dim * long(sizeof(float)) <= MAX_SPLIT_RESULT_BYTES;
+      if (threads > 1 && splits > 1 && work_of_part(each) * wanted > all_work && fits)
+        each.splits = splits, results += more;
+      tasks += cache.heads * each.parts * each.splits;
     }
+    return {tasks, results};
   }
 
-  void run_tasks(Context& ctx, long tasks, const Sequence* sequences, const Sequence* end) const {
-    ctx.pool.run(tasks, [=, this](long task, TaskInfo info) {
-      auto has_begun = [=](const Sequence& each) { return each.first_task <= task; };
-      const Sequence* sequence = std::partition_point(sequences, end, has_begun) - 1;
-      auto [index, part] = std::div(task - sequence->first_task, sequence->tasks_per_head);
-      KvHead head{sequence, index};
-      if (PREFETCH_ACROSS_PAGES && is_read_once(sequence) && !cache.is_fp8 && !info.ran_previous)
-        prefetch_first_tile(head);
-      run_task(head, part, end, info.expects_next);
-    });
+  static long count_splits(KeyRange keys) {
+    return ceil_div(keys.end, SPLIT_KEYS) - keys.first / SPLIT_KEYS;
   }
 
-  void run_task(KvHead head, long part, const Sequence* end, bool expects_next) const {
+  static KeyRange split_of(KeyRange keys, long split) {
+    long first = (keys.first / SPLIT_KEYS + split) * SPLIT_KEYS;
+    return keys & KeyRange{first, first + SPLIT_KEYS};
+  }
+
+  // Calls function(index in its KV head, offset in `queries` and `out`, keys) for each query of a
+  // part that has keys in `range`.
+  void for_each_query(KvHead head, long part, KeyRange range, auto function) const {
     const Sequence& sequence = *head.sequence;
-    long head_dim = cache.head_dim, heads_per_kv = num_heads / cache.heads;
-    long size = queries_per_task(head_dim), first = part * size;
-    long last = std::min(sequence.num_rows * heads_per_kv, first + size);
-    const float* first_query = queries + sequence.first_row * num_heads * head_dim;
-    Denominator own[QUERIES_PER_TASK];
-    for_each_split(sequence.keys, [&](KeyRange split) {
-      // Dividing by 1 / scale makes the usual scale, 1 / sqrt(head_dim), round exactly as it does
-      // in packed_attention.h.
-      Attention attention(head_dim, LOG2_E / float(1 / scale));
-      for (long i = first; i < last; i++) {
-        long row = i / heads_per_kv;
-        long at = row * num_heads + head.index * heads_per_kv + i % heads_per_kv;
-        KeyRange keys = keys_of_row(sequence.first_row + row) & split;
-        if (keys.is_empty()) continue;
-        Denominator* so_far = sequence.denominators ? sequence.denominators + at : &own[i - first];
-        attention.add_query(first_query + at * head_dim, keys,
-                            {sequence.results + at * head_dim, so_far});
-      }
-      attend(attention, head, end, expects_next);
-    });
+    long first = part * sequence.part_size, group = heads_per_kv();
+    for (long i = first; i < std::min(sequence.num_queries, first + sequence.part_size); i++) {
+      long row = sequence.first_row + i / group, query_head = head.index * group + i % group;
+      if (KeyRange keys = keys_of_row(row) & range; !keys.is_empty())
+        function(i, (row * num_heads + query_head) * cache.head_dim, keys);
+    }
   }
 
+  AttentionResult split_result(const SplitResults& all, KvHead head, long split, long query) const {
+    const Sequence& sequence = *head.sequence;
+    long index = sequence.first_result + (split * cache.heads + head.index) * sequence.num_queries;
+    return {all.values + (index + query) * cache.head_dim, all.denominators + index + query};
+  }
+
+  // Goes through the splits in turn, and merges each one's results as it ends.
+  void attend_to_all(KvHead head, long part, const Sequence* end, TaskInfo info) const {
+    KeyRange keys = head.sequence->keys;
+    Denominator so_far[QUERIES_PER_TASK];
+    long first = part * head.sequence->part_size;
+    prefetch_first_tile(head, keys, info);
+    for (long split = 0; split < count_splits(keys); split++)
+      attend(
+          head, part, split_of(keys, split), {end, keys.end, info.expects_next},
+          [&](long i, long offset) { return AttentionResult{out + offset, &so_far[i - first]}; });
+  }
+
+  void attend_to_split(KvHead head, long part, long split, const SplitResults& results,
+                       const Sequence* end, TaskInfo info) const {
+    KeyRange keys = split_of(head.sequence->keys, split);
+    prefetch_first_tile(head, keys, info);
+    attend(head, part, keys, {end, keys.end, info.expects_next},
+           [&](long i, long) { return split_result(results, head, split, i); });
+  }
+
+  // Merges a part's splits in order. The thread that finishes the last one does it, which saves a
+  // hand-over.
+  void merge(KvHead head, long part, const SplitResults& results) const {
+    const Sequence& sequence = *head.sequence;
+    Denominator so_far[QUERIES_PER_TASK];
+    for (long split = 0; split < sequence.splits; split++)
+      for_each_query(
+          head, part, split_of(sequence.keys, split), [&](long i, long offset, KeyRange) {
+            AttentionResult from = split_result(results, head, split, i);
+            AttentionResult{out + offset, &so_far[i - part * sequence.part_size]}.add(
+                *from.so_far, cache.head_dim, [=](long at) { return load(from.values + at); });
+          });
+  }
+
+  long heads_per_kv() const { return num_heads / cache.heads; }
   KeyRange keys_of_row(long row) const { return {key_bounds[2 * row], key_bounds[2 * row + 1]}; }
 
-  // Whether one task reads all keys of a head, as in decoding with or without draft tokens. Those
-  // keys come from memory, so they are prefetched.
-  static bool is_read_once(const Sequence* sequence) { return sequence->tasks_per_head == 1; }
+  // Whether only one task reads each key, as in decoding with or without draft tokens. Those keys
+  // come from memory, so they are prefetched.
+  static bool is_read_once(const Sequence* sequence) { return sequence->parts == 1; }
 
   // Advances `head` to the next task's KV head. Returns whether to prefetch that head: its sequence
   // must come before `end` and satisfy is_read_once.
@@ -162,8 +196,9 @@ struct PagedAttentionOp {
     return cache.group<Stored>(head.sequence->pages[token / size], token % size, head.index);
   }
 
-  void prefetch_first_tile(KvHead head) const {
-    KeyRange keys = head.sequence->keys;
+  void prefetch_first_tile(KvHead head, KeyRange keys, TaskInfo info) const {
+    if (!PREFETCH_ACROSS_PAGES || info.ran_previous || !is_read_once(head.sequence) || cache.is_fp8)
+      return;
     long end = std::min(keys.end_group(), keys.first_group() + KV_TILE / LANES);
     for (long group = keys.first_group(); group < end; group++)
       prefetch(group_of(head, group).keys, 2 * LANES * cache.head_dim * sizeof(Bf16));
@@ -199,11 +234,25 @@ struct PagedAttentionOp {
     }
   }
 
-  void attend(Attention& attention, KvHead head, const Sequence* end, bool expects_next) const {
+  // Attends to one split. result_of(query index, offset) says where a query's result goes.
+  void attend(KvHead head, long part, KeyRange split, Lookahead ahead, auto result_of) const {
+    // Dividing by 1 / scale makes the usual scale, 1 / sqrt(head_dim), round exactly as it does in
+    // packed_attention.h.
+    Attention attention(cache.head_dim, LOG2_E / float(1 / scale));
+    for_each_query(head, part, split, [&](long i, long offset, KeyRange keys) {
+      attention.add_query(queries + offset, keys, result_of(i, offset));
+    });
+    run_attention(attention, head, ahead);
+  }
+
+  void run_attention(Attention& attention, KvHead head, Lookahead ahead) const {
     auto list_next = [&](long first_key, auto& addresses) {
       if (!is_read_once(head.sequence)) return;
-      if (PREFETCH_ACROSS_PAGES)
-        find_one_tile_ahead(head, first_key, expects_next ? end : head.sequence, addresses);
+      const Sequence* end = ahead.expects_next ? ahead.end : head.sequence;
+      if (!ahead.expects_next && first_key + KV_TILE >= ahead.end_key)
+        std::ranges::fill(addresses, nullptr);  // the next keys are another thread's
+      else if (PREFETCH_ACROSS_PAGES)
+        find_one_tile_ahead(head, first_key, end, addresses);
       else
         find_next_tile(head, first_key, end, addresses);
     };

@@ -16,7 +16,7 @@ struct EmbedOp {
 
   void run(Context& ctx, long rows) const {
     long width = table.inputs;
-    ctx.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
+    for_each_row(ctx, rows, ids_per_row * width, [&](long row) {
       float* sums = out + row * width;
       for (long i = 0; i < width; i++) sums[i] = residual ? residual[row * width + i] : 0;
       for (long at = row * ids_per_row; at < (row + 1) * ids_per_row; at++) {
@@ -41,7 +41,7 @@ struct AddOp {
   long width;
 
   void run(Context& ctx, long rows) const {
-    ctx.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
+    for_each_row(ctx, rows, width, [&](long row) {
       for (long i = row * width; i < (row + 1) * width; i++) out[i] = x[i] + y[i];
     });
   }
@@ -54,7 +54,7 @@ struct GatherRowsOp {
   long width;
 
   void run(Context& ctx, long rows) const {
-    ctx.pool.run_rows(rows, ROWS_PER_TASK, [&](long row) {
+    for_each_row(ctx, rows, width, [&](long row) {
       std::copy_n(x + indices[row] * width, width, out + row * width);
     });
   }

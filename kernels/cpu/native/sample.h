@@ -1,6 +1,8 @@
 // The sampler. kernels/reference/sampling.py defines its behaviour.
 #pragma once
 
+#include <numeric>
+
 #include "context.h"
 
 constexpr int SAMPLE_COLUMNS = 21;
@@ -11,25 +13,72 @@ struct SamplingControls {
       forced_token;
 };
 
-// One logit or unnormalised probability for each token, padded to a whole vector.
+// One logit or unnormalised probability for each token, padded to a whole vector. Sums are taken
+// block by block, so they have the same bits whether or not threads share the blocks.
 struct Scores {
+  static constexpr long BLOCK_SIZE = 2048;
   float* values;
   long count;
+  float* by_block;   // each block's result in the latest `sum` or `maximum`
+  ThreadPool* pool;  // null if the calling thread takes all blocks
+
+  long blocks() const { return ceil_div(count, BLOCK_SIZE); }
+  long end_of(long block) const { return std::min(count, (block + 1) * BLOCK_SIZE); }
+
+  // Calls function(first token, end) for each block.
+  void for_each_block(auto function) const {
+    auto task = [=, *this](long block) { function(block * BLOCK_SIZE, end_of(block)); };
+    if (pool) return pool->run(blocks(), task);
+    for (long block = 0; block < blocks(); block++) task(block);
+  }
 
   void transform(auto function) const {
-    for (long i = 0; i < count; i += LANES) store(values + i, function(load(values + i)));
+    for_each_block([=, *this](long first, long end) {
+      for (long i = first; i < end; i += LANES) store(values + i, function(load(values + i)));
+    });
   }
 
   float sum(auto function) const {
-    Floats sums = {};
-    for (long i = 0; i < count; i += LANES) sums += function(load(values + i));
-    return reduce_sum(sums);
+    for_each_block([=, *this](long first, long end) {
+      Floats sums = {};
+      for (long i = first; i < end; i += LANES) sums += function(load(values + i));
+      by_block[first / BLOCK_SIZE] = reduce_sum(sums);
+    });
+    return std::accumulate(by_block, by_block + blocks(), 0.0);
   }
 
   float maximum() const {
-    Floats maxima = splat(-INFINITY);
-    for (long i = 0; i < count; i += LANES) maxima = max(load(values + i), maxima);
-    return reduce_max(maxima);
+    for_each_block([*this](long first, long end) {
+      Floats maxima = splat(-INFINITY);
+      for (long i = first; i < end; i += LANES) maxima = max(load(values + i), maxima);
+      by_block[first / BLOCK_SIZE] = reduce_max(maxima);
+    });
+    return *std::max_element(by_block, by_block + blocks());
+  }
+
+  // Returns the first token with the highest score. It must directly follow `maximum`.
+  long find_maximum(float highest) const {
+    long block = std::find(by_block, by_block + blocks() - 1, highest) - by_block;
+    return std::find(values + block * BLOCK_SIZE, values + end_of(block) - 1, highest) - values;
+  }
+
+  // Returns the token at which the running sum of the probabilities reaches this part of the total.
+  long find_quantile(double fraction) const {
+    double remaining = fraction * sum([](Floats probs) { return probs; });
+    // Rounding may leave the sum short. The result is then the last item that can be chosen.
+    auto walk = [&](const float* probs, long first, long end) {
+      long chosen = first;
+      for (long i = first; i < end; i++) {
+        if (probs[i] == 0) continue;
+        chosen = i;
+        if (remaining <= probs[i]) return chosen;
+        remaining -= probs[i];
+      }
+      remaining = INFINITY;
+      return chosen;
+    };
+    long block = walk(by_block, 0, blocks());
+    return walk(values, block * BLOCK_SIZE, end_of(block));
   }
 
   bool has_nan() const {
@@ -42,29 +91,29 @@ struct Scores {
     uint32_t threshold = 0;
     for (uint32_t bit = 1 << 29; bit; bit >>= 1) {
       float raised = std::bit_cast<float>(threshold + bit);
-      if (sum([&](Floats probs) { return probs >= raised ? weight(probs) : Floats{}; }) >= target)
+      if (sum([=](Floats probs) { return probs >= raised ? weight(probs) : Floats{}; }) >= target)
         threshold += bit;
     }
     return std::bit_cast<float>(threshold);
   }
 
   void drop_below(float threshold) const {
-    transform([&](Floats probs) { return probs >= threshold ? probs : Floats{}; });
+    transform([=](Floats probs) { return probs >= threshold ? probs : Floats{}; });
   }
 };
 
 // Returns the sampled token, or NO_TOKEN if the logits are not usable. It overwrites `scores`.
 inline long sample_token(Scores scores, const SamplingControls& controls) {
-  float maximum = scores.maximum(), *values = scores.values;
-  if (!std::isfinite(maximum) || scores.has_nan()) return NO_TOKEN;
+  if (scores.has_nan()) return NO_TOKEN;
+  float maximum = scores.maximum();
+  if (!std::isfinite(maximum)) return NO_TOKEN;
   if (controls.forced_token >= 0)
     return controls.forced_token < scores.count ? long(controls.forced_token) : NO_TOKEN;
-  if (controls.temperature == 0)
-    return std::find(values, values + scores.count - 1, maximum) - values;
+  if (controls.temperature == 0) return scores.find_maximum(maximum);
 
   auto identity = [](Floats probs) { return probs; };
-  scores.transform(
-      [&](Floats score) { return exp2((score - maximum) * (LOG2_E / controls.temperature)); });
+  float slope = LOG2_E / controls.temperature;
+  scores.transform([=](Floats score) { return exp2((score - maximum) * slope); });
   float threshold = controls.top_k > 0
                         ? scores.find_threshold(controls.top_k, [](Floats) { return splat(1); })
                         : 0;
@@ -72,15 +121,7 @@ inline long sample_token(Scores scores, const SamplingControls& controls) {
   if (controls.top_p < 1)
     scores.drop_below(
         std::min(1.f, scores.find_threshold(controls.top_p * scores.sum(identity), identity)));
-
-  double remaining = double(controls.noise) * scores.sum(identity);
-  long chosen = 0;
-  for (long id = 0; id < scores.count; id++) {
-    if (values[id] == 0) continue;
-    chosen = id;
-    if ((remaining -= values[id]) <= 0) break;
-  }
-  return chosen;
+  return scores.find_quantile(controls.noise);
 }
 
 // Finds the ids of the `count` largest logits, in descending order. Ties go to the lowest id.
@@ -103,34 +144,46 @@ struct SampleOp {
   long vocab;
 
   void run(Context& ctx, long rows) const {
-    long stride = round_up(vocab, LANES);
+    // A shared row takes a hand-over for each pass, so more rows are faster with one thread each.
+    constexpr long MAX_SHARED_ROWS = 4;
+    long padded = round_up(vocab, LANES);
+    long stride = round_up(padded + ceil_div(vocab, Scores::BLOCK_SIZE), CACHE_LINE);
     float* buffer = ctx.scratch.get<float>(rows * stride);
-    ctx.pool.run(rows, [&](long row) { sample(row, Scores{buffer + row * stride, vocab}); });
+    auto sample_on = [=, this](long row, ThreadPool* pool) {
+      sample(row, {buffer + row * stride, vocab, buffer + row * stride + padded, pool});
+    };
+    if (rows > std::min(MAX_SHARED_ROWS, ctx.pool.threads() / 2))
+      return ctx.pool.run(rows, [=](long row) { sample_on(row, nullptr); });
+    for (long row = 0; row < rows; row++) sample_on(row, &ctx.pool);
+  }
+
+  // Copies a row's logits to `scores`, with or without its penalties.
+  void load_logits(long row, Scores scores, bool has_penalties) const {
+    const float *raw = logits + row * vocab, penalty = controls[row].repetition_penalty;
+    scores.for_each_block([=, this](long first, long end) {
+      float* values = scores.values;
+      std::copy(raw + first, raw + end, values + first);
+      std::fill(values + end, values + round_up(end, LANES), -INFINITY);
+      if (!has_penalties) return;
+      for (long id = first; id < end && penalty != 1; id++)
+        if (seen[row * vocab + id])
+          values[id] = raw[id] > 0 ? raw[id] / penalty : raw[id] * penalty;
+      for (long id = first; id < end; id++) values[id] += bias[row * vocab + id];
+    });
   }
 
   void sample(long row, Scores scores) const {
     const float* raw = logits + row * vocab;
-    auto reset = [&] {
-      std::fill(std::copy_n(raw, vocab, scores.values), scores.values + round_up(vocab, LANES),
-                -INFINITY);
-    };
-    reset();
-    if (controls[row].has_penalties) {
-      if (float penalty = controls[row].repetition_penalty; penalty != 1)
-        for (long id = 0; id < vocab; id++)
-          if (seen[row * vocab + id])
-            scores.values[id] = raw[id] > 0 ? raw[id] / penalty : raw[id] * penalty;
-      for (long id = 0; id < vocab; id++) scores.values[id] += bias[row * vocab + id];
-    }
+    load_logits(row, scores, controls[row].has_penalties);
     int32_t* chosen = ids + row * SAMPLE_COLUMNS;
     chosen[0] = sample_token(scores, controls[row]);
 
     long count = controls[row].num_logprobs;
     if (!count || chosen[0] == NO_TOKEN) return;
     find_top(raw, vocab, chosen + 1, count - 1);
-    reset();
+    load_logits(row, scores, false);
     float maximum = scores.maximum();
-    float total = scores.sum([&](Floats logit) { return exp2((logit - maximum) * LOG2_E); });
+    float total = scores.sum([=](Floats logit) { return exp2((logit - maximum) * LOG2_E); });
     for (long i = 0; i < count; i++)
       logprobs[row * SAMPLE_COLUMNS + i] = raw[chosen[i]] - maximum - std::log(total);
   }

@@ -1,68 +1,18 @@
 // A work-stealing thread pool for numbered tasks. Its threads share their cores with the server's
 // front end, so an idle thread spins only briefly. An op never waits for a sleeping thread to wake:
 // the running threads steal its tasks.
+//
+// A worker steals only from the threads 1, 2, 4, ... places after it. So a `run` call moves about
+// T log T cache lines between T threads, and no queue has more than log T thieves. The calling
+// thread looks at every queue.
 #pragma once
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <atomic>
-#include <chrono>
-#include <climits>
-#include <thread>
-#include <vector>
-
-#include "vector.h"
-
-// An atomic counter that threads can wait on.
-class alignas(64) Counter {
- public:
-  uint32_t value() const { return value_; }
-
-  void add(uint32_t amount) {
-    value_ += amount;
-    if (sleepers_) syscall(SYS_futex, &value_, FUTEX_WAKE_PRIVATE, INT_MAX);
-  }
-
-  // Waits until the value differs from `old`. It spins for 100 us (the gap between ops), yields for
-  // 3 ms (the gap between steps), and then sleeps.
-  void wait_while(uint32_t old) {
-    using namespace std::chrono;
-    auto began = steady_clock::now();
-    for (int spins = 1; value_ == old; spins++) {
-      spin_pause();
-      if (spins % 32) continue;
-      if (auto waited = steady_clock::now() - began; waited > 3ms)
-        sleep_while(old);
-      else if (waited > 100us)
-        std::this_thread::yield();
-    }
-  }
-
- private:
-  void sleep_while(uint32_t old) {
-    sleepers_++;
-    while (value_ == old) syscall(SYS_futex, &value_, FUTEX_WAIT_PRIVATE, old, nullptr);
-    sleepers_--;
-  }
-
-  std::atomic<uint32_t> value_ = 0, sleepers_ = 0;
-};
+#include "counter.h"
+#include "task_log.h"
 
 // Prepares the calling thread for kernels while it is in scope. Denormal numbers are flushed to
 // zero, because each costs some processors about 100 cycles.
 struct ThreadSetup : MatrixUnit, FlushDenormals {};
-
-// Tells a task which thread runs it. `is_first` is set on a thread's first task in each `run` call.
-// One run_tasks call cannot take tasks from two `run` calls, because `run` waits for the workers'
-// counts of finished tasks, which they report only after run_tasks returns.
-struct TaskInfo {
-  int thread;
-  bool is_first;
-  // Whether this thread ran the previous task, and whether it is likely to run the next one.
-  bool ran_previous = false, expects_next = false;
-};
 
 class ThreadPool {
  public:
@@ -77,7 +27,8 @@ class ThreadPool {
     for (auto& worker : workers_) worker.join();
   }
 
-  long threads() const { return queues_.size(); }
+  // The number of threads that ops split their work for.
+  long threads() const { return log.threads ? log.threads : queues_.size(); }
 
   // Calls task(0) to task(count - 1) in parallel, with a TaskInfo if the task accepts one. Each
   // thread starts on a range of consecutive tasks.
@@ -85,17 +36,7 @@ class ThreadPool {
   void run(long count, const Task& task) {
     if (count == 1) return call<Task>(&task, 0, {0, true});
     const Aligned<Task> aligned{task};
-    for (auto& queue : queues_) prefetch<FOR_WRITE>(&queue, 1);
-    prefetch<FOR_WRITE>(&posted_, 1);
-    for (long thread = 0; thread < threads(); thread++) {
-      Queue& queue = queues_[thread];
-      queue.task = &aligned.task, queue.call = call<Task>;
-      Range range(ceil_div(count * thread, threads()), ceil_div(count * (thread + 1), threads()));
-      queue.range.store(range, std::memory_order_release);
-    }
-    posted_.add(1);
-    worker_tasks_ += count - run_tasks(0);
-    for (uint32_t seen; (seen = finished_.value()) != worker_tasks_;) finished_.wait_while(seen);
+    if (count) log.threads ? log.run(count, call<Task>, &task) : post(count, call<Task>, &aligned);
   }
 
   // Calls function(row) for every row, with `batch` rows in each task.
@@ -106,7 +47,10 @@ class ThreadPool {
     });
   }
 
+  TaskLog log;
+
  private:
+  using Call = void (*)(const void*, long, TaskInfo);
   struct alignas(8) Range {
     uint32_t first, end;
   };
@@ -115,7 +59,7 @@ class ThreadPool {
   struct alignas(CACHE_LINE) Queue {
     std::atomic<Range> range;
     const void* task;
-    void (*call)(const void*, long, TaskInfo);
+    Call call;
   };
 
   // A copy of a task in cache lines of its own. If the task shared a line with other stack data,
@@ -135,28 +79,54 @@ class ThreadPool {
       task(index);
   }
 
+  void post(long count, Call call, const void* task) {
+    long active = std::min<long>(count, queues_.size());
+    prefetch<FOR_WRITE>(queues_.data(), active * sizeof(Queue));
+    prefetch<FOR_WRITE>(&posted_, 1);
+    for (long thread = 0; thread < active; thread++) {
+      Queue& queue = queues_[thread];
+      queue.task = task, queue.call = call;
+      Range range(first_task(thread, active, count), first_task(thread + 1, active, count));
+      queue.range.store(range, std::memory_order_release);
+    }
+    active_.store(active, std::memory_order_relaxed);
+    posted_.add(1);
+    worker_tasks_ += count - run_tasks(0, active);
+    for (uint32_t seen; (seen = finished_.value()) != worker_tasks_;) finished_.wait_while(seen);
+  }
+
   void worker_loop(int thread) {
     ThreadSetup setup;
     for (uint32_t seen = 0; !closing_;) {
       posted_.wait_while(seen);
       seen = posted_.value();
-      if (uint32_t done = run_tasks(thread)) finished_.add(done);
+      // A late worker may read another run's number. It then only looks at other queues.
+      long active = active_.load(std::memory_order_relaxed);
+      if (uint32_t done = thread < active ? run_tasks(thread, active) : 0) finished_.add(done);
     }
   }
 
-  // Runs tasks from the front of this thread's queue, then steals from the back of the others.
-  // Returns the number of tasks that it ran. A queue's `task` is read only after a task has been
-  // claimed, when `run` cannot yet have returned.
-  uint32_t run_tasks(int thread) {
+  // Runs tasks from the front of this thread's queue, then steals from the back of others. Returns
+  // the number of tasks that it ran.
+  //
+  // A queue's `task` is read only after a task has been claimed, when `post` cannot have returned.
+  // All the tasks are of one run, because `post` waits for the number that this function returns.
+  uint32_t run_tasks(int thread, long active) {
+    auto next = [=](long offset) { return thread && offset ? 2 * offset : offset + 1; };
+    auto queue_at = [=, this](long offset) -> Queue& {
+      return queues_[thread + offset - (thread + offset < active ? 0 : active)];
+    };
     prefetch<FOR_WRITE>(&queues_[thread], 1);
     uint32_t done = 0;
-    for (long other = 0; other < threads(); other++) {
-      Queue& queue = queues_[(thread + other) % threads()];
+    for (long offset = 0; offset < active; offset = next(offset)) {
+      for (long later = 2; offset == 1 && later < active; later = next(later))
+        prefetch(&queue_at(later), 1);
+      Queue& queue = queue_at(offset);
       for (Range range = queue.range; range.first < range.end;) {
-        Range rest = other ? Range(range.first, range.end - 1) : Range(range.first + 1, range.end);
+        Range rest = offset ? Range(range.first, range.end - 1) : Range(range.first + 1, range.end);
         if (!queue.range.compare_exchange_weak(range, rest)) continue;
-        TaskInfo info{thread, !done, !other && done, !other && rest.first < rest.end};
-        queue.call(queue.task, other ? rest.end : range.first, info);
+        TaskInfo info{thread, !done, !offset && done, !offset && rest.first < rest.end};
+        queue.call(queue.task, offset ? rest.end : range.first, info);
         done++;
         range = queue.range;
       }
@@ -167,7 +137,9 @@ class ThreadPool {
   std::vector<Queue> queues_;
   std::vector<std::thread> workers_;
   std::atomic<bool> closing_ = false;
-  Counter posted_, finished_;
+  alignas(CACHE_LINE) Counter posted_;
+  std::atomic<uint32_t> active_ = 0;  // the threads that have tasks; it shares the line of posted_
+  alignas(CACHE_LINE) Counter finished_;
   // Tasks that workers took in all runs so far; `finished_` counts up to it.
-  uint32_t worker_tasks_ = 0;
+  alignas(CACHE_LINE) uint32_t worker_tasks_ = 0;
 };

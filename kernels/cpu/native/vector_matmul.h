@@ -1,7 +1,7 @@
 // Splits a linear layer's matmul into tasks and prefetches its weights, for AVX2 and AVX-512.
 #pragma once
 
-#include "context.h"
+#include "operands.h"
 #include "packed_linear.h"
 #include "prefetch.h"
 #include "stored_weights.h"
@@ -167,7 +167,7 @@ void multiply_in_bands(Context& ctx, const auto& a, long rows, const Linear& lay
   long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values);
   // Each band widens the weights again, so then the bands are taller.
   long band_bytes = OPERAND_BYTES_IN_L2 * (layer.is_widened() ? 2 : 1);
-  long bands = std::min(tiles, ceil_div(operand_bytes, band_bytes));
+  long bands = count_bands(ctx.pool, tiles, panels, operand_bytes, band_bytes);
   PanelSource<Weight, Panel<Weight>> source(ctx, layer);
   ctx.pool.run(bands * panels, [&](long task, TaskInfo info) {
     long band = task / panels, panel = task % panels;
@@ -190,6 +190,12 @@ void multiply_in_bands(Context& ctx, const auto& a, long rows, const Linear& lay
   });
 }
 
+// Returns whether tasks of three panels give the busiest thread at most 1/16 more than tasks of
+// one.
+inline bool triples_are_even(long panels, long threads) {
+  return 16 * 3 * ceil_div(panels, 3 * threads) <= 17 * ceil_div(panels, threads);
+}
+
 // Multiplies with the kernel that suits this number of rows. All give bit-identical results.
 template <class Weight>
 void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer, auto epilogue,
@@ -203,7 +209,7 @@ void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer
   if (tuning.non_temporal_tile)
     return multiply_one_tile<Weight, 1, NON_TEMPORAL>(pool, a, rows, layer, epilogue, prefetch_out);
   // With a single row the accumulators' latency limits speed too, so a task takes several panels.
-  if (tuning.three_streams && rows == 1) {
+  if (tuning.three_streams && rows == 1 && triples_are_even(layer.panels(), pool.threads())) {
     if (tuning.non_temporal_row)
       return multiply_one_tile<Weight, 3, NON_TEMPORAL>(pool, a, rows, layer, epilogue,
                                                         prefetch_out);

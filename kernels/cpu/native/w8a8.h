@@ -52,7 +52,7 @@ W8A8Operands pack_w8a8(Context& ctx, long rows, long width, InputScaling scaling
   long steps = ceil_div(width, 2 * LANES), size = Operands<W8A8Pair>::size(rows, steps);
   W8A8Pair* buffer = ctx.scratch.get<W8A8Pair>(size + rows * sizeof(W8A8Operands::Row));
   W8A8Operands a{{buffer, steps, even_height(rows)}, (W8A8Operands::Row*)(buffer + size)};
-  ctx.pool.run_rows(rows, 2 * TILE_ROWS, [&](long row) {
+  ctx.pool.run_rows(rows, rows_per_packing_task(width, 2 * TILE_ROWS), [&](long row) {
     Floats values[2 * steps], maximum = splat(1e-30f), nans = {};
     // The transform runs during the first pass, which also prefetches the next row.
     auto transform = [&](size_t i, Floats vec) {
