@@ -29,9 +29,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     about = "Size of each image in the vision phase, in pixels. Default: 1024x768."
     add("--image-size", type=image_size, metavar="WxH", help=about)
+    about = "Show how evenly these numbers of CPU threads, such as 16,64, would share the work."
+    add("--balance-threads", type=_counts, metavar="N,N", help=about)
     add("--run-spec", type=Path, metavar="FILE", help="Repeat a run from its run_spec.json.")
     about = "Folder for the trace and the reports. Default: ./profile-PHASE-TIME."
     add("--output-dir", type=Path, metavar="DIR", help=about)
+
+
+def _counts(text: str) -> list[int]:
+    return [count(each.strip()) for each in text.split(",")]
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
@@ -48,7 +54,8 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
         spec = RunSpec.read(arguments.run_spec)
     elif arguments.phase:
         sizes = {key: given.get(key, default) for key, default in DEFAULT_SIZES.items()}
-        spec = RunSpec.of(f"{arguments.phase}-{now}", arguments.phase, settings, **sizes)
+        name, thread_counts = f"{arguments.phase}-{now}", arguments.balance_threads or ()
+        spec = RunSpec.of(name, arguments.phase, settings, thread_counts, **sizes)
     else:
         raise StartError("give --phase vision, prefill or decode, or --run-spec FILE")
     folder = (arguments.output_dir or Path(f"profile-{spec.phase}-{now}")).expanduser()

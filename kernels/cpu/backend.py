@@ -14,6 +14,7 @@ from vlm_server.kernels.backend import MAX_TOP_LOGPROBS, RowCopier
 from vlm_server.kernels.batches import PagedBatch, SamplingTensors, StateBatch
 from vlm_server.kernels.cpu import recurrent
 from vlm_server.kernels.cpu.arena import Arena
+from vlm_server.kernels.cpu.balance import TaskRecorder
 from vlm_server.kernels.cpu.fields import (
     MAX_HEAD_DIM,
     MAX_PACKED_HEAD_DIM,
@@ -83,13 +84,17 @@ class CpuBackend(RowOps):
         return NativeGraph(function, examples, self._library, self._arena)
 
     @contextlib.contextmanager
-    def timing(self) -> Iterator[list[OpTimings]]:
-        """Yields a list that collects the timings of all ops replayed inside the block."""
+    def timing(self, task_recorder: TaskRecorder | None = None) -> Iterator[list[OpTimings]]:
+        """Yields a list that collects the timings of all ops replayed inside the block.
+
+        With a task recorder, the ops run on the calling thread alone.
+        """
+        self._library.task_recorder = task_recorder
         self._library.timings = timings = list[OpTimings]()
         try:
             yield timings
         finally:
-            self._library.timings = None
+            self._library.timings = self._library.task_recorder = None
 
     def row_copier(self, to: Tensor) -> RowCopier:
         """Returns a row copier that uses memmove.

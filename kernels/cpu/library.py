@@ -7,9 +7,12 @@ from ctypes import c_bool, c_long, c_void_p
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from vlm_server.kernels.cpu.balance import TaskRecorder
 from vlm_server.kernels.cpu.digest import source_digest
 from vlm_server.kernels.cpu.tuning import Processor, Tuning, choose_tuning
 from vlm_server.kernels.quantization import GROUP_SIZE
@@ -26,6 +29,7 @@ FEATURES_BY_VARIANT = {
 }
 AMX_REQUEST = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 RECORD_WORDS = 80  # as in native/library.cpp
+OUT_OF_MEMORY = "no memory is left for the kernels' scratch space"
 SOURCES = Path(__file__).resolve().parent / "native"  # absent in an installed wheel
 
 
@@ -51,8 +55,12 @@ class Library:
         native.replay.argtypes = c_void_p, c_void_p, *[c_long] * 5
         native.timed_replay.argtypes = *native.replay.argtypes, c_void_p
         native.replay.restype = native.timed_replay.restype = c_bool
+        native.log_tasks.argtypes = *native.timed_replay.argtypes, ctypes.POINTER(c_long)
+        native.log_tasks.restype = c_void_p
         native.measure_reading.restype = native.measure_arithmetic.restype = c_long
         self.timings: list[Any] | None = None  # collects OpTimings while a profiler is active
+        self.task_recorder: TaskRecorder | None = None  # set if that profiler records tasks
+        self.threads = threads
         self.lanes: int = native.lanes()
         self.interleave: int = native.interleave()  # see native/layout.h
         self.has_w16a16, self.has_w8a8 = bool(native.has_w16a16()), bool(native.has_w8a8())
@@ -87,7 +95,17 @@ class Library:
         if not (
             self._native.timed_replay(*inputs, times) if times else self._native.replay(*inputs)
         ):
-            raise MemoryError("no memory is left for the kernels' scratch space")
+            raise MemoryError(OUT_OF_MEMORY)
+
+    def log_tasks(
+        self, record: int, threads: int, filled: tuple[int, int], part: tuple[int, int], times: int
+    ) -> NDArray[np.int64]:
+        """Runs one call on this thread, split for `threads`. Returns its native/task_log.h log."""
+        count = c_long()
+        log = self._native.log_tasks(self._context, record, threads, *filled, *part, times, count)
+        if count.value < 0:
+            raise MemoryError(OUT_OF_MEMORY)
+        return np.frombuffer(ctypes.string_at(log, 8 * count.value), np.int64)
 
     def add_column_squares(self, weight: Tensor, sums: Tensor) -> None:
         """Splits the rows into `len(sums)` blocks, and adds each one's column squares to `sums`.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vlm_server.kernels.cpu.arena import Arena
+from vlm_server.kernels.cpu.balance import Op, TaskRecorder
 from vlm_server.kernels.cpu.library import RECORD_WORDS, Library
 from vlm_server.kernels.cpu.recording import Call, Recording, Symbol, address_of, encode_field
 from vlm_server.kernels.graph import BoundGraph, Graph, Resumable, leaves, map_leaves
@@ -20,7 +21,8 @@ from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
 
 FIRST_FIELD = 2  # a record starts with the kernel's address and its number of rows
 # Rows between pauses in a resumable graph's costliest op; cheaper ops run more rows per part.
-ROWS_PER_PART = 512
+# More threads take more rows in the same time, up to a limit on the parts' scratch memory.
+ROWS_PER_PART_AND_THREAD, MIN_ROWS_PER_PART, MAX_ROWS_PER_PART = 256, 512, 4096
 
 
 class OpTimings(NamedTuple):
@@ -117,13 +119,20 @@ class NativeGraph(Graph):
             if index in self._host_calls:
                 self._call_host(index, filled)
                 continue
-            rows = call.rows * filled[0] / filled[1]
-            parts = math.ceil(rows / ROWS_PER_PART * min(max(call.cost, 1) / heaviest, 1))
+            rows, part_rows = call.rows * filled[0] / filled[1], self._rows_per_part(call, filled)
+            parts = math.ceil(rows / part_rows * min(max(call.cost, 1) / heaviest, 1))
             for part in range(parts):
                 self._replay_records(index, index + 1, filled, (part, parts))
                 done += call.rows * call.cost / parts
                 yield done / total
         return results
+
+    def _rows_per_part(self, call: Call, filled: tuple[int, int]) -> int:
+        recorder = self._library.task_recorder
+        threads = (
+            recorder.threads_for(self._op(call, filled)) if recorder else self._library.threads
+        )
+        return min(max(ROWS_PER_PART_AND_THREAD * threads, MIN_ROWS_PER_PART), MAX_ROWS_PER_PART)
 
     def _run(self, inputs: tuple[Any, ...], flat: list[Any], filled: tuple[int, int]) -> Any:
         results = self._bind(flat, self._arena.memory, self._arena.borrow)
@@ -145,10 +154,30 @@ class NativeGraph(Graph):
         if (timings := self._library.timings) is None:
             self._library.replay(*arguments)
             return
+        row_fraction = filled[0] / filled[1] / part[1]
+        if recorder := self._library.task_recorder:
+            for index in range(first, end):
+                span = self._record_tasks(recorder, index, filled, part)
+                timings.append(OpTimings([self._recording.calls[index]], row_fraction, span))
+            return
         times = array("q", bytes(8 * (end - first + 1)))
         self._library.replay(*arguments, times.buffer_info()[0])
-        row_fraction = filled[0] / filled[1] / part[1]
         timings.append(OpTimings(self._recording.calls[first:end], row_fraction, times))
+
+    def _record_tasks(
+        self, recorder: TaskRecorder, index: int, filled: tuple[int, int], part: tuple[int, int]
+    ) -> Sequence[int]:
+        """Runs one call and records its tasks. Returns the times before and after it."""
+        op, times = self._op(self._recording.calls[index], filled), array("q", [0, 0])
+        record, threads = self._address + index * 8 * RECORD_WORDS, recorder.threads_for(op)
+        log = self._library.log_tasks(record, threads, filled, part, times.buffer_info()[0])
+        recorder.add(op, part, log, times[1] - times[0])
+        return times
+
+    def _op(self, call: Call, filled: tuple[int, int]) -> Op:
+        function = self._function.func if isinstance(self._function, partial) else self._function
+        rows = math.ceil(call.rows * filled[0] / filled[1])
+        return Op(function.__name__, str(call.kernel), rows, call.weight_bytes)
 
     def _bind(self, flat: list[Any], arena: Tensor, allocate_large: Callable[[int], Tensor]) -> Any:
         """Allocates the results, and writes the addresses of all buffers into the records."""

@@ -38,7 +38,7 @@ class Profiler:
         elif not self._recorder:
             backend = self._runner.backends[self._profiling.phase == "vision"]
             self._recorder = (
-                NativeRecorder(backend)
+                NativeRecorder(backend, self._profiling.balance_threads)
                 if isinstance(backend, CpuBackend)
                 else TorchRecorder(self._device, self._profiling)
             )

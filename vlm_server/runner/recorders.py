@@ -18,6 +18,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from vlm_server.kernels.cpu.backend import CpuBackend
+from vlm_server.kernels.cpu.balance import TaskRecorder
 from vlm_server.kernels.cpu.replay import OpTimings
 from vlm_server.settings.profiling import ProfilerConfig
 
@@ -58,8 +59,9 @@ class Recorder(ABC):
 class NativeRecorder(Recorder):
     """Records the CPU kernels, from timestamps that the back end takes between a graph's ops."""
 
-    def __init__(self, backend: CpuBackend) -> None:
+    def __init__(self, backend: CpuBackend, balance_threads: tuple[int, ...] = ()) -> None:
         super().__init__()
+        self._tasks = TaskRecorder(balance_threads) if balance_threads else None
         self._backend = backend
         self._spans: list[tuple[str, int, int, list[OpTimings]]] = []
 
@@ -71,7 +73,7 @@ class NativeRecorder(Recorder):
 
     @contextlib.contextmanager
     def span(self, graph: str) -> Iterator[None]:
-        with self._backend.timing() as timed:
+        with self._backend.timing(self._tasks) as timed:
             began = time.time_ns()
             yield
             self._spans.append((graph, began, time.time_ns(), timed))
@@ -89,6 +91,10 @@ class NativeRecorder(Recorder):
                         "weight_bytes": call.weight_bytes,
                     }
                     yield self.event("op", name, start, end, **args)
+        for op, threads, calls_made, cost in self._tasks.results() if self._tasks else ():
+            facts = {"stage": op.stage, "rows": op.rows, "weight_bytes": op.weight_bytes}
+            facts |= {"threads": threads, "calls": calls_made, **cost._asdict()}
+            yield self.event("tasks", op.name, self._origin, self._origin, **facts)
 
 
 class TorchRecorder(Recorder):

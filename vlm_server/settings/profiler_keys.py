@@ -1,17 +1,25 @@
 """The keys of `profiler_config` and of AWS's `neuron_profiler`."""
 
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from vlm_server.settings.keys import first_validation_error
-from vlm_server.settings.profiling import MAX_PROFILED_STEPS, Phase, ProfilerConfig
+from vlm_server.settings.profiling import (
+    MAX_BALANCE_THREADS,
+    MAX_PROFILED_STEPS,
+    Phase,
+    ProfilerConfig,
+)
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
 Activity = Literal["device_profile", "system_profile", "host_memory", "cpu_util", "all"]
 Group = TypeVar("Group", bound=BaseModel)
+
+
+ThreadCount = Annotated[int, Field(ge=1, le=MAX_BALANCE_THREADS)]
 
 
 class ProfilerKeys(BaseModel, extra="allow"):
@@ -21,6 +29,7 @@ class ProfilerKeys(BaseModel, extra="allow"):
     max_iterations: int = Field(0, ge=0, le=MAX_PROFILED_STEPS)
     phase: Phase | None = None
     batch_size: PositiveInt | None = None
+    balance_threads: tuple[ThreadCount, ...] = ()
 
 
 class NeuronProfilerKeys(BaseModel, extra="allow"):
@@ -40,7 +49,9 @@ def read_profiling(settings: Settings) -> tuple[ProfilerConfig, list[str]]:
     unused = [f"profiler_config.{key}" for key in keys.model_extra or ()]
     unused += [f"neuron_profiler.{key}" for key in aws.model_extra or ()]
     unused += ["neuron_profiler.activities"] if "activities" in aws.model_fields_set else []
-    config = ProfilerConfig(folder, *steps, keys.phase, keys.batch_size, tuple(aws.activities))
+    config = ProfilerConfig(
+        folder, *steps, keys.phase, keys.batch_size, tuple(aws.activities), keys.balance_threads
+    )
     return config, unused
 
 

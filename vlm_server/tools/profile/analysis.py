@@ -94,6 +94,8 @@ def _recorded_work(events: list[Json]) -> Work:
 
 def _work_of_op(required: RequiredWork, graph: str, name: str) -> Work | None:
     """Returns the work of an op that reads a cache, which the kernels do not record."""
+    if graph == "draft":  # the cost model describes only the target's layers
+        return None
     if name not in ATTENTION_OPS:
         return required.recurrence if name == "delta_rule" else None
     if graph == "decode":  # it runs the tail layers too

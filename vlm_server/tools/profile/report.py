@@ -25,13 +25,13 @@ th:nth-child(-n+2), td:nth-child(-n+2) { text-align: left }
 </style>
 <h1>{{ summary[0] }}</h1>
 {% for line in summary[1:] %}<p>{{ line }}</p>{% endfor %}
-<h2>Where a step's time goes</h2>
+{% if bars %}<h2>Where a step's time goes</h2>
 <figure class="chart" style="margin: 0">
 {% for name, kind, share in bars %}<span>{{ name }}</span>
 <div class="{{ kind }}" style="width: {{ 100 * share / widest }}%"></div>
 <span>{{ "%.1f" % (100 * share) }}%</span>
-{% endfor %}</figure>
-<h2>Each op against the ceilings</h2>
+{% endfor %}</figure>{% endif %}
+<h2>{{ title }}</h2>
 <section><table><tr>{% for cell in headings %}<th>{{ cell }}{% endfor %}
 {% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}{% endfor %}
 {% endfor %}</table></section></html>
@@ -39,19 +39,27 @@ th:nth-child(-n+2), td:nth-child(-n+2) { text-align: left }
 
 
 def as_text(analysis: Json) -> str:
+    if "balance" in analysis:
+        table = format_table(*_balance_table(analysis), left=2)
+        return "\n".join([*_balance_summary(analysis), "", table])
     rows = (_row(analysis, op, MAX_NAME_LENGTH) for op in analysis["ops"][:MAX_ROWS])
     return "\n".join([*_summary(analysis), "", format_table(HEADINGS, rows, left=2)])
 
 
 def as_html(analysis: Json) -> str:
+    page: jinja2.Template = jinja2.Template(PAGE, autoescape=True)
+    if "balance" in analysis:
+        headings, rows = _balance_table(analysis)
+        summary = list(_balance_summary(analysis))
+        return page.render(summary=summary, title="Balance", headings=headings, rows=rows)
     bars = [
         (f"{op['graph']}: {op['op'][:MAX_NAME_LENGTH]}", _kind(op), op["share_of_time"])
         for op in analysis["ops"][:MAX_ROWS]
     ]
     if analysis["bound_by"]:
         bars.append(("the host", "host", analysis["host_seconds"] / analysis["seconds"]))
-    page: jinja2.Template = jinja2.Template(PAGE, autoescape=True)
     return page.render(
+        title="Each op against the ceilings",
         summary=list(_summary(analysis)),
         bars=sorted(bars, key=lambda bar: -bar[2]),
         widest=max(share for *_, share in bars),
@@ -77,6 +85,30 @@ def _summary(analysis: Json) -> Iterator[str]:
         gigabytes, gigaflops = (value / 1e9 for value in ceilings.values())
         reading = f"{bandwidth} of {gigabytes:,.1f} GB/s"
         yield f"It reaches {arithmetic} of {gigaflops:,.0f} GFLOP/s, and {reading}."
+
+
+def _balance_summary(analysis: Json) -> Iterator[str]:
+    yield "{phase} of {model} on {device}: how evenly threads would share it".format(**analysis)
+    for each in analysis["balance"]["by_threads"]:
+        if each["balance"] is not None:
+            hand_overs = f"{each['hand_overs'] / analysis['steps']:,.0f} hand-overs a step"
+            yield f"{each['threads']} threads: a balance of {each['balance']:.1%}, in {hand_overs}."
+
+
+def _balance_table(analysis: Json) -> tuple[list[str], list[list[str]]]:
+    """Returns the headings, and a row for each stage that is followed by those of its ops."""
+
+    def row(of: Json) -> list[str]:
+        shares = of["share_of_work"], *(each["balance"] for each in of["by_threads"])
+        weights = f"{size / 1e6:,.1f}" if (size := of.get("weight_bytes")) else ""
+        cells = ("" if share is None else f"{share:.1%}" for share in shares)
+        return [of["stage"], of.get("op", "all"), weights, *cells]
+
+    balance, rows = analysis["balance"], list[list[str]]()
+    for stage in balance["stages"]:
+        rows += row(stage), *(row(op) for op in balance["ops"] if op["stage"] == stage["stage"])
+    counts = (f"{each['threads']} threads" for each in balance["by_threads"])
+    return ["stage", "op", "weights, MB", "work", *counts], rows
 
 
 def _row(analysis: Json, op: Json, longest: int | None) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from vlm_server.tools.bench.summary import summarise
 from vlm_server.tools.bench.traffic import run_load, warm_up
 from vlm_server.tools.bench.workloads import Load, Workload
 from vlm_server.tools.profile.analysis import analyse
+from vlm_server.tools.profile.balance import analyse_balance
 from vlm_server.tools.profile.report import as_html
 from vlm_server.tools.profile.spec import SCHEMA_VERSION, RunSpec
 from vlm_server.tools.server_process import ServerProcess, without_replicas
@@ -77,13 +78,16 @@ def _run(spec: RunSpec, paths: dict[str, Path], hf_token: str | None) -> Json:
     os.environ.update(variables)
     sizes, folder = spec.workload, paths["trace"].parent
     steps = {"max_iterations": sizes.osl if spec.phase == "decode" else 0}
-    capture = {"torch_profiler_dir": str(folder), "phase": spec.phase, **steps}
-    given = spec.serve_config | {"profiler_config": capture | {"batch_size": sizes.steady_state_bs}}
+    capture: Json = {"torch_profiler_dir": str(folder), "phase": spec.phase, **steps}
+    capture |= {"batch_size": sizes.steady_state_bs, "balance_threads": spec.balance_threads}
+    given = spec.serve_config | {"profiler_config": capture}
     settings = without_replicas(Settings.read(given | {"hf_token": hf_token}))
     deployment = Deployment.resolve(settings, weights=False)
     workloads = _workloads(spec, deployment)
 
-    ceilings = ceilings_of(deployment)
+    if spec.balance_threads:
+        _require_cpu_kernels(spec, deployment)
+    ceilings = None if spec.balance_threads else ceilings_of(deployment)
     log.info("Starting a server; its log is %s", paths["log"])
     server = ServerProcess(settings, log_file=paths["log"])
     try:
@@ -102,9 +106,20 @@ def _run(spec: RunSpec, paths: dict[str, Path], hf_token: str | None) -> Json:
         )
         raise StartError(f"the trace is empty: there was no {spec.phase} step{batch}")
     analysis = analyse(spec, deployment, events, ceilings)
+    if spec.balance_threads:
+        analysis["balance"] = analyse_balance(events, spec.balance_threads)
     _write(paths["analysis"], analysis)
     paths["report"].write_text(as_html(analysis), "utf-8")
     return analysis
+
+
+def _require_cpu_kernels(spec: RunSpec, deployment: Deployment) -> None:
+    from vlm_server.kernels.choice import choose_backend
+
+    target, tower = deployment.target, deployment.towers[spec.phase == "vision"]
+    backend = target.device == "cpu" and choose_backend(tower.dtype, target.cpu_kernels, threads=1)
+    if not (backend and backend.has_thread_pool):
+        raise StartError("--balance-threads needs the compiled CPU kernels, and so bfloat16")
 
 
 def _workloads(spec: RunSpec, deployment: Deployment) -> list[Workload]:

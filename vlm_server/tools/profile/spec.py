@@ -2,12 +2,14 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
 from vlm_server.settings.keys import StrictModel, first_validation_error
+from vlm_server.settings.profiler_keys import ThreadCount
 from vlm_server.settings.profiling import MAX_PROFILED_STEPS, Phase
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.server_process import ADDRESS_AND_TLS, ONE_ENGINE, without_replicas
@@ -38,9 +40,17 @@ class RunSpec(StrictModel):
     serve_config: dict[str, Any]
     model_env: dict[str, str]
     workload: Sizes
+    balance_threads: tuple[ThreadCount, ...] = ()
 
     @classmethod
-    def of(cls, name: str, phase: Phase, settings: Settings, **sizes: Any) -> Self:
+    def of(
+        cls,
+        name: str,
+        phase: Phase,
+        settings: Settings,
+        balance_threads: Sequence[int] = (),
+        **sizes: Any,
+    ) -> Self:
         """Builds a spec from flags. Other phases than decode ask for one output token."""
         given = without_replicas(settings).model_dump(
             mode="json", exclude_unset=True, exclude=NOT_KEPT
@@ -55,10 +65,15 @@ class RunSpec(StrictModel):
         if sizes["conc"] > settings.max_num_seqs:
             given.setdefault("max_num_seqs", sizes["conc"])
         sizes |= {"steady_state_bs": sizes["conc"]} if phase == "decode" else {"osl": 1}
-        sizes |= {"nprompts": sizes["conc"]} | ({} if phase == "vision" else {"image_size": None})
+        thread_counts = sorted({*balance_threads})
+        # An op that runs once for each request needs a call for each number of threads.
+        rounds = 1 if phase == "decode" else max(1, len(thread_counts))
+        sizes |= {"nprompts": rounds * sizes["conc"]}
+        sizes |= {} if phase == "vision" else {"image_size": None}
         variables = {key: value for key, value in os.environ.items() if key.startswith(VARIABLES)}
         fields: dict[str, Any] = {"run_name": name, "phase": phase, "recipe": f"{phase}_isolation"}
         fields |= {"serve_config": given, "model_env": variables, "workload": sizes}
+        fields |= {"balance_threads": thread_counts}
         return cls._checked({"schema_version": SCHEMA_VERSION} | fields, "")
 
     @classmethod
