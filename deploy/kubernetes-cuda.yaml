@@ -14,9 +14,9 @@ spec:
     metadata:
       labels: {app: vlm-server}
     spec:
-      enableServiceLinks: false # or Kubernetes sets VLM_SERVER_PORT to tcp://...
+      enableServiceLinks: false # otherwise Kubernetes sets VLM_SERVER_PORT to tcp://...
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 45 # the pause below, --shutdown-timeout, and some to spare
+      terminationGracePeriodSeconds: 45 # covers the preStop sleep and --shutdown-timeout
       securityContext: {runAsNonRoot: true, runAsUser: 10001}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -49,13 +49,13 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 4
           lifecycle:
-            preStop: # the Service goes on sending requests for a moment
+            preStop: # the Service still sends requests for a moment after the pod is told to stop
               exec: {command: [sleep, "5"]}
           volumeMounts:
             - {name: cache, mountPath: /cache}
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
-        - name: cache # a claim here saves each new pod the download
+        - name: cache # a PersistentVolumeClaim would save each new pod the download
           emptyDir: {}
         - name: shared-memory
           emptyDir: {medium: Memory}

@@ -2,7 +2,7 @@
 
 import os
 import re
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from vlm_server.types.errors import StartError
 
@@ -37,7 +37,7 @@ def split_off_model(
     if has_fallback and not last.startswith(("/", "./", "../", "~")):
         return words, None
     raise StartError(
-        "the last word after --api-key is no folder and no name on the hub; "
+        "the last word after --api-key is neither a folder nor a Hugging Face model name; "
         "if it is one more key, name the model before --api-key"
     )
 
@@ -56,7 +56,8 @@ def hide_keys(message: str, words: list[str]) -> str:
         if not KEY_FLAG.fullmatch(word):
             continue
         following = takewhile(lambda later: not FLAG.fullmatch(later), words[index + 1 :])
-        for suspect in list(following)["=" not in word :]:
+        # The first key cannot be mistaken for anything else. After "=", it is in the flag's word.
+        for suspect in islice(following, 0 if "=" in word else 1, None):
             if not os.path.exists(suspect):  # noqa: PTH110  (Path.exists raises on a long word)
                 # A message may quote only the start of a word, so that start is hidden too.
                 start = suspect.partition("=")[0][:80] or suspect

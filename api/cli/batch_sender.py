@@ -114,7 +114,8 @@ class Sender:
                 status = getattr(error, "status_code", None)
                 # Only an overloaded server is retried without limit. A dead engine's 503 also has
                 # Retry-After, but waiting would not help.
-                failures += not (status == 429 or error.code == "overloaded")
+                if status != 429 and error.code != "overloaded":
+                    failures += 1
                 if status in ITEM_ERROR_STATUSES or failures == MAX_ATTEMPTS:
                     raise
                 await asyncio.sleep(_retry_delay(error))
@@ -122,8 +123,8 @@ class Sender:
 
 def _retry_delay(error: openai.APIError) -> float:
     headers = error.response.headers if isinstance(error, openai.APIStatusError) else None
-    asked = headers.get("retry-after", "") if headers else ""
-    return (int(asked) if asked.isdecimal() else 1) * random.uniform(1, 2)  # with jitter
+    seconds = headers.get("retry-after", "") if headers else ""
+    return (int(seconds) if seconds.isdecimal() else 1) * random.uniform(1, 2)  # with jitter
 
 
 def _body(item: Item, pages: PageWorker) -> Json:

@@ -21,7 +21,7 @@ from vlm_server.types.errors import StartError
 if TYPE_CHECKING:
     from vlm_server.api.client.blocking import Conversation
 
-HELP = "/attach FILE ... adds to the next question, /new forgets all, /exit or Ctrl-D leaves."
+HELP = "/attach FILE ... adds files to the next question, /new starts over, /exit or Ctrl-D quits."
 OVERFLOW_ADVICE = "In chat, --pages and --detail low send less, and /new forgets earlier turns."
 NOT_UTF8 = "the input is not UTF-8; save it as UTF-8"
 LINK = re.compile(r"(https?|file)://\S+|data:\S+", re.IGNORECASE)
@@ -84,7 +84,7 @@ def _attached(names: list[str], arguments: argparse.Namespace) -> list[Attached]
 
 
 def _pages(name: str, ranges: PageRanges | None) -> list[tuple[str, Any]]:
-    """Returns the name and file of each page of --pages, or nothing if the file goes whole."""
+    """Returns the name and file of each page of --pages, or nothing to send the file whole."""
     if ranges is None:
         return []
     if LINK.fullmatch(name):

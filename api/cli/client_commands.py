@@ -64,7 +64,7 @@ def is_overflow(message: str) -> bool:
 
 
 def _labels(words: list[str]) -> list[str]:
-    """Reads --choice. A single word is split at its commas, since one label is no choice."""
+    """Reads --choice. A single word is split at its commas, since at least two are needed."""
     labels = words if words[1:] else [label.strip() for label in words[0].split(",")]
     if len(labels) < 2 or not all(labels):
         raise StartError("--choice takes two or more labels, as in --choice invoice letter")
@@ -107,6 +107,7 @@ def server(settings: Settings, arguments: argparse.Namespace) -> Iterator[dict[s
     if arguments.url is None:
         from vlm_server.tools.server_process import ServerProcess, without_replicas
 
+        # Only the lines of a JSONL file can name an adapter.
         names_no_model = (
             arguments.command == "chat" or arguments.prompt is not None or arguments.embed
         )
@@ -118,10 +119,8 @@ def server(settings: Settings, arguments: argparse.Namespace) -> Iterator[dict[s
         with ServerProcess(without_replicas(settings), log_requests=False) as private:
             yield {"url": private.wait_until_serving(), "api_key": private.key}
     else:
-        given = vars(arguments)
-        yield {name: given.get(name) for name in ("url", "api_key", "model")} | {
-            "wait": WAIT_SECONDS
-        }
+        given = {name: vars(arguments).get(name) for name in ("url", "api_key", "model")}
+        yield given | {"wait": WAIT_SECONDS}
 
 
 @contextlib.contextmanager
@@ -134,7 +133,8 @@ def failures_as_one_line() -> Iterator[None]:
     except BrokenPipeError:  # stdout was closed; main() handles that
         raise
     except openai.AuthenticationError:
-        raise StartError("the server wants its key, in --api-key or VLM_SERVER_API_KEY") from None
+        cause = "the API key is missing or wrong; give it in --api-key or VLM_SERVER_API_KEY"
+        raise StartError(cause) from None
     except openai.APIConnectionError:
         raise StartError("the connection to the server was lost") from None
     except openai.APIError as error:

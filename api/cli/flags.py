@@ -27,15 +27,16 @@ GROUPS = {
     "vision_buckets": "buckets",
     "additional_config": "accelerators",
 }
-BRIEF = ("model", "api_key")
+BRIEF_SETTINGS = ("model", "api_key")  # the only ones that a brief --help lists
 WITH_OWN_SEED = ("chat", "batch", "bench")  # their --seed is for the requests that they send
 METAVARS = {"max_model_len": "N", "download_dir": "DIR", "generation_config": "SOURCE"}
+# The argparse options of a vLLM flag that is not one of our settings, by what the flag takes.
 VLLM_OPTIONS: dict[str, dict[str, Any]] = {
     "nothing": {"action": argparse.BooleanOptionalAction},
     "value": {},
     "values": {"nargs": "+"},
 }
-ONE_KEY = {"help": "API key of the server at --url."}
+CLIENT_KEY_OPTIONS = {"help": "API key of the server at --url."}
 FULL_EPILOG = "Each setting can also be an environment variable, as in VLM_SERVER_MAX_NUM_SEQS=8."
 BRIEF_EPILOG = "This command also takes the settings that 'vlm-server serve --help' lists."
 
@@ -56,7 +57,7 @@ def add_settings(parser: argparse.ArgumentParser, brief: bool) -> None:
     for name, field in Settings.model_fields.items():
         if name not in names:
             continue
-        if name in GROUPS and (name in BRIEF or not brief):
+        if name in GROUPS and (name in BRIEF_SETTINGS or not brief):
             group = parser.add_argument_group(GROUPS[name])
         shown = (
             f" Default: {field.default}." if isinstance(field.default, str | float | int) else ""
@@ -64,10 +65,10 @@ def add_settings(parser: argparse.ArgumentParser, brief: bool) -> None:
         about = f"{field.description}{shown}".replace("%", "%%")
         options: dict[str, Any] = {
             "default": argparse.SUPPRESS,
-            "help": argparse.SUPPRESS if brief and name not in BRIEF else about,
+            "help": argparse.SUPPRESS if brief and name not in BRIEF_SETTINGS else about,
         }
         if name == "api_key":
-            options |= ONE_KEY if brief else {"nargs": "+"}
+            options |= CLIENT_KEY_OPTIONS if brief else {"nargs": "+"}
         if name == "hf_token":  # as in vLLM, the bare flag means the saved token
             options |= {"nargs": "?", "const": True}
         group.add_argument(

@@ -29,9 +29,9 @@ class Connection:
         self.model: str | None = None  # stays None until the server has listed its models
         address = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
-            raise ValueError(f"the server's address must be such as {DEFAULT_URL}")
+            raise ValueError(f"the server's address must be a URL such as {DEFAULT_URL}")
         if address.username or address.query:  # a secret in the address would appear in errors
-            raise ValueError("the server's address may hold no password or query; give an API key")
+            raise ValueError("the server's address cannot hold a password or query; use an API key")
         path = address.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
         self.root = f"{address.scheme}://{address.netloc}{path}"
         # Loopback addresses bypass HTTP_PROXY, because a proxy cannot reach them.

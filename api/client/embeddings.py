@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
+from vlm_server.api.client.exchange import refuse_unknown_options
 from vlm_server.api.client.media import Json, Medium, part
-from vlm_server.settings.keys import unknown_key_message
 
 EMBEDDINGS = "/v1/embeddings"
 
@@ -17,10 +17,8 @@ class EmbeddingOptions(TypedDict, total=False):
 
 
 def embedding_request(text: Medium, media: Sequence[Medium], options: EmbeddingOptions) -> Json:
-    """Reads the media, which may block on files. Unless `text` is a string, it is one of them."""
-    if unknown := options.keys() - EmbeddingOptions.__optional_keys__:
-        cause = unknown_key_message(min(unknown), EmbeddingOptions.__optional_keys__)
-        raise TypeError(f"the option {cause} (other fields go in extra_body)")
+    """Builds the body. It may block on files. A `text` that is not a string is taken as media."""
+    refuse_unknown_options(options, EmbeddingOptions.__optional_keys__)
     text, media = (text, media) if isinstance(text, str) else ("", [text, *media])
     parts = [*(part(each, options.get("detail")) for each in media), {"type": "text", "text": text}]
     given = {name: options.get(name) for name in ("instruction", "dimensions")}

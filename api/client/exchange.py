@@ -1,6 +1,6 @@
 """Builds a chat request and collects its streamed answer, for both clients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal, TypedDict, TypeVar
 
 import openai
@@ -46,12 +46,8 @@ class Exchange:
         """The question and the answer are appended to `history` when the answer is complete."""
         if not isinstance(question, str):
             raise TypeError("the question comes first, as a string, and the media after it")
-        if (
-            unknown_options := options.keys() - Options.__optional_keys__
-        ):  # an unknown option would otherwise be silently ignored
-            cause = unknown_key_message(min(unknown_options), Options.__optional_keys__)
-            raise TypeError(f"the option {cause} (other fields go in extra_body)")
-        self._asked: Json = {"role": "user", "content": question}
+        refuse_unknown_options(options, Options.__optional_keys__)
+        self._user_message: Json = {"role": "user", "content": question}
         self._media, self._options, self._history = media, options, history
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -61,7 +57,7 @@ class Exchange:
         system = [{"role": "system", "content": text}] if (text := options.get("system")) else []
         given = {name: options.get(name) for name in PASSED_THROUGH}
         self.body: Json = (
-            {"messages": [*system, *history, self._asked]}
+            {"messages": [*system, *history, self._user_message]}
             | {name: value for name, value in given.items() if value is not None}
             | (options.get("extra_body") or {})
         )
@@ -69,7 +65,8 @@ class Exchange:
     def read_media(self) -> None:
         """Reads the media and adds them to `body`. It may block on files."""
         if parts := [part(medium, self._options.get("detail")) for medium in self._media]:
-            self._asked["content"] = [*parts, {"type": "text", "text": self._asked["content"]}]
+            question = {"type": "text", "text": self._user_message["content"]}
+            self._user_message["content"] = [*parts, question]
 
     def streamed(self, model: str) -> Json:
         """Returns the arguments for openai's `create`.
@@ -95,7 +92,7 @@ class Exchange:
     def finish(self) -> None:
         if not self._finish_reason:
             raise ConnectionError("the server ended the stream before the answer had ended")
-        self._history += [self._asked, {"role": "assistant", "content": "".join(self._text)}]
+        self._history += [self._user_message, {"role": "assistant", "content": "".join(self._text)}]
 
     @property
     def answer(self) -> Answer:
@@ -103,6 +100,13 @@ class Exchange:
         answer.reasoning = "".join(self._reasoning)
         answer.finish_reason, answer.usage = self._finish_reason, self._usage
         return answer
+
+
+def refuse_unknown_options(names: Iterable[str], known: Collection[str]) -> None:
+    """Raises for a misspelt option. Nothing checks a TypedDict's keys at run time."""
+    if unknown := set(names).difference(known):
+        cause = unknown_key_message(min(unknown), known)
+        raise TypeError(f"the option {cause} (other fields go in extra_body)")
 
 
 def with_json_schema(shape: type[BaseModel], options: Options) -> Options:

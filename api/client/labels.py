@@ -15,12 +15,12 @@ Tokens = tuple[int, ...]
 
 MAX_CONCURRENCY = 8
 TOP_LOGPROBS = 20  # the API's limit
-MIN_SHARE = 1e-12  # rounding can make a difference of probabilities zero or negative
+MIN_PROBABILITY = 1e-12  # rounding can make a difference of probabilities zero or negative
 
 
 class Score(NamedTuple):
-    logprobs: list[float]  # of each token of a spelling
-    word_goes_on: dict[int, float]  # the probabilities of next tokens that lengthen its last word
+    logprobs: list[float]  # one for each token of a spelling
+    continuations: dict[int, float]  # probabilities of the next tokens that extend its last word
 
 
 class Classification:
@@ -33,7 +33,8 @@ class Classification:
         if len(set(self._labels)) < len(self._labels):
             raise ValueError("a label is given twice")
         self._spellings = {label: _spellings(label) for label in self._labels}
-        self._owners: dict[Tokens, dict[str, int]] = {}  # each label's distance from the spelling
+        # For each spelling's tokens, the labels that can be spelled so, and their distances.
+        self._candidates: dict[Tokens, dict[str, int]] = {}
 
     @property
     def texts(self) -> list[str]:
@@ -46,7 +47,7 @@ class Classification:
         tokens = dict(zip(self.texts, map(tuple, token_ids), strict=True))
         for label, spellings in self._spellings.items():
             for text, distance in reversed(spellings.items()):
-                self._owners.setdefault(tokens[text], {})[label] = distance
+                self._candidates.setdefault(tokens[text], {})[label] = distance
         fixed = {
             **dict.fromkeys(("max_tokens", "max_completion_tokens", "stop", "response_format")),
             "n": 1,
@@ -59,25 +60,26 @@ class Classification:
             # The server allows a space before any grammar, and it would change the context.
             "logit_bias": dict.fromkeys(map(str, tokens[" "]), -100),
         }
-        grammars = ("start: " + " ".join(f"<[{n}]>" for n in each) for each in self._owners)
+        grammars = ("start: " + " ".join(f"<[{n}]>" for n in each) for each in self._candidates)
         return [chat | fixed | {"structured_outputs": {"grammar": each}} for each in grammars]
 
     def probabilities(self, replies: Sequence[Json]) -> dict[str, float]:
         """Returns the labels' probabilities, which add up to 1, from the replies to `requests`."""
-        scores = dict(zip(self._owners, map(_score, self._owners, replies), strict=True))
+        scores = dict(zip(self._candidates, map(_score, self._candidates, replies), strict=True))
         logprobs: dict[Tokens, float] = {}
         for tokens in sorted(scores, key=len, reverse=True):
-            own = scores[tokens]
-            begun = sum(own.logprobs)
+            score = scores[tokens]
             # An answer that goes on to "category", or to the label "cat food", is not "cat".
-            taken = sum(own.word_goes_on.values()) + sum(
+            continued = sum(score.continuations.values()) + sum(
                 math.exp(logprob - sum(scores[longer].logprobs[: len(tokens)]))
                 for longer, logprob in logprobs.items()
-                if longer[: len(tokens)] == tokens and longer[len(tokens)] not in own.word_goes_on
+                if longer[: len(tokens)] == tokens
+                and longer[len(tokens)] not in score.continuations
             )
-            logprobs[tokens] = begun + math.log(max(1 - taken, MIN_SHARE))
+            logprobs[tokens] = sum(score.logprobs) + math.log(max(1 - continued, MIN_PROBABILITY))
         weights, highest = dict.fromkeys(self._labels, 0.0), max(logprobs.values())
-        for tokens, distances in self._owners.items():
+        # A spelling counts for the labels that are nearest to it.
+        for tokens, distances in self._candidates.items():
             nearest = [each for each in distances if distances[each] == min(distances.values())]
             for label in nearest:
                 weights[label] += math.exp(logprobs[tokens] - highest) / len(nearest)
@@ -90,7 +92,10 @@ def tokenize_request(model: str, text: str) -> Json:
 
 
 def _spellings(label: str) -> dict[str, int]:
-    """Maps a label's spellings to their distances from it, the nearest first."""
+    """Maps a label's spellings to their distances from it, the nearest first.
+
+    A change of the leading space adds 1 to the distance, and a change of case adds 2.
+    """
     bare = label.strip()
     recased = bare.lower(), bare.capitalize(), bare[0].upper() + bare[1:], bare.title()
     spaces = (" ", "") if label[0].isspace() else ("", " ")
@@ -111,12 +116,12 @@ def _score(tokens: Tokens, reply: Json) -> Score:
         raise ValueError("a label holds a special token that ends the answer")
     *rows, after = choice["logprobs"]["content"][-len(tokens) - 1 :]
     ends_in_word = _is_word_character(_text(b for row in rows for b in row["bytes"])[-1:])
-    word_goes_on = {
+    continuations = {
         int(each["token"].removeprefix("token_id:")): math.exp(each["logprob"])
         for each in after["top_logprobs"]
         if ends_in_word and _is_word_character(_text(each["bytes"])[:1])
     }
-    return Score([row["logprob"] for row in rows], word_goes_on)
+    return Score([row["logprob"] for row in rows], continuations)
 
 
 def _text(data: Iterable[int]) -> str:

@@ -46,7 +46,7 @@ class PoolMetrics:
             up.add_metric([self._model_name, str(index)], replica.is_up)
         failures = CounterMetricFamily(
             "vlm_server:error_responses",
-            "Number of error responses, by HTTP status.",
+            "Number of HTTP error responses, by status code.",
             labels=[*labels, "status"],
         )
         for status, count in self._failures.items():

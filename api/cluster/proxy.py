@@ -21,10 +21,10 @@ from vlm_server.api.http.errors import (
     report_failure,
     responses_error,
 )
+from vlm_server.api.http.event_stream import EventStream, encode_event
 from vlm_server.api.http.json_body import BodyParser
 from vlm_server.api.http.protocol import Json
 from vlm_server.api.http.request_log import adopt_request_id
-from vlm_server.api.http.service import EventStream, framed
 from vlm_server.api.http.transport import read_body, while_connected
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.sse import complete_events
@@ -62,25 +62,27 @@ def create_proxy(pool: ReplicaPool, settings: Settings) -> FastAPI:
     @app.api_route("/{path:path}", methods=METHODS)
     async def relay(request: Request) -> Response:
         if request.method != "POST":
-            return await _relayed(pool, request, bytearray(), set())
+            return await _forward(pool, request, bytearray(), set())
         budget, cache_keys = request.scope["budget"], set()
         async with admission.admitted():
             body = await read_body(request, budget, admission.client_timeout)
             budget.reserve_slots(1)
-            with contextlib.suppress(RequestError):
-                cache_keys = _read(request.scope, await parser.parse(body))
-            return await while_connected(request, _relayed(pool, request, body, cache_keys))
+            with contextlib.suppress(RequestError):  # the replica reports what is wrong
+                cache_keys = _adopt_id_and_get_keys(request.scope, await parser.parse(body))
+            return await while_connected(request, _forward(pool, request, body, cache_keys))
 
     return app
 
 
-def _read(scope: Scope, fields: Json) -> set[int]:
-    """Takes the request's id from its fields, and returns its cache keys."""
+def _adopt_id_and_get_keys(scope: Scope, fields: Json) -> set[int]:
+    """A function of its own, so that the parsed body is freed before the request is forwarded."""
     adopt_request_id(scope, fields)
     return cache_keys_of(fields)
 
 
 class RelayedStream(EventStream):
+    """A replica's event stream. `held` keeps the replica's connection open until it ends."""
+
     def __init__(
         self, events: AsyncGenerator[str], headers: dict[str, str], held: contextlib.AsyncExitStack
     ) -> None:
@@ -93,7 +95,7 @@ class RelayedStream(EventStream):
             await super().__call__(scope, receive, send)
 
 
-async def _relayed(
+async def _forward(
     pool: ReplicaPool, request: Request, body: bytearray, cache_keys: set[int]
 ) -> Response:
     path, request_id = request.scope["raw_path"].decode(), request.scope["request_id"]
@@ -101,28 +103,28 @@ async def _relayed(
         request_to_replica = pool.request_to_replica(
             request_id, request.method, path, body, cache_keys
         )
-        answer = await held.enter_async_context(request_to_replica)
-        headers = {name.lower(): value for name, value in answer.headers.items()}
+        response = await held.enter_async_context(request_to_replica)
+        headers = {name.lower(): value for name, value in response.headers.items()}
         headers = {name: value for name, value in headers.items() if name not in UNRELAYED_HEADERS}
         if "location" in headers:  # hide the replica's address
             headers["location"] = URL(headers["location"]).raw_path
-        if answer.content_type == "text/event-stream":
-            return RelayedStream(_events(pool, answer, request.scope), headers, held.pop_all())
+        if response.content_type == "text/event-stream":
+            return RelayedStream(_events(pool, response, request.scope), headers, held.pop_all())
         if request.method == "POST":  # other methods have no budget
-            request.scope["budget"].reserve_bytes(answer.content_length or 0, is_answer=True)
+            request.scope["budget"].reserve_bytes(response.content_length or 0, is_answer=True)
         try:
-            return Response(await answer.read(), answer.status, headers)
+            return Response(await response.read(), response.status, headers)
         except aiohttp.ClientError:
             raise EngineError(pool.failure or LOST) from None
 
 
 async def _events(
-    pool: ReplicaPool, answer: aiohttp.ClientResponse, scope: Scope
+    pool: ReplicaPool, response: aiohttp.ClientResponse, scope: Scope
 ) -> AsyncGenerator[str]:
     """Relays complete events only, so that an error event can follow if the replica dies."""
     num_events = 0
     try:
-        async for events in complete_events(answer.content.iter_any()):
+        async for events in complete_events(response.content.iter_any()):
             num_events += events.count(b"\n\n")
             yield events.decode()
             await asyncio.sleep(0)  # let other tasks run while buffered data lasts
@@ -133,4 +135,4 @@ async def _events(
             body = anthropic_error(status, body, request_id)
         elif scope["path"] == "/v1/responses":
             body = responses_error(body, num_events)
-        yield framed(body)
+        yield encode_event(body)

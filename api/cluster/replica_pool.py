@@ -33,7 +33,7 @@ class ReplicaPool:
         self.replicas = [Replica(url) for url in urls]
         self.failure: str | None = None
         self._locate, self._key, self._settings = locate, key, settings
-        self._answers: set[aiohttp.ClientResponse] = set()
+        self._open_responses: set[aiohttp.ClientResponse] = set()
 
     @property
     def up(self) -> list[Replica]:
@@ -41,19 +41,19 @@ class ReplicaPool:
 
     def stop(self, cause: str) -> None:
         self.failure = cause
-        for answer in list(self._answers):
-            answer.close()
+        for response in list(self._open_responses):
+            response.close()
 
     @contextlib.asynccontextmanager
     async def request_to_replica(
         self, request_id: str, method: str, path: str, body: bytes | bytearray, cache_keys: set[int]
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Sends a request to the best replica, or a second if that fails, and yields the response.
+        """Sends a request to the best replica, or to a second if that fails. Yields the response.
 
         Leaving the block closes the connection, which aborts the request on the replica.
         """
         tried: list[Replica] = []
-        while untried := [one for one in self.up if one not in tried and len(tried) < MAX_ATTEMPTS]:
+        while len(tried) < MAX_ATTEMPTS and (untried := [r for r in self.up if r not in tried]):
             tried.append(replica := choose(untried, cache_keys, self._settings.max_num_seqs))
             replica.remember(cache_keys)
             async with contextlib.AsyncExitStack() as held:
@@ -64,23 +64,23 @@ class ReplicaPool:
                     method, url, data=body or None, headers=headers, allow_redirects=False
                 )
                 try:
-                    answer = await held.enter_async_context(sending)
+                    response = await held.enter_async_context(sending)
                 except aiohttp.ClientError:
                     replica.is_up = False
                     continue
-                if answer.status == 503 and len(untried) > 1 and len(tried) < MAX_ATTEMPTS:
+                if response.status == 503 and len(untried) > 1 and len(tried) < MAX_ATTEMPTS:
                     continue
-                self._answers.add(answer)
-                held.callback(self._answers.discard, answer)
-                yield answer
+                self._open_responses.add(response)
+                held.callback(self._open_responses.discard, response)
+                yield response
                 return
         raise EngineError(LOST if self.up else "no replica is up; try again")
 
     async def probe(self, url: str, path: str) -> str | None:
         """Returns the body of a GET if its status is 200, and None otherwise."""
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            async with asyncio.timeout(PROBE_SECONDS), self._session.get(url + path) as answer:
-                return await answer.text() if answer.status == 200 else None
+            async with asyncio.timeout(PROBE_SECONDS), self._session.get(url + path) as response:
+                return await response.text() if response.status == 200 else None
         return None
 
     @contextlib.asynccontextmanager
@@ -109,10 +109,10 @@ class ReplicaPool:
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
         def open_socket(address: Any) -> socket.socket:
-            link = socket.socket(*address[:3])
+            sock = socket.socket(*address[:3])
             # Time the connection out if the replica's machine disappears without closing it.
-            drop_stalled_peers(link, self._settings.client_timeout)
-            return link
+            drop_stalled_peers(sock, self._settings.client_timeout)
+            return sock
 
         return aiohttp.ClientSession(
             # Connections are not reused: a replica that closed an idle one would seem dead.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_CACHE_KEYS = 4096
-# A reranker's prompts all begin with the query.
+# The fields that can hold a prompt's start. A reranker's prompts all begin with the query.
 PROMPT_FIELDS = "messages", "input", "prompt", "query", "queries", "text_1", "data_1"
 MAX_IMBALANCE = 8  # a replica with this many more open requests than the idlest is overloaded
 
@@ -24,17 +24,16 @@ class Replica:
         for cache_key in cache_keys:
             self.cache_keys.pop(cache_key, None)
             self.cache_keys[cache_key] = None
-        for cache_key in list(
-            itertools.islice(self.cache_keys, max(0, len(self.cache_keys) - MAX_CACHE_KEYS))
-        ):
+        excess = max(0, len(self.cache_keys) - MAX_CACHE_KEYS)
+        for cache_key in list(itertools.islice(self.cache_keys, excess)):
             del self.cache_keys[cache_key]
 
 
 def choose(replicas: list[Replica], cache_keys: set[int], batch_size: int) -> Replica:
     """Returns the replica that has seen most of the keys, among those that are not overloaded."""
-    too_many = min(one.open_requests for one in replicas) + min(MAX_IMBALANCE, batch_size)
+    limit = min(one.open_requests for one in replicas) + min(MAX_IMBALANCE, batch_size)
     return max(
-        (one for one in replicas if one.open_requests < too_many),
+        (one for one in replicas if one.open_requests < limit),
         key=lambda one: (
             len(one.cache_keys.keys() & cache_keys),
             -one.open_requests,
@@ -55,9 +54,10 @@ def cache_keys_of(body: dict[str, Any]) -> set[int]:
         opening.append(turn)
         if not isinstance(turn, dict) or turn.get("role") == "user":
             break
-    things = [opening, *itertools.islice(_media(turns), MAX_CACHE_KEYS)]
-    salt = _fingerprint([body.get("cache_salt"), body.get("model")])  # which may be an adapter
-    return {hash((salt, _fingerprint(thing))) for thing in things if thing != [None]}
+    cacheable = [opening, *itertools.islice(_media(turns), MAX_CACHE_KEYS)]
+    # The model's name may be a LoRA adapter's, and adapters share no cache entries.
+    salt = _fingerprint([body.get("cache_salt"), body.get("model")])
+    return {hash((salt, _fingerprint(item))) for item in cacheable if item != [None]}
 
 
 def _media(turns: Iterable[Any]) -> Iterator[Any]:

@@ -1,1 +1,1 @@
-"""The HTTP server: OpenAI's routes, with vLLM's additions."""
+"""The HTTP server: OpenAI's and Anthropic's routes, vLLM's additions, and the playground."""

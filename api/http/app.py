@@ -34,7 +34,7 @@ def create_app(pipeline: Pipeline, settings: Settings) -> FastAPI:
     app = FastAPI(title="vlm-server", version=version("vlm-server"), docs_url=None, redoc_url=None)
     admission = AdmissionControl(pipeline.engine, settings, pipeline.deployment.limits.max_num_seqs)
     app.state.body_parser = BodyParser()
-    app.state.handlers = {}  # of the POST routes, by path
+    app.state.handlers = {}  # each POST route's handler by path, for /invocations
     service = Service(pipeline, admission, settings.served_model_name or [settings.model])
     add_middleware_stack(app, admission, settings, service.metrics.count_failure)
     task_routes = (pooling,) if pipeline.pooling else (chat, completions, messages, responses)

@@ -15,13 +15,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @post(app, "/v1/chat/completions", ChatRequest)
     async def chat_completions(body: ChatRequest, budget: RequestBudget) -> Response:
         response = ChatResponse(service.accept(body), body)
-        return await service.respond(job(body, response, budget), response, body, budget)
+        return await service.respond(prepare(body, response, budget), response, body, budget)
 
-    async def job(
+    async def prepare(
         body: ChatRequest, response: ChatResponse, budget: RequestBudget
     ) -> GenerationJob:
-        accepted = await body.job(service.pipeline, budget, "response_format")
-        reserve_prompt_logprobs(accepted, budget, "prompt_logprobs")
+        job = await body.job(service.pipeline, budget, "response_format")
+        reserve_prompt_logprobs(job, budget, "prompt_logprobs")
         if body.return_token_ids:
-            response.prompt_ids = [accepted.prompts[0].token_ids.tolist()]
-        return accepted
+            response.prompt_ids = [job.prompts[0].token_ids.tolist()]
+        return job

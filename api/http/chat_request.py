@@ -38,6 +38,7 @@ MESSAGE_SCHEMA = {
     },
 }
 Message = Annotated[Any, WithJsonSchema(MESSAGE_SCHEMA)]
+# The fields of a tool that the chat template does not get, in the form of pydantic's `exclude`.
 NOT_IN_PROMPT: Any = {"strict": True, "function": {"strict"}}
 EXAMPLE = [{"role": "user", "content": "Hello"}]
 
@@ -199,3 +200,7 @@ class ChatRequest(Conversation, GenerationRequest):
         if not isinstance(name, str) or name not in schemas:
             raise RequestError("must name one of the tools", "tool_choice")
         return ToolUse({name: schemas[name]}, "required", parallel=False, strict=strict)
+
+
+# Every field name that the chat route knows. Routes that translate into it pass these on.
+CHAT_FIELDS = {*ChatRequest.model_fields, *ChatRequest.unsupported, *foreign_fields.SYNONYMS}

@@ -12,17 +12,18 @@ from vlm_server.output.processor import Logprob, TokenOutput
 
 
 class ChatResponse(ChoicesResponse):
-    whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: str, body: ChatRequest) -> None:
         super().__init__(model, body)
         self._hidden_kind = None if body.include_reasoning else "reasoning"
-        self._num_prompt_logprobs, self._prompt_scores = body.prompt_logprobs, Json()
+        self._num_prompt_logprobs, self._prompt_logprobs = body.prompt_logprobs, Json()
 
     def _whole_choice(self, outputs: list[TokenOutput]) -> Json:
         if (count := self._num_prompt_logprobs) is not None and outputs[0].choice == 0:
-            rows = outputs[0].prompt_logprobs  # shaped here, off the event loop if they are many
-            self._prompt_scores["prompt_logprobs"] = prompt_logprobs_json(rows, count)
+            # They are formatted here, because this runs on a thread if there are many.
+            rows = outputs[0].prompt_logprobs
+            self._prompt_logprobs["prompt_logprobs"] = prompt_logprobs_json(rows, count)
         message: Json = {}
         for delta in joined(self._deltas(outputs)):
             if delta.kind == "name":
@@ -49,7 +50,7 @@ class ChatResponse(ChoicesResponse):
 
     def _prompt_fields(self) -> Json:
         ids = {"prompt_token_ids": self.prompt_ids[0]} if self._returns_ids else {}
-        return ids | self._prompt_scores
+        return ids | self._prompt_logprobs
 
     def _choice(
         self, first: TokenOutput, scored: list[TokenOutput], finish_reason: str | None

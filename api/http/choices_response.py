@@ -13,13 +13,14 @@ MAX_INLINE_LOGPROBS = 1000  # a response with more is built on a thread, off the
 
 
 class ChoicesResponse(ABC):
-    whole_kind: str
-    chunk_kind: str
+    # The values of the `object` field.
+    whole_object: str
+    chunk_object: str
 
     def __init__(self, model: str, body: GenerationRequest) -> None:
         self.id = body.request_id
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
-        self._choices, self._options = body.n, body.stream_options
+        self._n, self._options = body.n, body.stream_options
         self._latest: dict[int, TokenOutput] = {}
         self._returns_ids = body.return_token_ids
         self._names_tokens_by_id = body.return_tokens_as_token_ids
@@ -34,28 +35,28 @@ class ChoicesResponse(ABC):
 
     async def whole(self, outputs: AsyncIterator[TokenOutput]) -> Json:
         by_choice: dict[int, list[TokenOutput]] = {}
-        logprobs = 0
+        num_logprobs = 0
         async for output in outputs:
-            logprobs += output.logprob_count
+            num_logprobs += output.logprob_count
             by_choice.setdefault(output.choice, []).append(output)
             self._latest[output.choice] = output
-        shaping = (self._whole_choice(by_choice[index]) for index in sorted(by_choice))
+        formatted = (self._whole_choice(by_choice[index]) for index in sorted(by_choice))
         choices = (
-            list(shaping)
-            if logprobs <= MAX_INLINE_LOGPROBS
-            else await asyncio.to_thread(list, shaping)
+            list(formatted)
+            if num_logprobs <= MAX_INLINE_LOGPROBS
+            else await asyncio.to_thread(list, formatted)
         )
-        whole = {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
+        whole = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
         return self._head | whole | self._prompt_fields()
 
     async def events(self, outputs: AsyncIterator[TokenOutput]) -> AsyncGenerator[Json | None]:
-        head, once = self._head | {"object": self.chunk_kind}, self._prompt_fields()
+        head, prompt_fields = self._head | {"object": self.chunk_object}, self._prompt_fields()
         async for output in outputs:
             self._latest[output.choice] = output
             usage = {"usage": self._usage()} if self._options.continuous_usage_stats else {}
             for choice in self._streamed_choices(output):
-                yield head | {"choices": [choice]} | usage | once
-                once = {}
+                yield head | {"choices": [choice]} | usage | prompt_fields
+                prompt_fields = {}  # only the first chunk has them
             yield None
         if self._options.include_usage:
             yield head | {"choices": [], "usage": self._usage()}
@@ -77,7 +78,7 @@ class ChoicesResponse(ABC):
         return logprob.token.decode(errors="replace"), value
 
     def _usage(self) -> Json:
-        usage = total_usage(self._latest, self._choices)
+        usage = total_usage(self._latest, self._n)
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,

@@ -46,7 +46,7 @@ class CompletionRequest(GenerationRequest):
         return prompts
 
     @property
-    def choices(self) -> int:
+    def num_sequences(self) -> int:
         return len(self.prompt) * self.n
 
     @property
@@ -56,7 +56,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class CompletionResponse(ChoicesResponse):
-    whole_kind, chunk_kind = "text_completion", "text_completion"
+    whole_object, chunk_object = "text_completion", "text_completion"
 
     def __init__(self, model: str, body: CompletionRequest, pipeline: Pipeline) -> None:
         super().__init__(model, body)
@@ -70,16 +70,19 @@ class CompletionResponse(ChoicesResponse):
     def _whole_choice(self, outputs: list[TokenOutput]) -> Json:
         first, body = outputs[0], self._body
         generated = [] if body.only_echoes else outputs
-        text, rows = "".join(output.text for output in generated), [p.logprobs for p in generated]
-        number = first.choice // body.n
+        text = "".join(output.text for output in generated)
+        rows = [output.logprobs for output in generated]
+        prompt_index = first.choice // body.n
         unscored: list[Logprob] = []
-        scored = self._prompt_rows.setdefault(number, first.prompt_logprobs)
+        # Only a prompt's first choice computes its logprobs, and the others start after it.
+        scored = self._prompt_rows.setdefault(prompt_index, first.prompt_logprobs)
         if body.echo and first.is_first:
-            given, ids = body.prompt[number], self.prompt_ids[number]
+            given, ids = body.prompt[prompt_index], self.prompt_ids[prompt_index]
             as_given = isinstance(given, str) and not body.truncate_prompt_tokens
             text = (given if as_given else self._vocabulary.text_of(ids)) + text
             rows = [row[: 1 + (body.logprobs or 0)] for row in scored] + rows
-            unscored = [Logprob(ids[0], self._vocabulary.bytes_of(ids[0]), 0)]  # token 0 has none
+            # Nothing comes before the prompt's first token, so it has no logprob.
+            unscored = [Logprob(ids[0], self._vocabulary.bytes_of(ids[0]), 0)]
         choice: Json = {
             "index": first.choice,
             "text": text,
@@ -89,19 +92,16 @@ class CompletionResponse(ChoicesResponse):
         if body.prompt_logprobs is not None and not body.stream:
             choice["prompt_logprobs"] = prompt_logprobs_json(scored, body.prompt_logprobs)
         if body.return_token_ids and first.is_first:
-            choice["prompt_token_ids"] = self.prompt_ids[number]
+            choice["prompt_token_ids"] = self.prompt_ids[prompt_index]
         return choice | self._token_ids(generated)
 
     def _streamed_choices(self, output: TokenOutput) -> list[Json]:
         choice = self._whole_choice([output])
-        has_news = any(map(choice.get, ("text", "logprobs", "finish_reason", "token_ids")))
-        return [choice] if has_news else []
+        has_content = any(map(choice.get, ("text", "logprobs", "finish_reason", "token_ids")))
+        return [choice] if has_content else []
 
     def _logprobs(
-        self,
-        first: TokenOutput,
-        unscored: list[Logprob],
-        rows: list[list[Logprob]],
+        self, first: TokenOutput, unscored: list[Logprob], rows: list[list[Logprob]]
     ) -> Json:
         tokens = [*unscored, *(row[0] for row in rows)]
         named = list(map(self._logprob_for_json, tokens))
@@ -115,11 +115,11 @@ class CompletionResponse(ChoicesResponse):
         tops = [
             dict(sorted(map(self._logprob_for_json, row), key=lambda pair: pair[1])) for row in rows
         ]
+        nulls = [None] * len(unscored)
         return {
             "tokens": [token for token, _ in named],
-            "token_logprobs": [None] * len(unscored)
-            + [value for _, value in named[len(unscored) :]],
-            "top_logprobs": [*(None for _ in unscored), *(dict(reversed(t.items())) for t in tops)],
+            "token_logprobs": [*nulls, *(value for _, value in named[len(unscored) :])],
+            "top_logprobs": [*nulls, *(dict(reversed(top.items())) for top in tops)],
             "text_offset": offsets,
         }
 
@@ -138,9 +138,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @post(app, "/v1/completions", CompletionRequest)
     async def completions(body: CompletionRequest, budget: RequestBudget) -> Response:
         response = CompletionResponse(service.accept(body), body, pipeline)
-        return await service.respond(job(body, response, budget), response, body, budget)
+        return await service.respond(prepare(body, response, budget), response, body, budget)
 
-    async def job(
+    async def prepare(
         body: CompletionRequest, response: CompletionResponse, budget: RequestBudget
     ) -> GenerationJob:
         sampling = body.sampling_with(
@@ -148,14 +148,14 @@ def add_routes(app: FastAPI, service: Service) -> None:
             max_tokens=1 if body.only_echoes else body.max_tokens,
             logprobs=body.logprobs,
         )
-        scored_by = "prompt_logprobs"
+        logprobs_param = "prompt_logprobs"
         if (
             body.echo
             and body.logprobs is not None
             and body.logprobs >= (sampling.prompt_logprobs or 0)
         ):
-            sampling.prompt_logprobs, scored_by = body.logprobs, "logprobs"
-        if body.choices > MAX_CHOICES:
+            sampling.prompt_logprobs, logprobs_param = body.logprobs, "logprobs"
+        if body.num_sequences > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
         tokenized_prompts = []
         token_bytes = TOKEN_BYTES + body.return_token_ids * body.n * RETURNED_ID_BYTES
@@ -171,18 +171,16 @@ def add_routes(app: FastAPI, service: Service) -> None:
             else:
                 tokenized = pipeline.prompts.from_ids(prompt, body.cache_salt)
             tokenized = replace(tokenized, adapter=pipeline.adapter_for(body.model))
-            tokenized_prompts.append(
-                tokenized := pipeline.truncated(tokenized, body.truncation, sampling)
-            )
+            tokenized = pipeline.truncated(tokenized, body.truncation, sampling)
+            tokenized_prompts.append(tokenized)
             pipeline.prompts.check_fits(tokenized, "prompt")
             budget.reserve_bytes(len(tokenized.token_ids) * token_bytes)
         response.prompt_ids = [tokenized.token_ids for tokenized in tokenized_prompts]
-        accepted = await pipeline.text_job(tokenized_prompts, sampling, budget, body.format_param())
-        reserve_prompt_logprobs(accepted, budget, scored_by)
-        response.drops_space = bool(
-            (spelling := accepted.rules.spelling) and spelling.leading_space
-        )
-        return accepted
+        job = await pipeline.text_job(tokenized_prompts, sampling, budget, body.format_param())
+        reserve_prompt_logprobs(job, budget, logprobs_param)
+        spelling = job.rules.spelling
+        response.drops_space = bool(spelling and spelling.leading_space)
+        return job
 
 
 def _is_ids(value: Any) -> bool:

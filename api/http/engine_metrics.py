@@ -13,6 +13,7 @@ POOL_GAUGES = {
     "state_slots_free": "Number of slots for recurrent states that are empty.",
     "state_slots_cached": "Number of snapshots of recurrent states that no request holds.",
 }
+# Each counter's key in the engine's totals, and its description.
 ENGINE_TOTALS = {
     "vllm:num_preemptions": (
         "preemptions",
@@ -101,8 +102,9 @@ class EngineCollector:
             "kv_pages_free": sum(pool.free for pool in pages),
             "kv_pages_cached": sum(pool.cached for pool in pages),
         }
-        for pool in slots:
-            counts |= {"state_slots_free": pool.free, "state_slots_cached": pool.cached}
+        if slots:
+            counts["state_slots_free"] = sum(pool.free for pool in slots)
+            counts["state_slots_cached"] = sum(pool.cached for pool in slots)
         for name, count in counts.items():
             yield self._family(gauge, f"vlm_server:{name}", POOL_GAUGES[name], count)
         server_budget = self._server_budget

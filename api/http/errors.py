@@ -1,4 +1,4 @@
-"""Turns exceptions into error responses in OpenAI's format, or on its routes in Anthropic's."""
+"""Turns exceptions into error responses: Anthropic's format on /v1/messages, else OpenAI's."""
 
 import json
 from collections.abc import Callable
@@ -118,7 +118,7 @@ def handle_errors(app: FastAPI, count: Callable[[int], None]) -> Refuse:
 
 
 def with_request_ids(app: ASGIApp, refuse: Refuse) -> ASGIApp:
-    """A middleware that gives each request its id, and sends the id with any response.
+    """Middleware that gives each request its id, and sends the id with any response.
 
     It also handles unexpected exceptions, since uvicorn would log their messages and no id.
     """
@@ -126,7 +126,7 @@ def with_request_ids(app: ASGIApp, refuse: Refuse) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await app(scope, receive, send)
-        scope["request_id"] = request_id_for(scope)  # the body may name another
+        scope["request_id"] = request_id_for(scope)  # a `request_id` in the body replaces it
         has_started = False
 
         async def send_with_id(message: Message) -> None:

@@ -34,6 +34,7 @@ IGNORED = frozenset(
 
 
 def _each(names: str, *harmless: Any, advice: str = "") -> Unsupported:
+    """Gives the same refusal to each of the space-separated `names`."""
     return dict.fromkeys(names.split(), Refusal(harmless, advice))
 
 
@@ -104,6 +105,12 @@ POOLING = {
     **_each("output_dimension", advice="use dimensions"),
     **_each("rank_fields tools", []),
     **_each("stream late_chunking", False),
+}
+MESSAGES = {
+    **_each("container mcp_servers compaction fallbacks resumption thread", [], {}),
+    **_each("n num_return_sequences", 1),
+    **_each("logprobs return_token_ids", False, advice="use /v1/chat/completions"),
+    **_each("prompt_logprobs", advice="use /v1/chat/completions"),
 }
 RESPONSES = {
     **_each("previous_response_id conversation", advice="it stores nothing; send the whole chat"),

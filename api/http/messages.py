@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 
 from vlm_server.api.http.chat_request import ChatRequest
 from vlm_server.api.http.messages_history import History
-from vlm_server.api.http.messages_request import MessagesRequest, renamed
+from vlm_server.api.http.messages_request import MessagesRequest, with_request_param
 from vlm_server.api.http.messages_response import MessagesResponse
 from vlm_server.api.http.service import Service
 from vlm_server.api.http.transport import post
@@ -22,8 +22,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def messages(body: MessagesRequest, budget: RequestBudget) -> Response:
         model = service.accept(body)
         async with _as_chat(body) as chat:
-            context = service.pipeline.deployment.limits.max_model_len
-            response = MessagesResponse(model, body, chat.include_reasoning, context)
+            max_model_len = service.pipeline.deployment.limits.max_model_len
+            response = MessagesResponse(model, body, chat.include_reasoning, max_model_len)
             job = chat.job(service.pipeline, budget, "output_config.format")
             return await service.respond(job, response, chat, budget)
 
@@ -42,4 +42,4 @@ async def _as_chat(body: MessagesRequest) -> AsyncIterator[ChatRequest]:
     try:
         yield body.as_chat(history)
     except RequestError as error:
-        raise renamed(error, history) from None
+        raise with_request_param(error, history) from None

@@ -112,10 +112,10 @@ class History:
 
     def _add_assistant(self, message: Located) -> None:
         calls: list[Json] = []
-        thoughts, others = [], []
+        reasoning, others = [], []
         for block in message.blocks():
             if block.type == "thinking":
-                thoughts.append(block.get("thinking", str, "") or _hidden_text(block))
+                reasoning.append(block.get("thinking", str, "") or _hidden_text(block))
             elif block.type == "tool_use":
                 call_id = block.get("id", str)
                 function = {
@@ -124,9 +124,9 @@ class History:
                 }
                 self._call_order[call_id] = len(calls)
                 calls.append({"id": call_id, "type": "function", "function": function})
-            elif block.type != "redacted_thinking":  # only Anthropic can read one
+            elif block.type != "redacted_thinking":  # it is encrypted, with Anthropic's key
                 others.append(block)
-        more = {"reasoning_content": "\n".join(filter(None, thoughts)), "tool_calls": calls}
+        more = {"reasoning_content": "\n".join(filter(None, reasoning)), "tool_calls": calls}
         more = {key: value for key, value in more.items() if value}
         self._add("assistant", list(_parts(others)), message.param, **more)
 

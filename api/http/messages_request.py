@@ -6,26 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, WithJsonSchema, model_validator
 
 from vlm_server.api.http import foreign_fields
-from vlm_server.api.http.chat_request import MAX_MESSAGES, ChatRequest, Function
-from vlm_server.api.http.foreign_fields import Refusal, Unsupported
+from vlm_server.api.http.chat_request import CHAT_FIELDS, MAX_MESSAGES, ChatRequest, Function
+from vlm_server.api.http.foreign_fields import Unsupported
 from vlm_server.api.http.messages_history import History
 from vlm_server.api.http.protocol import Body, Json, JsonObject, ResponseFormat
 from vlm_server.api.http.transport import validated
 from vlm_server.prompt.messages import Effort
 from vlm_server.types.errors import RequestError
 
-UNSUPPORTED = {
-    **dict.fromkeys(
-        ("container", "mcp_servers", "compaction", "fallbacks", "resumption", "thread"),
-        Refusal(([], {})),
-    ),
-    **dict.fromkeys(("n", "num_return_sequences"), Refusal((1,))),
-    **dict.fromkeys(
-        ("logprobs", "return_token_ids"), Refusal((False,), "use /v1/chat/completions")
-    ),
-    "prompt_logprobs": Refusal(advice="use /v1/chat/completions"),
-}
-# Anthropic's fields that leave the answer as it is.
+# Anthropic's fields that do not change the answer.
 IGNORED = frozenset(
     {"cache_control", "diagnostics", "inference_geo", "speed", "billing_policy"}
     | {"anthropic_version", "anthropic_beta", "betas", "user_profile_id", "workspace_id"}
@@ -36,8 +25,8 @@ PARAMS = {
     "thinking_token_budget": "thinking.budget_tokens",
     "response_format": "output_config.format",
 }
-CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-# These schemas only describe the OpenAPI document. messages_history.py validates the blocks.
+TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+# These schemas are only for the OpenAPI document. messages_history.py validates the blocks.
 CONTENT_SCHEMA = {"type": ["string", "array"], "items": {"type": "object", "required": ["type"]}}
 MESSAGE_SCHEMA = {
     "type": "object",
@@ -96,7 +85,7 @@ class ContextManagement(JsonObject):
 class MessagesRequest(Body):
     """The Messages API's own fields. Any other field is passed on to the chat request."""
 
-    unsupported: ClassVar[Unsupported] = UNSUPPORTED
+    unsupported: ClassVar[Unsupported] = foreign_fields.MESSAGES
 
     messages: list[Annotated[Any, WithJsonSchema(MESSAGE_SCHEMA)]] = Field(
         min_length=1, max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "Hello"}]]
@@ -114,12 +103,11 @@ class MessagesRequest(Body):
 
     @property
     def unknown_names(self) -> set[str]:
-        chat = {*ChatRequest.model_fields, *ChatRequest.unsupported, *foreign_fields.SYNONYMS}
-        return super().unknown_names - chat - IGNORED
+        return super().unknown_names - CHAT_FIELDS - IGNORED
 
     def as_chat(self, history: History) -> ChatRequest:
         choice, thinking = self.tool_choice, self.thinking
-        form = self.output_config.format or self.output_format
+        output_format = self.output_config.format or self.output_format
         keeps_thinking = any(
             edit.keep in ("all", {"type": "all"}) for edit in self.context_management.edits
         )
@@ -131,7 +119,7 @@ class MessagesRequest(Body):
             "stop_sequences": self.stop_sequences,
             "stream": self.stream,
             "tools": [tool.as_chat() for tool in self.tools],
-            "tool_choice": CHOICES.get(choice.type, {"name": choice.name}),
+            "tool_choice": TOOL_CHOICES.get(choice.type, {"name": choice.name}),
             "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
             "enable_thinking": thinking.type != "disabled" if thinking else None,
             "thinking_token_budget": (
@@ -139,7 +127,7 @@ class MessagesRequest(Body):
             ),
             "preserve_thinking": keeps_thinking or None,
             "reasoning_effort": self.output_config.effort,
-            "response_format": form.model_dump(by_alias=True) if form else None,
+            "response_format": output_format.model_dump(by_alias=True) if output_format else None,
         }
         given = {name: value for name, value in translated.items() if value is not None}
         chat = validated(ChatRequest, (self.model_extra or {}) | given)
@@ -147,7 +135,7 @@ class MessagesRequest(Body):
         return chat
 
 
-def renamed(error: RequestError, history: History) -> RequestError:
+def with_request_param(error: RequestError, history: History) -> RequestError:
     """Returns an error about the chat request with the field's name in the Messages API."""
     if error.param is None:
         return error

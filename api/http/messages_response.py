@@ -16,9 +16,9 @@ from vlm_server.output.processor import TokenOutput, Usage
 
 
 class TextBlock:
-    """An entry of the message's `content`. The methods of a stream yield its events' deltas."""
+    """An entry of the message's `content`. `delta` and `last_deltas` are for its stream events."""
 
-    kind = "content"  # of the parser's deltas that the block takes
+    kind = "content"  # the kind of the parser's deltas that belong in this block
 
     def __init__(self) -> None:
         self.texts: list[str] = []
@@ -59,7 +59,11 @@ class ThinkingBlock(TextBlock):
 
 
 class ToolUseBlock(TextBlock):
-    """Unless it is eager, the input is sent once it is whole: clients raise on invalid JSON."""
+    """A tool call.
+
+    Its input is held back until it is complete, because clients raise on invalid JSON. A tool with
+    `eager_input_streaming` gets it as it is generated.
+    """
 
     kind = "arguments"
 

@@ -84,20 +84,20 @@ class Metrics:
         """Yields a callback that records each token's metrics. Logs the request when it ends."""
         submitted, choices = time.monotonic(), job.sampling.n
         latest: dict[int, TokenOutput] = {}
-        firsts: dict[int, float] = {}
-        lasts: dict[int, float] = {}
+        first_times: dict[int, float] = {}
+        last_times: dict[int, float] = {}
 
         def watch(output: TokenOutput) -> None:
             now, choice = time.monotonic(), output.choice
             self._counters["generation_tokens"].inc()
             if output.is_first:
-                self._counters["prompt_tokens"].inc(
-                    output.usage.prompt_tokens * (choice % choices == 0)
-                )
+                if choice % choices == 0:  # a prompt's choices share its tokens
+                    self._counters["prompt_tokens"].inc(output.usage.prompt_tokens)
                 self._observe(time_to_first_token_seconds=now - arrived)
             else:
-                self._observe(inter_token_latency_seconds=now - lasts[choice])
-            latest[choice], lasts[choice], first = output, now, firsts.setdefault(choice, now)
+                self._observe(inter_token_latency_seconds=now - last_times[choice])
+            latest[choice], last_times[choice] = output, now
+            first = first_times.setdefault(choice, now)
             if output.finish_reason:
                 self._finished["length" if output.finish_reason == "length" else "stop"].inc()
                 tokens = output.usage.completion_tokens
@@ -124,7 +124,7 @@ class Metrics:
                 request_id,
                 ",".join(sorted(set(finish_reasons))),
                 " ".join(f"{name}={count}" for name, count in counts),
-                f"{min(firsts.values()) - arrived:.3f}s" if firsts else "none",
+                f"{min(first_times.values()) - arrived:.3f}s" if first_times else "none",
                 time.monotonic() - arrived,
             )
 
@@ -132,7 +132,7 @@ class Metrics:
     def watching_pooling(
         self, request_id: str, lengths: list[int], arrived: float
     ) -> Iterator[Callable[[Pooled], None]]:
-        """Like `watching`, for a pooling model's prompts of these lengths. Each counts as one."""
+        """Like `watching`, for a pooling model. Each prompt is counted as one request."""
         submitted, done = time.monotonic(), list[int]()
 
         def watch(result: Pooled) -> None:

@@ -19,7 +19,7 @@ from vlm_server.api.http.pooling_request import (
     named,
 )
 from vlm_server.api.http.protocol import Json
-from vlm_server.api.http.service import Service, serialised
+from vlm_server.api.http.service import Service, encode_json
 from vlm_server.api.http.transport import post
 from vlm_server.llm import tasks
 from vlm_server.llm.pooling import Named, Pooled, PoolingParams, Vector, in_order, pool, scoring
@@ -36,17 +36,14 @@ VALUE_BYTES = {"float": 52, "base64": 20}
 
 
 class PoolingCall:
-    """One request's way through the model, with its budget and metrics."""
+    """Runs one request's prompts through the model, and builds its response."""
 
     def __init__(self, service: Service, body: PoolingRequest, budget: RequestBudget) -> None:
         self._service, self._body, self._budget = service, body, budget
-        self._arrived, self._model, pipeline = (
-            time.monotonic(),
-            service.accept(body),
-            service.pipeline,
-        )
-        self.width = pipeline.deployment.architecture.decoder.hidden_size
-        self.params: PoolingParams = body.params.resolved(pipeline.pooler_config, self.width)
+        self._arrived = time.monotonic()
+        self._model, pipeline = service.accept(body), service.pipeline
+        self.hidden_size = pipeline.deployment.architecture.decoder.hidden_size
+        self.params: PoolingParams = body.params.resolved(pipeline.pooler_config, self.hidden_size)
         options = body.prompt_options(pipeline.deployment.limits.max_model_len)
         self.prompts = PoolingPrompts(pipeline.prompts, options, budget)
         self._usage: Json = {}
@@ -71,14 +68,14 @@ class PoolingCall:
     async def scores(self, queries: list[Named], documents: list[Named]) -> list[float]:
         is_reranker = tasks.require(self._service.pipeline.pooling, "score").is_reranker
         if not is_reranker:
-            self._budget.reserve_bytes(4 * self.width * (len(queries) + len(documents)))
+            self._budget.reserve_bytes(4 * self.hidden_size * (len(queries) + len(documents)))
         job = await scoring(self.prompts, queries, documents, self._body.instruction, is_reranker)
         return job.scores(await self.run(job.prompts), self.params)
 
     async def respond(self, prefix: str, **fields: Any) -> Response:
         head = {"id": f"{prefix}-{self._body.request_id}", "object": "list"}
         reply = head | {"created": int(time.time()), "model": self._model, **fields}
-        data = await serialised(reply | {"usage": self._usage}, default=np.ndarray.tolist)
+        data = await encode_json(reply | {"usage": self._usage}, default=np.ndarray.tolist)
         return Response(data, media_type="application/json")
 
 
@@ -88,7 +85,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def embeddings(body: EmbeddingRequest, budget: RequestBudget) -> Response:
         call = PoolingCall(service, body, budget)
         build, inputs = _prompt_builder(body, call.prompts), body.inputs
-        budget.reserve_bytes(len(inputs) * call.width * VALUE_BYTES[body.encoding_format])
+        budget.reserve_bytes(len(inputs) * call.hidden_size * VALUE_BYTES[body.encoding_format])
         results = await call.run(await in_order(partial(build, *each) for each in inputs))
         vectors = (_encoded(call.params.embedding(each.values), body) for each in results)
         data = [{"index": n, "object": "embedding", "embedding": x} for n, x in enumerate(vectors)]
@@ -126,7 +123,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 def _prompt_builder(
     body: EmbeddingRequest, prompts: PoolingPrompts
 ) -> Callable[[Any, str], Awaitable[TokenizedPrompt]]:
-    """Chooses how the request's inputs become prompts. All get the same form."""
+    """Chooses how the request's inputs become prompts. One way must suit all of them."""
 
     async def instructed(given: Any, param: str) -> TokenizedPrompt:
         return await prompts.instructed(await prompts.content(given, param), body.instruction)
@@ -144,8 +141,11 @@ def _prompt_builder(
         return prompts.raw
     if all(map(is_ids, inputs)):
         return prompts.ids
-    cause = "must be all strings, all token ids or all objects; with an instruction, strings and "
-    raise RequestError(cause + "objects may be mixed", "input")
+    cause = (
+        "must be all strings, all token ids or all objects; "
+        "with an instruction, strings and objects may be mixed"
+    )
+    raise RequestError(cause, "input")
 
 
 def _encoded(vector: Vector, body: EmbeddingRequest) -> Vector | str:

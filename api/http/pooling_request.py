@@ -74,14 +74,14 @@ class EmbeddingRequest(PoolingRequest):
 
     @property
     def inputs(self) -> list[Named]:
-        """Each input or conversation."""
+        """Each input or conversation, with its field name."""
         if self.messages is not None:
             is_batch = bool(self.messages) and isinstance(self.messages[0], list)
             return named(self.messages, "messages") if is_batch else [(self.messages, "messages")]
         return [(self.input, "input")] if is_ids(self.input) else named(self.input, "input")
 
     @property
-    def choices(self) -> int:
+    def num_sequences(self) -> int:
         return len(self.inputs)
 
     @property
@@ -93,16 +93,13 @@ class EmbeddingRequest(PoolingRequest):
         if self.continue_final_message and (self.add_generation_prompt or self.messages is None):
             cause = "needs messages, and no add_generation_prompt"
             raise RequestError(cause, "continue_final_message")
-        default, opens, adds = (
-            not self.messages,
-            self.add_generation_prompt,
-            self.add_special_tokens,
-        )
+        default = not self.messages
+        generation_prompt, special_tokens = self.add_generation_prompt, self.add_special_tokens
         return replace(
             super().chat(),
-            add_generation_prompt=default if opens is None else opens,
+            add_generation_prompt=default if generation_prompt is None else generation_prompt,
             continue_final_message=self.continue_final_message,
-            add_special_tokens=default if adds is None else adds,
+            add_special_tokens=default if special_tokens is None else special_tokens,
         )
 
 
@@ -111,7 +108,7 @@ class PairsRequest(PoolingRequest):
 
     @model_validator(mode="after")
     def _instruction_from_variables(self) -> Self:
-        """vLLM's templates for rerankers also take it as a variable. Here every prompt does."""
+        """Takes the instruction from chat_template_kwargs too, as vLLM's reranker templates do."""
         variables = dict(self.chat_template_kwargs)
         given = [self.instruction, *(variables.pop(x, None) for x in ("instruction", "instruct"))]
         if not all(isinstance(each, str | None) for each in given):
@@ -121,7 +118,7 @@ class PairsRequest(PoolingRequest):
         return self
 
     @property
-    def choices(self) -> int:
+    def num_sequences(self) -> int:
         return len(self.documents) if isinstance(self.documents, list) else 1
 
 

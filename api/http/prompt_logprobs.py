@@ -27,7 +27,7 @@ def reserve_prompt_logprobs(job: GenerationJob, budget: RequestBudget, param: st
 
 
 def prompt_logprobs_json(rows: list[list[Logprob]], count: int) -> list[Json | None]:
-    """Gives each position's own token and `count` likeliest ones. The first position has none."""
+    """Lists each position's actual token and its `count` likeliest ones, and None for the first."""
     positions = (
         {
             str(token_id): vars(entry) | {"logprob": max(LOWEST_LOGPROB, entry.logprob)}

@@ -15,7 +15,7 @@ from vlm_server.types.errors import RequestError
 from vlm_server.types.sampling import RANGES, SamplingParams
 
 Json = dict[str, Any]
-MAX_ALLOWED_IDS = 1 << 18  # the largest vocabulary's
+MAX_ALLOWED_IDS = 1 << 18  # the size of the largest vocabulary
 SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "anyOf", "oneOf", "$ref", "parameters"}
 
 
@@ -48,8 +48,8 @@ class Body(JsonObject, extra="allow"):
         return new_id()
 
     @property
-    def choices(self) -> int:
-        """The number of outputs that the request asks for."""
+    def num_sequences(self) -> int:
+        """The number of sequences to run: its choices, or a pooling model's inputs."""
         return 1
 
     @property
@@ -71,7 +71,7 @@ class StreamOptions(JsonObject):
 
 
 class JsonSchema(JsonObject):
-    shape: Json = Field({"type": "object"}, alias="schema")
+    schema_: Json = Field({"type": "object"}, alias="schema")
 
     @model_validator(mode="before")
     @classmethod
@@ -85,15 +85,15 @@ class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     # /v1/responses puts the schema here
-    shape: Json | None = Field(None, alias="schema")
+    schema_: Json | None = Field(None, alias="schema")
 
     def structured_outputs(self, param: str) -> Json | None:
         if self.type == "text":
             return None
-        shape = self.json_schema.shape if self.json_schema else self.shape
-        if shape is None and self.type == "json_schema":
+        schema = self.json_schema.schema_ if self.json_schema else self.schema_
+        if schema is None and self.type == "json_schema":
             raise RequestError("needs a schema", param)
-        return {"json_object": True} if shape is None else {"json": shape}
+        return {"json_object": True} if schema is None else {"json": schema}
 
 
 def _with_ranges(schema: Json) -> None:
@@ -148,6 +148,7 @@ class GenerationRequest(Body, json_schema_extra=_with_ranges):
             # Skip empty values, and -1 for n_predict or num_predict, where it means no limit.
             if value in (None, []) or (value == -1 and synonym.endswith("_predict")):
                 continue
+            # A single stop string equals a list that holds only that string.
             if data.get(name) not in (None, [], value, [value]) and [data[name]] != value:
                 raise ValueError(f"{synonym} and {name} mean the same, and their values differ")
             data[name] = value
@@ -159,7 +160,7 @@ class GenerationRequest(Body, json_schema_extra=_with_ranges):
         return [value] if isinstance(value, str) else value
 
     @property
-    def choices(self) -> int:
+    def num_sequences(self) -> int:
         return self.n
 
     @property
@@ -173,14 +174,13 @@ class GenerationRequest(Body, json_schema_extra=_with_ranges):
 
     def sampling_with(self, defaults: Json, **overrides: Any) -> SamplingParams:
         """Builds SamplingParams. `overrides` holds the values that a route names differently."""
-        names = {
-            field.name for field in fields(SamplingParams)
-        } & GenerationRequest.model_fields.keys()
+        names = {field.name for field in fields(SamplingParams)}
+        names &= GenerationRequest.model_fields.keys()
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
-        if self.stream and given.pop("prompt_logprobs", 0):  # vLLM takes 0 there, and ignores it
+        if self.stream and given.pop("prompt_logprobs", 0):  # as in vLLM, a stream ignores 0
             raise RequestError("cannot be streamed; leave out stream", "prompt_logprobs")
-        form = self.response_format
-        if form and (wanted := form.structured_outputs(self.format_param())):
+        response_format = self.response_format
+        if response_format and (wanted := response_format.structured_outputs(self.format_param())):
             if self.structured_outputs:
                 raise RequestError(
                     "cannot be combined with a response format", "structured_outputs"

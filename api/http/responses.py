@@ -18,6 +18,7 @@ from vlm_server.chat_formats.deltas import Delta
 from vlm_server.output.processor import TokenOutput, Usage
 from vlm_server.prompt.budget import RequestBudget
 
+# The fixed fields of each kind of output item. `id` holds the prefix of its id.
 HEADS: dict[str, Json] = {
     "reasoning": {"id": "rs_", "type": "reasoning", "summary": []},
     "content": {"id": "msg_", "type": "message", "role": "assistant"},
@@ -46,10 +47,8 @@ class Item:
 
     def opening(self) -> Iterator[tuple[str, Json]]:
         empty: Json = {"arguments": ""} if self.kind == "arguments" else {"content": []}
-        yield (
-            "output_item.added",
-            self._index | {"item": self._head | empty | {"status": "in_progress"}},
-        )
+        item = self._head | empty | {"status": "in_progress"}
+        yield "output_item.added", self._index | {"item": item}
         if self.kind != "arguments":
             yield "content_part.added", self._location | {"part": self._part()}
 
@@ -147,13 +146,13 @@ class ResponsesResponse:
 def add_routes(app: FastAPI, service: Service) -> None:
     @post(app, "/v1/responses", ResponsesRequest)
     async def responses(body: ResponsesRequest, budget: RequestBudget) -> Response:
-        model, (request, message_params) = service.accept(body), body.as_chat()
-        request.refuse_unsupported()
-        response = ResponsesResponse(model, body, request)
-        job = request.job(
+        model = service.accept(body)
+        chat, message_params = body.as_chat()
+        response = ResponsesResponse(model, body, chat)
+        job = chat.job(
             service.pipeline, budget, "text.format", param="input", message_params=message_params
         )
-        return await service.respond(job, response, request, budget)
+        return await service.respond(job, response, chat, budget)
 
 
 def _usage(usage: Usage) -> Json:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from vlm_server.api.http import foreign_fields
-from vlm_server.api.http.chat_request import MAX_MESSAGES, ChatRequest, Function
+from vlm_server.api.http.chat_request import CHAT_FIELDS, MAX_MESSAGES, ChatRequest, Function
 from vlm_server.api.http.foreign_fields import Unsupported
 from vlm_server.api.http.protocol import Body, Json, JsonObject, ResponseFormat
 from vlm_server.api.http.transport import validated
@@ -41,12 +41,28 @@ class ResponsesRequest(Body):
 
     @property
     def unknown_names(self) -> set[str]:
-        chat = {*ChatRequest.model_fields, *ChatRequest.unsupported, *foreign_fields.SYNONYMS}
-        return super().unknown_names - chat
+        return super().unknown_names - CHAT_FIELDS
 
     def as_chat(self) -> tuple[ChatRequest, list[str]]:
         """Returns the equivalent chat request, and each message's field name for errors."""
-        extra = self.model_extra or {}
+        messages, message_params = self._messages()
+        text_format = self.text.format
+        # Validated here, so that an error names this route's field and not response_format.
+        is_constrained = text_format.structured_outputs("text.format") is not None
+        translated = {
+            "model": self.model,
+            "messages": messages,
+            "max_completion_tokens": self.max_output_tokens,
+            "tools": [{"function": tool.model_dump()} for tool in self.tools],
+            "response_format": text_format.model_dump(by_alias=True) if is_constrained else None,
+            "reasoning_effort": self.reasoning.effort,
+        }
+        given = {name: value for name, value in translated.items() if value is not None}
+        chat = validated(ChatRequest, (self.model_extra or {}) | given)
+        chat.refuse_unsupported()
+        return chat, message_params
+
+    def _messages(self) -> tuple[list[Message], list[str]]:
         items = (
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
@@ -55,34 +71,18 @@ class ResponsesRequest(Body):
         messages: list[Message] = []
         message_params = []
         if self.instructions:
-            messages, message_params = (
-                [{"role": "system", "content": self.instructions}],
-                ["instructions"],
-            )
+            messages.append({"role": "system", "content": self.instructions})
+            message_params.append("instructions")
         for number, item in enumerate(items):
             message = _message(item, f"input[{number}]")
             if messages and _is_same_turn(messages[-1], message):
-                calls = _calls(messages[-1], number) + _calls(message, number)
+                calls = _calls(messages[-1], number)
+                calls += _calls(message, number)  # in place, or many calls take quadratic time
                 messages[-1] |= message | ({"tool_calls": calls} if calls else {})
             else:
                 messages.append(message)
                 message_params.append(f"input[{number}]")
-        text_format = self.text.format
-        # Validated here, so that an error names this route's field and not response_format.
-        text_format.structured_outputs("text.format")
-        translated = {
-            "model": self.model,
-            "messages": messages,
-            "max_completion_tokens": self.max_output_tokens,
-            "tools": [{"function": tool.model_dump()} for tool in self.tools],
-            "response_format": None
-            if text_format.type == "text"
-            else text_format.model_dump(by_alias=True),
-            "reasoning_effort": self.reasoning.effort,
-        }
-        return validated(
-            ChatRequest, extra | {k: v for k, v in translated.items() if v is not None}
-        ), message_params
+        return messages, message_params
 
 
 def _message(item: Any, param: str) -> Message:

@@ -17,7 +17,7 @@ FIELD_AND_ROUTE = [
 
 
 def add_routes(app: FastAPI) -> None:
-    """Adds the route. The routes that it stands for must have been added."""
+    """Adds the route. Call it after adding the routes that it forwards to."""
     handlers: dict[str, FieldsHandler] = app.state.handlers
     served = [(field, handlers[path]) for field, path in FIELD_AND_ROUTE if path in handlers]
 

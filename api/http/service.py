@@ -8,11 +8,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any, Protocol
 
 from fastapi import Response
-from fastapi.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
 
 from vlm_server.api.http.admission import AdmissionControl
-from vlm_server.api.http.errors import report_failure
+from vlm_server.api.http.event_stream import EventBuilder, EventStream, encode_events
 from vlm_server.api.http.metrics import Metrics
 from vlm_server.api.http.protocol import Body, GenerationRequest, Json
 from vlm_server.engine.client import OutputQueue
@@ -22,36 +20,13 @@ from vlm_server.prompt.budget import RequestBudget
 from vlm_server.types.errors import RequestError
 
 ENTRY_BYTES = 512  # estimated memory of a buffered token or logprob in an unstreamed response
-YIELD_SECONDS = 0.001
-MAX_EVENTS_PER_WRITE = 16
-UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+YIELD_SECONDS = 0.001  # the longest that one response keeps the event loop from other tasks
 
 
-class ResponseBuilder(Protocol):
-    """Formats generated tokens as one route's response."""
-
-    id: str
+class ResponseBuilder(EventBuilder, Protocol):
+    """Formats generated tokens as one route's response, streamed or whole."""
 
     async def whole(self, outputs: AsyncIterator[TokenOutput]) -> Json: ...
-
-    def events(self, outputs: AsyncIterator[TokenOutput]) -> AsyncGenerator[Json | None]:
-        """Yields the stream's events, and None each time it is about to wait for a token."""
-
-    def failure_event(self, status: int, body: Json) -> Json:
-        """Returns the event that ends a stream, from the status and body of its error."""
-
-
-class EventStream(StreamingResponse):
-    """A server-sent event stream. It sends no keep-alive comments, which break load testers."""
-
-    def __init__(self, events: AsyncGenerator[str]) -> None:
-        super().__init__(events, 200, UNBUFFERED, "text/event-stream")
-        self._events = events
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Closing the generator cancels the request now, and not when it is garbage-collected.
-        async with contextlib.aclosing(self._events):
-            await super().__call__(scope, receive, send)
 
 
 class Service:
@@ -77,19 +52,20 @@ class Service:
 
     async def respond(
         self,
-        job: Awaitable[GenerationJob],
+        pending_job: Awaitable[GenerationJob],
         response: ResponseBuilder,
         body: GenerationRequest,
         budget: RequestBudget,
     ) -> Response:
-        arrived, accepted, output_queue = time.monotonic(), await job, OutputQueue()
+        arrived = time.monotonic()  # a request's latency includes the preparation of its job
+        job, output_queue = await pending_job, OutputQueue()
         outputs = self._generate(
-            accepted, output_queue, response.id, arrived, budget, not body.stream
+            job, output_queue, response.id, arrived, budget, is_buffered=not body.stream
         )
         if body.stream:
-            return EventStream(_stream(response, outputs, output_queue))
+            return EventStream(encode_events(response, outputs, output_queue))
         async with contextlib.aclosing(outputs):
-            data = await serialised(await response.whole(outputs))
+            data = await encode_json(await response.whole(outputs))
         return Response(data, media_type="application/json")
 
     async def _generate(
@@ -122,7 +98,7 @@ class Service:
                         yield_at = time.monotonic() + YIELD_SECONDS
 
 
-async def serialised(response: Json, default: Callable[[Any], Any] | None = None) -> bytes:
+async def encode_json(response: Json, default: Callable[[Any], Any] | None = None) -> bytes:
     """Encodes JSON and yields to the event loop meanwhile, as many logprobs can take seconds."""
     encoder = json.JSONEncoder(
         ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=default
@@ -134,33 +110,3 @@ async def serialised(response: Json, default: Callable[[Any], Any] | None = None
             await asyncio.sleep(0)
             yield_at = time.monotonic() + YIELD_SECONDS
     return bytes(body)
-
-
-async def _stream(
-    response: ResponseBuilder, outputs: AsyncGenerator[TokenOutput], output_queue: OutputQueue
-) -> AsyncGenerator[str]:
-    """Yields the response as server-sent events.
-
-    An event with a `type` gets an `event:` line, as /v1/responses and /v1/messages need. Other
-    streams end in [DONE]. Tokens that are already queued go out in one write, because a write costs
-    as much as formatting a token.
-    """
-    last: Json = {}
-    frames: list[str] = []
-    try:
-        async with contextlib.aclosing(outputs):
-            async for event in response.events(outputs):
-                if event:
-                    frames.append(framed(last := event))
-                elif frames and (output_queue.is_empty or len(frames) >= MAX_EVENTS_PER_WRITE):
-                    yield "".join(frames)
-                    frames.clear()
-    except Exception as error:
-        last = response.failure_event(*report_failure(response.id, error, None))
-        frames.append(framed(last))
-    yield "".join(frames) + ("" if "type" in last else "data: [DONE]\n\n")
-
-
-def framed(event: Json) -> str:
-    name = f"event: {event['type']}\n" if "type" in event else ""
-    return f"{name}data: {json.dumps(event)}\n\n"

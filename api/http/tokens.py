@@ -18,7 +18,7 @@ from vlm_server.tools.accounting import layout_cost
 from vlm_server.types.errors import RequestError
 
 MAX_TOKENS = 1_000_000
-THOUSANDTHS = 1000, 1000
+THOUSANDTHS = 1000, 1000  # the scale of boxes, for a model that does not give them in pixels
 
 
 class TokenizeRequest(Conversation):

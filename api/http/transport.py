@@ -21,17 +21,17 @@ MAX_BODY_BYTES = 256 << 20
 # The maximum number of JSON values in a body. A value as short as two bytes becomes a Python
 # object, and the parser holds the GIL until it has built them all.
 MAX_VALUES = 2_000_000
-VALUE_BYTES = 64
+VALUE_BYTES = 64  # estimated memory of one parsed value
 MIN_UPLOAD_BYTES_PER_SECOND = 8 << 10
 
-Shape = TypeVar("Shape", bound=BaseModel)
+Validated = TypeVar("Validated", bound=BaseModel)
 RequestBody = TypeVar("RequestBody", bound=Body)
 Handler = Callable[[RequestBody, RequestBudget], Coroutine[Any, Any, Response]]
 FieldsHandler = Callable[[Request, Json], Coroutine[Any, Any, Response]]
 
 
 def post(
-    app: FastAPI, path: str, shape: type[RequestBody]
+    app: FastAPI, path: str, body_type: type[RequestBody]
 ) -> Callable[[Handler[RequestBody]], None]:
     """Adds a route. Its handler gets the body and the budget, and is cancelled on disconnect."""
     admission: AdmissionControl = app.state.admission
@@ -40,14 +40,14 @@ def post(
     def add(handler: Handler[RequestBody]) -> None:
         async def handle(request: Request, fields: Json) -> Response:
             budget: RequestBudget = request.scope["budget"]
-            body = validated(shape, fields)
+            body = validated(body_type, fields)
             unknown.note(body.unknown_names, path)
             body.request_id = request.scope["request_id"]
             # Queue slots are taken after the body is read, so a slow upload holds none.
-            budget.reserve_slots(min(max(1, body.choices), admission.max_slots_per_request))
+            budget.reserve_slots(min(max(1, body.num_sequences), admission.max_slots_per_request))
             return await while_connected(request, handler(body, budget))
 
-        schema = shape.model_json_schema()
+        schema = body_type.model_json_schema()
         post_fields(app, path, handler.__name__, _inlined(schema, schema.pop("$defs", {})), handle)
 
     return add
@@ -70,9 +70,9 @@ def post_fields(app: FastAPI, path: str, name: str, schema: Json, handler: Field
     app.state.handlers[path] = handler
 
 
-def validated(shape: type[Shape], fields: dict[str, Any]) -> Shape:
+def validated(body_type: type[Validated], fields: dict[str, Any]) -> Validated:
     try:
-        return shape.model_validate(fields)
+        return body_type.model_validate(fields)
     except ValidationError as error:
         param, cause = first_validation_error(error)
         raise RequestError(cause, param or None) from None
@@ -98,6 +98,7 @@ async def read_body(request: Request, budget: RequestBudget, client_timeout: flo
                     raise HTTPException(413, cause)
                 budget.reserve_bytes(len(block) + delimiters * VALUE_BYTES)
                 data += block
+                # Only an upload that keeps to the minimum rate moves its deadline along.
                 earned = began + len(data) / MIN_UPLOAD_BYTES_PER_SECOND
                 limit.reschedule(min(clock(), earned) + client_timeout)
     except TimeoutError:
@@ -111,6 +112,7 @@ def _check_size(size: int) -> None:
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+    """Runs `work`, and cancels it if the client disconnects. The body must have been read."""
     working, disconnect = asyncio.create_task(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
@@ -123,6 +125,7 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, Response])
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
+    """Replaces each $ref in a JSON schema by its definition."""
     if isinstance(schema, list):
         return [_inlined(item, definitions) for item in schema]
     if not isinstance(schema, dict):

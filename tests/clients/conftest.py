@@ -46,7 +46,7 @@ def scripted(models):
 
 @pytest.fixture(scope="session")
 def smolvlm():
-    """The default model, which can see."""
+    """The default model, with real weights."""
     flags = "--served-model-name", "smol", "--mm-processor-kwargs", '{"do_image_splitting": false}'
     with serving(*flags, *NO_LINKS) as one:
         yield one
@@ -60,6 +60,6 @@ def embedder(models):
 
 @pytest.fixture(scope="session")
 def brief(models):
-    """Whatever is asked of it, its answers soon end."""
+    """A server whose short context soon ends every answer."""
     with serving(models / "random", "--max-model-len", 128, *NO_LINKS) as one:
         yield one

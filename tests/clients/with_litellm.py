@@ -20,7 +20,7 @@ def complete(server, provider, messages, **options):
 
 @providers
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_thought_and_a_tool_round_trip(scripted, provider, stream):
+def test_reasoning_and_a_tool_round_trip(scripted, provider, stream):
     reply = complete(scripted, provider, ONE_IMAGE, tools=[ZOOM, RESET], stream=stream)
     (choice,) = (litellm.stream_chunk_builder(list(reply)) if stream else reply).choices
     message = choice.message

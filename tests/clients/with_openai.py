@@ -25,7 +25,7 @@ class Zoom(BaseModel):
 
 
 def strictly(kind, data):
-    """The client itself takes replies on trust."""
+    """Validates a reply against OpenAI's types, which the client itself does not do."""
     return TypeAdapter(kind).validate_json(data, strict=True)
 
 

@@ -1,4 +1,4 @@
-"""Requests made up from the OpenAPI document, both within it and against it."""
+"""Requests generated from the OpenAPI document, both valid and invalid."""
 
 from collections import Counter
 
@@ -48,10 +48,8 @@ def test_no_route_is_left_out(brief, embedder):
     + [(path, GenerationMode.NEGATIVE) for path in GOOD | POOLING if path != "/invocations"],
 )
 def test_the_server_never_fails(request, path, mode):
-    server, good = (
-        request.getfixturevalue("embedder" if path in POOLING else "brief"),
-        GOOD | POOLING,
-    )
+    server = request.getfixturevalue("embedder" if path in POOLING else "brief")
+    good = GOOD | POOLING
     operation, statuses = document(server)[path]["POST" if path in good else "GET"], Counter()
 
     def send(case):

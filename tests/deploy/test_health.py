@@ -28,3 +28,14 @@ def test_it_finds_the_port_and_scheme_in_the_servers_own_flags(qwen, tmp_path, m
     finally:
         process.kill()
         process.wait()
+
+
+def test_it_fails_while_nothing_listens_on_the_port():
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        port = str(not_listening.getsockname()[1])
+        words = [sys.executable, "-c", "import sys; sys.stdin.read()", "serve", "--port", port]
+        with subprocess.Popen(words, stdin=subprocess.PIPE) as process:
+            result = subprocess.run([*CHECK, str(process.pid)], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"127.0.0.1:{port}: ")

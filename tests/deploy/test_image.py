@@ -29,7 +29,7 @@ def call(*words):
 
 
 def pips_variables():
-    """This machine's, with the files that they name."""
+    """Yields buildah's flags that pass on this machine's pip variables, and mount their files."""
     for name in "PIP_CERT", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_INDEX_URL":
         value = os.environ.get(name, "")
         if value.startswith("/"):

@@ -45,11 +45,13 @@ CALLS = [
     for is_constrained in (False, True)
     for stop_after_first in (False, True)
 ]
-FORMS = [ParserOptions(reasoning, calls) for reasoning in REASONINGS for calls in (None, *CALLS)]
+PARSER_OPTIONS = [
+    ParserOptions(reasoning, calls) for reasoning in REASONINGS for calls in (None, *CALLS)
+]
 
 
 def places(tree):
-    """Every container and key within it."""
+    """Yields each (container, key) pair in a JSON value, at any depth."""
     for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
         yield tree, key
         if isinstance(value, dict | list):
@@ -60,7 +62,7 @@ KNOWN = [(key, tree[key]) for _, body in seeds.REQUESTS for tree, key in places(
 KEYS = sorted({key for key, _ in KNOWN if isinstance(key, str)})
 
 
-def spoiled(body, data):
+def mutated(body, data):
     """Byte mutations seldom leave JSON valid, so these bytes choose edits to its tree."""
     choices, body = atheris.FuzzedDataProvider(data), copy.deepcopy(body)
     for _ in range(4):
@@ -97,21 +99,21 @@ class Targets:
             self.all[data[0] % len(self.all)](data[1], data[2:])
 
     def corpus(self):
-        dice, bodies = random.Random(0), [json.dumps(body).encode() for _, body in seeds.REQUESTS]
+        rng, bodies = random.Random(0), [json.dumps(body).encode() for _, body in seeds.REQUESTS]
         samples = [
-            [dice.randbytes(8) for _ in range(256)],
+            [rng.randbytes(8) for _ in range(256)],
             bodies,
             [url.encode() for url in seeds.URLS],
             seeds.FILES,
             seeds.CLIPS,
-            [answer.encode() for answer in seeds.ANSWERS * len(FORMS)],
+            [answer.encode() for answer in seeds.ANSWERS * len(PARSER_OPTIONS)],
         ]
         for target, inputs in enumerate(samples):
             yield from (bytes([target, choice]) + data for choice, data in enumerate(inputs))
 
     def tree(self, choice, data):
         path, body = seeds.REQUESTS[choice % len(seeds.REQUESTS)]
-        self.post(path, json.dumps(spoiled(body, data)).encode())
+        self.post(path, json.dumps(mutated(body, data)).encode())
 
     def body(self, choice, data):
         self.post(seeds.REQUESTS[choice % len(seeds.REQUESTS)][0], data)
@@ -127,7 +129,7 @@ class Targets:
 
     def answer(self, choice, data):
         def read(pieces):
-            parser = OutputParser(FORMS[choice % len(FORMS)])
+            parser = OutputParser(PARSER_OPTIONS[choice % len(PARSER_OPTIONS)])
             deltas = [delta for piece in pieces for delta in parser.feed(piece, last=False)]
             return joined(deltas + parser.feed("", last=True))
 

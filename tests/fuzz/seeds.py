@@ -1,4 +1,4 @@
-"""Good requests, files and answers, for the fuzzer to spoil."""
+"""The seed corpus: valid requests, files and answers for the fuzzer to mutate."""
 
 from PIL import Image
 
@@ -27,7 +27,7 @@ ANSWERS = [
 ]
 
 CALL = {"id": "1", "type": "function", "function": {"name": "zoom", "arguments": '{"factor": 2}'}}
-TALK = [
+HISTORY = [
     {"role": "developer", "content": "Be brief."},
     user("Hi"),
     {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": [CALL]},
@@ -45,9 +45,9 @@ SAMPLING = {
 }
 OPTIONS = {"min_pixels": 1024, "max_pixels": 4096, "fps": 2.0, "num_frames": 2}
 CHATS = [
-    {"messages": TALK, "logprobs": True, "top_logprobs": 2} | SAMPLING,
-    {"messages": TALK, "tools": [ZOOM, RESET], "tool_choice": RESET, "reasoning_effort": "low"},
-    {"messages": TALK, "tools": [ZOOM], "response_format": {"type": "json_object"}},
+    {"messages": HISTORY, "logprobs": True, "top_logprobs": 2} | SAMPLING,
+    {"messages": HISTORY, "tools": [ZOOM, RESET], "tool_choice": RESET, "reasoning_effort": "low"},
+    {"messages": HISTORY, "tools": [ZOOM], "response_format": {"type": "json_object"}},
     {
         "messages": [user("Go"), turn("assistant", "The")],
         "continue_final_message": True,
@@ -86,10 +86,10 @@ MESSAGES = {
     "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
     "stop_sequences": ["."],
 }
-FORMS = [{"regex": "a+"}, {"choice": ["a"]}, {"grammar": 'root ::= "a"'}, {"json": "{}"}]
+GRAMMARS = [{"regex": "a+"}, {"choice": ["a"]}, {"grammar": 'root ::= "a"'}, {"json": "{}"}]
 REQUESTS = [
     *(("/v1/chat/completions", body) for body in CHATS),
-    *(("/v1/completions", {"prompt": ["a", [5]], "structured_outputs": form}) for form in FORMS),
+    *(("/v1/completions", {"prompt": ["a", [5]], "structured_outputs": each}) for each in GRAMMARS),
     ("/v1/completions", {"prompt": "<|image_pad|>", "echo": True, "logprobs": 1} | SAMPLING),
     ("/v1/responses", {"input": ITEMS, "instructions": "Be brief.", "metadata": {"a": "b"}}),
     (
@@ -105,7 +105,7 @@ REQUESTS = [
     ("/v1/messages", MESSAGES),
     ("/v1/messages/count_tokens", MESSAGES),
     ("/invocations", {"prompt": "Hi", "request_id": "a", "truncation_side": "right"}),
-    ("/tokenize", {"messages": TALK, "return_token_strs": True}),
+    ("/tokenize", {"messages": HISTORY, "return_token_strs": True}),
     ("/tokenize", {"prompt": "Hi", "add_special_tokens": False}),
     ("/tokenize/media", CHATS[4]),
     ("/detokenize", {"tokens": [5, 200]}),

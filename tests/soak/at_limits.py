@@ -70,7 +70,7 @@ def served(folder, name, data):
 
 
 def cases(folder, origin):
-    """By name. Files are written to `folder`, which is served at the URL `origin`."""
+    """Returns the cases by name. Files go to `folder`, which is served at the URL `origin`."""
     photo = picture(1000, 750).resize((8064, 6048))
     large_frames = [Image.new("RGB", LARGEST_FRAME)] * 6
     small = {"max_pixels": 65_536}  # so that many fit the context

@@ -14,7 +14,7 @@ import checkpoints
 from chats import picture, user
 from live import head, response, serving
 
-CONNECTIONS, ROUNDS, MOST_SECONDS = 500, 3, 0.2
+CONNECTIONS, ROUNDS, MAX_HEALTH_SECONDS = 500, 3, 0.2
 
 
 def request(number):
@@ -25,13 +25,13 @@ def request(number):
     return head("/v1/chat/completions", len(body)) + body
 
 
-def rush(server, requests):
-    links = [socket.create_connection(server.address, 120) for _ in requests]
-    for link, data in zip(links, requests, strict=True):
-        link.sendall(data)
-    for link in links:
-        with link:
-            status, headers, body = response(link)
+def send_at_once(server, requests):
+    socks = [socket.create_connection(server.address, 120) for _ in requests]
+    for sock, data in zip(socks, requests, strict=True):
+        sock.sendall(data)
+    for sock in socks:
+        with sock:
+            status, headers, body = response(sock)
         assert (status == 200 and b'"error"' not in body) or headers["Retry-After"], body
         yield status
 
@@ -48,10 +48,10 @@ def main():
                 probe.probing(server.address) as probes,
             ):
                 for first in range(0, len(requests), CONNECTIONS):
-                    statuses.update(rush(server, requests[first : first + CONNECTIONS]))
+                    statuses.update(send_at_once(server, requests[first : first + CONNECTIONS]))
             print(f"A queue of {queue}: {dict(statuses)}; /health, {probe.summary(probes)}")
-            is_quick &= all(status == 200 and took < MOST_SECONDS for status, took in probes)
-    sys.exit(None if is_quick else f"/health failed, or took {MOST_SECONDS} s or more")
+            is_quick &= all(status == 200 and took < MAX_HEALTH_SECONDS for status, took in probes)
+    sys.exit(None if is_quick else f"/health failed, or took {MAX_HEALTH_SECONDS} s or more")
 
 
 if __name__ == "__main__":

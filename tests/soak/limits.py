@@ -27,12 +27,12 @@ import checkpoints
 from chats import user
 from live import head, response, serving
 
-CAP_BYTES, AT_ONCE, MOST_SECONDS, PATIENCE = 4 << 30, 8, 0.2, 600
+CAP_BYTES, AT_ONCE, MAX_HEALTH_SECONDS, TIMEOUT_SECONDS = 4 << 30, 8, 0.2, 600
 
 
 class Files(http.server.SimpleHTTPRequestHandler):
     def handle(self):
-        with contextlib.suppress(ConnectionError):  # the server gives up a link that does not fit
+        with contextlib.suppress(ConnectionError):  # the server aborts a download that is too large
             super().handle()
 
     def log_message(self, *_):
@@ -63,12 +63,12 @@ def watching_memory(process):
 def outcome(server, messages, number):
     """Each request has a salt of its own, so that none is answered from a cache."""
     opening = b'{"max_tokens": 1, "cache_salt": "%d", "messages": ' % number
-    with socket.create_connection(server.address, PATIENCE) as link:
+    with socket.create_connection(server.address, TIMEOUT_SECONDS) as sock:
         with contextlib.suppress(ConnectionError):  # it may be refused before it is sent
-            link.sendall(head("/v1/chat/completions", len(opening) + len(messages) + 1) + opening)
-            link.sendall(messages)
-            link.sendall(b"}")
-        status, _, body = response(link)
+            sock.sendall(head("/v1/chat/completions", len(opening) + len(messages) + 1) + opening)
+            sock.sendall(messages)
+            sock.sendall(b"}")
+        status, _, body = response(sock)
     return status, json.loads(body).get("error", {}).get("message", "")[:110]
 
 
@@ -85,7 +85,7 @@ def passes(server, name, parts):
     is_good = (
         {status for status, _ in outcomes} <= {200, 400, 413, 503}
         and {status for status, _ in probes} == {200}
-        and slowest < MOST_SECONDS
+        and slowest < MAX_HEALTH_SECONDS
     )
     seconds, peak = time.monotonic() - began, max(sizes) >> 20
     verdict = "" if is_good else " FAILED"

@@ -25,18 +25,17 @@ def probing(address):
 def summary(probes):
     times = sorted(1000 * seconds for _, seconds in probes)
     median, high = times[len(times) // 2], times[len(times) * 99 // 100]
-    return (
-        f"{len(times)} probes: median {median:.0f} ms, 99% {high:.0f} ms, most {times[-1]:.0f} ms"
-    )
+    return f"{len(times)} probes: median {median:.0f} ms, 99% {high:.0f} ms, max {times[-1]:.0f} ms"
 
 
 def _probe(address, pipe):
     probes = []
     while not pipe.poll(0.02):
         began, status = time.monotonic(), None
-        link = http.client.HTTPConnection(*address, timeout=30)  # a new one, as a probe's is
-        with contextlib.closing(link), contextlib.suppress(OSError):
-            link.request("GET", "/health")
-            status = link.getresponse().status
+        # A real health check also opens a new connection each time.
+        connection = http.client.HTTPConnection(*address, timeout=30)
+        with contextlib.closing(connection), contextlib.suppress(OSError):
+            connection.request("GET", "/health")
+            status = connection.getresponse().status
         probes.append((status, time.monotonic() - began))
     pipe.send(probes)

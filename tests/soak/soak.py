@@ -54,16 +54,16 @@ class Soak:
             print(f"FAULT: {fault}", flush=True)
 
     async def _soak(self, server, seconds):
-        levels = []
+        usage = []
         await self._start_workers(server)
         with probe.probing(server.address) as probes:
             for phase, share in ("warm-up", WARM_UP), ("end", 1 - WARM_UP):
-                await self._press(server, phase, time.monotonic() + share * seconds)
+                await self._load(server, phase, time.monotonic() + share * seconds)
                 server.wait_until_idle(HANG_SECONDS)
-                levels.append(await _levels(server))
-                print(f"At the {phase}: {levels[-1]}", flush=True)
-        for name, before in levels[0].items():
-            after = levels[1][name]
+                usage.append(await _resource_use(server))
+                print(f"At the {phase}: {usage[-1]}", flush=True)
+        for name, before in usage[0].items():
+            after = usage[1][name]
             self.expect(after <= before * (1 + GROWTH), f"{name} grew from {before} to {after}")
         free, cached = (server.metric(f"vlm_server:kv_pages_{kind}") for kind in ("free", "cached"))
         preemptions = server.metric("vllm:num_preemptions_total")
@@ -90,38 +90,38 @@ class Soak:
                 case = next(case for case in cases if case.kind == kind)
                 await asyncio.gather(*(_ask(session, case) for _ in range(BATCH)))
 
-    async def _press(self, server, phase, until):
-        async def user(dice):
+    async def _load(self, server, phase, until):
+        async def user(rng):
             while time.monotonic() < until:
-                await self._visit(session, dice, *self._draw(dice))
-                await asyncio.sleep(dice.expovariate(1.5))
+                await self._visit(session, rng, *self._draw(rng))
+                await asyncio.sleep(rng.expovariate(1.5))
 
-        async def bursts(dice):
+        async def bursts(rng):
             while time.monotonic() < until:
                 crowd = await asyncio.to_thread(
-                    lambda: [self._draw(dice) for _ in range(10 * CAPACITY)]
+                    lambda: [self._draw(rng) for _ in range(10 * CAPACITY)]
                 )
-                await asyncio.gather(*(self._visit(session, dice, *each) for each in crowd))
+                await asyncio.gather(*(self._visit(session, rng, *each) for each in crowd))
                 await asyncio.sleep(min(BURST_SECONDS, until - time.monotonic()))
 
         first, *others = (random.Random(f"{self.seed} {phase} {n}") for n in range(1 + USERS))
         async with _session(server) as session:
             await asyncio.gather(bursts(first), *map(user, others))
 
-    def _draw(self, dice):
+    def _draw(self, rng):
         """A seed, its case, and the time after which its client leaves, if it does."""
-        seed = dice.randrange(POPULAR_SEEDS) if dice.random() < 0.5 else dice.getrandbits(60)
-        patience = dice.expovariate(15) if dice.random() < 0.15 else None
-        return seed, traffic.make(seed, self.origin), patience
+        seed = rng.randrange(POPULAR_SEEDS) if rng.random() < 0.5 else rng.getrandbits(60)
+        leave_after = rng.expovariate(15) if rng.random() < 0.15 else None
+        return seed, traffic.make(seed, self.origin), leave_after
 
-    async def _visit(self, session, dice, seed, case, patience):
-        lag = dice.random() if dice.random() < 0.03 else 0
+    async def _visit(self, session, rng, seed, case, leave_after):
+        lag = rng.random() if rng.random() < 0.03 else 0
         try:
-            async with asyncio.timeout(patience or HANG_SECONDS):
+            async with asyncio.timeout(leave_after or HANG_SECONDS):
                 status, answer = await _ask(session, case, lag)
         except TimeoutError:
             self.counts["left"] += 1
-            self.expect(patience, f"case {seed} hung")
+            self.expect(leave_after, f"case {seed} hung")
         except (aiohttp.ClientError, ValueError) as error:
             self.counts["broken"] += 1
             self.expect(False, f"case {seed}: {error!r}")
@@ -132,7 +132,7 @@ class Soak:
                 self.answers[seed][answer] += 1
 
     async def _compare(self, alone):
-        """Its batch has one place, and it caches no prefix."""
+        """Compares the answers with those of a server with no batching and no prefix cache."""
 
         async def compare_some():
             for seed, answers in cases:
@@ -170,7 +170,7 @@ def _session(server):
 
 
 async def _ask(session, case, lag=0):
-    """The status, and each choice's text and ending, or else the error's message."""
+    """Returns the status, and each choice's text and finish reason or else the error's message."""
     async with session.post(case.path, data=case.body) as reply:
         await asyncio.sleep(lag)
         text = (await reply.read()).decode()
@@ -190,15 +190,15 @@ async def _ask(session, case, lag=0):
     return 200, tuple(sorted(texts.items()))
 
 
-async def _levels(server):
+async def _resource_use(server):
     await asyncio.sleep(2)  # for connections to close
     everyone = [server.process, *server.process.children()]
     groups = {"front end": [server.process], "engine": server.ranks, "all": everyone}
-    levels = {
+    usage = {
         f"{name} MiB": sum(p.memory_info().rss for p in group) >> 20
         for name, group in groups.items()
     }
-    return levels | {"open files": sum(process.num_fds() for process in everyone)}
+    return usage | {"open files": sum(process.num_fds() for process in everyone)}
 
 
 def main():

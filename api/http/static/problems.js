@@ -3,7 +3,7 @@
 import { model } from "./server.js";
 
 const PART = /^messages\[(\d+)\](?:\.content\[(\d+)\])?/;
-const LABELS = { temperature: "Temperature", max_tokens: "Most tokens in an answer" };
+const LABELS = { temperature: "Temperature", max_tokens: "Maximum tokens per answer" };
 const LARGER_CONTEXT = "The server's --max-model-len sets that limit.";
 
 /**

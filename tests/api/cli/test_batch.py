@@ -144,7 +144,7 @@ def listing(name, root):
 
 
 @pytest.mark.parametrize("names", ["a", "ab"], ids=["finished", "unfinished"])
-def test_another_models_answers_are_not_passed_off(server, qwen3, names, capsys):
+def test_a_run_does_not_resume_from_another_models_answers(server, qwen3, names, capsys):
     write(request("a"))
     run_in_process("batch", "in.jsonl", "--url", server.url)
     before, name = OUTPUT.read_bytes(), records()["a"]["response"]["body"]["model"]
@@ -212,7 +212,7 @@ def test_a_file_that_changes_during_the_run_fails_it(server, mishap, after, monk
 
 @contextlib.contextmanager
 def halfway(model, names):
-    """A batch that runs the model itself, once it has some answers. Its children must end too."""
+    """Yields a batch process once it has some answers. Afterwards its children must have ended."""
     write("not json", *(request(name, max_tokens=60, ignore_eos=True) for name in names))
     words = [COMMAND, "batch", "in.jsonl", "--model", model, "--max-num-seqs", "2"]
     with Path("log").open("w") as log:
@@ -244,7 +244,7 @@ def test_killed_halfway_it_resumes_with_nothing_lost_or_done_twice(qwen, server)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fate", ["Ctrl-C", "the engine dies"])
-def test_it_stops_with_a_word_on_what_is_left(qwen, fate):
+def test_an_interrupted_run_says_how_many_are_left(qwen, fate):
     with halfway(qwen, map(str, range(200))) as process:
         (child,) = process.children()
         (listener,) = (one for one in child.net_connections() if one.status == "LISTEN")
@@ -286,7 +286,7 @@ def test_no_request_outlives_the_sending(server, ending):
 def test_a_server_with_a_key_and_a_short_queue_answers_all(qwen):
     write(*(request(str(number), max_tokens=40, ignore_eos=True) for number in range(12)))
     with serving(qwen, "--api-key", "right", "--max-num-queued-reqs", 2) as small:
-        with pytest.raises(StartError, match="wants its key"):
+        with pytest.raises(StartError, match="API key is missing or wrong"):
             run_in_process("batch", "in.jsonl", "--url", small.url, "--api-key", "wrong")
         run_in_process("batch", "in.jsonl", "--url", small.url, "--api-key", "right")
         assert small.metric("vlm_server:error_responses_total", status="503")

@@ -26,9 +26,8 @@ def test_both_clients_agree_and_encode_the_picture_once(server):
     labels, photo = ["left", "right", "Left", "left side", "橋"], picture(96, 64, seed=27)
 
     def encoded():
-        return server.total("vllm:mm_cache_queries_total") - server.total(
-            "vllm:mm_cache_hits_total"
-        )
+        queries, hits = (server.total(f"vllm:mm_cache_{n}_total") for n in ("queries", "hits"))
+        return queries - hits
 
     async def classified():
         async with AsyncClient(server.url) as client:

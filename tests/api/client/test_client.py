@@ -89,7 +89,7 @@ def test_a_conversation_sends_its_turns_and_forgets_a_failed_one(client, server)
     assert len(chat.messages) == 4
 
 
-def test_the_thought_is_kept_apart(scripted):
+def test_reasoning_is_separate_from_the_answer(scripted):
     heard = []
     answer = Client(scripted.url).ask("?", temperature=0, on_reasoning=heard.append)
     assert answer.reasoning == "".join(heard) == "Let me look."
@@ -116,18 +116,18 @@ def test_leaving_a_stream_cancels_its_request(client, server):
 
 def test_the_async_client_does_the_same(client, server):
     async def main():
-        async with AsyncClient(server.url) as twin:
-            together = (twin.ask(question, PHOTO, **GREEDY) for question in "ab")
+        async with AsyncClient(server.url) as async_client:
+            together = (async_client.ask(question, PHOTO, **GREEDY) for question in "ab")
             assert await asyncio.gather(*together) == [client.ask(q, PHOTO, **GREEDY) for q in "ab"]
-            assert await twin.count_tokens("a", PHOTO) == client.count_tokens("a", PHOTO)
-            verdict = await twin.parse(Verdict, "?", temperature=0)
+            assert await async_client.count_tokens("a", PHOTO) == client.count_tokens("a", PHOTO)
+            verdict = await async_client.parse(Verdict, "?", temperature=0)
             assert verdict == client.parse(Verdict, "?", temperature=0)
 
-            ours, theirs = twin.conversation(**GREEDY), client.conversation(**GREEDY)
+            ours, theirs = async_client.conversation(**GREEDY), client.conversation(**GREEDY)
             assert await ours.ask("a", PHOTO) == theirs.ask("a", PHOTO)
             assert [piece async for piece in ours.stream("b")] == list(theirs.stream("b"))
             before = aborted(server)
-            async with twin.stream("Go on.", **ENDLESS) as stream:
+            async with async_client.stream("Go on.", **ENDLESS) as stream:
                 await anext(stream)
             wait_for(lambda: aborted(server) > before, 30)
 
@@ -142,8 +142,8 @@ def test_the_async_client_does_the_same(client, server):
         (lambda c: c.ask("?", [PHOTO]), TypeError, "not list"),
         (lambda c: c.ask(PHOTO, "?"), TypeError, "question comes first"),
         (lambda c: c.ask("?", max_token=3), TypeError, "did you mean 'max_tokens'"),
-        (lambda _: Client("ftp://127.0.0.1"), ValueError, "such as http"),
-        (lambda _: Client("http://me:secret@127.0.0.1"), ValueError, "no password"),
+        (lambda _: Client("ftp://127.0.0.1"), ValueError, "a URL such as http"),
+        (lambda _: Client("http://me:secret@127.0.0.1"), ValueError, "cannot hold a password"),
         (lambda _: Client(api_key="clé"), ValueError, "header"),
     ],
 )

@@ -36,24 +36,24 @@ def fake():
         yield listener
 
 
-def asked(fake):
-    """The link of the next POST, read to its end. Probes are answered meanwhile."""
+def accept_post(fake):
+    """Reads the next POST to its end and returns its socket. It answers health checks meanwhile."""
     while True:
-        link = fake.accept()[0]
-        link.settimeout(30)
-        if (data := link.recv(9999)).startswith(b"POST"):
+        sock = fake.accept()[0]
+        sock.settimeout(30)
+        if (data := sock.recv(9999)).startswith(b"POST"):
             while not data.endswith(b"}"):
-                data += link.recv(9999)
-            return link
-        with link:
-            link.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+                data += sock.recv(9999)
+            return sock
+        with sock:
+            sock.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
 
 
 @pytest.fixture
 def dead():
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        yield url_of(unheard)
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        yield url_of(not_listening)
 
 
 def test_it_answers_as_a_single_server_does_past_a_dead_replica(server, dead):
@@ -69,7 +69,7 @@ def test_it_answers_as_a_single_server_does_past_a_dead_replica(server, dead):
         assert one.metric(name, engine="1") == server.metric(name) > 0
 
 
-def test_it_guards(server):
+def test_it_checks_the_api_key_and_adds_cors_headers(server):
     with proxy(server.url, api_key="none", allowed_origins=["http://a.test"]) as one:
         assert one.text(TEXT)
         assert one.raw("/v1/models")[0] == one.raw("/tokenize", b"{}")[0] == 401
@@ -108,7 +108,7 @@ def test_limits_and_a_client_that_leaves(fake):
         with socket.create_connection(one.address) as large:
             large.sendall(head("/tokenize", 10_000) + bytes(10_000))
             assert response(large)[0] == 413
-        with one.begin() as first, asked(fake) as work, one.begin() as second:
+        with one.begin() as first, accept_post(fake) as work, one.begin() as second:
             status, headers, _ = response(second)
             assert (status, headers["Retry-After"]) == (503, "1")
             first.close()
@@ -117,7 +117,7 @@ def test_limits_and_a_client_that_leaves(fake):
 
 def test_a_full_replica_is_passed_over(server, fake):
     with proxy(url_of(fake), server.url) as one, one.begin(messages=TEXT, max_tokens=1) as client:
-        with asked(fake) as work:
+        with accept_post(fake) as work:
             work.sendall(b"HTTP/1.1 503 Full\r\nContent-Length: 0\r\n\r\n")
         assert response(client)[0] == 200
 
@@ -125,7 +125,7 @@ def test_a_full_replica_is_passed_over(server, fake):
 def test_a_stream_that_breaks_off_ends_in_an_error(fake, caplog):
     caplog.set_level(logging.INFO)
     with proxy(url_of(fake)) as one, one.begin() as client:
-        with asked(fake) as work:
+        with accept_post(fake) as work:
             work.sendall(STREAM + b'data: {"n": 1}\n\ndata: {"n"')
             wait_for(lambda: b'"n": 1' in client.recv(9999, socket.MSG_PEEK), 30)
         _, headers, body = response(client)
@@ -137,7 +137,7 @@ def test_a_stream_that_breaks_off_ends_in_an_error(fake, caplog):
 
 def test_a_stream_of_responses_ends_in_its_own_kind_of_error(fake):
     with proxy(url_of(fake)) as one, one.begin("/v1/responses") as client:
-        with asked(fake) as work:
+        with accept_post(fake) as work:
             work.sendall(STREAM + b'event: a\ndata: {"n": 0}\n\nevent: b\ndata: {"n": 1}\n\n')
             wait_for(lambda: b'"n": 1' in client.recv(9999, socket.MSG_PEEK), 30)
         failure = json.loads(response(client)[2].split(b"event: error\ndata: ")[1])
@@ -151,7 +151,7 @@ def test_anthropics_routes_keep_their_format(server, fake):
         _, headers, body = ask(one, "POST", "/v1/messages?beta=true", body=fields)
         assert headers.get_all("Request-Id") == [json.loads(body)["id"]]
     with proxy(url_of(fake), max_num_queued_reqs=1) as one, one.begin("/v1/messages") as client:
-        with asked(fake) as work:
+        with accept_post(fake) as work:
             status, refusal = one.raw("/v1/messages", b"{}")
             assert (status, json.loads(refusal)["error"]["type"]) == (503, "overloaded_error")
             work.sendall(STREAM + b'data: {"n": 1}\n\n')

@@ -32,7 +32,7 @@ def test_leaving_ends_a_fetch(tight, stream):
     tight.wait_until_idle(SOON)
 
 
-def test_leaving_ends_a_rendering_that_held_up_nobody(tight):
+def test_an_endless_pdf_page_delays_no_other_request_and_ends_when_its_client_leaves(tight):
     with tight.begin(messages=[user(document(endless_pdf()))]):
         (worker,) = wait_for(
             lambda: [
@@ -73,7 +73,7 @@ def test_leaving_ends_the_engines_work_and_a_wait_for_it(slow, stream, content, 
 
 def test_a_reader_that_stalls_gives_way_and_loses_nothing(server):
     fields = {"messages": TEXT, "n": 12, "max_tokens": 950, "ignore_eos": True, "seed": 1}
-    with server.begin(stream=True, logprobs=True, top_logprobs=20, **fields) as link:
+    with server.begin(stream=True, logprobs=True, top_logprobs=20, **fields) as sock:
         wait_for(  # a tiny model may finish its first choices before the pause reaches it
             lambda: (
                 server.metric("vllm:num_requests_waiting")
@@ -82,7 +82,7 @@ def test_a_reader_that_stalls_gives_way_and_loses_nothing(server):
         )
         assert server.metric("vllm:kv_cache_usage_perc") == 0
         assert server.text(TEXT)
-        *events, _, _ = response(link)[2].split(b"\n\n")
+        *events, _, _ = response(sock)[2].split(b"\n\n")
     texts = [""] * 12
     for event in events:
         (choice,) = json.loads(event.removeprefix(b"data: "))["choices"]
@@ -93,37 +93,37 @@ def test_a_reader_that_stalls_gives_way_and_loses_nothing(server):
 
 def test_a_reader_that_never_returns_is_dropped(tight):
     fields = {"n": 128, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
-    with tight.begin(messages=TEXT, stream=True, **fields) as link:
+    with tight.begin(messages=TEXT, stream=True, **fields) as sock:
         wait_for(lambda: tight.metric("vlm_server:queued_requests"))
         tight.wait_until_idle(30)
         with pytest.raises(ConnectionResetError):
-            response(link)
+            response(sock)
 
 
-def test_senders_that_stall_are_dropped_and_take_no_place(tight):
+def test_senders_that_stall_are_dropped_and_hold_no_queue_slot(tight):
     beginnings = [b"", b"POST /tokenize HT", *[head("/tokenize", 999) + b"{"] * 4]
     with contextlib.ExitStack() as stack:
-        links = [
+        socks = [
             stack.enter_context(socket.create_connection(tight.address, SOON)) for _ in beginnings
         ]
-        for link, beginning in zip(links, beginnings, strict=True):
-            link.sendall(beginning)
+        for sock, beginning in zip(socks, beginnings, strict=True):
+            sock.sendall(beginning)
         wait_for(lambda: tight.metric("vlm_server:queued_bytes") == 4 * 65)
         assert tight.text(TEXT)
-        # A trickle earns no time.
-        wait_for(lambda: select.select(links[-1:], [], [], 0)[0] or not links[-1].send(b" "), SOON)
-        assert [link.recv(1) for link in links[:2]] == [b""] * 2
-        assert [response(link)[0] for link in links[2:]] == [408] * 4
+        # A trickle of bytes does not extend the deadline.
+        wait_for(lambda: select.select(socks[-1:], [], [], 0)[0] or not socks[-1].send(b" "), SOON)
+        assert [sock.recv(1) for sock in socks[:2]] == [b""] * 2
+        assert [response(sock)[0] for sock in socks[2:]] == [408] * 4
 
 
 @pytest.mark.slow
 def test_a_busy_clients_connection_is_kept_for_it(server):
-    with server.begin("/tokenize", prompt="Hi") as link:
-        assert response(link)[0] == 200
-        assert not select.select([link], [], [], 7)[0]
+    with server.begin("/tokenize", prompt="Hi") as sock:
+        assert response(sock)[0] == 200
+        assert not select.select([sock], [], [], 7)[0]
 
 
 def test_endless_headers_are_cut_off(tight):
-    with socket.create_connection(tight.address, SOON) as link:
-        link.sendall(b"GET /health HTTP/1.1\r\nPadding: " + b"x" * 66_000)
-        assert response(link)[::2] == (400, b"The request's headers are too long.")
+    with socket.create_connection(tight.address, SOON) as sock:
+        sock.sendall(b"GET /health HTTP/1.1\r\nPadding: " + b"x" * 66_000)
+        assert response(sock)[::2] == (400, b"The request's headers are too long.")

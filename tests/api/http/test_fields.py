@@ -39,9 +39,8 @@ def test_a_field_that_cannot_be_obeyed_is_refused_on_each_route(server, path, fi
 @pytest.mark.parametrize("path", BODIES)
 def test_a_synonym_is_obeyed_and_harmless_values_pass(server, path):
     harmless = {"images": [], "extra_body": {}, "typical_p": 1.0, "n_predict": -1}
-    usage = server.post(path, max_new_tokens=3, ignore_eos=True, **BODIES[path], **harmless)[
-        "usage"
-    ]
+    reply = server.post(path, max_new_tokens=3, ignore_eos=True, **BODIES[path], **harmless)
+    usage = reply["usage"]
     assert usage["total_tokens"] - usage.get("prompt_tokens", usage.get("input_tokens")) == 3
     conflict = BODIES[path] | {"max_new_tokens": 3, "max_tokens": 4}
     assert server.raw(path, json.dumps(conflict).encode())[0] == 400
@@ -78,17 +77,17 @@ def test_a_body_parsed_in_pieces_is_the_same_or_as_wrong(monkeypatch):
 
     def text():
         return "".join(
-            dice.choices(["abcdefghijklm", *'"\\/,: \n橋🙂'], [9] + [1] * 9, k=dice.randint(0, 9))
+            rng.choices(["abcdefghijklm", *'"\\/,: \n橋🙂'], [9] + [1] * 9, k=rng.randint(0, 9))
         )
 
     monkeypatch.setattr(json_body, "LONG_STRING_BYTES", 8)
     monkeypatch.setattr(json_body, "PIECE_BYTES", 16)
-    dice = random.Random(0)
+    rng = random.Random(0)
     for _ in range(3000):
         body = {text(): [text(), list(range(9)), {"a": text()}], "b": text()}
-        data = bytearray(json.dumps(body, ensure_ascii=dice.random() < 0.5).encode())
+        data = bytearray(json.dumps(body, ensure_ascii=rng.random() < 0.5).encode())
         assert json_body.parsed_in_pieces(data) == body
-        data[dice.randrange(2, len(data))] = dice.choice(b'"\\a\n')
+        data[rng.randrange(2, len(data))] = rng.choice(b'"\\a\n')
         assert outcome(json_body.parsed_in_pieces, data) == outcome(json_body.parsed, data)
 
 

@@ -28,10 +28,8 @@ def caught_running(server, **options):
 
 def test_counts_follow_the_requests(qwen):
     with serving(qwen) as server:
-        chat, options = (
-            [user(picture(320, 96), "Private words")],
-            {"extra_body": {"ignore_eos": True}},
-        )
+        chat = [user(picture(320, 96), "Private words")]
+        options = {"extra_body": {"ignore_eos": True}}
         reply = server.chat(chat, n=3, temperature=1, **options)
         length = reply.usage.prompt_tokens
         assert len({choice.message.content for choice in reply.choices}) == 3

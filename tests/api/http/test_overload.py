@@ -1,4 +1,4 @@
-"""More requests, bytes and connections than there is room for."""
+"""More requests, bytes and connections than the server's limits allow."""
 
 import contextlib
 import json
@@ -13,15 +13,15 @@ from live import fetching, head, response, wait_for
 LONG = {"messages": TEXT, "ignore_eos": True, "temperature": 0}
 
 
-def error_of(link):
-    with link:
-        status, headers, body = response(link)
+def error_of(sock):
+    with sock:
+        status, headers, body = response(sock)
     return status, headers["Retry-After"], json.loads(body)["error"]["code"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_refuses_until_there_is_room(tight, stream):
-    with fetching(tight), fetching(tight), fetching(tight, n=9):  # which counts as one batch
+    with fetching(tight), fetching(tight), fetching(tight, n=9):  # the last takes two slots
         assert tight.metric("vlm_server:queued_requests") == 4
         assert error_of(tight.begin(messages=TEXT, stream=stream)) == (503, "1", "overloaded")
         assert tight.raw("/health")[0] == 200
@@ -91,14 +91,12 @@ def test_many_choices_do_not_keep_others_waiting(tight):
 
 def test_500_connections_are_served_or_refused(tight):
     """tests/soak/crowd.py times /health meanwhile."""
-    right, body = (
-        tight.text(TEXT),
-        json.dumps({"messages": TEXT, "temperature": 0, "max_tokens": 8}),
-    )
-    with contextlib.ExitStack() as links:
-        crowd = [links.enter_context(socket.create_connection(tight.address)) for _ in range(500)]
-        for link in crowd:
-            link.sendall(head("/v1/chat/completions", len(body)) + body.encode())
+    right = tight.text(TEXT)
+    body = json.dumps({"messages": TEXT, "temperature": 0, "max_tokens": 8})
+    with contextlib.ExitStack() as stack:
+        crowd = [stack.enter_context(socket.create_connection(tight.address)) for _ in range(500)]
+        for sock in crowd:
+            sock.sendall(head("/v1/chat/completions", len(body)) + body.encode())
         assert tight.raw("/health")[0] == 200
         replies = list(map(response, crowd))
     assert {status for status, _, _ in replies} == {200, 503}

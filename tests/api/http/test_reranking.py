@@ -41,9 +41,8 @@ def test_pairs_are_scored_under_an_instruction(reranker, qwen, names):
     asked = dict(zip(names, [[content(CAT), {"text": "Hi"}], [part(DOG), "Ho"]], strict=True))
     data = reranker.post("/score", **asked, instruction="Match them")["data"]
     right = [score(qwen, pair([q], [d], "Match them")) for q, d in [(CAT, DOG), ("Hi", "Ho")]]
-    data += reranker.post("/score", **asked, chat_template_kwargs={"instruct": "Match them"})[
-        "data"
-    ]
+    as_variable = {"chat_template_kwargs": {"instruct": "Match them"}}
+    data += reranker.post("/score", **asked, **as_variable)["data"]
     assert [each["score"] for each in data] == pytest.approx(right * 2, abs=1e-4)
 
 

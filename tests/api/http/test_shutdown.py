@@ -46,7 +46,7 @@ def test_a_dead_rank_fails_open_requests_and_the_server(qwen, ranks):
         assert not any(map(running, children))
 
 
-def test_a_frozen_rank_is_noticed_but_a_pause_of_the_whole_server_is_none(qwen):
+def test_a_frozen_rank_is_noticed_but_a_pause_of_the_whole_server_is_not_a_hang(qwen):
     with serving(qwen, "--engine-timeout", 2) as server:
         next(stream := server.chat(TEXT, **ENDLESS))
         (rank,) = server.ranks
@@ -70,7 +70,7 @@ def test_a_deadlock_between_ranks_is_noticed(qwen, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_long_step_is_no_hang():
+def test_a_long_step_is_not_a_hang():
     with serving(SMOLVLM, "--engine-timeout", 2, "--no-enable-chunked-prefill") as server:
         assert server.text([user(picture(900, 200))], max_tokens=1)
         if server.metric("vlm_server:encoder_seconds_total") < 3:  # all in one step
@@ -81,7 +81,9 @@ def test_nothing_outlives_a_killed_front_end_or_listens_beyond_loopback(qwen):
     with serving(qwen, "-tp", 2) as server, server.begin(messages=[user(document(endless_pdf()))]):
         wait_for(lambda: any(worker.memory_info().rss > 60e6 for worker in server.workers))
         children = server.process.children(recursive=True)
-        hosts = {link.laddr.ip for child in children for link in child.net_connections()}
+        hosts = {
+            connection.laddr.ip for child in children for connection in child.net_connections()
+        }
         assert hosts == {"127.0.0.1"}
         assert not [m for child in children for m in child.memory_maps() if "/dev/shm" in m.path]
         server.ranks[1].suspend()

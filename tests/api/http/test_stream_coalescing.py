@@ -7,16 +7,18 @@ import pytest
 
 from vlm_server.api.http.chat_request import ChatRequest
 from vlm_server.api.http.chat_response import ChatResponse
+from vlm_server.api.http.event_stream import MAX_EVENTS_PER_WRITE, encode_events
 from vlm_server.api.http.responses import ResponsesResponse
 from vlm_server.api.http.responses_request import ResponsesRequest
-from vlm_server.api.http.service import MAX_EVENTS_PER_WRITE, _stream
 from vlm_server.chat_formats.deltas import Delta
 from vlm_server.engine.client import OutputQueue
 from vlm_server.output.processor import TokenOutput, Usage
 from vlm_server.types.errors import EngineError
 from vlm_server.types.request import EngineOutput
 
-HELD_BACK, FAULT, STOP, STALE = "", "fault", "@stop", "@stale"  # the last two are a second choice's
+# Tokens with an effect: no text yet, an engine failure, the second choice's end, and a token of
+# that choice after its end.
+HELD_BACK, FAULT, STOP, STALE = "", "fault", "@stop", "@stale"
 
 
 def chat():
@@ -29,7 +31,7 @@ def responses():
 
 
 async def writes_after(reply, reports):
-    """For each report, the tokens of each write that has left before the next one comes."""
+    """Queues each report's tokens at once. Returns, for each report, the tokens of each write."""
     output_queue, writes, seen = OutputQueue(), [], []
     output_queue.request_ids |= {0, 1}
 
@@ -42,7 +44,7 @@ async def writes_after(reply, reports):
         raise EngineError("@lost")
 
     async def write():
-        async for data in _stream(reply, pieces(), output_queue):
+        async for data in encode_events(reply, pieces(), output_queue):
             writes.append(list(dict.fromkeys(re.findall(r"@\w+", data))))
 
     writing = asyncio.create_task(write())

@@ -100,8 +100,7 @@ def test_invocations_is_the_route_that_its_body_suits(server):
     for path, fields in (CHAT, {"messages": ONE_IMAGE}), (COMPLETIONS, {"prompt": "Hi"}):
         direct, invoked = (server.post(each, **fields, **GREEDY) for each in (path, "/invocations"))
         assert invoked["choices"] == direct["choices"]
-    assert chunks(server, "/invocations", messages=TEXT, **GREEDY)[-1]["choices"][0][
-        "finish_reason"
-    ]
+    *_, last = chunks(server, "/invocations", messages=TEXT, **GREEDY)
+    assert last["choices"][0]["finish_reason"] == "length"
     status, reply = server.raw("/invocations", b'{"inputs": "Hi"}')
     assert (status, b"needs messages or prompt" in reply) == (400, True)

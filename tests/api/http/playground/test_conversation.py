@@ -85,7 +85,7 @@ def test_the_options_reach_the_model(page):
     upload(page, {"wide.png": saved(picture(320, 192))})
     page.get_by_role("button", name="Options").press("Enter")
     page.get_by_label("System prompt").fill("Be brief.")
-    page.get_by_label("Most tokens").fill("2")
+    page.get_by_label("Maximum tokens").fill("2")
     page.get_by_label("Low detail").check()
     page.screenshot(path=SCREENSHOTS / "options.png")
     page.get_by_role("button", name="Done").press("Enter")
@@ -121,8 +121,8 @@ def test_a_double_click_sends_once_and_stops_once(page):
 
 
 def test_escape_keeps_valid_options_and_drops_invalid_ones(page):
-    set_option(page, "Most tokens", "3")
-    set_option(page, "Most tokens", "-1")
+    set_option(page, "Maximum tokens", "3")
+    set_option(page, "Maximum tokens", "-1")
     set_option(page, "Temperature", "9")
     with page.expect_request("**/chat/completions") as sent:
         page.keyboard.type("What?\n")
