@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from vlm_server.api.cli import client_commands
+from vlm_server.api.cli.client_commands import print_stderr
 from vlm_server.api.cli.flags import flag
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.batch import media_files
@@ -74,7 +75,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
             total = results.resume(items(), arguments.retry_errors, arguments.retry_cut_off)
             model = _local_model(settings, arguments, results)
             if done := len(results.records):
-                _print_stderr(f"{output} already has {done:,} of {total:,}.")
+                print_stderr(f"{output} already has {done:,} of {total:,}.")
             try:
                 # With --url, connect even if nothing is left to send, to check that the earlier
                 # answers came from the server's model.
@@ -90,7 +91,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
             else:
                 if table:
                     table.write(watcher.checked(items()), results)
-                    _print_stderr(f"{table.path} has a row for each of the {total:,} inputs.")
+                    print_stderr(f"{table.path} has a row for each of the {total:,} inputs.")
             finally:
                 if not isinstance(sys.exception(), ResultsError):  # the counts would be wrong
                     _summarise(results, total)
@@ -116,7 +117,7 @@ def _write_partial(table: Table, items: Iterator[Item], results: Results) -> Non
     with contextlib.suppress(OSError, StartError):
         results.check_stored()
         table.write(items, results)
-        _print_stderr(f"{table.path} has the answers so far.")
+        print_stderr(f"{table.path} has the answers so far.")
 
 
 def _local_model(
@@ -143,16 +144,16 @@ def _media_items(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
     paths, others = media_files.find_media(inputs)
     if not paths:
         name = "the input" if inputs[1:] else inputs[0]
-        raise StartError(f"{name} holds no picture, PDF or clip")
-    asked = {"prompt": arguments.prompt or "", "options": _options(arguments)}
+        raise StartError(f"{name} has no images, PDFs or videos")
+    body = {"prompt": arguments.prompt or "", "options": _options(arguments)}
     route = EMBEDDINGS if arguments.embed else CHAT
-    items = media_files.file_items(paths, media_files.common_folder(inputs), asked, route)
+    items = media_files.file_items(paths, media_files.common_folder(inputs), body, route)
     if arguments.per_page or arguments.pages:
         ranges = arguments.pages or PageRanges()
         items = list(media_files.with_pages(items, ranges, bool(arguments.per_page)))
     if others:
-        _print_stderr(
-            f"Passing over other files and linked folders: {len(others):,}, such as {others[0]}"
+        print_stderr(
+            f"Skipping other files and linked folders: {len(others):,}, such as {others[0]}"
         )
     return lambda: items
 
@@ -186,7 +187,7 @@ def _jsonl_items(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
         raise StartError(f"{path} is not a folder or a regular file")
     for name in "prompt", "per_page", "embed", "dimensions", *client_commands.REQUEST_FLAGS:
         if getattr(arguments, name) is not None:
-            cause = f"{path} is read as JSONL, where each request has its own"
+            cause = f"{path} is read as JSONL, where each request sets its own options"
             raise StartError(f"{flag(name)} is for a folder or a media file; {cause}")
     if all(item.fault for item in read_lines(path)):
         faults = (f": {item.fault.message}" for item in read_lines(path) if item.fault)
@@ -243,20 +244,16 @@ def _summarise(results: Results, total: int) -> None:
     cut_off = [record for record in results.records.values() if record.is_cut_off]
     counts = [f"{len(results.records) - len(failed) - len(cut_off):,} answered"]
     counts += [f"{len(cut_off):,} cut off"] if cut_off else []
-    _print_stderr(f"{results.path}: {', '.join(counts)}, {len(failed):,} failed.")
+    print_stderr(f"{results.path}: {', '.join(counts)}, {len(failed):,} failed.")
     if cut_off:
-        _print_stderr(f"The first that was cut off at a token limit is {cut_off[0].custom_id!r}.")
-        _print_stderr("To send those again, raise the limit and add --retry-cut-off.")
+        print_stderr(f"The first that was cut off at a token limit is {cut_off[0].custom_id!r}.")
+        print_stderr("To send those again, raise the limit and add --retry-cut-off.")
     if failed:
-        _print_stderr(f"The first failure is {failed[0].custom_id!r}: {failed[0].failure}")
-        _print_stderr(
-            "A mended input is sent again by itself; for any other cause, add --retry-errors."
+        print_stderr(f"The first failure is {failed[0].custom_id!r}: {failed[0].failure}")
+        print_stderr(
+            "A rerun resends the failed inputs that changed. For the others, add --retry-errors."
         )
     if any(client_commands.is_overflow(record.failure or "") for record in failed):
-        _print_stderr("For inputs that are too long, try --per-page, --pages or --detail low.")
+        print_stderr("For inputs that are too long, try --per-page, --pages or --detail low.")
     if left := total - len(results.records):
-        _print_stderr(f"{left:,} are left. The same command goes on from here.")
-
-
-def _print_stderr(text: str) -> None:
-    print(text, file=sys.stderr)
+        print_stderr(f"{left:,} are left. Run the same command to resume.")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 from vlm_server.api.cli import client_commands
+from vlm_server.api.cli.client_commands import print_stderr
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.batch.page_worker import PageWorker
 from vlm_server.tools.batch.pages import PageRanges
@@ -127,7 +128,7 @@ def _answer(conversation: "Conversation", question: str, files: list[Attached]) 
     finally:
         end_line()
     if stream.answer.finish_reason == "length":
-        _print_stderr("The answer was cut off at the token limit.")
+        print_stderr("The answer was cut off at the token limit.")
 
 
 def _converse(
@@ -140,7 +141,7 @@ def _converse(
     """
     at_terminal = sys.stdin.isatty()
     if at_terminal:
-        _print_stderr(f"Talking to {model}.\n{HELP}")
+        print_stderr(f"Talking to {model}.\n{HELP}")
     for line in _input_lines():
         word, _, rest = line.partition(" ")
         try:
@@ -150,21 +151,21 @@ def _converse(
                 conversation.messages, files = [], []
             elif word == "/attach":
                 files += _attached(_names(rest.strip()), arguments)
-                _print_stderr(f"With the next question: {', '.join(file.name for file in files)}")
+                print_stderr(f"With the next question: {', '.join(file.name for file in files)}")
             elif re.fullmatch(r"/\w+", line):
-                _print_stderr(HELP)
+                print_stderr(HELP)
             else:
                 _answer(conversation, line, files)
                 files = []
         except StartError as error:
             if not at_terminal:
                 raise
-            _print_stderr(str(error))
+            print_stderr(str(error))
             files = [file for file in files if not str(error).startswith(f"{file.name}: ")]
         except KeyboardInterrupt:
             if not at_terminal:
                 raise
-            _print_stderr("Stopped. The model will not remember this turn.")
+            print_stderr("Stopped. The model will not remember this turn.")
 
 
 def _names(text: str) -> list[str]:
@@ -195,7 +196,7 @@ def _input_lines() -> Iterator[str]:
             line = input("> " if editable else "").strip()
         except EOFError:
             if sys.stdin.isatty():
-                _print_stderr("")
+                print_stderr("")
             return
         except UnicodeDecodeError:
             raise StartError(NOT_UTF8) from None
@@ -203,7 +204,3 @@ def _input_lines() -> Iterator[str]:
             raise StartError(NOT_UTF8)
         if line:
             yield line
-
-
-def _print_stderr(text: str) -> None:
-    print(text, file=sys.stderr)

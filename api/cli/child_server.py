@@ -14,8 +14,8 @@ from vlm_server.types.errors import StartError
 
 
 def main() -> None:
-    link = socket.socket(fileno=int(sys.argv[1]))
-    launch: Launch = ipc.receive(link)
+    sock = socket.socket(fileno=int(sys.argv[1]))
+    launch: Launch = ipc.receive(sock)
     if launch.log_file:
         with launch.log_file.open("wb") as file:
             for stream in sys.stdout, sys.stderr:
@@ -29,12 +29,12 @@ def main() -> None:
     def announce(url: str) -> None:
         if not launch.log_requests:
             logging.getLogger("vlm_server").setLevel(logging.WARNING)
-        ipc.send(link, url)
+        ipc.send(sock, url)
 
     try:
         serve(launch.settings, announce, early_rank)
     except StartError as error:
-        ipc.send(link, StartError(str(error)))  # a subclass may not survive pickling
+        ipc.send(sock, StartError(str(error)))  # a subclass may not survive pickling
         sys.exit(f"vlm-server: {error}" if launch.log_file else 1)
 
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,10 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def is_overflow(message: str) -> bool:
     return any(words in message for words in OVERFLOW_MESSAGES)
+
+
+def print_stderr(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 def _labels(words: list[str]) -> list[str]:

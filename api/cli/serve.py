@@ -162,5 +162,5 @@ def _naming_the_address(settings: Settings) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", "it is no host's name")
+        cause = getattr(error, "strerror", "it is not a valid host name")
         raise StartError(f"cannot listen on {settings.host}:{settings.port}: {cause}") from error

@@ -68,9 +68,9 @@ def cluster_app(settings: Settings) -> Iterator[FastAPI]:
             return str(url)
 
         urls = []
-        for asked in [handle.address.remote() for handle in handles]:
+        for pending in [handle.address.remote() for handle in handles]:
             try:
-                urls.append(url := asked.result())
+                urls.append(url := pending.result())
             except (RayError, RayServeException) as error:
                 raise StartError(f"a replica was lost while starting: {error}") from None
             if isinstance(url, StartError):
@@ -116,9 +116,10 @@ def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
     count = settings.data_parallel_size
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     device = resources.device_for(settings, nodes)
-    each = resources.resources_for(settings, device, nodes)
-    wanted = f"{count} replicas with " + " and ".join(f"{n} {name}" for name, n in each.items())
-    if (capacity := resources.capacity(each, nodes)) < count:
+    per_replica = resources.resources_for(settings, device, nodes)
+    amounts = " and ".join(f"{n} {name}" for name, n in per_replica.items())
+    wanted = f"{count} replicas with {amounts}"
+    if (capacity := resources.capacity(per_replica, nodes)) < count:
         if not settings.ray_address:
             raise StartError(
                 f"{wanted} each do not fit this machine, which has room for {capacity}"
@@ -127,9 +128,9 @@ def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
     log.info("Starting %s each", wanted)
 
     defaults = {name: Settings.model_fields[name].default for name in PROXY_SETTINGS}
-    inner = settings.model_copy(update=defaults | {"device": device})
-    cpus, gpus = each.pop("CPU"), each.pop("GPU", 0)
-    needs = {"num_cpus": cpus, "num_gpus": gpus, "resources": each}
+    replica_settings = settings.model_copy(update=defaults | {"device": device})
+    cpus, gpus = per_replica.pop("CPU"), per_replica.pop("GPU", 0)
+    needs = {"num_cpus": cpus, "num_gpus": gpus, "resources": per_replica}
     deployment = serve.deployment(
         ray_actor_options=needs | ({"runtime_env": OWN_THREAD_COUNT} if device == "cpu" else {}),
         health_check_period_s=1,
@@ -140,16 +141,18 @@ def _deployed(settings: Settings, key: str) -> Iterator[list[Any]]:
     )(ReplicaActor)
     name = f"vlm-server-{secrets.token_hex(4)}"
     apps = [f"{name}-{index}" for index in range(count)]
-    with contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as cleanup:
         if settings.ray_address:  # a local Ray needs no cleanup: it ends with this process
             owner: Any = ray.remote(Owner)
             options = {"name": name, "namespace": NAMESPACE, "num_cpus": 0, "max_restarts": -1}
-            undo.callback(ray.kill, owner.options(**options).remote())
+            cleanup.callback(ray.kill, owner.options(**options).remote())
             for app in apps:
-                undo.callback(serve.delete, app, _blocking=False)
+                cleanup.callback(serve.delete, app, _blocking=False)
         serve.start(proxy_location="Disabled", logging_config=LOGGING)
         owner_name = name if settings.ray_address else None
-        actors = [deployment.bind(inner, key, owner_name, n, count) for n in range(count)]
+        actors = [
+            deployment.bind(replica_settings, key, owner_name, n, count) for n in range(count)
+        ]
         targets = [
             serve.RunTarget(actor, app, route_prefix=None)
             for actor, app in zip(actors, apps, strict=True)

@@ -65,11 +65,11 @@ class ReplicaActor:
         if isinstance(url := self._started.result(), StartError):
             time.sleep(RETRY_SECONDS)
             return False
-        link = http.client.HTTPConnection(urlsplit(url).netloc, timeout=self._timeout)
-        with contextlib.closing(link), contextlib.suppress(OSError):
-            link.request("GET", "/health")
+        connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=self._timeout)
+        with contextlib.closing(connection), contextlib.suppress(OSError):
+            connection.request("GET", "/health")
             # Any status counts as alive: a server that answers 503 logs why and exits by itself.
-            link.getresponse()
+            connection.getresponse()
             return True
         return False
 

@@ -311,7 +311,7 @@ def test_a_busy_server_is_waited_for_and_a_lost_one_fails_no_item(server):
     [
         (["missing"], "not a folder or a regular file"),
         (["."], "needs a --prompt"),
-        ([".", "--prompt", "?"], "holds no picture"),
+        ([".", "--prompt", "?"], "has no images"),
         (["in.jsonl", "--max-tokens", 3], "--max-tokens is for a folder"),
         (["in.jsonl", "--output", "in.jsonl"], "line 1 of in.jsonl is not a result"),
         (["in.jsonl", "--output", "."], "must be a regular file"),

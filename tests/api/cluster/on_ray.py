@@ -20,7 +20,7 @@ from vlm_server.planning.placement import place
 RAY_LOGS = Path(tempfile.gettempdir(), "ray")
 KEY = "open-sesame"
 LONG = {"max_tokens": 4000, "extra_body": {"ignore_eos": True}}
-# Not `ray start`, whose head would ask the clouds' metadata addresses where it runs.
+# `ray start` is not used, because its head node queries cloud metadata addresses.
 CLUSTER = """
 import json, os, sys
 from vlm_server.api.cluster.launch import _connected
@@ -60,19 +60,20 @@ def pair(qwen):
 
 
 class TestTwoLocalReplicas:
-    """In this order, since the last one stops them."""
+    """These tests must run in this order, since the last one stops the replicas."""
 
     def test_everything_listens_on_loopback_and_no_dashboard_runs(self, pair):
-        links = [
-            (process.name(), link)
+        connections = [
+            (process.name(), connection)
             for process in [pair.process, *descendants(pair.process)]
             if running(process)
-            for link in process.net_connections()
+            for connection in process.net_connections()
         ]
-        assert len(links) > 10
-        for name, link in links:
-            for host, _ in filter(None, [link.laddr, link.raddr]):
-                assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback, (name, link)
+        assert len(connections) > 10
+        for name, connection in connections:
+            for host, _ in filter(None, [connection.laddr, connection.raddr]):
+                address = ipaddress.ip_address(host.removeprefix("::ffff:"))
+                assert address.is_loopback, (name, connection)
         assert not descendants(pair.process, "dashboard/dashboard.py")
 
     def test_the_replicas_divide_the_physical_cores(self, pair):
@@ -88,13 +89,13 @@ class TestTwoLocalReplicas:
 
     def test_conversations_spread_and_follow_ups_hit_the_cache(self, pair):
         before = each(pair, "vllm:mm_cache_queries_total")
-        talks = [[user(picture(200, 200, seed), "What is this?")] for seed in range(6)]
-        firsts = [chat(pair, talk).usage for talk in talks]
+        chats = [[user(picture(200, 200, seed), "What is this?")] for seed in range(6)]
+        firsts = [chat(pair, messages).usage for messages in chats]
         after = each(pair, "vllm:mm_cache_queries_total")
         assert all(now > then for now, then in zip(after, before, strict=True))
-        for talk, first in reversed(list(zip(talks, firsts, strict=True))):
-            talk += [{"role": "assistant", "content": "A blot."}, user("Why?")]
-            cached = chat(pair, talk).usage.prompt_tokens_details.cached_tokens
+        for messages, first in reversed(list(zip(chats, firsts, strict=True))):
+            messages += [{"role": "assistant", "content": "A blot."}, user("Why?")]
+            cached = chat(pair, messages).usage.prompt_tokens_details.cached_tokens
             assert cached > first.prompt_tokens - 32 > first.prompt_tokens_details.cached_tokens
 
     def test_a_client_that_leaves_stops_its_work(self, pair):
@@ -129,7 +130,8 @@ class TestTwoLocalReplicas:
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert pair.process.wait(TIMEOUT_SECONDS) == 0
         wait_for(lambda: not any(map(running, processes)), 20)
-        assert len(list(RAY_LOGS.glob(f"session_*_{pair.process.pid}"))) == 1  # none began anew
+        sessions = list(RAY_LOGS.glob(f"session_*_{pair.process.pid}"))
+        assert len(sessions) == 1  # no second Ray started during the shutdown
 
 
 class TestJoiningACluster:

@@ -30,9 +30,9 @@ def test_a_cache_control_mark_does_not_change_the_keys():
 
 
 def test_conversations_spread_and_return(pair):
-    talks = [[user(CAT, "What?")], [user(DOG, "What?")], TEXT, [user("Hello")]]
-    assert [send(pair, talk) for talk in talks] == list("abab")
-    assert [send(pair, talk + FOLLOW_UP) for talk in talks[::-1]] == list("baba")
+    chats = [[user(CAT, "What?")], [user(DOG, "What?")], TEXT, [user("Hello")]]
+    assert [send(pair, chat) for chat in chats] == list("abab")
+    assert [send(pair, chat + FOLLOW_UP) for chat in chats[::-1]] == list("baba")
     assert send(pair, [user("Another question", DOG)]) == "b"
 
 
