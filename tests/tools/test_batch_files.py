@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import shutil
 
 import numpy as np
@@ -184,3 +185,12 @@ def test_one_run_at_a_time(path, text):
         first.resume(ITEMS, retry_errors=False)
         with pytest.raises(StartError, match="another batch"):
             Results(path)
+
+
+def test_a_private_files_copy_is_private_before_it_is_complete(path, monkeypatch):
+    path.write_text(VERSION_1 + VERSION_1[:50])
+    path.chmod(0o600)
+    modes = []
+    monkeypatch.setattr("os.fsync", lambda file: modes.append(os.fstat(file).st_mode & 0o777))
+    resumed(path)
+    assert modes == [0o600]

@@ -149,11 +149,11 @@ class Results:
         target = self.path.resolve()
         temporary = target.with_name(f".{target.name}.new")
         file = self._locked(temporary)
+        shutil.copymode(target, temporary)  # first, since the answers may be private
         file.truncate(0)
         file.writelines(line.rstrip() + b"\n" for line, kept in self._read() if stays(kept))
         file.flush()
         os.fsync(file.fileno())
-        shutil.copymode(target, temporary)
         temporary.replace(target)
         self._file = file
 
