@@ -57,7 +57,8 @@ test-limits: .venv/has-dev
 	$(BIN)/python tests/soak/limits.py $(ARGS)
 
 sanitize: .venv/has-dev
-	$(BIN)/python tests/kernels/sanitize.py $(ARGS)
+	$(BIN)/python tests/kernels/sanitize.py memory $(ARGS)
+	$(BIN)/python tests/kernels/sanitize.py threads $(ARGS)
 
 fuzz: .venv/has-fuzz
 	$(BIN)/python tests/fuzz/requests_fuzzer.py $(ARGS)

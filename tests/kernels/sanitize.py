@@ -1,6 +1,6 @@
-"""Runs the C++ kernels' tests under AddressSanitizer and UndefinedBehaviorSanitizer.
+"""Runs the C++ kernels' tests under sanitizers: `memory` (ASan and UBSan) or `threads` (TSan).
 
-Arguments go to pytest. With `-m slow`, the variants that this processor lacks run emulated.
+Further arguments go to pytest. With `-m slow`, the variants that this processor lacks run emulated.
 """
 
 import os
@@ -9,53 +9,88 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 ROOT = Path(__file__).resolve().parents[2]
-FOLDER = ROOT / "build/sanitize"
-FLAGS = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-TESTS = [f"kernels/test_cpu_{kind}.py" for kind in ("products", "attention", "ops", "tuning")]
-TESTS += ["kernels/test_cpu_paged_attention.py"]
-TESTS += ["kernels/test_sampling.py", "kernels/test_recording.py"]
-TESTS += ["runner/test_same_bits.py", "runner/test_batches.py", "families/test_experts.py"]
 
 
-def main():
+class Sanitizer(NamedTuple):
+    flags: str
+    runtime: str
+    report: str  # what it must say of the deliberate fault
+    tests: tuple[str, ...]
+
+
+THREAD_TESTS = (
+    "kernels/test_cpu_threads.py",
+    "kernels/test_cpu_paged_attention.py",
+    "kernels/test_cpu_lora.py",
+    "runner/test_threads.py",
+    "families/test_experts.py",
+)
+SANITIZERS = {
+    "memory": Sanitizer(
+        "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all",
+        "libasan.so",
+        "heap-buffer-overflow",
+        (
+            *THREAD_TESTS,
+            *(f"kernels/test_cpu_{kind}.py" for kind in ("products", "attention", "ops", "tuning")),
+            *(f"kernels/test_cpu_{kind}.py" for kind in ("stored_weights", "elementwise")),
+            *(f"kernels/test_{kind}.py" for kind in ("sampling", "recording", "recurrent")),
+            "runner/test_same_bits.py",
+            "runner/test_batches.py",
+        ),
+    ),
+    "threads": Sanitizer("-fsanitize=thread", "libtsan.so", "data race", THREAD_TESTS),
+}
+
+
+def main(kind, *arguments):
     from vlm_server.kernels.cpu.library import runnable_variants
 
     os.chdir(ROOT)
-    FOLDER.mkdir(parents=True, exist_ok=True)
+    sanitizer, folder = SANITIZERS[kind], folder_of(kind)
+    folder.mkdir(parents=True, exist_ok=True)
     # First on the path, so that the tests' own emulated builds are sanitized too.
-    compiler = FOLDER / "c++"
-    compiler.write_text(f'#!/bin/sh\nexec "{shutil.which("c++")}" "$@" {FLAGS}\n')
+    compiler = folder / "c++"
+    compiler.write_text(f'#!/bin/sh\nexec "{shutil.which("c++")}" "$@" -O1 -g1 {sanitizer.flags}\n')
     compiler.chmod(0o755)
     with mock.patch.dict(sys.modules, setuptools=mock.Mock()):
         build = runpy.run_path("setup.py")
     for variant in runnable_variants():
         print(f"Compiling {variant}", flush=True)
         flags = *build["COMMON"], *build["FLAGS_BY_VARIANT"][variant], "-shared", "-fPIC"
-        source, target = build["NATIVE"] / "library.cpp", FOLDER / f"{variant}.so"
+        source, target = build["NATIVE"] / "library.cpp", folder / f"{variant}.so"
         subprocess.run([compiler, *flags, "-pthread", source, "-o", target], check=True)
 
     runtimes = [
         subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
+        for name in (sanitizer.runtime, "libstdc++.so")
     ]
     env = os.environ | {
-        "PATH": f"{FOLDER}{os.pathsep}{os.environ['PATH']}",
+        "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python and torch free little on their way out
         "UBSAN_OPTIONS": "print_stacktrace=1",
+        # TSan cannot see how uninstrumented libraries synchronize, so it must not judge them.
+        "TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1",
+        "OMP_NUM_THREADS": "1",
     }
-    command = [sys.executable, __file__]
+    command = [sys.executable, __file__, kind]
     canary = subprocess.run([*command, "--canary"], env=env, capture_output=True, text=True)
-    if "heap-buffer-overflow" not in canary.stderr:
-        sys.exit(f"A read beyond a table went unnoticed:\n{canary.stderr}")
-    print("A deliberate read beyond a table was caught", flush=True)
-    sys.exit(subprocess.run([*command, "--tests", *sys.argv[1:]], env=env).returncode)
+    if sanitizer.report not in canary.stderr or "native/" not in canary.stderr:
+        sys.exit(f"A deliberate {sanitizer.report} went unnoticed:\n{canary.stderr}")
+    print(f"A deliberate {sanitizer.report} was caught", flush=True)
+    sys.exit(subprocess.run([*command, "--tests", *arguments], env=env).returncode)
 
 
-def instrument():
+def folder_of(kind):
+    return ROOT / "build/sanitize" / kind
+
+
+def instrument(kind):
     """Moves every buffer to the heap: ASan has no red zones in mapped memory or the arena."""
     del os.environ["LD_PRELOAD"]
     import torch
@@ -63,10 +98,10 @@ def instrument():
     from vlm_server.kernels import memory
 
     memory.lazy_zeros = lambda *shape, dtype, huge_pages=False: torch.zeros(*shape, dtype=dtype)
-    from vlm_server.kernels.cpu import library, packing, replay
+    from vlm_server.kernels.cpu import layout, library, replay
 
-    packing.SLAB_BYTES = 0
-    library._path = lambda name: str(path) if (path := FOLDER / f"{name}.so").exists() else None
+    layout.SLAB_BYTES, folder = 0, folder_of(kind)
+    library._path = lambda name: str(path) if (path := folder / f"{name}.so").exists() else None
     bind = replay.NativeGraph._bind
 
     def bind_apart(graph, *arguments):
@@ -96,17 +131,31 @@ def read_beyond_a_table():
     ops.compile(lambda ids, shares: ops.embed(table, ids, shares, None), *inputs)(*inputs)
 
 
+def store_two_rows_in_one_slot():
+    import torch
+
+    from vlm_server.kernels.cpu.backend import CpuBackend
+    from vlm_server.kernels.cpu.library import runnable_variants
+
+    ops = CpuBackend(runnable_variants()[0], 2)
+    cache, slots = ops.new_kv_cache(1, 1, 16, 64, ops.dtype), torch.ones(32, dtype=torch.int32)
+    inputs = torch.ones(32, 3 * 64), None, torch.ones(32, 64), cache, slots
+    graph = ops.compile(ops.rotate_and_cache, *inputs)
+    for _ in range(1000):  # until the second thread is awake in time to take a row
+        graph(*inputs)
+
+
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--canary"]:
-        instrument()
-        read_beyond_a_table()
-    elif sys.argv[1:2] == ["--tests"]:
-        instrument()
+    kind, *arguments = sys.argv[1:]
+    if arguments[:1] == ["--canary"]:
+        instrument(kind)
+        read_beyond_a_table() if kind == "memory" else store_two_rows_in_one_slot()
+    elif arguments[:1] == ["--tests"]:
+        instrument(kind)
         import pytest
 
+        tests = (f"tests/{name}" for name in SANITIZERS[kind].tests)
         # A sanitizer writes its report and ends the process, so stderr must not be captured.
-        sys.exit(
-            pytest.main(["--capture=sys", *(f"tests/{name}" for name in TESTS), *sys.argv[2:]])
-        )
+        sys.exit(pytest.main(["--capture=sys", *tests, *arguments[1:]]))
     else:
-        main()
+        main(kind, *arguments)

@@ -118,6 +118,14 @@ def test_threads_that_share_a_heads_keys_give_the_same_bits(variant, dtype, scal
     assert_close(shared, many.expected(queries, batch, scale))
 
 
+@each_batch
+def test_any_number_of_threads_gives_the_same_bits(variant, batch):
+    one, *others = (FilledCache(CpuBackend(variant, n), len(batch), 3) for n in (1, 2, 7, 32))
+    queries = torch.randn(len(rows_of(batch)), 9 * 32)
+    for cache in others:
+        assert torch.equal(cache.attend(queries, batch), one.attend(queries, batch))
+
+
 @pytest.mark.parametrize(("head_dim", "rotary_dim"), [(256, 64), (512, 512), (32, 8)])
 def test_caching_with_a_value_norm_and_partial_rotation(backends, head_dim, rotary_dim):
     norms = tuple(norm(head_dim, False) for _ in range(3))

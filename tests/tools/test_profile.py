@@ -143,6 +143,27 @@ def test_the_ops_of_a_real_model_add_up_to_its_steps(tmp_path, phase, users):
     assert 0.9 * steps < ops < steps
 
 
+def test_the_balance_is_given_for_each_number_of_threads(qwen, tmp_path):
+    words = "--phase", "vision", "--image-size", "256x256", "--balance-threads", "64, 1"
+    shown = profiled(tmp_path, qwen, *words)
+    assert "Balance at 1: 100.0%" in shown
+    balance = read(tmp_path / "analysis.json")["balance"]
+    assert {row["stage"] for row in balance["stages"]} == {"embed", "block", "mlp_merger"}
+    assert sum(row["share_of_work"] for row in balance["ops"]) == pytest.approx(1)
+    for row in balance, *balance["stages"], *balance["ops"]:
+        one, many = row["by_threads"]
+        assert one["balance"] == pytest.approx(1)
+        assert 1 / 64 <= many["balance"] < 1
+    assert "packed_attention" in (tmp_path / "report.html").read_text()
+
+
+def test_the_balance_of_the_reference_ops_is_refused(qwen, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    spec = RunSpec.of("run", "prefill", settings_for(qwen, dtype="float32"), [16], isl=9, conc=1)
+    with pytest.raises(StartError, match="needs the compiled CPU kernels"):
+        profile(spec, tmp_path)
+
+
 def test_a_failed_launch_leaves_its_spec_and_no_process(qwen, tmp_path, monkeypatch):
     model = shutil.copytree(qwen, tmp_path / "model")
     (model / "model.safetensors").write_bytes((qwen / "model.safetensors").read_bytes()[:-9])
@@ -255,7 +276,7 @@ def test_a_stored_spec_opens_however_it_was_saved(tmp_path, encoding):
     (file := tmp_path / "spec").write_text(
         json.dumps(VERSION_1, indent=1), encoding, newline="\r\n"
     )
-    assert RunSpec.read(file).model_dump(mode="json") == VERSION_1
+    assert RunSpec.read(file).model_dump(mode="json") == VERSION_1 | {"balance_threads": []}
 
 
 def test_a_spec_in_a_windows_code_page_is_refused_with_the_cause(tmp_path):

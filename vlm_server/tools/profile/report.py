@@ -92,7 +92,7 @@ def _balance_summary(analysis: Json) -> Iterator[str]:
     for each in analysis["balance"]["by_threads"]:
         if each["balance"] is not None:
             hand_overs = f"{each['hand_overs'] / analysis['steps']:,.0f} hand-overs a step"
-            yield f"{each['threads']} threads: a balance of {each['balance']:.1%}, in {hand_overs}."
+            yield f"Balance at {each['threads']}: {each['balance']:.1%}, with {hand_overs}."
 
 
 def _balance_table(analysis: Json) -> tuple[list[str], list[list[str]]]:
@@ -107,7 +107,7 @@ def _balance_table(analysis: Json) -> tuple[list[str], list[list[str]]]:
     balance, rows = analysis["balance"], list[list[str]]()
     for stage in balance["stages"]:
         rows += row(stage), *(row(op) for op in balance["ops"] if op["stage"] == stage["stage"])
-    counts = (f"{each['threads']} threads" for each in balance["by_threads"])
+    counts = (f"at {each['threads']}" for each in balance["by_threads"])
     return ["stage", "op", "weights, MB", "work", *counts], rows
 
 
