@@ -20,7 +20,7 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 VNNI = [*AVX512, "-mavx512vnni"]
 # Each variant disables the later instruction sets, because a -march in CXXFLAGS would otherwise
 # change its weight layout.
-FLAGS_BY_VARIANT = {
+X86_FLAGS = {
     # Without -fira-loop-pressure, GCC 12 keeps one of a tile's sums in memory.
     "avx2": [*AVX2, "-mno-avx512f", "-mno-amx-bf16", "-fira-loop-pressure"],
     "avx512": [*AVX512, "-mno-avx512vnni", "-mno-avx512bf16", "-mno-amx-bf16"],
@@ -28,6 +28,15 @@ FLAGS_BY_VARIANT = {
     "avx512_bf16": [*VNNI, "-mavx512bf16", "-mno-amx-bf16"],
     "amx": [*VNNI, "-mavx512bf16", "-mamx-tile", "-mamx-bf16", "-mamx-int8"],
 }
+# GCC's first scheduling pass would load a tile's operands early, and spill its sums. Its usual
+# limit on inlining would leave a call for each vector's activation function.
+NEON = ["-fno-schedule-insns", "--param=inline-unit-growth=100"]
+ARM_FLAGS = {
+    "neon": [*NEON, "-march=armv8.2-a+dotprod", "-mtune=neoverse-n1"],
+    "neon_bf16": [*NEON, "-march=armv8.2-a+dotprod+bf16+i8mm", "-mtune=neoverse-v1"],
+}
+FLAGS_BY_PLATFORM = {("Linux", "x86_64"): X86_FLAGS, ("Linux", "aarch64"): ARM_FLAGS}
+FLAGS_BY_VARIANT = FLAGS_BY_PLATFORM.get((platform.system(), platform.machine()), {})
 
 libraries = [
     Extension(
@@ -40,8 +49,4 @@ libraries = [
     )
     for variant, flags in FLAGS_BY_VARIANT.items()
 ]
-supported = (platform.system(), platform.machine()) == ("Linux", "x86_64")
-setup(
-    ext_modules=libraries if supported else [],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
-)
+setup(ext_modules=libraries, options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -17,7 +17,10 @@ def choose_backend(dtype: str, cpu_kernels: str, threads: int = 0) -> Backend:
         return ReferenceBackend(getattr(torch, dtype))
     variants = runnable_variants()
     if cpu_kernels == "auto" and not variants:
-        log.warning("Our kernels need Linux on x86-64 with AVX2; using the slower reference ops")
+        log.warning(
+            "Our kernels need Linux, on x86-64 with AVX2 or on ARM with dot products; "
+            "using the slower reference ops"
+        )
         return ReferenceBackend(getattr(torch, dtype))
     if cpu_kernels not in ("auto", *variants):
         usable = ", ".join([*variants, "reference"])

@@ -1,5 +1,6 @@
 import logging
 import os
+import platform
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -26,9 +27,21 @@ EMULATED = {
     "avx512_bf16": MACROS[:3],
     "amx": MACROS,
 }
+if platform.machine() != "x86_64":  # the emulation builds on x86's own CPUID and prefetches
+    EMULATED = {}
 
 if best_device() != "cpu":  # only `make check-device` tests on an accelerator
     os.environ.setdefault("VLM_SERVER_DEVICE", "cpu")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--variant", help="run only the tests of this variant of the CPU kernels")
+
+
+def pytest_collection_modifyitems(config, items):
+    if variant := config.getoption("variant"):
+        cases = (item for item in items if "variant" in item.fixturenames)
+        items[:] = [item for item in cases if item.callspec.params["variant"] == variant]
 
 
 @pytest.fixture(autouse=True)

@@ -1,1 +1,1 @@
-"""The native x86 back end: C++ kernels, recorded once for each bucket and then replayed."""
+"""The native CPU back end: C++ kernels, recorded once for each bucket and then replayed."""

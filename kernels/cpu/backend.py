@@ -240,7 +240,7 @@ class CpuBackend(RowOps):
         width = qkv.shape[1] // 3
         head_dim = width // heads
         require(head_dim <= MAX_PACKED_HEAD_DIM, f"vision heads wider than {MAX_PACKED_HEAD_DIM}")
-        int8_scores = weight_format == "w8a8" and self._library.has_w8a8
+        int8_scores = weight_format == "w8a8" and self._library.has_int8_scores
         norms = head_norm_fields(head_norms, head_dim)
         fields = qkv, rotations, bounds, heads, head_dim, int8_scores, *norms
         cost = width * qkv.shape[0] * (3 if int8_scores else 4) // 2

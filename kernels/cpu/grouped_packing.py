@@ -60,6 +60,8 @@ class GroupedPacker:
         if weights.zero_points is None:
             packed = self._slabs.copy(panels.permute(0, 3, 1, 2), PREFETCH_RUN)
             return packed.view(torch.float8_e4m3fn)
+        if weights.bits == 8 and self._library.signed_bytes:
+            panels = panels ^ 128
         words = panels.view(torch.int32)
         if weights.bits == 4:
             words = words[..., ::2] | words[..., 1::2] << 4

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vlm_server.kernels.cpu import features
 from vlm_server.kernels.cpu.balance import TaskRecorder
 from vlm_server.kernels.cpu.digest import source_digest
 from vlm_server.kernels.cpu.tuning import Processor, Tuning, choose_tuning
@@ -26,6 +27,8 @@ FEATURES_BY_VARIANT = {
     "avx512_vnni": VNNI,
     "avx512": AVX512,
     "avx2": AVX2,
+    "neon_bf16": ("dot", "bf16", "i8mm"),
+    "neon": ("dot",),
 }
 AMX_REQUEST = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 RECORD_WORDS = 80  # as in native/library.cpp
@@ -35,14 +38,15 @@ SOURCES = Path(__file__).resolve().parent / "native"  # absent in an installed w
 
 def runnable_variants() -> list[str]:
     """Lists the variants that are built and that this processor can run, fastest first."""
-    has = torch.cpu.get_capabilities()
+    has = features.of_this_processor()
     found = [
         variant
-        for variant, features in FEATURES_BY_VARIANT.items()
-        if all(map(has.get, features)) and _path(variant) and (variant != "amx" or _may_use_amx())
+        for variant, needed in FEATURES_BY_VARIANT.items()
+        if all(map(has.get, needed)) and _path(variant) and (variant != "amx" or _may_use_amx())
     ]
-    # On processors with AMX, the vector BF16 instruction is slower than float32.
-    return sorted(found, key=lambda variant: variant == "avx512_bf16" and bool(has.get("amx_bf16")))
+    # On processors with AMX, and on Apple's, the vector BF16 instructions are slower than float32.
+    has_slow_bf16 = bool(has.get("amx_bf16") or has.get("apple"))
+    return sorted(found, key=lambda variant: has_slow_bf16 and variant.endswith("_bf16"))
 
 
 class Library:
@@ -64,6 +68,9 @@ class Library:
         self.lanes: int = native.lanes()
         self.interleave: int = native.interleave()  # see native/layout.h
         self.has_w16a16, self.has_w8a8 = bool(native.has_w16a16()), bool(native.has_w8a8())
+        self.has_int8_scores = bool(native.has_int8_scores())
+        self.signed_bytes = bool(native.signed_bytes())  # see native/vector.h
+        self.adjacent_int8_terms: int = native.adjacent_int8_terms()  # see native/layout.h
         self.grouped_a8_bits: int = native.grouped_a8_bits()
         vendor = ctypes.create_string_buffer(16)
         family = native.identify_processor(vendor)

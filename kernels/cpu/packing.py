@@ -92,10 +92,13 @@ class Packer:
             weight = weight / input_scales
         if layout == PackedFormat.W8A16:
             integers, scales = to_int8(weight)
-            return integers.flatten(1).view(torch.int16), scales
+            unit = torch.int32 if self._library.adjacent_int8_terms == 4 else torch.int16
+            return integers.flatten(1).view(unit), scales
         whole_row = weight.shape[1] + -weight.shape[1] % HADAMARD_SIZE
         integers, scales = to_int8(weight, whole_row, transform_weights)
-        return (integers.flatten(1) ^ -128).view(torch.int32), scales
+        if not self._library.signed_bytes:
+            integers = integers ^ -128
+        return integers.flatten(1).view(torch.int32), scales
 
     def _blocks(self, panels: Tensor, layout: PackedFormat) -> Tensor:
         """Reorders [panel, half, column, unit] to [panel, unit, half, column]."""

@@ -9,7 +9,7 @@ MAX_NON_TEMPORAL_THREADS = 4
 
 
 class Processor(NamedTuple):
-    """What the CPUID instruction reports."""
+    """What the CPUID instruction reports. All ARM cores are ("ARM", 0)."""
 
     vendor: str
     family: int
@@ -44,6 +44,6 @@ def choose_tuning(variant: str, processor: Processor, threads: int) -> Tuning:
     return Tuning(
         non_temporal_tile=non_temporal and sequential,
         # With AVX-512, Intel is faster with one stream that is prefetched across pages.
-        three_streams=is_amd or variant == "avx2",
+        three_streams=is_amd or variant in ("avx2", "neon", "neon_bf16"),
         non_temporal_row=non_temporal,
     )

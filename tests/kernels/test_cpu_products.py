@@ -21,7 +21,7 @@ TIES = 2**-14  # float noise may tip a rounding to 16 bits by one step
 @pytest.fixture
 def product_error(variant):
     """The BF16 instruction rounds a product's activations, and the reference does not."""
-    return ROUNDED if variant in ("avx512_bf16", "amx") else EXACT
+    return ROUNDED if variant in ("avx512_bf16", "amx", "neon_bf16") else EXACT
 
 
 @pytest.mark.parametrize("rows", [*ROWS, 700])

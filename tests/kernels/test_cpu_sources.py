@@ -9,8 +9,9 @@ from vlm_server.kernels.cpu.library import SOURCES
 SPECIFIC = re.compile(
     r"""\b_(mm\d*|MM|tile)_\w+ | \b__m(mask)?\d+\w* | \w*intrin\.h | cpuid\.h | arm_neon\.h
     | \b__(AVX|AMX|SSE|FMA|ARM|x86|aarch64)\w* | __builtin_(cpu|ia32)_\w+
+    | \bv[a-z\d]+(_[a-z]+)?_(bf|[fsu])(8|16|32|64)\b | \b\w+(8|16|32|64)x\d+_t\b
     | \basm\b(?!\ volatile\(""\ :::\ "memory"\))
-    | (?<!%\ )\bLANES\ *[=!<>]=?\ *\d+ | \b(8|16)\ *[=!<>]=?\ *LANES\b""",
+    | (?<!%\ )\bLANES\ *[=!<>]=?\ *\d+ | \b(4|8|16)\ *[=!<>]=?\ *LANES\b""",
     re.VERBOSE,
 )
 SELECTION = re.compile(r'#(el)?if defined\(\w+\)\n#include "isa_\w+\.h"')
@@ -33,6 +34,8 @@ def test_only_the_isa_headers_depend_on_an_instruction_set():
         "return _mm256_max_ps(a, b);",
         "_tile_zero(0);",
         "__m512i x;",
+        "return vmaxq_f32(a, b);",
+        "float32x4_t x;",
         "#ifdef __AVX512F__",
         "if (LANES == 8) return;",
         "return 16 != LANES;",

@@ -1,5 +1,6 @@
 """Which tuning a processor gets, and that no tuning changes a result."""
 
+import platform
 import re
 from pathlib import Path
 
@@ -35,12 +36,15 @@ FORCED["defaults, non-temporal"] = Tuning(non_temporal_row=True)
         ("avx512_bf16", ZEN_5, 5, Tuning()),
         ("avx512_bf16", ZEN_5, 4, Tuning(non_temporal_tile=True, non_temporal_row=True)),
         ("avx512_bf16", Processor("GenuineIntel", 0x1A), 2, Tuning(three_streams=False)),
+        ("neon", Processor("ARM", 0), 2, Tuning()),
+        ("neon_bf16", Processor("ARM", 0), 64, Tuning()),
     ],
 )
 def test_the_tuning_follows_the_processor_and_the_threads(variant, processor, threads, expected):
     assert choose_tuning(variant, processor, threads) == expected
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has CPUID")
 def test_the_library_identifies_the_processor_as_linux_does(variant):
     facts = dict(re.findall(r"(?m)^(.*?)\t+: (.*)$", Path("/proc/cpuinfo").read_text()))
     processor = Processor(facts["vendor_id"], int(facts["cpu family"]))

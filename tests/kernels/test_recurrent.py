@@ -32,6 +32,6 @@ def test_the_same_bits_at_any_chunk_size_batch_and_thread_count(variant):
 
 def test_the_cpu_kernels_refuse_a_head_that_is_no_whole_vectors(variant):
     layer = Layer(CpuBackend(variant, 1))
-    layer.state = torch.zeros(SLOTS, HEADS, KEY_DIM, 12)
-    with pytest.raises(ValueError, match="heads of 32 by 12; use --cpu-kernels reference"):
+    layer.state = torch.zeros(SLOTS, HEADS, KEY_DIM, 10)
+    with pytest.raises(ValueError, match="heads of 32 by 10; use --cpu-kernels reference"):
         layer.step(Piece(tokens(1)))

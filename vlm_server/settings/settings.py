@@ -69,7 +69,15 @@ class Settings(BaseSettings, PromptSettings, ServerSettings, ModelSettings):
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     """Data type of the KV cache. auto follows --dtype; fp8 is short for fp8_e4m3."""
     cpu_kernels: Literal[
-        "auto", "amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "reference"
+        "auto",
+        "amx",
+        "avx512_bf16",
+        "avx512_vnni",
+        "avx512",
+        "avx2",
+        "neon_bf16",
+        "neon",
+        "reference",
     ] = "auto"
     """Instruction set of the CPU kernels. auto picks the best that the processor supports, and
     reference runs plain PyTorch ops."""

@@ -43,7 +43,8 @@ class Attention {
   Attention(long head_dim, float log2_scale)
       : head_dim_(head_dim),
         scale_(log2_scale),
-        queries_{query_values_, ceil_div(head_dim, LANES)} {}
+        queries_{query_values_, ceil_div(head_dim, LANES)},
+        steps_inverse_(ceil_div(INVERSE_UNIT, queries_.steps)) {}
 
   void add_query(const float* query, KeyRange keys, AttentionResult out) {
     for (long i = 0; i < head_dim_; i += LANES)
@@ -119,9 +120,9 @@ class Attention {
   // Prefetches two blocks of the next KV tile. All the calls for one tile together cover the first
   // half of the next.
   void prefetch_next_tile(unsigned call) const {
-    unsigned calls_per_group = queries_.steps;
-    if (const Bf16* keys = next_.keys[call / calls_per_group])
-      prefetch(keys + call % calls_per_group * 2 * BLOCK, 2 * BLOCK * sizeof(Bf16));
+    unsigned group = call * steps_inverse_ / INVERSE_UNIT, within = call - group * queries_.steps;
+    if (const Bf16* keys = next_.keys[group])
+      prefetch(keys + within * 2 * BLOCK, 2 * BLOCK * sizeof(Bf16));
   }
 
   // Turns a row of scores into softmax weights. Returns the factor that rescales the earlier sums.
@@ -157,6 +158,9 @@ class Attention {
   long head_dim_, count_ = 0;
   float scale_;
   Operands<> queries_;
+  // A division by the steps would take as long as the multiplies of a short step.
+  static constexpr unsigned INVERSE_UNIT = 1 << 20;
+  unsigned steps_inverse_;
   TokenGroup<> groups_[KV_TILE / LANES];
   KvPrefetcher next_;
   Row rows_[QUERIES_PER_TASK];

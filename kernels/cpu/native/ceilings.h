@@ -43,15 +43,19 @@ inline long multiply_in_registers(Context& ctx, long rounds) {
   });
   return CEILING_TASKS * (rounds / 8) * TILE_ROWS * PANEL * DEPTH * LANES * 2;
 #else
-  constexpr int SUMS = 12, TERMS = sizeof(float) / sizeof(Operand);
+  // NEON has up to four vector units, and its matrix instruction does the work of two dot products.
+  constexpr int SUMS = HAS_LANE_PRODUCTS ? 24 : 12;
+  constexpr int TERMS = !HAS_BF16_DOT ? 1 : HAS_LANE_PRODUCTS ? 4 : 2;
   ctx.pool.run(CEILING_TASKS, [=](long) {
     volatile Floats unknown = splat(0.01f);
     Floats x = unknown, sums[SUMS];
     for (Floats& sum : sums) sum = unknown;
     for (long round = 0; round < rounds; round++)
-#pragma GCC unroll 12
+#pragma GCC unroll 24
       for (Floats& sum : sums)
-#if HAS_BF16_DOT
+#if HAS_BF16_DOT && HAS_LANE_PRODUCTS
+        add_matrix_products(sum, Ints(x), Ints(x));
+#elif HAS_BF16_DOT
         add_bf16_products(sum, Ints(x), Ints(x));
 #else
         sum = fma(x, x, sum);

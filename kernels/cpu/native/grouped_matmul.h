@@ -14,6 +14,15 @@ struct ByteStep {
   float scales[RUNS], sums[RUNS];  // a sum of the integers, which the zero point multiplies
 };
 
+// Returns where a term of a row's step is stored. With HAS_LANE_PRODUCTS, an even row of a tile and
+// the next share their two ByteSteps: each holds one run of both, in alternation.
+inline int8_t* term_in(ByteStep* step, size_t term, bool is_odd_row) {
+  if (!HAS_LANE_PRODUCTS) return step->terms + term;
+  size_t within = term % PAIRED_TERMS, before = term % RUN_TERMS - within;
+  return (step - is_odd_row + term / RUN_TERMS)->terms + 2 * before + is_odd_row * PAIRED_TERMS +
+         within;
+}
+
 struct ByteOperands : Operands<ByteStep> {
   static constexpr long TERMS_PER_STEP = STORED_STEP;
 };
@@ -35,12 +44,13 @@ inline void pack_row(const ByteOperands& a, long row, const float* x, long width
   for (long group = 0; group < groups; group++)
     scales[group] = abs_max(values + group * vectors, vectors) * (1.f / 127);
   ByteStep* first_step = a.at(row);
+  bool is_odd_row = row % a.height % 2;
   for (size_t group = 0, first = 0; group < size_t(groups); group++, first += scaling.group) {
     ByteStep& step = first_step[first / STORED_STEP * TILE_ROWS];
     Floats inverse = splat(1 / scales[group]), total = {};
     for (long i = 0; i < vectors; i++) {
       Floats rounded = fma(values[first / LANES + i], inverse, splat(ROUNDING_BIAS));
-      store_low_bytes(step.terms + first % STORED_STEP + i * LANES, Ints(rounded));
+      store_low_bytes(term_in(&step, first % STORED_STEP + i * LANES, is_odd_row), Ints(rounded));
       total += rounded - ROUNDING_BIAS;
     }
     long last_run = (first + scaling.group - 1) % STORED_STEP / RUN_TERMS;
@@ -91,6 +101,19 @@ template <Storage STORAGE, int ROWS>
 [[gnu::always_inline]] inline void add_run(Ints (&sums)[ROWS][2], const ByteStep* a, long first,
                                            const char* run, auto& fetch) {
   constexpr long EIGHT_BYTES = 8 * StoredPanel::TERM_BYTES<STORAGE>;
+#if HAS_LANE_PRODUCTS
+  const int8_t* pairs = a[size_t(first) / RUN_TERMS].terms;
+#pragma GCC unroll 4
+  for (int term = 0; term < RUN_TERMS; term += PAIRED_TERMS) {
+    long offset = term / 8 * EIGHT_BYTES;
+    fetch.template eight_terms<EIGHT_BYTES>(run, offset);
+    Ints weights[2][2];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++)
+      weights[i % 2][i / 2] = StoredPanel::four_terms<STORAGE>(run + offset, i / 2, i % 2);
+    add_two_words(sums, pairs + 2 * term, 2 * sizeof *a, weights);
+  }
+#else
 #pragma GCC unroll 8
   for (int term = 0; term < RUN_TERMS; term += 4) {
     long offset = term / 8 * EIGHT_BYTES;
@@ -106,6 +129,7 @@ template <Storage STORAGE, int ROWS>
         add_nibble_products(sums[row][half], weights[half], terms);
     }
   }
+#endif
 }
 
 // Multiplies a tile of rows by one panel, into out[ROWS][2].
@@ -127,6 +151,10 @@ void multiply_stored(const ByteStep* a, long steps, const Linear& layer, long in
         add_run<STORAGE>(sums, a, first, run, fetch);
         first += RUN_TERMS, run += RUN_BYTES;
       } while (first < end);
+#if HAS_LANE_PRODUCTS
+      order_sums(sums);
+      hide_value(out);  // or GCC keeps each row's address in a register, and spills others
+#endif
       compiler_barrier();
       GroupScales both = panel.scales_of<STORAGE>(group);
       size_t last_run = size_t(first) / RUN_TERMS - 1;

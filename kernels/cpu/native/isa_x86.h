@@ -4,8 +4,14 @@
 #include <cpuid.h>
 #include <immintrin.h>
 
+#define HAS_INT16_DOT 1
+#define HAS_LANE_PRODUCTS 0
+
 // An FP8 value's bits, moved into a float16, stand for the value divided by this.
 constexpr float FP8_LOAD_DIVISOR = 256;
+
+inline Ints nibbles_of(Ints words, bool high) { return words >> 4 * high & 0x0f0f0f0f; }
+inline Floats from_sixteenths(Ints x) { return to_floats(x) * (1.f / 16); }
 
 // This uses assembly because GCC removes calls of a function that only contains __builtin_prefetch.
 template <Hint HINT>

@@ -28,6 +28,13 @@ struct PanelHalf {
   const Value* values;
 };
 
+// The number of a column's terms that lie side by side in a panel of integer weights.
+template <class Weight>
+constexpr int ADJACENT_TERMS = HAS_LANE_PRODUCTS && sizeof(Weight) == 1 ? 4 : 2;
+
+// With HAS_LANE_PRODUCTS, two rows of byte operands alternate in runs of this many terms.
+constexpr int PAIRED_TERMS = 8;
+
 // Returns the address of the terms `first` and `first + 1` in a block of keys or values.
 template <class Value>
 const Value* pair_at(const Value* block, long first) {
@@ -42,7 +49,7 @@ const Value* pair_at(PanelHalf<Value> block, long first) {
 }
 
 // One quantization group of int8 weights for LANES columns, with their scales. Integer weights
-// always have a column's two terms side by side, whatever INTERLEAVE is.
+// always have ADJACENT_TERMS of a column side by side, whatever INTERLEAVE is.
 struct Int8Block : PanelHalf<int8_t> {
   static constexpr int TERMS = 64;
   Floats scales;
@@ -60,9 +67,10 @@ struct Int16Block : PanelHalf<int16_t> {
   Floats scaled(Floats sums) const { return sums; }
 };
 
-// One group of a row's activations, as int16 with a scale.
+// One group of a row's activations, as int16 with a scale. With HAS_LANE_PRODUCTS, the terms' high
+// bytes and their low bytes are stored as two rows that alternate.
 template <class Block>
-struct QuantizedGroup {
+struct alignas(HAS_LANE_PRODUCTS ? sizeof(Ints) : sizeof(float)) QuantizedGroup {
   static constexpr int TERMS = Block::TERMS;
   int16_t terms[TERMS];
   float scale;

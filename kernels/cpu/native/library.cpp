@@ -64,6 +64,9 @@ EXPORT long lanes() { return LANES; }
 EXPORT long interleave() { return INTERLEAVE; }
 EXPORT long has_w16a16() { return HAS_W16A16; }
 EXPORT long has_w8a8() { return HAS_W8A8; }
+EXPORT long has_int8_scores() { return HAS_W8A8 && HAS_INTEGER_ATTENTION; }
+EXPORT long signed_bytes() { return SIGNED_BYTES; }
+EXPORT long adjacent_int8_terms() { return ADJACENT_TERMS<int8_t>; }
 // The most bits of stored integers that GROUPED_A8 takes. Wider ones are widened.
 EXPORT long grouped_a8_bits() { return !HAS_GROUPED_A8 ? 0 : HAS_INT8_DOT ? 8 : 4; }
 EXPORT long identify_processor(char* vendor) { return read_processor(vendor); }

@@ -126,7 +126,7 @@ inline float abs_max(const Floats* values, long count) {
 
 // Returns the quantization scale of a group of activations, for W8A16.
 inline float group_scale(const Floats* values, Int8Block) {
-  constexpr float MAX_VALUE = 127 * 256;  // AMX splits each value into two signed bytes
+  constexpr float MAX_VALUE = 127 * 256;  // AMX and NEON split each value into two signed bytes
   return abs_max(values, Int8Block::TERMS / LANES) / MAX_VALUE;
 }
 
@@ -151,7 +151,15 @@ struct GroupOperands : Operands<QuantizedGroup<Kind>> {
 
   auto writer(long row) const {
     return [first = this->at(row)](long group, float scale, long i, Ints rounded) {
-      store_low_int16s(first[group * TILE_ROWS].terms + i * LANES, rounded);
+      int16_t* terms = first[group * TILE_ROWS].terms;
+      if constexpr (HAS_LANE_PRODUCTS) {
+        size_t term = i * LANES, within = term % PAIRED_TERMS;
+        char* high = reinterpret_cast<char*>(terms + term - within) + within;
+        store_low_bytes(high, (rounded + 128) >> 8);
+        store_low_bytes(high + PAIRED_TERMS, rounded);
+      } else {
+        store_low_int16s(terms + i * LANES, rounded);
+      }
       first[group * TILE_ROWS].scale = scale;
     };
   }

@@ -9,7 +9,7 @@
 #include "context.h"
 #include "rope.h"
 
-#if !HAS_AMX
+#if HAS_INTEGER_ATTENTION
 #include "integer_attention.h"
 #endif
 
@@ -47,13 +47,13 @@ struct PackedAttentionOp {
   }
 
   void attend(Context& ctx, const SegmentBatch& batch) const {
-#if HAS_W8A8
+#if HAS_W8A8 && HAS_INTEGER_ATTENTION
     if (int8_scores) return attend_in_integers<W8A8Pair>(ctx, batch);
 #endif
-#if HAS_BF16_DOT
-    attend_in_bfloat16(ctx, batch);
-#else
+#if HAS_W16A16
     attend_in_integers<int16_t>(ctx, batch);
+#else
+    attend_in_bfloat16(ctx, batch);
 #endif
   }
 
@@ -89,7 +89,7 @@ struct PackedAttentionOp {
     });
   }
 
-#if !HAS_AMX
+#if HAS_INTEGER_ATTENTION
   // One segment's head, with quantized keys and values.
   template <class Term>
   struct IntegerHead {

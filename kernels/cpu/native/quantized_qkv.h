@@ -82,6 +82,14 @@ struct QuantizedHead {
 
 #if HAS_W8A8
 
+constexpr float HADAMARD_NORM = 0.176776695f;  // 1 / sqrt(32) makes the transform orthonormal
+
+inline void hadamard(Floats& low, Floats& high) {
+  Floats both[HADAMARD_VECTORS] = {low, high};
+  hadamard(both);
+  low = both[0], high = both[1];
+}
+
 // A query or a key that is ready to be rounded to int8. Both get an orthonormal Hadamard transform,
 // which preserves their dot product. Keys are stored with a zero point of 128.
 template <>

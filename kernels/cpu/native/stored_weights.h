@@ -17,7 +17,8 @@ struct GroupScales {
 
 // A view of one stored panel. Integers are [term / (32 / bits)][half][column] words of 32 bits. A
 // word has four terms in its bytes, or eight: the first four in the bytes' low nibbles, and the
-// next four in their high nibbles. FP8 is [term][half][column].
+// next four in their high nibbles. With SIGNED_BYTES, values of eight bits are stored less 128. FP8
+// is [term][half][column].
 struct StoredPanel {
   const char* values;
   // [group][half][column] float32 scales. With integers, a scale's low byte is replaced by the zero
@@ -39,7 +40,7 @@ struct StoredPanel {
   template <Storage STORAGE>
   static Ints four_terms(const char* eight, bool second, int half) {
     if (STORAGE == UINT8) return load<Ints>(eight + (2 * second + half) * sizeof(Ints));
-    return load<Ints>(eight + half * sizeof(Ints)) >> 4 * second & 0x0f0f0f0f;
+    return nibbles_of(load<Ints>(eight + half * sizeof(Ints)), second);
   }
 
   template <Storage STORAGE>
@@ -50,7 +51,9 @@ struct StoredPanel {
     for (int half = 0; half < 2; half++) {
       Ints words = load<Ints>(group_scales + group * PANEL + half * LANES);
       both.scales[half] = STORAGE == FP8 ? Floats(words) * FP8_LOAD_DIVISOR : Floats(words & ~0xff);
-      both.zero_points[half] = to_floats(words & 0xff) * (STORAGE == UINT4 ? 1.f / 16 : 1.f);
+      both.zero_points[half] =
+          STORAGE == UINT4 ? from_sixteenths(words & 0xff) : to_floats(words & 0xff);
+      if (SIGNED_BYTES && STORAGE == UINT8) both.zero_points[half] -= 128;
     }
     return both;
   }
@@ -62,6 +65,7 @@ struct StoredPanel {
     long word = STORAGE == UINT8 ? term / 4 * 2 + half : half;
     int shift = term % 4 * 8 + (STORAGE == UINT4 ? term / 4 * 4 : 0);
     Ints value = load<Ints>(eight + word * sizeof(Ints)) >> shift & (STORAGE == UINT4 ? 0xf : 0xff);
+    if (SIGNED_BYTES && STORAGE == UINT8) value = value << 24 >> 24;
     return to_floats(value) - group.zero_points[half];
   }
 };

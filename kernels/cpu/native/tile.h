@@ -1,5 +1,5 @@
 // The matmul micro-kernel for vector registers, used by linear layers and by attention. W16A16 and
-// W8A16 layers use integer_tile.h instead, and AMX uses isa_amx.h.
+// W8A16 layers use integer_tile.h instead, NEON uses lane_tile.h, and AMX uses isa_amx.h.
 //
 // Each sum is accumulated in one lane, in the order of its terms. So a result has the same bits in
 // any tile, batch or thread.
@@ -8,8 +8,12 @@
 #include <array>
 #include <utility>
 
-#include "integer_tile.h"
 #include "layout.h"
+
+#if HAS_LANE_PRODUCTS
+#include "lane_tile.h"
+#else
+#include "integer_tile.h"
 
 // Accumulates a pair of terms with one dot-product instruction for each vector of sums. The terms
 // are bfloat16, int16, or W8A8 pairs with an unsigned right side.
@@ -71,6 +75,8 @@ void multiply_rows(const Value* a, long steps, const Source& source, float* out,
 #pragma GCC unroll 8
     for (size_t i = 0; i < N; i++) store(out + row * stride + i * LANES, Floats(sums[row][i]));
 }
+
+#endif
 
 // Returns the most rows of a tile that is `panels` wide. Wider tiles need more registers per row.
 constexpr int max_rows(int panels) {

@@ -11,23 +11,29 @@
 //   load_int8s              sign-extends 2 * LANES bytes
 //   load_fp8s               converts LANES FP8 E4M3 values, and divides them by FP8_LOAD_DIVISOR
 //   store_low_bytes         stores the low byte of each lane
+//   nibbles_of              returns the low or the high four bits of each byte
+//   from_sixteenths         converts each lane to a float, and divides it by 16
 //   load_term               widens term 0 or 1 of a pair of bfloat16 terms, for LANES columns
-//   store_rounded           rounds two vectors to int16, and stores them `stride` apart
 //   fma, max                `max` returns its second argument if either is NaN
 //   reduce_sum, reduce_max  combine the lanes, in a fixed order
-//   add_pair_products       adds the products of two int16 terms to each int32 lane
-//   add_nibble_products     adds the products of four unsigned bytes and four signed ones to each
-//                           lane. Without HAS_INT8_DOT, the unsigned ones must be below 16
-//   total_of_nibble_products  turns such sums, of up to NIBBLE_SUM_TERMS terms, into int32
-//   end_integer_group       is called before a group's integer sums are added to the float sums
+//   total_of_nibble_products  turns sums of up to NIBBLE_SUM_TERMS byte products into int32
 //   exp2_with               returns polynomial(x - floor(x)) * 2^floor(x)
 //   exp2_nonpositive_with   does the same, but may assume x <= 0
 //   prefetch_line, spin_pause, FlushDenormals, MatrixUnit, read_processor    see isa_x86.h
 //
 // These macros are 0 or 1, and announce optional operations:
-//   HAS_INT8_DOT            add_byte_products
-//   HAS_BF16_DOT            add_bf16_products, store_bf16
+//   HAS_INT8_DOT            products of whole bytes
+//   HAS_INT16_DOT           add_pair_products adds the products of two int16 terms to each lane;
+//                           store_rounded rounds two vectors to int16, and stores them `stride`
+//                           apart; end_integer_group is called before a group's sums are scaled
+//   HAS_BF16_DOT            products of bfloat16 terms, and store_bf16
 //   HAS_AMX                 multiply_tile, multiply_tile_registers, any_above
+//   HAS_LANE_PRODUCTS       the products of a whole tile in isa_neon_tile.h, and hide_value
+//
+// Without HAS_LANE_PRODUCTS, the kernels broadcast a row's terms and call these:
+//   add_byte_products, add_bf16_products    if their macros are 1
+//   add_nibble_products     adds the products of four unsigned bytes and four signed ones to each
+//                           lane. Without HAS_INT8_DOT, the unsigned ones must be below 16
 #pragma once
 
 #if defined(__AMX_BF16__)
@@ -36,16 +42,23 @@
 #include "isa_avx512.h"
 #elif defined(__AVX2__)
 #include "isa_avx2.h"
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include "isa_neon.h"
 #else
 #error "no isa_*.h header matches the compiler's target"
 #endif
 
 // Without a BF16 instruction, int16 products are faster than float32 ones.
-#define HAS_W16A16 (!HAS_BF16_DOT)
+#define HAS_W16A16 (HAS_INT16_DOT && !HAS_BF16_DOT)
+// The vision encoder's integer attention multiplies its softmax weights and values as int16.
+#define HAS_INTEGER_ATTENTION (HAS_INT16_DOT && !HAS_AMX)
 // With AMX, quantizing the activations would cost more time than int8 products save.
 #define HAS_W8A8 (HAS_INT8_DOT && !HAS_AMX)
 // With AMX, scaling each group's sums would take longer than a BF16 product.
 #define HAS_GROUPED_A8 (!HAS_AMX)
+
+// Whether products of bytes take signed weights. Otherwise they take unsigned ones.
+constexpr bool SIGNED_BYTES = HAS_LANE_PRODUCTS;
 
 // Returns 2^x with a relative error below 3e-6. It is exact at 0 and at both infinities.
 inline Floats exp2(Floats x) {

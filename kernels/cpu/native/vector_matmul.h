@@ -1,4 +1,4 @@
-// Splits a linear layer's matmul into tasks and prefetches its weights, for AVX2 and AVX-512.
+// Splits a linear layer's matmul into tasks and prefetches its weights, for vector units.
 #pragma once
 
 #include "operands.h"
@@ -20,18 +20,20 @@ struct Panel {
   // The number of weights of one column in a step.
   static constexpr long STEP = IS_INT8 ? Int8Block::TERMS : IS_INT16 ? Int16Block::TERMS : LANES;
   static constexpr long TERM_BYTES = PANEL * sizeof(Weight), STEP_BYTES = STEP * TERM_BYTES;
+  static constexpr long ADJACENT = ADJACENT_TERMS<Weight>;
   const Weight* weights;
   const Bf16* scales = nullptr;
 
   Panel(const Linear& layer, long index) {
-    long steps = ceil_div(layer.terms, std::is_same_v<Weight, W8A8Pair> ? 2 * STEP : STEP);
+    long steps =
+        std::is_same_v<Weight, W8A8Pair> ? w8a8_steps(layer.terms) : ceil_div(layer.terms, STEP);
     weights = static_cast<const Weight*>(layer.weight) + index * steps * STEP * PANEL;
     if (IN_GROUPS) scales = layer.scales + index * (IS_INT8 ? steps : 1) * PANEL;
   }
 
-  // Returns the address of the weights of an even `term`, in one half of the panel.
+  // Returns the address of the weights from `term`, a multiple of ADJACENT, in one half.
   const Weight* at(long term, int half = 0) const {
-    return pair_at(PanelHalf<Weight>{weights + half * 2 * LANES}, term);
+    return pair_at(PanelHalf<Weight>{weights + half * ADJACENT * LANES}, term);
   }
 
   auto block(long step, int half) const {
@@ -47,9 +49,10 @@ struct Panel {
   // Returns one weight as a float, for embedding lookups.
   float value(long term, long output) const {
     long half = output / LANES, column = output % LANES, group = IS_INT8 ? term / STEP : 0;
-    const Weight* pair = at(term / 2 * 2, half);
+    const Weight* pair = at(term / ADJACENT * ADJACENT, half);
     if constexpr (IN_GROUPS)
-      return pair[2 * column + term % 2] * load_term(scales + group * PANEL, half)[column];
+      return pair[ADJACENT * column + term % ADJACENT] *
+             load_term(scales + group * PANEL, half)[column];
     else
       return widen(pair[block_index(term % 2, column)]);
   }
@@ -113,8 +116,17 @@ struct SharedPanel {
   const char* ahead;
   long bytes_per_step;  // how much to prefetch in each step
 
+  // A step of one cache line prefetches one line, which several steps then share.
+  static constexpr bool IS_SHORT = Panel<Weight>::STEP_BYTES <= CACHE_LINE;
+
+  // Returns `bytes_per_step` for `tiles` tiles that together prefetch `bytes` for each step.
+  static long share_of(long bytes, long tiles) {
+    return round_up(ceil_div(bytes, tiles), IS_SHORT ? 1 : CACHE_LINE);
+  }
+
   auto operator()(long step) const {
-    if (!Panel<Weight>::IN_GROUPS) prefetch(ahead + step * bytes_per_step, bytes_per_step);
+    if (!Panel<Weight>::IN_GROUPS)
+      prefetch(ahead + step * bytes_per_step, IS_SHORT ? 1 : bytes_per_step);
     panel.prefetch_scales(step);
     return std::array{panel.block(step, 0), panel.block(step, 1)};
   }
@@ -174,10 +186,10 @@ void multiply_in_bands(Context& ctx, const auto& a, long rows, const Linear& lay
     long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
     SharedPanel<Weight> blocks{source(panel, info.thread),
                                (const char*)Panel<Weight>(layer, panel + 1).weights,
-                               round_up(ceil_div(Panel<Weight>::STEP_BYTES, count), CACHE_LINE)};
+                               SharedPanel<Weight>::share_of(Panel<Weight>::STEP_BYTES, count)};
     if (layer.is_widened()) {  // only the start is prefetched here, and widening fetches the rest
       blocks.ahead = StoredPanel(layer, panel + 1).values;
-      blocks.bytes_per_step = round_up(ceil_div(Panel<Weight>::STEP_BYTES / 8, count), CACHE_LINE);
+      blocks.bytes_per_step = blocks.share_of(Panel<Weight>::STEP_BYTES / 8, count);
     }
     for (long tile = first; tile < first + count; tile++) {
       long top = tile * a.height, height = std::min(a.height, rows - top);
