@@ -158,11 +158,11 @@ class Scheduler:
         """
         if sequence.has_no_allowed_token:
             self.remove(sequence.request.id)
-            return [sequence.failure()]
+            return [sequence.failure("all_banned")]
         self.kv_cache.uncache(sequence)
         self.remove(sequence.request.id)
         if not (sequence.uses_prefix_cache and sequence.had_prefix_hit):
-            return [sequence.failure()]
+            return [sequence.failure("no_token")]
         sequence.uses_prefix_cache = False
         self._requeue_first(sequence)
         return []

@@ -175,9 +175,9 @@ class Sequence:
         self._drafts_prediction = False
         return outputs
 
-    def failure(self) -> EngineOutput:
+    def failure(self, reason: FinishReason) -> EngineOutput:
         """Returns the output that ends the request when no token could be sampled."""
-        reason: FinishReason = "grammar_failed" if self.constraints.failed else "no_token"
+        reason = "grammar_failed" if self.constraints.failed else reason
         return EngineOutput(self.request.id, SampledToken(-1), self.num_cached_tokens, reason)
 
     def _append(self, sampled: SampledToken) -> EngineOutput:

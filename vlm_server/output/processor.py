@@ -81,8 +81,13 @@ class OutputProcessor:
             raise RequestError(
                 "the grammar is too complex to follow, or does not suit the tokenizer"
             )
+        if ending == "all_banned":
+            raise RequestError(
+                "every token is banned: allowed_token_ids or bad_words exclude all that may come "
+                "next"
+            )
         if ending == "no_token":
-            cause = "no token could be drawn: the model's logits are NaN, or every token is banned"
+            cause = "no token could be drawn: the model's logits are NaN"
             raise RequestError(cause, code="nan_logits")
         token_id, parser, stops = engine_output.sampled.token_id, self._parser, self._stops
         hides_stop_token = ending == "stop" and not self._sampling.include_stop_str_in_output

@@ -11,14 +11,16 @@ from vlm_server.types.sampling import SamplingParams
 
 
 def token_limits(sampling: SamplingParams, tokenizer: GuardedTokenizer, vocab: int) -> TokenLimits:
-    bitmask = None
+    bitmask, bad_words = None, tuple(_spellings(sampling.bad_words or (), tokenizer))
     if (ids := sampling.allowed_token_ids) is not None:
         if not 0 <= min(ids) <= max(ids) < vocab:
             raise RequestError(f"token ids must be from 0 to {vocab - 1}", "allowed_token_ids")
+        if {word[0] for word in bad_words if len(word) == 1}.issuperset(ids):
+            raise RequestError("bans every token in allowed_token_ids", "bad_words")
         allowed = np.zeros(vocab, np.uint8)
         allowed[list(ids)] = 1
         bitmask = np.packbits(allowed, bitorder="little").tobytes()
-    return TokenLimits(bitmask, tuple(_spellings(sampling.bad_words or (), tokenizer)))
+    return TokenLimits(bitmask, bad_words)
 
 
 def _spellings(words: Iterable[str], tokenizer: GuardedTokenizer) -> Iterator[tuple[int, ...]]:

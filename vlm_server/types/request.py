@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from vlm_server.encoders.geometry import Grid
 from vlm_server.types.sampling import SamplingParams
 
-FinishReason = Literal["stop", "length", "grammar_failed", "no_token"]
+FinishReason = Literal["stop", "length", "grammar_failed", "all_banned", "no_token"]
 PatchesByDigest = Mapping[bytes, NDArray[np.uint8]]
 
 

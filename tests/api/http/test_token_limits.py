@@ -61,12 +61,18 @@ def test_a_bad_word_is_banned_after_a_space_and_as_a_special_token(server, encod
     assert token_id not in banned[0]["token_ids"]
 
 
+def test_banning_every_allowed_token_is_refused_before_the_stream(server, encode):
+    body = {"prompt": "Hi", "allowed_token_ids": encode("XY"), "bad_words": ["X", "Y"]}
+    status, reply = server.raw("/v1/completions", json.dumps(body | {"stream": True}).encode())
+    assert (status, json.loads(reply)["error"]["param"]) == (400, "bad_words")
+
+
 def test_banning_every_token_fails_that_request_and_keeps_the_prefix_cache(server, encode):
     body = {"prompt": [50] * 40, "max_tokens": 1}
     server.post("/v1/completions", **body)
-    banned = body | {"allowed_token_ids": encode("X"), "bad_words": ["X"]}
+    banned = body | {"allowed_token_ids": encode("X"), "bad_words": ["XX"], "max_tokens": 2}
     status, reply = server.raw("/v1/completions", json.dumps(banned).encode())
-    assert status == 500
+    assert status == 400
     assert b"every token is banned" in reply
     usage = server.post("/v1/completions", **body)["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] == 32
