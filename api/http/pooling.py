@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from fastapi import FastAPI, Response
+from pydantic_core import to_jsonable_python
 
 from vlm_server.api.http.pooling_request import (
     EmbeddingRequest,
@@ -156,6 +157,8 @@ def _encoded(vector: Vector, body: EmbeddingRequest) -> Vector | str:
 
 
 def _echoed(document: str | Json) -> Json:
+    # A number such as 1e999 is parsed as infinity, which JSON cannot hold.
+    document = to_jsonable_python(document, inf_nan_mode="null")
     if isinstance(document, str):
         return {"text": document, "multi_modal": None}
     if document.keys() == {"text"}:

@@ -46,6 +46,15 @@ def test_pairs_are_scored_under_an_instruction(reranker, qwen, names):
     assert [each["score"] for each in data] == pytest.approx(right * 2, abs=1e-4)
 
 
+def test_a_number_too_large_for_a_float_is_echoed_as_null(reranker):
+    given = b'{"type": "text", "text": "b", "rank": [1e999, -1e999, 0.5]}'
+    body = b'{"query": "a", "documents": [%s, {"content": [%s]}]}' % (given, given)
+    status, reply = reranker.raw("/v1/rerank", body)
+    assert status == 200
+    echoed = [each["document"]["multi_modal"] for each in json.loads(reply)["results"]]
+    assert echoed == [[{"type": "text", "text": "b", "rank": [None, None, 0.5]}]] * 2
+
+
 def test_truncation_shortens_the_document(reranker):
     def scored(document, **options):
         return reranker.post("/v1/score", text_1="Hi", text_2=document, **options)
