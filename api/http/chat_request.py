@@ -158,7 +158,7 @@ class ChatRequest(Conversation, GenerationRequest):
         names them differently.
         """
         chat = self.chat(cache_salt=self.cache_salt, **param_names)
-        sampling, tools = self._sampling(pipeline.sampling_defaults), self._tool_use()
+        sampling, tools = self._sampling(pipeline.defaults.values), self._tool_use()
         return pipeline.chat_job(
             chat,
             sampling,

@@ -144,7 +144,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         body: CompletionRequest, response: CompletionResponse, budget: RequestBudget
     ) -> GenerationJob:
         sampling = body.sampling_with(
-            pipeline.sampling_defaults,
+            pipeline.defaults.values,
             max_tokens=1 if body.only_echoes else body.max_tokens,
             logprobs=body.logprobs,
         )

@@ -62,7 +62,7 @@ class _Model:
         self.shutdown()
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return SamplingParams(**self._pipeline.sampling_defaults)
+        return SamplingParams(**self._pipeline.defaults.values)
 
     def get_tokenizer(self) -> Any:
         """Returns transformers' tokenizer, for scripts that render or count their own prompts."""

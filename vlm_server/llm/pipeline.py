@@ -41,7 +41,8 @@ from vlm_server.types.errors import RequestError
 from vlm_server.types.request import Prompt, Request, TokenLimits
 from vlm_server.types.sampling import SamplingParams
 
-MIN_TOKENS_FOR_DRAFTS = 8  # a shorter answer gains less than reading a text layer costs
+# With a lower max_tokens, reading a PDF's text layer for drafts costs more time than it saves.
+MIN_TOKENS_FOR_DRAFTS = 8
 
 
 class GenerationJob(NamedTuple):
@@ -68,7 +69,6 @@ class Pipeline:
         checkpoint = deployment.checkpoint
         self.tokenizer_files = files = open_tokenizer_files(settings, checkpoint)
         self.defaults = defaults = SamplingDefaults(settings, checkpoint)
-        self.sampling_defaults = defaults.values
         self.adapters = settings.lora_modules
         self.pooling, self.pooler_config = deployment.architecture.pooling, settings.pooler_config
         if self.pooling and self.pooling.is_reranker:
