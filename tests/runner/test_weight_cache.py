@@ -340,3 +340,10 @@ def test_servers_that_save_and_load_at_once_see_only_whole_files(cache, caplog):
     shutil.rmtree(cache)
     assert loaded
     assert all(torch.equal(x.layers.weight, torch.arange(HUGE_PAGE // 8)) for x in loaded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [0, 1 << 30])
+def test_compile_says_whether_and_where_weights_are_cached(llama, cache, capsys, size):
+    run_in_process("compile", llama, "--device", "cpu", "--weight-cache-bytes", size)
+    assert (f"cached in {cache}" if size else "nothing is kept") in capsys.readouterr().out
