@@ -13,6 +13,7 @@ from vlm_server.engine.child import ChildProcess
 from vlm_server.engine.early_rank import start_early_rank
 from vlm_server.engine.heap import paused_collection
 from vlm_server.settings.system import refuse_windows, require_linux
+from vlm_server.settings.target import NO_OPENMP_BINDING
 from vlm_server.types.errors import StartError
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
@@ -24,7 +25,7 @@ COMMANDS_BY_GROUP = {
     },
     "prepare and measure": {
         "plan": "Show the ranks, memory and graphs that serving would use.",
-        "compile": "Compile every graph ahead of serving. On Trainium they are cached.",
+        "compile": "Fill the cache ahead of serving: a CPU's weights, or Trainium's graphs.",
         "verify": "Compare a model with transformers, and name the layer that diverges.",
         "bench": "Measure latency and throughput, here or on any OpenAI-compatible server.",
         "profile": "Trace vision, prefill or decode, and show the time of each op.",
@@ -35,7 +36,7 @@ COMMANDS = {name: about for group in COMMANDS_BY_GROUP.values() for name, about 
 WITH_OWN_FLAGS = ("chat", "batch", "plan", "verify", "bench", "profile")
 WITHOUT_POSITIONAL_MODEL = ("chat", "batch")
 WITH_BRIEF_HELP = ("chat", "batch", "bench", "profile")
-NOT_ON_WINDOWS = ("batch", "plan")  # one locks its results file, and the other calls sysconf
+NOT_ON_WINDOWS = ("batch", "plan")  # batch locks its results file, and plan calls sysconf
 EXAMPLES = """examples:
   vlm-server serve Qwen/Qwen3-VL-2B-Instruct
   vlm-server chat cat.jpg "What is this?"
@@ -51,6 +52,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main() -> None:
+    os.environ.update(NO_OPENMP_BINDING)
     try:
         words = sys.argv[1:]
         will_serve = words[:1] == ["serve"] and {"-h", "--help"}.isdisjoint(words)
@@ -129,8 +131,8 @@ def _command(word: str | None) -> str:
         print(_overview())
     else:
         known = ", ".join(COMMANDS)
-        fault = _overview() if word is None else f"vlm-server: {word!r} is not one of {known}"
-        print(fault, file=sys.stderr)
+        message = _overview() if word is None else f"vlm-server: {word!r} is not one of {known}"
+        print(message, file=sys.stderr)
         sys.exit(2)
     sys.exit()
 

@@ -174,3 +174,20 @@ def test_every_thread_of_a_served_rank_is_on_its_node_whatever_openmp_is_told(qw
             masks = {frozenset(os.sched_getaffinity(each.id)) for each in process.threads()}
             assert masks == {frozenset([TWO_CPUS[rank]])}
             assert f"Rank {rank}: threads: 1, NUMA nodes: {rank}\n" in server.log
+
+
+@needs_two_cpus
+@pytest.mark.slow
+def test_a_command_that_imports_torch_keeps_its_cores_for_the_ranks_that_it_starts():
+    program = """
+import contextlib, os, sys
+from vlm_server.api.cli.main import main
+sys.argv[1:], before = ["--version"], os.sched_getaffinity(0)
+with contextlib.suppress(SystemExit):
+    main()
+import torch
+assert os.sched_getaffinity(0) == before
+"""
+    subprocess.check_call(
+        [sys.executable, "-c", program], env=os.environ | {"OMP_PROC_BIND": "true"}
+    )

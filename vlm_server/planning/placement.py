@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 from vlm_server.settings import container, topology
 from vlm_server.settings.topology import Node
 
-# Ranks wait for the slowest. So shares follow the nodes' borders only if the smallest then has at
-# least this fraction of an equal share's cores.
+# Every rank waits for the slowest one. So cores are divided along NUMA nodes only if each rank then
+# gets at least this fraction of the cores that an equal division would give it.
 MIN_SHARE = 0.75
 
 Item = TypeVar("Item")

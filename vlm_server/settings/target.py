@@ -17,6 +17,11 @@ class TowerSetup(NamedTuple):
     nki_kernels: frozenset[str] = frozenset()  # the NKI kernels that are enabled on Trainium
 
 
+# With binding on, importing torch confines the main thread to one core. Every thread and process
+# that it starts afterwards inherits that core.
+NO_OPENMP_BINDING = {"OMP_PROC_BIND": "false"}
+
+
 @dataclass(frozen=True)
 class Target:
     device: Device = "cpu"
@@ -31,9 +36,7 @@ class Target:
         """Returns the environment variables that a rank must set before it imports torch."""
         loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if self.device != "neuron":
-            # If OpenMP bound its threads, the main one would get a single core, and the kernels'
-            # threads would all inherit that.
-            return loopback | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "OMP_PROC_BIND": "false"}
+            return loopback | NO_OPENMP_BINDING | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
         return loopback | {
             "LOCAL_RANK": str(rank),
             "LOCAL_WORLD_SIZE": str(world),

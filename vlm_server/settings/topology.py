@@ -20,7 +20,7 @@ class Node(NamedTuple):
 
 
 def usable_nodes(root: Path = ROOT) -> list[Node]:
-    """Returns the nodes that have CPUs in the affinity mask. Those of one socket are adjacent.
+    """Returns the nodes that have CPUs in the affinity mask, sorted by socket.
 
     Some sandboxes hide the topology. There, each CPU counts as a core, and all as one node.
     """
@@ -59,7 +59,7 @@ def _topology_of(root: Path, cpu: int, name: str) -> str:
 
 
 def _parse_cpu_list(text: str) -> frozenset[int]:
-    """Parses a list such as `0-3,8`. That of a node with only memory is empty."""
+    """Parses a list such as `0-3,8`. A node that has only memory has an empty list."""
     spans = (word.partition("-") for word in text.replace(",", " ").split())
     return frozenset(
         cpu for first, _, last in spans for cpu in range(int(first), int(last or first) + 1)

@@ -1,8 +1,8 @@
 """Brings a file into huge pages, because decoding is slower from ordinary ones.
 
 A mapping copies nothing and is shared between servers, but only some kernels and file systems give
-it huge pages. Elsewhere the file is read into transparent huge pages. So it is on a machine with
-several NUMA nodes, where the page cache may hold the file on another node than the rank's.
+it huge pages. Elsewhere the file is read into transparent huge pages. A machine with several NUMA
+nodes always reads it, because the page cache may hold it on another node than the rank's.
 """
 
 import errno

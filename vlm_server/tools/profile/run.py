@@ -14,6 +14,7 @@ import numpy as np
 
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.settings import Settings
+from vlm_server.settings.target import NO_OPENMP_BINDING
 from vlm_server.tools.bench.ceilings import ceilings_of
 from vlm_server.tools.bench.client import Client, Json, open_session
 from vlm_server.tools.bench.content import PromptGenerator
@@ -75,7 +76,7 @@ def profile(spec: RunSpec, folder: Path, hf_token: str | None = None) -> Json:
 def _run(spec: RunSpec, paths: dict[str, Path], hf_token: str | None) -> Json:
     variables = spec.environment()
     os.environ.clear()
-    os.environ.update(variables)
+    os.environ.update(variables | NO_OPENMP_BINDING)
     sizes, folder = spec.workload, paths["trace"].parent
     steps = {"max_iterations": sizes.osl if spec.phase == "decode" else 0}
     capture: Json = {"torch_profiler_dir": str(folder), "phase": spec.phase, **steps}
