@@ -91,7 +91,7 @@ class DynamicResolution(ABC):
         most = self._pixel_limit(self.image_budget)
         least = options.get("min_pixels", 0)
         if least // self._token_side**2 > most // self._token_side**2:
-            raise ValueError(f"min_pixels {least} is above the server's most, {most}")
+            raise ValueError(f"min_pixels {least} is above the server's limit of {most}")
         return self._with_options(options)
 
     def low_detail(self) -> Self:

@@ -189,9 +189,9 @@ def _jsonl_items(arguments: argparse.Namespace) -> Callable[[], Iterable[Item]]:
         if getattr(arguments, name) is not None:
             cause = f"{path} is read as JSONL, where each request sets its own options"
             raise StartError(f"{flag(name)} is for a folder or a media file; {cause}")
-    if all(item.fault for item in read_lines(path)):
-        faults = (f": {item.fault.message}" for item in read_lines(path) if item.fault)
-        raise StartError(f"{path} has no request in OpenAI's batch format{next(faults, '')}")
+    if all(item.error for item in read_lines(path)):
+        errors = (f": {item.error.message}" for item in read_lines(path) if item.error)
+        raise StartError(f"{path} has no request in OpenAI's batch format{next(errors, '')}")
     return lambda: read_lines(path)
 
 
@@ -223,9 +223,9 @@ def _send_all(
             with tqdm(total=total, initial=len(results.records), mininterval=pause) as bar:
                 failed = sum(bool(record.failure) for record in results.records.values())
                 async with contextlib.aclosing(sender.outcomes(items)) as outcomes:
-                    async for item, response, fault in outcomes:
-                        results.add(item, response, fault, model)
-                        if fault:
+                    async for item, response, error in outcomes:
+                        results.add(item, response, error, model)
+                        if error:
                             bar.set_postfix_str(f"{(failed := failed + 1):,} failed", refresh=False)
                         bar.update()
             # Check the server's model again: a proxy can switch it without failing a request.

@@ -26,7 +26,7 @@ MAX_ATTEMPTS = 3  # refusals by a busy server do not count
 class Outcome(NamedTuple):
     item: Item
     response: Json | None
-    fault: ItemError | None
+    error: ItemError | None
 
 
 class Sender:
@@ -84,8 +84,8 @@ class Sender:
         return fits and len(sizes) < self._concurrency
 
     async def _outcome(self, item: Item) -> Outcome:
-        if item.fault:
-            return Outcome(item, None, item.fault)
+        if item.error:
+            return Outcome(item, None, item.error)
         try:
             body = await asyncio.wrap_future(self._reading.submit(_body, item, self._pages))
         except (OSError, ValueError) as error:
@@ -97,10 +97,10 @@ class Sender:
             if error.status_code not in ITEM_ERROR_STATUSES:
                 raise
             details = error.body if isinstance(error.body, dict) else {"message": error.message}
-            fault = ItemError(
+            item_error = ItemError(
                 str(error.code or error.type or "error"), details.get("message") or "?"
             )
-            return Outcome(item, _response(error.status_code, "", {"error": details}), fault)
+            return Outcome(item, _response(error.status_code, "", {"error": details}), item_error)
         return Outcome(item, _response(200, reply.get("id", ""), reply), None)
 
     async def _post(self, route: str, body: Json) -> Json:

@@ -10,7 +10,7 @@ from typing import Any
 
 from vlm_server.api.cli.flags import flag
 from vlm_server.api.cli.values import image_size
-from vlm_server.settings.hardware import Gpu
+from vlm_server.settings.hardware import GpuInfo
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.gpu_cards import DEFAULT_CARD, GIB_BY_CARD, card
 from vlm_server.tools.tables import format_table
@@ -49,7 +49,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
         raise StartError(f"serve would refuse this set-up: {plan['refusal']}")
 
 
-def _gpu(text: str) -> Gpu:
+def _gpu(text: str) -> GpuInfo:
     try:
         return card(text)
     except ValueError as error:

@@ -19,7 +19,12 @@ from vlm_server.kernels.cuda.matmul import matmul
 from vlm_server.kernels.cuda.packed_attention import packed_attention
 from vlm_server.kernels.cuda.paged_attention import paged_attention
 from vlm_server.kernels.cuda.sampling import sample
-from vlm_server.kernels.cuda.weights import Matrix, inputs_for, is_quantized, transforms_inputs
+from vlm_server.kernels.cuda.weights import (
+    MatrixArguments,
+    inputs_for,
+    is_quantized,
+    transforms_inputs,
+)
 from vlm_server.kernels.graph import Graph
 from vlm_server.kernels.layers import DeltaRule, Experts, FloatWeights, Linear, Mlp, Norm, Weights
 from vlm_server.kernels.reference import lora
@@ -87,7 +92,7 @@ class CudaBackend(ReferenceBackend):
     ) -> Tensor:
         if table.input_order is None:
             return super().embed(table, ids, coefficients, residual, scale)
-        as_stored = table._replace(input_order=None, inputs=Matrix.of(table).columns)
+        as_stored = table._replace(input_order=None, inputs=MatrixArguments.of(table).columns)
         columns = super().embed(as_stored, ids, coefficients, None, scale)
         out = columns.new_zeros(len(ids), table.inputs + 1)  # the last takes the padding columns
         out[:, table.input_order] = columns

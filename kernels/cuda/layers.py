@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlm_server.kernels.cuda.weights import Matrix, load_weights
+from vlm_server.kernels.cuda.weights import MatrixArguments, load_weights
 from vlm_server.kernels.layers import Activation, Linear, Norm
 
 ACTIVATION_BLOCK = 1024
@@ -46,7 +46,7 @@ def matvec(
     tensors = x, norm_weight, eps, layer.bias, residual, out
     rows = MATVEC_ROWS // (2 if gate else 1)  # a gated output takes two rows of weights
     _matvec[(triton.cdiv(outputs, rows),)](
-        *tensors, x.shape[1], outputs, gate, *Matrix.of(layer), rows, MATVEC_BLOCK
+        *tensors, x.shape[1], outputs, gate, *MatrixArguments.of(layer), rows, MATVEC_BLOCK
     )
     return out
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlm_server.kernels.cuda.dot import dot
 from vlm_server.kernels.cuda.tiles import find_tile, max_tiles
-from vlm_server.kernels.cuda.weights import Matrix, inputs_for, load_weights
+from vlm_server.kernels.cuda.weights import MatrixArguments, inputs_for, load_weights
 from vlm_server.kernels.layers import Linear
 
 # A product with few tiles is also split along its inputs, into up to this many programs.
@@ -43,7 +43,7 @@ class Tile(NamedTuple):
 
 def matmul(x: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
     """Returns residual + x @ weights.T + bias."""
-    x, matrix, tile = inputs_for(x, layer), Matrix.of(layer), Tile.of(len(x), 128, x)
+    x, matrix, tile = inputs_for(x, layer), MatrixArguments.of(layer), Tile.of(len(x), 128, x)
     row_tiles, output_tiles = (
         triton.cdiv(len(x), tile.rows),
         triton.cdiv(layer.outputs, tile.outputs),
@@ -74,7 +74,7 @@ def grouped_matmul(x: Tensor, layer: Linear, groups: Groups, parts: int = 1) -> 
     out = x.new_empty(num_pairs, outputs)
     sizes = num_pairs, x.shape[1], outputs, outputs // parts, num_experts, num_pairs // len(x)
     _matmul[(row_tiles, triton.cdiv(outputs, tile.outputs), 1)](
-        x, out, None, None, *groups, *sizes, *Matrix.of(layer), *tile, **tile.options
+        x, out, None, None, *groups, *sizes, *MatrixArguments.of(layer), *tile, **tile.options
     )
     return out
 

@@ -18,7 +18,7 @@ from vlm_server.kernels.layers import Linear
 TRANSFORMS_AT_ONCE = 16
 
 
-class Matrix(NamedTuple):
+class MatrixArguments(NamedTuple):
     """The arguments that `load_weights` takes to describe a matrix."""
 
     values: Tensor
@@ -29,7 +29,7 @@ class Matrix(NamedTuple):
     group_size: int
 
     @classmethod
-    def of(cls, layer: Linear) -> "Matrix":
+    def of(cls, layer: Linear) -> "MatrixArguments":
         if layer.scales is not None:  # signed int8, as [outputs, groups, group size]
             _, groups, size = layer.weight.shape
             return cls(layer.weight, layer.scales, None, groups * size, 1, size)
@@ -50,7 +50,7 @@ def inputs_for(x: Tensor, layer: Linear) -> Tensor:
     """Reorders, scales and transforms the rows of `x` to suit the layer's stored columns."""
     if not transforms_inputs(layer):
         return x
-    columns = Matrix.of(layer).columns
+    columns = MatrixArguments.of(layer).columns
     out, tile = x.new_empty(len(x), columns), (TRANSFORMS_AT_ONCE, HADAMARD_SIZE)
     _transform[(len(x), triton.cdiv(columns, TRANSFORMS_AT_ONCE * HADAMARD_SIZE))](
         x, layer.input_order, layer.input_scales, out, x.shape[1], columns, layer.hadamard, *tile

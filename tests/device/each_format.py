@@ -27,10 +27,10 @@ def check(tmp_path, record_property):
     """Compares a quantised copy of a model with the floats that its weights stand for."""
 
     def check(source, name, chats=TEXT_CHATS, pattern=DECODER):
-        given, twin = write_quantized(source, tmp_path, name, pattern)
+        given, dequantized = write_quantized(source, tmp_path, name, pattern)
         with LLM(given, **FEW_GRAPHS) as llm:
             answered = answers_alone_and_together(llm, chats)
-        assert_agreement(twin, answered, "bfloat16", record_property)
+        assert_agreement(dequantized, answered, "bfloat16", record_property)
 
     return check
 

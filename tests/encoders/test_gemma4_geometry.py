@@ -10,7 +10,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ra
 
 import gemma4_models
 from chats import document, part, picture, user, video
-from files import clip, pdf
+from files import pdf, video_file
 from rig import Prompts, deploy
 from vlm_server.encoders.gemma4_geometry import SOFT_TOKENS, Gemma4Geometry
 from vlm_server.prompt.media.pdf import pages
@@ -101,13 +101,13 @@ def test_a_video(small, prompts, count, rate):
     ids=str,
 )
 def test_the_frames_that_are_shown(prompts, count, options, stamps):
-    data = clip([PHOTO] * count, 1, "matroska", "ffv1")
+    data = video_file([PHOTO] * count, 1, "matroska", "ffv1")
     tokenized = prompts.tokenize([user(video(data))], media_options=ProcessorOptions(**options))
     assert tokenized.media_items[0].layout.markup.split()[::2] == stamps.split()
 
 
 def test_a_video_gets_fewer_frames_in_a_short_context(folder):
-    data = video(clip([PHOTO] * 40, 10, "matroska", "ffv1"))
+    data = video(video_file([PHOTO] * 40, 10, "matroska", "ffv1"))
     assert span_tokens(Prompts(folder, max_model_len=8192), data) == [63] * 32
     short = Prompts(folder, max_model_len=1024)
     assert span_tokens(short, data) == [63] * 8

@@ -14,11 +14,11 @@ ONE_CONTEXT = toy_limits(
 )
 
 
-@pytest.mark.parametrize("paced", [False, True])
+@pytest.mark.parametrize("with_clock", [False, True])
 @pytest.mark.parametrize("caching", [False, True])
-def test_a_request_that_needs_the_whole_pool_gets_through_an_endless_crowd(paced, caching):
+def test_a_request_that_needs_the_whole_pool_gets_through_an_endless_crowd(with_clock, caching):
     rng = random.Random(0)
-    engine = ToyModel(replace(ONE_CONTEXT, prefix_caching=caching)).engine(paced)
+    engine = ToyModel(replace(ONE_CONTEXT, prefix_caching=caching)).engine(with_clock)
     added_at, ages, whole_pools = {}, [], 0
     for step in range(3000):
         while len(added_at) < 12:

@@ -33,7 +33,7 @@ class Stream:
             costs=costs,
         )
         self.model = Parrot(limits, row_time)
-        self.engine = self.model.engine(paced=True)
+        self.engine = self.model.engine(with_clock=True)
         self.engine.scheduler.add(endless(0))
         self.wait_for(1, self.photo(100))
 
@@ -110,7 +110,7 @@ def test_short_prompts_that_wait_together_are_prefilled_in_one_step(streams):
     """Here a decode step takes as long as 20 tokens of prefill, as when both read all weights."""
     costs = ComputeCosts(token=0.05)
     model = Parrot(toy_limits(2000, 33, 600, page_size=8, num_pages=9999, costs=costs))
-    engine = model.engine(paced=True)
+    engine = model.engine(with_clock=True)
     engine.scheduler.add(make_request(0, [2] * 16, max_tokens=1900 if streams else 4))
     for _ in range(4):
         engine.step()

@@ -109,7 +109,7 @@ def play(seed, kinds):
     """Runs one seed's traffic, checks it, and counts what happened in it."""
     rng, happened = random.Random(seed), Counter()
     model = ToyModel(random_limits(rng, kinds))
-    engine = model.engine(paced=rng.random() < 0.7)
+    engine = model.engine(with_clock=rng.random() < 0.7)
     scheduler, requests, arrival_rate = (
         engine.scheduler,
         random_requests(rng),

@@ -38,10 +38,10 @@ def test_a_long_prompt_waits_for_a_window_and_does_not_keep_restarting(step_toke
     assert engine.scheduler.totals["preemptions"] <= 1
 
 
-@pytest.mark.parametrize("paced", [False, True])
-def test_a_span_as_large_as_a_step_gets_past_decodes_and_short_prompts(paced):
+@pytest.mark.parametrize("with_clock", [False, True])
+def test_a_span_as_large_as_a_step_gets_past_decodes_and_short_prompts(with_clock):
     model = ToyModel(with_window(LIMITS, WINDOW, spare_pages=999, two_way=True))
-    engine = model.engine(paced)
+    engine = model.engine(with_clock)
     for number in range(3):
         engine.scheduler.add(endless(make_request(number, [number + 1], 300)))
     engine.step()

@@ -77,7 +77,7 @@ def reading(texts, row_time=0, **limits):
     """Runs a request for each draft text, and returns the model and the scheduler's counters."""
     sizes = {"max_num_seqs": 16, "num_lookup_tokens": 7} | limits
     limits = toy_limits(256, max_num_batched_tokens=64, page_size=4, num_pages=999, **sizes)
-    engine, answers = (model := Reader(limits, row_time)).engine(paced=True), {}
+    engine, answers = (model := Reader(limits, row_time)).engine(with_clock=True), {}
     for number, text in enumerate(texts):
         request = make_request(number, [1, 2], len(TEXT))
         given = text and DraftText(np.array(text, np.int32))

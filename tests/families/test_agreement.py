@@ -5,19 +5,15 @@ import pytest
 import torch
 
 import oracle
+from agreement import worst_gap
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, TEXT, picture, user
-from rig import GREEDY, Prompts, Rig, finished, kv_bytes, views
+from rig import Prompts, Rig, finished, kv_bytes, views
 from vlm_server.text_decoder import rotary
 from vlm_server.text_decoder.qwen3_vl import Qwen3VLDecoder
 from vlm_server.types.sampling import SamplingParams
 
 FLOAT32, BFLOAT16 = 2e-4, 0.12
 each_chat = pytest.mark.parametrize("chat", CHATS.values(), ids=CHATS)
-
-
-def worst_gap(rig, *chats, sampling=GREEDY):
-    folder, answers = rig.deployment.checkpoint.folder, rig.answers(*chats, sampling=sampling)
-    return max(oracle.gap(folder, *pair) for pair in zip(chats, answers, strict=True))
 
 
 @each_chat

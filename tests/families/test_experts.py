@@ -28,13 +28,10 @@ def all_chosen(tmp_path_factory):
     return write_qwen(tmp_path_factory.mktemp("all"), moe=True, text={"num_experts_per_tok": 12})
 
 
-def worst_gap(model, answers):
-    return max(oracle.gap(model, *pair) for pair in zip(CHATS.values(), answers, strict=True))
-
-
 def test_the_reference_agrees_for_few_rows_and_for_many(qwen_moe):
     rig = Rig(qwen_moe, dtype="float32")
-    assert worst_gap(qwen_moe, [rig.answer(chat) for chat in CHATS.values()]) < 2e-4
+    answers = [rig.answer(chat) for chat in CHATS.values()]
+    assert oracle.largest_gap(qwen_moe, CHATS.values(), answers) < 2e-4
 
 
 def test_the_kernels_give_the_same_bits_in_any_batch(qwen_moe, variant):
@@ -45,13 +42,13 @@ def test_the_kernels_give_the_same_bits_in_any_batch(qwen_moe, variant):
 
 def test_the_kernels_agree(all_chosen, variant):
     answers = Rig(all_chosen, cpu_kernels=variant).answers(*CHATS.values())
-    assert worst_gap(all_chosen, answers) < 0.12
+    assert oracle.largest_gap(all_chosen, CHATS.values(), answers) < 0.12
 
 
 def test_two_ranks_split_every_expert(all_chosen):
     with LLM(all_chosen, max_model_len=1024, tensor_parallel_size=2) as llm:
         outputs = llm.chat(list(CHATS.values()), GREEDY, use_tqdm=False)
-    assert worst_gap(all_chosen, map(oracle.tokens_of, outputs)) < 0.12
+    assert oracle.largest_gap(all_chosen, CHATS.values(), map(oracle.tokens_of, outputs)) < 0.12
 
 
 def test_experts_may_be_stored_either_way_round_also_when_square(tmp_path):

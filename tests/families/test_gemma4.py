@@ -3,12 +3,14 @@
 import asyncio
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+import agreement
 import oracle
 from chats import ONE_IMAGE, TEXT, picture, user
 from checkpoints import edited
@@ -27,6 +29,7 @@ FLOAT32, BFLOAT16 = 2e-4, 0.12
 TWO_IMAGES = [user("Compare", picture(47, 333), "with", picture(260, 90), "please.")]
 CHATS = TEXT, ONE_IMAGE, TWO_IMAGES
 slow = pytest.mark.slow
+worst_gap = partial(agreement.worst_gap, inputs=inputs)
 
 
 @pytest.fixture(scope="module")
@@ -41,11 +44,6 @@ def folder(request, models):
 
 def gap(folder, chat, answer):
     return oracle.gap_after(folder, inputs(folder, chat), answer)
-
-
-def worst_gap(rig, *chats, sampling=GREEDY):
-    folder, answers = rig.deployment.checkpoint.folder, rig.answers(*chats, sampling=sampling)
-    return max(gap(folder, *pair) for pair in zip(chats, answers, strict=True))
 
 
 def test_logits_batched_and_chunked_and_then_cached(folder):

@@ -53,7 +53,7 @@ class RecordingBackend(ReferenceBackend):
 def last_rank(folder, tp_size):
     deployment, ops = deploy(folder), RecordingBackend()
     config, files = deployment.architecture.decoder, deployment.checkpoint.weight_files()
-    # With w8a16, the twin's matrices are stacked as the quantised ones are.
+    # With w8a16, the float copy's matrices are stacked as the quantised ones are.
     reader = WeightReader(files, ops, Shard(tp_size - 1, tp_size), "w8a16")
     resolve_name(config.model_class)(config, reader)
     assert not [name for name in reader.unread if "vis" not in name]
@@ -80,8 +80,8 @@ def test_a_rank_loads_the_twins_weights_and_the_plan_knows_their_widths(
     else:
         write_text_model(source, qwen3, family, **SMALL)
     pattern = rf"(?!.*router){DECODER}"
-    given, twin = write_quantized(source, tmp_path, name, pattern)
-    ours, theirs = last_rank(given, tp_size), last_rank(twin, tp_size)
+    given, dequantized = write_quantized(source, tmp_path, name, pattern)
+    ours, theirs = last_rank(given, tp_size), last_rank(dequantized, tp_size)
     torch.testing.assert_close(ours.matrices, theirs.matrices, rtol=0, atol=0)
 
     for _ in "by the tensors' names", "by the config alone":
@@ -98,15 +98,15 @@ def pair(qwen, tmp_path_factory):
 
 
 def test_answers_are_the_twins_even_if_vision_blocks_differ(pair, caplog):
-    given, twin = pair
+    given, dequantized = pair
     answer = Rig(given, dtype="float32", quantization="gptq_marlin").answer(ONE_IMAGE)
-    assert oracle.gap(twin, ONE_IMAGE, answer) < FLOAT32
+    assert oracle.gap(dequantized, ONE_IMAGE, answer) < FLOAT32
     assert "unused" not in caplog.text
 
 
 def test_answers_are_the_twins_on_the_cpu_kernels(pair):
-    given, twin = pair
-    assert oracle.gap(twin, ONE_IMAGE, Rig(given).answer(ONE_IMAGE)) < BFLOAT16
+    given, dequantized = pair
+    assert oracle.gap(dequantized, ONE_IMAGE, Rig(given).answer(ONE_IMAGE)) < BFLOAT16
 
 
 def test_plan_and_bench_count_the_stored_bytes(pair):

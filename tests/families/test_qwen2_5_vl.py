@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import oracle
 import trainium
+from agreement import worst_gap
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, data_url, picture, saved, user
 from checkpoints import GONE, edited
 from gpu import open_gpu
@@ -52,11 +53,6 @@ def copy(folder, tmp_path):
     return with_changes
 
 
-def worst_gap(folder, *chats, **settings):
-    answers = Rig(folder, **{"dtype": "float32"} | settings).answers(*chats)
-    return max(oracle.gap(folder, *pair) for pair in zip(chats, answers, strict=True))
-
-
 def listed(count):
     frames = [data_url(saved(picture(112, 112, seed))) for seed in range(count)]
     return [user({"type": "video", "video": frames}, "What happens?")]
@@ -73,11 +69,14 @@ def test_the_features_of_several_oblong_images_in_one_pack(folder):
 
 
 def test_logits_batched_and_chunked_through_images(folder):
-    assert worst_gap(folder, *CHATS.values(), max_num_batched_tokens=13) < FLOAT32
+    assert (
+        worst_gap(Rig(folder, dtype="float32", max_num_batched_tokens=13), *CHATS.values())
+        < FLOAT32
+    )
 
 
 def test_logits_on_the_native_kernels(folder, variant):
-    assert worst_gap(folder, *CHATS.values(), dtype="bfloat16", cpu_kernels=variant) < BFLOAT16
+    assert worst_gap(Rig(folder, dtype="bfloat16", cpu_kernels=variant), *CHATS.values()) < BFLOAT16
 
 
 def test_an_image_has_the_same_bits_alone_and_in_a_pack(folder):
@@ -178,7 +177,7 @@ def test_old_and_new_weight_names(copy, tower, decoder, caplog):
 
     file = copy({}) / "model.safetensors"
     save_file({renamed(name): x.clone() for name, x in load_file(file).items()}, file)
-    assert worst_gap(file.parent, ONE_IMAGE) < FLOAT32
+    assert worst_gap(Rig(file.parent, dtype="float32"), ONE_IMAGE) < FLOAT32
     assert "unused" not in caplog.text
 
 
@@ -189,13 +188,13 @@ def test_a_flat_config_in_the_published_spelling(folder, copy):
     flat |= {"text_config": GONE, "rope_theta": rope["rope_theta"], "sliding_window": 8}
     flat |= {"rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]}}
     assert deploy(edit := copy(flat)).architecture == deploy(folder).architecture
-    assert worst_gap(edit, ONE_IMAGE) < FLOAT32
+    assert worst_gap(Rig(edit, dtype="float32"), ONE_IMAGE) < FLOAT32
 
 
 def test_a_tie_in_text_config_counts_whatever_the_top_level_says(copy):
     file = copy({"text_config.tie_word_embeddings": True}) / "model.safetensors"
     save_file({name: x.clone() for name, x in load_file(file).items() if "head" not in name}, file)
-    assert worst_gap(file.parent, ONE_IMAGE) < FLOAT32
+    assert worst_gap(Rig(file.parent, dtype="float32"), ONE_IMAGE) < FLOAT32
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 import oracle
+from agreement import worst_gap
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, picture
 from checkpoints import edited
 from qwen2_vl_models import video_case, write_model
@@ -34,11 +35,6 @@ def with_tower_key(folder, tmp_path):
     return copy
 
 
-def worst_gap(folder, **settings):
-    answers = Rig(folder, **settings).answers(*CHATS.values())
-    return max(oracle.gap(folder, *pair) for pair in zip(CHATS.values(), answers, strict=True))
-
-
 @torch.no_grad()
 def test_the_features_of_several_oblong_images_in_one_pack(folder):
     rig, given = Rig(folder, dtype="float32"), oracle.inputs(folder, MANY_IMAGES)
@@ -50,11 +46,13 @@ def test_the_features_of_several_oblong_images_in_one_pack(folder):
 
 
 def test_logits_batched_and_chunked_through_images(folder):
-    assert worst_gap(folder, dtype="float32", max_num_batched_tokens=13) < FLOAT32
+    rig = Rig(folder, dtype="float32", max_num_batched_tokens=13)
+    assert worst_gap(rig, *CHATS.values()) < FLOAT32
 
 
 def test_logits_on_the_native_kernels(folder, variant):
-    assert worst_gap(folder, cpu_kernels=variant) < BFLOAT16
+    rig = Rig(folder, cpu_kernels=variant)
+    assert worst_gap(rig, *CHATS.values()) < BFLOAT16
 
 
 def test_a_video_longer_than_its_frames_are_wide(folder):

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import oracle
+from agreement import worst_gap
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, picture
 from checkpoints import edited
 from qwen2_vl_models import video_case
@@ -40,11 +41,6 @@ def all_chosen(tmp_path_factory):
     return write_qwen3_5(tmp_path_factory.mktemp("all"), moe=True, text=text)
 
 
-def worst_gap(folder, chats, **settings):
-    answers = Rig(folder, **settings).answers(*chats)
-    return max(oracle.gap(folder, *pair) for pair in zip(chats, answers, strict=True))
-
-
 def rewritten(source, folder, change):
     """Copies a checkpoint, with the tensors that `change` makes of its own."""
     file = shutil.copytree(source, folder / "copy") / "model.safetensors"
@@ -55,12 +51,12 @@ def rewritten(source, folder, change):
 @pytest.mark.parametrize("name", ["dense", "moe"])
 def test_logits_batched_and_chunked_through_images(request, name):
     folder, settings = request.getfixturevalue(name), {"max_num_batched_tokens": 70}
-    assert worst_gap(folder, CHATS.values(), dtype="float32", **settings) < FLOAT32
+    assert worst_gap(Rig(folder, dtype="float32", **settings), *CHATS.values()) < FLOAT32
 
 
 @pytest.mark.parametrize("name", ["dense", "all_chosen"])
 def test_logits_on_the_native_kernels(request, name, variant):
-    assert worst_gap(request.getfixturevalue(name), [ONE_IMAGE], cpu_kernels=variant) < BFLOAT16
+    assert worst_gap(Rig(request.getfixturevalue(name), cpu_kernels=variant), ONE_IMAGE) < BFLOAT16
 
 
 def test_a_clip_beside_a_picture(dense):
@@ -106,7 +102,7 @@ def test_fused_experts_are_read_outputs_first(tmp_path, size):
     folder = write_qwen3_5(tmp_path, moe=True, text=text, fused_experts=True)
     stored = load_file(folder / "model.safetensors")
     assert stored[f"{LAYER}.mlp.experts.gate_up_proj"].shape == (5, 2 * size, 96)
-    assert worst_gap(folder, [TEXT], dtype="float32") < FLOAT32
+    assert worst_gap(Rig(folder, dtype="float32"), TEXT) < FLOAT32
 
 
 def test_experts_are_otherwise_stored_one_by_one(moe):
@@ -123,7 +119,7 @@ def test_a_text_only_checkpoint_under_either_prefix(tmp_path, has_experts, prefi
 
     text = {"attention_bias": True}
     saved = write_qwen3_5(tmp_path / "saved", has_experts, text, text_only=True, tied=True)
-    assert worst_gap(rewritten(saved, tmp_path, renamed), [TEXT], dtype="float32") < FLOAT32
+    assert worst_gap(Rig(rewritten(saved, tmp_path, renamed), dtype="float32"), TEXT) < FLOAT32
 
 
 def test_float32_vectors_are_not_rounded_and_a_draft_head_is_skipped(dense, tmp_path, caplog):
@@ -133,7 +129,7 @@ def test_float32_vectors_are_not_rounded_and_a_draft_head_is_skipped(dense, tmp_
         return tensors | finer | {"mtp.fc.weight": torch.zeros(96, 192)}
 
     folder = rewritten(dense, tmp_path, as_published)
-    assert worst_gap(folder, [TEXT], dtype="float32") < FLOAT32
+    assert worst_gap(Rig(folder, dtype="float32"), TEXT) < FLOAT32
     assert Rig(folder).answer(TEXT) != Rig(dense).answer(TEXT)
     assert not [record for record in caplog.records if record.name.startswith("vlm_server")]
 

@@ -3,13 +3,13 @@
 from PIL import Image
 
 from chats import data_url, document, picture, saved, turn, user, video
-from files import clip, numbered_frame, pdf
+from files import numbered_frame, pdf, video_file
 from tools import RESET, SCRIPT, SHAPE, ZOOM
 from videos import with_display_matrix
 
 SMALL = picture(8, 6)
 URL = data_url(saved(SMALL))
-CLIP = clip(map(numbered_frame, range(3)), container="webm", codec="libvpx")
+CLIP = video_file(map(numbered_frame, range(3)), container="webm", codec="libvpx")
 SIDEWAYS = Image.Exif()
 SIDEWAYS[0x0112] = 6
 
@@ -19,7 +19,7 @@ FILES = [
     saved(Image.new("I;16", (3, 2)), "TIFF"),
     pdf("One", size=(20, 30)),
 ]
-CLIPS = [CLIP, with_display_matrix(clip(map(numbered_frame, range(3))), 0, 1, -1, 0)]
+CLIPS = [CLIP, with_display_matrix(video_file(map(numbered_frame, range(3))), 0, 1, -1, 0)]
 URLS = [URL, "data:,a%20b", "file:///a.png", "http://pictures.invalid/a.png"]
 ANSWERS = [
     "<think>" + "".join(SCRIPT),

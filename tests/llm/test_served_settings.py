@@ -9,7 +9,7 @@ import transformers as hf
 import oracle
 from chats import ONE_IMAGE, TEXT, user, video
 from checkpoints import edited
-from files import clip, numbered_frame
+from files import numbered_frame, video_file
 from gemma4_models import write_gemma4
 from live import serving
 from rig import Prompts, Rig, deploy, settings_for
@@ -98,7 +98,9 @@ def test_an_automatic_context_is_the_longest_that_fits(qwen, monkeypatch):
 )
 def test_media_io_kwargs_choose_the_frames(qwen, video_options, processor, frames):
     prompts = Prompts(qwen, media_io_kwargs={"video": video_options}, mm_processor_kwargs=processor)
-    (item,) = prompts.tokenize([user(video(clip(map(numbered_frame, range(40)))))]).media_items
+    (item,) = prompts.tokenize(
+        [user(video(video_file(map(numbered_frame, range(40)))))]
+    ).media_items
     assert 2 * len(item.layout.grids) == frames
 
 
@@ -186,8 +188,8 @@ def test_wrong_sampling_defaults_stop_the_start(qwen, settings, cause):
 @pytest.mark.slow
 def test_a_server_follows_its_seed_its_generation_config_and_its_log_level(qwen, tmp_path):
     folder = edited(shutil.copytree(qwen, tmp_path / "model"), "generation_config.json", GENERATION)
-    twin = SamplingDefaults(settings_for(folder, seed=3), Checkpoint(folder))
-    seeds = [twin.seeded(SamplingParams()).seed for _ in range(2)]
+    same_seed = SamplingDefaults(settings_for(folder, seed=3), Checkpoint(folder))
+    seeds = [same_seed.seeded(SamplingParams()).seed for _ in range(2)]
     with serving(folder, "--seed", 3, "--uvicorn-log-level", "warning") as server:
 
         def answer(**fields):

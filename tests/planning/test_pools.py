@@ -36,7 +36,7 @@ def gemma_e2b(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def large_machine(monkeypatch):
     monkeypatch.setattr(container, "memory_bytes", lambda: 512 * GIB)
-    monkeypatch.setattr(hardware, "gpus", lambda: [hardware.Gpu(80 * GIB, 9)] * 2)
+    monkeypatch.setattr(hardware, "gpus", lambda: [hardware.GpuInfo(80 * GIB, 9)] * 2)
 
 
 def resolve(model, **settings):

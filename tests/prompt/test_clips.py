@@ -10,7 +10,7 @@ from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 from transformers.video_utils import VideoMetadata
 
 from chats import data_url, picture, saved, user, video
-from files import clip, frame_number, numbered_frame
+from files import frame_number, numbered_frame, video_file
 from processors import as_smolvlm2, with_processors
 from rig import Prompts, views
 from vlm_server.encoders.smolvlm_video import number_to_words
@@ -20,8 +20,8 @@ from vlm_server.settings.media import ProcessorOptions
 from vlm_server.tools.verify.processors import video_processor_class
 from vlm_server.types.errors import RequestError, StartError
 
-FOUR_SECONDS = video(clip(map(numbered_frame, range(40))))
-LARGE = video(clip((numbered_frame(n, (640, 480)) for n in range(8)), 2, preset="ultrafast"))
+FOUR_SECONDS = video(video_file(map(numbered_frame, range(40))))
+LARGE = video(video_file((numbered_frame(n, (640, 480)) for n in range(8)), 2, preset="ultrafast"))
 WHOLE = "<fake_token_around_image><global-img><image><fake_token_around_image>"
 
 
@@ -127,7 +127,7 @@ def test_an_explicit_option_that_does_not_fit_is_refused(qwen, part, options, ca
 def test_a_list_of_frames_reads_as_the_same_clip_in_a_file(prompts):
     frames = [picture(96, 64, seed) for seed in range(7)]
     ours = prompts.build([user(frame_list(*frames))])
-    file = video(clip(frames, 2, "matroska", "ffv1"))
+    file = video(video_file(frames, 2, "matroska", "ffv1"))
     right = prompts.build([user(file)], media_options=ProcessorOptions(do_sample_frames=False))
     assert (ours.token_ids.tolist(), ours.spans) == (right.token_ids.tolist(), right.spans)
     other = prompts.build([user(frame_list(*frames[:6], frames[0]))])
@@ -172,7 +172,7 @@ def test_a_bad_list_is_refused(prompts, frames, options, cause):
 
 def test_smolvlm2_is_told_the_count_the_length_and_each_time(smolvlm, tmp_path):
     prompts = Prompts(as_smolvlm2(smolvlm, tmp_path, fps=0.04))
-    part = video(clip(map(numbered_frame, range(75)), 1))
+    part = video(video_file(map(numbered_frame, range(75)), 1))
     prompt = prompts.build([user("Is <video> a tag?", part, picture(8, 8))])
     text = load_tokenizer(prompts.deployment.checkpoint).decode(prompt.token_ids, False)
     assert re.sub("(<image>)+", "<image>", text).startswith(
@@ -188,7 +188,7 @@ def test_smolvlm2_is_told_the_count_the_length_and_each_time(smolvlm, tmp_path):
 def test_smolvlm2_is_shown_the_frames_that_transformers_picks(smolvlm, tmp_path, count, max_frames):
     prompts = Prompts(as_smolvlm2(smolvlm, tmp_path, max_frames=max_frames))
     frames = [Image.new("RGB", (32, 32), (number, 0, 0)) for number in range(count)]
-    prompt = prompts.build([user(video(clip(frames, 10, "matroska", "ffv1")))])
+    prompt = prompts.build([user(video(video_file(frames, 10, "matroska", "ffv1")))])
     metadata = VideoMetadata(count, 10, duration=count / 10)
     right = video_processor_class("smolvlm")().sample_frames(metadata, max_frames, fps=1)
     assert [view.patches.max() for view in views(prompt)] == right.tolist()

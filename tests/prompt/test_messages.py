@@ -88,7 +88,7 @@ def test_a_request_may_lower_its_cost_but_not_raise_it(prompts, smolvlm):
     big = data_url(saved(picture(8, 8).resize((2048, 2048))))
     assert tokens(prompts) == tokens(prompts, "high") == tokens(prompts, max_pixels=2**21) == 45**2
     assert (tokens(prompts, "low"), tokens(prompts, max_pixels=2048)) == (256, 1)
-    with pytest.raises(RequestError, match="above the server's most"):
+    with pytest.raises(RequestError, match="above the server's limit"):
         tokens(prompts, min_pixels=2**22)
     assert (tokens(Prompts(smolvlm)), tokens(Prompts(smolvlm), "low")) == (160, 16)
     whole = Prompts(smolvlm, mm_processor_kwargs={"do_image_splitting": False})

@@ -38,7 +38,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_an_async_batch_agrees_with_transformers(tmp_path, monkeypatch, dtype, tolerance):
     model = write_qwen(tmp_path, text={"num_hidden_layers": 2}, vision=SHALLOW)
     ops = CudaBackend(getattr(torch, dtype), open_gpu(monkeypatch), list)
-    rig = Rig(model, ops, ahead=True, dtype=dtype, **SMALL)
+    rig = Rig(model, ops, async_scheduling=True, dtype=dtype, **SMALL)
     chats = [[user(picture(64, 64), picture(70, 60, 1), "And?")], [user("Hi")]]
     sampling = replace(GREEDY, max_tokens=4, logit_bias={40: -5})
     for chat, answer in zip(chats, rig.answers(*chats, sampling=sampling), strict=True):
@@ -84,7 +84,7 @@ def test_verify_graphs_agree_with_the_reference_on_states_and_penalties(tmp_path
     sampling = replace(GREEDY, max_tokens=12, frequency_penalty=1)
     right = Rig(model, **settings).answer(TEXTS[1], sampling=sampling)
     ops = CudaBackend(torch.float32, open_gpu(monkeypatch), list)
-    rig = Rig(model, ops, ahead=True, **settings)
+    rig = Rig(model, ops, async_scheduling=True, **settings)
     drafts = DraftText(np.array([token.token_id for token in right], np.int32))
     prompt = replace(rig.prompts.build(TEXTS[1]), draft_text=drafts)
     monkeypatch.setattr(rig.prompts, "build", lambda *_, **__: prompt)
@@ -115,8 +115,8 @@ def test_gemma4_with_experts_and_an_image_agrees_with_transformers(tmp_path, gap
 def test_a_quantised_checkpoint_agrees_with_transformers(tmp_path, gap):
     (source := tmp_path / "floats").mkdir()
     write_qwen(source, text={"num_hidden_layers": 1}, vision=SHALLOW)
-    given, twin = write_quantized(source, tmp_path, "gptq act-order")
-    assert gap(given, TEXTS, twin) < 2e-4
+    given, dequantized = write_quantized(source, tmp_path, "gptq act-order")
+    assert gap(given, TEXTS, dequantized) < 2e-4
 
 
 @pytest.mark.slow

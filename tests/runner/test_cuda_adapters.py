@@ -35,7 +35,7 @@ def test_adapters_share_an_async_batch_on_the_cuda_back_end(tmp_path, monkeypatc
     rig = Rig(
         base,
         ops,
-        ahead=True,
+        async_scheduling=True,
         lora_modules=[f"{each.name}={each}" for each in folders],
         dtype="float32",
         **sizes,

@@ -75,7 +75,7 @@ def right(qwen):
 
 @pytest.mark.parametrize("make_ops", [OwnMemory, lambda: None], ids=["device", "host"])
 def test_penalties_give_the_same_answers_while_running_ahead(qwen, right, make_ops):
-    rig = Rig(qwen, make_ops(), ahead=True, **SETTINGS)
+    rig = Rig(qwen, make_ops(), async_scheduling=True, **SETTINGS)
     assert answers(rig) == right
     assert right[3].index(7) == 9
     assert all(token_id % 2 for token_id in right[1])
@@ -90,7 +90,7 @@ def outputs_of(rig):
     return outputs
 
 
-@pytest.mark.parametrize("settings", [{"ahead": True}, DRAFTS], ids=["async", "drafts"])
+@pytest.mark.parametrize("settings", [{"async_scheduling": True}, DRAFTS], ids=["async", "drafts"])
 def test_a_bad_word_of_several_tokens_is_never_completed(qwen, settings):
     rig = Rig(qwen, OwnMemory(), **SETTINGS | settings)
     add(rig, 0, TEXT, 9, TokenLimits(None, ((40, 40, 40),)), logit_bias={40: 100, 41: 50})
@@ -99,7 +99,7 @@ def test_a_bad_word_of_several_tokens_is_never_completed(qwen, settings):
 
 @pytest.mark.parametrize("make_ops", [OwnMemory, lambda: None], ids=["device", "host"])
 def test_prompt_logprobs_agree_in_chunks_beside_a_decode_with_a_warm_cache(qwen, make_ops):
-    rig = Rig(qwen, make_ops(), ahead=True, max_num_batched_tokens=13, **SETTINGS)
+    rig = Rig(qwen, make_ops(), async_scheduling=True, max_num_batched_tokens=13, **SETTINGS)
     rig.answer(ONE_IMAGE)
     add(rig, 1, ONE_IMAGE, 30, **RULES[0])
     add(rig, 2, ONE_IMAGE, 1, prompt_logprobs=3)
@@ -131,7 +131,7 @@ def test_draft_tokens_count_only_once_accepted(qwen, right):
 
 @pytest.mark.parametrize(("rule", "count"), [({}, 1), (RULES[3], 2)])
 def test_a_decode_step_makes_one_upload_and_penalties_a_small_second(qwen, rule, count):
-    rig = Rig(qwen, ops := OwnMemory(), ahead=True, **SETTINGS)
+    rig = Rig(qwen, ops := OwnMemory(), async_scheduling=True, **SETTINGS)
     add(rig, 0, TEXT, 20, **rule)
     for _ in range(2):  # the prompt, and the step that starts to run ahead
         rig.engine.step()

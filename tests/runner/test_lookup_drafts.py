@@ -107,7 +107,9 @@ def test_bad_words_keep_the_bits(rig):
 
 
 def test_a_device_keeps_its_cheap_graphs_and_runs_ahead_between_drafts(qwen):
-    rig = Rig(qwen, OwnMemory(), ahead=True, dtype="float32", max_num_seqs=8, max_model_len=512)
+    rig = Rig(
+        qwen, OwnMemory(), async_scheduling=True, dtype="float32", max_num_seqs=8, max_model_len=512
+    )
     check(rig, sampling=replace(SEEDED, logprobs=None))
     graphs = rig.runner.text._decode.values()
     assert {buffers.inputs.packed.unpack()[0].paged[0].max_query_len for buffers, _ in graphs} == {

@@ -202,9 +202,9 @@ def test_profile_goes_through_neurons_profiler(sdk, wide, tmp_path):
 def test_a_quantised_checkpoint_traces_whole_and_agrees(sdk, wide, tmp_path):
     from quantized import write_quantized  # its libraries are slow to import
 
-    given, twin = write_quantized(wide, tmp_path, "fp8 blocks")
+    given, dequantized = write_quantized(wide, tmp_path, "fp8 blocks")
     settings = FEW_GRAPHS | {"compiled_artifacts": str(tmp_path)}
     text_ops, _ = trainium.backends(deploy(given, **settings))
     with torch.inference_mode():
         answer = Rig(given, text_ops, **settings).answer(SOME[0])
-    assert oracle.gap(twin, SOME[0], answer) < 0.12
+    assert oracle.gap(dequantized, SOME[0], answer) < 0.12

@@ -50,9 +50,9 @@ def test_alone_in_a_crowd_chunked_cached_or_preempted(request, family, variant):
     for tokens in (1, 7):
         assert rig(max_num_batched_tokens=tokens).answers(*CROWD[:3], sampling=SEEDED) == alone[:3]
 
-    paced = rig(clock=lambda: slow_encoders_time(paced.plans))
-    assert paced.answers(*CROWD, sampling=SEEDED) == alone
-    assert any(0 < plan.encode_until < 1 for plan in paced.plans)
+    timed = rig(clock=lambda: slow_encoders_time(timed.plans))
+    assert timed.answers(*CROWD, sampling=SEEDED) == alone
+    assert any(0 < plan.encode_until < 1 for plan in timed.plans)
 
     cramped = rig(kv_cache_memory_bytes=kv_bytes(model, 1024), block_size=32)
     assert cramped.answers(*CROWD, sampling=SEEDED) == alone
@@ -144,9 +144,11 @@ def test_states_and_windows_keep_the_bits_on_every_kernel(tmp_path_factory, name
 
 def test_async_scheduling_changes_no_answer(qwen):
     sampling = replace(SEEDED, max_tokens=20, logit_bias={40: 2})
-    ahead = Rig(qwen, ahead=True, max_num_seqs=3, max_num_batched_tokens=50)
-    assert ahead.answers(*CROWD, sampling=sampling) == Rig(qwen).answers(*CROWD, sampling=sampling)
-    assert {chunk.source_chunk for chunk in ahead.chunks} == {None, 0, 1, 2}
+    overlapped = Rig(qwen, async_scheduling=True, max_num_seqs=3, max_num_batched_tokens=50)
+    assert overlapped.answers(*CROWD, sampling=sampling) == Rig(qwen).answers(
+        *CROWD, sampling=sampling
+    )
+    assert {chunk.source_chunk for chunk in overlapped.chunks} == {None, 0, 1, 2}
 
 
 @pytest.mark.parametrize("bits", ["int8", pytest.param("int4", marks=pytest.mark.slow)])

@@ -20,25 +20,23 @@ TOLERANCES = {"float32": 2e-4, "bfloat16": 0.12}
 BATCH = [*CHATS.values(), [user(*(picture(40 + 9 * n, 70, n) for n in range(20)), "Compare.")]]
 
 
-def worst_gap(model, chats, **settings):
+def gap_of_llm(model, chats, **settings):
     with LLM(model, max_model_len=1024, max_num_batched_tokens=100, **settings) as llm:
         outputs = llm.chat(chats, GREEDY, use_tqdm=False)
-    return max(
-        oracle.gap(model, c, oracle.tokens_of(o)) for c, o in zip(chats, outputs, strict=True)
-    )
+    return oracle.largest_gap(model, chats, map(oracle.tokens_of, outputs))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(("text", "vision"), [(2, 1), (1, 2), (2, 2), (4, 2)])
 def test_qwen(qwen, text, vision, dtype):
     tp_sizes = {"tensor_parallel_size": text, "vision_tensor_parallel_size": vision}
-    assert worst_gap(qwen, BATCH, dtype=dtype, **tp_sizes) < TOLERANCES[dtype]
+    assert gap_of_llm(qwen, BATCH, dtype=dtype, **tp_sizes) < TOLERANCES[dtype]
 
 
 def test_smolvlm_in_a_larger_world_with_a_type_for_each_tower(smolvlm):
     tp_sizes = {"tensor_parallel_size": 2, "vision_tensor_parallel_size": 2, "world_size": 4}
     assert (
-        worst_gap(smolvlm, BATCH[:3], vision_dtype="float32", **tp_sizes) < TOLERANCES["bfloat16"]
+        gap_of_llm(smolvlm, BATCH[:3], vision_dtype="float32", **tp_sizes) < TOLERANCES["bfloat16"]
     )
 
 
@@ -47,7 +45,7 @@ def test_widths_that_the_tp_sizes_do_not_divide(tmp_path, dtype):
     text = {"num_attention_heads": 6, "num_key_value_heads": 3, "vocab_size": 401}
     model = write_qwen(tmp_path, tied=True, text=text, vision={"intermediate_size": 171})
     tp_sizes = {"tensor_parallel_size": 3, "vision_tensor_parallel_size": 2}
-    assert worst_gap(model, BATCH[:3], dtype=dtype, **tp_sizes) < TOLERANCES[dtype]
+    assert gap_of_llm(model, BATCH[:3], dtype=dtype, **tp_sizes) < TOLERANCES[dtype]
 
 
 def test_quantization_and_speculation_on_two_ranks_give_what_they_do_on_one(tmp_path):

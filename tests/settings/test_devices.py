@@ -15,7 +15,7 @@ from vlm_server.planning.deployment import Deployment
 from vlm_server.planning.memory import rank_memory
 from vlm_server.planning.memory_fit import RUNTIME_BYTES
 from vlm_server.settings import hardware
-from vlm_server.settings.hardware import Gpu
+from vlm_server.settings.hardware import GpuInfo
 from vlm_server.types.errors import StartError
 
 DRIVER = """
@@ -29,7 +29,7 @@ int cuDeviceGet(int *device, int index) { *device = 7 + index; return 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = (size_t)device << 33; return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) { *value = which - 66; return 0; }
 """
-H100 = Gpu(80 << 30, 9)
+H100 = GpuInfo(80 << 30, 9)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def driver(tmp_path, monkeypatch):
 
 
 def test_the_driver_is_asked_for_each_gpu(driver):
-    assert hardware.gpus() == [Gpu(56 << 30, 9, "X7"), Gpu(64 << 30, 9, "X8")]
+    assert hardware.gpus() == [GpuInfo(56 << 30, 9, "X7"), GpuInfo(64 << 30, 9, "X8")]
 
 
 def test_a_driver_that_is_older_than_torchs_cuda_is_refused(driver, monkeypatch):
@@ -116,7 +116,7 @@ def test_auto_takes_neuron_then_cuda_then_the_cpu(qwen, machine, caplog):
     ("gpus", "settings", "message"),
     [
         ([], {}, "shows no GPU"),
-        ([Gpu(16 << 30, 7)], {}, "before Ampere"),
+        ([GpuInfo(16 << 30, 7)], {}, "before Ampere"),
         ([H100], {"tensor_parallel_size": 2}, "each of 2 ranks needs a GPU"),
         ([H100], {"gpu_memory_utilization": 0.02}, "gpu_memory_utilization allows 1.6"),
         ([H100], {"kv_cache_memory_bytes": 79 << 30}, "has 80.00 GiB; lower kv_cache_memory_bytes"),
@@ -135,7 +135,7 @@ def test_trainium_without_its_sdk_does_not_become_the_cpu(qwen, machine):
 
 
 def test_the_kv_cache_takes_what_the_share_of_the_smallest_gpu_leaves(qwen, machine):
-    machine(H100, Gpu(8 << 30, 8))
+    machine(H100, GpuInfo(8 << 30, 8))
     got = resolve(qwen, tensor_parallel_size=2, max_num_seqs=20_000, gpu_memory_utilization=0.5)
     held = rank_memory(got, 0)
     assert 0 <= (4 << 30) - RUNTIME_BYTES - sum(held) < held.kv_cache / got.limits.usable_pages

@@ -10,7 +10,7 @@ import pillow_heif
 from PIL import Image
 
 from chats import data_url, document, picture, saved, video
-from files import clip, endless_pdf, numbered_frame, pdf
+from files import endless_pdf, numbered_frame, pdf, video_file
 
 MIB = 1 << 20
 SIDE = 16_000  # of a square with 256 million pixels
@@ -45,7 +45,10 @@ def gif(size, frames):
 def repeated_frame(count):
     """One key frame, stored `count` times."""
     file = io.BytesIO()
-    with av.open(io.BytesIO(clip([numbered_frame(0)]))) as one, av.open(file, "w", "mp4") as many:
+    with (
+        av.open(io.BytesIO(video_file([numbered_frame(0)]))) as one,
+        av.open(file, "w", "mp4") as many,
+    ):
         stream, first = many.add_stream_from_template(one.streams[0]), next(one.demux())
         frame = bytes(first)[-_last_unit(first) :]
         for number in range(count):
@@ -105,7 +108,7 @@ def cases(folder, origin):
         "largest page": lambda: [document(pdf("Map", size=(14_400, 14_400)))],
         "endless page": lambda: [document(endless_pdf())],
         "4 clips of the largest frames": lambda: (
-            [video(clip(large_frames, preset="ultrafast"))] * 4
+            [video(video_file(large_frames, preset="ultrafast"))] * 4
         ),
         "a million frames": lambda: [video(repeated_frame(1_000_000)) | small],
         "long GIF": lambda: [video(gif(LARGEST_FRAME, 14_000))],

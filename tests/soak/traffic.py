@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from chats import document, picture, saved, user, video
-from files import clip, numbered_frame, pdf
+from files import numbered_frame, pdf, video_file
 
 CONTEXT = 1024
 WORDS = [
@@ -84,7 +84,7 @@ def _picture(seed):
 
 @lru_cache
 def _clip(first):
-    return clip(map(numbered_frame, range(first, first + 6)))
+    return video_file(map(numbered_frame, range(first, first + 6)))
 
 
 def _bad(rng, fields, origin):

@@ -19,6 +19,12 @@ TEXT_CHATS = [
 ]
 
 
+def worst_gap(rig, *chats, sampling=GREEDY, inputs=oracle.inputs):
+    """Runs the chats as one batch, and returns the largest error in their log-probabilities."""
+    answers = rig.answers(*chats, sampling=sampling)
+    return oracle.largest_gap(rig.deployment.checkpoint.folder, chats, answers, inputs)
+
+
 def answers_alone_and_together(llm, chats):
     """Returns pairs of a chat and its output: the first chat alone, and then all in one batch."""
     outputs = (llm.chat(batch, GREEDY, use_tqdm=False) for batch in (chats[:1], chats))

@@ -192,12 +192,16 @@ def edited(folder, file, changes):
     return folder
 
 
-def _teach(model, token_ids):
-    """Sets the weights so that each of these distinct tokens is always followed by the next."""
+@torch.no_grad()
+def teach(model, token_ids, norm_weight=1):
+    """Sets the weights so that each of these distinct tokens is always followed by the next.
+
+    `norm_weight` is the weight at which the final norm scales by one.
+    """
     assert len(set(token_ids)) == len(token_ids)
-    decoder = model.model.language_model
+    decoder = model.get_decoder()
     for name, weight in decoder.named_parameters():
-        weight.fill_(name == "norm.weight")
+        weight.fill_(norm_weight if name == "norm.weight" else 0)
     model.lm_head.weight.zero_()
     for step, (token_id, following) in enumerate(itertools.pairwise(token_ids)):
         decoder.embed_tokens.weight[token_id, step] = 1
@@ -235,8 +239,6 @@ def save_random(model_class, config, tokenizer, folder, script=None, **options):
         else:
             weight.normal_(0, (2 if "lm_head" in name else 1) / weight[0].numel() ** 0.5)
     if script:
-        _teach(
-            model, [tokenizer.encode(piece)[0] for piece in ("\n", *script, tokenizer.eos_token)]
-        )
+        teach(model, [tokenizer.encode(piece)[0] for piece in ("\n", *script, tokenizer.eos_token)])
     model.generation_config = hf.GenerationConfig(eos_token_id=tokenizer.eos_token_id)
     model.bfloat16().save_pretrained(folder, **options)

@@ -20,18 +20,30 @@ def frame_number(frame):
     return sum((frame.getpixel((8 * bit + 4, 32))[0] > 127) << bit for bit in range(12))
 
 
-def clip(frames, fps=10, container="mp4", codec="libx264", muxing=None, **options):
+def video_file(
+    frames, fps=10, container="mp4", codec="libx264", muxing=None, tags=None, last=None, **options
+):
+    """Encodes images or av's frames. `last` is the last frame's duration in seconds.
+
+    `muxing` has the container's options, `options` the encoder's, and `tags` its attributes.
+    """
     import av  # `make check-device` does without it
 
-    file = io.BytesIO()
+    file, packets = io.BytesIO(), []
     with av.open(file, "w", container, container_options=muxing) as output:
         stream = output.add_stream(codec, fps, options=options)
         stream.pix_fmt = {"ffv1": "bgr0", "gif": "gray"}.get(codec, "yuv420p")
+        for name, value in (tags or {}).items():
+            setattr(stream.codec_context, name, value)
         for number, frame in enumerate(frames):
             if not number:
-                stream.width, stream.height = frame.size
-            output.mux(stream.encode(av.VideoFrame.from_image(frame)))
-        output.mux(stream.encode())
+                stream.width, stream.height = frame.width, frame.height
+            is_image = isinstance(frame, Image.Image)
+            packets += stream.encode(av.VideoFrame.from_image(frame) if is_image else frame)
+        packets += stream.encode()
+        if last:
+            packets[-1].duration = round(last / packets[-1].time_base)
+        output.mux(packets)
     return file.getvalue()
 
 

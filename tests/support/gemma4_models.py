@@ -16,7 +16,7 @@ from transformers.video_utils import VideoMetadata
 
 from chats import picture, user, video
 from checkpoints import SPARE_IDS, small_tokenizer
-from files import clip
+from files import video_file
 from vlm_server.families import registry
 from vlm_server.families.checkpoint import Checkpoint
 from vlm_server.kernels.checkpoint_formats import files
@@ -175,7 +175,9 @@ def inputs(folder, messages, **options):
 def video_case(folder, count, rate, images=()):
     """Returns a chat with a lossless video and these images, and transformers' inputs for it."""
     frames = [picture(150, 60, seed) for seed in range(count)]
-    chat = [user(video(clip(frames, rate, "matroska", "ffv1")), "and", *images, "What happens?")]
+    chat = [
+        user(video(video_file(frames, rate, "matroska", "ffv1")), "and", *images, "What happens?")
+    ]
     parts = [{"type": "video"}, "and", *[{"type": "image"}] * len(images), "What happens?"]
     sampling = {"video_metadata": [VideoMetadata(count, rate)], "do_sample_frames": True}
     media = {"images": list(images) or None, "videos": [np.array(frames)]}

@@ -51,6 +51,12 @@ def gap(path, messages, answer, **image_options):
     return gap_after(path, inputs(path, messages, **image_options), answer)
 
 
+def largest_gap(path, chats, answers, inputs=inputs):
+    """Returns the largest `gap` of several chats. `inputs` turns one into the model's inputs."""
+    pairs = zip(chats, answers, strict=True)
+    return max(gap_after(path, inputs(path, chat), answer) for chat, answer in pairs)
+
+
 def gap_after(path, given, answer):
     """Like `gap`, for a prompt that is given as the model's inputs."""
     right = logprobs_after(model(path), given, [token.token_id for token in answer])

@@ -1,7 +1,7 @@
-"""Writes quantised checkpoints, each beside a float twin with the weights that it stands for.
+"""Writes quantised checkpoints, each beside a dequantized copy in floats.
 
 Each format's own library says what its tensors stand for. GPTQ's library has a make target of its
-own, `test-gptq`, so here its twin follows from the values before they are packed.
+own, `test-gptq`, so here its copy follows from the values before they are packed.
 """
 
 import json
@@ -136,7 +136,7 @@ FORMATS = {
 
 
 def write_quantized(source, folder, name, pattern=DECODER):
-    """Quantises the matrices whose names match. Returns the checkpoint and its twin."""
+    """Quantizes the matching matrices. Returns the checkpoint and its dequantized copy."""
     torch.manual_seed(0)
     plain = {k: x for file in source.glob("*.safetensors") for k, x in load_file(file).items()}
     stored, floats = dict(plain), dict(plain)
@@ -145,11 +145,11 @@ def write_quantized(source, folder, name, pattern=DECODER):
         module = tensor.removesuffix("weight")
         for kind, x in tensors.items():  # fused experts are no module: they have no ".weight"
             stored[module + (kind.removeprefix("weight") if module == tensor else kind)] = x
-    for kind, tensors in ("given", stored), ("twin", floats):
+    for kind, tensors in ("given", stored), ("dequantized", floats):
         shutil.copytree(source, folder / kind, ignore=shutil.ignore_patterns("model*"))
         contiguous = {k: x.clone(memory_format=torch.contiguous_format) for k, x in tensors.items()}
         save_file(contiguous, folder / kind / "model.safetensors", {"format": "pt"})
     config = json.loads((source / "config.json").read_text())
     config["quantization_config"] = FORMATS[name].config
     (folder / "given/config.json").write_text(json.dumps(config))
-    return folder / "given", folder / "twin"
+    return folder / "given", folder / "dequantized"

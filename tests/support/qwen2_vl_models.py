@@ -8,7 +8,7 @@ from transformers.video_utils import VideoMetadata
 
 from chats import picture, user, video
 from checkpoints import QWEN_TEMPLATE, QWEN_TOKENS, SPARE_IDS, save_random, small_tokenizer
-from files import clip
+from files import video_file
 from rig import deploy
 from vlm_server.tools.verify.processors import open_processor
 
@@ -47,7 +47,9 @@ def write_model(folder, model_class, vision):
 def video_case(folder, count, rate, images=(), **options):
     """Returns a chat with a lossless video and these images, and transformers' inputs for it."""
     frames = [picture(150, 60, seed) for seed in range(count)]
-    chat = [user(video(clip(frames, rate, "matroska", "ffv1")), "and", *images, "What happens?")]
+    chat = [
+        user(video(video_file(frames, rate, "matroska", "ffv1")), "and", *images, "What happens?")
+    ]
     parts = [{"type": "video"}, "and", *[{"type": "image"}] * len(images), "What happens?"]
     tokenizer, deployment = hf.AutoTokenizer.from_pretrained(folder), deploy(folder)
     text = tokenizer.apply_chat_template([user(*parts)], tokenize=False, add_generation_prompt=True)

@@ -1,12 +1,11 @@
 """Qwen3.5 checkpoints: small ones with random weights, and the 27B's configs without weights."""
 
-import itertools
 import json
 
 import torch
 import transformers as hf
 
-from checkpoints import HALVES, QWEN_TEMPLATE, QWEN_TOKENS, SPARE_IDS, small_tokenizer
+from checkpoints import HALVES, QWEN_TEMPLATE, QWEN_TOKENS, SPARE_IDS, small_tokenizer, teach
 
 LINEAR, FULL = "linear_attention", "full_attention"
 TEXT = {
@@ -73,7 +72,8 @@ def write_qwen3_5(
         _write_image_processor(folder, 64**2, 384**2)
     _randomize(model)
     if script:
-        _teach(model, [tokenizer.encode(x)[0] for x in ("\n", *script, tokenizer.eos_token)])
+        token_ids = [tokenizer.encode(x)[0] for x in ("\n", *script, tokenizer.eos_token)]
+        teach(model, token_ids, norm_weight=0)  # its norms scale by 1 + weight
     model.generation_config = hf.GenerationConfig()  # only the tokenizer names the stop token
     model.bfloat16().save_pretrained(folder, save_original_format=not fused_experts)
     return folder
@@ -114,15 +114,3 @@ def _randomize(model):
             gain = 3 if name.endswith("mlp.gate.weight") else 2 if "lm_head" in name else 1
             inputs = weight.shape[-1] if ".experts." in name else weight[0].numel()
             weight.normal_(0, gain / inputs**0.5)
-
-
-@torch.no_grad()
-def _teach(model, token_ids):
-    """Sets the weights so that each of these distinct tokens is always followed by the next."""
-    assert len(set(token_ids)) == len(token_ids)
-    decoder = model.get_decoder()
-    for weight in (*decoder.parameters(), model.lm_head.weight):
-        weight.zero_()
-    for step, (token_id, following) in enumerate(itertools.pairwise(token_ids)):
-        decoder.embed_tokens.weight[token_id, step] = 1
-        model.lm_head.weight[following, step] = 5

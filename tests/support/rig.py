@@ -57,16 +57,16 @@ def views(prompt):
 
 
 class Rig:
-    """An engine and its runner on one rank. `ahead` turns async scheduling on."""
+    """An engine and its one rank. Unlike the setting, `async_scheduling` works on a CPU."""
 
-    def __init__(self, model, backend=None, clock=None, ahead=False, **settings):
+    def __init__(self, model, backend=None, clock=None, async_scheduling=False, **settings):
         self.prompts = Prompts(model, **settings)
         self.deployment = deployment = self.prompts.deployment
         chosen = cache(partial(choose_backend, cpu_kernels=deployment.target.cpu_kernels))
         backends = (backend or chosen(each.dtype) for each in deployment.towers)
         self.runner = Runner(deployment, Rank(deployment.mesh), *backends)
         self.engine = Engine(
-            replace(deployment.limits, async_scheduling=ahead), self._launch, clock
+            replace(deployment.limits, async_scheduling=async_scheduling), self._launch, clock
         )
         self.plans = []
         self._ids = itertools.count()

@@ -60,8 +60,8 @@ class ToyModel:
         self.full = [n for n, group in groups if isinstance(group.spec, FullAttentionCache)]
         self.windows = {n: group.spec.window for n, group in groups if n not in self.full}
 
-    def engine(self, paced=False):
-        return Engine(self.limits, self.launch, (lambda: self.now) if paced else None)
+    def engine(self, with_clock=False):
+        return Engine(self.limits, self.launch, (lambda: self.now) if with_clock else None)
 
     def launch(self, plan):
         limits = self.limits

@@ -1,12 +1,13 @@
 """Video files with uneven times, tags and damage."""
 
 import io
+import itertools
 import struct
 from fractions import Fraction
 
 import av
 
-from files import frame_number, numbered_frame
+from files import frame_number, numbered_frame, video_file
 from vlm_server.prompt.media.video import Clip
 
 MILLISECOND = Fraction(1, 1000)
@@ -18,30 +19,22 @@ ANIMATIONS = ["GIF", "WEBP", "PNG", "AVIF"]
 
 
 def encoded(frames, codec="libx264", container="mp4", times=None, last=None, **more):
-    """`frames` are images or av's frames. `times` and the `last` frame's duration are in seconds.
+    """Like `video_file`, with each frame's time in seconds, kept to the millisecond.
 
     `more` may hold the container's `muxing`, the encoder's `options`, and its attributes.
     """
-    file, packets = io.BytesIO(), []
-    with av.open(file, "w", container, container_options=more.pop("muxing", None)) as output:
-        stream = output.add_stream(
-            codec, 10, options=QUIET.get(codec, {}) | more.pop("options", {})
-        )
-        stream.width, stream.height = frames[0].width, frames[0].height
-        usual = {"time_base": MILLISECOND, "pix_fmt": "gray" if codec == "gif" else "yuv420p"}
-        for name, value in (usual | more).items():
-            setattr(stream.codec_context, name, value)
-        for number, frame in enumerate(frames):
-            if not isinstance(frame, av.VideoFrame):
-                frame = av.VideoFrame.from_image(frame)
-            frame.time_base = MILLISECOND
-            frame.pts = round(1000 * times[number]) if times else 100 * number
-            packets += stream.encode(frame)
-        packets += stream.encode()
-        if last:
-            packets[-1].duration = round(last / packets[-1].time_base)
-        output.mux(packets)
-    return file.getvalue()
+
+    def stamped(number, frame):
+        if not isinstance(frame, av.VideoFrame):
+            frame = av.VideoFrame.from_image(frame)
+        frame.time_base = MILLISECOND
+        frame.pts = round(1000 * times[number]) if times else 100 * number
+        return frame
+
+    muxing, options = more.pop("muxing", None), QUIET.get(codec, {}) | more.pop("options", {})
+    tags = {"time_base": MILLISECOND, "pix_fmt": "gray" if codec == "gif" else "yuv420p"} | more
+    timed = itertools.starmap(stamped, enumerate(frames))
+    return video_file(timed, 10, container, codec, muxing, tags, last, **options)
 
 
 def numbered(count, size=(96, 64)):

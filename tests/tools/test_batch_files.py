@@ -37,7 +37,7 @@ def resumed(path, items=ITEMS, model=MODEL):
         results.check_model(model)
         left = [item for item in items if item.custom_id not in results.records]
         for item in left:
-            results.add(item, None if item.fault else ANSWER, item.fault, model)
+            results.add(item, None if item.error else ANSWER, item.error, model)
         results.check_stored()
     return [item.custom_id for item in left]
 
@@ -69,16 +69,16 @@ def test_input_as_people_save_it(path, encoding, between, is_ended):
 def test_a_bad_line_is_named_and_spoils_no_other(path, line, custom_id, cause):
     path.write_bytes(b"\n".join([LINES[0].encode(), line, LINES[1].encode()]))
     first, bad, last = read_lines(path)
-    assert (first.fault, last.fault, bad.custom_id) == (None, None, custom_id)
-    assert bad.fault.message.startswith("line 2: ")
-    assert cause in bad.fault.message
+    assert (first.error, last.error, bad.custom_id) == (None, None, custom_id)
+    assert bad.error.message.startswith("line 2: ")
+    assert cause in bad.error.message
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_no_line_in_another_encoding_is_sent(path, encoding):
     path.write_bytes("".join(f"{line}\r\n" for line in LINES).encode(encoding, "ignore"))
-    faults = [item.fault and item.fault.message.partition(": ")[2] for item in read_lines(path)]
-    assert set(faults) == {"it is not UTF-8; save the file as UTF-8"}
+    errors = [item.error and item.error.message.partition(": ")[2] for item in read_lines(path)]
+    assert set(errors) == {"it is not UTF-8; save the file as UTF-8"}
 
 
 def test_results_that_were_saved_as_utf_16_are_named_and_left_alone(path):
@@ -156,7 +156,7 @@ def test_an_edit_of_the_same_length_is_noticed(path):
 
 
 def test_a_mended_lines_error_goes_and_a_removed_lines_answer_stays(path):
-    resumed(path, [ITEMS[0], Item("<line 2>", fault=ItemError("invalid_json_line", "line 2"))])
+    resumed(path, [ITEMS[0], Item("<line 2>", error=ItemError("invalid_json_line", "line 2"))])
     assert resumed(path, ITEMS[1:]) == ["b"]
     assert [json.loads(line)["custom_id"] for line in path.read_text().splitlines()] == ["a", "b"]
 

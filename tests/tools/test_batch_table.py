@@ -28,8 +28,8 @@ def written(tmp_path):
         with contextlib.closing(Results(tmp_path / "results")) as results:
             for item in reversed(items):
                 body = outcomes[item.custom_id]
-                fault = body if isinstance(body, ItemError) else None
-                results.add(item, {"body": body}, fault, Model("m", frozenset()))
+                error = body if isinstance(body, ItemError) else None
+                results.add(item, {"body": body}, error, Model("m", frozenset()))
             Table(tmp_path / "out.csv", list(fields), decimal_comma).write(items, results)
         return (tmp_path / "out.csv").read_bytes().decode()
 

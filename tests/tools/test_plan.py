@@ -111,7 +111,7 @@ def test_plan_names_the_card_that_it_goes_by(configs_8b, monkeypatch, capsys, ca
     monkeypatch.delenv("VLM_SERVER_DEVICE", raising=False)
     monkeypatch.setattr(hardware, "gpus", list)
     assert "H100 with 79.1 GiB (assumed" in shown("--device", "cuda")
-    monkeypatch.setattr(hardware, "gpus", lambda: [hardware.Gpu(48 << 30, 8, "NVIDIA A40")])
+    monkeypatch.setattr(hardware, "gpus", lambda: [hardware.GpuInfo(48 << 30, 8, "NVIDIA A40")])
     assert "NVIDIA A40 with 48.0 GiB (this machine's" in shown("--device", "cuda")
     assert "lowered" not in caplog.text
     assert "A100-40GB with 39.4 GiB (assumed" in shown("--gpu", "a100-40gb")
@@ -130,7 +130,7 @@ def test_the_command_prints_the_plan_and_fails_if_the_model_does_not_fit(qwen):
 
 
 def test_plan_shows_a_model_that_is_too_large_for_the_gpu(qwen, monkeypatch):
-    monkeypatch.setattr(hardware, "gpus", lambda: [hardware.Gpu(1 << 30, 9)])
+    monkeypatch.setattr(hardware, "gpus", lambda: [hardware.GpuInfo(1 << 30, 9)])
     plan = make_plan(settings_for(qwen, device="cuda"), [])
     assert "gpu_memory_utilization allows 0.9" in plan["refusal"]
     assert plan["capacity"]["full_length_requests"] == 1

@@ -219,7 +219,7 @@ def test_a_step_that_another_ran_ahead_of_ends_before_the_recorder_pauses(
     monkeypatch.setattr("time.time_ns", lambda: 1000 * next(ticks))
     monkeypatch.setattr(NativeRecorder, "pause", lambda _: list(itertools.islice(ticks, 1000)))
     capture = {"torch_profiler_dir": str(tmp_path), "phase": "decode", "max_iterations": 3}
-    rig = Rig(qwen, ahead=True, profiler_config=capture)
+    rig = Rig(qwen, async_scheduling=True, profiler_config=capture)
     profiler = rig.runner = Profiler(rig.runner, rig.deployment)
     profiler.switch(on=True)
     rig.answer(TEXT)
@@ -315,7 +315,7 @@ def test_rates_and_the_verdict_from_a_known_trace(qwen, step, ceilings, bound):
         }
 
     events = [
-        event("step", "step", step, chunks=[[99, 100]], draws=1, views=[]),
+        event("step", "step", step, chunks=[[99, 100]], sampling_rows=1, views=[]),
         *[event("op", "mlp", 1, rows=3, multiply_adds_per_row=1000, weight_bytes=2000)] * 2,
         event("op", "paged_attention", 1),
     ]

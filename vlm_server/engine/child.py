@@ -17,12 +17,12 @@ class ChildProcess:
     def __init__(
         self,
         module: str,
-        words: Sequence[str] = (),
+        arguments: Sequence[str] = (),
         files: Sequence[int] = (),
         defaults: Mapping[str, str] | None = None,
         quiet: bool = False,
     ) -> None:
-        """The child's arguments are `words`, the descriptor of its end of `link`, and `files`.
+        """The child gets `arguments`, then the descriptor of its end of `link`, then `files`.
 
         `defaults` are environment variables that apply unless already set. `quiet` drops stderr.
         """
@@ -31,9 +31,10 @@ class ChildProcess:
         self.link, far_end = socket.socketpair()
         self._lifeline, watched = socket.socketpair()
         with far_end, watched:
+            descriptors = map(str, [far_end.fileno(), *files])
             self.process = subprocess.Popen(
                 # -P: keeps files in the current folder from shadowing modules.
-                [sys.executable, "-P", "-m", module, *words, *map(str, [far_end.fileno(), *files])],
+                [sys.executable, "-P", "-m", module, *arguments, *descriptors],
                 pass_fds=[far_end.fileno(), watched.fileno(), *files],
                 env={**(defaults or {}), **os.environ},
                 stdin=subprocess.DEVNULL,

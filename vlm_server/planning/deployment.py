@@ -54,7 +54,7 @@ class Deployment:
 
     @classmethod
     def resolve(
-        cls, settings: "Settings", weights: bool = True, gpu: hardware.Gpu | None = None
+        cls, settings: "Settings", weights: bool = True, gpu: hardware.GpuInfo | None = None
     ) -> "Deployment":
         """Checks the settings against the model and the machine, for both `serve` and `plan`.
 
@@ -101,7 +101,7 @@ class Deployment:
         model: Architecture,
         device: Device,
         profiling: ProfilerConfig,
-        gpu: hardware.Gpu | None,
+        gpu: hardware.GpuInfo | None,
     ) -> "Deployment":
         from vlm_server.settings import devices
 

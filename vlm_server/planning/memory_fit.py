@@ -48,7 +48,7 @@ class InsufficientMemory(StartError):
 
 
 def fit_to_memory(
-    deployment: "Deployment", settings: "Settings", gpu: hardware.Gpu | None = None
+    deployment: "Deployment", settings: "Settings", gpu: hardware.GpuInfo | None = None
 ) -> "Deployment":
     """Returns the deployment with a KV cache that fits. An explicit cache size is never changed.
 
@@ -109,7 +109,7 @@ def _fit_to_host(deployment: "Deployment", is_explicit: bool) -> "Deployment":
     return _with_groups(deployment, groups)
 
 
-def _accelerator_bytes(deployment: "Deployment", gpu: hardware.Gpu | None) -> int | None:
+def _accelerator_bytes(deployment: "Deployment", gpu: hardware.GpuInfo | None) -> int | None:
     """Returns the memory of the smallest rank's device, or None if there is no GPU to go by."""
     if deployment.target.device == "neuron":
         return NEURON_CORE_BYTES * deployment.target.neuron_cores

@@ -137,6 +137,6 @@ def _step_args(plan: StepPlan, encoders: int) -> Event:
     """Describes a step's work for the trace. Only the views that rank 0 encodes are listed."""
     return {
         "chunks": [(chunk.start, chunk.end) for chunk in plan.chunks],
-        "draws": sum(len(chunk.sampling_rows) for chunk in plan.chunks),
+        "sampling_rows": sum(len(chunk.sampling_rows) for chunk in plan.chunks),
         "views": [view.grid.patches for view in assign_views(plan.encode, encoders)[0]],
     }

@@ -45,7 +45,7 @@ class Runner:
     ) -> None:
         """Loads the weights and compiles every graph. Nothing is compiled later."""
         model, limits, buckets = deployment.architecture, deployment.limits, deployment.buckets
-        mesh, weights = deployment.mesh, WeightLoader(deployment, shows_progress=not rank.index)
+        mesh, weights = deployment.mesh, WeightLoader(deployment, is_first_rank=not rank.index)
         self.graph_stats = GraphStats()
         self._rank, self._buckets = rank, buckets
         self._encoder_batch_patches = limits.encoder_batch_patches

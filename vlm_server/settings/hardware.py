@@ -28,7 +28,7 @@ NO_DEVICE = 100  # the CUDA driver's error if no GPU is visible
 log = logging.getLogger(__name__)
 
 
-class Gpu(NamedTuple):
+class GpuInfo(NamedTuple):
     memory: int  # in bytes
     generation: int  # the major compute capability
     name: str = "GPU"
@@ -61,7 +61,7 @@ def neuron_instance() -> str:
     return next((file.read_text().strip() for file in files), "")
 
 
-def gpus() -> list[Gpu]:
+def gpus() -> list[GpuInfo]:
     """Asks NVIDIA's driver for the GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
     if not (driver := _driver()):
         return []
@@ -74,7 +74,7 @@ def gpus() -> list[Gpu]:
         driver.cuDeviceTotalMem_v2(ctypes.byref(memory), handle)
         driver.cuDeviceGetAttribute(ctypes.byref(generation), COMPUTE_CAPABILITY_MAJOR, handle)
         driver.cuDeviceGetName(name, len(name), handle)
-        found.append(Gpu(memory.value, generation.value, name.value.decode(errors="replace")))
+        found.append(GpuInfo(memory.value, generation.value, name.value.decode(errors="replace")))
     return found
 
 

@@ -9,7 +9,7 @@ from vlm_server.planning.deployment import Deployment
 from vlm_server.planning.memory import rank_memory
 from vlm_server.planning.memory_fit import RANK_BYTES
 from vlm_server.settings import container
-from vlm_server.settings.hardware import Gpu
+from vlm_server.settings.hardware import GpuInfo
 from vlm_server.settings.settings import Settings
 from vlm_server.types.errors import StartError
 
@@ -19,7 +19,9 @@ MAX_TP_SIZES = 3
 CONTEXTS = 32_768, 16_384, 8192, 4096, 2048
 
 
-def fitting_options(settings: Settings, deployment: Deployment, gpu: Gpu | None) -> list[Changes]:
+def fitting_options(
+    settings: Settings, deployment: Deployment, gpu: GpuInfo | None
+) -> list[Changes]:
     """Returns sets of changes that fit, those with the fewest settings first.
 
     A set is left out if it makes all the changes of another one, and more or larger ones.
@@ -56,7 +58,7 @@ def _smaller_values(settings: Settings, deployment: Deployment) -> dict[str, lis
     return values
 
 
-def _fits(settings: Settings, gpu: Gpu | None) -> bool:
+def _fits(settings: Settings, gpu: GpuInfo | None) -> bool:
     """Says whether `serve` would start, and on a CPU also have memory for its activations."""
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # the user has seen these warnings once already

@@ -2,7 +2,7 @@
 
 import re
 
-from vlm_server.settings.hardware import FIRST_WITH_BFLOAT16, Gpu
+from vlm_server.settings.hardware import FIRST_WITH_BFLOAT16, GpuInfo
 
 # About the GiB that CUDA reports, which is less than the size that a card is sold with.
 GIB_BY_CARD = {
@@ -20,11 +20,11 @@ GIB_BY_CARD = {
 DEFAULT_CARD = "H100"
 
 
-def card(text: str) -> Gpu:
+def card(text: str) -> GpuInfo:
     """Returns the card of this name, or one with this much memory, such as 47.5GiB."""
     name = text.upper().replace(" ", "")
     if name in GIB_BY_CARD:
-        return Gpu(int(GIB_BY_CARD[name] * 2**30), FIRST_WITH_BFLOAT16, name)
+        return GpuInfo(int(GIB_BY_CARD[name] * 2**30), FIRST_WITH_BFLOAT16, name)
     if size := re.fullmatch(r"([1-9]\d{0,3}(\.\d+)?)GIB", name):
-        return Gpu(int(float(size[1]) * 2**30), FIRST_WITH_BFLOAT16)
+        return GpuInfo(int(float(size[1]) * 2**30), FIRST_WITH_BFLOAT16)
     raise ValueError(f"{text!r} is not a size such as 47.5GiB, nor one of {', '.join(GIB_BY_CARD)}")

@@ -10,7 +10,7 @@ from vlm_server.planning.memory import rank_memory
 from vlm_server.planning.memory_fit import InsufficientMemory
 from vlm_server.planning.nki import kernel_choices
 from vlm_server.settings import hardware
-from vlm_server.settings.hardware import Gpu
+from vlm_server.settings.hardware import GpuInfo
 from vlm_server.settings.limits import Limits
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.accounting import layout_cost
@@ -22,7 +22,7 @@ Json = dict[str, Any]
 
 
 def make_plan(
-    settings: Settings, image_sizes: list[tuple[int, int]], gpu: Gpu | None = None
+    settings: Settings, image_sizes: list[tuple[int, int]], gpu: GpuInfo | None = None
 ) -> Json:
     """Returns the plan. If the model does not fit, "refusal" holds the message of `serve`.
 
@@ -82,7 +82,7 @@ def _back_end(deployment: Deployment) -> tuple[str, bool]:
     return backend.name, backend.pads_context
 
 
-def _gpu(deployment: Deployment, assumed: Gpu | None) -> Json | None:
+def _gpu(deployment: Deployment, assumed: GpuInfo | None) -> Json | None:
     if deployment.target.device != "cuda":
         return None
     gpu = assumed or min(hardware.gpus()[: deployment.mesh.world_size])

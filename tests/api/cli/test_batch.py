@@ -269,7 +269,7 @@ def test_no_request_outlives_the_sending(server, ending):
     async def tasks_left():
         async with AsyncClient(url=server.url) as client:
             outcomes = Sender(client, 4).outcomes(iter(read_lines(Path("in.jsonl"))))
-            assert (await anext(outcomes)).fault
+            assert (await anext(outcomes)).error
             assert len(asyncio.all_tasks()) > 1
             if ending == "closed":
                 await outcomes.aclose()

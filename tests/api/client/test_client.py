@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 from pydantic import BaseModel
 
 from chats import data_url, document, picture, saved, user, video
-from files import clip, numbered_frame, pdf
+from files import numbered_frame, pdf, video_file
 from live import wait_for
 from relay import refusal, relaying
 from vlm_server import AsyncClient, Client
@@ -58,7 +58,9 @@ def test_a_pillow_image_is_seen_as_its_file_is(client, kind, mode):
 def test_pdfs_and_clips_are_known_by_their_bytes(client, server):
     frames = [numbered_frame(number) for number in range(6)]
     files = [(pdf("One", "Two", size=(90, 120)), document)]
-    files += [(clip(frames, container=kind), video) for kind in ("mp4", "mov", "matroska", "avi")]
+    files += [
+        (video_file(frames, container=kind), video) for kind in ("mp4", "mov", "matroska", "avi")
+    ]
     for data, as_part in files:
         assert client.ask("?", data, **GREEDY) == server.text([user(as_part(data), "?")])
 

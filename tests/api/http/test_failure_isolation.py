@@ -5,7 +5,7 @@ import json
 import pytest
 
 from chats import TEXT, document, picture, user, video
-from files import clip, endless_pdf, numbered_frame
+from files import endless_pdf, numbered_frame, video_file
 from vlm_server.types.sampling import RANGES
 
 LINKS = 20_000
@@ -101,7 +101,7 @@ def test_a_template_that_fails_is_a_refusal(tight):
 
 
 def test_every_number_works_at_its_edges(server):
-    media = [user(picture(64, 64), video(clip(map(numbered_frame, range(8)))))]
+    media = [user(picture(64, 64), video(video_file(map(numbered_frame, range(8)))))]
     for fields in EDGES:
         given = {"messages": media} if "mm_processor_kwargs" in fields else {}
         status, reply = ask(server, logprobs=True, **given | fields)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 
 from chats import data_url, document, picture, saved, user, video
-from files import clip, numbered_frame
+from files import numbered_frame, video_file
 from rig import Prompts
 from vlm_server.prompt.media import inline
 from vlm_server.types.errors import RequestError
@@ -43,7 +43,7 @@ def test_decoding_takes_no_more_than_the_data_and_a_slice(data):
 
 
 def test_a_clip_is_the_same_in_any_kind_of_part(prompts):
-    data = clip(FRAMES)
+    data = video_file(FRAMES)
     text = base64.b64encode(data).decode()
     parts = [
         data,
@@ -58,7 +58,7 @@ def test_a_clip_is_the_same_in_any_kind_of_part(prompts):
 
 def test_a_clip_in_an_image_part_counts_as_a_video(qwen):
     with pytest.raises(RequestError, match="1 videos, and this server takes at most 0"):
-        Prompts(qwen, limit_mm_per_prompt={"video": 0}).tokenize([user(clip(FRAMES))])
+        Prompts(qwen, limit_mm_per_prompt={"video": 0}).tokenize([user(video_file(FRAMES))])
 
 
 def test_an_animation_in_an_image_part_keeps_its_frames(prompts):

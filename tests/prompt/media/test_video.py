@@ -7,13 +7,13 @@ import transformers as hf
 
 import oracle
 from chats import picture, user, video
-from files import clip, frame_number, numbered_frame
+from files import frame_number, numbered_frame, video_file
 from rig import Prompts, Rig
 from vlm_server.prompt.media.video import Clip
 from vlm_server.settings.media import ProcessorOptions
 from vlm_server.types.errors import RequestError
 
-SHORT = clip([numbered_frame(0)] * 9)
+SHORT = video_file([numbered_frame(0)] * 9)
 KINDS = [
     ("mp4", "libx264", {}),
     ("mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}),
@@ -27,7 +27,9 @@ KINDS = [
 
 @pytest.mark.parametrize(("container", "codec", "muxing"), KINDS)
 def test_the_sampled_frames_are_the_right_ones(container, codec, muxing):
-    ours = Clip(clip(map(numbered_frame, range(120)), 10, container, codec, muxing=muxing, g="12"))
+    ours = Clip(
+        video_file(map(numbered_frame, range(120)), 10, container, codec, muxing=muxing, g="12")
+    )
     indices = ours.sample(7)
     assert indices.tolist() == [0, 20, 40, 60, 79, 99, 119]
     assert (ours.size, round(ours.seconds, 1)) == ((96, 64), 12)
@@ -39,7 +41,9 @@ def test_the_sampled_frames_are_the_right_ones(container, codec, muxing):
 @torch.no_grad()
 def test_qwen_agrees_with_transformers_on_the_same_frames(qwen, count, picked):
     frames = [picture(96, 64, seed) for seed in range(count)]
-    chat = [user(picture(64, 64), video(clip(frames, 10, "matroska", "ffv1")), "What happens?")]
+    chat = [
+        user(picture(64, 64), video(video_file(frames, 10, "matroska", "ffv1")), "What happens?")
+    ]
     (token, *_) = Rig(qwen, dtype="float32").answer(chat)
 
     picked = picked + picked[-1:] * (len(picked) % 2)
@@ -67,19 +71,19 @@ def test_qwen_agrees_with_transformers_on_the_same_frames(qwen, count, picked):
 def test_smolvlm_gets_the_frames_as_images(smolvlm):
     frames = [picture(96, 64, seed) for seed in range(9)]
     prompts = Prompts(smolvlm)
-    ours = prompts.build([user(video(clip(frames, 3, "matroska", "ffv1")))])
+    ours = prompts.build([user(video(video_file(frames, 3, "matroska", "ffv1")))])
     whole = ProcessorOptions(do_image_splitting=False)
     right = prompts.build([user(*frames[::4])], media_options=whole)
     assert (ours.token_ids.tolist(), ours.spans) == (right.token_ids.tolist(), right.spans)
 
 
 def test_a_long_clip_takes_about_half_of_the_context(model):
-    data = clip((numbered_frame(n, (320, 240)) for n in range(600)), 1, preset="ultrafast")
+    data = video_file((numbered_frame(n, (320, 240)) for n in range(600)), 1, preset="ultrafast")
     assert 256 < Prompts(model).build([user(video(data))]).image_tokens <= 512
 
 
 def test_a_request_chooses_its_frames(qwen):
-    chat, prompts = [user(video(clip(map(numbered_frame, range(40)))))], Prompts(qwen)
+    chat, prompts = [user(video(video_file(map(numbered_frame, range(40)))))], Prompts(qwen)
     for options, pairs in ({}, 4), ({"fps": 5}, 10), ({"num_frames": 2}, 1):
         assert len(prompts.build(chat, media_options=ProcessorOptions(**options)).spans) == pairs
 

@@ -26,9 +26,9 @@ log = logging.getLogger("vlm_server.engine")
 
 
 class WeightLoader:
-    def __init__(self, deployment: Deployment, shows_progress: bool) -> None:
-        """`shows_progress` is set on rank 0, which is the one that is sure to read both towers."""
-        self._deployment, self._shows_progress = deployment, shows_progress
+    def __init__(self, deployment: Deployment, is_first_rank: bool) -> None:
+        """Rank 0 logs progress and checks adapters, because only it always reads both towers."""
+        self._deployment, self._is_first_rank = deployment, is_first_rank
         self._readers: list[WeightReader] = []
         self._saves: list[Callable[[], None]] = []
         self._num_tensors = 0
@@ -71,7 +71,7 @@ class WeightLoader:
 
     def finish(self) -> None:
         """Writes a file for each reader that had to pack, if loading it will be quicker."""
-        if self._deployment.checkpoint.adapters and self._shows_progress:
+        if self._deployment.checkpoint.adapters and self._is_first_rank:
             self._check_adapters()
         self._readers.clear()  # they refer back to this object, and keep the checkpoint mapped
         while self._saves:
@@ -115,7 +115,7 @@ class WeightLoader:
             return None
 
     def _log_progress(self) -> None:
-        if self._shows_progress and time.monotonic() - self._logged_at >= PROGRESS_SECONDS:
+        if self._is_first_rank and time.monotonic() - self._logged_at >= PROGRESS_SECONDS:
             done = self._num_tensors - len(self._all_unread)
             log.info("Packing weights: %d of %d tensors", done, self._num_tensors)
             self._logged_at = time.monotonic()

@@ -54,7 +54,7 @@ class Item:
     # A JSONL line's body. For a file it holds the prompt, the options and any selected pages.
     body: Json = field(default_factory=dict)
     file: MediaFile | None = None
-    fault: ItemError | None = None  # an item with an error is recorded without being sent
+    error: ItemError | None = None  # an item with an error is recorded without being sent
     page: int | None = None  # if set, only this page is sent, and custom_id ends in "#page=N"
 
     @property
@@ -87,7 +87,7 @@ def _item(text: str, number: int, lines_by_id: dict[str, int]) -> Item:
 
     def refused(code: str, message: str) -> Item:
         return Item(
-            custom_id, body={"line": text}, fault=ItemError(code, f"line {number}: {message}")
+            custom_id, body={"line": text}, error=ItemError(code, f"line {number}: {message}")
         )
 
     try:

@@ -47,8 +47,8 @@ def file_items(paths: Sequence[Path], root: Path, body: Json, route: str = CHAT)
         if path.is_file():
             items[name] = Item(name, path.stat().st_size, route, body, MediaFile(path))
         else:
-            fault = ItemError("invalid_file", "it is a broken link, or not a regular file")
-            items[name] = Item(name, fault=fault)
+            error = ItemError("invalid_file", "it is a broken link, or not a regular file")
+            items[name] = Item(name, error=error)
     return list(items.values())
 
 
@@ -61,7 +61,7 @@ def with_pages(items: Sequence[Item], ranges: PageRanges, per_page: bool) -> Ite
             except (OSError, ValueError) as error:
                 # The ranges enter the digest, so that a change of --pages tries the file again.
                 body = item.body | {"ranges": ranges.ranges}
-                yield replace(item, body=body, fault=ItemError.of_file(error))
+                yield replace(item, body=body, error=ItemError.of_file(error))
                 continue
             if not numbers:
                 yield item

@@ -93,13 +93,13 @@ class Results:
                     "or add --allow-mixed-models"
                 )
 
-    def add(self, item: Item, response: Json | None, fault: ItemError | None, model: Model) -> None:
+    def add(self, item: Item, response: Json | None, error: ItemError | None, model: Model) -> None:
         self._check_in_place()
         fields = {
             "id": f"batch_req_v{FORMAT_VERSION}_{item.digest}_{model.tag}",
             "custom_id": item.custom_id,
             "response": response,
-            "error": fault._asdict() if fault else None,
+            "error": error._asdict() if error else None,
         }
         self._size += self._file.write(json.dumps(fields).encode() + b"\n")
         self._file.flush()

@@ -111,19 +111,23 @@ def _required_work(model: CostModel, steps: list[Json]) -> RequiredWork:
     pairs = sum(only_attention.of_tokens(*chunk) for chunk in chunks)
     pairs += sum(map(only_attention.of_view, views))
     attention = Work(2 * pairs, sum(model.kv_reads.at(end) for _, end in chunks))
-    tail_attention = _total(*(_tail_attention(model, step) for step in steps if step["draws"]))
+    tail_attention = _total(
+        *(_tail_attention(model, step) for step in steps if step["sampling_rows"])
+    )
     num_tokens = sum(end - start for start, end in chunks)
     recurrence = Work(
         2 * num_tokens * model.recurrent_multiply_adds, len(chunks) * model.state_bytes
     )
     operations = (
         sum(model.text_operations(start, end, logit_rows=0) for start, end in chunks)
-        + 2 * sum(step["draws"] for step in steps) * (model.tail.token + model.head_multiply_adds)
+        + 2
+        * sum(step["sampling_rows"] for step in steps)
+        * (model.tail.token + model.head_multiply_adds)
         + sum(map(model.view_operations, views))
     )
     weights = sum(
         (model.weight_bytes - model.tail_weight_bytes) * bool(step["chunks"])
-        + model.tail_weight_bytes * bool(step["draws"])
+        + model.tail_weight_bytes * bool(step["sampling_rows"])
         + model.vision_weight_bytes * bool(step["views"])
         for step in steps
     )
@@ -134,8 +138,10 @@ def _required_work(model: CostModel, steps: list[Json]) -> RequiredWork:
 def _tail_attention(model: CostModel, step: Json) -> Work:
     """Returns the tail's attention in a step. Its sampled rows count as the chunks' last tokens."""
     only_attention, ends = model.tail._replace(token=0), [end for _, end in step["chunks"]]
-    pairs = step["draws"] * fmean(only_attention.of_tokens(end - 1, end) for end in ends)
-    return Work(2 * pairs, min(step["draws"], len(ends)) * fmean(map(model.tail_kv_reads.at, ends)))
+    pairs = step["sampling_rows"] * fmean(only_attention.of_tokens(end - 1, end) for end in ends)
+    return Work(
+        2 * pairs, min(step["sampling_rows"], len(ends)) * fmean(map(model.tail_kv_reads.at, ends))
+    )
 
 
 def _total(*parts: Work) -> Work:

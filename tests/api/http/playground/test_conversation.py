@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from chats import picture, saved
-from files import clip, numbered_frame, pdf
+from files import numbered_frame, pdf, video_file
 from live import wait_for
 from playground_page import (
     DELIVER,
@@ -98,7 +98,7 @@ def test_the_options_reach_the_model(page):
 def test_it_fits_the_narrowest_phone(page):
     page.set_viewport_size({"width": 320, "height": 640})
     page.emulate_media(color_scheme="dark")
-    film = clip([numbered_frame(number) for number in range(8)])
+    film = video_file([numbered_frame(number) for number in range(8)])
     upload(page, {f"{'long' * 20}.png": PHOTO, "a.pdf": pdf("A", "B"), "b.mp4": film})
     expect(page.locator(".cost")).to_contain_text(["tokens", "2 pages", "tokens"])
     ask(page, "w" * 80)
