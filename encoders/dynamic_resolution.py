@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
-from vlm_server.encoders.frame_sampling import ClipInfo, FrameSampling, TokenBudget
+from vlm_server.encoders.frame_sampling import FrameSampling, TokenBudget, VideoInfo
 from vlm_server.encoders.geometry import Grid, Layout
 from vlm_server.encoders.options import NO_OPTIONS, OPTION_KEYS, Options, for_kind, refuse
 from vlm_server.text_decoder.positions import grid_positions
@@ -47,14 +47,14 @@ class DynamicResolution(ABC):
     image_budget: float = math.inf
     frame_budget: float = math.inf
     image_options: Options = NO_OPTIONS
-    clip_options: Options = NO_OPTIONS
+    video_options: Options = NO_OPTIONS
 
     @abstractmethod
-    def _frame_sides(self, clip: ClipInfo, frames: int, pair_tokens: float) -> Sides:
+    def _frame_sides(self, video: VideoInfo, frames: int, pair_tokens: float) -> Sides:
         """Returns the size of a video's frames, if a pair may take `pair_tokens` by default."""
 
     @abstractmethod
-    def _video_layout(self, sides: Sides, clip: ClipInfo, times: Sequence[float]) -> Layout:
+    def _frames_layout(self, sides: Sides, video: VideoInfo, times: Sequence[float]) -> Layout:
         """Lays out frames of this size, with the text that the family puts around them."""
 
     @property
@@ -63,15 +63,15 @@ class DynamicResolution(ABC):
 
     def requested_patches(self, options: dict[str, Any]) -> int:
         updated = self._with_options(options)
-        image, clip = updated.image_options, updated.clip_options
+        image, video = updated.image_options, updated.video_options
         most = image.max_pixels or self.max_pixels * self.has_explicit_max_pixels
-        pixels = max(most, image.min_pixels or 0, clip.max_pixels or 0)
+        pixels = max(most, image.min_pixels or 0, video.max_pixels or 0)
         return pixels // self._token_side**2 * self.merge_size**2
 
     def with_server_options(self, options: dict[str, Any], max_patches: int) -> Self:
         updated = self._with_options(options)
-        image, clip = updated.image_options, updated.clip_options
-        asked = max(image.max_pixels or 0, image.min_pixels or 0, clip.max_pixels or 0)
+        image, video = updated.image_options, updated.video_options
+        asked = max(image.max_pixels or 0, image.min_pixels or 0, video.max_pixels or 0)
         if (patches := asked // self._token_side**2 * self.merge_size**2) > max_patches:
             name = "min_pixels" if asked == image.min_pixels else "max_pixels"
             raise ValueError(
@@ -84,7 +84,7 @@ class DynamicResolution(ABC):
             updated,
             max_patches=max_patches,
             image_budget=image.max_pixels or math.inf,
-            frame_budget=clip.max_pixels or math.inf,
+            frame_budget=video.max_pixels or math.inf,
         )
 
     def with_request_options(self, options: dict[str, Any]) -> Self:
@@ -102,7 +102,7 @@ class DynamicResolution(ABC):
         return replace(
             self,
             image_options=capped(self.image_options, self.max_pixels, self.image_budget),
-            clip_options=capped(self.clip_options, self._max_frame_pixels, self.frame_budget),
+            video_options=capped(self.video_options, self._max_frame_pixels, self.frame_budget),
         )
 
     def layout(self, width: int, height: int) -> Layout:
@@ -118,15 +118,15 @@ class DynamicResolution(ABC):
     def views(self, image: Image, layout: Layout) -> list[Image]:
         return [image.resize(layout.size, Resampling.BICUBIC)]
 
-    def frames_wanted(self, clip: ClipInfo, budget: TokenBudget) -> int:
-        pair_tokens = min(MIN_PAIR_TOKENS, math.prod(self._frame_sides(clip, 2, math.inf)))
+    def frames_wanted(self, video: VideoInfo, budget: TokenBudget) -> int:
+        pair_tokens = min(MIN_PAIR_TOKENS, math.prod(self._frame_sides(video, 2, math.inf)))
         whole_pairs = (max(1, tokens // pair_tokens) * pair_tokens for tokens in budget)
         return self.sampling.count(
-            clip, self.clip_options, TokenBudget(*whole_pairs), pair_tokens / 2
+            video, self.video_options, TokenBudget(*whole_pairs), pair_tokens / 2
         )
 
-    def clip_layout(self, clip: ClipInfo, times: Sequence[float], budget: TokenBudget) -> Layout:
-        options, pairs = self.clip_options, math.ceil(len(times) / 2)
+    def video_layout(self, video: VideoInfo, times: Sequence[float], budget: TokenBudget) -> Layout:
+        options, pairs = self.video_options, math.ceil(len(times) / 2)
         explicit = {
             "do_resize: false": options.do_resize is False,
             "resized_width": options.resized_width,
@@ -134,19 +134,19 @@ class DynamicResolution(ABC):
             "total_pixels": options.total_pixels,
             "min_pixels": options.min_pixels,
         }
-        # An explicit budget for the whole clip replaces its default fraction of the context.
+        # An explicit budget for the whole video replaces its default fraction of the context.
         has_total = options.longest_edge or options.total_pixels
         pair_tokens = math.inf if has_total else max(MIN_PAIR_TOKENS, budget.default / pairs)
-        sides = self._frame_sides(clip, len(times), pair_tokens)
+        sides = self._frame_sides(video, len(times), pair_tokens)
         name = next((name for name, given in explicit.items() if given), None)
         if name and (tokens := pairs * math.prod(sides)) > budget.limit:
             raise ValueError(
                 f"with {name}, its {len(times)} frames take {tokens} tokens, and its share of "
                 f"--max-model-len is {budget.limit}"
             )
-        return self._video_layout(sides, clip, times)
+        return self._frames_layout(sides, video, times)
 
-    def clip_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
+    def video_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
         resized = (self.views(frame, layout)[0] for frame in frames)
         return ([first, next(resized, first)] for first in resized)
 
@@ -168,15 +168,15 @@ class DynamicResolution(ABC):
         if not options:
             return self
         image = edges_as_pixel_bounds(for_kind(options, "images_kwargs"))
-        clip = self._video_options(options)
-        refuse(image | clip, "max_image_size")
+        video = self._read_video_options(options)
+        refuse(image | video, "max_image_size")
         return replace(
             self,
             image_options=self.image_options.updated(image),
-            clip_options=self.clip_options.updated(clip),
+            video_options=self.video_options.updated(video),
         )
 
-    def _video_options(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _read_video_options(self, options: dict[str, Any]) -> dict[str, Any]:
         return for_kind(options, "videos_kwargs")
 
     def _pixel_limit(self, budget: float) -> int:

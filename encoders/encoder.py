@@ -66,7 +66,7 @@ class Encoder(ABC, Generic[Config, Graphs]):
     ) -> Graph:
         """Compiles `stage` for calls whose first argument is any item of `weights`.
 
-        It is compiled once, unless the items are quantised or adapted differently.
+        It is compiled once, unless the items are quantized or adapted differently.
         """
         graphs: dict[Hashable, Graph] = {}
         for each in weights:
@@ -120,7 +120,7 @@ class _GraphsByLayout(Graph):
 
 
 def _layout(weights: Any) -> Hashable:
-    """Describes how the layers in nested tuples are quantised and adapted, if they are."""
+    """Describes how the layers in nested tuples are quantized and adapted, if they are."""
     if not isinstance(weights, Linear):
         return tuple(map(_layout, weights)) if isinstance(weights, tuple) else None
     lora = tuple(x.shape for x in weights.lora or () if x is not None)

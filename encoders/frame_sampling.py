@@ -12,7 +12,7 @@ MAX_SAMPLED_FRAMES = 2048  # the most frames sampled from one video, whatever th
 ROUNDING_SECONDS = 2e-3  # a container may round its times to milliseconds
 
 
-class ClipInfo(NamedTuple):
+class VideoInfo(NamedTuple):
     size: tuple[int, int]  # width and height
     seconds: float
     frame_count: int
@@ -61,12 +61,12 @@ class FrameSampling:
         return int(frames)
 
     def count(
-        self, clip: ClipInfo, options: Options, budget: TokenBudget, frame_tokens: float
+        self, video: VideoInfo, options: Options, budget: TokenBudget, frame_tokens: float
     ) -> int:
         """Returns the number of frames to sample, if each takes at least `frame_tokens` tokens."""
-        wanted, name = self._wanted(clip, options)
+        wanted, name = self._wanted(video, options)
         default, most = (min(MAX_SAMPLED_FRAMES, int(tokens / frame_tokens)) for tokens in budget)
-        needed = min(wanted, clip.frame_count) if name else 1
+        needed = min(wanted, video.frame_count) if name else 1
         if name and needed > most:
             limit = "" if most == MAX_SAMPLED_FRAMES else " in its share of --max-model-len"
             raise ValueError(
@@ -75,15 +75,15 @@ class FrameSampling:
         # The count may exceed the video's frames. At a variable rate, one may be sampled twice.
         return max(needed, min(wanted, default))
 
-    def _wanted(self, clip: ClipInfo, options: Options) -> tuple[int, str | None]:
+    def _wanted(self, video: VideoInfo, options: Options) -> tuple[int, str | None]:
         """Returns the frame count, and the name of the explicit option that asks for it, if any."""
         if options.do_sample_frames is False:
-            return clip.frame_count, "do_sample_frames: false"
-        if clip.is_sampled and not (options.num_frames or options.do_sample_frames):
-            return options.max_frames or clip.frame_count, "the list"
-        return self._sample_size(clip, options)
+            return video.frame_count, "do_sample_frames: false"
+        if video.is_sampled and not (options.num_frames or options.do_sample_frames):
+            return options.max_frames or video.frame_count, "the list"
+        return self._sample_size(video, options)
 
-    def _sample_size(self, clip: ClipInfo, options: Options) -> tuple[int, str | None]:
+    def _sample_size(self, video: VideoInfo, options: Options) -> tuple[int, str | None]:
         """Computes `_wanted`'s result from `num_frames`, or from the frame rate and the limits."""
         if options.num_frames:
             return options.num_frames, "num_frames"
@@ -94,7 +94,7 @@ class FrameSampling:
             wanted = min(self.num_frames, options.max_frames or self.num_frames)
             wanted = max(wanted, options.min_frames or 0)
         else:
-            wanted = min(max(self.whole_frames(clip.seconds * (fps or self.fps)), least), most)
+            wanted = min(max(self.whole_frames(video.seconds * (fps or self.fps)), least), most)
         if fps:
             return wanted, "fps"
         return wanted, "min_frames" if wanted == options.min_frames else None

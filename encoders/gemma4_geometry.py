@@ -11,10 +11,10 @@ from PIL.Image import Image, Resampling
 
 from vlm_server.encoders.frame_sampling import (
     MAX_SAMPLED_FRAMES,
-    ClipInfo,
     FrameSampling,
     PeriodSampling,
     TokenBudget,
+    VideoInfo,
 )
 from vlm_server.encoders.geometry import Grid, Layout
 from vlm_server.encoders.options import NO_OPTIONS, OPTION_KEYS, Options, for_kind, refuse
@@ -47,25 +47,25 @@ class Gemma4Geometry:
     sampling: FrameSampling
     max_tokens: int = SOFT_TOKENS[-1]  # the largest `max_soft_tokens` that a request may ask for
     image_options: Options = NO_OPTIONS
-    clip_options: Options = NO_OPTIONS
+    video_options: Options = NO_OPTIONS
 
     @classmethod
     def parse(
         cls,
         images: dict[str, Any],
-        clips: dict[str, Any],
+        videos: dict[str, Any],
         patch_size: int,
         merge_size: int,
         max_side_patches: int,
     ) -> Self:
         """Builds it from the configs of the image processor and the video processor."""
-        fps, num_frames = clips.get("fps"), clips.get("num_frames", NUM_FRAMES)
+        fps, num_frames = videos.get("fps"), videos.get("num_frames", NUM_FRAMES)
         return cls(
             patch_size,
             merge_size,
             max_side_patches,
             image_tokens=_checked(images.get("max_soft_tokens", IMAGE_TOKENS)),
-            frame_tokens=_checked(clips.get("max_soft_tokens", FRAME_TOKENS)),
+            frame_tokens=_checked(videos.get("max_soft_tokens", FRAME_TOKENS)),
             sampling=PeriodSampling(
                 fps=fps or LIST_FPS,
                 min_frames=1,
@@ -75,8 +75,8 @@ class Gemma4Geometry:
             ),
             # Only false is kept. transformers saves true by default, and obeying that would drop
             # frames from a list that the client has already sampled.
-            clip_options=Options(
-                do_sample_frames=False if clips.get("do_sample_frames") is False else None
+            video_options=Options(
+                do_sample_frames=False if videos.get("do_sample_frames") is False else None
             ),
         )
 
@@ -121,15 +121,17 @@ class Gemma4Geometry:
     def views(self, image: Image, layout: Layout) -> list[Image]:
         return [image.resize(layout.size, Resampling.BICUBIC)]
 
-    def frames_wanted(self, clip: ClipInfo, budget: TokenBudget) -> int:
-        return self.sampling.count(clip, self.clip_options, budget, self._frame_grid(clip).tokens)
+    def frames_wanted(self, video: VideoInfo, budget: TokenBudget) -> int:
+        return self.sampling.count(
+            video, self.video_options, budget, self._frame_grid(video).tokens
+        )
 
-    def clip_layout(self, clip: ClipInfo, times: Sequence[float], budget: TokenBudget) -> Layout:
-        grid, clocks = self._frame_grid(clip), (divmod(int(time), 60) for time in times)
+    def video_layout(self, video: VideoInfo, times: Sequence[float], budget: TokenBudget) -> Layout:
+        grid, clocks = self._frame_grid(video), (divmod(int(time), 60) for time in times)
         markup = " ".join(f"{m:02}:{s:02} {BEGIN}{VIDEO}{END}" for m, s in clocks)
         return Layout(self._size(grid), (grid,) * len(times), markup)
 
-    def clip_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
+    def video_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
         return (self.views(frame, layout) for frame in frames)
 
     def token_positions(self, layout: Layout) -> Iterable[tuple[int, NDArray[np.int32]]]:
@@ -142,7 +144,7 @@ class Gemma4Geometry:
 
     @property
     def _frame_budget(self) -> int:
-        return self.clip_options.max_soft_tokens or self.frame_tokens
+        return self.video_options.max_soft_tokens or self.frame_tokens
 
     @property
     def _largest_budget(self) -> int:
@@ -151,19 +153,19 @@ class Gemma4Geometry:
     def _with_options(self, options: dict[str, Any]) -> Self:
         if not options:
             return self
-        image, clip = for_kind(options, "images_kwargs"), for_kind(options, "videos_kwargs")
-        for given in image, clip:
+        image, video = for_kind(options, "images_kwargs"), for_kind(options, "videos_kwargs")
+        for given in image, video:
             refuse(given, *UNSUPPORTED)
             if "max_soft_tokens" in given:
                 _checked(given["max_soft_tokens"])
         return replace(
             self,
             image_options=self.image_options.updated(image),
-            clip_options=self.clip_options.updated(clip),
+            video_options=self.video_options.updated(video),
         )
 
-    def _frame_grid(self, clip: ClipInfo) -> Grid:
-        return self._grid(*clip.size, self.clip_options, self._frame_budget)
+    def _frame_grid(self, video: VideoInfo) -> Grid:
+        return self._grid(*video.size, self.video_options, self._frame_budget)
 
     def _grid(self, width: int, height: int, options: Options, budget: int) -> Grid:
         token_side = self.patch_size * self.merge_size

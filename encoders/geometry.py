@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from vlm_server.encoders.frame_sampling import ClipInfo, FrameSampling, TokenBudget
+from vlm_server.encoders.frame_sampling import FrameSampling, TokenBudget, VideoInfo
 from vlm_server.encoders.options import Options
 
 
@@ -67,7 +67,7 @@ class Geometry(Protocol):
     def sampling(self) -> FrameSampling: ...
 
     @property
-    def clip_options(self) -> Options: ...
+    def video_options(self) -> Options: ...
 
     @property
     def view_patch_range(self) -> tuple[int, int]:
@@ -94,13 +94,13 @@ class Geometry(Protocol):
     def views(self, image: Image, layout: Layout) -> list[Image]:
         """Resizes an image and cuts it into the layout's views."""
 
-    def frames_wanted(self, clip: ClipInfo, budget: TokenBudget) -> int:
+    def frames_wanted(self, video: VideoInfo, budget: TokenBudget) -> int:
         """Returns the number of frames to sample from a video."""
 
-    def clip_layout(self, clip: ClipInfo, times: Sequence[float], budget: TokenBudget) -> Layout:
+    def video_layout(self, video: VideoInfo, times: Sequence[float], budget: TokenBudget) -> Layout:
         """Lays out a video. `times` are the timestamps of the sampled frames, in seconds."""
 
-    def clip_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
+    def video_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
         """Resizes the sampled frames, and yields the frames of each view."""
 
     def token_positions(self, layout: Layout) -> Iterable[tuple[int, NDArray[np.int32]]]:

@@ -16,7 +16,7 @@ from vlm_server.encoders.dynamic_resolution import (
     Sides,
     edges_as_pixel_bounds,
 )
-from vlm_server.encoders.frame_sampling import ROUNDING_SECONDS, ClipInfo, PeriodSampling
+from vlm_server.encoders.frame_sampling import ROUNDING_SECONDS, PeriodSampling, VideoInfo
 from vlm_server.encoders.geometry import Layout
 from vlm_server.encoders.options import Options
 from vlm_server.text_decoder.positions import grid_positions
@@ -39,11 +39,11 @@ class VideoLayout(Layout):
 class EvenSampling(PeriodSampling):
     """Cuts a video into an even number of periods."""
 
-    def _sample_size(self, clip: ClipInfo, options: Options) -> tuple[int, str | None]:
-        count, name = super()._sample_size(clip, options)
+    def _sample_size(self, video: VideoInfo, options: Options) -> tuple[int, str | None]:
+        count, name = super()._sample_size(video, options)
         if name != "fps" and count in (options.num_frames, self.num_frames):
             count = max(1, round(count / 2)) * 2
-        return max(1, min(count, clip.frame_count) // 2 * 2), name
+        return max(1, min(count, video.frame_count) // 2 * 2), name
 
 
 @dataclass(frozen=True)
@@ -55,29 +55,29 @@ class Qwen25VLGeometry(DynamicResolution):
 
     @classmethod
     def parse(
-        cls, images: dict[str, Any], clips: dict[str, Any], patch_size: int, merge_size: int
+        cls, images: dict[str, Any], videos: dict[str, Any], patch_size: int, merge_size: int
     ) -> Self:
         """Builds it from the configs of the image processor and the video processor.
 
         `do_sample_frames` is not read: transformers saves its default of false, which assumes
         that the caller has already sampled the video.
         """
-        clips, bounds = clips or images, _pixel_bounds(images, IMAGE_PIXELS)
+        videos, bounds = videos or images, _pixel_bounds(images, IMAGE_PIXELS)
         return cls(
             patch_size,
             merge_size,
             *bounds,
-            frame_pixels=_pixel_bounds(clips, FRAME_PIXELS),
+            frame_pixels=_pixel_bounds(videos, FRAME_PIXELS),
             sampling=EvenSampling(
-                fps=clips.get("fps") or SAMPLING.fps,
-                min_frames=clips.get("min_frames") or SAMPLING.min_frames,
-                max_frames=clips.get("max_frames") or SAMPLING.max_frames,
-                num_frames=clips.get("num_frames"),
+                fps=videos.get("fps") or SAMPLING.fps,
+                min_frames=videos.get("min_frames") or SAMPLING.min_frames,
+                max_frames=videos.get("max_frames") or SAMPLING.max_frames,
+                num_frames=videos.get("num_frames"),
             ),
             has_explicit_max_pixels=bounds[1] not in (IMAGE_PIXELS[1], PUBLISHED_MAX_PIXELS),
-            clip_options=Options(
-                cap_pixels_per_frame=clips.get("cap_pixels_per_frame"),
-                max_video_tokens=clips.get("max_video_tokens"),
+            video_options=Options(
+                cap_pixels_per_frame=videos.get("cap_pixels_per_frame"),
+                max_video_tokens=videos.get("max_video_tokens"),
             ),
         )
 
@@ -89,13 +89,13 @@ class Qwen25VLGeometry(DynamicResolution):
     def _max_frame_pixels(self) -> float:
         return self.frame_pixels[1]
 
-    def _time_positions(self, clip: ClipInfo, times: Sequence[float]) -> tuple[int, ...]:
+    def _time_positions(self, video: VideoInfo, times: Sequence[float]) -> tuple[int, ...]:
         """Returns each pair's time position.
 
         Like transformers, it spaces the pairs evenly over the video's length. If that would put a
         pair more than one frame from its real time, as in a screen recording, real times are used.
         """
-        options, seconds = self.clip_options, clip.sampled_seconds
+        options, seconds = self.video_options, video.sampled_seconds
         starts = np.array(times[::2]) - times[0]
         has_length = options.duration or options.total_num_frames
         if options.raw_fps and options.sample_fps and not (options.frames_indices or has_length):
@@ -112,22 +112,22 @@ class Qwen25VLGeometry(DynamicResolution):
         # The products are in float32 and are rounded down last, as in transformers.
         return tuple(map(int, pairs * (np.float32(2 / fps) * np.float32(self.tokens_per_second))))
 
-    def _video_layout(self, sides: Sides, clip: ClipInfo, times: Sequence[float]) -> Layout:
+    def _frames_layout(self, sides: Sides, video: VideoInfo, times: Sequence[float]) -> Layout:
         pairs = math.ceil(len(times) / 2)
         return VideoLayout(
             self._size(sides),
             (self._grid(sides),) * pairs,
             VIDEO_PAD * pairs,
             frames_per_view=2,
-            time_positions=self._time_positions(clip, times),
+            time_positions=self._time_positions(video, times),
         )
 
-    def _video_options(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _read_video_options(self, options: dict[str, Any]) -> dict[str, Any]:
         """For this family, `size` bounds each frame rather than the whole video."""
-        return edges_as_pixel_bounds(super()._video_options(options))
+        return edges_as_pixel_bounds(super()._read_video_options(options))
 
-    def _frame_sides(self, clip: ClipInfo, frames: int, pair_tokens: float) -> Sides:
-        (width, height), options, token = clip.size, self.clip_options, self._token_side**2
+    def _frame_sides(self, video: VideoInfo, frames: int, pair_tokens: float) -> Sides:
+        (width, height), options, token = video.size, self.video_options, self._token_side**2
         if sides := self._exact_sides(width, height, options, self.frame_budget):
             return sides
         least = options.min_pixels or self.frame_pixels[0]

@@ -12,31 +12,31 @@ from vlm_server.encoders.dynamic_resolution import (
     DynamicResolution,
     Sides,
 )
-from vlm_server.encoders.frame_sampling import ClipInfo, FrameSampling
+from vlm_server.encoders.frame_sampling import FrameSampling, VideoInfo
 from vlm_server.encoders.geometry import Layout
 from vlm_server.encoders.options import Options
 
-CLIP_PIXELS = (4096, 25_165_824)  # the default minimum and maximum, summed over all frames
+VIDEO_PIXELS = (4096, 25_165_824)  # the default minimum and maximum, summed over all frames
 # The published checkpoints have this `size`. It is the model's limit rather than a request.
 PUBLISHED_MAX_PIXELS = 16_384 * 32 * 32
 MAX_PAIR_TOKENS = 768  # the default cap for a pair of frames
 VIDEO_MARKER = f"<|vision_start|>{VIDEO_PAD}<|vision_end|>"
 # These keys of the checkpoint's video processor config are applied as if a user had set them.
-CLIP_KEYS = "cap_pixels_per_frame", "max_video_tokens"
+VIDEO_KEYS = "cap_pixels_per_frame", "max_video_tokens"
 
 
 @dataclass(frozen=True)
 class Qwen3VLGeometry(DynamicResolution):
     markers: ClassVar[dict[str, str]] = {"image": IMAGE_PAD, "video": VIDEO_MARKER}
 
-    clip_pixels: tuple[int, int] = CLIP_PIXELS
+    video_pixels: tuple[int, int] = VIDEO_PIXELS
 
     @classmethod
     def parse(
-        cls, images: dict[str, Any], clips: dict[str, Any], patch_size: int, merge_size: int
+        cls, images: dict[str, Any], videos: dict[str, Any], patch_size: int, merge_size: int
     ) -> Self:
         """Builds it from the configs of the image processor and the video processor."""
-        size = clips.get("size")
+        size = videos.get("size")
         most = images.get("max_pixels") or images["size"]["longest_edge"]
         return cls(
             patch_size,
@@ -44,34 +44,34 @@ class Qwen3VLGeometry(DynamicResolution):
             # Despite their names, shortest_edge and longest_edge are areas in pixels.
             min_pixels=images.get("min_pixels") or images["size"]["shortest_edge"],
             max_pixels=most,
-            clip_pixels=(size["shortest_edge"], size["longest_edge"]) if size else CLIP_PIXELS,
+            video_pixels=(size["shortest_edge"], size["longest_edge"]) if size else VIDEO_PIXELS,
             sampling=FrameSampling(
-                fps=clips.get("fps", SAMPLING.fps) or 1e6,  # null means every frame
-                min_frames=clips.get("min_frames") or SAMPLING.min_frames,
-                max_frames=clips.get("max_frames") or SAMPLING.max_frames,
-                num_frames=clips.get("num_frames"),
+                fps=videos.get("fps", SAMPLING.fps) or 1e6,  # null means every frame
+                min_frames=videos.get("min_frames") or SAMPLING.min_frames,
+                max_frames=videos.get("max_frames") or SAMPLING.max_frames,
+                num_frames=videos.get("num_frames"),
             ),
             has_explicit_max_pixels=bool(images.get("max_pixels")) or most != PUBLISHED_MAX_PIXELS,
-            clip_options=Options(
+            video_options=Options(
                 # Only false is kept. transformers saves true by default, and obeying that would
                 # drop frames from a list that the client has already sampled.
-                do_sample_frames=False if clips.get("do_sample_frames") is False else None,
-                **{key: clips.get(key) for key in CLIP_KEYS},
+                do_sample_frames=False if videos.get("do_sample_frames") is False else None,
+                **{key: videos.get(key) for key in VIDEO_KEYS},
             ),
         )
 
-    def _frame_sides(self, clip: ClipInfo, frames: int, pair_tokens: float) -> Sides:
-        (width, height), options, token_side = clip.size, self.clip_options, self._token_side
+    def _frame_sides(self, video: VideoInfo, frames: int, pair_tokens: float) -> Sides:
+        (width, height), options, token_side = video.size, self.video_options, self._token_side
         if sides := self._exact_sides(width, height, options, self.frame_budget):
             return sides
         if (grow := token_side / min(width, height)) > 1:
             width, height = int(width * grow), int(height * grow)
         pairs = math.ceil(frames / 2)
-        least_total = options.shortest_edge or self.clip_pixels[0]
+        least_total = options.shortest_edge or self.video_pixels[0]
         # qwen-vl-utils counts a pair's pixels once in total_pixels.
         total = options.longest_edge or 2 * (options.total_pixels or 0)
         most = min(
-            (total or max(self.clip_pixels[1], least_total)) / (2 * pairs),
+            (total or max(self.video_pixels[1], least_total)) / (2 * pairs),
             pair_tokens * token_side**2,
         )
         if (is_capped := options.cap_pixels_per_frame) is None:
@@ -84,7 +84,7 @@ class Qwen3VLGeometry(DynamicResolution):
             self._check_not_reduced(width, height, options, most, self.frame_budget)
         return self._fit(width, height, least, min(most, self._pixel_limit(self.frame_budget)))
 
-    def _video_layout(self, sides: Sides, clip: ClipInfo, times: Sequence[float]) -> Layout:
+    def _frames_layout(self, sides: Sides, video: VideoInfo, times: Sequence[float]) -> Layout:
         padded = [*times, times[-1]]
         means = [(padded[first] + padded[first + 1]) / 2 for first in range(0, len(times), 2)]
         markup = "".join(f"<{time:.1f} seconds>{VIDEO_MARKER}" for time in means)

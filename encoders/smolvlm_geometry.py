@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
-from vlm_server.encoders.frame_sampling import ClipInfo, FrameSampling, TokenBudget
+from vlm_server.encoders.frame_sampling import FrameSampling, TokenBudget, VideoInfo
 from vlm_server.encoders.geometry import Grid, Layout
 from vlm_server.encoders.options import NO_OPTIONS, OPTION_KEYS, Options, for_kind, refuse
 from vlm_server.encoders.smolvlm_video import SmolVLM2Sampling, video_prompt
@@ -42,33 +42,33 @@ class SmolVLMGeometry:
     resample: Resampling
     do_image_splitting: bool
     frame_side: int  # a frame's longest side after the first resize
-    clip_resample: Resampling
+    video_resample: Resampling
     sampling: FrameSampling = SAMPLING
     has_video_prompt: bool = False  # true for SmolVLM2; the first SmolVLM gets frames as images
     image_options: Options = NO_OPTIONS
-    clip_options: Options = NO_OPTIONS
+    video_options: Options = NO_OPTIONS
 
     @classmethod
     def parse(
-        cls, images: dict[str, Any], clips: dict[str, Any], chat_template: str, grid: Grid
+        cls, images: dict[str, Any], videos: dict[str, Any], chat_template: str, grid: Grid
     ) -> Self:
         """Builds it from the configs of the image processor and the video processor."""
         has_video_prompt = bool(
-            clips
+            videos
             or "video_sampling" in images
             or "<video>" in chat_template
             or images.get("processor_class") == "SmolVLMProcessor"
             or images.get("image_processor_type", "").startswith("SmolVLM")
         )
-        clips = clips or images  # the published checkpoints have one config for both
-        older = clips.get("video_sampling") or {}
+        videos = videos or images  # the published checkpoints have one config for both
+        older = videos.get("video_sampling") or {}
         sampling = SmolVLM2Sampling(
-            fps=older.get("fps") or clips.get("fps") or SAMPLING.fps,
+            fps=older.get("fps") or videos.get("fps") or SAMPLING.fps,
             min_frames=1,
             # For this processor, num_frames is an upper bound.
-            max_frames=older.get("max_frames") or clips.get("num_frames") or SAMPLING.max_frames,
+            max_frames=older.get("max_frames") or videos.get("num_frames") or SAMPLING.max_frames,
         )
-        frame_size = clips.get("size") or older.get("video_size") or images["size"]
+        frame_size = videos.get("size") or older.get("video_size") or images["size"]
         return cls(
             grid,
             tile_side=images["max_image_size"]["longest_edge"],
@@ -76,7 +76,7 @@ class SmolVLMGeometry:
             resample=Resampling(images.get("resample", Resampling.LANCZOS)),
             do_image_splitting=images.get("do_image_splitting", True),
             frame_side=frame_size["longest_edge"],
-            clip_resample=Resampling(clips.get("resample", Resampling.LANCZOS)),
+            video_resample=Resampling(videos.get("resample", Resampling.LANCZOS)),
             sampling=sampling if has_video_prompt else SAMPLING,
             has_video_prompt=has_video_prompt,
         )
@@ -141,18 +141,18 @@ class SmolVLMGeometry:
         ]
         return [*tiles, image.resize((tile, tile), self.resample)]
 
-    def frames_wanted(self, clip: ClipInfo, budget: TokenBudget) -> int:
-        return self.sampling.count(clip, self.clip_options, budget, self.grid.tokens)
+    def frames_wanted(self, video: VideoInfo, budget: TokenBudget) -> int:
+        return self.sampling.count(video, self.video_options, budget, self.grid.tokens)
 
-    def clip_layout(self, clip: ClipInfo, times: Sequence[float], budget: TokenBudget) -> Layout:
-        first = _first_size(*clip.size, self.clip_options, self.frame_side)
+    def video_layout(self, video: VideoInfo, times: Sequence[float], budget: TokenBudget) -> Layout:
+        first = _first_size(*video.size, self.video_options, self.frame_side)
         size, grids = (self.tile_side,) * 2, (self.grid,) * len(times)
         if not self.has_video_prompt:
             return Layout(size, grids, GLOBAL_VIEW * len(times), first)
-        return Layout(size, grids, video_prompt(GLOBAL_VIEW, times, clip.seconds), first, True)
+        return Layout(size, grids, video_prompt(GLOBAL_VIEW, times, video.seconds), first, True)
 
-    def clip_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
-        return ([_resized(frame, layout, self.clip_resample)] for frame in frames)
+    def video_views(self, frames: Iterator[Image], layout: Layout) -> Iterator[list[Image]]:
+        return ([_resized(frame, layout, self.video_resample)] for frame in frames)
 
     def token_positions(self, layout: Layout) -> Iterable[tuple[int, NDArray[np.int32]]]:
         """SmolVLM numbers its image tokens like text."""
@@ -166,8 +166,8 @@ class SmolVLMGeometry:
     def _with_options(self, options: dict[str, Any]) -> Self:
         if not options:
             return self
-        image, clip = for_kind(options, "images_kwargs"), for_kind(options, "videos_kwargs")
-        for given in image, clip:
+        image, video = for_kind(options, "images_kwargs"), for_kind(options, "videos_kwargs")
+        for given in image, video:
             refuse(given, *UNSUPPORTED)
             if given.get("longest_edge", 0) > MAX_SIDE:
                 raise ValueError(f"size.longest_edge is above the model's limit, {MAX_SIDE}")
@@ -177,7 +177,7 @@ class SmolVLMGeometry:
         return replace(
             self,
             image_options=self.image_options.updated(image),
-            clip_options=self.clip_options.updated(clip),
+            video_options=self.video_options.updated(video),
         )
 
     def _whole_tiles(self, side: int) -> int:

@@ -39,7 +39,7 @@ class Backend(ABC):
     """
 
     name: str
-    dtype: torch.dtype  # the data type of weights that are not quantised
+    dtype: torch.dtype  # the data type of weights that are not quantized
     activation_dtype: torch.dtype
     pads_context: bool  # whether unused page-table entries cost as much attention time as used ones
     skips_padding_rows = False  # whether padding rows add nothing to a graph's running time
@@ -255,7 +255,7 @@ class Backend(ABC):
         """Computes bidirectional attention within segments of rows, such as images or windows.
 
         `bounds` is [rows, 2]: the first row of each row's segment, and one past its last. With
-        `w8a8`, queries and keys may be quantised to int8. `head_norms` are applied to each query,
+        `w8a8`, queries and keys may be quantized to int8. `head_norms` are applied to each query,
         key and value, before RoPE. Scores are divided by the square root of the head size.
         """
 

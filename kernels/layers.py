@@ -22,7 +22,7 @@ class Norm(NamedTuple):
 
 
 class FloatWeights(NamedTuple):
-    """A layer's weights as the reader of an unquantised checkpoint gives them to a back end."""
+    """A layer's weights as the reader of an unquantized checkpoint gives them to a back end."""
 
     matrix: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
@@ -91,7 +91,7 @@ class Linear(NamedTuple):
     bias: Tensor | None
     inputs: int
     outputs: int
-    scales: Tensor | None = None  # dequantisation scales, if the weights are integers
+    scales: Tensor | None = None  # dequantization scales, if the weights are integers
     layout: int = 0  # identifies the layout, if the back end has several
     gate: Tensor | None = None  # the gate projection, if the back end stores it separately
     input_scales: Tensor | None = None  # per-input factors; the weight columns were divided by them

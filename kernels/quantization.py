@@ -1,4 +1,4 @@
-"""Quantises a layer's weights to int8 or int4."""
+"""Quantizes a layer's weights to int8 or int4."""
 
 from collections.abc import Callable
 
@@ -32,7 +32,7 @@ Rounded = tuple[Tensor, Tensor, Tensor]  # groups' values, scales and zero point
 def to_int8(
     weight: Tensor, group: int = GROUP_SIZE, prepare: Callable[[Tensor], Tensor] = lambda rows: rows
 ) -> tuple[Tensor, Tensor]:
-    """Quantises symmetrically, with a scale for each group of inputs, after applying `prepare`.
+    """Quantizes symmetrically, with a scale for each group of inputs, after applying `prepare`.
 
     Returns [outputs, groups, group] integers, padded with zeros, and [outputs, groups] scales.
     """
@@ -49,7 +49,7 @@ def to_int8(
 
 
 def to_int4(weights: FloatWeights) -> QuantizedWeights:
-    """Quantises to four bits, with the scales and zero points that give the least squared error."""
+    """Quantizes to four bits, with the scales and zero points that give the least squared error."""
 
     def round_groups(groups: Tensor) -> Rounded:
         columns = groups.T.contiguous()  # torch broadcasts and sums fastest this way round
@@ -60,7 +60,7 @@ def to_int4(weights: FloatWeights) -> QuantizedWeights:
 
 
 def to_uint8(weights: FloatWeights) -> QuantizedWeights:
-    """Quantises to eight bits, symmetrically around a zero point of 128."""
+    """Quantizes to eight bits, symmetrically around a zero point of 128."""
 
     def round_groups(groups: Tensor) -> Rounded:
         scale = (groups.abs().amax(1).clamp(min=1e-30) / 127).bfloat16().float()

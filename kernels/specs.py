@@ -50,7 +50,7 @@ def is_quantized(weight_format: WeightFormat) -> bool:
 
 
 class StoredFormat(NamedTuple):
-    """The sizes of a matrix that its checkpoint stores quantised, and that is served so."""
+    """The sizes of a matrix that its checkpoint stores quantized, and that is served so."""
 
     bits: int
     group_size: int  # the inputs that share a scale; 0 for all of them

@@ -72,7 +72,7 @@ class WeightReader:
         return reader
 
     def unquantized(self, weight_format: Literal["bf16", "w16a16"] = "bf16") -> Self:
-        """Returns a copy that never quantises, for error-sensitive layers such as routers.
+        """Returns a copy that never quantizes, for error-sensitive layers such as routers.
 
         w16a16 is as precise as bf16, and faster on some processors, so it suits large layers.
         """

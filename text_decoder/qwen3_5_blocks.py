@@ -76,7 +76,7 @@ class GatedDeltaNet(Block):
     norm: Norm
     qkv: Linear
     # The output gate z, and the inputs b and a of each head's write rate and decay. They are one
-    # matrix, unless z is quantised: an error in a decay would compound from token to token.
+    # matrix, unless z is quantized: an error in a decay would compound from token to token.
     zba: tuple[Linear, ...]
     output: Linear
     conv_taps: Tensor  # [taps, channels]

@@ -44,7 +44,7 @@ class Qwen35Config(DecoderConfig):
         key_dim, value_dim = self.linear_key_head_dim, self.linear_value_head_dim
         key_size, value_size = self.linear_num_key_heads // tp_size * key_dim, num_heads * value_dim
         qkv = MatrixSpec("recurrent_input", 2 * key_size + value_size, hidden, weight_format)
-        if is_quantized(weight_format):  # b and a are never quantised
+        if is_quantized(weight_format):  # b and a are never quantized
             z = MatrixSpec("recurrent_input", value_size, hidden, weight_format)
             zba = [z, MatrixSpec("recurrent_input", 2 * num_heads, hidden, "bf16")]
         else:

@@ -28,7 +28,7 @@ from vlm_server.api.client.media import Json, Medium
 
 
 class AsyncClient:
-    """Asks a running server about pictures, PDFs and clips. Calls made together are batched."""
+    """Asks a running server about pictures, PDFs and videos. Calls made together are batched."""
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ from vlm_server.api.client.media import Json, Medium
 
 
 class Client:
-    """Asks a running server about pictures, PDFs and clips."""
+    """Asks a running server about pictures, PDFs and videos."""
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ Medium = str | os.PathLike[str] | bytes | IO[bytes] | Image | Json
 MAX_BYTES = 190 << 20  # in base64 this reaches the server's limit for a request body
 MAX_DPI = 100_000  # a higher resolution is dropped, because PNG cannot store all that TIFF can
 URL = re.compile(r"https?://|file://|data:[^,]*,", re.IGNORECASE)
-CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
 PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 # Patterns for a file's first bytes. HEIC and AVIF share MP4's container, so they come first.
 MEDIA_TYPES = {
@@ -38,15 +38,15 @@ def part(medium: Medium, detail: str | None = None) -> Json:
     if isinstance(medium, dict):
         return medium
     url = medium if isinstance(medium, str) and URL.match(medium) else _data_url(_bytes(medium))
-    if _is_clip(url):
+    if _is_video(url):
         return {"type": "video_url", "video_url": {"url": url}}
     return {"type": "image_url", "image_url": {"url": url} | ({"detail": detail} if detail else {})}
 
 
-def _is_clip(url: str) -> bool:
+def _is_video(url: str) -> bool:
     if url.startswith("data:"):
         return url.startswith("data:video/")
-    return urlsplit(url).path.lower().endswith(CLIP_SUFFIXES)
+    return urlsplit(url).path.lower().endswith(VIDEO_SUFFIXES)
 
 
 def _bytes(medium: object) -> bytes:

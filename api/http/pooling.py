@@ -157,10 +157,10 @@ def _encoded(vector: Vector, body: EmbeddingRequest) -> Vector | str:
 
 
 def _echoed(document: str | Json) -> Json:
-    # A number such as 1e999 is parsed as infinity, which JSON cannot hold.
-    document = to_jsonable_python(document, inf_nan_mode="null")
     if isinstance(document, str):
         return {"text": document, "multi_modal": None}
     if document.keys() == {"text"}:
         return document | {"multi_modal": None}
-    return {"text": None, "multi_modal": document.get("content", [document])}
+    # A number such as 1e999 is parsed as infinity, which JSON cannot hold.
+    parts = to_jsonable_python(document.get("content", [document]), inf_nan_mode="null")
+    return {"text": None, "multi_modal": parts}

@@ -1,4 +1,4 @@
-"""Slices and stacks modules' matrices, float or quantised, into a record for a back end."""
+"""Slices and stacks modules' matrices, float or quantized, into a record for a back end."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Reads how a checkpoint is quantised from its configs, without torch.
+"""Reads how a checkpoint is quantized from its configs, without torch.
 
 The readers go by each module's tensors. They need the config only for what no tensor tells.
 """
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 Json = dict[str, Any]
 GROUP_UNIT = 32  # the kernels take groups that are multiples of this
 ALTERNATIVES = (
-    "use the unquantised checkpoint, on a CPU with --quantization int4 or int8, or one in FP8, "
+    "use the unquantized checkpoint, on a CPU with --quantization int4 or int8, or one in FP8, "
     "AWQ, GPTQ or compressed-tensors (W4A16, W8A16, W8A8 or FP8)"
 )
 EVERY_MODULE = ".*"
@@ -31,7 +31,7 @@ class Scheme(NamedTuple):
 class QuantizationConfig(NamedTuple):
     method: str  # "fp8", "compressed-tensors", "awq" or "gptq"
     schemes: tuple[Scheme, ...]  # a module has the first that targets it
-    ignored: str  # a regular expression for the start of the names of unquantised modules
+    ignored: str  # a regular expression for the start of the names of unquantized modules
     zeros_minus_one: bool = False  # GPTQ's first format stores each zero point minus one
 
     @property
@@ -48,13 +48,13 @@ def unsupported(what: str) -> ValueError:
 
 
 def read_quantization(folder: Path) -> QuantizationConfig | None:
-    """Returns None for an unquantised checkpoint. Raises ValueError for one that we cannot read."""
+    """Returns None for an unquantized checkpoint. Raises ValueError for one that we cannot read."""
     if not (section := _find_section(folder)):
         return None
     parsers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "awq": _awq, "gptq": _gptq}
     try:
         if (method := _format_name(section)) not in parsers:
-            raise unsupported(f"is quantised with {method}")
+            raise unsupported(f"is quantized with {method}")
         config = parsers[method](section)
         for pattern in config.ignored, *(scheme.targets for scheme in config.schemes):
             re.compile(pattern)
@@ -141,7 +141,7 @@ def _gptq(section: Json) -> QuantizationConfig:
     layout = section.get("checkpoint_format") or section.get("format") or "gptq"
     if section.get("is_marlin_format") or layout not in ("gptq", "gptq_v2"):
         raise unsupported(f"has GPTQ's {'marlin' if layout == 'gptq' else layout} layout")
-    # `dynamic` overrides keys for some modules, or with "-:" leaves those modules unquantised.
+    # `dynamic` overrides keys for some modules, or with "-:" leaves those modules unquantized.
     dynamic = section.get("dynamic") or {}
     ignored = [key[2:] for key in dynamic if key.startswith("-:")]
     ignored += [] if section.get("lm_head") else ["lm_head"]

@@ -63,7 +63,7 @@ class CheckpointReader:
         tensor = self._files.read(name)
         if tensor.dtype not in FLOAT_TYPES:
             if self._is_scaled(name):
-                raise ValueError(f"{name} is quantised, but this model takes it only as floats")
+                raise ValueError(f"{name} is quantized, but this model takes it only as floats")
             lacking = "its scales" if self._config else "a quantization_config"
             raise ValueError(f"{name} is {tensor.dtype}, but the checkpoint lacks {lacking}")
         return tensor
@@ -134,7 +134,7 @@ class CheckpointReader:
         return _stack_experts(ups, [(down, each) for each in downs], part)
 
     def dequantized(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields the tensors of the unquantised checkpoint that this one stands for."""
+        """Yields the tensors of the unquantized checkpoint that this one stands for."""
         for name in sorted(self._files.unread):
             module, _, kind = name.rpartition(".")
             if kind in ("weight", "weight_packed", "qweight") and self.is_quantized(module):

@@ -1,4 +1,4 @@
-"""The record that each quantised format's reader returns, and the steps that they share."""
+"""The record that each quantized format's reader returns, and the steps that they share."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ WORD_BITS = 32
 
 
 class StoredMatrix(NamedTuple):
-    """A module's quantised weights, unpacked. A weight is (value - zero point) * scale."""
+    """A module's quantized weights, unpacked. A weight is (value - zero point) * scale."""
 
     values: Tensor  # [outputs, inputs] uint8: unsigned integers, or the bits of float8_e4m3fn
     bits: int

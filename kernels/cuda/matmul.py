@@ -1,4 +1,4 @@
-"""The matrix products that cuBLAS cannot do: with quantised weights, and grouped by expert."""
+"""The matrix products that cuBLAS cannot do: with quantized weights, and grouped by expert."""
 
 from typing import NamedTuple
 

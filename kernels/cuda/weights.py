@@ -1,6 +1,6 @@
 """How kernels read a matrix: as floats, FP8, or integers of eight or four bits.
 
-Quantised weights stay at their size in memory, and each tile is dequantised in registers. The
+Quantized weights stay at their size in memory, and each tile is dequantized in registers. The
 layouts are the reference ops', except that `input_order` gives each column's input.
 """
 

@@ -169,7 +169,7 @@ class NeuronBackend(ReferenceBackend):
 
 
 def _is_plain(layer: Linear) -> bool:
-    """Says whether a layer has neither quantised weights nor adapters, as the kernels need."""
+    """Says whether a layer has neither quantized weights nor adapters, as the kernels need."""
     return not layer.bits and layer.lora is None
 
 

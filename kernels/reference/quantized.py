@@ -1,4 +1,4 @@
-"""Keeps `QuantizedWeights` in four or eight bits, and dequantises their rows inside an op."""
+"""Keeps `QuantizedWeights` in four or eight bits, and dequantizes their rows inside an op."""
 
 from collections.abc import Callable
 

@@ -24,7 +24,7 @@ WITH_THE_TOWER = rf"{DECODER}|.*blocks\.\d+\.(attn|mlp).*weight|lm_head.weight"
 
 @pytest.fixture
 def check(tmp_path, record_property):
-    """Compares a quantised copy of a model with the floats that its weights stand for."""
+    """Compares a quantized copy of a model with the floats that its weights stand for."""
 
     def check(source, name, chats=TEXT_CHATS, pattern=DECODER):
         given, dequantized = write_quantized(source, tmp_path, name, pattern)
@@ -45,7 +45,7 @@ def test_checkpoint_with_experts(check, qwen3, tmp_path, name):
     check(write_text_model(tmp_path / "source", qwen3, "qwen3_moe", **SIZES | EXPERTS), name)
 
 
-def test_checkpoint_with_a_quantised_tower_and_head(check, qwen):
+def test_checkpoint_with_a_quantized_tower_and_head(check, qwen):
     check(qwen, "gptq 8", [ONE_IMAGE, TEXT], WITH_THE_TOWER)
 
 

@@ -93,7 +93,7 @@ def test_a_video(small, prompts, count, rate):
 @pytest.mark.parametrize(
     ("count", "options", "stamps"),
     [
-        (3, {}, "00:00 00:01 00:02"),  # transformers refuses a clip of too few frames
+        (3, {}, "00:00 00:01 00:02"),  # transformers refuses a video of too few frames
         (1, {}, "00:00"),
         (130, {"fps": 0.025}, "00:00 00:43 01:26"),
         (20, {"num_frames": 2, "video_start": 10}, "00:10 00:15"),

@@ -9,15 +9,15 @@ from videos import encoded, numbered
 from vlm_server.encoders.qwen2_5_vl_geometry import Qwen25VLGeometry
 from vlm_server.encoders.qwen3_vl_geometry import Qwen3VLGeometry
 from vlm_server.prompt.budget import RequestBudget
-from vlm_server.prompt.clips import clip_item
 from vlm_server.prompt.messages import Attachment
+from vlm_server.prompt.videos import video_item
 
 
 def time_positions(source, **options):
     geometry = replace(Qwen25VLGeometry.parse({}, {}, 14, 2), tokens_per_second=2)
     geometry = geometry.with_server_options({}, 16_384).with_request_options(options)
     attachment = Attachment(kind="video", source=source, param="video")
-    item = clip_item(attachment, geometry, 16_000, RequestBudget.unlimited(), None)
+    item = video_item(attachment, geometry, 16_000, RequestBudget.unlimited(), None)
     return list(item.layout.time_positions)
 
 

@@ -96,13 +96,13 @@ def test_a_merged_adapter(qwen_thinking, tmp_path, options):
     assert gap(network, given, answer) < FLOAT32 < gap(oracle.model(qwen_thinking), given, answer)
 
 
-def test_an_adapter_beside_a_quantised_checkpoint(qwen, tmp_path):
+def test_an_adapter_beside_a_quantized_checkpoint(qwen, tmp_path):
     given, dequantized = write_quantized(qwen, tmp_path, "gptq act-order")
     network = write_adapter(dequantized, tmp_path / "adapter")
     answer = beside(given, tmp_path / "adapter", dtype="float32").answer(TEXT, adapters=[1])
     assert gap(network, oracle.inputs(dequantized, TEXT), answer) < FLOAT32
     edited(tmp_path / "adapter", "adapter_config.json", {"base_model_name_or_path": str(given)})
-    with pytest.raises(StartError, match=r"is quantised.*--lora-modules"):
+    with pytest.raises(StartError, match=r"is quantized.*--lora-modules"):
         deploy(tmp_path / "adapter")
 
 

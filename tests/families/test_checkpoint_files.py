@@ -23,7 +23,7 @@ from vlm_server.types.errors import StartError
 TEXT = [{"role": "user", "content": "The river runs past the market, and the bridge. " * 4}]
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-IMAGES, CLIPS = "preprocessor_config.json", "video_preprocessor_config.json"
+IMAGES, VIDEOS = "preprocessor_config.json", "video_preprocessor_config.json"
 
 
 @pytest.fixture
@@ -154,8 +154,8 @@ def test_pixels_are_scaled_as_the_processor_says(copy, name, changes):
     np.testing.assert_allclose(np.sort(ours, None), np.sort(right.numpy(), None), atol=1e-5)
 
 
-def test_a_clip_is_scaled_as_the_video_processor_says(copy):
-    vision = deploy(copy("qwen", {"do_normalize": False}, CLIPS)).architecture.vision
+def test_a_video_is_scaled_as_the_video_processor_says(copy):
+    vision = deploy(copy("qwen", {"do_normalize": False}, VIDEOS)).architecture.vision
     out = np.empty((1, vision.values_per_patch), "f4")
     for frames, right in (1, -0.6), (2, 0.2):
         patches.normalize(np.full((1, 3, frames * 256), 51, np.uint8), vision, out)
@@ -182,7 +182,7 @@ def test_a_clip_is_scaled_as_the_video_processor_says(copy):
         ("qwen", IMAGES, "resample", 2),
         ("qwen", IMAGES, "image_std", [1, 0, 1]),
         ("qwen", IMAGES, "image_mean", None),
-        ("qwen", CLIPS, "merge_size", 1),
+        ("qwen", VIDEOS, "merge_size", 1),
         ("smolvlm", "config.json", "text_config.model_type", "granite"),
         (
             "smolvlm",
@@ -190,7 +190,7 @@ def test_a_clip_is_scaled_as_the_video_processor_says(copy):
             "image_processor.max_image_size",
             {"longest_edge": 8},
         ),
-        ("smolvlm", CLIPS, "do_normalize", False),
+        ("smolvlm", VIDEOS, "do_normalize", False),
     ],
     ids=str,
 )

@@ -78,7 +78,7 @@ def test_an_answer_that_outgrows_the_window(folder):
 
 
 @pytest.mark.parametrize("shape", ["dense", pytest.param("e", marks=slow)])
-def test_a_clip_and_an_image(models, shape):
+def test_a_video_and_an_image(models, shape):
     chat, given = video_case(models[shape], 9, 2, images=[picture(60, 200)])
     answer = Rig(models[shape], dtype="float32").answer(chat)
     assert oracle.gap_after(models[shape], given, answer) < FLOAT32

@@ -1,4 +1,4 @@
-"""Quantised checkpoints of each family: what a rank loads, what it answers, and what is planned."""
+"""Quantized checkpoints of each family: what a rank loads, what it answers, and what is planned."""
 
 import json
 import shutil
@@ -37,7 +37,7 @@ WITH_PART_OF_THE_TOWER = rf"{DECODER}|.*blocks\.[01]\.(attn|mlp).*weight|lm_head
 
 
 class RecordingBackend(ReferenceBackend):
-    """Lists each matrix that it packs as floats, and counts the widths of the quantised ones."""
+    """Lists each matrix that it packs as floats, and counts the widths of the quantized ones."""
 
     def __init__(self):
         super().__init__(torch.float32)
@@ -53,7 +53,7 @@ class RecordingBackend(ReferenceBackend):
 def last_rank(folder, tp_size):
     deployment, ops = deploy(folder), RecordingBackend()
     config, files = deployment.architecture.decoder, deployment.checkpoint.weight_files()
-    # With w8a16, the float copy's matrices are stacked as the quantised ones are.
+    # With w8a16, the float copy's matrices are stacked as the quantized ones are.
     reader = WeightReader(files, ops, Shard(tp_size - 1, tp_size), "w8a16")
     resolve_name(config.model_class)(config, reader)
     assert not [name for name in reader.unread if "vis" not in name]
@@ -121,10 +121,10 @@ def test_plan_and_bench_count_the_stored_bytes(pair):
     assert 4.5 / 16 <= read[0] / read[1] <= 5 / 16  # in groups of 64, or of 32 where those are cut
 
 
-def test_a_plan_for_trainium_gives_quantised_layers_no_nki_kernel(pair):
+def test_a_plan_for_trainium_gives_quantized_layers_no_nki_kernel(pair):
     kernels = make_plan(settings_for(pair[0], device="neuron"), [])["kernels"]
     in_decode = {each["op"]: each["reason"] for each in kernels if each["graph"] == "decode"}
-    assert in_decode["qkv"] == in_decode["mlp"] == "its weights are quantised"
+    assert in_decode["qkv"] == in_decode["mlp"] == "its weights are quantized"
 
 
 def test_a_methods_name_is_refused_for_a_float_checkpoint(qwen):
@@ -168,7 +168,7 @@ def test_gguf_is_refused_by_its_name_or_its_files(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gptq", "w4a16", "w8a8"])
-def test_a_quantised_head_is_used_even_if_the_config_ties_it(qwen3, tmp_path, name):
+def test_a_quantized_head_is_used_even_if_the_config_ties_it(qwen3, tmp_path, name):
     source = write_text_model(tmp_path / "source", qwen3, "qwen2", **SMALL)
     given, _ = write_quantized(source, tmp_path, name, "lm_head.weight")
     edited(given, "config.json", {"tie_word_embeddings": True})

@@ -36,7 +36,7 @@ TOWER = {
     "out_hidden_size": 128,
     "tokens_per_second": 3,
 }
-IMAGES, CLIPS = "preprocessor_config.json", "video_preprocessor_config.json"
+IMAGES, VIDEOS = "preprocessor_config.json", "video_preprocessor_config.json"
 
 
 @pytest.fixture(scope="module")
@@ -94,10 +94,10 @@ def test_logits_on_two_ranks(folder, dtype, tolerance):
     sizes = {"tensor_parallel_size": 2, "vision_tensor_parallel_size": 2}
     with LLM(folder, max_model_len=1024, dtype=dtype, **sizes) as llm:
         outputs = llm.chat([ONE_IMAGE, MANY_IMAGES, chat], GREEDY, use_tqdm=False)
-    one, many, clip = map(oracle.tokens_of, outputs)
+    one, many, video = map(oracle.tokens_of, outputs)
     assert oracle.gap(folder, ONE_IMAGE, one) < tolerance
     assert oracle.gap(folder, MANY_IMAGES, many) < tolerance
-    assert oracle.gap_after(folder, given, clip) < tolerance
+    assert oracle.gap_after(folder, given, video) < tolerance
 
 
 @pytest.mark.parametrize("tp_size", [1, 2])
@@ -226,7 +226,7 @@ def test_a_key_that_changes_the_result_is_followed(folder, copy, file, key, valu
         ("config.json", "vision_config.tokens_per_second", -1),
         ("config.json", "text_config.use_sliding_window", True),
         (IMAGES, "resample", 2),
-        (CLIPS, "merge_size", 1),
+        (VIDEOS, "merge_size", 1),
     ],
 )
 def test_a_key_that_cannot_be_followed_is_refused(copy, file, key, value):
@@ -236,14 +236,14 @@ def test_a_key_that_cannot_be_followed_is_refused(copy, file, key, value):
 
 def test_a_saved_video_processor_gives_its_sizes_and_leaves_sampling_on(copy):
     size = {"shortest_edge": 28 * 28, "longest_edge": 4 * 28 * 28}
-    edit = copy({"do_sample_frames": False, "fps": None, "size": size}, CLIPS)
+    edit = copy({"do_sample_frames": False, "fps": None, "size": size}, VIDEOS)
     chat, given = video_case(edit, 30, 10)
     assert given["video_grid_thw"].tolist() == [[3, 2, 6]]
     assert Prompts(edit).build(chat).token_ids.tolist() == given["input_ids"][0].tolist()
 
 
 def test_low_detail_does_not_enlarge_the_frames_of_a_checkpoint_with_small_ones(copy):
-    prompts = Prompts(copy({"min_pixels": 28 * 28, "max_pixels": 56 * 56}, CLIPS))
+    prompts = Prompts(copy({"min_pixels": 28 * 28, "max_pixels": 56 * 56}, VIDEOS))
     chat = listed(2)
     chat[0]["content"][0]["detail"] = "low"
     assert prompts.tokenize(chat).media_items[0].layout.size == (56, 56)

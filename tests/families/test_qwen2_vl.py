@@ -66,9 +66,9 @@ def test_logits_on_two_ranks(folder):
     chat, given = video_case(folder, 20, 10)
     sizes = {"tensor_parallel_size": 2, "vision_tensor_parallel_size": 2}
     with LLM(folder, max_model_len=1024, dtype="float32", **sizes) as llm:
-        many, clip = map(oracle.tokens_of, llm.chat([MANY_IMAGES, chat], GREEDY, use_tqdm=False))
+        many, video = map(oracle.tokens_of, llm.chat([MANY_IMAGES, chat], GREEDY, use_tqdm=False))
     assert oracle.gap(folder, MANY_IMAGES, many) < FLOAT32
-    assert oracle.gap_after(folder, given, clip) < FLOAT32
+    assert oracle.gap_after(folder, given, video) < FLOAT32
 
 
 @pytest.mark.parametrize("tp_size", [1, 2])

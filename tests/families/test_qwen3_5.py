@@ -59,7 +59,7 @@ def test_logits_on_the_native_kernels(request, name, variant):
     assert worst_gap(Rig(request.getfixturevalue(name), cpu_kernels=variant), ONE_IMAGE) < BFLOAT16
 
 
-def test_a_clip_beside_a_picture(dense):
+def test_a_video_beside_a_picture(dense):
     chat, given = video_case(dense, 20, 10, images=[picture(60, 200)])
     assert oracle.gap_after(dense, given, Rig(dense, dtype="float32").answer(chat)) < FLOAT32
 
@@ -91,9 +91,9 @@ def test_logits_on_several_ranks(request, name, tp_size):
     chat, given = video_case(folder, 20, 10)
     sizes = {"tensor_parallel_size": tp_size, "vision_tensor_parallel_size": 2}
     with LLM(folder, max_model_len=1024, dtype="float32", **sizes) as llm:
-        many, clip = map(oracle.tokens_of, llm.chat([MANY_IMAGES, chat], GREEDY, use_tqdm=False))
+        many, video = map(oracle.tokens_of, llm.chat([MANY_IMAGES, chat], GREEDY, use_tqdm=False))
     assert oracle.gap(folder, MANY_IMAGES, many) < FLOAT32
-    assert oracle.gap_after(folder, given, clip) < FLOAT32
+    assert oracle.gap_after(folder, given, video) < FLOAT32
 
 
 @pytest.mark.parametrize("size", [48, 96], ids=["square gate_up_proj", "square down_proj"])

@@ -49,10 +49,10 @@ def test_the_default_is_taken_from_several_named_templates(tmp_path):
     assert Checkpoint(tmp_path).chat_template() == "b"
 
 
-def test_a_model_with_an_unnamed_quantisation_is_refused_by_its_config(qwen3, tmp_path):
+def test_a_model_with_an_unnamed_quantization_is_refused_by_its_config(qwen3, tmp_path):
     config = Checkpoint(qwen3).json("config.json") | {"quantization_config": {"bits": 4}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(StartError, match="is quantised with a method that it does not name"):
+    with pytest.raises(StartError, match="is quantized with a method that it does not name"):
         registry.describe(Checkpoint(tmp_path))
 
 

@@ -92,7 +92,7 @@ class Targets:
 
     def __init__(self, app):
         self.app, self.runner = app, asyncio.Runner()
-        self.all = [self.tree, self.body, self.url, self.file, self.clip, self.answer]
+        self.all = [self.tree, self.body, self.url, self.file, self.video, self.answer]
 
     def __call__(self, data):
         if len(data) >= 2:
@@ -105,7 +105,7 @@ class Targets:
             bodies,
             [url.encode() for url in seeds.URLS],
             seeds.FILES,
-            seeds.CLIPS,
+            seeds.VIDEOS,
             [answer.encode() for answer in seeds.ANSWERS * len(PARSER_OPTIONS)],
         ]
         for target, inputs in enumerate(samples):
@@ -124,7 +124,7 @@ class Targets:
     def file(self, _, data):
         self.chat(data)
 
-    def clip(self, _, data):
+    def video(self, _, data):
         self.chat(video(data))
 
     def answer(self, choice, data):

@@ -9,7 +9,7 @@ from videos import with_display_matrix
 
 SMALL = picture(8, 6)
 URL = data_url(saved(SMALL))
-CLIP = video_file(map(numbered_frame, range(3)), container="webm", codec="libvpx")
+VIDEO = video_file(map(numbered_frame, range(3)), container="webm", codec="libvpx")
 SIDEWAYS = Image.Exif()
 SIDEWAYS[0x0112] = 6
 
@@ -19,7 +19,7 @@ FILES = [
     saved(Image.new("I;16", (3, 2)), "TIFF"),
     pdf("One", size=(20, 30)),
 ]
-CLIPS = [CLIP, with_display_matrix(video_file(map(numbered_frame, range(3))), 0, 1, -1, 0)]
+VIDEOS = [VIDEO, with_display_matrix(video_file(map(numbered_frame, range(3))), 0, 1, -1, 0)]
 URLS = [URL, "data:,a%20b", "file:///a.png", "http://pictures.invalid/a.png"]
 ANSWERS = [
     "<think>" + "".join(SCRIPT),
@@ -58,7 +58,7 @@ CHATS = [
         "messages": [user({"image_url": {"url": URL, "detail": "low"}}, document(FILES[-1]))],
         "mm_processor_kwargs": OPTIONS,
     },
-    {"messages": [user(video(CLIP))], "media_io_kwargs": {"video": {"num_frames": 2}}},
+    {"messages": [user(video(VIDEO))], "media_io_kwargs": {"video": {"num_frames": 2}}},
 ]
 ITEMS = [
     {"role": "user", "content": [{"type": "input_image", "image_url": URL}]},

@@ -67,8 +67,8 @@ def test_a_reranker_on_two_ranks(qwen):
         for template in None, PAIR_TEMPLATE:
             outputs = llm.score("A cat", [content(CAT), "A dog"], chat_template=template)
             assert [each.outputs.score for each in outputs] == pytest.approx(right, abs=1e-4)
-        clip = content(video(encoded(numbered(4))))
-        built_in, given = (llm.score(clip, "a", chat_template=x)[0] for x in (None, PAIR_TEMPLATE))
+        query = content(video(encoded(numbered(4))))
+        built_in, given = (llm.score(query, "a", chat_template=x)[0] for x in (None, PAIR_TEMPLATE))
         assert built_in.prompt_token_ids == given.prompt_token_ids
         (output,) = llm.classify(raw_prompt(pair(["A cat"], [CAT])))
         assert output.outputs.probs == pytest.approx(right[:1], abs=1e-4)

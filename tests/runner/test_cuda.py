@@ -112,7 +112,7 @@ def test_gemma4_with_experts_and_an_image_agrees_with_transformers(tmp_path, gap
 
 
 @pytest.mark.slow
-def test_a_quantised_checkpoint_agrees_with_transformers(tmp_path, gap):
+def test_a_quantized_checkpoint_agrees_with_transformers(tmp_path, gap):
     (source := tmp_path / "floats").mkdir()
     write_qwen(source, text={"num_hidden_layers": 1}, vision=SHALLOW)
     given, dequantized = write_quantized(source, tmp_path, "gptq act-order")

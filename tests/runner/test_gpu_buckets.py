@@ -60,8 +60,8 @@ def test_pixels_get_the_same_bits_on_the_device(on_gpu, dtype):
     config, rng = on_gpu.architecture.vision, np.random.default_rng(0)
     encoder = SimpleNamespace(config=config, ops=ReferenceBackend(dtype))
     encoder.reorder_patches = lambda grid, patches: patches[::-1].copy()
-    still_and_clip = (rng.integers(0, 256, (8, 3, n * 256), np.uint8) for n in (1, 2))
-    views = [View(b"", Grid(2, 4, 2), patches) for patches in still_and_clip]
+    still_and_video = (rng.integers(0, 256, (8, 3, n * 256), np.uint8) for n in (1, 2))
+    views = [View(b"", Grid(2, 4, 2), patches) for patches in still_and_video]
     assert torch.equal(DevicePixels(encoder)(views, 20), HostPixels(encoder, 32)(views, 20))
 
 

@@ -199,7 +199,7 @@ def test_profile_goes_through_neurons_profiler(sdk, wide, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_quantised_checkpoint_traces_whole_and_agrees(sdk, wide, tmp_path):
+def test_a_quantized_checkpoint_traces_whole_and_agrees(sdk, wide, tmp_path):
     from quantized import write_quantized  # its libraries are slow to import
 
     given, dequantized = write_quantized(wide, tmp_path, "fp8 blocks")

@@ -107,7 +107,7 @@ def cases(folder, origin):
         "100 pages": lambda: [document(pdf(*map(str, range(100)))) | small],
         "largest page": lambda: [document(pdf("Map", size=(14_400, 14_400)))],
         "endless page": lambda: [document(endless_pdf())],
-        "4 clips of the largest frames": lambda: (
+        "4 videos of the largest frames": lambda: (
             [video(video_file(large_frames, preset="ultrafast"))] * 4
         ),
         "a million frames": lambda: [video(repeated_frame(1_000_000)) | small],

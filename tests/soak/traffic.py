@@ -55,7 +55,7 @@ def make(seed, origin):
     elif kind == "pdf":
         parts.append(document(pdf(str(rng.getrandbits(16)), "Two", size=(200, 150))))
     elif kind == "video":
-        parts.append(video(_clip(rng.randrange(8))))
+        parts.append(video(_video(rng.randrange(8))))
     elif kind == "long":
         parts.append("X" * rng.randint(200, 600))
         fields |= {"max_tokens": rng.randint(50, 200), "ignore_eos": True}
@@ -83,7 +83,7 @@ def _picture(seed):
 
 
 @lru_cache
-def _clip(first):
+def _video(first):
     return video_file(map(numbered_frame, range(first, first + 6)))
 
 

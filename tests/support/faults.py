@@ -103,9 +103,9 @@ def time_step_ignores_the_frame_rate(put):
     """Assumes the 2 frames a second that were asked for, not the rate that sampling gave."""
     correct = Qwen25VLGeometry._time_positions
 
-    def time_positions(self, clip, times):
+    def time_positions(self, video, times):
         asked = [number / 2 for number in range(len(times))]
-        return correct(self, clip._replace(sampled_seconds=len(times) / 2), asked)
+        return correct(self, video._replace(sampled_seconds=len(times) / 2), asked)
 
     put(Qwen25VLGeometry, "_time_positions", time_positions)
 
@@ -113,8 +113,8 @@ def time_step_ignores_the_frame_rate(put):
 def time_step_rounded_early(put):
     correct = Qwen25VLGeometry._time_positions
 
-    def time_positions(self, clip, times):
-        right = correct(self, clip, times)
+    def time_positions(self, video, times):
+        right = correct(self, video, times)
         return tuple(right[1] * pair for pair in range(len(right)))
 
     put(Qwen25VLGeometry, "_time_positions", time_positions)

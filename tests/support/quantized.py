@@ -1,4 +1,4 @@
-"""Writes quantised checkpoints, each beside a dequantized copy in floats.
+"""Writes quantized checkpoints, each beside a dequantized copy in floats.
 
 Each format's own library says what its tensors stand for. GPTQ's library has a make target of its
 own, `test-gptq`, so here its copy follows from the values before they are packed.
@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-# The matrices that published checkpoints quantise.
+# The matrices that published checkpoints quantize.
 DECODER = r"(?!.*vis).*layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)(\.weight)?"
 
 

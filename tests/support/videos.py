@@ -8,7 +8,7 @@ from fractions import Fraction
 import av
 
 from files import frame_number, numbered_frame, video_file
-from vlm_server.prompt.media.video import Clip
+from vlm_server.prompt.media.video import Video
 
 MILLISECOND = Fraction(1, 1000)
 QUIET = {"libx265": {"x265-params": "log-level=none"}, "libvpx-vp9": {"cpu-used": "8"}}
@@ -47,11 +47,11 @@ def animation(frames, kind, delays=100, **options):
     return file.getvalue()
 
 
-def spliced(clips, container="matroska"):
-    """Joins clips' packets into one stream, like a video call whose frame size changes."""
+def spliced(videos, container="matroska"):
+    """Joins videos' packets into one stream, like a video call whose frame size changes."""
     file, number = io.BytesIO(), 0
     with av.open(file, "w", container) as output:
-        for data in clips:
+        for data in videos:
             with av.open(io.BytesIO(data)) as source:
                 if not number:
                     stream = output.add_stream_from_template(source.streams[0], opaque=True)
@@ -89,6 +89,6 @@ def blank_gif(size, count):
 
 def shown(data, count):
     """Samples `count` frames, and returns their times and their numbers."""
-    clip = Clip(data)
-    positions = clip.sample(count)
-    return clip.times(positions), [frame_number(frame) for frame in clip.frames(positions)]
+    video = Video(data)
+    positions = video.sample(count)
+    return video.times(positions), [frame_number(frame) for frame in video.frames(positions)]

@@ -27,7 +27,7 @@ def to_merge(name: str, folder: Path, base: Checkpoint, decoder: DecoderConfig) 
     """Describes an adapter that changes the base's weights as they are loaded."""
     if base.quantization():
         raise StartError(
-            f"the base of the adapter {name} is quantised, so they cannot be merged. Serve the "
+            f"the base of the adapter {name} is quantized, so they cannot be merged. Serve the "
             f"base with --enable-lora --lora-modules NAME={name}"
         )
     spec = _describe(name, folder, base, decoder)

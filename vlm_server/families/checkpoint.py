@@ -82,7 +82,7 @@ class Checkpoint:
         return self.has(ADAPTER_CONFIG) and not (self.has(WEIGHTS) or self.has(INDEX))
 
     def quantization(self) -> QuantizationConfig | None:
-        """Says how the weights are quantised. Raises StartError if they cannot be served."""
+        """Says how the weights are quantized. Raises StartError if they cannot be served."""
         try:
             return read_quantization(self.folder)
         except (OSError, ValueError, TypeError) as error:

@@ -68,9 +68,9 @@ def describe_tower(
     """Reads the tower's and the processors' configs. `out_hidden_size` is the decoder's width."""
     tower = TOWER_DEFAULTS | checkpoint.json("config.json")["vision_config"]
     images = PROCESSOR_DEFAULTS | {"do_normalize": False} | checkpoint.processor("image")
-    clips = PROCESSOR_DEFAULTS | checkpoint.processor("video", optional=True)
+    videos = PROCESSOR_DEFAULTS | checkpoint.processor("video", optional=True)
     _check_tower(tower)
-    _check_processors(tower, images, clips)
+    _check_processors(tower, images, videos)
     normalization = _normalization(images)
     config = Gemma4VisionConfig(
         hidden_size=tower["hidden_size"],
@@ -90,7 +90,7 @@ def describe_tower(
         standardizes=bool(tower["standardize"]),
     )
     sizes = config.patch_size, config.merge_size, config.position_table_rows
-    return config, Gemma4Geometry.parse(images, clips, *sizes)
+    return config, Gemma4Geometry.parse(images, videos, *sizes)
 
 
 def _normalization(processor: dict[str, Any]) -> Normalization:
@@ -111,8 +111,10 @@ def _check_tower(tower: dict[str, Any]) -> None:
         raise ValueError(f"hidden_activation {name!r} in vision_config is not supported")
 
 
-def _check_processors(tower: dict[str, Any], images: dict[str, Any], clips: dict[str, Any]) -> None:
-    for kind, processor in ("image", images), ("video", clips):
+def _check_processors(
+    tower: dict[str, Any], images: dict[str, Any], videos: dict[str, Any]
+) -> None:
+    for kind, processor in ("image", images), ("video", videos):
         towers.require(
             processor,
             f"the {kind} processor's config",
@@ -121,7 +123,7 @@ def _check_processors(tower: dict[str, Any], images: dict[str, Any], clips: dict
             patch_size=tower["patch_size"],
             pooling_kernel_size=tower["pooling_kernel_size"],
         )
-    if _normalization(images) != _normalization(clips):
+    if _normalization(images) != _normalization(videos):
         raise ValueError(
             "the image and video processors must agree in do_rescale, rescale_factor, "
             "do_normalize, image_mean and image_std"

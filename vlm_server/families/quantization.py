@@ -1,4 +1,4 @@
-"""Says which of a model's matrices its checkpoint stores quantised, for planning.
+"""Says which of a model's matrices its checkpoint stores quantized, for planning.
 
 The loader does not depend on this: it goes by each module's tensors.
 """
@@ -15,7 +15,7 @@ from vlm_server.kernels.specs import MatrixSpec, ModelSpec, Role, StoredFormat
 from vlm_server.text_decoder.config import LM_HEAD, DecoderConfig
 
 # transformers' usual names, within a decoder layer, for a module of each role. A matrix with
-# another role or name is counted as unquantised.
+# another role or name is counted as unquantized.
 LAYER_MODULES: dict[Role, tuple[str, ...]] = {
     "qkv": ("self_attn.q_proj",),
     "attention_gate": ("self_attn.q_proj",),
@@ -36,7 +36,7 @@ VISION_MODULES: dict[Role, str] = {
     "mlp_up": r"mlp\.\w*(fc1|up_proj)",
     "mlp_down": r"mlp\.\w*(fc2|down_proj)",
 }
-# Matches a tensor that only a quantised module has. The group is that module's name.
+# Matches a tensor that only a quantized module has. The group is that module's name.
 QUANTIZED_TENSOR = re.compile(r"(.+?)(?:\.qweight|(?:\.weight)?_scale(?:_inv)?)")
 LATER_EXPERT = re.compile(r"experts\.[1-9]")
 
@@ -44,7 +44,7 @@ LATER_EXPERT = re.compile(r"experts\.[1-9]")
 @dataclass(frozen=True)
 class StoredQuantization:
     config: QuantizationConfig
-    # The quantised modules, without the experts after the first. It is None if neither the weights
+    # The quantized modules, without the experts after the first. It is None if neither the weights
     # nor their index is here, and then the config's lists decide.
     modules: frozenset[str] | None
 
@@ -56,7 +56,7 @@ class StoredQuantization:
         return cls(config, frozenset(match[1] for match in found if match))
 
     def in_decoder(self, spec: ModelSpec, decoder: DecoderConfig) -> ModelSpec:
-        """Marks the decoder's matrices that are stored quantised."""
+        """Marks the decoder's matrices that are stored quantized."""
 
         def names(layer: int | None, matrix: MatrixSpec) -> list[str]:
             if layer is None:
@@ -97,7 +97,7 @@ class StoredQuantization:
         return spec._replace(layers=layers, others=tuple(mark(None, m) for m in spec.others))
 
     def _scheme(self, names: list[str]) -> Scheme | None:
-        """Returns the scheme of the module that has one of these names, if it is quantised."""
+        """Returns the scheme of the module that has one of these names, if it is quantized."""
         config = self.config
         if self.modules is not None:
             stored = (name for name in names if name in self.modules)

@@ -53,11 +53,11 @@ class Qwen25VLReference(Reference):
 
 def describe(checkpoint: Checkpoint) -> Architecture:
     tower = towers.qwen_tower_config(checkpoint.json("config.json"), TOWER_DEFAULTS)
-    images, clips = checkpoint.processor("image"), checkpoint.processor("video", optional=True)
+    images, videos = checkpoint.processor("image"), checkpoint.processor("video", optional=True)
     _check(tower)
-    towers.check_qwen_processors(tower, images, clips)
+    towers.check_qwen_processors(tower, images, videos)
     patch_size, merge_size = tower["patch_size"], tower["spatial_merge_size"]
-    geometry = Qwen25VLGeometry.parse(images, clips, patch_size, merge_size)
+    geometry = Qwen25VLGeometry.parse(images, videos, patch_size, merge_size)
     return Architecture(
         decoder_config(checkpoint),
         Qwen25VLVisionConfig(
@@ -71,7 +71,7 @@ def describe(checkpoint: Checkpoint) -> Architecture:
             temporal_patch_size=tower["temporal_patch_size"],
             merge_size=merge_size,
             image_normalization=towers.normalization(images, towers.OPENAI_CLIP),
-            video_normalization=towers.normalization(clips or images, towers.OPENAI_CLIP),
+            video_normalization=towers.normalization(videos or images, towers.OPENAI_CLIP),
             prefix=tower_prefix(checkpoint),
             rope_theta=rope_parameters(tower, ("default", "axial"))["rope_theta"],
             window_side=tower["window_size"] // (patch_size * merge_size),

@@ -33,10 +33,10 @@ class Qwen2VLReference(qwen2_5_vl.Qwen25VLReference):
 
 def describe(checkpoint: Checkpoint) -> Architecture:
     tower = towers.qwen_tower_config(checkpoint.json("config.json"), TOWER_DEFAULTS)
-    images, clips = checkpoint.processor("image"), checkpoint.processor("video", optional=True)
+    images, videos = checkpoint.processor("image"), checkpoint.processor("video", optional=True)
     head_dim = tower["embed_dim"] // tower["num_heads"]
     towers.require(tower, "vision_config", in_channels=3, temporal_patch_size=2, head_dim=head_dim)
-    towers.check_qwen_processors(tower, images, clips)
+    towers.check_qwen_processors(tower, images, videos)
     return Architecture(
         qwen2_5_vl.decoder_config(checkpoint),
         Qwen2VLVisionConfig(
@@ -50,11 +50,11 @@ def describe(checkpoint: Checkpoint) -> Architecture:
             temporal_patch_size=tower["temporal_patch_size"],
             merge_size=tower["spatial_merge_size"],
             image_normalization=towers.normalization(images, towers.OPENAI_CLIP),
-            video_normalization=towers.normalization(clips or images, towers.OPENAI_CLIP),
+            video_normalization=towers.normalization(videos or images, towers.OPENAI_CLIP),
             prefix=qwen2_5_vl.tower_prefix(checkpoint),
             activation=towers.activation(tower),
             rope_theta=rope_parameters(tower, ("default", "axial"))["rope_theta"],
         ),
-        Qwen2VLGeometry.parse(images, clips, tower["patch_size"], tower["spatial_merge_size"]),
+        Qwen2VLGeometry.parse(images, videos, tower["patch_size"], tower["spatial_merge_size"]),
         reference=Qwen2VLReference,
     )

@@ -78,9 +78,9 @@ def with_vision_tower(decoder: DecoderConfig, checkpoint: Checkpoint) -> Archite
     """Returns the architecture of this decoder under the checkpoint's Qwen3-VL tower."""
     config, images = checkpoint.json("config.json"), checkpoint.processor("image")
     tower = towers.qwen_tower_config(config, TOWER_DEFAULTS)
-    clips = checkpoint.processor("video", optional=True)
+    videos = checkpoint.processor("video", optional=True)
     towers.require(tower, "vision_config", in_channels=3, temporal_patch_size=2)
-    towers.check_qwen_processors(tower, images, clips)
+    towers.check_qwen_processors(tower, images, videos)
     return Architecture(
         decoder,
         Qwen3VLVisionConfig(
@@ -94,12 +94,12 @@ def with_vision_tower(decoder: DecoderConfig, checkpoint: Checkpoint) -> Archite
             temporal_patch_size=tower["temporal_patch_size"],
             merge_size=tower["spatial_merge_size"],
             image_normalization=towers.normalization(images, towers.OPENAI_CLIP),
-            video_normalization=towers.normalization(clips or images, towers.HALVES),
+            video_normalization=towers.normalization(videos or images, towers.HALVES),
             activation=towers.activation(tower),
             rope_theta=rope_parameters(tower, ("default", "axial"))["rope_theta"],
             position_table_side=math.isqrt(tower["num_position_embeddings"]),
             deepstack_indexes=tuple(tower["deepstack_visual_indexes"]),
         ),
-        Qwen3VLGeometry.parse(images, clips, tower["patch_size"], tower["spatial_merge_size"]),
+        Qwen3VLGeometry.parse(images, videos, tower["patch_size"], tower["spatial_merge_size"]),
         reference=Qwen3VLReference,
     )

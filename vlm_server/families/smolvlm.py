@@ -68,8 +68,8 @@ def describe(checkpoint: Checkpoint) -> Architecture:
     if (decoder_type := config["text_config"].get("model_type", "llama")) not in DECODERS:
         raise ValueError(f"model_type {decoder_type!r} in text_config is not supported")
     decoder = DECODERS[decoder_type](config, prefix="model.text_model")
-    clips = checkpoint.processor("video", optional=True)
-    _check(tower, images, clips)
+    videos = checkpoint.processor("video", optional=True)
+    _check(tower, images, videos)
     normalization = towers.normalization(images, towers.HALVES)
     return Architecture(
         decoder,
@@ -89,15 +89,15 @@ def describe(checkpoint: Checkpoint) -> Architecture:
             patches_per_tile=side**2,
         ),
         SmolVLMGeometry.parse(
-            images, clips, checkpoint.chat_template() or "", Grid(side, side, merge_size)
+            images, videos, checkpoint.chat_template() or "", Grid(side, side, merge_size)
         ),
         reference=SmolVLMReference,
     )
 
 
-def _check(tower: dict[str, Any], images: dict[str, Any], clips: dict[str, Any]) -> None:
+def _check(tower: dict[str, Any], images: dict[str, Any], videos: dict[str, Any]) -> None:
     towers.require(tower, "vision_config", num_channels=3)
-    for kind, processor in ("image", images), ("video", clips):
+    for kind, processor in ("image", images), ("video", videos):
         towers.require(processor, f"the {kind} processor's config", do_resize=True)
     tile, patch = images["max_image_size"]["longest_edge"], tower["patch_size"]
     if tile // patch != tower["image_size"] // patch:
@@ -105,7 +105,7 @@ def _check(tower: dict[str, Any], images: dict[str, Any], clips: dict[str, Any])
             f"the image processor's max_image_size is {tile}; "
             f"only the tower's image_size, {tower['image_size']}, is supported"
         )
-    if len({towers.normalization(each, towers.HALVES) for each in (images, clips or images)}) > 1:
+    if len({towers.normalization(each, towers.HALVES) for each in (images, videos or images)}) > 1:
         raise ValueError(
             "the image and video processors must agree in do_rescale, rescale_factor, "
             "do_normalize, image_mean and image_std"

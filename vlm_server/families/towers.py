@@ -32,10 +32,10 @@ def qwen_tower_config(config: dict[str, Any], defaults: dict[str, Any]) -> dict[
 
 
 def check_qwen_processors(
-    tower: dict[str, Any], images: dict[str, Any], clips: dict[str, Any]
+    tower: dict[str, Any], images: dict[str, Any], videos: dict[str, Any]
 ) -> None:
     """Refuses processor settings that `DynamicResolution` does not follow."""
-    for kind, processor in ("image", images), ("video", clips):
+    for kind, processor in ("image", images), ("video", videos):
         require(
             processor,
             f"the {kind} processor's config",

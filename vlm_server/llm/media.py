@@ -1,4 +1,4 @@
-"""Reads `multi_modal_data`: images and clips as vLLM takes them and qwen-vl-utils gives them."""
+"""Reads `multi_modal_data`: images and videos as vLLM takes them and qwen-vl-utils gives them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ PARAM = "multi_modal_data"
 CHANNELS = 1, 3, 4
 MAX_NORMALISED_VALUE = 3  # of an array that was scaled to 0..1, or by a mean and a deviation
 MAX_VALUE = 2 * 255  # no resize overshoots this far, so a higher value is on another scale
-# The keys of a clip's metadata, and the options that they become.
+# The keys of a video's metadata, and the options that they become.
 METADATA = {
     "fps": "raw_fps",
     "frames_indices": "frames_indices",
@@ -27,23 +27,23 @@ IGNORED_METADATA = "video_backend", "width", "height"
 
 
 def read_media(data: Any, kwargs: Any) -> tuple[list[Attachment], ProcessorOptions]:
-    """Returns a prompt's images and then its clips, and its `mm_processor_kwargs`."""
+    """Returns a prompt's images and then its videos, and its `mm_processor_kwargs`."""
     if not isinstance(data, Mapping) or data.keys() - {"image", "video"}:
         raise RequestError("must be a dict with 'image', 'video' or both", PARAM)
-    clips = _each_clip(data.get("video"))
-    rates: list[Any] = [None] * len(clips)
-    # For Qwen2.5-VL, qwen-vl-utils gives no metadata, but the rate at which each clip was sampled.
-    if clips and isinstance(kwargs, Mapping) and isinstance(kwargs.get("fps"), list):
+    videos = _each_video(data.get("video"))
+    rates: list[Any] = [None] * len(videos)
+    # For Qwen2.5-VL, qwen-vl-utils gives no metadata, but the rate at which each video was sampled.
+    if videos and isinstance(kwargs, Mapping) and isinstance(kwargs.get("fps"), list):
         rates, kwargs = kwargs["fps"], {key: kwargs[key] for key in kwargs if key != "fps"}
-        if len(rates) != len(clips):
-            cause = f"fps has {len(rates)} values for {len(clips)} videos"
+        if len(rates) != len(videos):
+            cause = f"fps has {len(rates)} values for {len(videos)} videos"
             raise RequestError(cause, "mm_processor_kwargs")
     options, media = media_options(kwargs), []
     for number, image in enumerate(_each_image(data.get("image"))):
         param = f"{PARAM}.image[{number}]"
         media.append(Attachment(param, "image", _image(image, param)))
-    for number, (clip, rate) in enumerate(zip(clips, rates, strict=True)):
-        media.append(_clip(clip, rate, options, f"{PARAM}.video[{number}]"))
+    for number, (video, rate) in enumerate(zip(videos, rates, strict=True)):
+        media.append(_video(video, rate, options, f"{PARAM}.video[{number}]"))
     return media, options
 
 
@@ -53,15 +53,15 @@ def _each_image(given: Any) -> list[Any]:
     return [] if given is None else [given]
 
 
-def _each_clip(given: Any) -> list[Any]:
-    """Tells one clip, which may itself be a list or a pair, from a list of clips."""
+def _each_video(given: Any) -> list[Any]:
+    """Tells one video, which may itself be a list or a pair, from a list of videos."""
     if not isinstance(given, list | tuple):
         return [] if given is None else list(given) if _dimensions(given) == 5 else [given]
     is_frames = given and (isinstance(given[0], Image.Image) or _dimensions(given[0]) == 3)
     return [given] if is_frames or _has_metadata(given) else list(given)
 
 
-def _clip(given: Any, rate: Any, options: ProcessorOptions, param: str) -> Attachment:
+def _video(given: Any, rate: Any, options: ProcessorOptions, param: str) -> Attachment:
     if isinstance(given, bytes | str):
         return Attachment(param, "video", given, options=media_options({"fps": rate}, param))
     frames, metadata = given if _has_metadata(given) else (given, None)
@@ -81,8 +81,10 @@ def _clip(given: Any, rate: Any, options: ProcessorOptions, param: str) -> Attac
     for level in options, options.videos_kwargs:
         if level and level.do_sample_frames is not None:
             timing["do_sample_frames"] = level.do_sample_frames
-    clip_options = media_options({"do_sample_frames": False} | timing, param)
-    return Attachment(param, "video", tuple(_image(x, param) for x in frames), options=clip_options)
+    video_options = media_options({"do_sample_frames": False} | timing, param)
+    return Attachment(
+        param, "video", tuple(_image(x, param) for x in frames), options=video_options
+    )
 
 
 def _has_metadata(given: Any) -> bool:

@@ -40,7 +40,7 @@ def with_fitting_context(
             raise refusal from None
     log.warning(
         "max_model_len is lowered from %d to %d, to fit the GPU's memory. For a longer context, "
-        "use --kv-cache-dtype fp8, quantised weights or more GPUs",
+        "use --kv-cache-dtype fp8, quantized weights or more GPUs",
         default,
         deployment.limits.max_model_len,
     )

@@ -50,7 +50,7 @@ def bytes_per_weight(matrix: MatrixSpec, dtype: str) -> float:
 
 
 def groups_per_weight(matrix: MatrixSpec) -> float:
-    """Returns the scales for each weight of a matrix that is stored quantised, and else 0.
+    """Returns the scales for each weight of a matrix that is stored quantized, and else 0.
 
     A rank's slice that cuts the stored groups has smaller ones.
     """

@@ -77,7 +77,7 @@ class Deployment:
         checkpoint, model = open_model(settings, weights)
         if method and not model.quantization:
             raise StartError(
-                f"quantization is {method}, but the checkpoint is not quantised: leave it out, or "
+                f"quantization is {method}, but the checkpoint is not quantized: leave it out, or "
                 "on a CPU or GPU use int8 or int4"
             )
         if speculation := settings.speculative_config:

@@ -15,7 +15,7 @@ HOST_ROW_COPIES = 2  # a host table's rows are in two values of a graph, besides
 PENALTY_ROWS = 8
 DRAFT_ROWS = 3  # a draft head's logits, the sampler's copy of them, and its unused bias
 RULE_CHUNK = 64  # the most rows in a chunk of the reference delta rule
-# Trainium runs quantised layers with the reference op, which holds about three float32 copies of a
+# Trainium runs quantized layers with the reference op, which holds about three float32 copies of a
 # matrix while it runs.
 DEQUANTIZED_COPIES = 3
 EXTRA_GROUP_BYTES = 2  # an accelerator's scale and zero point are this much larger than the CPU's

@@ -8,7 +8,7 @@ from vlm_server.kernels.specs import AttentionSpec, LayerSpec, ModelSpec
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.target import TowerSetup
 
-QUANTIZED = "its weights are quantised"
+QUANTIZED = "its weights are quantized"
 ADAPTED = "adapters may change its weights"  # a layer that none changes still gets the kernel
 
 

@@ -17,7 +17,7 @@ MAX_LIST_PIXELS = 2_000_000_000  # over all frames: about a thousand of 1080p
 
 
 class FrameList:
-    """A list of frames with the same methods as a `Clip`. Its size is its largest frame's."""
+    """A list of frames with the same methods as a `Video`. Its size is its largest frame's."""
 
     def __init__(
         self,
@@ -54,14 +54,14 @@ class FrameList:
         for position in positions:
             self._check()
             picture = self._pictures[int(position)]
-            (width, height), (clip_width, clip_height) = picture.size, self.size
-            if width * clip_height == height * clip_width:
+            (width, height), (video_width, video_height) = picture.size, self.size
+            if width * video_height == height * video_width:
                 yield picture.pixels()
             else:
-                scale = min(clip_width / width, clip_height / height)
+                scale = min(video_width / width, video_height / height)
                 inner = max(1, round(width * scale)), max(1, round(height * scale))
-                left, top = (clip_width - inner[0]) // 2, (clip_height - inner[1]) // 2
-                box = -left, -top, clip_width - left, clip_height - top
+                left, top = (video_width - inner[0]) // 2, (video_height - inner[1]) // 2
+                box = -left, -top, video_width - left, video_height - top
                 yield picture.pixels().resize(inner).crop(box)
 
     def _opened(self, source: bytes | Image.Image, index: int, call: Call) -> Picture:

@@ -4,13 +4,13 @@ from functools import partial
 
 from vlm_server.encoders.geometry import Geometry
 from vlm_server.prompt.budget import RequestBudget
-from vlm_server.prompt.clips import clip_item
-from vlm_server.prompt.media.containers import is_animation, is_clip
+from vlm_server.prompt.media.containers import is_animation, is_video
 from vlm_server.prompt.media.failures import refusing
 from vlm_server.prompt.media.pdf import is_pdf
 from vlm_server.prompt.media_item import MediaItem
 from vlm_server.prompt.messages import Attachment
 from vlm_server.prompt.stills import still_items
+from vlm_server.prompt.videos import video_item
 from vlm_server.prompt.workers import WorkerPool
 from vlm_server.settings.media import MediaLimits, ProcessorOptions
 from vlm_server.types.errors import RequestError
@@ -21,7 +21,7 @@ MAX_PIXELS = 6_000_000_000  # summed over a request's images and listed frames
 def with_detected_kind(attachment: Attachment) -> Attachment:
     """Marks a video file or an animation as a video, whichever type of part held it."""
     source = attachment.source
-    if attachment.kind != "video" and (is_clip(source) or is_animation(source)):
+    if attachment.kind != "video" and (is_video(source) or is_animation(source)):
         return attachment._replace(kind="video")
     return attachment
 
@@ -48,8 +48,8 @@ def lay_out(
     budget: RequestBudget,
 ) -> list[MediaItem]:
     """Returns the media items of attachments that are already loaded, under a request's options."""
-    clips = sum(attachment.kind == "video" for attachment in attachments)
-    spare_images = limits.image - (len(attachments) - clips)
+    videos = sum(attachment.kind == "video" for attachment in attachments)
+    spare_images = limits.image - (len(attachments) - videos)
     geometry = _with_options(geometry, options, "mm_processor_kwargs")
     call = partial(workers.call, budget.raise_if_cancelled)
     items: list[MediaItem] = []
@@ -58,8 +58,8 @@ def lay_out(
         param, part_geometry = attachment.param, _for_part(geometry, attachment)
         with refusing(param, f"the {attachment.kind}"):
             if attachment.kind == "video":
-                tokens = context // 2 // clips
-                items.append(clip_item(attachment, part_geometry, tokens, budget, call))
+                tokens = context // 2 // videos
+                items.append(video_item(attachment, part_geometry, tokens, budget, call))
             else:
                 pages = still_items(attachment, part_geometry, 1 + spare_images, call)
                 items += pages

@@ -40,7 +40,7 @@ class Chat:
 class Attachment(NamedTuple):
     param: str  # its field name in the request, for errors
     kind: Kind
-    source: Source | tuple[Source, ...]  # a tuple holds a clip's frames
+    source: Source | tuple[Source, ...]  # a tuple holds a video's frames
     low_detail: bool = False
     options: ProcessorOptions | None = None  # the part's options, which override the request's
 

@@ -45,7 +45,7 @@ class PixelReader:
         self._lock = threading.Lock()
         # With separate pools, text never waits for media, nor an image for a video or a PDF.
         self.quick_threads = ThreadPoolExecutor(THREADS_PER_POOL, "pictures")
-        self.slow_threads = ThreadPoolExecutor(THREADS_PER_POOL, "clips-and-pages")
+        self.slow_threads = ThreadPoolExecutor(THREADS_PER_POOL, "videos-and-pages")
 
     async def read(self, items: Sequence[MediaItem], salt: bytes, budget: RequestBudget) -> Views:
         """Decodes one item at a time, so that requests interleave and a cancelled one stops."""

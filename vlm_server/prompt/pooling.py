@@ -74,7 +74,7 @@ class PoolingPrompts:
         self._chat = replace(options.chat, must_fit=options.max_tokens is None)
 
     async def content(self, given: Any, param: str) -> Content:
-        """Reads a string, a part, or an object with `content`. Clips go first and text last."""
+        """Reads a string, a part, or an object with `content`. Videos go first and text last."""
         if not isinstance(given, str | dict):
             raise RequestError("must be a string, or an object with content", param)
         if isinstance(given, dict) and "content" in given:
@@ -84,7 +84,7 @@ class PoolingPrompts:
         message = {"role": "user", "content": given}
         chat = replace(self._chat, messages=[message], param=param, message_params=[param])
         (message,) = await asyncio.to_thread(self._builder.normalised, chat)
-        message["content"] = sorted(parts_of(message), key=_clips_images_text)
+        message["content"] = sorted(parts_of(message), key=_videos_images_text)
         return Content(param, message["content"], await self._media_items([message]))
 
     async def raw(self, text: str, param: str, is_trusted: bool = False) -> TokenizedPrompt:
@@ -189,7 +189,7 @@ class PoolingPrompts:
         return prompt
 
 
-def _clips_images_text(part: Part) -> int:
+def _videos_images_text(part: Part) -> int:
     return int(part.kind != "video") if isinstance(part, Attachment) else 2
 
 

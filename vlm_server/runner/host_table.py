@@ -30,7 +30,7 @@ class HostTable:
         if stored.shape != (shape := [spec.num_rows, spec.width]):
             raise ValueError(f"{spec.tensor} is {stored.shape}, but the config implies {shape}")
         if stored.dtype not in DTYPES:
-            raise ValueError(f"{spec.tensor} is {stored.dtype}: it must not be quantised")
+            raise ValueError(f"{spec.tensor} is {stored.dtype}: it must not be quantized")
         self.width, self._spec, self._dtype = spec.width, spec, DTYPES[stored.dtype]
         self._start = stored.offset
         self._descriptor = os.open(stored.file, os.O_RDONLY)

@@ -77,7 +77,7 @@ def _read_classifier(weights: WeightReader, pooling: Pooling, vocab: int) -> NDA
             'classifier_from_token in --hf-overrides, as in ["no", "yes"]'
         )
     if weights.is_stored_quantized(head):
-        raise ValueError(f"a reranker's {head} must not be quantised")
+        raise ValueError(f"a reranker's {head} must not be quantized")
     if pooling.verdict_ids:
         rows = (TensorSlice(token_id, 1, vocab) for token_id in pooling.verdict_ids)
         verdicts = weights.float32(f"{head}.weight", *rows)

@@ -135,7 +135,7 @@ class MediaOptions(StrictModel):
         nframes = given.pop("nframes", None)  # qwen-vl-utils' name
         if nframes is not None and given.setdefault("num_frames", nframes) != nframes:
             raise ValueError("nframes and num_frames differ")
-        if isinstance(rates := given.get("fps"), list):  # qwen-vl-utils gives one for each clip
+        if isinstance(rates := given.get("fps"), list):  # qwen-vl-utils gives one for each video
             if any(rate != rates[0] for rate in rates):
                 raise ValueError("a list of different fps is not supported; give each on its part")
             given["fps"] = rates[0] if rates else None

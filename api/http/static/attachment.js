@@ -6,15 +6,15 @@ import { getJson, serverIdentity } from "./server.js";
 import { deleteFile, loadFile, saveFile } from "./storage.js";
 
 const MAX_MEGABYTES = 190; // in base64, this fills the server's limit on a request body
-const CLIP = /\.(mp4|m4v|mov|webm|mkv|avi)$/i;
+const VIDEO = /\.(mp4|m4v|mov|webm|mkv|avi)$/i;
 
 export class Attachment {
   isStored = true; // false once the browser has refused to store it
 
   static fromFile(file, onStoreFailed) {
     const id = crypto.getRandomValues(new Uint32Array(4)).join("-");
-    const isClip = file.type.startsWith("video/") || CLIP.test(file.name);
-    const added = new Attachment({ id, name: file.name, isClip }, dataUrl(file));
+    const isVideo = file.type.startsWith("video/") || VIDEO.test(file.name);
+    const added = new Attachment({ id, name: file.name, isVideo }, dataUrl(file));
     const store = async (url) => {
       if (added.isDiscarded) return;
       added.isStored = await saveFile(id, url);
@@ -30,14 +30,14 @@ export class Attachment {
     return new Attachment(record, url);
   }
 
-  constructor({ id, name, isClip, figures }, url) {
-    Object.assign(this, { id, name, isClip, url, card: fromTemplate("attachment") });
+  constructor({ id, name, isVideo, figures }, url) {
+    Object.assign(this, { id, name, isVideo, url, card: fromTemplate("attachment") });
     this.find(".name").textContent = this.find(".name").title = name;
     this.find(".preview").dataset.kind = name.split(".").pop().slice(0, 4);
     this.find(".remove").ariaLabel = `Remove ${name}`;
     if (figures) this.showFigures(figures);
     const image = this.find("img");
-    image.onerror = () => image.remove(); // a PDF, a clip, or a format that only the server reads
+    image.onerror = () => image.remove(); // a PDF, a video, or a format that only the server reads
     url.then(
       (source) => (image.src = source),
       (error) => [image.remove(), this.showError(error)],
@@ -45,7 +45,7 @@ export class Attachment {
   }
 
   toJSON() {
-    return { id: this.id, name: this.name, isClip: this.isClip, figures: this.figures };
+    return { id: this.id, name: this.name, isVideo: this.isVideo, figures: this.figures };
   }
 
   discard() {
@@ -55,8 +55,8 @@ export class Attachment {
 
   async part(detail) {
     const url = await this.url;
-    const type = this.isClip ? "video_url" : "image_url"; // the server knows a PDF by its bytes
-    return { type, [type]: this.isClip ? { url } : { url, detail } };
+    const type = this.isVideo ? "video_url" : "image_url"; // the server knows a PDF by its bytes
+    return { type, [type]: this.isVideo ? { url } : { url, detail } };
   }
 
   /** Returns the file's entries of /tokenize/media. It asks again for another model or detail. */

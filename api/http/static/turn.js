@@ -20,7 +20,7 @@ export class Turn {
   /** An answer's boxes go on this question's pictures, or else on those of the `previous` turn. */
   constructor({ question, files, detail, scales }, previous) {
     Object.assign(this, { question, files, detail });
-    const pictures = files.filter((file) => !file.isClip);
+    const pictures = files.filter((file) => !file.isVideo);
     const source = files.length || !previous ? { files: pictures, detail } : previous.boxes;
     this.boxes = new Boxes(source.files, source.detail, scales);
     this.find(".source").after(this.boxes.view);

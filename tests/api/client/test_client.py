@@ -55,7 +55,7 @@ def test_a_pillow_image_is_seen_as_its_file_is(client, kind, mode):
     assert len(set(answers)) == 1
 
 
-def test_pdfs_and_clips_are_known_by_their_bytes(client, server):
+def test_pdfs_and_videos_are_known_by_their_bytes(client, server):
     frames = [numbered_frame(number) for number in range(6)]
     files = [(pdf("One", "Two", size=(90, 120)), document)]
     files += [

@@ -96,9 +96,9 @@ def test_messages_have_vllms_defaults(embedder, model):
     assert gap(vectors(embedder, messages=TEXT), np.float32(vectors(embedder, input=ids))) < CLOSE
 
 
-@pytest.mark.parametrize("kind", ["clip", "pdf"])
-def test_clips_and_documents_are_laid_out_as_in_a_chat(embedder, kind):
-    medium = video(encoded(numbered(6))) if kind == "clip" else document(saved(CAT, "PDF"))
+@pytest.mark.parametrize("kind", ["video", "pdf"])
+def test_videos_and_documents_are_laid_out_as_in_a_chat(embedder, kind):
+    medium = video(encoded(numbered(6))) if kind == "video" else document(saved(CAT, "PDF"))
     small = {"mm_processor_kwargs": {"max_pixels": 64 * 64 * 4}}
     ours = vectors(embedder, input=content(medium), **small)
     options = {"add_generation_prompt": True, "add_special_tokens": True} | small

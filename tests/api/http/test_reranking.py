@@ -55,6 +55,10 @@ def test_a_number_too_large_for_a_float_is_echoed_as_null(reranker):
     assert echoed == [[{"type": "text", "text": "b", "rank": [None, None, 0.5]}]] * 2
 
 
+def test_a_text_that_is_no_string_is_refused_and_not_echoed(reranker):
+    assert reranker.raw("/v1/rerank", b'{"query": "a", "documents": [{"text": 1e999}]}')[0] == 400
+
+
 def test_truncation_shortens_the_document(reranker):
     def scored(document, **options):
         return reranker.post("/v1/score", text_1="Hi", text_2=document, **options)

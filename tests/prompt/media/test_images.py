@@ -88,7 +88,7 @@ def test_a_progressive_jpeg_that_is_cut_short_is_refused():
 
 def test_a_progressive_jpeg_may_have_a_trailer():
     whole = saved(SMOOTH, "JPEG", progressive=True)
-    assert_shows(whole + b"a phone's \xff\xda clip", Picture(whole).pixels())
+    assert_shows(whole + b"a phone's \xff\xda video", Picture(whole).pixels())
 
 
 def test_endless_structure_is_refused():

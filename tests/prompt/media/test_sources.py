@@ -1,4 +1,4 @@
-"""Data URLs, and clips in every kind of part."""
+"""Data URLs, and videos in every kind of part."""
 
 import base64
 import random
@@ -42,7 +42,7 @@ def test_decoding_takes_no_more_than_the_data_and_a_slice(data):
     assert peak < len(data) + (4 << 20)
 
 
-def test_a_clip_is_the_same_in_any_kind_of_part(prompts):
+def test_a_video_is_the_same_in_any_kind_of_part(prompts):
     data = video_file(FRAMES)
     text = base64.b64encode(data).decode()
     parts = [
@@ -56,7 +56,7 @@ def test_a_clip_is_the_same_in_any_kind_of_part(prompts):
         assert prompts.build([user(part)]).spans == prompts.build([user(video(data))]).spans
 
 
-def test_a_clip_in_an_image_part_counts_as_a_video(qwen):
+def test_a_video_in_an_image_part_counts_as_a_video(qwen):
     with pytest.raises(RequestError, match="1 videos, and this server takes at most 0"):
         Prompts(qwen, limit_mm_per_prompt={"video": 0}).tokenize([user(video_file(FRAMES))])
 
@@ -66,7 +66,7 @@ def test_an_animation_in_an_image_part_keeps_its_frames(prompts):
     assert prompts.build([user(data)]).spans == prompts.build([user(video(data))]).spans
 
 
-def test_frames_are_the_same_clip_in_either_spelling(prompts):
+def test_frames_are_the_same_video_in_either_spelling(prompts):
     files = [saved(picture(64, 64, seed), "JPEG") for seed in range(4)]
     joined = "data:video/jpeg;base64," + ",".join(base64.b64encode(f).decode() for f in files)
     listed = {"type": "video", "video": list(map(data_url, files))}

@@ -9,7 +9,7 @@ import oracle
 from chats import picture, user, video
 from files import frame_number, numbered_frame, video_file
 from rig import Prompts, Rig
-from vlm_server.prompt.media.video import Clip
+from vlm_server.prompt.media.video import Video
 from vlm_server.settings.media import ProcessorOptions
 from vlm_server.types.errors import RequestError
 
@@ -27,7 +27,7 @@ KINDS = [
 
 @pytest.mark.parametrize(("container", "codec", "muxing"), KINDS)
 def test_the_sampled_frames_are_the_right_ones(container, codec, muxing):
-    ours = Clip(
+    ours = Video(
         video_file(map(numbered_frame, range(120)), 10, container, codec, muxing=muxing, g="12")
     )
     indices = ours.sample(7)
@@ -77,7 +77,7 @@ def test_smolvlm_gets_the_frames_as_images(smolvlm):
     assert (ours.token_ids.tolist(), ours.spans) == (right.token_ids.tolist(), right.spans)
 
 
-def test_a_long_clip_takes_about_half_of_the_context(model):
+def test_a_long_video_takes_about_half_of_the_context(model):
     data = video_file((numbered_frame(n, (320, 240)) for n in range(600)), 1, preset="ultrafast")
     assert 256 < Prompts(model).build([user(video(data))]).image_tokens <= 512
 
@@ -98,7 +98,7 @@ def test_a_request_chooses_its_frames(qwen):
     ],
     ids=["text", "a playlist", "no index", "part of an index"],
 )
-def test_what_is_no_clip_is_refused(qwen, data, cause):
+def test_what_is_no_video_is_refused(qwen, data, cause):
     with pytest.raises(RequestError, match=rf"content\[0\]: .*{cause}"):
         Prompts(qwen).tokenize([user(video(data))])
 

@@ -1,4 +1,4 @@
-"""Clips are read as a player shows them, or refused by name."""
+"""Videos are read as a player shows them, or refused by name."""
 
 from fractions import Fraction
 
@@ -17,12 +17,12 @@ from videos import (
     spliced,
     with_display_matrix,
 )
-from vlm_server.prompt.media.video import Clip
+from vlm_server.prompt.media.video import Video
 
 
 def first_frame(data):
-    clip = Clip(data)
-    return next(clip.frames(clip.sample(1)))
+    video = Video(data)
+    return next(video.frames(video.sample(1)))
 
 
 def centre(image):
@@ -49,7 +49,7 @@ def test_uneven_frames_are_sampled_by_time(name, kind):
         codec = {"mp4": "libx264", "webm": "libvpx", "avi": "mpeg4"}[kind]
         data = encoded(frames, codec, kind, starts, last, max_b_frames=0)
     times, numbers = shown(data, 10)
-    assert Clip(data).seconds == pytest.approx(9.1, abs=0.11)
+    assert Video(data).seconds == pytest.approx(9.1, abs=0.11)
     assert times == pytest.approx(range(10), abs=0.11)
     assert numbers == [np.searchsorted(starts, time + 1e-6) - 1 for time in times]
 
@@ -90,17 +90,17 @@ def test_every_display_matrix_is_honoured(a, b, c, d):
     y, x = np.indices((32, 48))
     across, down = a * x + c * y, b * x + d * y
     frame = first_frame(data)
-    assert Clip(data).size == frame.size
+    assert Video(data).size == frame.size
     assert np.array_equal(np.asarray(frame)[down - down.min(), across - across.min()], stored)
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska", "avi"])
 def test_anamorphic_pixels_are_made_square(container):
     data = encoded(numbered(2), container=container, sample_aspect_ratio=Fraction(4, 3))
-    assert Clip(data).size == first_frame(data).size == (128, 64)
+    assert Video(data).size == first_frame(data).size == (128, 64)
 
 
-def flat_clip(rgb, luma, is_full=False, **tags):
+def flat_video(rgb, luma, is_full=False, **tags):
     """Ten bits of YUV for one colour from 0 to 1, by the weights of red and blue in `luma`."""
     (red, green, blue), (kr, kb) = rgb, luma
     y = kr * red + (1 - kr - kb) * green + kb * blue
@@ -120,7 +120,7 @@ LUMA = {1: (0.2126, 0.0722), 6: (0.299, 0.114), 9: (0.2627, 0.0593)}
 @pytest.mark.parametrize("is_full", [False, True])
 @pytest.mark.parametrize("matrix", LUMA)
 def test_the_colour_matrix_and_range_are_honoured(matrix, is_full):
-    data = flat_clip((0.8, 0.2, 0.4), LUMA[matrix], is_full, colorspace=matrix)
+    data = flat_video((0.8, 0.2, 0.4), LUMA[matrix], is_full, colorspace=matrix)
     assert centre(first_frame(data)) == pytest.approx((204, 51, 102), abs=3)
 
 
@@ -145,7 +145,7 @@ def in_bt2020(light, transfer):
     gamut = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]]
     signal = {16: pq, 18: hlg, 1: srgb}[transfer](np.array(gamut) @ light)
     tags = {"colorspace": 9, "color_primaries": 9, "color_trc": transfer}
-    return centre(first_frame(flat_clip(signal, LUMA[9], **tags)))
+    return centre(first_frame(flat_video(signal, LUMA[9], **tags)))
 
 
 @pytest.mark.parametrize("transfer", [16, 18, 1], ids=["PQ", "HLG", "SDR"])
@@ -172,8 +172,8 @@ def test_transparency_has_white_behind_it(kind):
         container, pix_fmt = ("mov", "rgba") if kind == "png" else ("webm", "yuva420p")
         options = {} if kind == "png" else {"auto-alt-ref": "0"}
         data = encoded(planes, kind, container, pix_fmt=pix_fmt, options=options)
-    clip = Clip(data)
-    before, after = clip.frames(clip.sample(2))
+    video = Video(data)
+    before, after = video.frames(video.sample(2))
     assert before.getpixel((20, 32)) == pytest.approx((255, 255, 255), abs=8)
     assert after.getpixel((20, 32)) == pytest.approx((200, 0, 0), abs=24)
     assert after.getpixel((50, 32)) == pytest.approx((255, 255, 255), abs=8)
@@ -187,9 +187,9 @@ def test_frames_of_another_size_are_fitted_into_the_largest(codec):
     }
     sizes, options = [(128, 64), (512, 256), (64, 64)], headers.get(codec, {})
     parts = ([Image.new("RGB", size, "white")] * 2 for size in sizes)
-    clip = Clip(spliced(encoded(frames, codec, "matroska", options=options) for frames in parts))
-    lit = [frame.point(lambda v: v > 127).getbbox() for frame in clip.frames(clip.sample(6))]
-    assert clip.size == (512, 256)
+    video = Video(spliced(encoded(frames, codec, "matroska", options=options) for frames in parts))
+    lit = [frame.point(lambda v: v > 127).getbbox() for frame in video.frames(video.sample(6))]
+    assert video.size == (512, 256)
     assert lit == [(0, 0, 512, 256)] * 4 + [(128, 0, 384, 256)] * 2
 
 
@@ -197,5 +197,5 @@ def test_frames_of_another_size_are_fitted_into_the_largest(codec):
 def test_an_animation_is_turned_upright(kind):
     (exif := Image.Exif())[0x112] = 6
     data = animation(numbered(2), kind, exif=exif.tobytes())
-    assert Clip(data).size == (frame := first_frame(data)).size == (64, 96)
+    assert Video(data).size == (frame := first_frame(data)).size == (64, 96)
     assert min(frame.getpixel((60, 4))) > 200

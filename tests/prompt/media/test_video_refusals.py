@@ -1,4 +1,4 @@
-"""Clips that are cut short, damaged or costly."""
+"""Videos that are cut short, damaged or costly."""
 
 import io
 import struct
@@ -24,9 +24,9 @@ from videos import (
     with_zeroed_packets,
 )
 from vlm_server.prompt.media import video_limits
-from vlm_server.prompt.media.containers import is_animation, is_clip
+from vlm_server.prompt.media.containers import is_animation, is_video
 from vlm_server.prompt.media.failures import MediaError
-from vlm_server.prompt.media.video import Clip
+from vlm_server.prompt.media.video import Video
 
 # Files that are cut short or damaged
 
@@ -52,10 +52,10 @@ def unsized_clusters(data):
 def test_a_file_that_is_cut_short_is_refused(name):
     data = WHOLE[name]()
     for whole in data, data + bytes(2000), data + b"\r\n", data + b"a trailer that a phone adds":
-        assert Clip(whole).frame_count == 20
+        assert Video(whole).frame_count == 20
     for part in 0.3, 0.5, 0.9:
         with pytest.raises(MediaError, match="cut short"):
-            Clip(data[: int(part * len(data))])
+            Video(data[: int(part * len(data))])
 
 
 @pytest.mark.parametrize("is_sized", [True, False])
@@ -69,19 +69,19 @@ def test_half_of_an_mp4_with_its_index_first_is_refused(tmp_path, is_sized):
     data = path.read_bytes()
     if not is_sized:  # the frames' box then reaches to the end of the file
         data = data[: data.index(b"mdat") - 4] + bytes(4) + data[data.index(b"mdat") :]
-    assert Clip(data).frame_count == 20
+    assert Video(data).frame_count == 20
     with pytest.raises(MediaError, match="cut short"):
-        Clip(data[: len(data) * 3 // 4])
+        Video(data[: len(data) * 3 // 4])
 
 
 def test_a_download_that_has_zeros_for_its_second_half_is_refused():
     data = encoded(NOISE * 3, "libvpx", "webm")
     with pytest.raises(MediaError, match="cut short"):
-        Clip(data[: len(data) // 2].ljust(len(data), b"\0"))
+        Video(data[: len(data) // 2].ljust(len(data), b"\0"))
 
 
 def test_a_gif_without_its_trailer_is_whole():
-    assert Clip(animation(numbered(5), "GIF")[:-1]).frame_count == 5
+    assert Video(animation(numbered(5), "GIF")[:-1]).frame_count == 5
 
 
 CODECS = [("libx264", "mp4"), ("libx265", "mp4"), ("libvpx", "webm"), ("libvpx-vp9", "webm")]
@@ -112,7 +112,7 @@ def test_a_damaged_frame_after_the_only_key_frame_is_passed_over(codec, containe
 
 
 @pytest.mark.parametrize("container", ["mp4", "avi"])
-def test_a_clip_with_intra_refresh_shows_the_frames_that_are_due(container):
+def test_a_video_with_intra_refresh_shows_the_frames_that_are_due(container):
     options = {"x264-params": "keyint=25:intra-refresh=1:scenecut=0", "tune": "zerolatency"}
     frames = [frame.crop((0, 0, 640, 64)) for frame in numbered(250)]
     data = encoded(frames, "libx264", container, options=options)
@@ -121,7 +121,7 @@ def test_a_clip_with_intra_refresh_shows_the_frames_that_are_due(container):
 
 @pytest.mark.parametrize(("codec", "container"), CODECS)
 @pytest.mark.parametrize("damaged", [range(5, 40), range(35), [n for n in range(40) if n % 10]])
-def test_a_mostly_damaged_clip_is_refused(codec, container, damaged):
+def test_a_mostly_damaged_video_is_refused(codec, container, damaged):
     data = encoded(numbered(40), codec, container, gop_size=10)
     with pytest.raises(MediaError, match="damaged"):
         shown(with_zeroed_packets(data, damaged), 8)
@@ -132,19 +132,19 @@ def test_a_mostly_damaged_clip_is_refused(codec, container, damaged):
 
 def test_a_small_gif_with_a_huge_canvas_is_refused_before_decoding():
     with pytest.raises(MediaError, match="too many frames for its size"):
-        Clip(blank_gif((8192, 4352), 14_000)).sample(2)
+        Video(blank_gif((8192, 4352), 14_000)).sample(2)
 
 
 def test_an_animation_of_very_many_tiny_frames_is_refused():
     with pytest.raises(MediaError, match="more than 50,000 frames"):
-        Clip(blank_gif((8, 8), 50_001))
+        Video(blank_gif((8, 8), 50_001))
 
 
 def test_an_index_that_claims_millions_of_frames_is_refused_before_it_is_built():
     data = bytearray(encoded(numbered(1), "mpeg4"))
     struct.pack_into(">II", data, data.rindex(b"stsz") + 8, 1, 50_000_000)
     with pytest.raises(MediaError, match="more than 3,000,000 packets"):
-        Clip(bytes(data))
+        Video(bytes(data))
 
 
 def test_the_samples_of_uncompressed_sound_are_not_counted_as_packets():
@@ -158,7 +158,7 @@ def test_the_samples_of_uncompressed_sound_are_not_counted_as_packets():
         for second in range(70):
             silence.pts = 48_000 * second
             output.mux(sound.encode(silence))
-    assert Clip(file.getvalue()).seconds == pytest.approx(2, abs=0.01)
+    assert Video(file.getvalue()).seconds == pytest.approx(2, abs=0.01)
 
 
 def test_the_frames_of_a_gif_without_delays_are_all_read():
@@ -171,12 +171,12 @@ def test_indexing_and_decoding_have_a_deadline(monkeypatch, kind):
     clock = iter(range(10**6))
     monkeypatch.setattr(video_limits.time, "thread_time", lambda: next(clock) * step)
     step = 0
-    clip = Clip(data)
+    video = Video(data)
     step = 2
     with pytest.raises(MediaError, match="more than 20 s"):
-        list(clip.frames(clip.sample(2)))
+        list(video.frames(video.sample(2)))
     with pytest.raises(MediaError, match="more than 20 s"):
-        Clip(data)
+        Video(data)
 
 
 def test_a_cancelled_request_stops_the_indexing():
@@ -188,24 +188,24 @@ def test_a_cancelled_request_stops_the_indexing():
             raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        Clip(data, check)
+        Video(data, check)
 
 
 MEASURE = """
 import sys
 from pathlib import Path
 import vlm_server.prompt.media.video_reader
-from vlm_server.prompt.media.video import Clip
+from vlm_server.prompt.media.video import Video
 
 def status(name):
     return 1024 * int(Path("/proc/self/status").read_text().split(name)[1].split()[0])
 
 data = sys.stdin.buffer.read()
 before = status("VmRSS:")
-clip = Clip(data)
-for frame in clip.frames(clip.sample(6)):
+video = Video(data)
+for frame in video.frames(video.sample(6)):
     pass
-print(status("VmHWM:") - before, clip.decode_bytes)
+print(status("VmHWM:") - before, video.decode_bytes)
 """
 
 
@@ -228,19 +228,19 @@ def test_decode_bytes_is_above_the_peak_and_near_it(kind):
 # Telling files apart
 
 
-def test_clips_animations_and_stills_are_told_apart():
+def test_videos_animations_and_stills_are_told_apart():
     mov = encoded(numbered(2), container="mov")
     old_mov = mov.replace(b"ftyp", b"free", 1)
-    clips = [encoded(numbered(2), "mpeg4", kind) for kind in ("mp4", "3g2", "matroska", "avi")]
-    for data in *clips, mov, old_mov:
-        assert (is_clip(data), is_animation(data), Clip(data).frame_count) == (True, False, 2)
+    videos = [encoded(numbered(2), "mpeg4", kind) for kind in ("mp4", "3g2", "matroska", "avi")]
+    for data in *videos, mov, old_mov:
+        assert (is_video(data), is_animation(data), Video(data).frame_count) == (True, False, 2)
     for kind in ANIMATIONS:
         data = animation(numbered(2), kind)
-        assert (is_clip(data), is_animation(data), Clip(data).frame_count) == (False, True, 2)
+        assert (is_video(data), is_animation(data), Video(data).frame_count) == (False, True, 2)
     stills = [saved(picture(64, 64), kind) for kind in (*ANIMATIONS, "JPEG")]
     heic = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"
     for data in *stills, heic, b"The free text", b"GIF89a", b"", None:
-        assert (is_clip(data), is_animation(data)) == (False, False)
+        assert (is_video(data), is_animation(data)) == (False, False)
 
 
 def test_the_fallback_image_of_an_animated_png_is_not_shown():

@@ -38,7 +38,7 @@ def rounded_names(source, folder, pattern, **settings):
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-def test_a_partly_quantised_checkpoint(qwen, tmp_path, quantization):
+def test_a_partly_quantized_checkpoint(qwen, tmp_path, quantization):
     values, inputs = rounded_names(qwen, tmp_path, STORED, quantization=quantization)
     assert len(inputs) == 5
     assert all(re.fullmatch(STORED, name) for name in inputs)

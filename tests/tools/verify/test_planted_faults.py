@@ -70,10 +70,10 @@ def test_a_tap_that_the_model_lacks_fails_its_check(verify, probe_here, qwen3, m
     assert report["checks"]["decoder layer 0 gate"]["note"] == "our model has no tap of this name"
 
 
-def test_a_fault_in_a_clip_alone_is_named(verify, probe_here, qwen, monkeypatch):
-    correct = Qwen3VLGeometry.clip_views
+def test_a_fault_in_a_video_alone_is_named(verify, probe_here, qwen, monkeypatch):
+    correct = Qwen3VLGeometry.video_views
     monkeypatch.setattr(
-        Qwen3VLGeometry, "clip_views", lambda *given: (x[::-1] for x in correct(*given))
+        Qwen3VLGeometry, "video_views", lambda *given: (x[::-1] for x in correct(*given))
     )
     report = verify(qwen)
     assert report["first_divergence"] == "pixels"

@@ -48,7 +48,7 @@ def test_a_vision_model_passes_from_its_configs_alone(verify, tmp_path, model_ty
     assert (report["failed"], setup["degree"], setup["vision_degree"]) == ([], tp_size, tp_size)
     assert {"vision rotary angles", "vision block 1 MLP", "merger"} < checks.keys()
     assert ("decoder layer 2 deepstack addition" in checks) == model_type.startswith("qwen3")
-    assert "of 128 positions" in checks["top token"]["note"]  # the fourth answer is the clip's
+    assert "of 128 positions" in checks["top token"]["note"]  # the fourth answer is the video's
     assert psutil.Process().children() == before
 
 

@@ -15,11 +15,11 @@ def text_only(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("moe", "flags"), [(False, ()), (True, ("--quantization", "int8"))])
-def test_a_sound_model_passes_with_a_clip(verify, probe_here, tmp_path, moe, flags):
+def test_a_sound_model_passes_with_a_video(verify, probe_here, tmp_path, moe, flags):
     report = verify(write_qwen3_5(tmp_path, moe), *flags)
     assert report["failed"] == []
     assert report["checks"]["batched, cached"]["note"] == "the same bits"
-    assert "of 128 positions" in report["checks"]["top token"]["note"]  # the fourth is the clip
+    assert "of 128 positions" in report["checks"]["top token"]["note"]  # the fourth is the video
 
 
 def test_the_27b_passes_on_two_ranks_from_its_configs_alone(verify, tmp_path):

@@ -54,7 +54,7 @@ def test_the_printed_setup_names_the_tensor_parallel_sizes(qwen, monkeypatch, ca
 
 
 @slow
-def test_smolvlm2_passes_with_a_clip_and_without_the_video_extra(
+def test_smolvlm2_passes_with_a_video_and_without_the_video_extra(
     verify, probe_here, smolvlm, tmp_path, monkeypatch
 ):
     find = importlib.util.find_spec
@@ -63,7 +63,7 @@ def test_smolvlm2_passes_with_a_clip_and_without_the_video_extra(
     )
     report = verify(as_smolvlm2(smolvlm, tmp_path))
     assert report["failed"] == []
-    assert "of 128 positions" in report["checks"]["top token"]["note"]  # the fourth is the clip
+    assert "of 128 positions" in report["checks"]["top token"]["note"]  # the fourth is the video
 
 
 def test_what_is_wrong_with_the_request_is_refused_before_loading(qwen, qwen3, tmp_path):
@@ -127,7 +127,7 @@ def test_real_weights_of_a_text_model_pass(verify, smollm):
 @pytest.mark.parametrize(
     ("name", "flags"), [("gptq", ()), ("fp8 blocks", ("--dtype", "float32")), (None, ())]
 )
-def test_quantised_checkpoints_and_int4_pass(verify, probe_here, qwen3, tmp_path, name, flags):
+def test_quantized_checkpoints_and_int4_pass(verify, probe_here, qwen3, tmp_path, name, flags):
     from quantized import write_quantized  # its libraries are slow to import
 
     model = write_text_model(tmp_path / "model", qwen3, "qwen3_moe", num_hidden_layers=2)
@@ -138,7 +138,7 @@ def test_quantised_checkpoints_and_int4_pass(verify, probe_here, qwen3, tmp_path
 
 
 @slow
-def test_a_partly_quantised_checkpoint_passes(verify, probe_here, qwen, tmp_path):
+def test_a_partly_quantized_checkpoint_passes(verify, probe_here, qwen, tmp_path):
     from quantized import write_quantized
 
     some = r".*(layers\.1\.mlp\.\w+_proj|blocks\.1\.attn\.qkv|lm_head)\.weight"

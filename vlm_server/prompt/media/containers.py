@@ -19,7 +19,7 @@ CUT_SHORT = "the video is cut short: the end of its file is missing"
 MAX_SNIFFED_BLOCKS = 2_000_000  # more than a GIF of 256 MiB has, with blocks of the usual size
 
 
-def is_clip(data: object) -> bool:
+def is_video(data: object) -> bool:
     """Whether a file's first bytes are those of an MP4, MOV, WebM, MKV or AVI."""
     if not isinstance(data, bytes):
         return False

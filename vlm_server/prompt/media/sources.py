@@ -59,7 +59,7 @@ class LocalLoader:
                 source = tuple(islice(inline.frames_of(source), MAX_SAMPLED_FRAMES + 1))
                 attachment = attachment._replace(kind="video", source=source)
             if isinstance(source, tuple) and len(source) > MAX_SAMPLED_FRAMES:
-                raise MediaError(f"the clip lists more than {MAX_SAMPLED_FRAMES:,} frames")
+                raise MediaError(f"the video lists more than {MAX_SAMPLED_FRAMES:,} frames")
             return _mapped(attachment, self._load)
 
     def _load(self, url: Source) -> Source:
@@ -83,7 +83,7 @@ class LocalLoader:
 
 
 def _mapped(attachment: Attachment, change: Callable[[Source], Source]) -> Attachment:
-    """Applies `change` to the source, or to each of a clip's frames."""
+    """Applies `change` to the source, or to each of a video's frames."""
     if isinstance(source := attachment.source, tuple):
         return attachment._replace(source=tuple(map(change, source)))
     return attachment._replace(source=change(source))

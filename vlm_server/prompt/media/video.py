@@ -15,13 +15,13 @@ from vlm_server.prompt.media.video_timeline import Positions
 if TYPE_CHECKING:
     from vlm_server.prompt.media.video_reader import VideoReader
 
-# The most pixels to decode for each second of a clip's deadline. More is refused at once.
+# The most pixels to decode for each second of a video's deadline. More is refused at once.
 VIDEO_PIXELS_PER_SECOND = 5_000_000_000
 ANIMATION_PIXELS_PER_SECOND = 500_000_000
 MAX_DECODED_PIXELS = 500_000_000_000  # two hours of 1080p at 30 frames a second
 
 
-class Clip:
+class Video:
     """A video or an animation.
 
     `size` is upright and has square pixels. `decode_bytes` is an upper estimate of the memory that
@@ -54,7 +54,7 @@ class Clip:
         return positions
 
     def times(self, positions: Positions) -> list[float]:
-        """Returns each position's time, in seconds from the clip's start."""
+        """Returns each position's time, in seconds from the video's start."""
         return self._timeline.times(positions)
 
     def frames(self, positions: Positions) -> Iterator[Image]:

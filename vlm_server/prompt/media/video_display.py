@@ -65,7 +65,7 @@ class Display:
         if alpha is not None:
             image.putalpha(_plane_image(alpha.planes[0], "L").resize(size))
         image = to_srgb(image)
-        if size != self._canvas:  # the clip's frames change their shape
+        if size != self._canvas:  # the video's frames change their shape
             bordered = Image.new("RGB", self._canvas)
             left, top = (bordered.width - size[0]) // 2, (bordered.height - size[1]) // 2
             bordered.paste(image, (left, top))

@@ -1,4 +1,4 @@
-"""The limits on one clip: its frames, their size, and the processor time that it may take."""
+"""The limits on one video: its frames, their size, and the processor time that it may take."""
 
 import contextlib
 import time
@@ -26,7 +26,7 @@ def check_frame_size(width: int, height: int, limit: int = MAX_FRAME_PIXELS) -> 
 
 
 class Deadline:
-    """Limits a clip's processor time. Wall time would refuse more clips on a busy machine."""
+    """Limits a video's processor time. Wall time would refuse more videos on a busy machine."""
 
     def __init__(self, file_bytes: int, check_cancelled: Callable[[], None]) -> None:
         self.seconds = min(MAX_SECONDS, BASE_SECONDS + SECONDS_PER_MIB * (file_bytes >> 20))

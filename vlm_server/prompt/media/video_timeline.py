@@ -1,4 +1,4 @@
-"""Holds the times of a clip's frames, and samples them evenly."""
+"""Holds the times of a video's frames, and samples them evenly."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -118,7 +118,7 @@ def _quantize_matrix(weight: Tensor, weight_format: WeightFormat) -> None:
 
 
 def _quantize_block(block: nn.Module, stored: Container[Tensor], mode: Float32Accumulation) -> None:
-    """Gives a vision block W8A8, except for the weights that the checkpoint stores quantised."""
+    """Gives a vision block W8A8, except for the weights that the checkpoint stores quantized."""
     mode.quantize_attention(block, _quantize_attention_int8)
     for layer in block.modules():
         if isinstance(layer, nn.Linear) and layer.weight not in stored:

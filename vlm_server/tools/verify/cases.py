@@ -22,7 +22,7 @@ PASSAGE = (
     "board. Fog hid the island until noon. Then the wind turned north, and the captain chose the "
     "longer way past the lighthouse. Continue this story."
 )
-CLIP_FPS = 10
+VIDEO_FPS = 10
 
 
 class Case(NamedTuple):
@@ -31,7 +31,7 @@ class Case(NamedTuple):
     files: tuple[bytes, ...] = ()
     # The images have odd sizes, which would be refused if the checkpoint turned do_resize off.
     options: ProcessorOptions = ProcessorOptions(do_resize=True)
-    frames: tuple[Image.Image, ...] = ()  # a clip's frames; `files` holds them encoded
+    frames: tuple[Image.Image, ...] = ()  # a video's frames; `files` holds them encoded
     in_small_chunks: bool = False  # how the probe prefills it
 
     def messages(self) -> list[Message]:
@@ -72,18 +72,18 @@ def layout_cases() -> list[Case]:
     ]
 
 
-def clip_case(frame_count: int) -> Case:
-    """Returns a clip of a moving ball, as a file, or as frames if PyAV is not installed."""
+def video_case(frame_count: int) -> Case:
+    """Returns a video of a moving ball, as a file, or as frames if PyAV is not installed."""
     frames = tuple(Picture(_draw_sign(150, 85, "GO")).pixels() for _ in range(frame_count))
     for number, frame in enumerate(frames):
         ImageDraw.Draw(frame).circle((7 * number % 150, 60), 12, "green")
-    options = ProcessorOptions(do_sample_frames=True, do_resize=True, raw_fps=CLIP_FPS)
+    options = ProcessorOptions(do_sample_frames=True, do_resize=True, raw_fps=VIDEO_FPS)
     files = (
         (_encode_lossless(frames),)
         if importlib.util.find_spec("av")
         else tuple(map(_encode_png, frames))
     )
-    return Case(f"a clip of {frame_count} frames", "What moves?", files, options, frames)
+    return Case(f"a video of {frame_count} frames", "What moves?", files, options, frames)
 
 
 def image_file_case(path: Path) -> Case:
@@ -115,7 +115,7 @@ def _encode_lossless(frames: tuple[Image.Image, ...]) -> bytes:
     import av
 
     with av.open(file := io.BytesIO(), "w", "matroska") as output:
-        stream: Any = output.add_stream("ffv1", CLIP_FPS)
+        stream: Any = output.add_stream("ffv1", VIDEO_FPS)
         stream.pix_fmt, (stream.width, stream.height) = "bgr0", frames[0].size
         for frame in frames:
             output.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(frame), "rgb24")))

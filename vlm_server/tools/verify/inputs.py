@@ -16,7 +16,7 @@ from vlm_server.families.tokenizer import transformers_tokenizer
 from vlm_server.planning.deployment import Deployment
 from vlm_server.settings.settings import Settings
 from vlm_server.tools.verify import trace
-from vlm_server.tools.verify.cases import CLIP_FPS, Case
+from vlm_server.tools.verify.cases import VIDEO_FPS, Case
 from vlm_server.tools.verify.processors import open_processor
 from vlm_server.tools.verify.trace import Array, Component
 from vlm_server.types.request import Prompt
@@ -75,7 +75,7 @@ class InputBuilder:
         return {
             "text": text,
             "videos": [np.array(case.frames)],
-            "video_metadata": [VideoMetadata(count, CLIP_FPS, duration=count / CLIP_FPS)],
+            "video_metadata": [VideoMetadata(count, VIDEO_FPS, duration=count / VIDEO_FPS)],
             "do_sample_frames": True,
             "do_resize": True,
         }

@@ -37,10 +37,10 @@ from vlm_server.tools.verify import (
 from vlm_server.tools.verify.cases import (
     Case,
     builtin_cases,
-    clip_case,
     image_file_case,
     layout_cases,
     long_case,
+    video_case,
 )
 from vlm_server.tools.verify.logits import LogitChecker
 from vlm_server.tools.verify.ranks import probe_on_ranks
@@ -90,8 +90,8 @@ def verify(
     if geometry and "video" in geometry.markers and settings.limit_mm_per_prompt.video:
         # 39 frames last 3.9 s, which is not a multiple of the frame sampling interval, so an error
         # in the time between sampled frames changes the result.
-        cases.append(clip_case(39))
-        layouts.append(clip_case(57))
+        cases.append(video_case(39))
+        layouts.append(video_case(57))
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
 
@@ -128,7 +128,7 @@ def _comparable_settings(settings: Settings) -> dict[str, object]:
         "generation_config": "vllm",  # ignores the checkpoint's sampling defaults
         "override_generation_config": {},
         "weight_cache_bytes": 0,  # the reading and packing of weights are checked too
-        # Clips use the checkpoint's defaults, since transformers lacks many of our video options.
+        # Videos use the checkpoint's defaults, since transformers lacks many of our video options.
         "mm_processor_kwargs": _for_images_only(settings.mm_processor_kwargs),
     }
 

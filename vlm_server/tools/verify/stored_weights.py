@@ -1,4 +1,4 @@
-"""Finds the parameters of transformers' model that its checkpoint stores quantised."""
+"""Finds the parameters of transformers' model that its checkpoint stores quantized."""
 
 import re
 from typing import Any

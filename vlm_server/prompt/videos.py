@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from vlm_server.encoders.frame_sampling import ClipInfo, TokenBudget
+from vlm_server.encoders.frame_sampling import TokenBudget, VideoInfo
 from vlm_server.encoders.geometry import Geometry
 from vlm_server.prompt.budget import RequestBudget
 from vlm_server.prompt.frame_list import FrameList
 from vlm_server.prompt.media.failures import MediaError
 from vlm_server.prompt.media.isolation import Call
-from vlm_server.prompt.media.video import Clip
+from vlm_server.prompt.media.video import Video
 from vlm_server.prompt.media.video_timeline import Positions
 from vlm_server.prompt.media_item import MediaItem, checked_layout
 from vlm_server.prompt.messages import Attachment
@@ -24,32 +24,32 @@ from vlm_server.prompt.messages import Attachment
 EPSILON = 1e-6
 
 
-def clip_item(
+def video_item(
     attachment: Attachment, geometry: Geometry, tokens: int, budget: RequestBudget, call: Call
 ) -> MediaItem:
     """Lays out a video in about `tokens` tokens at most, or twice that with explicit options."""
     source: Any = attachment.source
-    clip: Clip | FrameList
+    video: Video | FrameList
     if is_list := isinstance(source, tuple):
-        options, fps = geometry.clip_options, geometry.sampling.fps
-        clip = FrameList(source, options, fps, budget.raise_if_cancelled, call)
+        options, fps = geometry.video_options, geometry.sampling.fps
+        video = FrameList(source, options, fps, budget.raise_if_cancelled, call)
     elif not isinstance(source, bytes):
         raise MediaError("a video must be a URL, a file's bytes or a list of frames")
-    elif geometry.clip_options.frames_indices is not None:
+    elif geometry.video_options.frames_indices is not None:
         raise MediaError("frames_indices is not supported for a file, only for a list of frames")
     else:
-        clip = Clip(source, budget.raise_if_cancelled)
-    info = ClipInfo(clip.size, clip.seconds, clip.frame_count, is_sampled=is_list)
+        video = Video(source, budget.raise_if_cancelled)
+    info = VideoInfo(video.size, video.seconds, video.frame_count, is_sampled=is_list)
     token_budget = TokenBudget(tokens, 2 * tokens)
-    samples, seconds = _sample(clip, info, geometry, token_budget)
+    samples, seconds = _sample(video, info, geometry, token_budget)
     info = info._replace(sampled_seconds=seconds)
     # Remove floating-point error, so that each time equals index / fps exactly. The prompt shows
     # rounded timestamps, and the last bit decides whether 0.35 becomes 0.3 or 0.4.
-    times = [float(Fraction(time).limit_denominator(100_000)) for time in clip.times(samples)]
-    layout = checked_layout(lambda: geometry.clip_layout(info, times, token_budget))
+    times = [float(Fraction(time).limit_denominator(100_000)) for time in video.times(samples)]
+    layout = checked_layout(lambda: geometry.video_layout(info, times, token_budget))
 
     def views() -> Iterator[list[Image]]:
-        return geometry.clip_views(clip.frames(samples), layout)
+        return geometry.video_views(video.frames(samples), layout)
 
     files = _combined_digest(source if is_list else (source,))
     return MediaItem(
@@ -57,43 +57,43 @@ def clip_item(
         "video" if "video" in geometry.markers else "image",
         layout,
         views,
-        source_pixels=clip.source_pixels if isinstance(clip, FrameList) else 0,
+        source_pixels=video.source_pixels if isinstance(video, FrameList) else 0,
         origin=files and (files, is_list, tuple(samples)),
         is_slow=True,
-        decode_bytes=clip.decode_bytes,
+        decode_bytes=video.decode_bytes,
     )
 
 
 def _sample(
-    clip: Clip | FrameList, info: ClipInfo, geometry: Geometry, budget: TokenBudget
+    video: Video | FrameList, info: VideoInfo, geometry: Geometry, budget: TokenBudget
 ) -> tuple[Positions, float]:
     """Returns the frames to show, and the seconds that they cover.
 
     They are evenly spaced in time from `video_start` to `video_end`.
     """
-    options, sampling = geometry.clip_options, geometry.sampling
+    options, sampling = geometry.video_options, geometry.sampling
     is_cut = bool(options.video_start) or options.video_end is not None
-    seconds = _duration(clip)
+    seconds = _duration(video)
     if not (is_cut or sampling.rounds_indices_down or options.do_sample_frames is False):
-        return clip.sample(_frames_wanted(info, geometry, budget)), seconds
+        return video.sample(_frames_wanted(info, geometry, budget)), seconds
 
-    ends = clip.sample(2)[[0, -1]]  # the first decodable frame and the last frame
-    start, end = clip.times(ends)
-    frames = np.arange(ends[0], clip.frame_count)
-    starts = np.array(clip.times(frames))
+    ends = video.sample(2)[[0, -1]]  # the first decodable frame and the last frame
+    start, end = video.times(ends)
+    frames = np.arange(ends[0], video.frame_count)
+    starts = np.array(video.times(frames))
     if is_cut:
         start = max(start, options.video_start or 0)
-        stop = min(clip.seconds, np.inf if options.video_end is None else options.video_end)
+        stop = min(video.seconds, np.inf if options.video_end is None else options.video_end)
         if start >= stop:
-            raise MediaError(f"video_start and video_end select none of its {clip.seconds:.2f} s")
+            raise MediaError(f"video_start and video_end select none of its {video.seconds:.2f} s")
         end, seconds = max(start, min(end, stop)), max(min(stop, seconds) - start, EPSILON)
         first, after = starts.searchsorted([start + EPSILON, end + EPSILON])
         frames, starts = frames[first - 1 : after], starts[first - 1 : after]
         info = info._replace(seconds=stop - start + EPSILON, frame_count=len(frames))
-    elif margin := sampling.margin(clip.seconds, options):
-        start, end = start + margin, max(start + margin, min(end, round(clip.seconds, 2) - margin))
+    elif margin := sampling.margin(video.seconds, options):
+        start, end = start + margin, max(start + margin, min(end, round(video.seconds, 2) - margin))
     count = len(
-        clip.sample(_frames_wanted(info, geometry, budget))
+        video.sample(_frames_wanted(info, geometry, budget))
     )  # this also checks the decoding's cost
     if count >= len(frames):
         if info.is_sampled and count > 1 and not (options.duration or options.total_num_frames):
@@ -103,21 +103,21 @@ def _sample(
     # Interpolate up to the end of the last frame, which may stay on screen for a long time.
     final = frames[-1:] + 1 - EPSILON
     moments = sampling.moments(starts, start, end, seconds, count) + EPSILON
-    edges = np.append(starts, clip.times(final))
+    edges = np.append(starts, video.times(final))
     return np.asarray(np.interp(moments, edges, np.append(frames, final))), seconds
 
 
-def _duration(clip: Clip | FrameList) -> float:
-    """Returns the video's exact duration, without the 2 ms that `Clip.seconds` adds."""
-    if isinstance(clip, FrameList):
-        return clip.seconds
-    (seconds,) = clip.times(np.array([clip.frame_count], np.float64))
+def _duration(video: Video | FrameList) -> float:
+    """Returns the video's exact duration, without the 2 ms that `Video.seconds` adds."""
+    if isinstance(video, FrameList):
+        return video.seconds
+    (seconds,) = video.times(np.array([video.frame_count], np.float64))
     # A container may round its times to milliseconds, which would hide an integer frame rate.
-    rate = max(1, round(clip.frame_count / max(seconds, EPSILON)))
-    return clip.frame_count / rate if abs(clip.frame_count / rate - seconds) < 1e-3 else seconds
+    rate = max(1, round(video.frame_count / max(seconds, EPSILON)))
+    return video.frame_count / rate if abs(video.frame_count / rate - seconds) < 1e-3 else seconds
 
 
-def _frames_wanted(info: ClipInfo, geometry: Geometry, budget: TokenBudget) -> int:
+def _frames_wanted(info: VideoInfo, geometry: Geometry, budget: TokenBudget) -> int:
     try:
         return geometry.frames_wanted(info, budget)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Which frames of a clip a model is shown, at what size, and with what text."""
+"""Which frames of a video a model is shown, at what size, and with what text."""
 
 import re
 
@@ -65,7 +65,7 @@ def test_a_requests_rate_wins_over_the_servers_count(qwen):
 
 
 @pytest.mark.parametrize("edges", [(4096, 400_000), (4096, 10**8), (3_000_000, 10**7)])
-def test_size_is_the_budget_of_the_whole_clip(prompts, edges):
+def test_size_is_the_budget_of_the_whole_video(prompts, edges):
     size = dict(zip(("shortest_edge", "longest_edge"), edges, strict=True))
     given = video_processor_class("qwen3_vl")(size=size)(
         np.zeros((8, 480, 640, 3), np.uint8), do_sample_frames=False
@@ -124,7 +124,7 @@ def test_an_explicit_option_that_does_not_fit_is_refused(qwen, part, options, ca
         layout(Prompts(qwen, max_model_len=96), part, **options)
 
 
-def test_a_list_of_frames_reads_as_the_same_clip_in_a_file(prompts):
+def test_a_list_of_frames_reads_as_the_same_video_in_a_file(prompts):
     frames = [picture(96, 64, seed) for seed in range(7)]
     ours = prompts.build([user(frame_list(*frames))])
     file = video(video_file(frames, 2, "matroska", "ffv1"))

@@ -1,4 +1,4 @@
-"""Images and clips in `multi_modal_data`, as qwen-vl-utils and vLLM's examples give them."""
+"""Images and videos in `multi_modal_data`, as qwen-vl-utils and vLLM's examples give them."""
 
 import asyncio
 import random
@@ -76,7 +76,7 @@ def test_qwens_script_agrees_with_transformers(qwen):
     assert oracle.gap_after(qwen, given, oracle.tokens_of(output)) < 2e-4
 
 
-def test_every_form_of_a_clip_gives_the_same_prompt(prompts):
+def test_every_form_of_a_video_gives_the_same_prompt(prompts):
     right = content(prompts, VIDEO, video=[(TENSOR, METADATA)])
     for frames in FRAMES, PICTURES, list(FRAMES), list(TENSOR), TENSOR.byte(), TENSOR + 0.2:
         assert content(prompts, VIDEO, video=(frames, METADATA), image=None) == right
@@ -94,7 +94,7 @@ def test_an_array_of_any_integer_type_or_a_mask_is_the_same_image(prompts):
         assert content(prompts, IMAGE, image=given) == right
 
 
-def test_each_clip_has_its_own_rate(tmp_path):
+def test_each_video_has_its_own_rate(tmp_path):
     tower = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32}
     tower |= {"out_hidden_size": 128, "fullatt_block_indexes": [0], "tokens_per_second": 2}
     prompts = Prompts(write_model(tmp_path, hf.Qwen2_5_VLForConditionalGeneration, tower))
@@ -103,7 +103,7 @@ def test_each_clip_has_its_own_rate(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gemma4", "smolvlm2"])
-def test_other_families_take_the_same_clips(smolvlm, tmp_path, name):
+def test_other_families_take_the_same_videos(smolvlm, tmp_path, name):
     folder = write_gemma4(tmp_path) if name == "gemma4" else as_smolvlm2(smolvlm, tmp_path)
     prompts = Prompts(folder)
     marker = prompts.deployment.architecture.geometry.markers["video"]
@@ -130,6 +130,6 @@ def test_other_families_take_the_same_clips(smolvlm, tmp_path, name):
         ("Hi", {"audio": FRAMES}, "'image', 'video' or both"),
     ],
 )
-def test_a_bad_clip_is_named(prompts, text, data, cause):
+def test_a_bad_video_is_named(prompts, text, data, cause):
     with pytest.raises(RequestError, match=cause):
         tokenized(prompts, text, **data)
