@@ -16,7 +16,7 @@ from agreement import worst_gap
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, data_url, picture, saved, user
 from checkpoints import GONE, edited
 from gpu import open_gpu
-from qwen2_vl_models import video_case, write_model
+from qwen2_vl_models import assert_packed_features_agree, video_case, write_model
 from rig import GREEDY, Prompts, Rig, deploy, finished, views
 from towers import assert_matches_spec
 from vlm_server import LLM
@@ -58,21 +58,13 @@ def listed(count):
     return [user({"type": "video", "video": frames}, "What happens?")]
 
 
-@torch.no_grad()
 def test_the_features_of_several_oblong_images_in_one_pack(folder):
-    rig, given = Rig(folder, dtype="float32"), oracle.inputs(folder, MANY_IMAGES)
-    all_views = views(rig.prompts.build(MANY_IMAGES))
-    features = finished(rig.runner.vision.encode(all_views))
-    (ours,) = torch.cat([features[view.digest] for view in all_views], 1)
-    right = oracle.model(folder).model.visual(given["pixel_values"], given["image_grid_thw"])
-    torch.testing.assert_close(ours, right.pooler_output, rtol=0, atol=FLOAT32)
+    assert_packed_features_agree(folder, FLOAT32)
 
 
 def test_logits_batched_and_chunked_through_images(folder):
-    assert (
-        worst_gap(Rig(folder, dtype="float32", max_num_batched_tokens=13), *CHATS.values())
-        < FLOAT32
-    )
+    rig = Rig(folder, dtype="float32", max_num_batched_tokens=13)
+    assert worst_gap(rig, *CHATS.values()) < FLOAT32
 
 
 def test_logits_on_the_native_kernels(folder, variant):

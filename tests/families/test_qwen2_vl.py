@@ -3,15 +3,14 @@
 import shutil
 
 import pytest
-import torch
 import transformers as hf
 
 import oracle
 from agreement import worst_gap
 from chats import CHATS, MANY_IMAGES, ONE_IMAGE, picture
 from checkpoints import edited
-from qwen2_vl_models import video_case, write_model
-from rig import GREEDY, Prompts, Rig, deploy, finished, views
+from qwen2_vl_models import assert_packed_features_agree, video_case, write_model
+from rig import GREEDY, Prompts, Rig, deploy
 from towers import assert_matches_spec
 from vlm_server import LLM
 from vlm_server.types.errors import StartError
@@ -35,14 +34,8 @@ def with_tower_key(folder, tmp_path):
     return copy
 
 
-@torch.no_grad()
 def test_the_features_of_several_oblong_images_in_one_pack(folder):
-    rig, given = Rig(folder, dtype="float32"), oracle.inputs(folder, MANY_IMAGES)
-    all_views = views(rig.prompts.build(MANY_IMAGES))
-    features = finished(rig.runner.vision.encode(all_views))
-    (ours,) = torch.cat([features[view.digest] for view in all_views], 1)
-    right = oracle.model(folder).model.visual(given["pixel_values"], given["image_grid_thw"])
-    torch.testing.assert_close(ours, right.pooler_output, rtol=0, atol=FLOAT32)
+    assert_packed_features_agree(folder, FLOAT32)
 
 
 def test_logits_batched_and_chunked_through_images(folder):

@@ -18,16 +18,6 @@ from vlm_server.kernels.reference.backend import EagerGraph
 from vlm_server.runner.manifest import Manifest
 
 
-@pytest.fixture(scope="module")
-def wide(tmp_path_factory):
-    return trainium.write_wide_qwen(tmp_path_factory.mktemp("wide"))
-
-
-@pytest.fixture
-def sdk(monkeypatch):
-    return trainium.use_fake_sdk(monkeypatch)
-
-
 def test_the_key_follows_the_graphs_and_not_the_paths(sdk, wide, tmp_path, caplog):
     def manifest(model=wide, platform="trn2", **settings):
         settings = FEW_GRAPHS | {"compiled_artifacts": str(tmp_path / "cache")} | settings

@@ -25,16 +25,6 @@ from vlm_server.types.step import Chunk
 SOME = list(CHATS.values())
 
 
-@pytest.fixture(scope="module")
-def wide(tmp_path_factory):
-    return trainium.write_wide_qwen(tmp_path_factory.mktemp("wide"))
-
-
-@pytest.fixture
-def sdk(monkeypatch):
-    return trainium.use_fake_sdk(monkeypatch)
-
-
 @pytest.mark.parametrize(
     ("tp_size", "dtype", "kv_cache_dtype", "tolerance"),
     [

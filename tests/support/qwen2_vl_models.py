@@ -3,13 +3,15 @@
 import json
 
 import numpy as np
+import torch
 import transformers as hf
 from transformers.video_utils import VideoMetadata
 
-from chats import picture, user, video
+import oracle
+from chats import MANY_IMAGES, picture, user, video
 from checkpoints import QWEN_TEMPLATE, QWEN_TOKENS, SPARE_IDS, save_random, small_tokenizer
 from files import video_file
-from rig import deploy
+from rig import Rig, deploy, finished, views
 from vlm_server.tools.verify.processors import open_processor
 
 TEXT = {
@@ -68,3 +70,14 @@ def video_case(folder, count, rate, images=(), **options):
         )
     unused = "attention_mask", "video_metadata"
     return chat, {name: value for name, value in given.items() if name not in unused}
+
+
+@torch.no_grad()
+def assert_packed_features_agree(folder, tolerance):
+    """Encodes several oblong images in one pack, and compares the features with transformers'."""
+    rig, given = Rig(folder, dtype="float32"), oracle.inputs(folder, MANY_IMAGES)
+    all_views = views(rig.prompts.build(MANY_IMAGES))
+    features = finished(rig.runner.vision.encode(all_views))
+    (ours,) = torch.cat([features[view.digest] for view in all_views], 1)
+    right = oracle.model(folder).model.visual(given["pixel_values"], given["image_grid_thw"])
+    torch.testing.assert_close(ours, right.pooler_output, rtol=0, atol=tolerance)
