@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
+MAX_ROWS_PER_PART = 4096  # the most rows of a vision layer's MLP that the CPU kernels take at once
+
 # A matmul's number format, named by the bit widths of its weights (w) and activations (a). A back
 # end may use a more precise format instead. w8a8 has one scale for each row on both sides, and
 # w8a8_grouped and w4a8 have one for each group of inputs.

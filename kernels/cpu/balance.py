@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_SAMPLES = 32  # the latest ones of each kind of call are kept
+MAX_SAMPLES = 32  # the latest logs are kept for each op, number of threads and task layout
 
 
 class Op(NamedTuple):

@@ -1,4 +1,4 @@
-"""Turns the ops' records into the fields of the C++ structs, and checks what the kernels assume."""
+"""Converts layers to the fields of the C++ structs, and checks what the kernels assume."""
 
 from typing import Any
 
@@ -105,4 +105,4 @@ def check_floats(x: Tensor | None, shape: tuple[int, ...]) -> None:
 
 def check_shape(x: Tensor, shape: tuple[int, ...]) -> None:
     if x.shape != shape:
-        raise ValueError(f"the layers do not fit together: {x.shape} meets {shape}")
+        raise ValueError(f"the layers do not fit together: expected {shape}, but got {x.shape}")

@@ -18,11 +18,12 @@ from vlm_server.kernels.cpu.library import RECORD_WORDS, Library
 from vlm_server.kernels.cpu.recording import Call, Recording, Symbol, address_of, encode_field
 from vlm_server.kernels.graph import BoundGraph, Graph, Resumable, leaves, map_leaves
 from vlm_server.kernels.memory import HUGE_PAGE, huge_page_buffer
+from vlm_server.kernels.specs import MAX_ROWS_PER_PART
 
 FIRST_FIELD = 2  # a record starts with the kernel's address and its number of rows
 # Rows between pauses in a resumable graph's costliest op; cheaper ops run more rows per part.
 # More threads take more rows in the same time, up to a limit on the parts' scratch memory.
-ROWS_PER_PART_AND_THREAD, MIN_ROWS_PER_PART, MAX_ROWS_PER_PART = 256, 512, 4096
+ROWS_PER_PART_AND_THREAD, MIN_ROWS_PER_PART = 256, 512
 
 
 class OpTimings(NamedTuple):

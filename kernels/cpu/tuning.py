@@ -29,7 +29,8 @@ class Tuning(NamedTuple):
     three_streams: bool = True
     # The reads of `three_streams` use non-temporal prefetches.
     non_temporal_row: bool = False
-    # Each thread packs its own copy of up to one tile of rows, instead of reading another core's.
+    # Each thread packs its own copy of the rows, instead of reading another core's. That is done
+    # for one tile on up to four threads, and otherwise for one row.
     private_tiles: bool = True
     # A matmul prefetches its output and residual before it needs them.
     prefetch_outputs: bool = True

@@ -52,5 +52,5 @@ def test_the_cache_catches_up_with_chats_that_grow(engine):
 def test_only_a_default_sized_cache_starts_small(qwen):
     deployment = deploy(qwen, max_num_seqs=1 << 14)
     size = deployment.pools.total_bytes(deployment.limits.cache_groups)
-    assert size * deployment.limits.initial_retention == pytest.approx(1 << 30)
+    assert size * deployment.limits.initial_retention == pytest.approx(512 << 20)
     assert deploy(qwen, kv_cache_memory_bytes=4 << 30).limits.initial_retention == 1

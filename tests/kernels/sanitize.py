@@ -26,6 +26,7 @@ THREAD_TESTS = (
     "kernels/test_cpu_threads.py",
     "kernels/test_cpu_paged_attention.py",
     "kernels/test_cpu_lora.py",
+    "kernels/test_recurrent.py",
     "runner/test_threads.py",
     "families/test_experts.py",
 )
@@ -38,7 +39,8 @@ SANITIZERS = {
             *THREAD_TESTS,
             *(f"kernels/test_cpu_{kind}.py" for kind in ("products", "attention", "ops", "tuning")),
             *(f"kernels/test_cpu_{kind}.py" for kind in ("stored_weights", "elementwise")),
-            *(f"kernels/test_{kind}.py" for kind in ("sampling", "recording", "recurrent")),
+            *(f"kernels/test_{kind}.py" for kind in ("sampling", "recording")),
+            "kernels/test_cpu_fused_products.py",
             "runner/test_same_bits.py",
             "runner/test_batches.py",
         ),

@@ -60,7 +60,7 @@ def test_an_mlp_whose_three_layers_have_clamps_of_their_own(backends, weight_for
 
 
 @each_format
-def test_such_an_mlp_has_the_same_bits_alone_and_in_parts(backends, variant, weight_format):
+def test_a_clamped_mlp_has_the_same_bits_alone_and_in_parts(backends, variant, weight_format):
     x, results = torch.randn(600, 52), []
     for ops, rows in (backends[0], x), (CpuBackend(variant, 1), x[-1:]):
         layer = clamped_mlp(ops, weight_format)

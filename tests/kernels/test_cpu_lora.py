@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cpu_kernels import ROUNDED, ints, norm, weights
+from rig import finished
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.layers import LowRank, Mlp
 from vlm_server.kernels.reference.backend import ReferenceBackend
@@ -23,7 +24,7 @@ def adapted(outputs, inputs, modules=1):
     return weights(outputs, inputs), [update(rank) for rank in RANKS]
 
 
-def beside(ops, row_adapters, weight_format):
+def unmerged(ops, row_adapters, weight_format):
     def pack(given, updates, gated=False):
         layer = ops.pack_linear(given, gated, weight_format)
         return layer._replace(lora=ops.pack_lora(updates, gated, row_adapters))
@@ -67,28 +68,19 @@ def compiled(ops, layers, x):
     return ops.compile(lambda x: op(x, *layers), x)
 
 
-def in_parts(graph, x):
-    work = graph.run_resumable(x)
-    try:
-        while True:
-            next(work)
-    except StopIteration as end:
-        return end.value
-
-
 @pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w4a8"])
 @pytest.mark.parametrize("draw", [qkv, clamped, gated_mlp, separate_gate])
 def test_each_row_gets_its_adapter_with_the_same_bits_in_any_batch(variant, draw, weight_format):
     torch.manual_seed(0)
     build, x, adapters = draw(), torch.randn(600, WIDTH), torch.randint(5, (600,)).int()
     ops = CpuBackend(variant, 3)
-    graph = compiled(ops, build(beside(ops, adapters, weight_format)), x)
-    ours = in_parts(graph, x).clone()
+    graph = compiled(ops, build(unmerged(ops, adapters, weight_format)), x)
+    ours = finished(graph.run_resumable(x)).clone()
     for rows in 1, 2, 8, 13, 600:
         assert torch.equal(graph(x, filled=(rows, 600))[:rows], ours[:rows])
 
     ops, one = CpuBackend(variant, 1), ints([0])
-    graph = compiled(ops, build(beside(ops, one, weight_format)), x)
+    graph = compiled(ops, build(unmerged(ops, one, weight_format)), x)
     for adapter in range(5):
         one[0], its = adapter, adapters == adapter
         assert torch.equal(graph(x)[its], ours[its])

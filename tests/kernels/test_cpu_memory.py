@@ -31,20 +31,20 @@ def test_a_view_keeps_a_large_result_from_being_overwritten(backends):
     assert [row.unique().item() for row in rows] == [1, 2, 3, 4]
 
 
-def test_a_larger_result_outgrows_the_place_of_a_smaller(backends):
+def test_a_larger_result_outgrows_the_buffer_of_a_smaller(backends):
     ops = backends[0]
     for rows in (1024, 3072, 512):
         x = torch.randn(rows, 1024)
         assert torch.equal(ops.compile(ops.add, x, x)(x, x), 2 * x)
 
 
-def test_a_bound_graph_does_not_keep_the_place_of_a_larger_result(backends):
+def test_a_bound_graph_does_not_keep_the_buffer_of_a_larger_result(backends):
     ops, picture, prompt = backends[0], torch.ones(4096, 1024), torch.ones(512, 1024)
     encode = ops.compile(ops.add, picture, picture)
-    place = encode(picture, picture).data_ptr()
+    buffer = encode(picture, picture).data_ptr()
     kept = ops.compile(ops.add, prompt, prompt).bind(prompt, prompt)((1, 1))
-    assert kept.data_ptr() != place
-    assert encode(picture, picture).data_ptr() == place
+    assert kept.data_ptr() != buffer
+    assert encode(picture, picture).data_ptr() == buffer
     assert kept.eq(2).all()
 
 

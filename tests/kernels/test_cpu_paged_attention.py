@@ -9,7 +9,7 @@ from cpu_kernels import ROUNDED, check, ints, norm, paged_batch, rotations
 from vlm_server.kernels.cpu.backend import CpuBackend
 
 FP8 = torch.float8_e4m3fn
-CONTEXT = 816  # a multiple of both page sizes, and more than three KV tiles
+CONTEXT = 1584  # a multiple of both page sizes, and more than three splits
 
 
 def causal(start, end, window=CONTEXT):

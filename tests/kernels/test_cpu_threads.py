@@ -1,13 +1,12 @@
-"""Ops that split their work by the number of threads, and the balance of their tasks."""
+"""Ops that split their work by the number of threads give the same bits on any number."""
 
-import numpy as np
 import pytest
 import torch
 
-from cpu_kernels import ints, weights
+from cpu_kernels import ints, norm, weights
 from vlm_server.kernels.batches import SamplingControls, SamplingTensors
 from vlm_server.kernels.cpu.backend import CpuBackend
-from vlm_server.kernels.cpu.balance import Op, TaskRecorder, cost_of, time_with_stealing
+from vlm_server.kernels.layers import Experts
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 THREADS = 2, 7, 32
@@ -64,45 +63,19 @@ def test_threads_that_share_a_row_sample_as_the_reference_does(variant, options)
         assert torch.equal(torch.cat([sample(ops, [each]) for each in controls]), together)
 
 
-def test_a_recorded_op_gives_the_same_result_and_a_cost_for_each_number_of_threads(variant):
-    ops, recorder = CpuBackend(variant, 2), TaskRecorder([1, 64])
-    layer, x = ops.pack_linear(weights(64, 256)), torch.randn(1, 256)
-    graph = ops.compile(ops.linear, x, layer)
-    expected = graph(x, layer)
-    with ops.timing(recorder):
-        for _ in range(6):
-            assert torch.equal(graph(x, layer), expected)
-    one, many = recorder.results()
-    assert (one.op.name, one.threads, one.calls, many.threads) == ("linear", 1, 6, 64)
-    assert one.cost.path == pytest.approx(one.cost.work)
-    # The layer has at most eight panels, so most of 64 threads would be idle.
-    assert many.cost.work / 8 <= many.cost.path < many.cost.work
-    assert many.cost.hand_overs == 6
+@pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w4a8"])
+def test_experts_have_the_same_bits_however_threads_divide_them(variant, weight_format):
+    torch.manual_seed(0)
+    count, width, hidden = 6, 128, 64
+    up, down = weights(2 * count * hidden, width, False), weights(count * width, hidden, False)
+    router, before, x = weights(count, width), norm(width, False), torch.randn(40, width)
 
+    def results(threads):
+        ops = CpuBackend(variant, threads)
+        tables = ops.pack_table(up, True, weight_format), ops.pack_table(down, False, weight_format)
+        layer = Experts(before, ops.pack_linear(router), *tables, 3)
+        return [call(ops, ops.experts, x[:rows], layer, x[:rows]) for rows in (1, 3, 40)]
 
-@pytest.mark.parametrize(
-    ("tasks", "threads", "expected"),
-    [
-        ([1, 1, 1], 2, 2),
-        ([5, 1], 64, 5),
-        ([4, 4, 1, 1], 2, 6),  # thread 1 steals the second task at time 2
-        # Of threads 1 to 7, only 4, 6 and 7 may steal from thread 0. Its fifth task has to wait.
-        ([10] * 5 + [0] * 35, 8, 20),
-        # Thread 0 steals from any queue. With it, threads 1, 2, 3 and 7 share the tasks of 3.
-        ([0] * 15 + [10] * 5 + [0] * 20, 8, 10),
-    ],
-)
-def test_the_simulated_threads_steal_as_the_pools_do(tasks, threads, expected):
-    assert time_with_stealing(tasks, threads) == expected
-
-
-def test_setup_and_serial_time_count_once_as_work_and_fully_on_the_path():
-    two_runs = [4, 3, 10, 10, 10, 10, 2, 0, 5, 7]
-    assert cost_of(np.array([*two_runs, 100.0]), threads=4) == (155, 120, 2)
-
-
-def test_an_interrupted_task_does_not_count():
-    recorder, op = TaskRecorder([2]), Op("stage", "linear", 1, 0)
-    for second in 10, 9000, 10:
-        recorder.add(op, (0, 1), np.array([2, 0, 10, second]), 10 + second)
-    assert [each.cost for each in recorder.results()] == [(60, 30, 3)]
+    *_, expected = results(1)
+    for threads in THREADS:
+        assert all(torch.equal(some, expected[: len(some)]) for some in results(threads))

@@ -2,7 +2,14 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from vlm_server.kernels.specs import CPU_INPUT_GROUP, EXPERT_ROWS, LayerSpec, MatrixSpec, ModelSpec
+from vlm_server.kernels.specs import (
+    CPU_INPUT_GROUP,
+    EXPERT_ROWS,
+    MAX_ROWS_PER_PART,
+    LayerSpec,
+    MatrixSpec,
+    ModelSpec,
+)
 from vlm_server.planning.costs import BYTES_PER_VALUE, bytes_per_weight, groups_per_weight
 
 if TYPE_CHECKING:
@@ -46,6 +53,11 @@ def rank_memory(deployment: "Deployment", rank: int) -> RankMemory:
         # The features exist twice: in the encoder's packed output, and in each view's own copy.
         outputs = 2 * feature_values // vision.merge_size**2
         activations += buckets.vision[-1] * (vision.values_per_patch + in_layer + outputs)
+        if device == "cpu":
+            down = (m for layer in spec.layers for m in layer.matrices if m.role == "mlp_down")
+            # The MLP's hidden values exist as floats, and packed in 16 bits.
+            in_mlp = 3 * max(matrix.inputs for matrix in down) // 2
+            activations += min(buckets.vision[-1], MAX_ROWS_PER_PART) * in_mlp
     if mesh.has_decoder(rank):
         spec = deployment.decoder_spec
         weights += _weight_bytes(spec, deployment.text.dtype, device)
@@ -138,10 +150,7 @@ def _chunked_rule_values(layer: LayerSpec, num_rows: int, num_seqs: int) -> int:
 
 
 def _values_per_patch(layer: LayerSpec) -> int:
-    """Counts a vision layer's live activations for one patch.
-
-    The MLP's are left out, because it runs on only a few rows at a time.
-    """
+    """Counts a vision layer's live activations for one patch, without those inside the MLP."""
     return 3 * layer.matrices[0].inputs + _attention_values(layer)
 
 

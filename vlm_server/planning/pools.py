@@ -12,7 +12,7 @@ from vlm_server.types.errors import StartError
 # The initial size of the KV cache, summed over all ranks. `memory_fit.py` then fits it to memory.
 DEFAULT_KV_BYTES = 4 << 30
 # Of a default-sized cache on a CPU, what finished requests may fill until more proves useful.
-INITIAL_RETENTION_BYTES = 1 << 30
+INITIAL_RETENTION_BYTES = 512 << 20
 # The pools are balanced for conversations of this length. Shorter ones run out of recurrent states
 # or of windows first, and longer ones out of full attention's pages.
 CONVERSATION_TOKENS = 8192

@@ -42,6 +42,8 @@ class Profiler:
                 if isinstance(backend, CpuBackend)
                 else TorchRecorder(self._device, self._profiling)
             )
+            if self._profiling.balance_threads and isinstance(backend, CpuBackend):
+                log.warning("Recording tasks: the kernels run on one thread until the capture ends")
             self._steps, self._seen, self._last_end = list[Event](), 0, 0
             self._capture = ProfileResult()
         return self._capture

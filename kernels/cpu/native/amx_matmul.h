@@ -1,7 +1,7 @@
 // Splits a linear layer's matmul into tasks and prefetches its weights, for AMX.
 #pragma once
 
-#include "operands.h"
+#include "context.h"
 #include "packed_linear.h"
 #include "stored_weights.h"
 
@@ -135,7 +135,7 @@ void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer
                      auto prefetch_out) {
   long panels = layer.panels(), tiles = ceil_div(rows, TILE_ROWS);
   long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values) * TILE_ROWS / a.height;
-  long bands = count_bands(ctx.pool, tiles, panels, operand_bytes, OPERAND_BYTES_IN_L2);
+  long bands = count_bands(ctx.pool.threads(), tiles, panels, operand_bytes, OPERAND_BYTES_IN_L2);
   PanelSource<Weight, Panel<Weight>> source(ctx, layer);
   ctx.pool.run(bands * panels, [&](long task, TaskInfo info) {
     long band = task / panels, panel = task % panels;

@@ -1,6 +1,10 @@
 // The mixture-of-experts op. It reads only the selected experts, each once for all of its rows.
+//
+// The threads share all experts' up projections at once, and then their down projections. So the
+// op takes the same few hand-overs, however many experts are selected.
 #pragma once
 
+#include <numeric>
 #include <vector>
 
 #include "linear.h"
@@ -12,37 +16,51 @@ struct ExpertsOp {
   long renormalize;            // whether the softmax is over the top-k logits only
   const float* expert_scales;  // [expert], or null
   Norm norm;
-  Linear up, down;  // the experts are concatenated, each in whole panels
-  Activation activation;
-
-  struct RoutedRow {
-    long row;
-    float weight;
-  };
+  Linear up, down;        // the experts are concatenated, each in whole panels
+  Activation activation;  // always gated
 
   struct Choice {
     long expert;
     float weight;
+    long slot = 0;  // its position among all rows' choices, when they are sorted by expert
+  };
+
+  // An expert with at least one row. Its choices have consecutive slots.
+  struct Selected {
+    long expert, first_slot, rows;
+    long parts = 1;  // the number of tasks that share each of its two products
   };
 
   // Routes the rows, and adds the selected experts' outputs to the residual. Experts are added in
   // index order, so a row's result is bit-identical in any batch.
   void run(Context& ctx, long rows) const {
-    long width = up.inputs;
-    std::vector<Choice> choices(rows * top_k);
-    for_each_row(ctx, rows, width + top_k * num_experts, [&](long row) {
+    long width = up.inputs, slots = rows * top_k, vectors = ceil_div(down.inputs, LANES);
+    std::vector<Choice> choices(slots);
+    for_each_row(ctx, rows, top_k * num_experts, [&](long row) {
       route(router_logits + row * num_experts, &choices[row * top_k]);
-      for (long i = row * width; i < (row + 1) * width; i++)
-        io.out[i] = io.residual ? io.residual[i] : 0;
     });
-    std::vector<std::vector<RoutedRow>> routed(num_experts);
-    for (long i = 0; i < rows * top_k; i++)
-      routed[choices[i].expert].push_back({i / top_k, choices[i].weight});
-    for (long expert = 0; expert < num_experts; expert++)
-      if (!routed[expert].empty()) add_expert(ctx, expert, routed[expert]);
+    std::vector<long> row_of_slot(slots);
+    std::vector<Selected> selected = assign_slots(choices, row_of_slot);
+    choose_parts(selected, rows, ctx.pool.threads());
+
+    Floats* hidden = ctx.extra_scratch.get<Floats>(slots * vectors);
+    Floats* outputs = ctx.scratch.get<Floats>(slots * width / LANES);
+    multiply_all(
+        ctx, selected, up, norm, [&](long slot) { return io.x + row_of_slot[slot] * width; },
+        [=, kind = activation](long slot, long panel, Floats left, Floats right) {
+          hidden[slot * vectors + panel] = activate(left, kind) * right;
+        });
+    multiply_all(ctx, selected, down, Norm{}, Rows{(const float*)hidden, vectors * LANES},
+                 [=](long slot, long panel, Floats left, Floats right) {
+                   Floats* to = outputs + slot * width / LANES + 2 * panel;
+                   to[0] = left, to[1] = right;
+                 });
+    for_each_row(ctx, rows, top_k * width,
+                 [&](long row) { add_outputs(row, &choices[row * top_k], outputs); });
   }
 
-  // Selects a row's top-k experts. Selection sort keeps the indices valid even if logits are NaN.
+  // Selects a row's top-k experts, and lists them in index order. Selection sort keeps the indices
+  // valid even if logits are NaN.
   void route(const float* logits, Choice* choices) const {
     long order[num_experts];
     for (long expert = 0; expert < num_experts; expert++) order[expert] = expert;
@@ -59,25 +77,68 @@ struct ExpertsOp {
       float weight = std::exp(logits[expert] - logits[order[0]]) / total;
       choices[rank] = {expert, expert_scales ? weight * expert_scales[expert] : weight};
     }
+    std::ranges::sort(choices, choices + top_k, {}, &Choice::expert);
   }
 
-  void add_expert(Context& ctx, long expert, const std::vector<RoutedRow>& routed) const {
+  std::vector<Selected> assign_slots(std::vector<Choice>& choices,
+                                     std::vector<long>& row_of_slot) const {
+    std::vector<long> counts(num_experts), next_slot(num_experts);
+    for (const Choice& choice : choices) counts[choice.expert]++;
+    std::exclusive_scan(counts.begin(), counts.end(), next_slot.begin(), 0L);
+    std::vector<Selected> selected;
+    for (long expert = 0; expert < num_experts; expert++)
+      if (counts[expert]) selected.push_back({expert, next_slot[expert], counts[expert]});
+    for (long i = 0; Choice& choice : choices)
+      row_of_slot[choice.slot = next_slot[choice.expert]++] = i++ / top_k;
+    return selected;
+  }
+
+  // Each part packs its expert's rows again, so there are no more parts than the threads need. One
+  // row's experts take equally long, and so every thread gets the same number of their parts.
+  void choose_parts(std::vector<Selected>& selected, long rows, long threads) const {
+    auto work_of = [](const Selected& each) { return TILE_ROWS + each.rows; };
+    long all_work = 0;
+    for (const Selected& each : selected) all_work += work_of(each);
+    for (Selected& each : selected)
+      each.parts = rows == 1 ? threads / std::gcd(threads, top_k)
+                             : ceil_div(work_of(each) * TASKS_PER_THREAD * threads, all_work);
+  }
+
+  // Multiplies each slot's input by its expert's part of `all`, and calls put(slot, panel, left,
+  // right) with the results.
+  void multiply_all(Context& ctx, const std::vector<Selected>& selected, const Linear& all,
+                    const Norm& input_norm, auto input_at, auto put) const {
+    long panels = all.panels() / num_experts;
+    auto parts_of = [=](const Selected& each) { return std::min(each.parts, panels); };
+    RaggedTasks tasks(selected, parts_of);
+    ctx.run_nested(tasks.count(), [&](long task, Context& nested) {
+      auto [index, part] = tasks.locate(task);
+      const Selected& each = selected[index];
+      auto [first, count] = Part{part, parts_of(each)}.range(panels);
+      apply_layer(
+          nested, each.rows, [&](long row) { return input_at(each.first_slot + row); }, input_norm,
+          panels_of(all, each.expert * panels + first, count), Lora{},
+          [=, slot = each.first_slot](long row, long panel, Floats left, Floats right) {
+            put(slot + row, first + panel, left, right);
+          },
+          no_prefetch);
+    });
+  }
+
+  void add_outputs(long row, const Choice* choices, const Floats* outputs) const {
     long width = up.inputs;
-    Mlp{norm, expert_layer(up, expert), expert_layer(down, expert), activation}.apply(
-        ctx, routed.size(), [&](long row) { return io.x + routed[row].row * width; },
-        [&](long row, long panel, Floats left, Floats right) {
-          float* sums = io.out + routed[row].row * width + panel * PANEL;
-          store(sums, fma(left, splat(routed[row].weight), load(sums)));
-          store(sums + LANES, fma(right, splat(routed[row].weight), load(sums + LANES)));
-        },
-        no_prefetch);
+    for (long i = 0; i < width; i += LANES) {
+      Floats sum = io.residual ? load(io.residual + row * width + i) : Floats{};
+      for (const Choice* choice = choices; choice < choices + top_k; choice++)
+        sum = fma(outputs[(choice->slot * width + i) / LANES], splat(choice->weight), sum);
+      store(io.out + row * width + i, sum);
+    }
   }
 
-  // Returns one expert's part of a concatenated layer.
-  Linear expert_layer(const Linear& all, long expert) const {
-    long first = expert * all.panels() / num_experts;
+  // Returns `count` of a layer's panels as a layer.
+  static Linear panels_of(const Linear& all, long first, long count) {
     Linear layer = all;
-    layer.outputs /= num_experts;
+    layer.outputs = count * PANEL;
     with_weight_type(all.format, [&]<class Weight>(Weight) {
       Panel<Weight> panel(all, first);
       layer.weight = panel.weights, layer.scales = panel.scales;

@@ -204,7 +204,7 @@ void multiply_stored_bands(Context& ctx, const ByteOperands& a, long rows, const
                            auto epilogue, auto prefetch_out) {
   long panels = layer.panels(), tiles = ceil_div(rows, a.height);
   long operand_bytes = a.size(rows, a.steps) * sizeof(ByteStep);
-  long bands = count_bands(ctx.pool, tiles, panels, operand_bytes, OPERAND_BYTES_IN_L2);
+  long bands = count_bands(ctx.pool.threads(), tiles, panels, operand_bytes, OPERAND_BYTES_IN_L2);
   ctx.pool.run(bands * panels, [&](long task) {
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;

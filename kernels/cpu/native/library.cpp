@@ -5,10 +5,10 @@
 #include "delta_rule.h"
 #include "elementwise.h"
 #include "experts.h"
-#include "kv_cache.h"
 #include "linear.h"
 #include "packed_attention.h"
 #include "paged_attention.h"
+#include "rotate_and_cache.h"
 #include "row_ops.h"
 #include "sample.h"
 #include "weight_quantization.h"
@@ -129,7 +129,7 @@ EXPORT bool timed_replay(Context* ctx, const Record* records, long count, long f
 // the entries of its TaskLog and stores their number, or stores -1 if memory ran out.
 EXPORT const long* log_tasks(Context* ctx, const Record* record, long threads, long filled,
                              long bucket, long part, long parts, long* times, long* count) {
-  TaskLog& log = ctx->pool.log;
+  TaskLog& log = ctx->pool.task_log;
   log.threads = threads, log.entries.clear();
   bool succeeded = timed_replay(ctx, record, 1, filled, bucket, part, parts, times);
   log.threads = 0, *count = succeeded ? long(log.entries.size()) : -1;

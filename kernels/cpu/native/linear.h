@@ -18,7 +18,8 @@ inline InputScaling scaling_for(const Norm& norm, const Linear& layer) {
           layer.inputs, bool(layer.hadamard)};
 }
 
-// With more threads, packing several rows would take each one too large a part of its time.
+// Every thread packs all rows of a private tile. Above this many threads, only one row is worth
+// that.
 constexpr long MAX_PRIVATE_TILE_THREADS = 4;
 
 inline bool uses_private_tiles(const Context& ctx, long rows, const Linear& layer) {
@@ -80,7 +81,7 @@ void apply_layer(Context& ctx, long rows, auto row_at, const Norm& norm, const L
 
 constexpr auto no_prefetch = [](long, long) {};
 
-// An MLP or one expert. `apply` passes its output to `put`, as `multiply` in matmul.h does.
+// An MLP. `apply` passes its output to `put`, as `multiply` in matmul.h does.
 struct Mlp {
   Norm norm;
   Linear up, down;

@@ -17,14 +17,6 @@ inline long rows_per_packing_task(long width, long most) {
   return std::min(most, ceil_div(VALUES_PER_TASK / 4, width));
 }
 
-// Returns how many bands of rows a product has. A band's operands take at most `band_bytes`, and a
-// narrow layer has more bands if the threads need more tasks.
-inline long count_bands(const ThreadPool& pool, long tiles, long panels, long operand_bytes,
-                        long band_bytes) {
-  long for_threads = ceil_div(2 * TASKS_PER_THREAD * pool.threads(), panels);
-  return std::min(tiles, std::max(ceil_div(operand_bytes, band_bytes), for_threads));
-}
-
 // What is applied to a row before packing: the norm, a reordering, the clamp, the equalization
 // scales and the Hadamard transform, in that order. Each is optional.
 struct InputScaling {

@@ -28,7 +28,7 @@ struct Scores {
   // Calls function(first token, end) for each block.
   void for_each_block(auto function) const {
     auto task = [=, *this](long block) { function(block * BLOCK_SIZE, end_of(block)); };
-    if (pool) return pool->run(blocks(), task);
+    if (pool) return pool->run_rows(blocks(), VALUES_PER_TASK / BLOCK_SIZE, task);
     for (long block = 0; block < blocks(); block++) task(block);
   }
 
@@ -144,17 +144,14 @@ struct SampleOp {
   long vocab;
 
   void run(Context& ctx, long rows) const {
-    // A shared row takes a hand-over for each pass, so more rows are faster with one thread each.
-    constexpr long MAX_SHARED_ROWS = 4;
     long padded = round_up(vocab, LANES);
     long stride = round_up(padded + ceil_div(vocab, Scores::BLOCK_SIZE), CACHE_LINE);
     float* buffer = ctx.scratch.get<float>(rows * stride);
-    auto sample_on = [=, this](long row, ThreadPool* pool) {
+    // Sharing a row costs a hand-over for each pass over it, so several rows get one thread each.
+    ThreadPool* pool = rows == 1 ? &ctx.pool : nullptr;
+    ctx.pool.run(rows, [=, this](long row) {
       sample(row, {buffer + row * stride, vocab, buffer + row * stride + padded, pool});
-    };
-    if (rows > std::min(MAX_SHARED_ROWS, ctx.pool.threads() / 2))
-      return ctx.pool.run(rows, [=](long row) { sample_on(row, nullptr); });
-    for (long row = 0; row < rows; row++) sample_on(row, &ctx.pool);
+    });
   }
 
   // Copies a row's logits to `scores`, with or without its penalties.

@@ -58,7 +58,7 @@ struct StoredPanel {
     return both;
   }
 
-  // Returns one of a run of eight terms, less its zero point but not scaled.
+  // Returns one term of a run of eight, minus its zero point and without its scale.
   template <Storage STORAGE>
   static Floats unscaled(const char* eight, int term, int half, const GroupScales& group) {
     if (STORAGE == FP8) return load_fp8s(eight + term * PANEL + half * LANES);

@@ -31,6 +31,16 @@ constexpr long first_task(long thread, long threads, long count) {
   return ceil_div(count * thread, threads);
 }
 
+// Returns how many bands of rows a product has. Each band and panel is a task. A band's operands
+// take at most `band_bytes`. A narrow layer has more bands if the threads need more tasks, but
+// since each band reads the weights again, those are at least a few tiles tall.
+inline long count_bands(long threads, long tiles, long panels, long operand_bytes,
+                        long band_bytes) {
+  constexpr long MIN_TILES = 4;
+  long for_threads = std::min(tiles / MIN_TILES, ceil_div(2 * TASKS_PER_THREAD * threads, panels));
+  return std::min(tiles, std::max(ceil_div(operand_bytes, band_bytes), for_threads));
+}
+
 // Numbers the tasks of several items, which may each have any number of them.
 class RaggedTasks {
  public:

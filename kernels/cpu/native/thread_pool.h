@@ -28,15 +28,17 @@ class ThreadPool {
   }
 
   // The number of threads that ops split their work for.
-  long threads() const { return log.threads ? log.threads : queues_.size(); }
+  long threads() const { return task_log.threads ? task_log.threads : queues_.size(); }
 
   // Calls task(0) to task(count - 1) in parallel, with a TaskInfo if the task accepts one. Each
-  // thread starts on a range of consecutive tasks.
+  // thread starts on a range of consecutive tasks. A task may call `run` only if it is the only
+  // one.
   template <class Task>
   void run(long count, const Task& task) {
     if (count == 1) return call<Task>(&task, 0, {0, true});
     const Aligned<Task> aligned{task};
-    if (count) log.threads ? log.run(count, call<Task>, &task) : post(count, call<Task>, &aligned);
+    if (count)
+      task_log.threads ? task_log.run(count, call<Task>, &task) : post(count, call<Task>, &aligned);
   }
 
   // Calls function(row) for every row, with `batch` rows in each task.
@@ -47,7 +49,7 @@ class ThreadPool {
     });
   }
 
-  TaskLog log;
+  TaskLog task_log;
 
  private:
   using Call = void (*)(const void*, long, TaskInfo);
@@ -100,7 +102,8 @@ class ThreadPool {
     for (uint32_t seen = 0; !closing_;) {
       posted_.wait_while(seen);
       seen = posted_.value();
-      // A late worker may read another run's number. It then only looks at other queues.
+      // A late worker may read the next run's `active_`. That is safe: the caller empties all
+      // queues.
       long active = active_.load(std::memory_order_relaxed);
       if (uint32_t done = thread < active ? run_tasks(thread, active) : 0) finished_.add(done);
     }
@@ -112,14 +115,14 @@ class ThreadPool {
   // A queue's `task` is read only after a task has been claimed, when `post` cannot have returned.
   // All the tasks are of one run, because `post` waits for the number that this function returns.
   uint32_t run_tasks(int thread, long active) {
-    auto next = [=](long offset) { return thread && offset ? 2 * offset : offset + 1; };
+    auto next_offset = [=](long offset) { return thread && offset ? 2 * offset : offset + 1; };
     auto queue_at = [=, this](long offset) -> Queue& {
       return queues_[thread + offset - (thread + offset < active ? 0 : active)];
     };
     prefetch<FOR_WRITE>(&queues_[thread], 1);
     uint32_t done = 0;
-    for (long offset = 0; offset < active; offset = next(offset)) {
-      for (long later = 2; offset == 1 && later < active; later = next(later))
+    for (long offset = 0; offset < active; offset = next_offset(offset)) {
+      for (long later = 2; offset == 1 && later < active; later = next_offset(later))
         prefetch(&queue_at(later), 1);
       Queue& queue = queue_at(offset);
       for (Range range = queue.range; range.first < range.end;) {

@@ -1,7 +1,7 @@
 // Splits a linear layer's matmul into tasks and prefetches its weights, for vector units.
 #pragma once
 
-#include "operands.h"
+#include "context.h"
 #include "packed_linear.h"
 #include "prefetch.h"
 #include "stored_weights.h"
@@ -179,7 +179,7 @@ void multiply_in_bands(Context& ctx, const auto& a, long rows, const Linear& lay
   long operand_bytes = a.size(rows, a.steps) * sizeof(*a.values);
   // Each band widens the weights again, so then the bands are taller.
   long band_bytes = OPERAND_BYTES_IN_L2 * (layer.is_widened() ? 2 : 1);
-  long bands = count_bands(ctx.pool, tiles, panels, operand_bytes, band_bytes);
+  long bands = count_bands(ctx.pool.threads(), tiles, panels, operand_bytes, band_bytes);
   PanelSource<Weight, Panel<Weight>> source(ctx, layer);
   ctx.pool.run(bands * panels, [&](long task, TaskInfo info) {
     long band = task / panels, panel = task % panels;

@@ -9,12 +9,12 @@
 
 #if HAS_W8A8
 
-// Multiplies two vectors by `inverse`, adds the zero point `added`, and stores them rounded to
+// Multiplies two vectors by `inverse`, adds the zero point, and stores them rounded to
 // bytes, as one step. Returns the sum of those bytes as signed values, by lane.
-inline Ints store_w8a8(W8A8Pair* to, const Floats* values, float inverse, float added = 0) {
+inline Ints store_w8a8(W8A8Pair* to, const Floats* values, float inverse, float zero_point = 0) {
   Ints total = {};
   for (int half = 0; half < 2; half++) {
-    Ints rounded = Ints(fma(values[half], splat(inverse), splat(ROUNDING_BIAS + added)));
+    Ints rounded = Ints(fma(values[half], splat(inverse), splat(ROUNDING_BIAS + zero_point)));
     store_low_bytes(to + half * LANES / 2, rounded);
     total += rounded << 24 >> 24;
   }

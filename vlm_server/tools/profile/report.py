@@ -88,11 +88,14 @@ def _summary(analysis: Json) -> Iterator[str]:
 
 
 def _balance_summary(analysis: Json) -> Iterator[str]:
-    yield "{phase} of {model} on {device}: how evenly threads would share it".format(**analysis)
-    for each in analysis["balance"]["by_threads"]:
+    balance, steps = analysis["balance"], analysis["steps"]
+    yield "{phase} of {model}".format(**analysis) + f" on {balance['kernels']}"
+    for each in balance["by_threads"]:
         if each["balance"] is not None:
-            hand_overs = f"{each['hand_overs'] / analysis['steps']:,.0f} hand-overs a step"
-            yield f"Balance at {each['threads']}: {each['balance']:.1%}, with {hand_overs}."
+            work = f"{1000 * each['work_seconds'] / steps:,.1f} ms of work"
+            step = f"A step has {work}, in {each['hand_overs'] / steps:,.0f} hand-overs."
+            yield f"Balance at {each['threads']}: {each['balance']:.1%}. {step}"
+    yield "This leaves out the hand-overs' time, memory bandwidth, Python and collectives."
 
 
 def _balance_table(analysis: Json) -> tuple[list[str], list[list[str]]]:

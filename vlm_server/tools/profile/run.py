@@ -86,8 +86,7 @@ def _run(spec: RunSpec, paths: dict[str, Path], hf_token: str | None) -> Json:
     deployment = Deployment.resolve(settings, weights=False)
     workloads = _workloads(spec, deployment)
 
-    if spec.balance_threads:
-        _require_cpu_kernels(spec, deployment)
+    kernels = _cpu_kernels(spec, deployment) if spec.balance_threads else None
     ceilings = None if spec.balance_threads else ceilings_of(deployment)
     log.info("Starting a server; its log is %s", paths["log"])
     server = ServerProcess(settings, log_file=paths["log"])
@@ -108,19 +107,21 @@ def _run(spec: RunSpec, paths: dict[str, Path], hf_token: str | None) -> Json:
         raise StartError(f"the trace is empty: there was no {spec.phase} step{batch}")
     analysis = analyse(spec, deployment, events, ceilings)
     if spec.balance_threads:
-        analysis["balance"] = analyse_balance(events, spec.balance_threads)
+        analysis["balance"] = analyse_balance(events, spec.balance_threads) | {"kernels": kernels}
     _write(paths["analysis"], analysis)
     paths["report"].write_text(as_html(analysis), "utf-8")
     return analysis
 
 
-def _require_cpu_kernels(spec: RunSpec, deployment: Deployment) -> None:
+def _cpu_kernels(spec: RunSpec, deployment: Deployment) -> str:
+    """Returns the name of the kernels whose tasks will be recorded."""
     from vlm_server.kernels.choice import choose_backend
 
     target, tower = deployment.target, deployment.towers[spec.phase == "vision"]
     backend = target.device == "cpu" and choose_backend(tower.dtype, target.cpu_kernels, threads=1)
     if not (backend and backend.has_thread_pool):
         raise StartError("--balance-threads needs the compiled CPU kernels, and so bfloat16")
+    return backend.name
 
 
 def _workloads(spec: RunSpec, deployment: Deployment) -> list[Workload]:

@@ -66,8 +66,10 @@ class RunSpec(StrictModel):
             given.setdefault("max_num_seqs", sizes["conc"])
         sizes |= {"steady_state_bs": sizes["conc"]} if phase == "decode" else {"osl": 1}
         thread_counts = sorted({*balance_threads})
-        # An op that runs once for each request needs a call for each number of threads.
+        # An op that runs once in a step or a request needs a call for each number of threads.
         rounds = 1 if phase == "decode" else max(1, len(thread_counts))
+        if phase == "decode":
+            sizes["osl"] = max(sizes["osl"], len(thread_counts))
         sizes |= {"nprompts": rounds * sizes["conc"]}
         sizes |= {} if phase == "vision" else {"image_size": None}
         variables = {key: value for key, value in os.environ.items() if key.startswith(VARIABLES)}
