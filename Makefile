@@ -4,9 +4,12 @@ BIN := .venv/bin
 IN_PAIRS := --numprocesses 2 --dist loadfile
 TORCH ?= 2.13.0
 LOWEST ?= .venv/lowest
+ARM := .venv/arm
+# The last release whose aarch64 wheel on PyPI is a CPU build.
+ARM_TORCH ?= 2.10.0
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/cpu/native/*)
 
-.PHONY: serve test test-slow test-lowest test-image test-ray test-clients test-gptq test-speculators test-trainium check-device device-wheels soak test-load test-limits sanitize fuzz lint
+.PHONY: serve test test-slow test-lowest test-image test-ray test-clients test-gptq test-speculators test-trainium test-arm check-device device-wheels soak test-load test-limits sanitize fuzz lint
 
 serve: .venv/has-client,pdf,video
 	$(BIN)/vlm-server serve $(ARGS)
@@ -37,6 +40,12 @@ test-speculators: .venv/has-dev .venv/speculators/ready
 
 test-trainium: .venv/has-dev,stablehlo
 	$(BIN)/pytest tests/neuron/lowering.py tests/neuron/tutorial.py $(ARGS)
+
+# On x86 Debian, with g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv/has-dev $(ARM)/built
+	$(BIN)/python tests/arm/inner_loops.py
+	PYTHONPATH=tests/support $(BIN)/python tests/arm/kernel_tests.py $(ARGS)
+	$(BIN)/pytest --capture=no tests/arm/served.py
 
 # In the active environment, which must have the accelerator's own torch. The rest comes from our
 # `dev` extra, or with WHEELS=FOLDER from what `device-wheels` has gathered.
@@ -87,6 +96,14 @@ $(LOWEST)/ready: $(BUILD_INPUTS)
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --upgrade \
 		--excludes $(LOWEST)/excluded.txt --requirements pyproject.toml --extra dev
 	$(LOWEST)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(ARM)/python: pyproject.toml tests/arm/environment.py | .venv/torch
+	$(BIN)/python tests/arm/environment.py $(ARM) --torch $(ARM_TORCH)
+
+# Debian's aarch64 Python names the compiler as the cross compiler is named, so that runs natively.
+$(ARM)/built: $(ARM)/python $(BUILD_INPUTS)
+	$(ARM)/python setup.py --quiet egg_info build_ext --inplace --force
 	touch $@
 
 # GPTQModel would replace torch. Its packing code needs only these, and the dev extra.

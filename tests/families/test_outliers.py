@@ -11,7 +11,9 @@ from chats import CHATS, ONE_IMAGE
 from checkpoints import write_qwen
 from rig import GREEDY, Rig
 from vlm_server import LLM
+from vlm_server.kernels.cpu.library import runnable_variants
 
+pytestmark = pytest.mark.skipif("avx2" not in runnable_variants(), reason="needs the int16 kernels")
 ALL = slice(None)
 CHANNELS = [5, 21, 40]
 QUERIES, KEYS, VALUES = ([first + n for n in (5, 41)] for first in (0, 144, 288))  # rotary pairs

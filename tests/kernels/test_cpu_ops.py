@@ -27,6 +27,12 @@ def test_add(backends):
     check(backends, lambda ops: ops.add, torch.randn(70, 19), torch.randn(70, 19))
 
 
+def test_denormal_numbers_are_flushed_only_inside_the_kernels(backends):
+    ops, x = backends[0], torch.full((3000, 19), 1e-40)
+    assert not ops.compile(ops.add, x, x)(x, x).any()
+    assert (x[0] + x[0]).all()
+
+
 def test_gather_rows(backends):
     ops, x, indices = backends[0], torch.randn(70, 19), ints(torch.randint(70, (90,)))
     assert torch.equal(ops.compile(ops.gather_rows, x, indices)(x, indices), x[indices])

@@ -13,6 +13,7 @@ from rig import Rig
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.layout import PackedFormat
 from vlm_server.kernels.layers import Activation, FloatWeights, Mlp, Norm
+from vlm_server.kernels.specs import WeightFormat
 
 ROWS = [1, 2, 3, 5, 8, 9, 12, 13, 17, 50]
 TIES = 2**-14  # float noise may tip a rounding to 16 bits by one step
@@ -241,12 +242,12 @@ def test_activations_hold_at_huge_values(backends, product_error, activation):
     check(backends, make, torch.randn(5, 32), error=product_error)
 
 
-@pytest.mark.parametrize("weight_format", ["bf16", "w16a16", "w8a16"])
+@pytest.mark.parametrize("weight_format", get_args(WeightFormat))
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, weight_format):
     torch.manual_seed(0)
     up, down, x = weights(200, 300), weights(300, 100), torch.randn(400, 300)
     before, results = norm(300, False), []
-    for threads, rows in [(1, 400), *((3, rows) for rows in ROWS)]:
+    for threads, rows in [(1, 400), *((3, rows) for rows in (*range(1, 14), 17, 50))]:
         ops = CpuBackend(variant, threads)
         layers = (
             ops.pack_linear(up, True, weight_format),

@@ -63,9 +63,9 @@ class Settings(BaseSettings, PromptSettings, ServerSettings, ModelSettings):
     quantization: Quantization | None = None
     """Quantize weights while loading, on a CPU or GPU. int8 gives the decoder eight-bit weights.
     int4 gives its layers four-bit ones, and its embeddings and head eight-bit ones. Both run the
-    vision blocks as W8A8 on CPUs with VNNI and without AMX. A quantized checkpoint needs no
-    flag, and its quantized layers stay as they are. The other values only name such a checkpoint's
-    format, as in vLLM."""
+    vision blocks as W8A8 on ARM, and on x86 with VNNI and without AMX. A quantized checkpoint needs
+    no flag, and its quantized layers stay as they are. The other values only name such a
+    checkpoint's format, as in vLLM."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     """Data type of the KV cache. auto follows --dtype; fp8 is short for fp8_e4m3."""
     cpu_kernels: Literal[
