@@ -85,15 +85,15 @@ def test_a_graph_in_slices_gives_the_same_bits_whatever_runs_in_its_pauses(varia
     assert torch.equal(finished(slices), graph(x, bounds))
 
 
-def test_a_graph_is_cut_into_slices_of_about_the_same_work(backends):
-    ops, x = backends[0], torch.randn(2048, 64)
+def test_a_graph_is_cut_into_slices_of_about_the_same_work(variant):
+    ops, x = CpuBackend(variant, 2), torch.randn(2048, 64)
     light, heavy = (ops.pack_linear(weights(outputs, 64), False) for outputs in (64, 256))
     graph = ops.compile(lambda x: ops.linear(ops.linear(x, light), heavy), x)
     assert list(graph.run_resumable(x)) == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
 
 
-def test_a_products_slices_do_not_grow_with_the_attention_beside_it(backends):
-    ops, x = backends[0], torch.randn(2048, 16)
+def test_a_products_slices_do_not_grow_with_the_attention_beside_it(variant):
+    ops, x = CpuBackend(variant, 2), torch.randn(2048, 16)
     qkv, bounds = ops.pack_linear(weights(48, 16), False), ints([[0, 2048]] * 2048)
     graph = ops.compile(
         lambda x, b: ops.packed_attention(ops.linear(x, qkv), 1, None, b), x, bounds
