@@ -155,7 +155,7 @@ class CpuBackend(RowOps):
         residual: Tensor | None,
         scale: float = 1.0,
     ) -> Tensor:
-        require(not table.bits, "a quantised checkpoint's embedding table")
+        require(not table.bits, "a quantized checkpoint's embedding table")
         out = new_output(ids, table.inputs)
         check_fit(out, table, None, residual, table.inputs)
         fields = ids, coefficients, residual, ids.shape[1], float(scale), *layer_fields(table)

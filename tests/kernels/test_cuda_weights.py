@@ -1,4 +1,4 @@
-"""The Triton kernels for quantised weights and for experts, against the reference in float32."""
+"""The Triton kernels for quantized weights and for experts, against the reference in float32."""
 
 import pytest
 import torch

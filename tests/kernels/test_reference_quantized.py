@@ -1,4 +1,4 @@
-"""The reference ops compute with quantised layers what they do with those layers' float weights."""
+"""The reference ops compute with quantized layers what they do with those layers' float weights."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ FP8 = torch.float8_e4m3fn
 
 
 def random_layer(kind, outputs, inputs, reordered):
-    """Returns random quantised weights, and the floats that they stand for."""
+    """Returns random quantized weights, and the floats that they stand for."""
     columns, bits = 96, 4 if kind == "int4" else 8
     values = torch.randint(1 << bits, (outputs, columns), dtype=torch.uint8)
     zero_points = torch.randint(256, (outputs, 3)) / (16 if bits == 4 else 1)

@@ -163,7 +163,7 @@ class Settings(BaseSettings, PromptSettings, ServerSettings, ModelSettings):
 
     @property
     def checkpoint_method(self) -> str | None:
-        """The value of `quantization`, if it only says that the checkpoint is quantised."""
+        """The value of `quantization`, if it only says that the checkpoint is quantized."""
         return None if self.quantization in ("int8", "int4") else self.quantization
 
     @classmethod
@@ -192,7 +192,7 @@ class Settings(BaseSettings, PromptSettings, ServerSettings, ModelSettings):
         if value not in (None, *get_args(Quantization)):
             raise ValueError(
                 "that method is not supported. A checkpoint in FP8, AWQ, GPTQ or "
-                "compressed-tensors needs no flag, and int8 or int4 quantises any other"
+                "compressed-tensors needs no flag, and int8 or int4 quantizes any other"
             )
         return value
 
