@@ -88,5 +88,5 @@ def test_inputs_that_a_kernel_would_misread_are_refused(backends):
         (ops.average_pool, x, 3, x[0], x[0]),
         (ops.rotate, x, norm(16, False), rotations(4, 32)),
     ]:
-        with pytest.raises(ValueError, match=r"do not fit|do not take|have no|cannot view"):
+        with pytest.raises(ValueError, match=r"meets|do not (fit|take)|have no|cannot view"):
             ops.compile(op, *inputs)
