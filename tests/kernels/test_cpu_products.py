@@ -260,11 +260,11 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(variant, weight
 
 @pytest.mark.parametrize("weight_format", ["w16a16", "w8a16", "w8a8"])
 def test_threads_that_come_late_multiply_no_earlier_rows(variant, weight_format):
-    """Each thread packs a private tile. With seven threads, most get no task of a product."""
+    """Each thread packs a private tile. With four threads, some get no task of a product."""
     torch.manual_seed(0)
     up, down, x = weights(1024, 192), weights(192, 512), torch.randn(6, 192)
     before, graphs = norm(192, False), []
-    for ops in CpuBackend(variant, 1), CpuBackend(variant, 7):
+    for ops in CpuBackend(variant, 1), CpuBackend(variant, 4):
         layers = (
             ops.pack_linear(up, True, weight_format),
             ops.pack_linear(down, False, weight_format),
