@@ -27,14 +27,18 @@ MakeRunner = Callable[[Deployment, Rank, Backend, Backend], Runner]
 def load(
     deployment: Deployment, index: int, rendezvous_file: str, make: MakeRunner = Runner
 ) -> Runner:
-    placement = place(index, deployment.mesh.world_size, requested_threads())
+    ranks = deployment.mesh.world_size
+    placements = [place(rank, ranks, requested_threads()) for rank in range(ranks)]
+    placement = placements[index]
     if deployment.target.device == "cpu":
         bind(placement)  # first, so that the weights and the threads start on the rank's nodes
-        _log_placement(placement, index)
     torch.set_num_threads(placement.threads)
     on_device = {"cpu": _on_cpu, "cuda": _on_cuda, "neuron": _on_neuron}[deployment.target.device]
     runner = on_device(deployment, index, rendezvous_file, make)
     if not index:
+        # Only rank 0 logs, and only now, so that a failed start prints just its cause.
+        for rank, each in enumerate(placements if deployment.target.device == "cpu" else ()):
+            _log_placement(each, rank)
         _log_setup(deployment, runner)
     return runner
 
