@@ -1,6 +1,6 @@
 """Unpacks an aarch64 Python and its packages on an x86 Debian machine, to be run by qemu.
 
-It needs no root, and changes nothing outside its folder.
+It needs no root, and installs nothing outside its folder.
 """
 
 import argparse
@@ -11,8 +11,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 DEBIAN_PACKAGES = "python3", "libstdc++6"
+# Every wheel tag that Debian 12's glibc 2.36 can run. pip does not infer the older ones.
 PLATFORMS = [f"manylinux_2_{minor}_aarch64" for minor in range(36, 16, -1)]
 PLATFORMS += ["manylinux2014_aarch64"]
+# Prefixes of requirements in the `dev` extra. The `>` leaves out pytest-xdist.
 TEST_PACKAGES = "pytest>", "psutil", "transformers"
 # pip would choose torch's dependencies for this machine, and so take CUDA's libraries.
 TORCH_NEEDS = "filelock", "fsspec", "networkx", "sympy"
@@ -30,8 +32,10 @@ def unpack_python(folder):
     state = folder / "apt"
     for name in "lists/partial", "archives/partial":
         (state / name).mkdir(parents=True, exist_ok=True)
+    # An empty status file says that no package is installed. apt puts its locks beside that file.
+    (status := state / "status").touch()
     options = {"APT::Architecture": "arm64", "APT::Architectures": "arm64"}
-    options |= {"Dir::State": state, "Dir::Cache": state, "Dir::State::status": "/dev/null"}
+    options |= {"Dir::State": state, "Dir::Cache": state, "Dir::State::status": status}
     apt = ["apt-get", "--quiet=2", *(f"--option={key}={value}" for key, value in options.items())]
     subprocess.run([*apt, "update"], check=True)
     download = "install", "--download-only", "--no-install-recommends", *DEBIAN_PACKAGES
@@ -43,7 +47,7 @@ def unpack_python(folder):
 
 
 def requirements():
-    """Lists what the build, the `cpu` image and the tests need, but for torch itself."""
+    """Lists what the build, the `cpu` image and the tests need, except torch."""
     tables = tomllib.loads((ROOT / "pyproject.toml").read_text())
     extras = tables["project"]["optional-dependencies"]
     wanted = [*tables["build-system"]["requires"], *tables["project"]["dependencies"]]
