@@ -101,7 +101,7 @@ $(LOWEST)/ready: $(BUILD_INPUTS)
 $(ARM)/python: pyproject.toml tests/arm/environment.py | .venv/torch
 	$(BIN)/python tests/arm/environment.py $(ARM) --torch $(ARM_TORCH)
 
-# Debian's aarch64 Python names the compiler as the cross compiler is named, so that runs natively.
+# Only setup.py is emulated: it calls aarch64-linux-gnu-g++, which here is the cross compiler.
 $(ARM)/built: $(ARM)/python $(BUILD_INPUTS)
 	$(ARM)/python setup.py --quiet egg_info build_ext --inplace --force
 	touch $@

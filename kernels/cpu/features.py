@@ -17,6 +17,7 @@ APPLE = re.compile(r"^CPU implementer\s*: 0x61$", re.MULTILINE)
 def of_this_processor() -> Mapping[str, object]:
     if (platform.system(), platform.machine()) != ("Linux", "aarch64"):
         return torch.cpu.get_capabilities()
+    # Linux is asked directly, because the torch 2.10 of `make test-arm` lacks get_capabilities.
     getauxval = ctypes.CDLL(None).getauxval
     getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
     entries = {entry: getauxval(entry) for entry in (AT_HWCAP, AT_HWCAP2)}

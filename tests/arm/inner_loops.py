@@ -94,7 +94,7 @@ def spills(code):
 
 
 def share(code):
-    """Returns the multiplies and the instructions of the function's worst inner loop."""
+    """Returns (multiplies, instructions) for the longest of the loops with the most multiplies."""
     loops = (loop for loop, _ in inner_loops(code))
     counts = [(sum(each.name in MULTIPLIES for each in loop), len(loop)) for loop in loops]
     most = max(counts, default=(0, 0))[0]

@@ -10,5 +10,5 @@ PROCESSORS = {"neon": "neoverse-n1", "neon_bf16": "max,sve=off,pauth=off"}
 
 
 def on(processor):
-    """Returns the environment in which the programs in ARM run on this processor."""
+    """Returns the environment variables that make qemu emulate this processor."""
     return os.environ | {"QEMU_CPU": processor, "OMP_NUM_THREADS": "1"}
