@@ -1,4 +1,4 @@
-// Stores a query's attention result, or merges the results of several ranges of its keys.
+// Stores a query's attention result, or merges the results of its splits of keys.
 #pragma once
 
 #include "vector.h"
@@ -10,23 +10,23 @@ struct Denominator {
 
 struct AttentionResult {
   float* values;
-  Denominator* so_far;  // covers the keys that `values` has; null if there is one range
+  Denominator* denominator;  // of the keys that are merged into `values`; null without splits
 
-  // Adds the result of one range of keys. value_at(i) returns its channels from i, normalised.
+  // Merges in the result of one split. value_at(i) returns its normalised channels from i.
   void add(Denominator added, long head_dim, auto value_at) const {
-    if (!so_far || so_far->total == 0) {
+    if (!denominator || denominator->total == 0) {
       for (long i = 0; i < head_dim; i += LANES) store_first(values + i, head_dim - i, value_at(i));
-      if (so_far) *so_far = added;
+      if (denominator) *denominator = added;
       return;
     }
-    float base = std::max(so_far->base, added.base);
+    float base = std::max(denominator->base, added.base);
     auto rebased = [=](Denominator part) { return part.total * exp2(splat(part.base - base))[0]; };
-    float before = rebased(*so_far), after = rebased(added), total = before + after;
-    Floats kept = splat(before / total), gained = splat(after / total);
+    float old_sum = rebased(*denominator), new_sum = rebased(added), total = old_sum + new_sum;
+    Floats old_share = splat(old_sum / total), new_share = splat(new_sum / total);
     for (long i = 0; i < head_dim; i += LANES) {
-      Floats merged = fma(load_up_to(values + i, head_dim - i), kept, value_at(i) * gained);
+      Floats merged = fma(load_up_to(values + i, head_dim - i), old_share, value_at(i) * new_share);
       store_first(values + i, head_dim - i, merged);
     }
-    *so_far = {base, total};
+    *denominator = {base, total};
   }
 };

@@ -16,7 +16,7 @@ struct ExpertsOp {
   long renormalize;            // whether the softmax is over the top-k logits only
   const float* expert_scales;  // [expert], or null
   Norm norm;
-  Linear up, down;        // the experts are concatenated, each in whole panels
+  Linear up, down;        // the experts are concatenated, each in whole panels; there are no biases
   Activation activation;  // always gated
 
   struct Choice {
@@ -80,6 +80,7 @@ struct ExpertsOp {
     std::ranges::sort(choices, choices + top_k, {}, &Choice::expert);
   }
 
+  // Sorts the choices by expert: sets each one's slot, and each slot's row.
   std::vector<Selected> assign_slots(std::vector<Choice>& choices,
                                      std::vector<long>& row_of_slot) const {
     std::vector<long> counts(num_experts), next_slot(num_experts);
@@ -93,8 +94,9 @@ struct ExpertsOp {
     return selected;
   }
 
-  // Each part packs its expert's rows again, so there are no more parts than the threads need. One
-  // row's experts take equally long, and so every thread gets the same number of their parts.
+  // Each part packs its expert's rows again, so there are no more parts than the threads need.
+  // With one row, all experts take equally long, and the number of tasks is made a multiple of the
+  // threads. Otherwise parts follow the work, where reading the weights counts as a tile of rows.
   void choose_parts(std::vector<Selected>& selected, long rows, long threads) const {
     auto work_of = [](const Selected& each) { return TILE_ROWS + each.rows; };
     long all_work = 0;
@@ -125,6 +127,7 @@ struct ExpertsOp {
     });
   }
 
+  // Stores a row's residual plus the weighted outputs of its experts.
   void add_outputs(long row, const Choice* choices, const Floats* outputs) const {
     long width = up.inputs;
     for (long i = 0; i < width; i += LANES) {

@@ -7,7 +7,8 @@
 class KvReader {
  public:
   // The task reads `keys` of `head`. Prefetching stops there, unless the thread expects the next
-  // task too. The sequences' list ends at `end`.
+  // task too. The sequences' list ends at `end`. The first KV tile is prefetched here, unless the
+  // thread's previous task has done that.
   KvReader(const KvCache& cache, KvHead head, KeyRange keys, const PagedSequence* end,
            TaskInfo info)
       : cache_(cache),
@@ -96,6 +97,6 @@ class KvReader {
 
   const KvCache& cache_;
   KvHead head_;
-  const PagedSequence* end_;
-  long end_key_;
+  const PagedSequence* end_;  // other heads are prefetched only in sequences before this one
+  long end_key_;              // no KV tile from this key on is prefetched
 };

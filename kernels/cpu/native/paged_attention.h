@@ -8,7 +8,7 @@
 #include "context.h"
 #include "kv_reader.h"
 
-// Padding rows get no result.
+// The paged attention op. It leaves the output of padding rows unwritten.
 struct PagedAttentionOp {
   float* out;
   const float* queries;
@@ -76,15 +76,15 @@ struct PagedAttentionOp {
     return {all.values + (index + query) * cache.head_dim, all.denominators + index + query};
   }
 
-  // Goes through the splits in turn, and merges each one's results as it ends.
+  // Attends to all splits in turn, and merges each one's results as it ends.
   void attend_to_all(KvHead head, long part, const PagedSequence* end, TaskInfo info) const {
     KeyRange keys = head.sequence->keys;
-    Denominator so_far[QUERIES_PER_TASK];
+    Denominator running[QUERIES_PER_TASK];
     long first = part * head.sequence->part_size;
     KvReader reader(cache, head, keys, end, info);
     for (long split = 0; split < count_splits(keys); split++)
       attend(head, part, split_of(keys, split), reader, [&](long i, long offset) {
-        return AttentionResult{out + offset, &so_far[i - first]};
+        return AttentionResult{out + offset, &running[i - first]};
       });
   }
 
@@ -99,13 +99,13 @@ struct PagedAttentionOp {
   // hand-over.
   void merge(KvHead head, long part, const SplitResults& results) const {
     const PagedSequence& sequence = *head.sequence;
-    Denominator so_far[QUERIES_PER_TASK];
+    Denominator running[QUERIES_PER_TASK];
     for (long split = 0; split < sequence.splits; split++)
       for_each_query(
           head, part, split_of(sequence.keys, split), [&](long i, long offset, KeyRange) {
             AttentionResult from = split_result(results, head, split, i);
-            AttentionResult{out + offset, &so_far[i - part * sequence.part_size]}.add(
-                *from.so_far, cache.head_dim, [=](long at) { return load(from.values + at); });
+            AttentionResult{out + offset, &running[i - part * sequence.part_size]}.add(
+                *from.denominator, cache.head_dim, [=](long at) { return load(from.values + at); });
           });
   }
 

@@ -22,7 +22,7 @@ struct PagedSequence {
   KeyRange keys;                // covers the keys of all its rows
   long part_size = 0, parts = 0;
   long splits = 1;  // 1 if each task goes through all splits
-  long first_task = 0, first_result = 0;
+  long first_task = 0, first_result = 0;  // among all sequences' tasks and split results
 
   // Whether only one task reads each key, as in decoding with or without draft tokens. Those keys
   // come from memory, so they are prefetched.
@@ -64,6 +64,7 @@ inline std::pair<long, long> plan_tasks(std::span<PagedSequence> sequences, cons
     each.first_task = tasks, each.first_result = results;
     long splits = count_splits(each.keys), more = splits * cache.heads * each.num_queries;
     bool fits = (results + more) * cache.head_dim * long(sizeof(float)) <= MAX_SPLIT_RESULT_BYTES;
+    // Splits become tasks if a whole part would be more than 1 / min_tasks of all the work.
     if (threads > 1 && splits > 1 && work_of_part(each) * min_tasks > all_work && fits)
       each.splits = splits, results += more;
     tasks += cache.heads * each.parts * each.splits;
