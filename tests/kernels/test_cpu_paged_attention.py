@@ -1,4 +1,4 @@
-"""Ragged paged attention in the native kernels, against a float64 softmax for each row."""
+"""The native kernels' KV cache and paged attention, against float64 and the reference ops."""
 
 import itertools
 
@@ -124,6 +124,59 @@ def test_any_number_of_threads_gives_the_same_bits(variant, batch):
     queries = torch.randn(len(rows_of(batch)), 9 * 32)
     for cache in others:
         assert torch.equal(cache.attend(queries, batch), one.attend(queries, batch))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 128), (5, 1, 48)])
+@pytest.mark.parametrize("page_size", [16, 48])
+@pytest.mark.parametrize("normalised", [False, True])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_cached_attention_in_chunks(
+    backends, heads, kv_heads, head_dim, page_size, normalised, fp8
+):
+    norms = (norm(head_dim, False), norm(head_dim, False)) if normalised else None
+    table = ints(torch.randperm(60)).view(2, 30)
+    caches = {
+        ops: ops.new_kv_cache(60, kv_heads, page_size, head_dim, FP8 if fp8 else ops.dtype)
+        for ops in backends
+    }
+    caches[backends[0]].fill_(torch.nan)  # what a page's last owner left must not matter
+
+    def make(ops):
+        def attend(qkv, rope, paged):
+            queries = ops.rotate_and_cache(qkv, norms, rope, caches[ops], paged.slots)
+            return ops.paged_attention(queries, caches[ops], paged, head_dim**-0.5)
+
+        return attend
+
+    start = 0
+    for tokens in (1, 20, 1, 260, 1, 1):
+        places = torch.arange(start, start + tokens)
+        slots = ints(table[:, places // page_size] * page_size + places % page_size).flatten()
+        qkv = torch.randn(2 * tokens, (heads + 2 * kv_heads) * head_dim)
+        rope = rotations(2 * tokens, head_dim)
+        bounds = ints([[0, place + 1] for place in places.tolist()] * 2)
+        paged = paged_batch(table, ints([0, tokens, 2 * tokens]), bounds, slots)
+        check(backends, make, qkv, rope, paged, error=ROUNDED)
+        start += tokens
+
+
+def test_an_fp8_cache_gives_back_what_torch_would_round_to(variant):
+    ops, exact = CpuBackend(variant, 2), torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties, huge = (exact[1:] + exact[:-1]) / 2, torch.tensor([449, 1e9, torch.inf])
+    values = torch.cat([exact, ties, huge, ties * 1.001, ties * 0.999, torch.zeros(4)])
+    values = torch.cat([values, -values]).view(-1, 64)
+    cache, pages = ops.new_kv_cache(16, 1, 16, 64, FP8), ints(torch.arange(16))
+
+    def attend(qkv, rope, paged):  # each row attends only to itself
+        queries = ops.rotate_and_cache(qkv, None, rope, cache, paged.slots)
+        return ops.paged_attention(queries, cache, paged, 1.0)
+
+    qkv = torch.cat([torch.zeros(16, 128), values], 1)
+    paged = paged_batch(pages[:, None].clone(), ints(range(17)), ints([[0, 1]] * 16), 16 * pages)
+    inputs = qkv, rotations(16, 64), paged
+    assert torch.equal(
+        ops.compile(attend, *inputs)(*inputs), values.clamp(-448, 448).to(FP8).float()
+    )
 
 
 @pytest.mark.parametrize(("head_dim", "rotary_dim"), [(256, 64), (512, 512), (32, 8)])
