@@ -87,7 +87,7 @@ class ReplicaActor:
 
 def _bind_to_local_share(index: int, count: int) -> int:
     """Binds this process, and so its server, to its NUMA nodes. Returns its number of threads."""
-    bind(placement := place(index, count))
+    bind(placement := place(count)[index])
     return placement.threads
 
 
@@ -96,7 +96,7 @@ def _threads_on_cluster() -> int:
     context = ray.get_runtime_context()
     (machine,) = (node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
     assigned = context.get_assigned_resources()
-    return resources.threads_for(assigned, machine["Resources"], place(0, 1).threads)
+    return resources.threads_for(assigned, machine["Resources"], place(1)[0].threads)
 
 
 def _keep_serve_on_loopback() -> None:

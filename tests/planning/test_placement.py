@@ -67,7 +67,7 @@ def machine(tmp_path, monkeypatch):
 
 
 def shares(count, total_threads=None):
-    placements = (place(index, count, total_threads) for index in range(count))
+    placements = place(count, total_threads)
     return [(each.threads, *(node.number for node in each.nodes)) for each in placements]
 
 
@@ -111,14 +111,14 @@ def test_no_number_of_ranks_oversubscribes_the_machine_or_a_node(machine):
 
 def test_a_rank_may_run_on_both_threads_of_its_nodes_allowed_cores(machine):
     machine(XEON, cpuset=set(range(128)) - {32})
-    assert place(1, 2).cpus == {*range(33, 64), *range(96, 128)}
+    assert place(2)[1].cpus == {*range(33, 64), *range(96, 128)}
 
 
 def test_only_threads_that_outgrow_a_node_span_nodes(machine):
     machine(XEON)
-    assert place(0, 1).spans_nodes
-    assert not place(0, 1, 32).spans_nodes
-    assert not place(0, 2, 128).spans_nodes
+    assert place(1)[0].spans_nodes
+    assert not place(1, 32)[0].spans_nodes
+    assert not place(2, 128)[0].spans_nodes
 
 
 def test_requested_threads_override_cores_and_quota_up_to_the_logical_cpus(machine):
@@ -158,7 +158,7 @@ def test_binding_moves_the_threads_that_already_run(on_two_nodes):
 import os, threading
 from vlm_server.planning.placement import bind, place
 (thread := threading.Thread(target=threading.Event().wait, daemon=True)).start()
-bind(place(1, 2))
+bind(place(2)[1])
 print([list(os.sched_getaffinity(each)) for each in (0, thread.native_id)])
 """
     masks = subprocess.check_output([sys.executable, "-c", program], env=on_two_nodes)

@@ -30,21 +30,20 @@ class Placement(NamedTuple):
         return len(self.nodes) > 1 and all(len(node.cores) < self.threads for node in self.nodes)
 
 
-def place(index: int, count: int, total_threads: int | None = None) -> Placement:
-    """Returns the share of one of `count` processes that divide this process's cores.
+def place(count: int, total_threads: int | None = None) -> list[Placement]:
+    """Divides this process's cores between `count` processes.
 
-    It has a thread for each physical core within the CPU quota, or its part of `total_threads`.
+    Each has a thread for every physical core of its share within the CPU quota, or its part of
+    `total_threads`.
     """
-    nodes = topology.usable_nodes()
-    share = _divide([[node] * len(node.cores) for node in nodes], count)[index]
-    numbers = {node.number for node in share}
-    own = [node for node in nodes if node.number in numbers]
-    if total_threads:
-        threads = min(total_threads, sum(len(node.cpus) for node in nodes)) // count
-        threads = min(threads, sum(len(node.cpus) for node in own))
-    else:
-        threads = min(len(share), container.cores() // count)
-    return Placement(max(1, threads), own)
+    nodes, placements = topology.usable_nodes(), []
+    total = min(total_threads, _count_cpus(nodes)) if total_threads else container.cores()
+    # A share lists the node of each of its cores.
+    for share in _divide([[node] * len(node.cores) for node in nodes], count):
+        own = [node for node in nodes if node in share]
+        most = _count_cpus(own) if total_threads else len(share)
+        placements.append(Placement(max(1, min(most, total // count)), own))
+    return placements
 
 
 def requested_threads() -> int | None:
@@ -62,6 +61,10 @@ def bind(placement: Placement) -> None:
         for thread in Path("/proc/self/task").iterdir():
             with contextlib.suppress(ProcessLookupError):  # the thread has just ended
                 os.sched_setaffinity(int(thread.name), cpus)
+
+
+def _count_cpus(nodes: list[Node]) -> int:
+    return sum(len(node.cpus) for node in nodes)
 
 
 def _divide(cores_by_node: list[list[Item]], count: int) -> list[list[Item]]:

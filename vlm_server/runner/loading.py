@@ -27,8 +27,7 @@ MakeRunner = Callable[[Deployment, Rank, Backend, Backend], Runner]
 def load(
     deployment: Deployment, index: int, rendezvous_file: str, make: MakeRunner = Runner
 ) -> Runner:
-    ranks = deployment.mesh.world_size
-    placements = [place(rank, ranks, requested_threads()) for rank in range(ranks)]
+    placements = place(deployment.mesh.world_size, requested_threads())
     placement = placements[index]
     if deployment.target.device == "cpu":
         bind(placement)  # first, so that the weights and the threads start on the rank's nodes
