@@ -6,6 +6,7 @@
 #include "elementwise.h"
 #include "experts.h"
 #include "linear.h"
+#include "mlp.h"
 #include "packed_attention.h"
 #include "paged_attention.h"
 #include "rotate_and_cache.h"

@@ -130,6 +130,12 @@ inline float group_scale(const Floats* values, Int16Block) {
   return scale_for_norm(values, Int16Block::TERMS / LANES, MAX_NORM);
 }
 
+// Stores each int16 as two signed bytes, such that it equals 256 * high + low.
+inline void store_high_and_low_bytes(char* high, char* low, Ints rounded) {
+  store_low_bytes(high, (rounded + 128) >> 8);
+  store_low_bytes(low, rounded);
+}
+
 // Operands that are quantized in groups, for W16A16 and W8A16.
 template <class Kind>
 struct GroupOperands : Operands<QuantizedGroup<Kind>> {
@@ -147,8 +153,7 @@ struct GroupOperands : Operands<QuantizedGroup<Kind>> {
       if constexpr (HAS_LANE_PRODUCTS) {
         size_t term = i * LANES, within = term % PAIRED_TERMS;
         char* high = reinterpret_cast<char*>(terms + term - within) + within;
-        store_low_bytes(high, (rounded + 128) >> 8);
-        store_low_bytes(high + PAIRED_TERMS, rounded);
+        store_high_and_low_bytes(high, high + PAIRED_TERMS, rounded);
       } else {
         store_low_int16s(terms + i * LANES, rounded);
       }
@@ -175,8 +180,7 @@ struct Int8Operands : Operands<W8A8Pair> {
     return [first = at(2 * row), row_scales = scales + row * steps / DEPTH](long group, float scale,
                                                                             long i, Ints rounded) {
       char* bytes = reinterpret_cast<char*>(first + offset(DEPTH * group)) + i * LANES;
-      store_low_bytes(bytes, (rounded + 128) >> 8);
-      store_low_bytes(bytes + CACHE_LINE, rounded);
+      store_high_and_low_bytes(bytes, bytes + CACHE_LINE, rounded);
       row_scales[group] = scale;
     };
   }

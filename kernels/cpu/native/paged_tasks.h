@@ -21,7 +21,7 @@ struct PagedSequence {
   long first_row, num_queries;  // the queries of one KV head
   KeyRange keys;                // covers the keys of all its rows
   long part_size = 0, parts = 0;
-  long splits = 1;  // 1 if each task goes through all splits
+  long splits = 1;                        // 1 if each task goes through all splits
   long first_task = 0, first_result = 0;  // among all sequences' tasks and split results
 
   // Whether only one task reads each key, as in decoding with or without draft tokens. Those keys
