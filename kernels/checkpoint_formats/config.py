@@ -33,6 +33,7 @@ class QuantizationConfig(NamedTuple):
     schemes: tuple[Scheme, ...]  # a module has the first that targets it
     ignored: str  # a regular expression for the start of the names of unquantized modules
     zeros_minus_one: bool = False  # GPTQ's first format stores each zero point minus one
+    is_symmetric: bool = False  # GPTQ's `sym`: each zero point is in the middle of the range
 
     @property
     def block_sizes(self) -> list[tuple[int, int]]:
@@ -150,7 +151,8 @@ def _gptq(section: Json) -> QuantizationConfig:
         Scheme(keys["bits"], False, max(keys.get("group_size", 128), 0), targets=pattern)
         for pattern, keys in (*rules, (EVERY_MODULE, section))
     )
-    return QuantizationConfig("gptq", schemes, _any_of(ignored), layout == "gptq")
+    is_symmetric = bool(section.get("sym"))
+    return QuantizationConfig("gptq", schemes, _any_of(ignored), layout == "gptq", is_symmetric)
 
 
 def _containing(paths: Iterable[str]) -> str:

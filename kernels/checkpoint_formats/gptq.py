@@ -5,6 +5,7 @@ from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.checkpoint_formats.stored import (
     StoredMatrix,
     packed_bits,
+    symmetric_zero_point,
     unpack,
     with_scales,
 )
@@ -20,10 +21,12 @@ def read(files: TensorFiles, name: str, config: QuantizationConfig) -> StoredMat
     bits = packed_bits(name, len(scales), len(zero_words))
     if (groups := files.read_optional(f"{name}.g_idx")) is not None:
         bits = packed_bits(name, len(groups), words.shape[1])  # few outputs fit either width
-    if config.zeros_minus_one:
-        # The ones were subtracted from whole words, so a zero point of 0 borrowed from the next.
-        zero_words = zero_words + ONE_IN_EACH_FIELD[bits]
     values, zeros = unpack(name, words, bits, 1), unpack(name, zero_words, bits, 0)[: len(scales)]
+    # Qwen3.5's official checkpoints store the zero points themselves, but do not say `gptq_v2`.
+    are_already_right = config.is_symmetric and (zeros == symmetric_zero_point(bits)).all()
+    if config.zeros_minus_one and not are_already_right:
+        # The ones were subtracted from whole words, so a zero point of 0 borrowed from the next.
+        zeros = unpack(name, zero_words + ONE_IN_EACH_FIELD[bits], bits, 0)[: len(scales)]
     if groups is not None:
         values = values[:, : len(groups)]
     return with_scales(name, values, bits, scales, zeros, config.block_sizes, groups)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import save_file
 
 from quantized import FORMATS
@@ -102,6 +103,24 @@ def test_gptq_with_one_output(tmp_path, name):
     stored, floats = FORMATS[name].quantize(torch.randn(1, INPUTS))
     reader = reader_of(tmp_path, FORMATS[name].config, {f"q.{k}": x for k, x in stored.items()})
     assert torch.equal(reader.matrix("q").dequantized(), floats)
+
+
+@pytest.mark.parametrize(
+    ("bits", "sym", "stored", "meant"),
+    [(4, True, 7, 8), (4, True, 8, 8), (8, True, 127, 128), (8, True, 128, 128), (4, False, 8, 9)],
+)
+def test_symmetric_gptq_is_centred_whichever_way_it_stores_zeros(
+    tmp_path, bits, sym, stored, meant
+):
+    def packed(x):
+        return pack_to_int32((x - (1 << bits - 1)).to(torch.int8), bits)
+
+    values = torch.randint(1 << bits, (OUTPUTS, INPUTS))
+    tensors = {"q.qweight": packed(values).T, "q.scales": torch.ones(2, OUTPUTS)}
+    tensors["q.qzeros"] = packed(torch.full((2, OUTPUTS), stored))
+    config = {"quant_method": "gptq", "bits": bits, "group_size": 128, "sym": sym}
+    ours = reader_of(tmp_path, config, tensors).matrix("q").dequantized()
+    assert torch.equal(ours, (values - meant).float())
 
 
 @pytest.mark.parametrize("transposed", [False, True])
