@@ -34,6 +34,7 @@ class QuantizationConfig(NamedTuple):
     ignored: str  # a regular expression for the start of the names of unquantized modules
     zeros_minus_one: bool = False  # GPTQ's first format stores each zero point minus one
     is_symmetric: bool = False  # GPTQ's `sym`: each zero point is in the middle of the range
+    scales_divide: bool = False  # GPTQModel's FP8 divides by `weight_scale_inv`
 
     @property
     def block_sizes(self) -> list[tuple[int, int]]:
@@ -86,7 +87,8 @@ def _find_section(folder: Path) -> Json | None:
                 return dict(section[key])
     if older := read("quantize_config.json"):
         return {"quant_method": "gptq"} | older
-    return read("hf_quant_config.json") or None  # ModelOpt's
+    modelopt = read("hf_quant_config.json")
+    return {"quant_method": "modelopt"} | modelopt if modelopt else None
 
 
 def _format_name(section: Json) -> str:
@@ -104,7 +106,9 @@ def _fp8(section: Json) -> QuantizationConfig:
         raise unsupported(f"stores FP8 as {kind}")
     rows, columns = section.get("weight_block_size") or (1, 0)
     ignored = section.get("modules_to_not_convert") or section.get("ignored_layers") or ()
-    return QuantizationConfig("fp8", (Scheme(8, True, columns, rows),), _containing(ignored))
+    scheme = Scheme(8, True, columns, rows)
+    divide = section.get("weight_scale_semantics") == "inverse"
+    return QuantizationConfig("fp8", (scheme,), _containing(ignored), scales_divide=divide)
 
 
 def _compressed_tensors(section: Json) -> QuantizationConfig:
@@ -142,6 +146,8 @@ def _gptq(section: Json) -> QuantizationConfig:
     layout = section.get("checkpoint_format") or section.get("format") or "gptq"
     if section.get("is_marlin_format") or layout not in ("gptq", "gptq_v2"):
         raise unsupported(f"has GPTQ's {'marlin' if layout == 'gptq' else layout} layout")
+    if section.get("rotation"):
+        raise unsupported("rotates its weights and activations (rotation)")
     # `dynamic` overrides keys for some modules, or with "-:" leaves those modules unquantized.
     dynamic = section.get("dynamic") or {}
     ignored = [key[2:] for key in dynamic if key.startswith("-:")]

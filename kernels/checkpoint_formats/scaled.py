@@ -15,7 +15,7 @@ from vlm_server.kernels.checkpoint_formats.stored import (
     with_scales,
 )
 
-SCALE_SUFFIXES = "_scale_inv", "_scale"  # despite its name, the first also multiplies the values
+SCALE_SUFFIXES = "_scale_inv", "_scale"  # despite its name, the first usually multiplies too
 
 
 def scale_name(files: TensorFiles, tensor: str) -> str | None:
@@ -67,6 +67,8 @@ def _matrix(
     groups: Tensor | None = None,
 ) -> StoredMatrix:
     sizes = config.block_sizes
+    if config.scales_divide:
+        scales = scales.float().reciprocal()
     if values.dim() == 2 and values.dtype == torch.float8_e4m3fn:
         if zeros is not None and zeros.float().any():
             raise ValueError(f"{name} is FP8 with zero points, which is not supported")

@@ -151,11 +151,20 @@ def changed(name, **keys):
         (changed("gptq", dynamic={"+:.*mlp": {"bits": 2}}), "2-bit integers"),
         (changed("gptq", group_size=16), "groups of 16"),
         (changed("gptq", checkpoint_format="marlin"), "marlin"),
+        (changed("gptq", rotation="hadamard"), "rotation"),
     ],
 )
 def test_other_formats_are_refused_by_their_config(tmp_path, config, named):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartError, match=f"{named}.*not supported: use .*--quantization int4"):
+        Checkpoint(tmp_path).quantization()
+
+
+@pytest.mark.parametrize(("algorithm", "named"), [("FP8", "modelopt"), ("NVFP4", "NVFP4")])
+def test_modelopt_is_refused_by_its_own_file(tmp_path, algorithm, named):
+    config = {"quantization": {"quant_algo": algorithm}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(config))
+    with pytest.raises(StartError, match=f"is quantized with {named}"):
         Checkpoint(tmp_path).quantization()
 
 

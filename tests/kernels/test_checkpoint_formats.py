@@ -123,6 +123,14 @@ def test_symmetric_gptq_is_centred_whichever_way_it_stores_zeros(
     assert torch.equal(ours, (values - meant).float())
 
 
+def test_fp8_whose_scales_divide(tmp_path):
+    values = torch.randn(OUTPUTS, INPUTS).to(torch.float8_e4m3fn)
+    scales = 2.0 ** torch.randint(1, 9, (OUTPUTS,))
+    config = {"quant_method": "fp8", "weight_scale_semantics": "inverse"}
+    reader = reader_of(tmp_path, config, {"q.weight": values, "q.weight_scale_inv": scales})
+    assert torch.equal(reader.matrix("q").dequantized(), values.float() / scales[:, None])
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("name", ["fp8 blocks", "fp8 tensors"])
 def test_fused_experts(tmp_path, name, transposed):

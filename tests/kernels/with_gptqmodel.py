@@ -1,11 +1,13 @@
-"""Holds the GPTQ reader to GPTQModel, which `make test-gptq` installs."""
+"""Holds the GPTQ and FP8 readers to GPTQModel, which `make test-gptq` installs."""
 
 import json
 
 import pytest
 import torch
 from gptqmodel import QuantizeConfig
+from gptqmodel.nn_modules.qlinear.fp8 import quantize_fp8_weight
 from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+from gptqmodel.quantization.config import FP8Config
 from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
 from safetensors.torch import save_file
 
@@ -13,6 +15,12 @@ from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.checkpoint_formats.reader import CheckpointReader
 
 OUTPUTS, INPUTS = 64, 256
+
+
+def as_read(folder, config, tensors):
+    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
+    save_file({f"q.{k}": x.contiguous() for k, x in tensors.items()}, folder / "model.safetensors")
+    return CheckpointReader(TensorFiles([folder / "model.safetensors"])).matrix("q").dequantized()
 
 
 @pytest.mark.parametrize("layout", ["gptq", "gptq_v2"])
@@ -40,8 +48,17 @@ def test_what_the_library_packs_is_read_as_it_unpacks_it(
         convert_gptq_v2_to_v1_format_module(layer, QuantizeConfig(**keys))
 
     config = {"quant_method": "gptq", "checkpoint_format": layout, **keys}
-    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
-    tensors = {f"q.{name}": x.contiguous() for name, x in layer.state_dict().items()}
-    save_file(tensors, tmp_path / "model.safetensors")
-    reader = CheckpointReader(TensorFiles([tmp_path / "model.safetensors"]))
-    assert torch.equal(reader.matrix("q").dequantized(), expected)
+    assert torch.equal(as_read(tmp_path, config, layer.state_dict()), expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "block"), [("tensor", None), ("row", None), ("block", (32, 128))]
+)
+def test_the_librarys_fp8_stands_for_the_weights_that_it_was_given(tmp_path, method, block):
+    torch.manual_seed(0)
+    weight = torch.randn(OUTPUTS, INPUTS)
+    keys = {"weight_scale_method": method, "weight_block_size": block}
+    values, scales = quantize_fp8_weight(weight, **keys)
+    tensors = {"weight": values, "weight_scale_inv": scales}
+    ours = as_read(tmp_path, FP8Config(**keys).to_dict(), tensors)
+    torch.testing.assert_close(ours, weight, rtol=2**-4, atol=1e-4)
