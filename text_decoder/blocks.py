@@ -165,8 +165,9 @@ def read_experts(
 ) -> tuple[Linear, Linear]:
     """Reads `Experts.up` and `Experts.down`, stored fused into two tensors or one by one."""
     sizes = hidden_size, intermediate_size
-    if weights.has_tensor(gate_up := f"{name}.gate_up_proj"):
-        return weights.fused_experts(gate_up, f"{name}.down_proj", num_experts, *sizes)
+    if not weights.has(f"{name}.0.gate_proj"):
+        gate_up, down = f"{name}.gate_up_proj", f"{name}.down_proj"
+        return weights.fused_experts(gate_up, down, num_experts, *sizes)
     modules = (f"{name}.{index}" for index in range(num_experts))
     names = [ExpertNames(f"{m}.gate_proj", f"{m}.up_proj", f"{m}.down_proj") for m in modules]
     return weights.separate_experts(names, *sizes)

@@ -123,12 +123,12 @@ class CheckpointReader:
         Some checkpoints have [experts, outputs, inputs] and others [experts, inputs, outputs].
         The order is detected from both tensors' shapes, because one of them may be square.
         """
-        stored = [list(self._files.read(name).shape) for name in (gate_up, down)]
+        stored = self._fused_shapes(gate_up, down)
         hidden, inner = part.hidden_size, part.intermediate.full_size
         implied = [[num_experts, 2 * inner, hidden], [num_experts, hidden, inner]]
         if stored not in (implied, [[count, k, n] for count, n, k in implied]):
             raise _mismatch(f"{gate_up} with {down}", stored, implied)
-        both, downs = (self._each_expert(name, stored != implied) for name in (gate_up, down))
+        both, downs = self._each_expert(gate_up, down, stored != implied)
         halves = slice(inner), slice(inner, None)
         ups = [(gate_up, assembly.rows(each, half, inner)) for half in halves for each in both]
         return _stack_experts(ups, [(down, each) for each in downs], part)
@@ -139,20 +139,34 @@ class CheckpointReader:
             module, _, kind = name.rpartition(".")
             if kind in ("weight", "weight_packed", "qweight") and self.is_quantized(module):
                 yield f"{module}.weight", _floats(self.matrix(module))
-            elif kind in ("gate_up_proj", "down_proj") and self._is_scaled(name):
-                up, down = (self._files.read(f"{module}.{x}_proj") for x in ("gate_up", "down"))
-                transposed = up.shape[1] != 2 * down.shape[2]
-                floats = torch.stack([_floats(x) for x in self._each_expert(name, transposed)])
-                yield name, floats.mT.contiguous() if transposed else floats
-            elif kind in ("weight", "gate_up_proj", "down_proj"):
+            elif kind in ("gate_up_proj", "gate_up_proj_packed"):
+                names = f"{module}.gate_up_proj", f"{module}.down_proj"
+                up, down = self._fused_shapes(*names)
+                transposed = up[1] != 2 * down[2]
+                for each, experts in zip(names, self._each_expert(*names, transposed), strict=True):
+                    floats = torch.stack([_floats(x) for x in experts])
+                    yield each, floats.mT.contiguous() if transposed else floats
+            elif kind == "weight":
                 yield name, self._files.read(name)
         for name in sorted(self._files.unread):  # all scales have been read by now
             yield name, self._files.read(name)
 
-    def _each_expert(self, name: str, transposed: bool) -> Sequence[Matrix]:
-        if self._config and self._is_scaled(name):
-            return scaled.read_fused(self._files, name, self._config, transposed)
-        return (self.tensor(name).mT if transposed else self.tensor(name)).unbind()
+    def _fused_shapes(self, gate_up: str, down: str) -> list[list[int]]:
+        """Returns both tensors' unpacked shapes. One's outputs tell the other's inputs."""
+        if f"{gate_up}_packed" not in self._files:
+            return [list(self._files.read(name).shape) for name in (gate_up, down)]
+        ups, downs = (self._files.read(f"{name}_packed").shape for name in (gate_up, down))
+        return [[*ups[:-1], downs[-2]], [*downs[:-1], ups[-2] // 2]]
+
+    def _each_expert(self, gate_up: str, down: str, transposed: bool) -> Iterator[Sequence[Matrix]]:
+        """Yields the experts' matrices in one tensor, and then those in the other."""
+        for name, shape in zip((gate_up, down), self._fused_shapes(gate_up, down), strict=True):
+            if self._config and f"{name}_packed" in self._files:
+                yield pack_quantized.read_fused(self._files, name, self._config, shape[-1])
+            elif self._config and self._is_scaled(name):
+                yield scaled.read_fused(self._files, name, self._config, transposed)
+            else:
+                yield (self.tensor(name).mT if transposed else self.tensor(name)).unbind()
 
     def _is_packed(self, name: str) -> bool:
         packed = PACKED.get(self._config.method) if self._config else None

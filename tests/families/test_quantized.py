@@ -67,6 +67,7 @@ def last_rank(folder, tp_size):
         ("qwen3_moe", "gptq 8", 2),
         ("qwen3_5_moe", "w8a16", 2),
         ("gemma4", "fp8 blocks", 2),
+        ("gemma4", "w4a16", 2),
     ],
 )
 def test_a_rank_loads_the_twins_weights_and_the_plan_knows_their_widths(
@@ -74,7 +75,8 @@ def test_a_rank_loads_the_twins_weights_and_the_plan_knows_their_widths(
 ):
     (source := tmp_path / "source").mkdir()
     if family == "gemma4":
-        write_gemma4(source, "moe", text_only=True)
+        whole_groups = {"intermediate_size": 192, "moe_intermediate_size": 96}
+        write_gemma4(source, "moe", whole_groups if name == "w4a16" else None, text_only=True)
     elif family == "qwen3_5_moe":
         write_qwen3_5(source, moe=True, text=HYBRID | {"num_experts": 4}, text_only=True)
     else:

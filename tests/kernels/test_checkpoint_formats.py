@@ -153,6 +153,25 @@ def test_fused_experts(tmp_path, name, transposed):
     assert torch.equal(floats_of(down), F.pad(floats[1][..., 40:], (0, 24)).flatten(0, 1))
 
 
+@pytest.mark.parametrize("has_shapes", [False, True])
+@pytest.mark.parametrize("name", ["w4a16", "w4a16 asymmetric", "w8a16"])
+def test_fused_experts_that_are_packed(tmp_path, name, has_shapes):
+    tensors, floats = {}, {}
+    for tensor, shape in ("e.gate_up_proj", (3, 2 * 64, 192)), ("e.down_proj", (3, 192, 64)):
+        stored, floats[tensor] = FORMATS[name].quantize(torch.randn(shape))
+        del stored["weight_shape"]
+        stored |= {"weight_shape": torch.tensor(shape)} if has_shapes else {}
+        tensors |= {tensor + kind.removeprefix("weight"): x for kind, x in stored.items()}
+    reader = reader_of(tmp_path, FORMATS[name].config, tensors)
+    torch.testing.assert_close(dict(reader.dequantized()), floats, rtol=0, atol=0)
+    up, down = reader.fused_experts(*floats, 3, ExpertsSlice(192, Shard(1, 2).split(64), 32))
+    halves = floats["e.gate_up_proj"].unflatten(1, (2, 64)).transpose(0, 1)[:, :, 32:]
+    assert torch.equal(floats_of(up), halves.flatten(0, 2))
+    assert torch.equal(floats_of(down), floats["e.down_proj"][..., 32:].flatten(0, 1))
+    with pytest.raises(ValueError, match="but the config implies"):
+        reader.fused_experts(*floats, 4, ExpertsSlice(192, Shard().split(64), 64))
+
+
 @pytest.mark.parametrize(
     ("q", "k", "changes", "message"),
     [

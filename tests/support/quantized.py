@@ -54,6 +54,10 @@ def compressed(layout, bits, strategy, **keys):
     compressor = BaseCompressor.get_value_from_registry(layout)
 
     def quantize(weight):
+        if weight.dim() == 3:  # fused experts
+            each, floats = zip(*map(quantize, weight), strict=True)
+            stacked = {kind: torch.stack([one[kind] for one in each]) for kind in each[0]}
+            return stacked, torch.stack(floats)
         rows, columns = weight.shape
         height, width = keys.get("block_structure") or (1, keys.get("group_size", columns))
         height = rows if strategy == "tensor" else height
