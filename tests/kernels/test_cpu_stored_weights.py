@@ -168,6 +168,21 @@ def test_experts(backends, kind):
     assert_near(run(backends[0], up, down), right, BYTE_GROUPS)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_experts_have_the_same_bits_in_any_batch(variant, kind):
+    torch.manual_seed(0)
+    count, width, inner = 4, 128, 96
+    up, down = stored(kind, 2 * count * inner, width), stored(kind, count * width, inner, 32)
+    x, before, results = torch.randn(200, width), norm(width, False), []
+    router = weights(count, width)
+    for threads, counts in (1, [200]), (3, [1, 2, 8, 13, 50]):
+        ops = CpuBackend(variant, threads)
+        layer = Experts(before, ops.pack_linear(router), *ops.pack_experts(up, down, "bf16"), 2)
+        graph = ops.compile(ops.experts, x, layer)
+        results += [graph(x, layer, filled=(rows, 200))[:rows].clone() for rows in counts]
+    assert all(torch.equal(some, results[0][: len(some)]) for some in results[1:])
+
+
 def relative_error(ours, right):
     return float((ours - right).norm() / right.norm())
 
