@@ -16,6 +16,16 @@ ALTERNATIVES = (
     "AWQ, GPTQ or compressed-tensors (W4A16, W8A16, W8A8 or FP8)"
 )
 EVERY_MODULE = ".*"
+DEFAULT_FP8_BLOCK = 128, 128  # transformers', where vLLM's checkpoints have no blocks
+# Keys that change what a layer computes, under any method.
+REFUSED_KEYS = {
+    **dict.fromkeys(
+        ("transform_config", "rotation", "rotation_config", "spinquant_config"),
+        "rotates its weights and activations",
+    ),
+    "adapter": "needs a low-rank correction",
+    "moe_sparsity_config": "has pruned experts",
+}
 
 
 class Scheme(NamedTuple):
@@ -35,10 +45,12 @@ class QuantizationConfig(NamedTuple):
     zeros_minus_one: bool = False  # GPTQ's first format stores each zero point minus one
     is_symmetric: bool = False  # GPTQ's `sym`: each zero point is in the middle of the range
     scales_divide: bool = False  # GPTQModel's FP8 divides by `weight_scale_inv`
+    required: tuple[str, ...] = ()  # otherwise optional tensors that each quantized module needs
 
     @property
     def block_sizes(self) -> list[tuple[int, int]]:
-        return [(scheme.block_rows, scheme.group_size) for scheme in self.schemes]
+        sizes = [(scheme.block_rows, scheme.group_size) for scheme in self.schemes]
+        return [*sizes, DEFAULT_FP8_BLOCK] if self.method == "fp8" else sizes
 
     def scheme_of(self, module: str) -> Scheme | None:
         """Returns the scheme that targets a module, even if the module is also ignored."""
@@ -57,6 +69,7 @@ def read_quantization(folder: Path) -> QuantizationConfig | None:
     try:
         if (method := _format_name(section)) not in parsers:
             raise unsupported(f"is quantized with {method}")
+        _check_common_keys(section)
         config = parsers[method](section)
         for pattern in config.ignored, *(scheme.targets for scheme in config.schemes):
             re.compile(pattern)
@@ -81,12 +94,15 @@ def _find_section(folder: Path) -> Json | None:
     config = read("config.json")
     if isinstance(mlx := config.get("quantization"), dict) and "group_size" in mlx:
         return {"quant_method": "MLX"}
+    separate = {"quant_method": "gptq"} | keys if (keys := read("quantize_config.json")) else {}
     for section in config, config.get("text_config"):
         for key in "quantization_config", "compression_config":
             if isinstance(section, dict) and section.get(key):
-                return dict(section[key])
-    if older := read("quantize_config.json"):
-        return {"quant_method": "gptq"} | older
+                # GPTQModel goes by its own file, whose keys config.json may have lost.
+                is_same = dict(section[key]).get("quant_method") == separate.get("quant_method")
+                return (separate if is_same else {}) | dict(section[key])
+    if separate:
+        return separate
     modelopt = read("hf_quant_config.json")
     return {"quant_method": "modelopt"} | modelopt if modelopt else None
 
@@ -101,9 +117,18 @@ def _format_name(section: Json) -> str:
     return str(section.get("quant_method") or "a method that it does not name")
 
 
+def _check_common_keys(section: Json) -> None:
+    for key, what in REFUSED_KEYS.items():
+        if section.get(key):
+            raise unsupported(f"{what} ({key})")
+    if (words := section.get("pack_dtype") or "int32") not in ("int32", "torch.int32"):
+        raise unsupported(f"packs its weights into {words} (pack_dtype)")
+
+
 def _fp8(section: Json) -> QuantizationConfig:
-    if (kind := section.get("fmt") or "e4m3") != "e4m3":
-        raise unsupported(f"stores FP8 as {kind}")
+    for key in "fmt", "format", "expert_dtype":
+        if (kind := section.get(key) or "fp8") not in ("fp8", "e4m3", "float8_e4m3fn"):
+            raise unsupported(f"stores weights as {kind} ({key})")
     rows, columns = section.get("weight_block_size") or (1, 0)
     ignored = section.get("modules_to_not_convert") or section.get("ignored_layers") or ()
     scheme = Scheme(8, True, columns, rows)
@@ -112,42 +137,53 @@ def _fp8(section: Json) -> QuantizationConfig:
 
 
 def _compressed_tensors(section: Json) -> QuantizationConfig:
-    if section.get("transform_config"):
-        raise unsupported("rotates its weights and activations (transform_config)")
     sparsity = (section.get("sparsity_config") or {}).get("format", "dense")
     if sparsity != "dense":
         raise unsupported(f"is compressed as {sparsity}")
-    schemes = []
+    status = section.get("quantization_status") or "initialized"
+    schemes, needs = [], []
     for group in (section.get("config_groups") or {}).values():
         layout = group.get("format") or section.get("format") or "dense"
-        if not (weights := group.get("weights")) or layout == "dense":
+        if not (weights := group.get("weights")) or status == "decompressed":
+            continue
+        if layout == "dense":
+            if status != "compressed":  # the library then rounds the floats in every forward pass
+                raise unsupported(f"has weights that are not yet rounded (dense and {status})")
             continue
         if not re.fullmatch("(pack|int|float|naive)-quantized|mixed-precision", layout):
             raise unsupported(f"is compressed as {layout}")
+        if (kind := weights.get("type", "int").lower()) not in ("int", "float"):
+            raise unsupported(f"has weights of the type {kind}")
+        if weights.get("strategy") == "tensor_group":
+            raise unsupported("has two levels of scales (tensor_group)")
         rows, columns = weights.get("block_structure") or (1, weights.get("group_size") or 0)
-        kind = weights["num_bits"], weights.get("type") == "float"
-        schemes.append(Scheme(*kind, max(columns, 0), rows, _targeted(group["targets"])))
+        targets = _targeted(group["targets"])
+        schemes.append(Scheme(weights["num_bits"], kind == "float", max(columns, 0), rows, targets))
+        needs += [] if weights.get("symmetric", True) else ["weight_zero_point"]
+        needs += ["weight_g_idx"] if weights.get("actorder") in (True, "group", "dynamic") else []
     schemes.sort(key=lambda scheme: scheme.targets == EVERY_MODULE)
     ignored = _targeted(section.get("ignore") or ())
-    return QuantizationConfig("compressed-tensors", tuple(schemes), ignored)
+    required = tuple(sorted({kind for kind in needs if needs.count(kind) == len(schemes)}))
+    return QuantizationConfig("compressed-tensors", tuple(schemes), ignored, required=required)
 
 
 def _awq(section: Json) -> QuantizationConfig:
-    if (version := str(section.get("version") or "gemm").lower()) != "gemm":
-        raise unsupported(f"has AWQ's {version} layout")
+    layout = section.get("version") or section.get("format") or section.get("checkpoint_format")
+    layout = "llm-awq" if section.get("backend") == "llm-awq" else str(layout or "gemm").lower()
+    if layout != "gemm":
+        raise unsupported(f"has AWQ's {layout} layout")
     if (bits := section.get("bits", 4)) != 4:
         raise unsupported(f"has AWQ with {bits} bits")
     scheme = Scheme(4, False, max(section.get("group_size", 128), 0))
     ignored = _containing(section.get("modules_to_not_convert") or ())
-    return QuantizationConfig("awq", (scheme,), ignored)
+    required = ("qzeros",) if section.get("zero_point", True) else ()
+    return QuantizationConfig("awq", (scheme,), ignored, required=required)
 
 
 def _gptq(section: Json) -> QuantizationConfig:
     layout = section.get("checkpoint_format") or section.get("format") or "gptq"
     if section.get("is_marlin_format") or layout not in ("gptq", "gptq_v2"):
         raise unsupported(f"has GPTQ's {'marlin' if layout == 'gptq' else layout} layout")
-    if section.get("rotation"):
-        raise unsupported("rotates its weights and activations (rotation)")
     # `dynamic` overrides keys for some modules, or with "-:" leaves those modules unquantized.
     dynamic = section.get("dynamic") or {}
     ignored = [key[2:] for key in dynamic if key.startswith("-:")]
@@ -157,8 +193,16 @@ def _gptq(section: Json) -> QuantizationConfig:
         Scheme(keys["bits"], False, max(keys.get("group_size", 128), 0), targets=pattern)
         for pattern, keys in (*rules, (EVERY_MODULE, section))
     )
-    is_symmetric = bool(section.get("sym"))
-    return QuantizationConfig("gptq", schemes, _any_of(ignored), layout == "gptq", is_symmetric)
+    has_groups = all(scheme.group_size for scheme in schemes)
+    is_reordered = has_groups and section.get("desc_act") and not section.get("static_groups")
+    return QuantizationConfig(
+        "gptq",
+        schemes,
+        _any_of(ignored),
+        zeros_minus_one=layout == "gptq",
+        is_symmetric=bool(section.get("sym", True)),
+        required=("g_idx",) if is_reordered else (),
+    )
 
 
 def _containing(paths: Iterable[str]) -> str:

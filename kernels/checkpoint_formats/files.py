@@ -1,6 +1,8 @@
 """Reads tensors by name from a checkpoint's safetensors files, without interpreting them."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -30,6 +32,15 @@ class TensorFiles:
 
     def read_optional(self, name: str) -> Tensor | None:
         return self.read(name) if name in self else None
+
+    def unread_with(self, prefix: str) -> list[str]:
+        """Lists the unread tensors whose names start with `prefix`."""
+        start, end = (bisect_left(self._sorted, x) for x in (prefix, prefix + "\U0010ffff"))
+        return [name for name in self._sorted[start:end] if name in self.unread]
+
+    @cached_property
+    def _sorted(self) -> list[str]:
+        return sorted(self._files)
 
 
 def _open(file: Path) -> safe_open:

@@ -1,6 +1,6 @@
 """Reads GPTQ's two formats, with four or eight bits and with or without act-order."""
 
-from vlm_server.kernels.checkpoint_formats.config import QuantizationConfig
+from vlm_server.kernels.checkpoint_formats.config import QuantizationConfig, unsupported
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.checkpoint_formats.stored import (
     StoredMatrix,
@@ -15,6 +15,8 @@ ONE_IN_EACH_FIELD = {4: 0x1111_1111, 8: 0x0101_0101}
 
 def read(files: TensorFiles, name: str, config: QuantizationConfig) -> StoredMatrix:
     """All tensors have the outputs last. Values are packed along inputs, zeros along outputs."""
+    if name.endswith(".embed_tokens"):  # its groups run across tokens, not along a token's row
+        raise unsupported(f"has an embedding table in GPTQ ({name})")
     words, zero_words, scales = (
         files.read(f"{name}.{kind}").t() for kind in ("qweight", "qzeros", "scales")
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vlm_server.kernels.checkpoint_formats import assembly, awq, gptq, pack_quantized, scaled
 from vlm_server.kernels.checkpoint_formats.assembly import Matrix
-from vlm_server.kernels.checkpoint_formats.config import read_quantization
+from vlm_server.kernels.checkpoint_formats.config import read_quantization, unsupported
 from vlm_server.kernels.checkpoint_formats.files import TensorFiles
 from vlm_server.kernels.checkpoint_formats.stored import StoredMatrix
 from vlm_server.kernels.layers import Weights
@@ -23,9 +23,12 @@ PACKED = {
 }
 # Fixed scales for activations and the KV cache. The back ends choose their own, or round nothing.
 ACTIVATION_SCALES = (
-    *("input_scale", "input_zero_point", "activation_scale", "output_scale"),
-    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
+    *("input_scale", "input_zero_point", "output_scale", "output_zero_point"),
+    *("activation_scale", ".act_scale", ".kv_scale"),
+    *(f".{x}_{kind}" for x in "qkv" for kind in ("scale", "zero_point")),
 )
+# A module's tensors that its format's reader may leave unread. The config decides on a bias.
+HARMLESS_KINDS = "bias", "weight", "weight_shape"
 
 
 class ExpertNames(NamedTuple):
@@ -52,6 +55,9 @@ class CheckpointReader:
         self._config = read_quantization(files.folder) if files.folder else None
         if self._config:
             files.unread -= {name for name in files.unread if name.endswith(ACTIVATION_SCALES)}
+            for name in sorted(name for name in files.unread if name.endswith(".scales")):
+                if f"{name.removesuffix('scales')}qweight" not in files:  # as AWQ's after a GELU
+                    raise unsupported(f"scales a module that has no qweight ({name})")
 
     def has_layer(self, name: str) -> bool:
         return f"{name}.weight" in self._files or self._is_packed(name)
@@ -60,10 +66,14 @@ class CheckpointReader:
         return self._is_packed(name) or self._is_scaled(f"{name}.weight")
 
     def tensor(self, name: str) -> Tensor:
+        module = name.removesuffix(".weight")
+        if self._is_scaled(name) or (name not in self._files and self._is_packed(module)):
+            raise ValueError(f"{name} is quantized, but this model takes it only as floats")
+        for kind, _ in PACKED.values():
+            if name not in self._files and f"{module}.{kind}" in self._files:
+                raise ValueError(f"{module} has a {kind}, but no quantization_config describes it")
         tensor = self._files.read(name)
         if tensor.dtype not in FLOAT_TYPES:
-            if self._is_scaled(name):
-                raise ValueError(f"{name} is quantized, but this model takes it only as floats")
             lacking = "its scales" if self._config else "a quantization_config"
             raise ValueError(f"{name} is {tensor.dtype}, but the checkpoint lacks {lacking}")
         return tensor
@@ -75,11 +85,15 @@ class CheckpointReader:
 
     def matrix(self, name: str) -> Matrix:
         """Reads a module's whole matrix. A convolution is flattened."""
+        matrix: Matrix
         if self._config and self._is_packed(name):
-            return PACKED[self._config.method][1](self._files, name, self._config)
-        if self._config and self._is_scaled(f"{name}.weight"):
-            return scaled.read(self._files, name, self._config)
-        return self.tensor(f"{name}.weight").flatten(1)
+            matrix = PACKED[self._config.method][1](self._files, name, self._config)
+        elif self._config and self._is_scaled(f"{name}.weight"):
+            matrix = scaled.read(self._files, name, self._config)
+        else:
+            matrix = self.tensor(f"{name}.weight").flatten(1)
+        self._check_tensors(f"{name}.", matrix)
+        return matrix
 
     def outputs(self, parts: Sequence[tuple[str, TensorSlice]], with_bias: bool) -> Weights:
         """Stacks a slice of the outputs of each named layer."""
@@ -161,12 +175,32 @@ class CheckpointReader:
     def _each_expert(self, gate_up: str, down: str, transposed: bool) -> Iterator[Sequence[Matrix]]:
         """Yields the experts' matrices in one tensor, and then those in the other."""
         for name, shape in zip((gate_up, down), self._fused_shapes(gate_up, down), strict=True):
+            experts: Sequence[Matrix]
             if self._config and f"{name}_packed" in self._files:
-                yield pack_quantized.read_fused(self._files, name, self._config, shape[-1])
+                experts = pack_quantized.read_fused(self._files, name, self._config, shape[-1])
             elif self._config and self._is_scaled(name):
-                yield scaled.read_fused(self._files, name, self._config, transposed)
+                experts = scaled.read_fused(self._files, name, self._config, transposed)
             else:
-                yield (self.tensor(name).mT if transposed else self.tensor(name)).unbind()
+                experts = (self.tensor(name).mT if transposed else self.tensor(name)).unbind()
+            self._check_tensors(name, experts[0])
+            yield experts
+
+    def _check_tensors(self, prefix: str, matrix: Matrix) -> None:
+        """Refuses a matrix that was read without one of its tensors, since it would be wrong.
+
+        `prefix` is a module's name and a dot, or the name of the tensor of fused experts.
+        """
+        if not self._config:
+            return
+        is_quantized = isinstance(matrix, StoredMatrix)
+        for name in self._files.unread_with(prefix):
+            if name.removeprefix(prefix) not in HARMLESS_KINDS:
+                weights = f"{self._config.method} weights" if is_quantized else "float weights"
+                raise unsupported(f"has {name} beside {weights}")
+        for kind in self._config.required if is_quantized else ():
+            name = prefix + (kind if prefix.endswith(".") else kind.removeprefix("weight"))
+            if name not in self._files:
+                raise ValueError(f"quantization_config implies {name}, which the checkpoint lacks")
 
     def _is_packed(self, name: str) -> bool:
         packed = PACKED.get(self._config.method) if self._config else None

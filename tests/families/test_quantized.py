@@ -138,6 +138,11 @@ def changed(name, **keys):
     return {"quantization_config": FORMATS[name].config | keys}
 
 
+def with_weights(**keys):
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4} | keys}
+    return changed("w4a16", config_groups={"group_0": group})
+
+
 @pytest.mark.parametrize(
     ("config", "named"),
     [
@@ -154,11 +159,44 @@ def changed(name, **keys):
         (changed("gptq", group_size=16), "groups of 16"),
         (changed("gptq", checkpoint_format="marlin"), "marlin"),
         (changed("gptq", rotation="hadamard"), "rotation"),
+        (changed("awq", rotation="hadamard"), "rotation"),
+        (changed("gptq", rotation_config={"block_size": 32}), "rotation_config"),
+        (changed("awq", spinquant_config={"r4": True}), "spinquant_config"),
+        (changed("gptq", adapter={"name": "lora", "rank": 32}), "adapter"),
+        (changed("gptq", pack_dtype="int16"), "int16"),
+        (changed("gptq", format="gptq_p", checkpoint_format=None), "gptq_p"),
+        (changed("awq", format="gemv_fast"), "gemv_fast"),
+        (changed("awq", version="gemm", backend="llm-awq"), "llm-awq"),
+        (changed("fp8 blocks", format="float8_e5m2"), "float8_e5m2"),
+        (changed("fp8 blocks", expert_dtype="fp4"), "fp4"),
+        (changed("w4a16", moe_sparsity_config={"method": "novice"}), "moe_sparsity_config"),
+        (changed("w4a16", sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
+        (changed("w4a16", format="dense", quantization_status="frozen"), "not yet rounded"),
+        (with_weights(type="codebook"), "codebook"),
+        (with_weights(strategy="tensor_group", group_size=32), "tensor_group"),
     ],
 )
 def test_other_formats_are_refused_by_their_config(tmp_path, config, named):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartError, match=f"{named}.*not supported: use .*--quantization int4"):
+        Checkpoint(tmp_path).quantization()
+
+
+@pytest.mark.parametrize(
+    ("layout", "status"), [("dense", "compressed"), ("pack-quantized", "decompressed")]
+)
+def test_floats_that_compressed_tensors_does_not_round_again_are_plain(tmp_path, layout, status):
+    config = changed("w4a16", format=layout, quantization_status=status)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert Checkpoint(tmp_path).quantization() is None
+
+
+def test_keys_that_only_gptqs_own_file_has_count_too(tmp_path):
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "rotation": "hadamard"}))
+    (tmp_path / "config.json").write_text(json.dumps(changed("awq")))
+    assert Checkpoint(tmp_path).quantization().method == "awq"
+    (tmp_path / "config.json").write_text(json.dumps(changed("gptq")))
+    with pytest.raises(StartError, match="rotation"):
         Checkpoint(tmp_path).quantization()
 
 

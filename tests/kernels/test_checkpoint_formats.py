@@ -17,6 +17,7 @@ from vlm_server.kernels.shard import Shard, TensorSlice
 OPS = ReferenceBackend(torch.float32)
 OUTPUTS, INPUTS = 40, 256
 ALL = TensorSlice(0, OUTPUTS, OUTPUTS)
+ONE = torch.ones(1)
 
 
 def reader_of(folder, config, tensors):
@@ -131,6 +132,15 @@ def test_fp8_whose_scales_divide(tmp_path):
     assert torch.equal(reader.matrix("q").dequantized(), values.float() / scales[:, None])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e8m0fnu])
+def test_fp8_blocks_are_128_by_128_if_the_config_does_not_say(tmp_path, dtype):
+    values = torch.randn(192, 192).to(torch.float8_e4m3fn)
+    scales = torch.tensor([[0.5, 2], [4, 8]])
+    tensors = {"q.weight": values, "q.weight_scale_inv": scales.to(dtype)}
+    ours = reader_of(tmp_path, {"quant_method": "fp8"}, tensors).matrix("q").dequantized()
+    assert torch.equal(ours, values.float() * scales.kron(torch.ones(128, 128))[:192, :192])
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("name", ["fp8 blocks", "fp8 tensors"])
 def test_fused_experts(tmp_path, name, transposed):
@@ -183,6 +193,14 @@ def test_fused_experts_that_are_packed(tmp_path, name, has_shapes):
         ("w8a8", "w8a8", {"k.weight_scale": torch.ones(7, 1)}, "k.weight has 7 scales"),
         ("w8a8", None, {"k.weight": torch.ones(OUTPUTS, INPUTS).char()}, "lacks its scales"),
         ("fp8 blocks", "w8a8", {}, "k.weight is torch.int8"),
+        ("w4a16", "w4a16", {"k.weight_global_scale": ONE}, "k.weight_global_scale beside"),
+        ("gptq", "gptq", {"k.spinquant_r1_size": ONE}, "k.spinquant_r1_size beside gptq"),
+        ("awq", "awq", {"k.lora_A.weight": ONE}, "k.lora_A.weight beside awq"),
+        ("fp8 blocks", "fp8 blocks", {"k.weight_scale": ONE}, "k.weight_scale beside fp8"),
+        ("fp8 blocks", "fp8 blocks", {"k.weight": torch.ones(OUTPUTS, INPUTS)}, "beside float"),
+        ("w4a16 asymmetric", "w4a16", {}, "implies k.weight_zero_point"),
+        ("w8a8 asymmetric", "w8a8", {}, "implies k.weight_zero_point"),
+        ("w4a16", "gptq", {}, "k has a qweight, but no quantization_config describes it"),
     ],
 )
 def test_what_cannot_be_served_is_named(tmp_path, q, k, changes, message):
@@ -190,3 +208,40 @@ def test_what_cannot_be_served_is_named(tmp_path, q, k, changes, message):
     reader = reader_of(tmp_path, FORMATS[q].config, tensors | changes)
     with pytest.raises(ValueError, match=message):
         reader.outputs([("q", ALL), ("k", ALL)], with_bias=False)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("awq", "qzeros"), ("gptq act-order", "g_idx")])
+def test_a_tensor_that_the_config_implies_is_needed(tmp_path, name, kind):
+    tensors, _ = modules(q=name)
+    del tensors[f"q.{kind}"]
+    with pytest.raises(ValueError, match=f"implies q.{kind}"):
+        reader_of(tmp_path, FORMATS[name].config, tensors).matrix("q")
+
+
+def test_tensors_that_do_not_change_the_weights_are_allowed(tmp_path):
+    tensors, floats = modules(q="w8a8", q_norm="w8a8")
+    kinds = "bias", "input_scale", "input_zero_point", "output_scale", "output_zero_point"
+    tensors |= {f"q.{kind}": torch.ones(1) for kind in kinds}
+    ours = reader_of(tmp_path, FORMATS["w8a8"].config, tensors).matrix("q").dequantized()
+    assert torch.equal(ours, floats["q"])
+
+
+def test_scales_beside_fused_experts_in_floats_are_refused(tmp_path):
+    tensors = {"e.gate_up_proj": torch.ones(2, 64, 96), "e.down_proj": torch.ones(2, 96, 32)}
+    tensors["e.down_proj_scale_inv"] = torch.ones(2)
+    reader = reader_of(tmp_path, FORMATS["fp8 tensors"].config, tensors)
+    with pytest.raises(ValueError, match="down_proj_scale_inv beside float weights"):
+        reader.fused_experts(*list(tensors)[:2], 2, ExpertsSlice(96, Shard().split(32), 32))
+
+
+def test_awqs_scaled_activations_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"mlp\.act_fn\.scales"):
+        reader_of(tmp_path, FORMATS["awq"].config, {"mlp.act_fn.scales": ONE})
+
+
+def test_gptq_where_it_cannot_be_used_is_named(tmp_path):
+    reader = reader_of(tmp_path, FORMATS["gptq"].config, modules(**{"m.embed_tokens": "gptq"})[0])
+    with pytest.raises(ValueError, match="an embedding table in GPTQ"):
+        reader.matrix("m.embed_tokens")
+    with pytest.raises(ValueError, match="takes it only as floats"):
+        reader.tensor("m.embed_tokens.weight")
