@@ -106,10 +106,12 @@ class MlpBesideExperts(Block):
         dense = DenseMlp.read(weights, config, index)
         sizes = count, hidden_size, config.moe_intermediate_size
         router_scale = read_vector(weights, f"{layer}.router.scale", hidden_size)
+        # Some exports for vLLM store the experts one by one, under its name for them.
+        parent = f"{layer}.moe" if weights.has(f"{layer}.moe.experts.0.gate_proj") else layer
         experts = Experts(
             weights.norm(f"{layer}.pre_feedforward_layernorm_2", eps),
             weights.unquantized().replicated(f"{layer}.router.proj", count),
-            *read_experts(weights, f"{layer}.experts", *sizes),
+            *read_experts(weights, f"{parent}.experts", *sizes),
             top_k=config.experts_per_token,
             activation="gated_gelu_tanh",
             router_norm=Norm(ops.place(router_scale * hidden_size**-0.5), None, eps),

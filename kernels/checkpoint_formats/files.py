@@ -8,6 +8,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from vlm_server.kernels.checkpoint_formats.names import usual_name
+
 
 class TensorFiles:
     """Finds tensors by name, and keeps track of those that nobody has asked for."""
@@ -16,18 +18,24 @@ class TensorFiles:
         paths = list(files)
         self.folder = Path(paths[0]).parent if paths else None  # where the configs are
         opened = [_open(path) for path in paths]
-        self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
+        # For each usual name: the file, and the name that the tensor has in it.
+        self._files = {usual_name(x): (file, x) for file in opened for x in file.keys()}  # noqa: SIM118
         self.unread = set(self._files)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    @property
+    def has_corrected_names(self) -> bool:
+        return any(name != stored for name, (_, stored) in self._files.items())
 
     def read(self, name: str) -> Tensor:
         """Returns a view of the mapped file, so only the parts that are used come from disk."""
         if name not in self._files:
             raise ValueError(f"the checkpoint has no tensor named {name}")
         self.unread.discard(name)
-        tensor: Tensor = self._files[name].get_tensor(name)
+        file, stored = self._files[name]
+        tensor: Tensor = file.get_tensor(stored)
         return tensor
 
     def read_optional(self, name: str) -> Tensor | None:

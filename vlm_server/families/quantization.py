@@ -67,7 +67,7 @@ class StoredQuantization:
             if matrix.num_experts == 1:
                 return [f"{prefix}.{end}" for end in LAYER_MODULES.get(matrix.role, ())]
             ends = EXPERT_MODULES[matrix.role]
-            return [f"{prefix}{mlp}.experts.{end}" for mlp in (".mlp", "") for end in ends]
+            return [f"{prefix}{mlp}.experts.{end}" for mlp in (".mlp", ".moe", "") for end in ends]
 
         return self._marked(spec, names)
 

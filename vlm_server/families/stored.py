@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from vlm_server.families.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, Checkpoint
+from vlm_server.kernels.checkpoint_formats.names import usual_name
 from vlm_server.text_decoder.config import LM_HEAD
 from vlm_server.types.errors import StartError
 
@@ -88,7 +89,7 @@ def tensor_names(checkpoint: Checkpoint) -> set[str]:
     if stored := _stored_tensors(checkpoint):
         return {tensor.name for tensor in stored}
     index = checkpoint.json(INDEX, optional=True)
-    return set(index.get("weight_map") or ())
+    return set(map(usual_name, index.get("weight_map") or ()))
 
 
 def _stored_tensors(checkpoint: Checkpoint) -> list[StoredTensor]:
@@ -114,4 +115,5 @@ def read_header(path: Path) -> Iterator[StoredTensor]:
         if name != "__metadata__":
             start, end = entry["data_offsets"]
             offset = 8 + length + start
-            yield StoredTensor(name, entry["dtype"], entry["shape"], path, offset, end - start)
+            dtype, shape = entry["dtype"], entry["shape"]
+            yield StoredTensor(usual_name(name), dtype, shape, path, offset, end - start)

@@ -31,4 +31,5 @@ def stored_schemes(model: Any, architecture: Architecture) -> dict[Tensor, Schem
 def _common_name(module: str) -> str:
     """Spells a module alike in a checkpoint and in transformers, which fuses the experts."""
     module = re.sub(r"experts\.0\.(gate|up)_proj$", "experts.gate_up_proj", module)
+    module = module.replace(".moe.experts.", ".experts.")
     return module.replace("experts.0.", "experts.").removeprefix("model.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from vlm_server.text_decoder.positions import MROPE_AXES
 from vlm_server.tools.verify import trace
 from vlm_server.tools.verify.inputs import Inputs
 from vlm_server.tools.verify.trace import Array, Component, Trace
+
+GEMMA_EXPERT = re.compile(r"(.*layers\.\d+)(?:\.moe)?\.experts\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 class ForcedInputs(NamedTuple):
@@ -47,18 +50,35 @@ def load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         config = type(config).from_dict(checkpoint.json("config.json"))
     # Experts run eagerly, because transformers' default, a grouped matmul, refuses some sizes.
     ops = {"attn_implementation": "sdpa", "experts_implementation": "eager"}
-    if not checkpoint.quantization():
+    files = TensorFiles(checkpoint.weight_files())
+    has_other_names = files.has_corrected_names or any(map(GEMMA_EXPERT.fullmatch, files.unread))
+    if not (checkpoint.quantization() or has_other_names):
         return auto_class(config).from_pretrained(
             checkpoint.folder, config=config, dtype=dtype, **ops
         )
     # transformers needs another library for each format, and most need a GPU. So it gets the
     # floats that our readers find, which the tests compare with those libraries.
-    tensors = CheckpointReader(TensorFiles(checkpoint.weight_files())).dequantized()
+    tensors = CheckpointReader(files).dequantized()
     floats = {name: x.to(dtype) if x.is_floating_point() else x for name, x in tensors}
+    _fuse_gemma_experts(floats)
     for section in config, config.get_text_config():
         vars(section).pop("quantization_config", None)
     model_class = auto_class(config)._model_mapping[type(config)]
     return model_class.from_pretrained(None, config=config, state_dict=floats, dtype=dtype, **ops)
+
+
+def _fuse_gemma_experts(tensors: dict[str, Tensor]) -> None:
+    """Stacks Gemma 4's separate experts. transformers does that only for the other families."""
+    layers: dict[str, dict[int, dict[str, Tensor]]] = {}
+    for match in filter(None, map(GEMMA_EXPERT.fullmatch, list(tensors))):
+        layer, index, kind = match.groups()
+        layers.setdefault(layer, {}).setdefault(int(index), {})[kind] = tensors.pop(match[0])
+    while layers:
+        layer, by_index = layers.popitem()
+        experts = [by_index[index] for index in sorted(by_index)]
+        gate_ups = [torch.cat([expert["gate"], expert["up"]]) for expert in experts]
+        tensors[f"{layer}.experts.gate_up_proj"] = torch.stack(gate_ups)
+        tensors[f"{layer}.experts.down_proj"] = torch.stack([x["down"] for x in experts])
 
 
 def router_weights(model: nn.Module) -> set[Tensor]:
