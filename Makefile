@@ -32,8 +32,9 @@ test-ray: .venv/has-dev,ray
 test-clients: .venv/has-dev .venv/clients/ready
 	.venv/clients/bin/pytest tests/clients $(ARGS)
 
-test-gptq: .venv/has-dev .venv/gptq/ready
+test-gptq: .venv/has-dev .venv/gptq/ready .venv/auto-round/ready
 	PYTHONPATH=.venv/gptq $(BIN)/pytest tests/kernels/with_gptqmodel.py $(ARGS)
+	PYTHONPATH=.venv/auto-round $(BIN)/pytest tests/kernels/with_auto_round.py $(ARGS)
 
 test-speculators: .venv/has-dev .venv/speculators/ready
 	PYTHONPATH=.venv/speculators $(BIN)/pytest tests/runner/with_speculators.py $(ARGS)
@@ -110,6 +111,10 @@ $(ARM)/built: $(ARM)/python $(BUILD_INPUTS)
 .venv/gptq/ready: | .venv/torch
 	$(BIN)/pip install --quiet --no-deps --target .venv/gptq gptqmodel==7.7.0 defuser==0.0.28 \
 		device-smi==0.5.7 logbar==0.4.15 pypcre==0.6.4 threadpoolctl==3.8.0 tokenicer==0.0.14
+	touch $@
+
+.venv/auto-round/ready: | .venv/torch
+	$(BIN)/pip install --quiet --no-deps --target .venv/auto-round auto-round==0.16.1 py-cpuinfo==9.0.0
 	touch $@
 
 # speculators would replace transformers. Its models need only the dev extra.

@@ -26,6 +26,12 @@ REFUSED_KEYS = {
     "adapter": "needs a low-rank correction",
     "moe_sparsity_config": "has pruned experts",
 }
+# The layout of the tensors for each of AutoRound's `packing_format`s.
+AUTO_ROUND_LAYOUTS = {
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq"), "gptq"),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "gemm"),
+}
 
 
 class Scheme(NamedTuple):
@@ -66,6 +72,7 @@ def read_quantization(folder: Path) -> QuantizationConfig | None:
     if not (section := _find_section(folder)):
         return None
     parsers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "awq": _awq, "gptq": _gptq}
+    parsers["auto-round"] = _auto_round
     try:
         if (method := _format_name(section)) not in parsers:
             raise unsupported(f"is quantized with {method}")
@@ -203,6 +210,37 @@ def _gptq(section: Json) -> QuantizationConfig:
         is_symmetric=bool(section.get("sym", True)),
         required=("g_idx",) if is_reordered else (),
     )
+
+
+def _auto_round(section: Json) -> QuantizationConfig:
+    """AutoRound stores GPTQ's or AWQ's tensors, so this returns a config of one of those."""
+    overrides = section.get("extra_config") or {}  # for a module's name or a pattern
+    targets: dict[tuple[int, int], list[str]] = {}  # by bits and group size
+    ignored = [] if "lm_head" in overrides else ["lm_head"]
+    for pattern, own in (*overrides.items(), (EVERY_MODULE, {})):
+        keys = section | {key: value for key, value in own.items() if value is not None}
+        if keys["bits"] >= 16 and own:
+            ignored.append(f"(?:{pattern})$")
+            continue
+        _check_common_keys(keys)
+        if not re.fullmatch("(opt_)?(rtn_)?int(_a?sym)?", kind := keys.get("data_type", "int")):
+            raise unsupported(f"has AutoRound's data type {kind}")
+        if keys.get("act_bits", 16) < 16:
+            raise unsupported("has AutoRound's quantized activations (act_bits)")
+        if own:
+            sizes = keys["bits"], max(keys["group_size"], 0)
+            targets.setdefault(sizes, []).append(f"(?:{pattern})$")
+    if not (layout := AUTO_ROUND_LAYOUTS.get(section["packing_format"])):
+        raise unsupported(f"is packed as {section['packing_format']}")
+    schemes = (
+        *(Scheme(bits, False, size, targets=_any_of(x)) for (bits, size), x in targets.items()),
+        Scheme(section["bits"], False, max(section["group_size"], 0)),
+    )
+    if layout != "gemm":
+        return QuantizationConfig("gptq", schemes, _any_of(ignored), layout == "gptq")
+    if (bits := max(scheme.bits for scheme in schemes)) != 4:
+        raise unsupported(f"has AWQ with {bits} bits")
+    return QuantizationConfig("awq", schemes, _any_of(ignored), required=("qzeros",))
 
 
 def _containing(paths: Iterable[str]) -> str:

@@ -68,6 +68,7 @@ def last_rank(folder, tp_size):
         ("qwen3_5_moe", "w8a16", 2),
         ("gemma4", "fp8 blocks", 2),
         ("gemma4", "w4a16", 2),
+        ("qwen3_5_moe", "auto-round", 1),
     ],
 )
 def test_a_rank_loads_the_twins_weights_and_the_plan_knows_their_widths(
@@ -78,7 +79,9 @@ def test_a_rank_loads_the_twins_weights_and_the_plan_knows_their_widths(
         whole_groups = {"intermediate_size": 192, "moe_intermediate_size": 96}
         write_gemma4(source, "moe", whole_groups if name == "w4a16" else None, text_only=True)
     elif family == "qwen3_5_moe":
-        write_qwen3_5(source, moe=True, text=HYBRID | {"num_experts": 4}, text_only=True)
+        sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+        text = HYBRID | {"num_experts": 4} | (sizes if name == "auto-round" else {})
+        write_qwen3_5(source, moe=True, text=text, text_only=True)
     else:
         write_text_model(source, qwen3, family, **SMALL)
     pattern = rf"(?!.*router){DECODER}"
@@ -174,6 +177,12 @@ def with_weights(**keys):
         (changed("w4a16", format="dense", quantization_status="frozen"), "not yet rounded"),
         (with_weights(type="codebook"), "codebook"),
         (with_weights(strategy="tensor_group", group_size=32), "tensor_group"),
+        (changed("auto-round", data_type="mx_int", packing_format="auto_round"), "mx_int"),
+        (changed("auto-round", packing_format="auto_round:mlx"), "auto_round:mlx"),
+        (changed("auto-round", act_bits=8), "act_bits"),
+        (changed("auto-round", extra_config={"a": {"bits": 2}}), "2-bit integers"),
+        (changed("auto-round", extra_config={"a": {"data_type": "fp8"}}), "data type fp8"),
+        (changed("auto-round awq", extra_config={"a": {"bits": 8}}), "AWQ with 8 bits"),
     ],
 )
 def test_other_formats_are_refused_by_their_config(tmp_path, config, named):
@@ -245,3 +254,13 @@ def test_without_weights_the_configs_exceptions_are_followed(qwen, tmp_path):
     spec = Deployment.resolve(settings_for(folder), weights=False).decoder_spec
     stored = [[m.role for m in each if m.stored] for each in (spec.others, spec.layers[1].matrices)]
     assert stored == [["head"], ["mlp_up"]]
+
+
+def test_without_weights_auto_rounds_exceptions_are_followed(qwen, tmp_path):
+    folder = shutil.copytree(qwen, tmp_path / "configs", ignore=shutil.ignore_patterns("model*"))
+    extra = {r".*self_attn\..*": {"bits": 16, "data_type": "fp"}, "lm_head": {"bits": 8}}
+    extra["model.language_model.layers.1.mlp.down_proj"] = {"bits": 8, "group_size": None}
+    edited(folder, "config.json", changed("auto-round", extra_config=extra))
+    spec = Deployment.resolve(settings_for(folder), weights=False).decoder_spec
+    bits = {m.role: m.stored.bits for m in (*spec.others, *spec.layers[1].matrices) if m.stored}
+    assert bits == {"head": 8, "mlp_up": 4, "mlp_down": 8}

@@ -118,6 +118,17 @@ def gptq(bits, group_size=64, layout="gptq", act_order=False):
     return Format(config | {"checkpoint_format": layout, "desc_act": act_order}, quantize)
 
 
+def auto_round(stored, packing):
+    """AutoRound stores another format's tensors, without GPTQ's g_idx."""
+
+    def quantize(weight):
+        tensors, floats = stored.quantize(weight)
+        return {kind: x for kind, x in tensors.items() if kind != "g_idx"}, floats
+
+    config = {key: stored.config[key] for key in ("bits", "group_size")}
+    return Format(config | {"quant_method": "auto-round", "packing_format": packing}, quantize)
+
+
 FORMATS = {
     "fp8 blocks": fp8((32, 64)),
     "fp8 tensors": fp8(None),
@@ -136,6 +147,9 @@ FORMATS = {
     "gptq 8": gptq(8),
     "gptq v2": gptq(4, layout="gptq_v2"),
     "gptq act-order": gptq(4, act_order=True),
+    "auto-round": auto_round(gptq(4), "auto_round:auto_gptq"),
+    "auto-round v2": auto_round(gptq(8, layout="gptq_v2"), "auto_round"),
+    "auto-round awq": auto_round(awq(), "auto_round:auto_awq"),
 }
 
 

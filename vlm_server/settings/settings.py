@@ -38,6 +38,7 @@ Quantization = Literal[
     "awq_marlin",
     "gptq",
     "gptq_marlin",
+    "auto-round",
     "moe_wna16",
 ]
 
