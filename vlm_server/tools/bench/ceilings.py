@@ -20,5 +20,5 @@ def ceilings_of(deployment: Deployment) -> tuple[float, float] | None:
 
     from vlm_server.kernels.cpu.ceilings import measure_ceilings
 
-    torch.set_num_threads(place(0, 1, requested_threads()).threads)  # all the ranks' threads
+    torch.set_num_threads(place(1, requested_threads())[0].threads)  # all the ranks' threads
     return measure_ceilings()
