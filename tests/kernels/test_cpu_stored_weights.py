@@ -65,14 +65,14 @@ def product(ops, x, layer, before=None):
         (40, 256, 128, True),
     ],
 )
-def test_linear(backends, variant, kind, outputs, inputs, group_size, reordered):
+def test_linear(backends, kind, outputs, inputs, group_size, reordered):
     ops, given = backends[0], stored(kind, outputs, inputs, group_size, True, reordered)
     layer = ops.pack_linear(given)
     for rows in 1, 5, 12, 13, 700:
         x = torch.randn(rows, inputs)
         columns, error = in_columns(x, given), ROUNDED
         if layer.layout == PackedFormat.GROUPED_A8:
-            group = 64 if group_size % 64 == 0 and variant not in ("avx2", "avx512") else 32
+            group = 32 if group_size % 64 else 64
             # Activations that are already integers times a scale leave no tie to round.
             columns = rounded(columns, group, lambda some: some.abs().amax(1, True) / 127)
             x, error = columns @ in_columns(torch.eye(inputs), given).T, EXACT
@@ -117,6 +117,17 @@ def test_the_largest_sums_do_not_overflow(backends, kind, sign):
     )
 
 
+@pytest.mark.parametrize("rows", [1, 60])
+@pytest.mark.parametrize("signs", [(1, 1, 1, 1), (1, 1, -1, -1), (-1, -1, 1, 1), (1, -1, 1, -1)])
+def test_four_bit_sums_that_fill_int16_are_exact(backends, rows, signs):
+    given = stored("uint4", 40, 256)
+    patterns = torch.tensor([[0] * 4, [15] * 4, [0, 15] * 2, [15, 0] * 2, [0, 0, 15, 15]])
+    given.values.copy_(patterns.repeat(8, 64))
+    x = torch.tensor(signs, dtype=torch.float32).repeat(rows, 64)
+    ours = product(backends[0], x, backends[0].pack_linear(given))
+    assert_near(ours, x @ given.columns().T, EXACT)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_weights_keep_their_size(backends, kind):
     layer = backends[0].pack_linear(stored(kind, 64, 1024, 128))
@@ -135,10 +146,11 @@ def test_a_product_hides_no_nan_and_keeps_it_in_its_row(backends, kind, value):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("reordered", [False, True])
-def test_an_mlp_is_right_with_the_same_bits_in_any_batch(variant, kind, reordered):
+@pytest.mark.parametrize(("group_size", "reordered"), [(32, False), (32, True), (64, False)])
+def test_an_mlp_is_right_with_the_same_bits_in_any_batch(variant, kind, group_size, reordered):
     torch.manual_seed(0)
-    up, down = (stored(kind, *shape, 32, True, reordered) for shape in [(200, 300), (300, 100)])
+    shapes = (200, 300), (300, 100)
+    up, down = (stored(kind, *shape, group_size, True, reordered) for shape in shapes)
     x, before, results = torch.randn(400, 300), norm(300, False), []
     for threads, counts in (1, [400]), (3, [1, 2, 8, 12, 13, 50]):
         ops = CpuBackend(variant, threads)

@@ -2,69 +2,9 @@
 // terms is summed exactly in integers, and then scaled and accumulated in float32.
 #pragma once
 
-#include "operands.h"
+#include "byte_operands.h"
 #include "stored_weights.h"
 #include "vector_matmul.h"
-
-constexpr int RUN_TERMS = 32, RUNS = STORED_STEP / RUN_TERMS;
-
-// One step of a row's activations. A group's scale and sum are stored with its last run of terms.
-struct ByteStep {
-  int8_t terms[STORED_STEP];
-  float scales[RUNS], sums[RUNS];  // a sum of the integers, which the zero point multiplies
-};
-
-// Returns where a term of a row's step is stored. With HAS_LANE_PRODUCTS, an even row of a tile and
-// the next share their two ByteSteps: each holds one run of both, in alternation.
-inline int8_t* term_in(ByteStep* step, size_t term, bool is_odd_row) {
-  if (!HAS_LANE_PRODUCTS) return step->terms + term;
-  size_t within = term % PAIRED_TERMS, before = term % RUN_TERMS - within;
-  return (step - is_odd_row + term / RUN_TERMS)->terms + 2 * before + is_odd_row * PAIRED_TERMS +
-         within;
-}
-
-struct ByteOperands : Operands<ByteStep> {
-  static constexpr long TERMS_PER_STEP = STORED_STEP;
-};
-
-// Returns how many activations share a scale. Longer groups take fewer float operations.
-inline long activation_group(const Linear& layer) {
-  return NIBBLE_SUM_TERMS >= STORED_STEP && layer.group_size % STORED_STEP == 0 ? STORED_STEP
-                                                                                : RUN_TERMS;
-}
-
-inline void pack_row(const ByteOperands& a, long row, const float* x, long width,
-                     InputScaling scaling) {
-  constexpr long STEP_VECTORS = STORED_STEP / LANES;
-  long vectors = scaling.group / LANES, groups = a.steps * STORED_STEP / scaling.group;
-  Floats values[a.steps * STEP_VECTORS];
-  float scales[groups];
-  scale_row(x, width, scaling, values, a.steps * STEP_VECTORS);
-  // All scales are computed first, so that their divisions overlap.
-  for (long group = 0; group < groups; group++)
-    scales[group] = abs_max(values + group * vectors, vectors) * (1.f / 127);
-  ByteStep* first_step = a.at(row);
-  bool is_odd_row = row % a.height % 2;
-  for (size_t group = 0, first = 0; group < size_t(groups); group++, first += scaling.group) {
-    ByteStep& step = first_step[first / STORED_STEP * TILE_ROWS];
-    Floats inverse = splat(1 / scales[group]), total = {};
-    for (long i = 0; i < vectors; i++) {
-      Floats rounded = fma(values[first / LANES + i], inverse, splat(ROUNDING_BIAS));
-      store_low_bytes(term_in(&step, first % STORED_STEP + i * LANES, is_odd_row), Ints(rounded));
-      total += rounded - ROUNDING_BIAS;
-    }
-    long last_run = (first + scaling.group - 1) % STORED_STEP / RUN_TERMS;
-    step.scales[last_run] = scales[group], step.sums[last_run] = reduce_sum(total);
-  }
-}
-
-// Quantizes and packs rows for a GROUPED_A8 layer.
-ByteOperands pack_bytes(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
-  ByteOperands a{new_operands<ByteStep>(ctx.scratch, rows, ceil_div(width, STORED_STEP))};
-  ctx.pool.run_rows(rows, rows_per_packing_task(width, a.height),
-                    [&](long row) { pack_row(a, row, row_at(row), width, scaling); });
-  return a;
-}
 
 // The two prefetchers are called before each run of eight terms, with the address of its 32-term
 // run and its offset in that. This one serves a single tile, which reads each weight once.
@@ -133,11 +73,11 @@ template <Storage STORAGE, int ROWS>
 }
 
 // Multiplies a tile of rows by one panel, into out[ROWS][2].
-template <Storage STORAGE, int ROWS, class Fetch>
-void multiply_stored(const ByteStep* a, long steps, const Linear& layer, long index, Fetch fetch,
-                     Floats (*out)[2]) {
-  constexpr long RUN_BYTES = RUN_TERMS * StoredPanel::TERM_BYTES<STORAGE>;
-  StoredPanel panel(layer, index);
+template <Storage STORAGE, int ROWS, bool IS_UNPACKED, class Fetch>
+void multiply_stored(const ByteStep* a, long steps, const Linear& layer, StoredPanel panel,
+                     Fetch fetch, Floats (*out)[2]) {
+  constexpr Storage LAYOUT = IS_UNPACKED ? UINT8 : STORAGE;
+  constexpr long RUN_BYTES = RUN_TERMS * StoredPanel::TERM_BYTES<LAYOUT>;
   long group_size = layer.group_size, terms_per_sum = activation_group(layer);
   long group = 0, left_in_group = group_size;
   const char* run = panel.values;
@@ -146,9 +86,15 @@ void multiply_stored(const ByteStep* a, long steps, const Linear& layer, long in
     for (long first = 0; first < STORED_STEP;) {
       Ints sums[ROWS][2] = {};
       long end = first + terms_per_sum;
+#if !HAS_INT8_DOT
+#pragma GCC unroll 12
+      for (int row = 0; row < ROWS; row++)
+        sums[row][0] = sums[row][1] =
+            Ints{} + load<int32_t>(a[row].initial_sums[size_t(end) / RUN_TERMS - 1]);
+#endif
 #pragma GCC unroll 1
       do {
-        add_run<STORAGE>(sums, a, first, run, fetch);
+        add_run<LAYOUT>(sums, a, first, run, fetch);
         first += RUN_TERMS, run += RUN_BYTES;
       } while (first < end);
 #if HAS_LANE_PRODUCTS
@@ -157,6 +103,7 @@ void multiply_stored(const ByteStep* a, long steps, const Linear& layer, long in
 #endif
       compiler_barrier();
       GroupScales both = panel.scales_of<STORAGE>(group);
+      if (!HAS_INT8_DOT) both.zero_points[0] -= NIBBLE_CENTER, both.zero_points[1] -= NIBBLE_CENTER;
       size_t last_run = size_t(first) / RUN_TERMS - 1;
 #pragma GCC unroll 12
       for (int row = 0; row < ROWS; row++)
@@ -171,12 +118,12 @@ void multiply_stored(const ByteStep* a, long steps, const Linear& layer, long in
 }
 
 // Returns the multiply_stored for a layer and a number of rows.
-template <class Fetch>
+template <class Fetch, bool IS_UNPACKED = false>
 auto stored_kernel(const Linear& layer, long rows) {
   constexpr Storage WIDEST = HAS_INT8_DOT ? UINT8 : UINT4;
   static constexpr auto kernels = []<int... ROW>(std::integer_sequence<int, ROW...>) {
-    return std::array{std::array{multiply_stored<UINT4, ROW + 1, Fetch>...},
-                      std::array{multiply_stored<WIDEST, ROW + 1, Fetch>...}};
+    return std::array{std::array{multiply_stored<UINT4, ROW + 1, IS_UNPACKED, Fetch>...},
+                      std::array{multiply_stored<WIDEST, ROW + 1, IS_UNPACKED, Fetch>...}};
   }(std::make_integer_sequence<int, TILE_ROWS>());
   return kernels[layer.storage != UINT4][rows - 1];
 }
@@ -192,12 +139,16 @@ void multiply_stored_tile(Context& ctx, const auto& a, long rows, const Linear& 
     for (long row = 0; row < rows; row++) prefetch_out(row, panel);
     Floats sums[TILE_ROWS][2];
     auto multiply_with = [&]<class Fetch>(Fetch fetch) {
-      stored_kernel<Fetch>(layer, rows)(tile, a.steps, layer, panel, fetch, sums);
+      stored_kernel<Fetch>(layer, rows)(tile, a.steps, layer, {layer, panel}, fetch, sums);
     };
     non_temporal ? multiply_with(FetchStream<NON_TEMPORAL>{}) : multiply_with(FetchStream<TO_L1>{});
     for (long row = 0; row < rows; row++) epilogue(row, panel, sums[row]);
   });
 }
+
+// Without HAS_INT8_DOT, a task first unpacks its panel to bytes if at least this many tiles read
+// it.
+constexpr long MIN_TILES_TO_UNPACK = 4;
 
 // Multiplies many rows, in bands that fit in the L2 cache.
 void multiply_stored_bands(Context& ctx, const ByteOperands& a, long rows, const Linear& layer,
@@ -205,17 +156,23 @@ void multiply_stored_bands(Context& ctx, const ByteOperands& a, long rows, const
   long panels = layer.panels(), tiles = ceil_div(rows, a.height);
   long operand_bytes = a.size(rows, a.steps) * sizeof(ByteStep);
   long bands = count_bands(ctx.pool.threads(), tiles, panels, operand_bytes, OPERAND_BYTES_IN_L2);
-  ctx.pool.run(bands * panels, [&](long task) {
+  bool unpacks = !HAS_INT8_DOT && tiles / bands >= MIN_TILES_TO_UNPACK;
+  long unpacked_bytes = unpacks ? a.steps * STORED_STEP * PANEL : 0;
+  char* buffers = ctx.panel_scratch.get<char>(ctx.pool.threads() * unpacked_bytes);
+  ctx.pool.run(bands * panels, [&](long task, TaskInfo info) {
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
-    StoredPanel next(layer, panel + 1);
+    StoredPanel weights(layer, panel), next(layer, panel + 1);
+    if (unpacks) weights = weights.unpacked(buffers + info.thread * unpacked_bytes);
     long calls = a.steps * STORED_STEP / 8;
     FetchNextPanel fetch{next.values, ceil_div(next.bytes, calls * count)};
     for (long tile = first; tile < first + count; tile++) {
       long top = tile * a.height, height = std::min(a.height, rows - top);
       Floats sums[TILE_ROWS][2];
       for (long row = 0; row < height; row++) prefetch_out(top + row, panel);
-      stored_kernel<FetchNextPanel>(layer, height)(a.at(top), a.steps, layer, panel, fetch, sums);
+      auto kernel = unpacks ? stored_kernel<FetchNextPanel, !HAS_INT8_DOT>(layer, height)
+                            : stored_kernel<FetchNextPanel>(layer, height);
+      kernel(a.at(top), a.steps, layer, weights, fetch, sums);
       for (long row = 0; row < height; row++) epilogue(top + row, panel, sums[row]);
       fetch.ahead += calls * fetch.bytes_per_call;
     }

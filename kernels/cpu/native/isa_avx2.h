@@ -55,14 +55,10 @@ inline void store_low_bytes(void* to, Ints x) {
   std::memcpy(to, &joined, LANES);
 }
 
-// Each lane holds two int16 sums, which 16 products of at most 15 * 127 cannot overflow.
-constexpr int NIBBLE_SUM_TERMS = 32;
-
+// Each lane holds two int16 sums, which wrap around.
 inline void add_nibble_products(Ints& sums, Ints nibbles, Ints bytes) {
-  Ints products;
-  asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
-      : "+x"(sums), "=&x"(products)
-      : "x"(nibbles), "x"(bytes));
+  __m256i products = _mm256_maddubs_epi16(__m256i(nibbles), __m256i(bytes));
+  asm("vpaddw %2, %1, %0" : "=x"(sums) : "x"(sums), "x"(products));  // as in add_pair_products
 }
 
 inline Ints total_of_nibble_products(Ints sums) {

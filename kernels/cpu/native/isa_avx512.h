@@ -88,8 +88,6 @@ inline void add_byte_products(Ints& sums, Ints unsigned_bytes, Ints signed_bytes
   sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(unsigned_bytes), __m512i(signed_bytes)));
 }
 
-constexpr int NIBBLE_SUM_TERMS = 64;
-
 inline void add_nibble_products(Ints& sums, Ints nibbles, Ints bytes) {
   add_byte_products(sums, nibbles, bytes);
 #ifdef __AVX512VL__
@@ -101,9 +99,7 @@ inline Ints total_of_nibble_products(Ints sums) { return sums; }
 
 #else
 
-// Each lane holds two int16 sums, which 16 products of at most 15 * 127 cannot overflow.
-constexpr int NIBBLE_SUM_TERMS = 32;
-
+// Each lane holds two int16 sums, which wrap around.
 inline void add_nibble_products(Ints& sums, Ints nibbles, Ints bytes) {
   sums = Ints(Int16s(sums) + Int16s(_mm512_maddubs_epi16(__m512i(nibbles), __m512i(bytes))));
 #ifdef __AVX512VL__

@@ -21,7 +21,6 @@ constexpr int LANES = 4;
 
 constexpr int TILE_ROWS = 12, DEPTH = 1;
 constexpr int INTERLEAVE = 1;
-constexpr int NIBBLE_SUM_TERMS = 64;
 constexpr bool PREFETCH_ACROSS_PAGES = false;
 template <class Weight>
 constexpr long THREE_STREAM_LEAD = 768;  // three of these are about what a core reads in 100 ns

@@ -43,6 +43,18 @@ struct StoredPanel {
     return nibbles_of(load<Ints>(eight + half * sizeof(Ints)), second);
   }
 
+  // Copies values of four bits to `buffer`, in the layout of eight bits, and returns a view of
+  // them.
+  StoredPanel unpacked(char* buffer) const {
+    Ints* to = reinterpret_cast<Ints*>(buffer);
+    for (const char *eight = values, *end = values + bytes; eight < end; eight += 2 * sizeof(Ints))
+      for (bool second : {false, true})
+        for (int half = 0; half < 2; half++) *to++ = four_terms<UINT4>(eight, second, half);
+    StoredPanel copy = *this;
+    copy.values = buffer, copy.bytes = 2 * bytes;
+    return copy;
+  }
+
   template <Storage STORAGE>
   GroupScales scales_of(long group) const {
     constexpr long GROUPS_AHEAD = 8;

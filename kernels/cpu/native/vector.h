@@ -16,7 +16,7 @@
 //   load_term               widens term 0 or 1 of a pair of bfloat16 terms, for LANES columns
 //   fma, max                `max` returns its second argument if either is NaN
 //   reduce_sum, reduce_max  combine the lanes, in a fixed order
-//   total_of_nibble_products  turns sums of up to NIBBLE_SUM_TERMS byte products into int32
+//   total_of_nibble_products  turns the sums of add_nibble_products into int32
 //   exp2_with               returns polynomial(x - floor(x)) * 2^floor(x)
 //   exp2_nonpositive_with   does the same, but may assume x <= 0
 //   prefetch_line, spin_pause, FlushDenormals, MatrixUnit, read_processor    see isa_x86.h
