@@ -34,7 +34,7 @@ from vlm_server.kernels.cpu.grouped_packing import GroupedPacker
 from vlm_server.kernels.cpu.layout import Slabs
 from vlm_server.kernels.cpu.library import Library
 from vlm_server.kernels.cpu.lora_packing import pack_lora
-from vlm_server.kernels.cpu.packing import AmxPacker, Packer
+from vlm_server.kernels.cpu.packing import AmxPacker, Packer, fits_w8a16
 from vlm_server.kernels.cpu.recording import address_of, new_output, record
 from vlm_server.kernels.cpu.replay import NativeGraph, OpTimings
 from vlm_server.kernels.cpu.row_ops import RowOps
@@ -119,13 +119,16 @@ class CpuBackend(RowOps):
         gated: bool = False,
         weight_format: WeightFormat = "bf16",
     ) -> Linear:
+        # Without VNNI, products of whole bytes could saturate, so W8A16 takes their place.
+        prefers_w8a16 = self._library.grouped_a8_bits == 4
         if isinstance(weights, QuantizedWeights):
+            if prefers_w8a16 and fits_w8a16(weights):
+                return self._packer.pack_int8(weights, gated)
             return self._grouped_packer.pack(weights, gated)
         if weight_format == "w4a8":
             return self._grouped_packer.pack(to_int4(weights), gated)
         if weight_format == "w8a8_grouped":
-            # Without VNNI, eight-bit products could saturate, and W8A16 is as fast.
-            if self._library.grouped_a8_bits != 4:
+            if not prefers_w8a16:
                 return self._grouped_packer.pack(to_uint8(weights), gated)
             weight_format = "w8a16"
         return self._packer.pack(weights.matrix, weights.bias, gated, weight_format)

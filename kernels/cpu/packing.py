@@ -14,13 +14,28 @@ from vlm_server.kernels.cpu.layout import (
 )
 from vlm_server.kernels.cpu.library import Library
 from vlm_server.kernels.hadamard import HADAMARD_SIZE, transform_weights
-from vlm_server.kernels.layers import Linear
+from vlm_server.kernels.layers import Linear, QuantizedWeights
 from vlm_server.kernels.quantization import GROUP_SIZE, to_int8
 from vlm_server.kernels.specs import WeightFormat
 
 PANELS_PER_CHUNK = 32
 PLANES = 16
 PLANE_STAGGER = 4096 + 256  # puts the planes in different sets of the L1 and L2 caches
+INT8_ZERO_POINT = 128
+
+
+def fits_w8a16(weights: QuantizedWeights) -> bool:
+    """Returns whether W8A16 holds these weights exactly: symmetric bytes with bfloat16 scales."""
+    return (
+        weights.bits == 8
+        and weights.zero_points is not None
+        and weights.group_size % GROUP_SIZE == 0
+        and weights.input_order is None
+        and weights.input_scales is None
+        and not weights.hadamard
+        and bool((weights.zero_points == INT8_ZERO_POINT).all())
+        and torch.equal(weights.scales.bfloat16().float(), weights.scales)
+    )
 
 
 class Packer:
@@ -44,6 +59,22 @@ class Packer:
         if input_scales is not None:
             input_scales = padded(input_scales, 0, GROUP_SIZE)
         return Linear(blocks, bias, inputs, outputs, scales, layout, input_scales=input_scales)
+
+    def pack_int8(self, weights: QuantizedWeights, gated: bool) -> Linear:
+        """Packs a checkpoint's integers, unchanged, as W8A16. They must pass `fits_w8a16`."""
+        groups = -(-weights.inputs // GROUP_SIZE)
+        integers = (weights.values[:, : groups * GROUP_SIZE] ^ INT8_ZERO_POINT).view(torch.int8)
+        scales = weights.scales.bfloat16().repeat_interleave(weights.group_size // GROUP_SIZE, 1)
+        units = to_panels(self._int8_units(integers), gated, self._lanes)
+        scales = to_panels(scales[:, :groups], gated, self._lanes)
+        return Linear(
+            self._slabs.copy(self._blocks(units, PackedFormat.W8A16)),
+            packed_bias(weights.bias, gated, self._lanes),
+            weights.inputs,
+            len(integers),
+            self._slabs.copy(interleaved_scales(scales, self._interleave)),
+            PackedFormat.W8A16,
+        )
 
     def _choose_format(
         self, weight: Tensor, weight_format: WeightFormat
@@ -92,13 +123,15 @@ class Packer:
             weight = weight / input_scales
         if layout == PackedFormat.W8A16:
             integers, scales = to_int8(weight)
-            unit = torch.int32 if self._library.adjacent_int8_terms == 4 else torch.int16
-            return integers.flatten(1).view(unit), scales
+            return self._int8_units(integers.flatten(1)), scales
         whole_row = weight.shape[1] + -weight.shape[1] % HADAMARD_SIZE
         integers, scales = to_int8(weight, whole_row, transform_weights)
         if not self._library.signed_bytes:
             integers = integers ^ -128
         return integers.flatten(1).view(torch.int32), scales
+
+    def _int8_units(self, integers: Tensor) -> Tensor:
+        return integers.view(torch.int32 if self._library.adjacent_int8_terms == 4 else torch.int16)
 
     def _blocks(self, panels: Tensor, layout: PackedFormat) -> Tensor:
         """Reorders [panel, half, column, unit] to [panel, unit, half, column]."""

@@ -11,7 +11,7 @@ from vlm_server.kernels.quantization import to_int4
 from vlm_server.kernels.reference.backend import ReferenceBackend
 from vlm_server.kernels.reference.functions import apply_norm
 
-KINDS = ["uint4", "uint8", "fp8"]
+KINDS = ["uint4", "uint8", "int8", "fp8"]
 INT16 = 2**-11
 BYTE_GROUPS = 2**-5
 
@@ -31,6 +31,8 @@ def stored(kind, outputs, inputs, group_size=64, bias=False, reordered=False):
     bits = 4 if kind == "uint4" else 8
     values = torch.randint(2**bits, shape, dtype=torch.uint8)
     zero_points = torch.randint(96, 160, scales.shape) / 2.0 ** (8 - bits)
+    if kind == "int8":
+        scales, zero_points = scales.bfloat16().float(), torch.full_like(scales, 128)
     return QuantizedWeights(values, bits, scales / 2 ** (bits - 2), zero_points, *rest)
 
 
@@ -76,7 +78,7 @@ def test_linear(backends, kind, outputs, inputs, group_size, reordered):
             # Activations that are already integers times a scale leave no tie to round.
             columns = rounded(columns, group, lambda some: some.abs().amax(1, True) / 127)
             x, error = columns @ in_columns(torch.eye(inputs), given).T, EXACT
-        elif layer.layout == PackedFormat.W16A16:
+        elif layer.layout in (PackedFormat.W16A16, PackedFormat.W8A16):
             error = INT16
         assert_near(product(ops, x, layer), columns @ given.columns().T + given.bias, error)
 
@@ -131,8 +133,20 @@ def test_four_bit_sums_that_fill_int16_are_exact(backends, rows, signs):
 @pytest.mark.parametrize("kind", KINDS)
 def test_weights_keep_their_size(backends, kind):
     layer = backends[0].pack_linear(stored(kind, 64, 1024, 128))
-    assert 8 * (layer.weight.nbytes + layer.group_scales.nbytes) == 64 * 1024 * (layer.bits + 0.25)
-    assert layer.bits == (4 if kind == "uint4" else 8)
+    scales = layer.scales if layer.layout == PackedFormat.W8A16 else layer.group_scales
+    bits = 4 if kind == "uint4" else 8
+    assert 8 * (layer.weight.nbytes + scales.nbytes) == 64 * 1024 * (bits + 0.25)
+
+
+def test_only_bytes_that_w8a16_holds_exactly_are_not_widened(backends, variant):
+    ops, given = backends[0], stored("int8", 40, 256, 128)
+    if variant not in ("avx2", "avx512"):
+        pytest.skip("these kernels never take a checkpoint's weights as W8A16")
+    assert (layer := ops.pack_linear(given)).layout == PackedFormat.W8A16
+    torch.testing.assert_close(product(ops, torch.eye(256), layer), given.columns().T)
+    finer = given._replace(scales=given.scales * (1 + 2**-10))
+    shifted = given._replace(zero_points=given.zero_points - 1)
+    assert all(ops.pack_linear(each).layout != PackedFormat.W8A16 for each in (finer, shifted))
 
 
 @pytest.mark.parametrize("kind", KINDS)
