@@ -77,7 +77,7 @@ class TestTwoLocalReplicas:
         assert not descendants(pair.process, "dashboard/dashboard.py")
 
     def test_the_replicas_divide_the_physical_cores(self, pair):
-        threads = os.environ.get("OMP_NUM_THREADS") or str(place(0, 2).threads)
+        threads = os.environ.get("OMP_NUM_THREADS") or str(place(2)[0].threads)
         ranks = descendants(pair.process, "vlm_server.engine.process")
         assert [rank.environ()["OMP_NUM_THREADS"] for rank in ranks] == [threads] * 2
         assert all(rank.environ()["RAY_NUM_THREADS_ENV_VARS"] == "" for rank in ranks)
