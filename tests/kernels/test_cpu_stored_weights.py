@@ -126,8 +126,9 @@ def test_four_bit_sums_that_fill_int16_are_exact(backends, rows, signs):
     patterns = torch.tensor([[0] * 4, [15] * 4, [0, 15] * 2, [15, 0] * 2, [0, 0, 15, 15]])
     given.values.copy_(patterns.repeat(8, 64))
     x = torch.tensor(signs, dtype=torch.float32).repeat(rows, 64)
-    ours = product(backends[0], x, backends[0].pack_linear(given))
-    assert_near(ours, x @ given.columns().T, EXACT)
+    if (layer := backends[0].pack_linear(given)).layout != PackedFormat.GROUPED_A8:
+        pytest.skip("these kernels widen four bits to bfloat16, and have no integer sums")
+    assert_near(product(backends[0], x, layer), x @ given.columns().T, EXACT)
 
 
 @pytest.mark.parametrize("kind", KINDS)
