@@ -143,7 +143,8 @@ def test_only_bytes_that_w8a16_holds_exactly_are_not_widened(backends, variant):
     ops, given = backends[0], stored("int8", 40, 256, 128)
     if variant not in ("avx2", "avx512"):
         pytest.skip("these kernels never take a checkpoint's weights as W8A16")
-    assert (layer := ops.pack_linear(given)).layout == PackedFormat.W8A16
+    layer = ops.pack_linear(given)
+    assert layer.layout == PackedFormat.W8A16
     torch.testing.assert_close(product(ops, torch.eye(256), layer), given.columns().T)
     finer = given._replace(scales=given.scales * (1 + 2**-10))
     shifted = given._replace(zero_points=given.zero_points - 1)
