@@ -64,8 +64,11 @@ inline void pack_row(const ByteOperands& a, long row, const float* x, long width
 #if !HAS_INT8_DOT
     // Of every four terms, the first two go to a lane's low sum and the others to its high sum.
     float high = reduce_sum(lane_indices() & 2 ? total : Floats{});
-    step.initial_sums[last_run][0] = -NIBBLE_CENTER * (step.sums[last_run] - high);
-    step.initial_sums[last_run][1] = -NIBBLE_CENTER * high;
+    auto initial = [](float sum) {  // a cast would be undefined for a NaN
+      return int16_t(std::bit_cast<int32_t>(ROUNDING_BIAS - NIBBLE_CENTER * sum));
+    };
+    step.initial_sums[last_run][0] = initial(step.sums[last_run] - high);
+    step.initial_sums[last_run][1] = initial(high);
 #endif
   }
 }

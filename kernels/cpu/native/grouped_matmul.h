@@ -146,8 +146,7 @@ void multiply_stored_tile(Context& ctx, const auto& a, long rows, const Linear& 
   });
 }
 
-// Without HAS_INT8_DOT, a task first unpacks its panel to bytes if at least this many tiles read
-// it.
+// Without HAS_INT8_DOT, a task unpacks its panel to bytes if at least this many tiles read it.
 constexpr long MIN_TILES_TO_UNPACK = 4;
 
 // Multiplies many rows, in bands that fit in the L2 cache.

@@ -43,8 +43,7 @@ struct StoredPanel {
     return nibbles_of(load<Ints>(eight + half * sizeof(Ints)), second);
   }
 
-  // Copies values of four bits to `buffer`, in the layout of eight bits, and returns a view of
-  // them.
+  // Copies four-bit values to `buffer`, in the eight-bit layout, and returns a view of the copy.
   StoredPanel unpacked(char* buffer) const {
     Ints* to = reinterpret_cast<Ints*>(buffer);
     for (const char *eight = values, *end = values + bytes; eight < end; eight += 2 * sizeof(Ints))
