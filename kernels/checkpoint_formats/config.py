@@ -71,8 +71,13 @@ def read_quantization(folder: Path) -> QuantizationConfig | None:
     """Returns None for an unquantized checkpoint. Raises ValueError for one that we cannot read."""
     if not (section := _find_section(folder)):
         return None
-    parsers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "awq": _awq, "gptq": _gptq}
-    parsers["auto-round"] = _auto_round
+    parsers = {
+        "fp8": _fp8,
+        "compressed-tensors": _compressed_tensors,
+        "awq": _awq,
+        "gptq": _gptq,
+        "auto-round": _auto_round,
+    }
     try:
         if (method := _format_name(section)) not in parsers:
             raise unsupported(f"is quantized with {method}")

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from vlm_server.kernels.checkpoint_formats.stored import symmetric_zero_point
 from vlm_server.kernels.cpu.equalization import equalize
 from vlm_server.kernels.cpu.layout import (
     PackedFormat,
@@ -21,7 +22,7 @@ from vlm_server.kernels.specs import WeightFormat
 PANELS_PER_CHUNK = 32
 PLANES = 16
 PLANE_STAGGER = 4096 + 256  # puts the planes in different sets of the L1 and L2 caches
-INT8_ZERO_POINT = 128
+INT8_ZERO_POINT = symmetric_zero_point(8)
 
 
 def fits_w8a16(weights: QuantizedWeights) -> bool:
