@@ -19,7 +19,8 @@ class PackedFormat(IntEnum):
     W8A16 = 1
     W8A8 = 2  # with a Hadamard transform: see native/w8a8.h
     W16A16 = 3  # faster than floats on processors without a BF16 instruction
-    GROUPED_A8 = 4  # see native/grouped_matmul.h
+    GROUPED_A8 = 4  # see native/grouped_a8_tile.h
+    GROUPED_A16 = 5  # see native/grouped_a16_tile.h
 
 
 class Storage(IntEnum):

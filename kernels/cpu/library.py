@@ -72,6 +72,7 @@ class Library:
         self.signed_bytes = bool(native.signed_bytes())  # see native/vector.h
         self.adjacent_int8_terms: int = native.adjacent_int8_terms()  # see native/layout.h
         self.grouped_a8_bits: int = native.grouped_a8_bits()
+        self.has_grouped_a16 = bool(native.has_grouped_a16())
         vendor = ctypes.create_string_buffer(16)
         family = native.identify_processor(vendor)
         self.processor = Processor(vendor.value.decode(errors="replace"), family)

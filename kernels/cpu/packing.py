@@ -26,7 +26,10 @@ INT8_ZERO_POINT = symmetric_zero_point(8)
 
 
 def fits_w8a16(weights: QuantizedWeights) -> bool:
-    """Returns whether W8A16 holds these weights exactly: symmetric bytes with bfloat16 scales."""
+    """Returns whether W8A16 holds these weights exactly: symmetric bytes with bfloat16 scales.
+
+    It is faster than GROUPED_A16, because it has no zero points to subtract.
+    """
     return (
         weights.bits == 8
         and weights.zero_points is not None

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cpu_kernels import EXACT, ROUNDED, norm, rounded, weights
+from cpu_kernels import EXACT, KINDS, ROUNDED, norm, rounded, stored, weights
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.layout import PackedFormat
 from vlm_server.kernels.layers import Experts, FloatWeights, Mlp, QuantizedWeights
@@ -11,29 +11,8 @@ from vlm_server.kernels.quantization import to_int4
 from vlm_server.kernels.reference.backend import ReferenceBackend
 from vlm_server.kernels.reference.functions import apply_norm
 
-KINDS = ["uint4", "uint8", "int8", "fp8"]
 INT16 = 2**-11
 BYTE_GROUPS = 2**-5
-
-
-def stored(kind, outputs, inputs, group_size=64, bias=False, reordered=False):
-    """Draws weights whose padding columns are not zero."""
-    groups = -(-inputs // group_size) + reordered
-    shape, order = (outputs, groups * group_size), None
-    scales = ((0.5 + torch.rand(outputs, groups)) / inputs**0.5).half().float()
-    if reordered:
-        order = torch.randperm(shape[1], dtype=torch.int32)
-        order[order >= inputs] = -1
-    rest = inputs, torch.randn(outputs) if bias else None, order
-    if kind == "fp8":
-        values = (64 * torch.randn(shape)).clamp(-448, 448).to(torch.float8_e4m3fn)
-        return QuantizedWeights(values, 8, scales / 64, None, *rest)
-    bits = 4 if kind == "uint4" else 8
-    values = torch.randint(2**bits, shape, dtype=torch.uint8)
-    zero_points = torch.randint(96, 160, scales.shape) / 2.0 ** (8 - bits)
-    if kind == "int8":
-        scales, zero_points = scales.bfloat16().float(), torch.full_like(scales, 128)
-    return QuantizedWeights(values, bits, scales / 2 ** (bits - 2), zero_points, *rest)
 
 
 def in_columns(x, given):
@@ -78,7 +57,7 @@ def test_linear(backends, kind, outputs, inputs, group_size, reordered):
             # Activations that are already integers times a scale leave no tie to round.
             columns = rounded(columns, group, lambda some: some.abs().amax(1, True) / 127)
             x, error = columns @ in_columns(torch.eye(inputs), given).T, EXACT
-        elif layer.layout in (PackedFormat.W16A16, PackedFormat.W8A16):
+        elif layer.layout in (PackedFormat.GROUPED_A16, PackedFormat.W8A16):
             error = INT16
         assert_near(product(ops, x, layer), columns @ given.columns().T + given.bias, error)
 
@@ -99,6 +78,40 @@ def test_every_fp8_value_is_kept(backends):
     torch.testing.assert_close(ours, values.float().T[:2], rtol=2**-14, atol=0)
 
 
+def test_fp8_values_beside_the_largest_are_within_a_128th(backends):
+    codes = torch.arange(256, dtype=torch.uint8)
+    values = codes[codes & 0x7F != 0x7F].view(torch.float8_e4m3fn).float()
+    # Each row has one value, and 448 in another column than the row before.
+    matrix = values[:, None, None].where(torch.eye(64) == 0, 448).flatten(0, 1)
+    scales = torch.ones(len(matrix), 1)
+    given = QuantizedWeights(matrix.to(torch.float8_e4m3fn), 8, scales, None, 64)
+    layer = backends[0].pack_linear(given)
+    right = (matrix * 64).round() / 64 if layer.layout == PackedFormat.GROUPED_A16 else matrix
+    for rows in 1, 6, 12, 64:
+        ours = product(backends[0], torch.eye(64)[:rows], layer)
+        torch.testing.assert_close(ours, right.T[:rows], rtol=2**-20, atol=0)
+
+
+@pytest.mark.parametrize("group_size", [32, 96, 128])
+def test_fp8_padding_and_empty_groups_cost_no_precision(backends, group_size):
+    given, x = stored("fp8", 70, 200, group_size), torch.randn(5, 200)
+    values = given.values.float() / 1024
+    values[:, 200:], values[3, :group_size] = 448, 0
+    given = given._replace(values=values.to(torch.float8_e4m3fn))
+    layer = backends[0].pack_linear(given)
+    error = INT16 if layer.layout == PackedFormat.GROUPED_A16 else ROUNDED
+    assert_near(product(backends[0], x, layer), x @ given.columns()[:, :200].T, error)
+
+
+def test_fp8_rows_with_outliers_of_their_own_are_widened(backends):
+    given, x = stored("fp8", 256, 256, 128), torch.randn(5, 256)
+    given.values[:64, 7] = (given.values[:64, 7].float() / 4096).to(torch.float8_e4m3fn)
+    x[:, 7] *= 4096
+    layer = backends[0].pack_linear(given)
+    assert layer.layout == PackedFormat.BF16
+    assert_near(product(backends[0], x, layer)[:, :64], x @ given.columns()[:64].T, 2**-7)
+
+
 def test_small_fp8_weights_of_an_outlier_input_are_kept(backends):
     given, x = stored("fp8", 150, 256, 128), torch.randn(5, 256)
     given.values[:, 7] = (given.values[:, 7].float() / 4096).to(torch.float8_e4m3fn)
@@ -107,12 +120,16 @@ def test_small_fp8_weights_of_an_outlier_input_are_kept(backends):
     assert_near(ours, x @ given.columns().T, 2**-7)
 
 
-@pytest.mark.parametrize("kind", ["uint4", "uint8"])
+@pytest.mark.parametrize(
+    ("kind", "value"), [("uint4", 15), ("uint8", 255), ("fp8", 448), ("fp8", 256), ("fp8", 240)]
+)
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_sums_do_not_overflow(backends, kind, sign):
-    given = stored(kind, 40, 256, 128)
-    given.values.fill_(2**given.bits - 1)
-    given.zero_points.zero_()
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_the_largest_sums_do_not_overflow(backends, kind, value, sign, group_size):
+    given = stored(kind, 40, 256, group_size)
+    given.values.fill_(value)
+    if given.zero_points is not None:
+        given.zero_points.zero_()
     x = torch.full((1, 256), float(sign))
     assert_near(
         product(backends[0], x, backends[0].pack_linear(given)), x @ given.columns().T, 2**-8
@@ -139,7 +156,7 @@ def test_weights_keep_their_size(backends, kind):
     assert 8 * (layer.weight.nbytes + scales.nbytes) == 64 * 1024 * (bits + 0.25)
 
 
-def test_only_bytes_that_w8a16_holds_exactly_are_not_widened(backends, variant):
+def test_w8a16_takes_only_bytes_that_it_holds_exactly(backends, variant):
     ops, given = backends[0], stored("int8", 40, 256, 128)
     if variant not in ("avx2", "avx512"):
         pytest.skip("these kernels never take a checkpoint's weights as W8A16")
@@ -148,7 +165,7 @@ def test_only_bytes_that_w8a16_holds_exactly_are_not_widened(backends, variant):
     torch.testing.assert_close(product(ops, torch.eye(256), layer), given.columns().T)
     finer = given._replace(scales=given.scales * (1 + 2**-10))
     shifted = given._replace(zero_points=given.zero_points - 1)
-    assert all(ops.pack_linear(each).layout != PackedFormat.W8A16 for each in (finer, shifted))
+    assert {ops.pack_linear(each).layout for each in (finer, shifted)} == {PackedFormat.GROUPED_A16}
 
 
 @pytest.mark.parametrize("kind", KINDS)

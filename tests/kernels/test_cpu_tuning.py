@@ -2,12 +2,13 @@
 
 import platform
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from cpu_kernels import ints, norm, paged_batch, weights
+from cpu_kernels import KINDS, ints, norm, paged_batch, stored, weights
 from vlm_server.kernels.cpu.backend import CpuBackend
 from vlm_server.kernels.cpu.library import SOURCES, Library
 from vlm_server.kernels.cpu.tuning import Processor, Tuning, choose_tuning
@@ -57,8 +58,9 @@ def test_python_and_cpp_list_the_same_switches():
     assert tuple(re.findall(r"bool (\w+);", (SOURCES / "tuning.h").read_text())) == Tuning._fields
 
 
-def mlp_results(ops, weight_format):
-    up, down = weights(400, 200), weights(200, 200)
+def mlp_results(ops, draw, weight_format="bf16"):
+    # Two threads take `up` in three streams, and the last task has fewer than three panels.
+    up, down = draw(2 * 368, 200), draw(200, 368)
     layers = (ops.pack_linear(each, each is up, weight_format) for each in (up, down))
     layer, x = Mlp(norm(200, False), *layers, "gated_silu"), torch.randn(max(ROWS), 200)
     graph = ops.compile(ops.mlp, x, layer, x)
@@ -81,8 +83,12 @@ def decode_result(ops):
 def results(variant, tuning):
     torch.manual_seed(0)
     ops = CpuBackend(variant, 2, tuning)
-    formats = "bf16", "w16a16", "w8a16", "w8a8"
-    return [decode_result(ops), *(out for each in formats for out in mlp_results(ops, each))]
+    outputs = [decode_result(ops)]
+    for weight_format in "bf16", "w16a16", "w8a16", "w8a8":
+        outputs += mlp_results(ops, weights, weight_format)
+    for kind in KINDS:
+        outputs += mlp_results(ops, partial(stored, kind))
+    return outputs
 
 
 @pytest.mark.parametrize("tuning", FORCED.values(), ids=FORCED)

@@ -4,12 +4,13 @@ import torch
 
 from vlm_server.kernels.batches import PagedBatch
 from vlm_server.kernels.cpu.layout import PackedFormat
-from vlm_server.kernels.layers import FloatWeights, Norm
+from vlm_server.kernels.layers import FloatWeights, Norm, QuantizedWeights
 from vlm_server.kernels.quantization import GROUP_SIZE
 from vlm_server.kernels.reference.backend import ReferenceBackend
 
 WITH_INT16 = "avx2", "avx512", "avx512_vnni"
 WITH_BYTES = "avx512_vnni", "avx512_bf16"
+KINDS = "uint4", "uint8", "int8", "fp8"  # of stored weights
 ROUNDED = 2**-6  # a few roundings to bfloat16, relative to the largest value
 BYTES = 2**-5  # a few roundings to int8, relative to the largest value
 EXACT = 2e-5
@@ -51,6 +52,26 @@ def rounded(x, group, scale_of):
 def weights(outputs, inputs, bias=True):
     matrix = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
     return FloatWeights(matrix, torch.randn(outputs).bfloat16() if bias else None)
+
+
+def stored(kind, outputs, inputs, group_size=64, bias=False, reordered=False):
+    """Draws weights whose padding columns are not zero."""
+    groups = -(-inputs // group_size) + reordered
+    shape, order = (outputs, groups * group_size), None
+    scales = ((0.5 + torch.rand(outputs, groups)) / inputs**0.5).half().float()
+    if reordered:
+        order = torch.randperm(shape[1], dtype=torch.int32)
+        order[order >= inputs] = -1
+    rest = inputs, torch.randn(outputs) if bias else None, order
+    if kind == "fp8":
+        values = (64 * torch.randn(shape)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return QuantizedWeights(values, 8, scales / 64, None, *rest)
+    bits = 4 if kind == "uint4" else 8
+    values = torch.randint(2**bits, shape, dtype=torch.uint8)
+    zero_points = torch.randint(96, 160, scales.shape) / 2.0 ** (8 - bits)
+    if kind == "int8":
+        scales, zero_points = scales.bfloat16().float(), torch.full_like(scales, 128)
+    return QuantizedWeights(values, bits, scales / 2 ** (bits - 2), zero_points, *rest)
 
 
 def norm(width, bias):

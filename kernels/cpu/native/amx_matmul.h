@@ -3,7 +3,7 @@
 
 #include "context.h"
 #include "packed_linear.h"
-#include "stored_weights.h"
+#include "widening.h"
 
 constexpr long OPERAND_BYTES_IN_L2 = 1 << 20;
 constexpr long STREAM_AHEAD_BYTES = 256;  // the prefetch distance in each plane

@@ -4,7 +4,7 @@
 #include "operands.h"
 #include "stored_weights.h"
 
-constexpr int RUN_TERMS = 32, RUNS = STORED_STEP / RUN_TERMS;
+constexpr int RUNS = STORED_STEP / RUN_TERMS;
 
 // Without HAS_INT8_DOT, a lane holds two int16 sums, each of 32 products in a group of 64 terms.
 // Those of 15 * 127 would overflow. So a sum starts at -NIBBLE_CENTER times its activations' sum,
@@ -33,11 +33,6 @@ inline int8_t* term_in(ByteStep* step, size_t term, bool is_odd_row) {
 struct ByteOperands : Operands<ByteStep> {
   static constexpr long TERMS_PER_STEP = STORED_STEP;
 };
-
-// Returns how many activations share a scale. Longer groups take fewer float operations.
-inline long activation_group(const Linear& layer) {
-  return layer.group_size % STORED_STEP == 0 ? STORED_STEP : RUN_TERMS;
-}
 
 inline void pack_row(const ByteOperands& a, long row, const float* x, long width,
                      InputScaling scaling) {

@@ -1,26 +1,39 @@
-// The GROUPED_A8 product: four- or eight-bit weights times int8 activations. Each group of 32 or 64
-// terms is summed exactly in integers, and then scaled and accumulated in float32.
+// Splits the matmul of a GROUPED_A8 or GROUPED_A16 layer into tasks, and prefetches its weights.
+//
+// `Product` is GroupedA8 or GroupedA16. Each provides:
+//   Step                 one step of a row's packed activations
+//   STORAGES             the two kinds of stored weights that it takes, which may be the same
+//   add_sum              multiplies the terms from `first` to `end` of a step, scales their sums
+//   and
+//                        adds them to out[ROWS][2]. It also moves panel.values on
+//   unpack, Unpacked     writes a copy of a panel that is faster to multiply; the copy's type
+//   MIN_TILES_TO_UNPACK  how many tiles must read a panel to be worth that, or 0 for never
 #pragma once
 
-#include "byte_operands.h"
-#include "stored_weights.h"
+#include "grouped_a16_tile.h"
+#include "grouped_a8_tile.h"
 #include "vector_matmul.h"
 
-// The two prefetchers are called before each run of eight terms, with the address of its 32-term
-// run and its offset in that. This one serves a single tile, which reads each weight once.
-template <Hint HINT>
+// Three panels take turns after each sum, so this is further than THREE_STREAM_LEAD.
+constexpr long THREE_PANELS_AHEAD_BYTES = 1 << 10;
+
+// The two prefetchers are called before each run of eight terms, with the address of a longer run
+// and their offset in that. This one serves a single tile, which reads each weight once.
+template <int COUNT, Hint HINT>
 struct FetchStream {
+  static constexpr long AHEAD = COUNT > 1              ? THREE_PANELS_AHEAD_BYTES
+                                : HINT == NON_TEMPORAL ? NON_TEMPORAL_AHEAD_BYTES
+                                                       : STREAM_AHEAD_BYTES;
+
   template <long BYTES>
   void eight_terms(const char* run, long offset) {
     constexpr long PAGES_RUN = 8 * CACHE_LINE;
-    if constexpr (PREFETCH_ACROSS_PAGES && HINT != NON_TEMPORAL)
+    if constexpr (PREFETCH_ACROSS_PAGES && COUNT == 1 && HINT != NON_TEMPORAL)
       for (long byte = offset; byte < offset + BYTES; byte += CACHE_LINE)
         prefetch_across_pages<PAGES_RUN>(run + byte / PAGES_RUN * PAGES_RUN,
                                          byte % PAGES_RUN / CACHE_LINE);
     else
-      prefetch<HINT>(
-          run + offset + (HINT == NON_TEMPORAL ? NON_TEMPORAL_AHEAD_BYTES : STREAM_AHEAD_BYTES),
-          BYTES);
+      prefetch<HINT>(run + offset + AHEAD, BYTES);
   }
 };
 
@@ -36,142 +49,90 @@ struct FetchNextPanel {
   }
 };
 
-// Adds the products of RUN_TERMS terms to the sums.
-template <Storage STORAGE, int ROWS>
-[[gnu::always_inline]] inline void add_run(Ints (&sums)[ROWS][2], const ByteStep* a, long first,
-                                           const char* run, auto& fetch) {
-  constexpr long EIGHT_BYTES = 8 * StoredPanel::TERM_BYTES<STORAGE>;
-#if HAS_LANE_PRODUCTS
-  const int8_t* pairs = a[size_t(first) / RUN_TERMS].terms;
-#pragma GCC unroll 4
-  for (int term = 0; term < RUN_TERMS; term += PAIRED_TERMS) {
-    long offset = term / 8 * EIGHT_BYTES;
-    fetch.template eight_terms<EIGHT_BYTES>(run, offset);
-    Ints weights[2][2];
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; i++)
-      weights[i % 2][i / 2] = StoredPanel::four_terms<STORAGE>(run + offset, i / 2, i % 2);
-    add_two_words(sums, pairs + 2 * term, 2 * sizeof *a, weights);
-  }
-#else
-#pragma GCC unroll 8
-  for (int term = 0; term < RUN_TERMS; term += 4) {
-    long offset = term / 8 * EIGHT_BYTES;
-    if (term % 8 == 0) fetch.template eight_terms<EIGHT_BYTES>(run, offset);
-    compiler_barrier();  // keeps GCC from unpacking later weights early, and spilling sums
-    Ints weights[2];
-    for (int half = 0; half < 2; half++)
-      weights[half] = StoredPanel::four_terms<STORAGE>(run + offset, term % 8, half);
-#pragma GCC unroll 12
-    for (int row = 0; row < ROWS; row++) {
-      Ints terms = Ints{} + load<int32_t>(a[row].terms + first + term);
-      for (int half = 0; half < 2; half++)
-        add_nibble_products(sums[row][half], weights[half], terms);
-    }
-  }
-#endif
-}
-
-// Multiplies a tile of rows by one panel, into out[ROWS][2].
-template <Storage STORAGE, int ROWS, bool IS_UNPACKED, class Fetch>
-void multiply_stored(const ByteStep* a, long steps, const Linear& layer, StoredPanel panel,
-                     Fetch fetch, Floats (*out)[2]) {
-  constexpr Storage LAYOUT = IS_UNPACKED ? UINT8 : STORAGE;
-  constexpr long RUN_BYTES = RUN_TERMS * StoredPanel::TERM_BYTES<LAYOUT>;
-  long group_size = layer.group_size, terms_per_sum = activation_group(layer);
+// Multiplies a tile of rows by COUNT panels, into out[COUNT][ROWS][2].
+template <class Product, Storage STORAGE, int ROWS, size_t COUNT, bool IS_UNPACKED, class Fetch>
+void multiply_stored(const typename Product::Step* a, long steps, const Linear& layer,
+                     std::array<StoredPanel, COUNT> panels, Fetch fetch, Floats (*out)[2]) {
+  long group_size = layer.group_size, terms_per_sum = summed_terms(layer);
   long group = 0, left_in_group = group_size;
-  const char* run = panel.values;
-  for (int row = 0; row < ROWS; row++) out[row][0] = out[row][1] = Floats{};
+  for (size_t i = 0; i < COUNT * ROWS; i++) out[i][0] = out[i][1] = Floats{};
   for (long step = 0; step < steps; step++, a += TILE_ROWS)
-    for (long first = 0; first < STORED_STEP;) {
-      Ints sums[ROWS][2] = {};
-      long end = first + terms_per_sum;
-#if !HAS_INT8_DOT
-#pragma GCC unroll 12
-      for (int row = 0; row < ROWS; row++)
-        sums[row][0] = sums[row][1] =
-            Ints{} + load<int32_t>(a[row].initial_sums[size_t(end) / RUN_TERMS - 1]);
-#endif
-#pragma GCC unroll 1
-      do {
-        add_run<LAYOUT>(sums, a, first, run, fetch);
-        first += RUN_TERMS, run += RUN_BYTES;
-      } while (first < end);
-#if HAS_LANE_PRODUCTS
-      order_sums(sums);
-      hide_value(out);  // or GCC keeps each row's address in a register, and spills others
-#endif
-      compiler_barrier();
-      GroupScales both = panel.scales_of<STORAGE>(group);
-      if (!HAS_INT8_DOT) both.zero_points[0] -= NIBBLE_CENTER, both.zero_points[1] -= NIBBLE_CENTER;
-      size_t last_run = size_t(first) / RUN_TERMS - 1;
-#pragma GCC unroll 12
-      for (int row = 0; row < ROWS; row++)
-        for (int half = 0; half < 2; half++) {
-          Floats sum = to_floats(total_of_nibble_products(sums[row][half]));
-          sum = fma(-both.zero_points[half], splat(a[row].sums[last_run]), sum);
-          out[row][half] =
-              fma(sum * both.scales[half], splat(a[row].scales[last_run]), out[row][half]);
-        }
+    for (long first = 0; first < STORED_STEP; first += terms_per_sum) {
+#pragma GCC unroll 3
+      for (size_t i = 0; i < COUNT; i++)
+        Product::template add_sum<STORAGE, ROWS, IS_UNPACKED>(
+            a, first, first + terms_per_sum, panels[i], group, fetch, out + i * ROWS);
       if ((left_in_group -= terms_per_sum) == 0) group++, left_in_group = group_size;
     }
 }
 
 // Returns the multiply_stored for a layer and a number of rows.
-template <class Fetch, bool IS_UNPACKED = false>
+template <class Product, size_t COUNT, bool IS_UNPACKED, class Fetch>
 auto stored_kernel(const Linear& layer, long rows) {
-  constexpr Storage WIDEST = HAS_INT8_DOT ? UINT8 : UINT4;
+  constexpr Storage FIRST = Product::STORAGES[0], SECOND = Product::STORAGES[1];
   static constexpr auto kernels = []<int... ROW>(std::integer_sequence<int, ROW...>) {
-    return std::array{std::array{multiply_stored<UINT4, ROW + 1, IS_UNPACKED, Fetch>...},
-                      std::array{multiply_stored<WIDEST, ROW + 1, IS_UNPACKED, Fetch>...}};
-  }(std::make_integer_sequence<int, TILE_ROWS>());
-  return kernels[layer.storage != UINT4][rows - 1];
+    return std::array{
+        std::array{multiply_stored<Product, FIRST, ROW + 1, COUNT, IS_UNPACKED, Fetch>...},
+        std::array{multiply_stored<Product, SECOND, ROW + 1, COUNT, IS_UNPACKED, Fetch>...}};
+  }(std::make_integer_sequence<int, max_rows(COUNT)>());
+  return kernels[layer.storage != FIRST][rows - 1];
 }
 
-// Multiplies at most one tile of rows, as in decoding.
-void multiply_stored_tile(Context& ctx, const auto& a, long rows, const Linear& layer,
+// Multiplies at most one tile of rows, as in decoding. As in multiply_one_tile, a task takes one
+// panel from each of COUNT ranges.
+template <class Product, int COUNT, Hint HINT>
+void multiply_stored_tile(ThreadPool& pool, const auto& a, long rows, const Linear& layer,
                           auto epilogue, auto prefetch_out) {
-  const Tuning& tuning = ctx.tuning;
-  bool non_temporal = tuning.non_temporal_tile || (tuning.non_temporal_row && rows == 1);
-  ctx.pool.run(layer.panels(), [=](long panel, TaskInfo info) {
-    const ByteStep* tile = a.values;
+  using Fetch = FetchStream<COUNT, HINT>;
+  long panels = layer.panels(), tasks = ceil_div(panels, COUNT);
+  pool.run(tasks, [=](long task, TaskInfo info) {
+    const typename Product::Step* tile = a.values;
     if constexpr (requires { a.tile_for(info); }) tile = a.tile_for(info);
-    for (long row = 0; row < rows; row++) prefetch_out(row, panel);
-    Floats sums[TILE_ROWS][2];
-    auto multiply_with = [&]<class Fetch>(Fetch fetch) {
-      stored_kernel<Fetch>(layer, rows)(tile, a.steps, layer, {layer, panel}, fetch, sums);
-    };
-    non_temporal ? multiply_with(FetchStream<NON_TEMPORAL>{}) : multiply_with(FetchStream<TO_L1>{});
-    for (long row = 0; row < rows; row++) epilogue(row, panel, sums[row]);
+    for (long row = 0; row < rows; row++)
+      for (long panel = task; panel < panels; panel += tasks) prefetch_out(row, panel);
+    auto weights = [&]<int... RUN>(std::integer_sequence<int, RUN...>) {
+      return std::array{StoredPanel(layer, std::min(task + RUN * tasks, panels - 1))...};
+    }(std::make_integer_sequence<int, COUNT>());
+    Floats sums[COUNT * max_rows(COUNT)][2];
+    stored_kernel<Product, COUNT, false, Fetch>(layer, rows)(tile, a.steps, layer, weights, {},
+                                                             sums);
+    for (long run = 0; run < COUNT && task + run * tasks < panels; run++)
+      for (long row = 0; row < rows; row++)
+        epilogue(row, task + run * tasks, sums[run * rows + row]);
   });
 }
 
-// Without HAS_INT8_DOT, a task unpacks its panel to bytes if at least this many tiles read it.
-constexpr long MIN_TILES_TO_UNPACK = 4;
-
-// Multiplies many rows, in bands that fit in the L2 cache.
-void multiply_stored_bands(Context& ctx, const ByteOperands& a, long rows, const Linear& layer,
+// Multiplies many rows, in bands that fit in the L2 cache. If enough tiles read a panel, its task
+// unpacks it once for all of them.
+template <class Product>
+void multiply_stored_bands(Context& ctx, const auto& a, long rows, const Linear& layer,
                            auto epilogue, auto prefetch_out) {
+  constexpr bool CAN_UNPACK = Product::MIN_TILES_TO_UNPACK > 0;
   long panels = layer.panels(), tiles = ceil_div(rows, a.height);
-  long operand_bytes = a.size(rows, a.steps) * sizeof(ByteStep);
+  long operand_bytes = a.size(rows, a.steps) * sizeof *a.values;
   long bands = count_bands(ctx.pool.threads(), tiles, panels, operand_bytes, OPERAND_BYTES_IN_L2);
-  bool unpacks = !HAS_INT8_DOT && tiles / bands >= MIN_TILES_TO_UNPACK;
-  long unpacked_bytes = unpacks ? a.steps * STORED_STEP * PANEL : 0;
-  char* buffers = ctx.panel_scratch.get<char>(ctx.pool.threads() * unpacked_bytes);
+  bool unpacks = CAN_UNPACK && tiles / bands >= Product::MIN_TILES_TO_UNPACK;
+  long buffer_size = unpacks ? a.steps * STORED_STEP * PANEL : 0;
+  auto* buffers =
+      ctx.panel_scratch.get<typename Product::Unpacked>(ctx.pool.threads() * buffer_size);
   ctx.pool.run(bands * panels, [&](long task, TaskInfo info) {
     long band = task / panels, panel = task % panels;
     long first = tiles * band / bands, count = tiles * (band + 1) / bands - first;
     StoredPanel weights(layer, panel), next(layer, panel + 1);
-    if (unpacks) weights = weights.unpacked(buffers + info.thread * unpacked_bytes);
+    if (unpacks) {
+      auto* buffer = buffers + info.thread * buffer_size;
+      Product::unpack(layer, weights, buffer);
+      weights.values = reinterpret_cast<const char*>(buffer);
+    }
     long calls = a.steps * STORED_STEP / 8;
     FetchNextPanel fetch{next.values, ceil_div(next.bytes, calls * count)};
     for (long tile = first; tile < first + count; tile++) {
       long top = tile * a.height, height = std::min(a.height, rows - top);
       Floats sums[TILE_ROWS][2];
       for (long row = 0; row < height; row++) prefetch_out(top + row, panel);
-      auto kernel = unpacks ? stored_kernel<FetchNextPanel, !HAS_INT8_DOT>(layer, height)
-                            : stored_kernel<FetchNextPanel>(layer, height);
-      kernel(a.at(top), a.steps, layer, weights, fetch, sums);
+      auto kernel = unpacks ? stored_kernel<Product, 1, CAN_UNPACK, FetchNextPanel>(layer, height)
+                            : stored_kernel<Product, 1, false, FetchNextPanel>(layer, height);
+      kernel(a.at(top), a.steps, layer, {weights}, fetch, sums);
       for (long row = 0; row < height; row++) epilogue(top + row, panel, sums[row]);
       fetch.ahead += calls * fetch.bytes_per_call;
     }
@@ -179,9 +140,13 @@ void multiply_stored_bands(Context& ctx, const ByteOperands& a, long rows, const
 }
 
 // Multiplies with the kernel that suits this number of rows. Both give bit-identical results.
+template <class Product>
 void multiply_stored_panels(Context& ctx, const auto& a, long rows, const Linear& layer,
                             auto epilogue, auto prefetch_out) {
   if constexpr (!requires { a.tile_for(TaskInfo{}); })  // PrivateTiles have at most one tile
-    if (rows > TILE_ROWS) return multiply_stored_bands(ctx, a, rows, layer, epilogue, prefetch_out);
-  multiply_stored_tile(ctx, a, rows, layer, epilogue, prefetch_out);
+    if (rows > TILE_ROWS)
+      return multiply_stored_bands<Product>(ctx, a, rows, layer, epilogue, prefetch_out);
+  with_streams(ctx, rows, layer, [&]<int COUNT, Hint HINT> {
+    multiply_stored_tile<Product, COUNT, HINT>(ctx.pool, a, rows, layer, epilogue, prefetch_out);
+  });
 }

@@ -1,19 +1,20 @@
-// The matmul micro-kernel for W8A16 and W16A16. Each group of 64 terms is summed exactly in int32,
+// The matmul micro-kernel for int16 activations. Each group of 64 terms is summed exactly in int32,
 // and then scaled and accumulated in float32.
 #pragma once
 
 #include "layout.h"
 
 // Multiplies one quantization group of each row of `a` by the weight blocks `b`, and adds the
-// scaled sums to out[ROWS][N * LANES].
+// scaled sums to out[ROWS][N * LANES]. `begin` and `end` may select some of the group's terms.
 template <int ROWS, class Value, class Block, size_t N>
 [[gnu::always_inline]] inline void add_group(const Value* a, const std::array<Block, N>& b,
-                                             auto fetch, float* out) {
+                                             auto fetch, float* out, size_t begin = 0,
+                                             size_t end = Block::TERMS) {
   constexpr int UNROLLED = 8;  // unrolling more terms is slower
   constexpr long TILE_BYTES_PER_TERM = ceil_div(TILE_ROWS * sizeof(Value), Block::TERMS);
   Ints group_sums[ROWS][N] = {};
 #pragma GCC unroll 1
-  for (size_t first = 0; first < Block::TERMS; first += UNROLLED)
+  for (size_t first = begin; first < end; first += UNROLLED)
 #pragma GCC unroll 8
     for (int term = 0; term < UNROLLED; term += 2) {
       fetch(first, term);

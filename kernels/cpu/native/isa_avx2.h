@@ -44,6 +44,20 @@ inline void add_pair_products(Ints& sums, Int16s a, Ints b) {
   asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(b), "xm"(a));
 }
 
+inline Ints look_up(const ByteTable& table, Ints indices) {
+  __m256i repeated = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return Ints(_mm256_shuffle_epi8(repeated, __m256i(indices)));
+}
+
+inline Int16s join_bytes(Ints low, Ints high, bool last) {
+  __m256i a = __m256i(low), b = __m256i(high);
+  return Int16s(last ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b));
+}
+
+inline Int16s multiply_q15(Int16s a, Int16s b) {
+  return Int16s(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+}
+
 inline Floats load_fp8s(const void* x) {
   __m128i bits = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)x)), 7);
   return _mm256_cvtph_ps(_mm_and_si128(bits, _mm_set1_epi16(~0x4000)));

@@ -54,6 +54,19 @@ inline void store_low_bytes(void* to, Ints x) {
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
+inline Ints look_up(const ByteTable& table, Ints indices) {
+  return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
+}
+
+inline Int16s join_bytes(Ints low, Ints high, bool last) {
+  __m512i a = __m512i(low), b = __m512i(high);
+  return Int16s(last ? _mm512_unpackhi_epi8(a, b) : _mm512_unpacklo_epi8(a, b));
+}
+
+inline Int16s multiply_q15(Int16s a, Int16s b) {
+  return Int16s(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
+}
+
 inline Floats load_fp8s(const void* x) {
   using Halves = int16_t __attribute__((vector_size(32)));
   Halves bits = Halves(_mm256_cvtepi8_epi16(load<__m128i>(x))) << 7;

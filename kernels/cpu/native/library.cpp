@@ -68,7 +68,8 @@ EXPORT long has_w8a8() { return HAS_W8A8; }
 EXPORT long has_int8_scores() { return HAS_W8A8 && HAS_INTEGER_ATTENTION; }
 EXPORT long signed_bytes() { return SIGNED_BYTES; }
 EXPORT long adjacent_int8_terms() { return ADJACENT_TERMS<int8_t>; }
-// The most bits of stored integers that GROUPED_A8 takes. Wider ones are widened.
+EXPORT long has_grouped_a16() { return HAS_GROUPED_A16; }
+// The most bits of stored integers that GROUPED_A8 takes.
 EXPORT long grouped_a8_bits() { return !HAS_GROUPED_A8 ? 0 : HAS_INT8_DOT ? 8 : 4; }
 EXPORT long identify_processor(char* vendor) { return read_processor(vendor); }
 EXPORT Context* create_context(long threads, const Tuning* tuning) {

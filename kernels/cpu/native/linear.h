@@ -52,7 +52,7 @@ void apply_layer(Context& ctx, long rows, auto row_at, const Norm& norm, const L
   InputScaling scaling = scaling_for(norm, layer);
   auto in_groups = [&]<class Weight>(Weight weight) {
     using Quantized =
-        std::conditional_t<sizeof weight == 1, Int8Operands, GroupOperands<Int16Block>>;
+        std::conditional_t<std::is_same_v<Weight, int8_t>, Int8Operands, GroupOperands<Int16Block>>;
     if constexpr (!HAS_AMX)
       if (uses_private_tiles(ctx, rows, layer))
         return multiply_by(weight, private_tiles<Quantized>(ctx, rows, width, scaling, row_at));
@@ -62,17 +62,20 @@ void apply_layer(Context& ctx, long rows, auto row_at, const Norm& norm, const L
 #if HAS_W16A16
   if (layer.format == W16A16) return in_groups(int16_t{});
 #endif
+#if HAS_GROUPED_A16
+  if (layer.format == GROUPED_A16) return in_groups(GroupedA16{});
+#endif
 #if HAS_W8A8
   if (layer.format == W8A8)
     return multiply_by(W8A8Pair{}, pack_w8a8(ctx, rows, width, scaling, row_at));
 #endif
 #if HAS_GROUPED_A8
   if (layer.format == GROUPED_A8) {
-    scaling.group = activation_group(layer);
+    scaling.group = summed_terms(layer);
     if (uses_private_tiles(ctx, rows, layer))
-      return multiply_by(GroupedWeight{},
+      return multiply_by(GroupedA8{},
                          private_tiles<ByteOperands>(ctx, rows, width, scaling, row_at));
-    return multiply_by(GroupedWeight{}, pack_bytes(ctx, rows, width, scaling, row_at));
+    return multiply_by(GroupedA8{}, pack_bytes(ctx, rows, width, scaling, row_at));
   }
 #endif
   with_operands(ctx, rows, norm, layer, row_at, [&](const auto& a) { multiply_by(Bf16{}, a); });

@@ -35,8 +35,10 @@ void multiply(Context& ctx, const auto& a, long rows, const Linear& layer, auto 
     if (enabled) prefetch_out(row, panel);
     if (lora) lora->prefetch_b(row, panel);
   };
-  if constexpr (std::is_same_v<Weight, GroupedWeight>)
-    multiply_stored_panels(ctx, a, rows, layer, epilogue, prefetch_if_tuned);
+#if !HAS_AMX
+  if constexpr (requires { typename Weight::Step; })  // GroupedA8 or GroupedA16
+    multiply_stored_panels<Weight>(ctx, a, rows, layer, epilogue, prefetch_if_tuned);
   else
+#endif
     multiply_panels<Weight>(ctx, a, rows, layer, epilogue, prefetch_if_tuned);
 }

@@ -4,8 +4,8 @@
 #include "layout.h"
 
 // A layer's number format, named by the bit widths of its weights (W) and activations (A). All
-// formats but BF16 are integers. GROUPED_A8 takes stored integers of four or eight bits.
-enum PackedFormat : long { BF16, W8A16, W8A8, W16A16, GROUPED_A8 };
+// formats but BF16 are integers. The last two take stored weights (stored_weights.h).
+enum PackedFormat : long { BF16, W8A16, W8A8, W16A16, GROUPED_A8, GROUPED_A16 };
 
 // How the weights lie in memory. For all but the first, see stored_weights.h.
 enum Storage : long { AS_MULTIPLIED, UINT4, UINT8, FP8 };
@@ -30,8 +30,8 @@ struct Linear {
   long terms;                  // equal to `inputs` unless there is an order
   long hadamard;               // whether stored weights expect Hadamard-transformed inputs
 
-  // Whether each panel is widened to BF16 or W16A16 before it is multiplied.
-  bool is_widened() const { return storage != AS_MULTIPLIED && format != GROUPED_A8; }
+  // Whether each panel is widened to bfloat16 before it is multiplied.
+  bool is_widened() const { return storage != AS_MULTIPLIED && format == BF16; }
   long panels() const { return ceil_div(outputs, PANEL); }
   const float* input_bounds() const { return clamps; }
   const float* output_bounds() const { return clamps ? clamps + 2 : nullptr; }

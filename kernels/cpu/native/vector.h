@@ -25,7 +25,10 @@
 //   HAS_INT8_DOT            products of whole bytes
 //   HAS_INT16_DOT           add_pair_products adds the products of two int16 terms to each lane;
 //                           store_rounded rounds two vectors to int16, and stores them `stride`
-//                           apart; end_integer_group is called before a group's sums are scaled
+//                           apart; end_integer_group is called before a group's sums are scaled;
+//                           look_up replaces each byte, below 16, by that entry of a table;
+//                           join_bytes makes int16s of the first or last eight of every 16 bytes;
+//                           multiply_q15 multiplies int16s, and shifts right by 15 with rounding
 //   HAS_BF16_DOT            products of bfloat16 terms, and store_bf16
 //   HAS_AMX                 multiply_tile, multiply_tile_registers, any_above
 //   HAS_LANE_PRODUCTS       the products of a whole tile in isa_neon_tile.h, and hide_value
@@ -56,6 +59,7 @@
 #define HAS_W8A8 (HAS_INT8_DOT && !HAS_AMX)
 // With AMX, scaling each group's sums would take longer than a BF16 product.
 #define HAS_GROUPED_A8 (!HAS_AMX)
+#define HAS_GROUPED_A16 (HAS_INT16_DOT && !HAS_AMX)
 
 // Whether products of bytes take signed weights. Otherwise they take unsigned ones.
 constexpr bool SIGNED_BYTES = HAS_LANE_PRODUCTS;

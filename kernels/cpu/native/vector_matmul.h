@@ -4,8 +4,8 @@
 #include "context.h"
 #include "packed_linear.h"
 #include "prefetch.h"
-#include "stored_weights.h"
 #include "tile.h"
+#include "widening.h"
 
 constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
 constexpr long STREAM_AHEAD_BYTES = 4 << 10, NON_TEMPORAL_AHEAD_BYTES = 7 << 10;
@@ -208,24 +208,27 @@ inline bool triples_are_even(long panels, long threads) {
   return 16 * 3 * ceil_div(panels, 3 * threads) <= 17 * ceil_div(panels, threads);
 }
 
+// Calls multiply<COUNT, HINT>() with the number of panels that a task of at most one tile of rows
+// reads at once, and the kind of its prefetches.
+void with_streams(const Context& ctx, long rows, const Linear& layer, auto multiply) {
+  const Tuning& tuning = ctx.tuning;
+  if (tuning.non_temporal_tile) return multiply.template operator()<1, NON_TEMPORAL>();
+  // With a single row the accumulators' latency limits speed too, so a task takes several panels.
+  if (!tuning.three_streams || rows > 1 || !triples_are_even(layer.panels(), ctx.pool.threads()))
+    return multiply.template operator()<1, TO_L1>();
+  if (tuning.non_temporal_row) return multiply.template operator()<3, NON_TEMPORAL>();
+  multiply.template operator()<3, TO_L1>();
+}
+
 // Multiplies with the kernel that suits this number of rows. All give bit-identical results.
 template <class Weight>
 void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer, auto epilogue,
                      auto prefetch_out) {
-  const Tuning& tuning = ctx.tuning;
-  ThreadPool& pool = ctx.pool;
   if constexpr (!requires { a.tile_for(TaskInfo{}); }) {  // PrivateTiles have at most one tile
     if (rows > TILE_ROWS || layer.is_widened())
       return multiply_in_bands<Weight>(ctx, a, rows, layer, epilogue, prefetch_out);
   }
-  if (tuning.non_temporal_tile)
-    return multiply_one_tile<Weight, 1, NON_TEMPORAL>(pool, a, rows, layer, epilogue, prefetch_out);
-  // With a single row the accumulators' latency limits speed too, so a task takes several panels.
-  if (tuning.three_streams && rows == 1 && triples_are_even(layer.panels(), pool.threads())) {
-    if (tuning.non_temporal_row)
-      return multiply_one_tile<Weight, 3, NON_TEMPORAL>(pool, a, rows, layer, epilogue,
-                                                        prefetch_out);
-    return multiply_one_tile<Weight, 3>(pool, a, rows, layer, epilogue, prefetch_out);
-  }
-  multiply_one_tile<Weight, 1>(pool, a, rows, layer, epilogue, prefetch_out);
+  with_streams(ctx, rows, layer, [&]<int COUNT, Hint HINT> {
+    multiply_one_tile<Weight, COUNT, HINT>(ctx.pool, a, rows, layer, epilogue, prefetch_out);
+  });
 }

@@ -12,6 +12,7 @@
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Int16s = int16_t __attribute__((vector_size(4 * LANES)));
+using ByteTable = int8_t[16];
 using Bf16 = uint16_t;
 
 constexpr int PANEL = 2 * LANES;  // the number of columns of a tile

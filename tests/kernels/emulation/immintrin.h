@@ -108,6 +108,32 @@ inline __m512i _mm512_maddubs_epi16(__m512i unsigned_bytes, __m512i signed_bytes
   return __m512i(out);
 }
 
+using Bytes64 = uint8_t __attribute__((vector_size(64)));
+
+inline __m512i _mm512_broadcast_i32x4(__m128i x) { BY_LANE(__m512i, __v4si(x)[i % 4]); }
+
+inline __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
+  Bytes64 out, at = Bytes64(indices);
+  for (int i = 0; i < 64; i++) out[i] = at[i] >> 7 ? 0 : Bytes64(table)[i / 16 * 16 + at[i] % 16];
+  return __m512i(out);
+}
+
+inline __m512i interleave_bytes(__m512i a, __m512i b, int first) {
+  Bytes64 out;
+  for (int i = 0; i < 64; i++) out[i] = Bytes64(i % 2 ? b : a)[i / 16 * 16 + first + i % 16 / 2];
+  return __m512i(out);
+}
+
+inline __m512i _mm512_unpacklo_epi8(__m512i a, __m512i b) { return interleave_bytes(a, b, 0); }
+inline __m512i _mm512_unpackhi_epi8(__m512i a, __m512i b) { return interleave_bytes(a, b, 8); }
+
+inline __m512i _mm512_mulhrs_epi16(__m512i a, __m512i b) {
+  __m512bh out;
+  for (int i = 0; i < 32; i++)
+    out[i] = (int16_t(__m512bh(a)[i]) * int16_t(__m512bh(b)[i]) + 0x4000) >> 15;
+  return __m512i(out);
+}
+
 inline __m128i _mm512_cvtepi32_epi8(__m512i x) {
   using Bytes = int8_t __attribute__((vector_size(16)));
   return __m128i(__builtin_convertvector(x, Bytes));
