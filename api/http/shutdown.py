@@ -23,7 +23,7 @@ FAILING_SECONDS = 3  # after an engine failure, health checks get a 503 for this
 # The longest wait for slow clients to read their last bytes. An idle TLS client may never
 # acknowledge a close.
 FLUSH_SECONDS = 5
-ERROR_DELIVERY_SECONDS = 0.5  # the time allowed for error responses to reach their clients
+CLOSE_SECONDS = 0.5  # the least time that connections get to close
 POLL_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
@@ -77,10 +77,14 @@ async def serve_until_shutdown(
     accepting.cancel()
     collecting.cancel()
     server.should_exit = True
-    if not failure:
+    status = FAILED if failure else INTERRUPTED if signal.SIGINT in signals else DRAINED
+    signals.clear()  # so that only a further Ctrl-C ends the waits
+    # A failed request stays open until its client has read enough to make room for the error.
+    await wait(lambda: not admission.open_requests, FLUSH_SECONDS)
+    if status == DRAINED:
         await wait(serving.done, min(FLUSH_SECONDS, grace_ends - time.monotonic()))
-    if (await asyncio.wait([serving], timeout=ERROR_DELIVERY_SECONDS))[0]:
+    if (await asyncio.wait([serving], timeout=CLOSE_SECONDS))[0]:
         serving.result()
     if failure:
         print(f"vlm-server: {failure}", file=sys.stderr, flush=True)
-    return FAILED if failure else INTERRUPTED if signal.SIGINT in signals else DRAINED
+    return status

@@ -122,3 +122,24 @@ def test_the_end_of_the_grace_period_or_ctrl_c_fails_what_is_open(qwen, ending, 
             assert response(client)[0] == 503
         assert server.process.wait(10) == status
         assert all(" INFO " in line for line in server.log.splitlines())
+
+
+def has_stopped_writing(server):
+    before = server.metric("vllm:generation_tokens_total")
+    time.sleep(0.5)
+    return server.metric("vllm:generation_tokens_total") == before
+
+
+def test_a_reader_that_lags_gets_its_error_and_one_that_never_reads_is_left(qwen):
+    with serving(qwen) as server:
+        next(lagging := server.chat(TEXT, **ENDLESS | {"n": 16}, logprobs=True, top_logprobs=20))
+        next(stuck := server.chat(TEXT, **ENDLESS | {"n": 16}, logprobs=True, top_logprobs=20))
+        wait_for(lambda: has_stopped_writing(server))  # the sockets' buffers are full
+        server.process.send_signal(signal.SIGINT)
+        time.sleep(1.5)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(lagging)
+        assert server.process.wait(10) == 130
+        with pytest.raises(openai.APIConnectionError):
+            list(stuck)
+        assert "Traceback" not in server.log
