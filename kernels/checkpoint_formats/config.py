@@ -42,6 +42,7 @@ class Scheme(NamedTuple):
     group_size: int  # the inputs that share a scale; 0 for all of them
     block_rows: int = 1  # the outputs that share a scale, if the scales are per block
     targets: str = EVERY_MODULE  # a regular expression for the start of the modules' names
+    required: frozenset[str] = frozenset()  # otherwise optional tensors that each module needs
 
 
 class QuantizationConfig(NamedTuple):
@@ -51,12 +52,17 @@ class QuantizationConfig(NamedTuple):
     zeros_minus_one: bool = False  # GPTQ's first format stores each zero point minus one
     is_symmetric: bool = False  # GPTQ's `sym`: each zero point is in the middle of the range
     scales_divide: bool = False  # GPTQModel's FP8 divides by `weight_scale_inv`
-    required: tuple[str, ...] = ()  # otherwise optional tensors that each quantized module needs
 
     @property
     def block_sizes(self) -> list[tuple[int, int]]:
         sizes = [(scheme.block_rows, scheme.group_size) for scheme in self.schemes]
         return [*sizes, DEFAULT_FP8_BLOCK] if self.method == "fp8" else sizes
+
+    def required_for(self, bits: int, is_float: bool) -> list[str]:
+        """Lists the otherwise optional tensors that every scheme of this number type needs."""
+        alike = [each for each in self.schemes if (each.bits, each.is_float) == (bits, is_float)]
+        kinds = {kind for each in alike for kind in each.required}
+        return sorted(kind for kind in kinds if all(kind in each.required for each in alike))
 
     def scheme_of(self, module: str) -> Scheme | None:
         """Returns the scheme that targets a module, even if the module is also ignored."""
@@ -153,7 +159,7 @@ def _compressed_tensors(section: Json) -> QuantizationConfig:
     if sparsity != "dense":
         raise unsupported(f"is compressed as {sparsity}")
     status = section.get("quantization_status") or "initialized"
-    schemes, needs = [], []
+    schemes = []
     for group in (section.get("config_groups") or {}).values():
         layout = group.get("format") or section.get("format") or "dense"
         if not (weights := group.get("weights")) or status == "decompressed":
@@ -170,13 +176,13 @@ def _compressed_tensors(section: Json) -> QuantizationConfig:
             raise unsupported("has two levels of scales (tensor_group)")
         rows, columns = weights.get("block_structure") or (1, weights.get("group_size") or 0)
         targets = _targeted(group["targets"])
-        schemes.append(Scheme(weights["num_bits"], kind == "float", max(columns, 0), rows, targets))
-        needs += [] if weights.get("symmetric", True) else ["weight_zero_point"]
+        needs = [] if weights.get("symmetric", True) else ["weight_zero_point"]
         needs += ["weight_g_idx"] if weights.get("actorder") in (True, "group", "dynamic") else []
+        number_type = weights["num_bits"], kind == "float"
+        schemes.append(Scheme(*number_type, max(columns, 0), rows, targets, frozenset(needs)))
     schemes.sort(key=lambda scheme: scheme.targets == EVERY_MODULE)
     ignored = _targeted(section.get("ignore") or ())
-    required = tuple(sorted({kind for kind in needs if needs.count(kind) == len(schemes)}))
-    return QuantizationConfig("compressed-tensors", tuple(schemes), ignored, required=required)
+    return QuantizationConfig("compressed-tensors", tuple(schemes), ignored)
 
 
 def _awq(section: Json) -> QuantizationConfig:
@@ -188,8 +194,8 @@ def _awq(section: Json) -> QuantizationConfig:
         raise unsupported(f"has AWQ with {bits} bits")
     scheme = Scheme(4, False, max(section.get("group_size", 128), 0))
     ignored = _containing(section.get("modules_to_not_convert") or ())
-    required = ("qzeros",) if section.get("zero_point", True) else ()
-    return QuantizationConfig("awq", (scheme,), ignored, required=required)
+    schemes = _requiring("qzeros", [scheme]) if section.get("zero_point", True) else (scheme,)
+    return QuantizationConfig("awq", schemes, ignored)
 
 
 def _gptq(section: Json) -> QuantizationConfig:
@@ -209,11 +215,10 @@ def _gptq(section: Json) -> QuantizationConfig:
     is_reordered = has_groups and section.get("desc_act") and not section.get("static_groups")
     return QuantizationConfig(
         "gptq",
-        schemes,
+        _requiring("g_idx", schemes) if is_reordered else schemes,
         _any_of(ignored),
         zeros_minus_one=layout == "gptq",
         is_symmetric=bool(section.get("sym", True)),
-        required=("g_idx",) if is_reordered else (),
     )
 
 
@@ -245,7 +250,11 @@ def _auto_round(section: Json) -> QuantizationConfig:
         return QuantizationConfig("gptq", schemes, _any_of(ignored), layout == "gptq")
     if (bits := max(scheme.bits for scheme in schemes)) != 4:
         raise unsupported(f"has AWQ with {bits} bits")
-    return QuantizationConfig("awq", schemes, _any_of(ignored), required=("qzeros",))
+    return QuantizationConfig("awq", _requiring("qzeros", schemes), _any_of(ignored))
+
+
+def _requiring(kind: str, schemes: Iterable[Scheme]) -> tuple[Scheme, ...]:
+    return tuple(scheme._replace(required=frozenset([kind])) for scheme in schemes)
 
 
 def _containing(paths: Iterable[str]) -> str:

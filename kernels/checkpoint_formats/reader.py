@@ -192,12 +192,13 @@ class CheckpointReader:
         """
         if not self._config:
             return
-        is_quantized = isinstance(matrix, StoredMatrix)
         for name in self._files.unread_with(prefix):
             if name.removeprefix(prefix) not in HARMLESS_KINDS:
-                weights = f"{self._config.method} weights" if is_quantized else "float weights"
-                raise unsupported(f"has {name} beside {weights}")
-        for kind in self._config.required if is_quantized else ():
+                method = self._config.method if isinstance(matrix, StoredMatrix) else "float"
+                raise unsupported(f"has {name} beside {method} weights")
+        if not isinstance(matrix, StoredMatrix):
+            return
+        for kind in self._config.required_for(matrix.bits, matrix.zero_points is None):
             name = prefix + (kind if prefix.endswith(".") else kind.removeprefix("weight"))
             if name not in self._files:
                 raise ValueError(f"quantization_config implies {name}, which the checkpoint lacks")

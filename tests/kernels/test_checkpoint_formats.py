@@ -218,6 +218,18 @@ def test_a_tensor_that_the_config_implies_is_needed(tmp_path, name, kind):
         reader_of(tmp_path, FORMATS[name].config, tensors).matrix("q")
 
 
+def test_only_the_asymmetric_group_of_a_mixed_checkpoint_needs_zero_points(tmp_path):
+    configs = {name: FORMATS[name].config for name in ("w4a16 asymmetric", "w8a8")}
+    groups = {name: next(iter(each["config_groups"].values())) for name, each in configs.items()}
+    groups["w4a16 asymmetric"] = groups["w4a16 asymmetric"] | {"targets": ["q"]}
+    config = configs["w8a8"] | {"format": "mixed-precision", "config_groups": groups}
+    tensors, floats = modules(q="w4a16", k="w8a8")
+    reader = reader_of(tmp_path, config, tensors)
+    assert torch.equal(reader.matrix("k").dequantized(), floats["k"])
+    with pytest.raises(ValueError, match=r"implies q\.weight_zero_point"):
+        reader.matrix("q")
+
+
 def test_tensors_that_do_not_change_the_weights_are_allowed(tmp_path):
     tensors, floats = modules(q="w8a8", q_norm="w8a8")
     kinds = "bias", "input_scale", "input_zero_point", "output_scale", "output_zero_point"
