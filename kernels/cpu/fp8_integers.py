@@ -20,6 +20,7 @@ def as_integers(weights: QuantizedWeights, library: Library) -> QuantizedWeights
 
     As with W16A16, the columns are equalized, and only a value below about a thousandth of the
     others in its group loses bits. Returns None if that would be too imprecise for some row.
+    The weights must come from a checkpoint, and so have no input scales yet.
     """
     chunks = [slice(at, at + ROWS_AT_ONCE) for at in range(0, len(weights.values), ROWS_AT_ONCE)]
     columns, order = torch.arange(weights.values.shape[1]), weights.input_order
@@ -46,6 +47,8 @@ def as_integers(weights: QuantizedWeights, library: Library) -> QuantizedWeights
 def _units(groups: Tensor) -> Tensor:
     """Returns, for each group, the smallest power of two that keeps its integers within limits."""
     summed = GROUP_SIZE if groups.shape[2] % GROUP_SIZE == 0 else GROUP_SIZE // 2
-    norms = torch.linalg.vector_norm(groups.unflatten(2, (-1, summed)), dim=3).amax(2)
+    # Equalization can make values so large that their squares overflow float32.
+    sums = groups.double().unflatten(2, (-1, summed))
+    norms = torch.linalg.vector_norm(sums, dim=3).amax(2).float()
     least = torch.maximum(norms / MAX_NORM, groups.abs().amax(2) / MAX_INTEGER)
     return least.where(least > 0, 1).log2_().ceil_().exp2_()

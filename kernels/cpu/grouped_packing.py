@@ -14,7 +14,7 @@ PREFETCH_RUN = 512  # prefetch_across_pages needs its runs of this many bytes to
 
 
 class GroupedPacker:
-    """Keeps the weights' values and size. The kernels multiply integers, or widen a panel."""
+    """Keeps the weights' size. The kernels multiply integers, or widen a panel."""
 
     def __init__(self, library: Library, slabs: Slabs) -> None:
         self._library, self._slabs = library, slabs

@@ -78,6 +78,19 @@ def test_every_fp8_value_is_kept(backends):
     torch.testing.assert_close(ours, values.float().T[:2], rtol=2**-14, atol=0)
 
 
+def test_x86_vector_kernels_multiply_fp8_as_integers(backends, variant):
+    expected = PackedFormat.GROUPED_A16 if variant.startswith("avx") else PackedFormat.BF16
+    assert backends[0].pack_linear(stored("fp8", 150, 256, 128)).layout == expected
+
+
+@pytest.mark.parametrize("factor", [0, 1e-18, -1])
+def test_an_fp8_group_may_have_any_scale(backends, factor):
+    given, x = stored("fp8", 150, 384, 128), torch.randn(5, 384)
+    given.scales[:, 1] *= factor
+    ours = product(backends[0], x, backends[0].pack_linear(given))
+    assert_near(ours, x @ given.columns().T, ROUNDED)
+
+
 def test_fp8_values_beside_the_largest_are_within_a_128th(backends):
     codes = torch.arange(256, dtype=torch.uint8)
     values = codes[codes & 0x7F != 0x7F].view(torch.float8_e4m3fn).float()

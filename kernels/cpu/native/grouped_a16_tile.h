@@ -66,7 +66,7 @@ template <Storage STORAGE>
 struct GroupedA16 {
   using Step = QuantizedGroup<Int16Block>;
   using Unpacked = int16_t;
-  static constexpr Storage STORAGES[] = {FP8, HAS_INT8_DOT ? FP8 : UINT8};
+  static constexpr Storage STORAGES[] = {FP8, HAS_INT8_DOT ? FP8 : UINT8};  // or GroupedA8 has it
   static constexpr long MIN_TILES_TO_UNPACK = 2;
 
   static void unpack(const Linear& layer, StoredPanel panel, Unpacked* buffer) {

@@ -3,9 +3,8 @@
 // `Product` is GroupedA8 or GroupedA16. Each provides:
 //   Step                 one step of a row's packed activations
 //   STORAGES             the two kinds of stored weights that it takes, which may be the same
-//   add_sum              multiplies the terms from `first` to `end` of a step, scales their sums
-//   and
-//                        adds them to out[ROWS][2]. It also moves panel.values on
+//   add_sum              multiplies the terms from `first` to `end` of a step, adds their scaled
+//                        sums to out[ROWS][2], and advances panel.values
 //   unpack, Unpacked     writes a copy of a panel that is faster to multiply; the copy's type
 //   MIN_TILES_TO_UNPACK  how many tiles must read a panel to be worth that, or 0 for never
 #pragma once

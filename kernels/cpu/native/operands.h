@@ -122,9 +122,9 @@ inline float group_scale(const Floats* values, Int8Block) {
   return abs_max(values, Int8Block::TERMS / LANES) / MAX_VALUE;
 }
 
-// Returns the quantization scale of a group of activations, for W16A16. It keeps the group's L2
-// norm below 2^15, and the weights' norm is below 2^16. A dot product is at most the product of the
-// two norms (Cauchy-Schwarz), so an int32 sum cannot overflow.
+// Returns the quantization scale of a group of activations, for W16A16 and GROUPED_A16. It keeps
+// the group's L2 norm below 2^15, and the weights' norm is below 2^16. A dot product is at most the
+// product of the two norms (Cauchy-Schwarz), so an int32 sum cannot overflow.
 inline float group_scale(const Floats* values, Int16Block) {
   constexpr float MAX_NORM = 32700;
   return scale_for_norm(values, Int16Block::TERMS / LANES, MAX_NORM);
@@ -136,7 +136,7 @@ inline void store_high_and_low_bytes(char* high, char* low, Ints rounded) {
   store_low_bytes(low, rounded);
 }
 
-// Operands that are quantized in groups, for W16A16 and W8A16.
+// Operands that are quantized in groups, as int16.
 template <class Kind>
 struct GroupOperands : Operands<QuantizedGroup<Kind>> {
   using Block = Kind;
@@ -211,7 +211,7 @@ void pack_row(const Quantized& a, long row, const float* x, long width, InputSca
   }
 }
 
-// Quantizes and packs rows for a W16A16 or W8A16 layer.
+// Quantizes and packs rows for a W16A16, W8A16 or GROUPED_A16 layer.
 template <class Quantized>
 Quantized pack_groups(Context& ctx, long rows, long width, InputScaling scaling, auto row_at) {
   Quantized a(ctx.scratch, rows, ceil_div(width, Quantized::Block::TERMS));

@@ -23,7 +23,7 @@ struct GroupScales {
 // is [term][half][column].
 //
 // A GROUPED_A16 layer's bytes are [term / 2][column / 4][half][column % 4][term % 2] instead, which
-// is the order that join_bytes takes.
+// is the order that join_bytes takes. Its FP8 bytes have the bits that fp8s_as_int16s describes.
 struct StoredPanel {
   const char* values;
   // [group][half][column] float32 scales. With integers, a scale's low byte is replaced by the zero

@@ -1,5 +1,5 @@
-// The matmul micro-kernel for vector registers, used by linear layers and by attention. W16A16 and
-// W8A16 layers use integer_tile.h instead, NEON uses lane_tile.h, and AMX uses isa_amx.h.
+// The matmul micro-kernel for vector registers, used by linear layers and by attention. Layers with
+// int16 activations use integer_tile.h instead, NEON uses lane_tile.h, and AMX uses isa_amx.h.
 //
 // Each sum is accumulated in one lane, in the order of its terms. So a result has the same bits in
 // any tile, batch or thread.
@@ -79,9 +79,7 @@ void multiply_rows(const Value* a, long steps, const Source& source, float* out,
 #endif
 
 // Returns the most rows of a tile that is `panels` wide. Wider tiles need more registers per row.
-constexpr int max_rows(int panels) {
-  return panels == 1 ? TILE_ROWS : 1;
-}
+constexpr int max_rows(int panels) { return panels == 1 ? TILE_ROWS : 1; }
 
 // Computes out[rows][N * LANES]: one tile of operands times the blocks that `source(step)` returns.
 template <class Value, class Source>

@@ -71,7 +71,7 @@ struct Panel {
 // Supplies weight blocks to multiply_tile when all rows fit in one tile, as in decoding. Each
 // weight is read once, from COUNT panels at a time. Prefetches are issued between terms and not in
 // bursts.
-template <class Weight, int COUNT, Hint HINT = TO_L1>
+template <class Weight, int COUNT, Hint HINT>
 struct StreamedPanels {
   Panel<Weight> panels[COUNT];
 
@@ -143,7 +143,7 @@ struct SharedPanel {
 // Multiplies at most one tile of rows. The panels are split into COUNT ranges, and each task takes
 // one panel from each. The lambda captures by value, so that a worker fetches all its arguments at
 // once and follows no pointers into the caller's stack.
-template <class Weight, int COUNT, Hint HINT = TO_L1>
+template <class Weight, int COUNT, Hint HINT>
 void multiply_one_tile(ThreadPool& pool, const auto& a, long rows, const Linear& layer,
                        auto epilogue, auto prefetch_out) {
   long panels = layer.panels(), tasks = ceil_div(panels, COUNT);
