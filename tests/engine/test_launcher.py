@@ -22,7 +22,7 @@ def main(context):
         ipc.send(peer, context.rank)
     peers = [ipc.receive(peer) for peer in context.peers]
     sys.stderr.write(f"rank {context.rank}\\n")
-    ipc.send(context.link, (peers, "torch" in sys.modules))
+    context.send((peers, "torch" in sys.modules))
     sys.exit(ipc.receive(context.link))
 
 run_rank(main)

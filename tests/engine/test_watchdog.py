@@ -1,4 +1,5 @@
 import socket
+import threading
 
 import numpy as np
 
@@ -13,13 +14,19 @@ def test_a_step_is_due_later_the_more_arithmetic_it_holds(qwen, monkeypatch):
 
     def overdue(plan, has_ended=False):
         ours, theirs = socket.socketpair()
+        sending = threading.Lock()
+
+        def send(message):
+            with sending:
+                ipc.send(theirs, message)
+
         with ours:
-            heartbeat = watchdog.Heartbeat(theirs, deploy(qwen))
+            heartbeat = watchdog.Heartbeat(send, deploy(qwen))
             heartbeat.begin_step()
             heartbeat.extend_deadline(plan)
             if has_ended:
                 heartbeat.end_step()
-            heartbeat.send("begun")
+            send("begun")
             while ipc.receive(ours) != "begun":
                 pass
             return [ipc.receive(ours) for _ in range(5)][-1].overdue_seconds

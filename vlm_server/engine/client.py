@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import threading
 from collections import deque
@@ -112,9 +111,9 @@ class EngineClient:
         self._send((tokenizer_json, end_ids))
         try:
             # Loading has no deadline, because compiling can take hours.
-            for failure in itertools.islice(self._watchdog.messages(), len(self._ranks.links)):
-                if failure:
-                    raise failure
+            messages = self._watchdog.messages()
+            for _ in self._ranks.links:
+                next(messages)
         except EngineError as error:
             raise StartError(f"{error} while starting") from None
         self._listener.start()

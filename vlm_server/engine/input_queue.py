@@ -73,7 +73,7 @@ class InputQueue:
                 else:
                     self._compiling.add(message.id)
                     self._compilers.submit(self._compile, message, message.grammar)
-        except Exception as error:  # raised on the engine's thread, so that the process ends
+        except Exception as error:  # raised on the engine's thread, so that the rank fails
             self._changes.put(partial(_raise, error))
 
     def _compile(self, request: Request, grammar: str) -> None:

@@ -1,7 +1,13 @@
-"""The rank launcher: starts one process for each rank, for both serving and `verify`."""
+"""The rank launcher: starts one process for each rank, for both serving and `verify`.
+
+When a rank ends, its peers fail in their next collective. So that their errors do not hide the
+cause, a rank does not exit or log when it fails. It sends a `RankFailure` and waits to be killed.
+"""
 
 import contextlib
+import logging
 import os
+import select
 import selectors
 import signal
 import socket
@@ -9,13 +15,19 @@ import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from vlm_server.engine import early_rank, ipc
 from vlm_server.engine.child import KILL_SECONDS, ChildProcess
 from vlm_server.planning.deployment import Deployment
-from vlm_server.types.errors import EngineError
+from vlm_server.types.errors import EngineError, StartError
+
+# How long a dying rank's link may stay open after a peer has noticed the loss.
+DYING_SECONDS = 1
+
+log = logging.getLogger(__name__)
 
 
 class RankContext(NamedTuple):
@@ -23,9 +35,15 @@ class RankContext(NamedTuple):
 
     deployment: Deployment
     rank: int
-    link: socket.socket  # to the launching process
+    link: socket.socket  # from the launching process
+    send: Callable[[object], None]  # to the launching process, from any thread
     peers: list[socket.socket]  # on rank 0, to each other rank; on the others, to rank 0
     rendezvous_file: str  # for torch.distributed
+
+
+class RankFailure(NamedTuple):
+    error: StartError | EngineError  # for the launcher to raise
+    traceback: str = ""  # for the log, if the error was not expected
 
 
 class RankLauncher:
@@ -55,7 +73,10 @@ class RankLauncher:
         self._failure: str | None = None
 
     def messages(self) -> Generator[tuple[int, Any]]:
-        """Yields each message with the rank that sent it. Raises EngineError when a rank ends."""
+        """Yields each message with the rank that sent it.
+
+        Raises EngineError when a rank ends or fails, and StartError if a rank has raised that.
+        """
         with selectors.DefaultSelector() as selector:
             for rank, link in enumerate(self.links):
                 selector.register(link, selectors.EVENT_READ, rank)
@@ -87,11 +108,30 @@ class RankLauncher:
 
     def _receive(self, rank: int) -> Any:
         try:
-            return ipc.receive(self.links[rank])
+            message = ipc.receive(self.links[rank])
         except (EOFError, ConnectionError):
-            raise EngineError(self._failure or self._describe_exit(rank)) from None
+            raise EngineError(self._describe_exit(rank)) from None
+        if not isinstance(message, RankFailure):
+            return message
+        if (dead := self._dead_rank()) is not None:
+            raise EngineError(self._describe_exit(dead))
+        if message.traceback:
+            log.error("Rank %d failed\n%s", rank, message.traceback.rstrip())
+        raise message.error
+
+    def _dead_rank(self) -> int | None:
+        """Returns a rank whose link has closed, or closes within `DYING_SECONDS`."""
+        if len(self.links) == 1:
+            return None
+        descriptors, hangups = [link.fileno() for link in self.links], select.poll()
+        for descriptor in descriptors:
+            hangups.register(descriptor, select.POLLHUP)
+        closed = hangups.poll(DYING_SECONDS * 1000)
+        return descriptors.index(closed[0][0]) if closed else None
 
     def _describe_exit(self, rank: int) -> str:
+        if self._failure:
+            return self._failure
         try:
             code = self._children[rank].process.wait(KILL_SECONDS)
         except subprocess.TimeoutExpired:
@@ -109,16 +149,29 @@ def _adopt(early: ChildProcess, deployment: Deployment, files: list[int]) -> Chi
 
 
 def run_rank(main: Callable[[RankContext], None]) -> None:
-    """Runs `main` in a process that `RankLauncher` started, until a link closes.
+    """Runs `main` in a process that `RankLauncher` started, and then waits to be killed.
 
     torch must not be imported before this call: a device's runtime reads its environment
     variables on import.
     """
     rank, link_fd, *inherited = map(int, sys.argv[1:])
-    link = socket.socket(fileno=link_fd)
+    link, sending = socket.socket(fileno=link_fd), threading.Lock()
+
+    def send(message: object) -> None:
+        with sending:
+            ipc.send(link, message)
+
     with contextlib.suppress(EOFError, ConnectionError):
         rendezvous_fd, *peer_fds = inherited or early_rank.take_over(link)
         peers = [socket.socket(fileno=fd) for fd in peer_fds]
         deployment: Deployment = ipc.receive(link)
         os.environ.update(deployment.target.environment(rank, deployment.mesh.world_size))
-        main(RankContext(deployment, rank, link, peers, f"/dev/fd/{rendezvous_fd}"))
+        try:
+            main(RankContext(deployment, rank, link, send, peers, f"/dev/fd/{rendezvous_fd}"))
+        except (StartError, EngineError) as error:
+            send(RankFailure(error))
+        except Exception as error:
+            # Every open request gets this message, and the exception's text may quote one of them.
+            cause = EngineError(f"rank {rank} failed with {type(error).__name__}")
+            send(RankFailure(cause, traceback.format_exc()))
+        threading.Event().wait()

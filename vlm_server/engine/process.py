@@ -2,8 +2,8 @@
 
 import gc
 import math
-import threading
 import time
+from collections.abc import Callable
 
 from vlm_server.engine import ipc
 from vlm_server.engine.child import ignore_sigterm
@@ -37,8 +37,8 @@ def main(context: RankContext) -> None:
 
 
 def load_and_serve(context: RankContext) -> None:
-    """Loads the model, sends the front end None or a StartError, and then runs steps for ever."""
-    deployment, rank, link, peers, rendezvous_file = context
+    """Loads the model, sends the front end None to say so, and then runs steps for ever."""
+    deployment, rank, link, send, peers, rendezvous_file = context
     try:
         from vlm_server.runner.loading import load
         from vlm_server.runner.profiler import Profiler
@@ -47,15 +47,14 @@ def load_and_serve(context: RankContext) -> None:
     except Exception as error:  # the front end reports any failure to load
         who = f"rank {rank}" if peers else "the model"
         cause = " ".join(str(error).split()) or type(error).__name__
-        ipc.send(link, StartError(f"{who} did not load: {cause}"))
-        threading.Event().wait()  # exiting would make other ranks fail, and hide this cause
+        raise StartError(f"{who} did not load: {cause}") from None
     if rank == 0:
         definition, end_ids = ipc.receive(link)
         grammars = GrammarCompiler(definition, deployment.architecture.decoder.vocab_size, end_ids)
     gc.freeze()  # keeps garbage collections from walking all of torch's objects during a step
     ignore_sigterm()
-    ipc.send(link, None)
-    heartbeat = Heartbeat(link, deployment)
+    send(None)
+    heartbeat = Heartbeat(send, deployment)
     while rank > 0:
         runner.launch(ipc.receive(peers[0]))
 
@@ -70,14 +69,16 @@ def load_and_serve(context: RankContext) -> None:
         return profiler.launch(plan)
 
     engine = Engine(deployment.limits, launch, time.perf_counter)
-    inputs = InputQueue(
-        link, engine.scheduler, grammars, lambda on: heartbeat.send(profiler.switch(on))
-    )
-    serve(inputs, engine, runner.graph_stats, heartbeat)
+    inputs = InputQueue(link, engine.scheduler, grammars, lambda on: send(profiler.switch(on)))
+    serve(inputs, send, engine, runner.graph_stats, heartbeat)
 
 
 def serve(
-    inputs: InputQueue, engine: Engine, graph_stats: GraphStats, heartbeat: Heartbeat
+    inputs: InputQueue,
+    send: Callable[[EngineOutputs], None],
+    engine: Engine,
+    graph_stats: GraphStats,
+    heartbeat: Heartbeat,
 ) -> None:
     """Rank 0's loop: applies new messages, runs a step, and reports to the front end."""
     scheduler = engine.scheduler
@@ -101,7 +102,7 @@ def serve(
         totals = {**scheduler.totals, **graph_stats.seconds}
         pools = scheduler.kv_cache.pool_stats()
         stats = EngineStats(running, waiting, pools, totals, graph_stats.buckets)
-        heartbeat.send(EngineOutputs(outputs, stats, list(scheduler.awaiting_patches)))
+        send(EngineOutputs(outputs, stats, list(scheduler.awaiting_patches)))
         outputs, reported_at = [], time.monotonic()
 
 

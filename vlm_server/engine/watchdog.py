@@ -8,13 +8,11 @@ Both sides count time in beats, not by the clock. So pausing the whole machine o
 not look like a hang.
 """
 
-import socket
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from vlm_server.engine import ipc
 from vlm_server.engine.launcher import RankLauncher
 from vlm_server.planning.deployment import Deployment
 from vlm_server.types.step import StepPlan
@@ -65,13 +63,10 @@ class Watchdog:
 
 
 class Heartbeat:
-    """Sends a rank's heartbeats to the front end, from a thread of its own.
+    """Sends a rank's heartbeats to the front end, from a thread of its own."""
 
-    The rank must send its other messages through `send`, so that no two writes interleave.
-    """
-
-    def __init__(self, link: socket.socket, deployment: Deployment) -> None:
-        self._link, self._sending = link, threading.Lock()
+    def __init__(self, send: Callable[[Beat], None], deployment: Deployment) -> None:
+        self._send = send
         self._costs, decoder = deployment.limits.costs, deployment.architecture.decoder
         self._logits_work = decoder.vocab_size * decoder.hidden_size  # for one sampled token
         self._speed = SLOWEST_CPU if deployment.target.device == "cpu" else SLOWEST_ACCELERATOR
@@ -80,12 +75,6 @@ class Heartbeat:
         self._beats = 0
         self._step_began: int | None = None  # in beats; None between steps
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
-
-    def send(self, message: object) -> None:
-        # If the front end stops reading, the heartbeat thread blocks here too. Beats are then not
-        # counted, so the wait does not make a step overdue.
-        with self._sending:
-            ipc.send(self._link, message)
 
     def begin_step(self) -> None:
         """Starts timing a step.
@@ -118,7 +107,9 @@ class Heartbeat:
             began = self._step_began
             spent = 0 if began is None else (self._beats - began) * BEAT_SECONDS
             try:
-                self.send(Beat(spent - self._allowed_seconds))
+                # This blocks if the front end stops reading. Beats are then not counted, so the
+                # wait does not make a step overdue.
+                self._send(Beat(spent - self._allowed_seconds))
             except ConnectionError:
                 return
             time.sleep(BEAT_SECONDS)

@@ -14,25 +14,37 @@ from live import fetching, response, running, serving, wait_for
 
 # Its choices would take minutes.
 ENDLESS = {"stream": True, "max_tokens": None, "n": 128, "extra_body": {"ignore_eos": True}}
-# Rank 1 waits for ever in the third step, as in a collective that another rank has left out.
-DEADLOCK = """
+FAULTY_RANK = """
 import itertools, sys, threading
 if sys.orig_argv[3:5] == ["vlm_server.engine.process", "1"]:
     from vlm_server.runner.runner import Runner
     launch, steps = Runner.launch, itertools.count()
-    Runner.launch = lambda *a: threading.Event().wait() if next(steps) == 2 else launch(*a)
+    Runner.launch = lambda *a: {fault} if next(steps) == 2 else launch(*a)
 """
 ORIGIN = "--allowed-media-domains", "127.0.0.1"
 
 
-def assert_failed(server, stream, cause):
+def with_fault(folder, fault):
+    """Returns an environment in which rank 1 evaluates `fault` in place of its third step."""
+    (folder / "sitecustomize.py").write_text(FAULTY_RANK.format(fault=fault))
+    paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": paths}
+
+
+def has_stopped_writing(server):
+    before = server.metric("vllm:generation_tokens_total")
+    time.sleep(0.5)
+    return server.metric("vllm:generation_tokens_total") == before
+
+
+def assert_failed(server, stream, cause, tracebacks=0):
     with pytest.raises(openai.APIError, match=f"engine has stopped: {cause}"):
         list(stream)
     assert server.raw("/health")[0] == 503
     assert server.raw("/v1/completions", b'{"prompt": "Hi", "stream": true}')[0] == 503
     assert server.process.wait(30) == 1
     assert server.log.splitlines()[-1].startswith(f"vlm-server: the engine has stopped: {cause}")
-    assert "Traceback" not in server.log
+    assert server.log.count("Traceback") == tracebacks, server.log
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -44,6 +56,27 @@ def test_a_dead_rank_fails_open_requests_and_the_server(qwen, ranks):
         assert response(client)[0] == 503
         assert_failed(server, stream, f"rank {ranks - 1} was killed by signal 9")
         assert not any(map(running, children))
+
+
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
+def test_a_dead_rank_is_named_even_if_its_peer_notices_first(qwen, victim):
+    with serving(qwen, "-tp", 2) as server:
+        next(stream := server.chat(TEXT, **ENDLESS))
+        rank = server.ranks[victim]
+        rank.suspend()
+        wait_for(lambda: has_stopped_writing(server))  # the peer is waiting for it
+        server.process.suspend()
+        rank.kill()
+        time.sleep(1)
+        server.process.resume()
+        assert_failed(server, stream, f"rank {victim} was killed by signal 9")
+
+
+def test_an_exception_in_one_rank_is_the_only_one_in_the_log(qwen, tmp_path):
+    with serving(qwen, "-tp", 2, env=with_fault(tmp_path, "1 / 0")) as server:
+        stream = server.chat(TEXT, **ENDLESS)
+        assert_failed(server, stream, "rank 1 failed with ZeroDivisionError", tracebacks=1)
+        assert "ZeroDivisionError: division by zero" in server.log
 
 
 def test_a_frozen_rank_is_noticed_but_a_pause_of_the_whole_server_is_not_a_hang(qwen):
@@ -61,11 +94,9 @@ def test_a_frozen_rank_is_noticed_but_a_pause_of_the_whole_server_is_not_a_hang(
 
 
 def test_a_deadlock_between_ranks_is_noticed(qwen, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(DEADLOCK)
-    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    with serving(
-        qwen, "-tp", 2, "--engine-timeout", 2, env=os.environ | {"PYTHONPATH": paths}
-    ) as server:
+    # Rank 1 waits for ever, as in a collective that another rank has left out.
+    env = with_fault(tmp_path, "threading.Event().wait()")
+    with serving(qwen, "-tp", 2, "--engine-timeout", 2, env=env) as server:
         assert_failed(server, server.chat(TEXT, **ENDLESS), "a step hung")
 
 
@@ -122,12 +153,6 @@ def test_the_end_of_the_grace_period_or_ctrl_c_fails_what_is_open(qwen, ending, 
             assert response(client)[0] == 503
         assert server.process.wait(10) == status
         assert all(" INFO " in line for line in server.log.splitlines())
-
-
-def has_stopped_writing(server):
-    before = server.metric("vllm:generation_tokens_total")
-    time.sleep(0.5)
-    return server.metric("vllm:generation_tokens_total") == before
 
 
 def test_a_reader_that_lags_gets_its_error_and_one_that_never_reads_is_left(qwen):

@@ -15,10 +15,8 @@ def probe_on_ranks(deployment: Deployment, forced_answers: list[ForcedAnswer]) -
         with contextlib.suppress(ConnectionError):  # `messages` then says how the rank ended
             for link in ranks.links:
                 ipc.send(link, forced_answers)
-        rank, message = next(ranks.messages())
-    if not isinstance(message, ProbeResult):
-        raise EngineError(f"rank {rank} failed: {message}")
-    return message
+        result: ProbeResult = next(ranks.messages())[1]
+    return result
 
 
 def main(context: RankContext) -> None:
@@ -27,11 +25,10 @@ def main(context: RankContext) -> None:
         from vlm_server.tools.verify.probe import probe  # imports torch
 
         result = probe(context.deployment, context.rank, context.rendezvous_file, forced_answers)
-        if context.rank == 0:
-            ipc.send(context.link, result)
     except Exception as error:  # any failure goes into the report
-        ipc.send(context.link, f"{type(error).__name__}: {error}")
-    context.link.recv(1)  # waits to be killed: exiting would make the other ranks fail
+        raise EngineError(f"rank {context.rank} failed: {type(error).__name__}: {error}") from None
+    if context.rank == 0:
+        context.send(result)
 
 
 if __name__ == "__main__":
