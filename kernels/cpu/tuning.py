@@ -25,7 +25,8 @@ class Tuning(NamedTuple):
     # A matmul of at most one tile of rows reads the weights as one non-temporal stream. This
     # overrides the next two switches.
     non_temporal_tile: bool = False
-    # A matmul of a single row reads three panels of weights at once, each sequentially.
+    # A matmul of a single row reads three panels of weights at once, each sequentially. With AVX2,
+    # so does a whole tile of W16A16 or W8A16 rows.
     three_streams: bool = True
     # The reads of `three_streams` use non-temporal prefetches.
     non_temporal_row: bool = False

@@ -35,8 +35,8 @@ struct StoredBlock {
   StoredBlock(const char* values, const uint32_t* group_scales, int half)
       : values(values), half(half) {
     Ints words = load<Ints>(group_scales + half * LANES);
-    scales = Floats(STORAGE == FP8 ? words : words & ~0xff);
-    zero_points = Int16s((words & 0xff) | (words & 0xff) << 16);
+    scales = scales_in<STORAGE>(words);
+    zero_points = Int16s(zero_points_in(words) | zero_points_in(words) << 16);
   }
 
   Int16s load_pair(long term) const {
@@ -97,7 +97,7 @@ struct GroupedA16 {
       if (term == 0) fetch.template eight_terms<8 * PANEL>(step, eight * PANEL);
     };
     std::array blocks{Block(values, scale_words, 0), Block(values, scale_words, 1)};
-    add_group<ROWS>(a, blocks, fetch_eight, reinterpret_cast<float*>(out), first, end);
+    add_group<ROWS, PANEL>(a, blocks, fetch_eight, reinterpret_cast<float*>(out), first, end);
     if (end == STORED_STEP)
       panel.values += STORED_STEP * PANEL * (IS_UNPACKED ? sizeof(Unpacked) : 1);
   }

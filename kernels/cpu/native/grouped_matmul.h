@@ -13,16 +13,11 @@
 #include "grouped_a8_tile.h"
 #include "vector_matmul.h"
 
-// Three panels take turns after each sum, so this is further than THREE_STREAM_LEAD.
-constexpr long THREE_PANELS_AHEAD_BYTES = 1 << 10;
-
 // The two prefetchers are called before each run of eight terms, with the address of a longer run
 // and their offset in that. This one serves a single tile, which reads each weight once.
 template <int COUNT, Hint HINT>
 struct FetchStream {
-  static constexpr long AHEAD = COUNT > 1              ? THREE_PANELS_AHEAD_BYTES
-                                : HINT == NON_TEMPORAL ? NON_TEMPORAL_AHEAD_BYTES
-                                                       : STREAM_AHEAD_BYTES;
+  static constexpr long AHEAD = COUNT == 1 ? one_stream_lead(HINT) : TURNS_AHEAD_BYTES;
 
   template <long BYTES>
   void eight_terms(const char* run, long offset) {
@@ -73,31 +68,27 @@ auto stored_kernel(const Linear& layer, long rows) {
     return std::array{
         std::array{multiply_stored<Product, FIRST, ROW + 1, COUNT, IS_UNPACKED, Fetch>...},
         std::array{multiply_stored<Product, SECOND, ROW + 1, COUNT, IS_UNPACKED, Fetch>...}};
-  }(std::make_integer_sequence<int, max_rows(COUNT)>());
+  }(std::make_integer_sequence<int, COUNT == 1 ? TILE_ROWS : 1>());
   return kernels[layer.storage != FIRST][rows - 1];
 }
 
-// Multiplies at most one tile of rows, as in decoding. As in multiply_one_tile, a task takes one
-// panel from each of COUNT ranges.
+// Multiplies at most one tile of rows, as in decoding.
 template <class Product, int COUNT, Hint HINT>
 void multiply_stored_tile(ThreadPool& pool, const auto& a, long rows, const Linear& layer,
                           auto epilogue, auto prefetch_out) {
   using Fetch = FetchStream<COUNT, HINT>;
-  long panels = layer.panels(), tasks = ceil_div(panels, COUNT);
-  pool.run(tasks, [=](long task, TaskInfo info) {
+  PanelRanges<COUNT> ranges{layer.panels()};
+  pool.run(ranges.tasks, [=](long task, TaskInfo info) {
     const typename Product::Step* tile = a.values;
     if constexpr (requires { a.tile_for(info); }) tile = a.tile_for(info);
-    for (long row = 0; row < rows; row++)
-      for (long panel = task; panel < panels; panel += tasks) prefetch_out(row, panel);
-    auto weights = [&]<int... RUN>(std::integer_sequence<int, RUN...>) {
-      return std::array{StoredPanel(layer, std::min(task + RUN * tasks, panels - 1))...};
-    }(std::make_integer_sequence<int, COUNT>());
-    Floats sums[COUNT * max_rows(COUNT)][2];
+    ranges.for_each(task, rows, [&](long row, long panel, long) { prefetch_out(row, panel); });
+    auto weights = ranges.template views<StoredPanel>(layer, task);
+    Floats sums[TILE_ROWS][2];  // COUNT panels of one row, or one panel
     stored_kernel<Product, COUNT, false, Fetch>(layer, rows)(tile, a.steps, layer, weights, {},
                                                              sums);
-    for (long run = 0; run < COUNT && task + run * tasks < panels; run++)
-      for (long row = 0; row < rows; row++)
-        epilogue(row, task + run * tasks, sums[run * rows + row]);
+    ranges.for_each(task, rows, [&](long row, long panel, long range) {
+      epilogue(row, panel, sums[range * rows + row]);
+    });
   });
 }
 
@@ -145,7 +136,8 @@ void multiply_stored_panels(Context& ctx, const auto& a, long rows, const Linear
   if constexpr (!requires { a.tile_for(TaskInfo{}); })  // PrivateTiles have at most one tile
     if (rows > TILE_ROWS)
       return multiply_stored_bands<Product>(ctx, a, rows, layer, epilogue, prefetch_out);
-  with_streams(ctx, rows, layer, [&]<int COUNT, Hint HINT> {
+  // With more than one row, arithmetic limits these products, and three streams gain little.
+  with_streams(ctx, rows == 1, layer, [&]<int COUNT, Hint HINT> {
     multiply_stored_tile<Product, COUNT, HINT>(ctx.pool, a, rows, layer, epilogue, prefetch_out);
   });
 }

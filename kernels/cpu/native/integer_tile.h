@@ -5,8 +5,8 @@
 #include "layout.h"
 
 // Multiplies one quantization group of each row of `a` by the weight blocks `b`, and adds the
-// scaled sums to out[ROWS][N * LANES]. `begin` and `end` may select some of the group's terms.
-template <int ROWS, class Value, class Block, size_t N>
+// scaled sums to out[ROWS][STRIDE]. `begin` and `end` may select some of the group's terms.
+template <int ROWS, size_t STRIDE, class Value, class Block, size_t N>
 [[gnu::always_inline]] inline void add_group(const Value* a, const std::array<Block, N>& b,
                                              auto fetch, float* out, size_t begin = 0,
                                              size_t end = Block::TERMS) {
@@ -35,7 +35,7 @@ template <int ROWS, class Value, class Block, size_t N>
   for (int row = 0; row < ROWS; row++)
 #pragma GCC unroll 8
     for (size_t i = 0; i < N; i++) {
-      float* sums = out + (row * N + i) * LANES;
+      float* sums = out + row * STRIDE + i * LANES;
       Floats group = b[i].scaled(to_floats(group_sums[row][i]));
       store(sums, fma(group, splat(a[row].scale), load(sums)));
     }
@@ -48,10 +48,14 @@ void multiply_groups(const Value* a, long steps, const Source& source, float* ou
   for (int row = 0; row < ROWS; row++)
     for (size_t i = 0; i < N; i++) store(out + (row * N + i) * LANES, Floats{});
   for (long step = 0; step < steps; step++, a += TILE_ROWS) {
-    auto b = blocks_at(step);
-    auto fetch = [&](size_t first, int term) {
-      if (term % 2 == 0) blocks_at.fetch(step, first, term);
+    auto add = [&](const auto& panels, float* sums) __attribute__((always_inline)) {
+      auto fetch = [&](size_t first, int term) { panels.fetch(step, first, term); };
+      add_group<ROWS, N * LANES>(a, panels(step), fetch, sums);
     };
-    add_group<ROWS>(a, b, fetch, out);
+    if constexpr (ROWS * N <= 2 * TILE_ROWS)
+      add(blocks_at, out);
+    else  // the registers hold the sums of one panel, so the panels take turns
+#pragma GCC unroll 1
+      for (size_t i = 0; i < N / 2; i++) add(source.turn_of(i), out + i * PANEL);
   }
 }

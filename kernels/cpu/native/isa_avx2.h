@@ -13,7 +13,7 @@ constexpr int LANES = 8;
 
 constexpr int TILE_ROWS = 6, DEPTH = 1;
 constexpr int INTERLEAVE = 4;  // so that load_term is one unpack instruction
-constexpr bool PREFETCH_ACROSS_PAGES = false;
+constexpr bool PREFETCH_ACROSS_PAGES = false, THREE_STREAM_TILES = true;
 template <class Weight>
 constexpr long THREE_STREAM_LEAD = sizeof(Weight) == 1 ? 768 : 384;
 

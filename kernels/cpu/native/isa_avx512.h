@@ -17,7 +17,7 @@
 #ifndef HAS_AMX  // isa_amx.h builds on this header, with tiles of its own
 #define HAS_AMX 0
 constexpr int TILE_ROWS = 12, DEPTH = 1;
-constexpr bool PREFETCH_ACROSS_PAGES = true;
+constexpr bool PREFETCH_ACROSS_PAGES = true, THREE_STREAM_TILES = false;
 #endif
 
 constexpr int LANES = 16;

@@ -21,7 +21,7 @@ constexpr int LANES = 4;
 
 constexpr int TILE_ROWS = 12, DEPTH = 1;
 constexpr int INTERLEAVE = 1;
-constexpr bool PREFETCH_ACROSS_PAGES = false;
+constexpr bool PREFETCH_ACROSS_PAGES = false, THREE_STREAM_TILES = false;
 template <class Weight>
 constexpr long THREE_STREAM_LEAD = 768;  // three of these are about what a core reads in 100 ns
 

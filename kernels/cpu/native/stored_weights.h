@@ -12,6 +12,15 @@ inline long summed_terms(const Linear& layer) {
   return layer.group_size % STORED_STEP == 0 ? STORED_STEP : RUN_TERMS;
 }
 
+// Returns the scales in a vector of StoredPanel::group_scales.
+template <Storage STORAGE>
+Floats scales_in(Ints words) {
+  return Floats(STORAGE == FP8 ? words : words & ~0xff);
+}
+
+// Returns the zero points in a vector of StoredPanel::group_scales.
+inline Ints zero_points_in(Ints words) { return words & 0xff; }
+
 // The scales and zero points of one group, for the two halves of a panel.
 struct GroupScales {
   Floats scales[2], zero_points[2];
@@ -61,9 +70,10 @@ struct StoredPanel {
     GroupScales both;
     for (int half = 0; half < 2; half++) {
       Ints words = load<Ints>(both_words + half * LANES);
-      both.scales[half] = STORAGE == FP8 ? Floats(words) * FP8_LOAD_DIVISOR : Floats(words & ~0xff);
-      both.zero_points[half] =
-          STORAGE == UINT4 ? from_sixteenths(words & 0xff) : to_floats(words & 0xff);
+      both.scales[half] = scales_in<STORAGE>(words);
+      if (STORAGE == FP8) both.scales[half] *= FP8_LOAD_DIVISOR;
+      Ints points = zero_points_in(words);
+      both.zero_points[half] = STORAGE == UINT4 ? from_sixteenths(points) : to_floats(points);
       if (SIGNED_BYTES && STORAGE == UINT8) both.zero_points[half] -= 128;
     }
     return both;

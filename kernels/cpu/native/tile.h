@@ -78,8 +78,12 @@ void multiply_rows(const Value* a, long steps, const Source& source, float* out,
 
 #endif
 
-// Returns the most rows of a tile that is `panels` wide. Wider tiles need more registers per row.
-constexpr int max_rows(int panels) { return panels == 1 ? TILE_ROWS : 1; }
+// Returns the most rows of a tile that is `panels` wide. Wider tiles need more registers per row,
+// unless the sums leave the registers after each group, so that the panels can take turns.
+template <class Value>
+constexpr int max_rows(int panels) {
+  return panels == 1 || (THREE_STREAM_TILES && IS_QUANTIZED_GROUP<Value>) ? TILE_ROWS : 1;
+}
 
 // Computes out[rows][N * LANES]: one tile of operands times the blocks that `source(step)` returns.
 template <class Value, class Source>
@@ -91,7 +95,7 @@ void multiply_tile(long rows, const Value* a, long steps, const Source& source, 
       return std::array{multiply_groups<ROW + 1, N, Value, Source>...};
     else
       return std::array{multiply_rows<ROW + 1, N, Value, Source>...};
-  }(std::make_integer_sequence<int, max_rows(N / 2)>());
+  }(std::make_integer_sequence<int, max_rows<Value>(N / 2)>());
   if constexpr (IS_QUANTIZED_GROUP<Value>)
     by_rows[rows - 1](a, steps, source, out);  // no stride: linear layers' sums are contiguous
   else

@@ -6,7 +6,8 @@
 //   DEPTH                   the number of steps that one tile instruction multiplies
 //   INTERLEAVE              the number of adjacent columns with the same term in a block (layout.h)
 //   PREFETCH_ACROSS_PAGES   whether decoding prefetches from several pages at once (prefetch.h)
-//   THREE_STREAM_LEAD<W>    the prefetch distance in bytes, when one row reads three panels
+//   THREE_STREAM_LEAD<W>    the prefetch distance in bytes, when three panels are read side by side
+//   THREE_STREAM_TILES      whether a whole tile of int16 rows may read three panels, or one row
 //   load_first, store_first load or store only the first n lanes; the other lanes load as zero
 //   load_int8s              sign-extends 2 * LANES bytes
 //   load_fp8s               converts LANES FP8 E4M3 values, and divides them by FP8_LOAD_DIVISOR

@@ -10,6 +10,12 @@
 constexpr long OPERAND_BYTES_IN_L2 = 384 << 10;
 constexpr long STREAM_AHEAD_BYTES = 4 << 10, NON_TEMPORAL_AHEAD_BYTES = 7 << 10;
 constexpr long SCALES_AHEAD_STEPS = 16;
+// Three panels that take turns are prefetched further ahead than THREE_STREAM_LEAD.
+constexpr long TURNS_AHEAD_BYTES = 1 << 10;
+
+constexpr long one_stream_lead(Hint hint) {
+  return hint == NON_TEMPORAL ? NON_TEMPORAL_AHEAD_BYTES : STREAM_AHEAD_BYTES;
+}
 
 // A view of one panel of a packed layer.
 template <class Weight>
@@ -70,10 +76,17 @@ struct Panel {
 
 // Supplies weight blocks to multiply_tile when all rows fit in one tile, as in decoding. Each
 // weight is read once, from COUNT panels at a time. Prefetches are issued between terms and not in
-// bursts.
-template <class Weight, int COUNT, Hint HINT>
+// bursts. With three panels, a short distance is fastest, because the hardware prefetcher fetches
+// further ahead.
+template <class Weight, int COUNT, Hint HINT,
+          long AHEAD = COUNT == 1 ? one_stream_lead(HINT) : THREE_STREAM_LEAD<Weight>>
 struct StreamedPanels {
-  Panel<Weight> panels[COUNT];
+  std::array<Panel<Weight>, COUNT> panels;
+
+  // Returns one of the panels, for a tile that takes a step in each in turn.
+  auto turn_of(int index) const {
+    return StreamedPanels<Weight, 1, HINT, TURNS_AHEAD_BYTES>{panels[index]};
+  }
 
   auto operator()(long step) const {
     Blocks<2 * COUNT, decltype(panels[0].block(0, 0))> blocks;
@@ -95,11 +108,6 @@ struct StreamedPanels {
                                                   (term % RUN * TERM_BYTES + byte) / CACHE_LINE);
       return;
     }
-    // With three panels, a short prefetch distance is fastest, because the hardware prefetcher
-    // fetches further ahead.
-    constexpr long AHEAD = COUNT > 2              ? THREE_STREAM_LEAD<Weight>
-                           : HINT == NON_TEMPORAL ? NON_TEMPORAL_AHEAD_BYTES
-                                                  : STREAM_AHEAD_BYTES;
     if (term * TERM_BYTES % CACHE_LINE) return;
     for (auto& panel : panels) {
       const Weight* now = panel.at(step * panel.STEP + first + term);
@@ -140,14 +148,34 @@ struct SharedPanel {
   }
 };
 
-// Multiplies at most one tile of rows. The panels are split into COUNT ranges, and each task takes
-// one panel from each. The lambda captures by value, so that a worker fetches all its arguments at
-// once and follows no pointers into the caller's stack.
+// Splits a layer's panels into COUNT ranges. Each task takes one panel from each range.
+template <int COUNT>
+struct PanelRanges {
+  long panels, tasks = ceil_div(panels, COUNT);
+
+  // Returns views of a task's panels. Where a range is too short, the last panel stands in.
+  template <class View>
+  std::array<View, COUNT> views(const Linear& layer, long task) const {
+    return [&]<int... RANGE>(std::integer_sequence<int, RANGE...>) {
+      return std::array{View(layer, std::min(task + RANGE * tasks, panels - 1))...};
+    }(std::make_integer_sequence<int, COUNT>());
+  }
+
+  // Calls visit(row, panel, range) for each of a task's results.
+  void for_each(long task, long rows, auto visit) const {
+    for (long row = 0; row < rows; row++)
+      for (long range = 0; range < COUNT && task + range * tasks < panels; range++)
+        visit(row, task + range * tasks, range);
+  }
+};
+
+// Multiplies at most one tile of rows. The lambda captures by value, so that a worker fetches all
+// its arguments at once and follows no pointers into the caller's stack.
 template <class Weight, int COUNT, Hint HINT>
 void multiply_one_tile(ThreadPool& pool, const auto& a, long rows, const Linear& layer,
                        auto epilogue, auto prefetch_out) {
-  long panels = layer.panels(), tasks = ceil_div(panels, COUNT);
-  pool.run(tasks, [=](long task, TaskInfo info) {
+  PanelRanges<COUNT> ranges{layer.panels()};
+  pool.run(ranges.tasks, [=](long task, TaskInfo info) {
     const auto* tile = a.values;
     if constexpr (requires { a.tile_for(info); })
       tile = a.tile_for(info);
@@ -156,17 +184,13 @@ void multiply_one_tile(ThreadPool& pool, const auto& a, long rows, const Linear&
         prefetch(tile + a.offset(step), rows * a.PER_STEP * sizeof *tile);
     if (HINT == NON_TEMPORAL && COUNT == 1 && !info.ran_previous)
       Panel<Weight>(layer, task).prefetch_start();
-    for (long row = 0; row < rows; row++)
-      for (long panel = task; panel < panels; panel += tasks) prefetch_out(row, panel);
-    auto blocks = [&]<int... RUN>(std::integer_sequence<int, RUN...>) {
-      return StreamedPanels<Weight, COUNT, HINT>{
-          {{layer, std::min(task + RUN * tasks, panels - 1)}...}};
-    }(std::make_integer_sequence<int, COUNT>());
-    Floats sums[max_rows(COUNT)][COUNT][2];
+    ranges.for_each(task, rows, [&](long row, long panel, long) { prefetch_out(row, panel); });
+    StreamedPanels<Weight, COUNT, HINT> blocks{ranges.template views<Panel<Weight>>(layer, task)};
+    Floats sums[TILE_ROWS][COUNT][2];
     multiply_tile(rows, tile, a.steps, blocks, reinterpret_cast<float*>(sums), COUNT * PANEL);
-    for (long row = 0; row < rows; row++)
-      for (long run = 0; run < COUNT && task + run * tasks < panels; run++)
-        epilogue(row, task + run * tasks, sums[row][run]);
+    ranges.for_each(task, rows, [&](long row, long panel, long range) {
+      epilogue(row, panel, sums[row][range]);
+    });
   });
 }
 
@@ -210,11 +234,12 @@ inline bool triples_are_even(long panels, long threads) {
 
 // Calls multiply<COUNT, HINT>() with the number of panels that a task of at most one tile of rows
 // reads at once, and the kind of its prefetches.
-void with_streams(const Context& ctx, long rows, const Linear& layer, auto multiply) {
+void with_streams(const Context& ctx, bool rows_suit_three, const Linear& layer, auto multiply) {
   const Tuning& tuning = ctx.tuning;
   if (tuning.non_temporal_tile) return multiply.template operator()<1, NON_TEMPORAL>();
-  // With a single row the accumulators' latency limits speed too, so a task takes several panels.
-  if (!tuning.three_streams || rows > 1 || !triples_are_even(layer.panels(), ctx.pool.threads()))
+  // Three streams read memory faster than one, and give a single row more independent sums.
+  if (!tuning.three_streams || !rows_suit_three ||
+      !triples_are_even(layer.panels(), ctx.pool.threads()))
     return multiply.template operator()<1, TO_L1>();
   if (tuning.non_temporal_row) return multiply.template operator()<3, NON_TEMPORAL>();
   multiply.template operator()<3, TO_L1>();
@@ -228,7 +253,8 @@ void multiply_panels(Context& ctx, const auto& a, long rows, const Linear& layer
     if (rows > TILE_ROWS || layer.is_widened())
       return multiply_in_bands<Weight>(ctx, a, rows, layer, epilogue, prefetch_out);
   }
-  with_streams(ctx, rows, layer, [&]<int COUNT, Hint HINT> {
+  using Value = std::remove_cvref_t<decltype(*a.values)>;
+  with_streams(ctx, rows <= max_rows<Value>(3), layer, [&]<int COUNT, Hint HINT> {
     multiply_one_tile<Weight, COUNT, HINT>(ctx.pool, a, rows, layer, epilogue, prefetch_out);
   });
 }
