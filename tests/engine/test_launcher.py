@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from rig import deploy
-from vlm_server.engine import early_rank, ipc
+from vlm_server.engine import early_rank, ipc, launcher
 from vlm_server.engine.launcher import RankLauncher
 from vlm_server.settings.target import Target
 from vlm_server.types.errors import EngineError
@@ -27,6 +27,21 @@ def main(context):
 
 run_rank(main)
 """
+# Rank 0 notices the loss of rank 1 before rank 1's link closes.
+DYING_RANK = """
+import os, time
+from vlm_server.engine import ipc
+from vlm_server.engine.launcher import run_rank
+
+def main(context):
+    if context.rank == 0:
+        ipc.receive(context.peers[0])
+    context.peers[0].close()
+    time.sleep(0.5)
+    os._exit(7)
+
+run_rank(main)
+"""
 
 
 def test_ranks_reach_their_peers_and_an_exit_is_reported(qwen, tmp_path, monkeypatch):
@@ -39,6 +54,28 @@ def test_ranks_reach_their_peers_and_an_exit_is_reported(qwen, tmp_path, monkeyp
         ipc.send(ranks.links[2], 7)
         with pytest.raises(EngineError, match="rank 2 exited with 7"):
             next(messages)
+
+
+def test_a_failure_is_put_down_to_a_peer_that_is_dying(qwen, tmp_path, monkeypatch, caplog):
+    (tmp_path / "toy_rank.py").write_text(DYING_RANK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(launcher, "DYING_SECONDS", 30)
+    ranks = RankLauncher(deploy(qwen, world_size=2), "toy_rank")
+    with contextlib.closing(ranks), pytest.raises(EngineError, match="rank 1 exited with 7"):
+        next(ranks.messages())
+    assert "Traceback" not in caplog.text
+
+
+def test_a_rank_that_is_killed_before_its_first_message_is_reported(qwen, monkeypatch):
+    def killed_child(*arguments):
+        child = early_rank.ChildProcess(*arguments)
+        child.kill()
+        return child
+
+    monkeypatch.setattr(launcher, "ChildProcess", killed_child)
+    ranks = RankLauncher(deploy(qwen), early_rank.RANK_MODULE)
+    with contextlib.closing(ranks), pytest.raises(EngineError, match="rank 0 was killed"):
+        next(ranks.messages())
 
 
 @pytest.fixture

@@ -35,8 +35,8 @@ class RankContext(NamedTuple):
 
     deployment: Deployment
     rank: int
-    link: socket.socket  # from the launching process
-    send: Callable[[object], None]  # to the launching process, from any thread
+    link: socket.socket  # for receiving from the launching process
+    send: Callable[[object], None]  # sends to that process, and is safe from any thread
     peers: list[socket.socket]  # on rank 0, to each other rank; on the others, to rank 0
     rendezvous_file: str  # for torch.distributed
 
@@ -67,7 +67,8 @@ class RankLauncher:
                 child = _adopt(early, deployment, files) if early and not rank else None
                 child = child or ChildProcess(module, [str(rank)], files, early_rank.RANK_ENV)
                 self._children.append(child)
-                ipc.send(child.link, deployment)
+                with contextlib.suppress(ConnectionError):  # `messages` says how the rank ended
+                    ipc.send(child.link, deployment)
         self.links = [child.link for child in self._children]
         self.killed = threading.Event()
         self._failure: str | None = None
@@ -94,7 +95,7 @@ class RankLauncher:
     def kill(self) -> None:
         """Kills all ranks at once. They hold no state that needs saving."""
         self.killed.set()
-        for child in self._children:  # stop all first, so that none logs the loss of a peer
+        for child in self._children:  # stop all first, so that NCCL and gloo log no lost peer
             child.process.send_signal(signal.SIGSTOP)
         for child in self._children:
             child.kill()

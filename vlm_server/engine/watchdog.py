@@ -40,7 +40,7 @@ class Watchdog:
         threading.Thread(target=self._watch, args=[timeout], name="watchdog", daemon=True).start()
 
     def messages(self) -> Generator[Any]:
-        """Yields the ranks' messages, without heartbeats. Raises EngineError when a rank fails."""
+        """Yields the ranks' messages, without heartbeats. Raises as `RankLauncher.messages`."""
         for rank, message in self._ranks.messages():
             self._silent_seconds[rank] = 0
             if not isinstance(message, Beat):
