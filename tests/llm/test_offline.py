@@ -12,7 +12,7 @@ import transformers as hf
 import oracle
 from chats import ONE_IMAGE, TEXT, picture, user
 from files import endless_pdf
-from live import wait_for
+from live import running, wait_for
 from rig import GREEDY
 from vlm_server import LLM, AsyncLLM, SamplingParams
 
@@ -195,7 +195,7 @@ def test_ending_an_async_request_stops_the_decoding_of_its_media(qwen, how):
 
     def renderers():
         children = psutil.Process().children()
-        return [child for child in children if child not in before and child.status() != "zombie"]
+        return [child for child in children if child not in before and running(child)]
 
     async def collect():
         return [output async for output in engine.generate(prompt, GREEDY, "endless")]

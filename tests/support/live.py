@@ -146,12 +146,16 @@ def ranks_of(process):
 
 
 def _children(process, module):
-    """Lists children that already run `module`. Suspending one before exec freezes its parent."""
-    found = []
+    """Lists children that already run `module`. Suspending one before exec freezes its parent.
+
+    They are sorted by their arguments, of which a rank's first is its number. Process ids wrap.
+    """
+    found = {}
     for child in process.children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [child] * (module in child.cmdline())
-    return found
+            if module in (words := child.cmdline()):
+                found[child] = words
+    return sorted(found, key=found.get)
 
 
 def wait_for(condition, seconds=TIMEOUT_SECONDS):

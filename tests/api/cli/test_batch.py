@@ -230,16 +230,16 @@ def halfway(model, names):
 
 
 def test_killed_halfway_it_resumes_with_nothing_lost_or_done_twice(qwen, server):
-    names = [str(number) for number in range(60)]
+    names = [str(number) for number in range(150)]
     with halfway(qwen, names) as process:
         process.kill()
     kept, before = OUTPUT.read_bytes(), answered(server)
-    assert kept.count(b"\n") < 61
+    assert kept.count(b"\n") < 151
 
     run_in_process("batch", "in.jsonl", "--url", server.url)
     assert sorted(records()) == sorted(["<line 1>", *names])
     assert OUTPUT.read_bytes().startswith(kept)
-    assert answered(server) - before == 61 - kept.count(b"\n")
+    assert answered(server) - before == 151 - kept.count(b"\n")
 
 
 @pytest.mark.slow

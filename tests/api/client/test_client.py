@@ -19,7 +19,7 @@ from vlm_server import AsyncClient, Client
 from vlm_server.api.client import media
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
-ENDLESS = {"extra_body": {"ignore_eos": True, "n": 16}}
+ENDLESS = {"extra_body": {"ignore_eos": True, "n": 128}}
 PHOTO = picture(150, 90)
 
 

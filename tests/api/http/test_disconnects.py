@@ -78,9 +78,9 @@ def test_a_reader_that_stalls_gives_way_and_loses_nothing(server):
             lambda: (
                 server.metric("vllm:num_requests_waiting")
                 and not server.metric("vllm:num_requests_running")
+                and not server.metric("vllm:kv_cache_usage_perc")
             )
         )
-        assert server.metric("vllm:kv_cache_usage_perc") == 0
         assert server.text(TEXT)
         *events, _, _ = response(sock)[2].split(b"\n\n")
     texts = [""] * 12

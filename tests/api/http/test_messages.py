@@ -284,9 +284,12 @@ def test_a_failure_in_a_stream_is_an_error_event(tight):
 def test_a_client_that_leaves_cancels_its_request(server):
     aborted = {"name": "vllm:request_success_total", "finished_reason": "abort"}
     before = server.metric(**aborted)
-    with server.begin(PATH, messages=HI, stream=True, ignore_eos=True) as sock:
-        received = b""
-        while b"message_start" not in received:
-            received += sock.recv(9999)
-    server.wait_until_idle(30)
+    for _ in range(5):  # a tiny model can finish before this process gets to leave
+        with server.begin(PATH, messages=HI, stream=True, ignore_eos=True) as sock:
+            received = b""
+            while b"message_start" not in received:
+                received += sock.recv(9999)
+        server.wait_until_idle(30)
+        if server.metric(**aborted) > before:
+            break
     assert server.metric(**aborted) == before + 1

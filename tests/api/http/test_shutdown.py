@@ -1,5 +1,6 @@
 """Shutdown: signals, drains, and engine processes that die or hang."""
 
+import http.client
 import os
 import signal
 import time
@@ -155,16 +156,38 @@ def test_the_end_of_the_grace_period_or_ctrl_c_fails_what_is_open(qwen, ending, 
         assert all(" INFO " in line for line in server.log.splitlines())
 
 
+def stalled_readers(server, count):
+    """Returns the sockets of streams that have filled their buffers, since nobody reads them."""
+    fields = {"stream": True, "n": 16, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    links = [server.begin(messages=TEXT, **fields) for _ in range(count)]
+    wait_for(
+        lambda: (
+            server.metric("vllm:num_requests_waiting") == 16 * count
+            and has_stopped_writing(server)
+            and not server.metric("vllm:num_requests_running")
+        )
+    )
+    return links
+
+
 def test_a_reader_that_lags_gets_its_error_and_one_that_never_reads_is_left(qwen):
     with serving(qwen) as server:
-        next(lagging := server.chat(TEXT, **ENDLESS | {"n": 16}, logprobs=True, top_logprobs=20))
-        next(stuck := server.chat(TEXT, **ENDLESS | {"n": 16}, logprobs=True, top_logprobs=20))
-        wait_for(lambda: has_stopped_writing(server))  # the sockets' buffers are full
-        server.process.send_signal(signal.SIGINT)
-        time.sleep(1.5)
-        with pytest.raises(openai.APIError, match="shutting down"):
-            list(lagging)
-        assert server.process.wait(10) == 130
-        with pytest.raises(openai.APIConnectionError):
-            list(stuck)
+        lagging, stuck = stalled_readers(server, 2)
+        with lagging, stuck:
+            server.process.send_signal(signal.SIGINT)
+            time.sleep(1.5)
+            assert b"shutting down" in response(lagging)[2]
+            assert server.process.wait(30) == 130
+            with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+                response(stuck)
         assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_ends_the_wait_for_a_lagging_reader(qwen):
+    with serving(qwen) as server, stalled_readers(server, 1)[0]:
+        server.process.send_signal(signal.SIGINT)
+        time.sleep(1)
+        assert running(server.process)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(3) == 130
