@@ -68,6 +68,7 @@ def test_the_readmes_snippets(install, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("VLM_SERVER_MM_PROCESSOR_KWARGS", '{"do_image_splitting": false}')
+    monkeypatch.setenv("VLM_SERVER_OVERRIDE_GENERATION_CONFIG", '{"temperature": 0}')
     sign = Image.new("RGB", (512, 512), "white")
     ImageDraw.Draw(sign).text((256, 256), "CAT", "black", anchor="mm", font_size=200)
     Path("photos").mkdir()
