@@ -67,7 +67,8 @@ class Prediction(JsonObject):
     type: Literal["content"] = "content"
     content: list[PredictedPart] = Field(fail_fast=True)
 
-    @field_validator("content", mode="before", json_schema_input_type=str | list[PredictedPart])
+    # With PredictedPart in the input type, pydantic 2.10.0 and 2.11.0 cannot write the schema.
+    @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, str]])
     @classmethod
     def _text_as_part(cls, content: Any) -> Any:
         return [{"text": content}] if isinstance(content, str) else content
