@@ -16,7 +16,7 @@ from vlm_server.kernels.layers import Mlp
 
 ZEN_3 = ZEN_4 = Processor("AuthenticAMD", 0x19)
 ZEN_5, INTEL = Processor("AuthenticAMD", 0x1A), Processor("GenuineIntel", 6)
-ROWS = 1, 2, 3, 6, 7, 12, 13  # each matmul kernel's range, at tile heights of 6 and of 12
+ROWS = 1, 2, 3, 4, 5, 6, 7, 12, 13  # each matmul kernel's range, at tile heights of 6 and of 12
 ALL_OFF = Tuning(*[False] * len(Tuning._fields))
 # Each switch is on alone. Non-temporal rows need three streams, and the defaults combine the rest.
 FORCED = {name: ALL_OFF._replace(**{name: True}) for name in Tuning._fields}

@@ -177,7 +177,7 @@ def test_a_reader_that_lags_gets_its_error_and_one_that_never_reads_is_left(qwen
             server.process.send_signal(signal.SIGINT)
             time.sleep(1.5)
             assert b"shutting down" in response(lagging)[2]
-            assert server.process.wait(30) == 130
+            assert server.process.wait(10) == 130
             with pytest.raises((http.client.IncompleteRead, ConnectionError)):
                 response(stuck)
         assert "Traceback" not in server.log
